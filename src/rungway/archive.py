@@ -1,0 +1,87 @@
+"""Archives of a user's code: tar files that hold only plain files inside their own folder."""
+
+import io
+import shutil
+import tarfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from rungway import caps
+
+
+class ArchiveError(ValueError):
+    pass
+
+
+def pack(files: Mapping[str, Path]) -> bytes:
+    """The same files always give the same bytes, so the archive's digest names the code."""
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    if sum(sizes.values()) > caps.CODE_BYTES:
+        largest = sorted(sizes, key=lambda name: -sizes[name])[:5]
+        listing = ", ".join(f"{name} ({sizes[name] / caps.MIB:.1f} MiB)" for name in largest)
+        raise ArchiveError(
+            f"the code is over {caps.CODE_BYTES // caps.MIB} MiB; its largest files are {listing}. "
+            "List them in .rungwayignore, and give data through `inputs`"
+        )
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, path in sorted(files.items()):
+            member = tarfile.TarInfo(name)
+            member.size = sizes[name]
+            member.mode = 0o755 if path.stat().st_mode & 0o100 else 0o644
+            with path.open("rb") as content:
+                archive.addfile(member, content)
+    return buffer.getvalue()
+
+
+def inspect(content: bytes) -> int:
+    """Count an archive's files, or say why it is refused."""
+    try:
+        with tarfile.open(fileobj=_inflate(content), mode="r:") as archive:
+            return sum(member.isfile() for member in _members(archive))
+    except (tarfile.TarError, zlib.error) as error:
+        raise ArchiveError(f"the code is not a whole .tar or .tar.gz archive: {error}") from None
+
+
+def unpack(content: bytes, folder: Path) -> None:
+    with tarfile.open(fileobj=_inflate(content), mode="r:") as archive:
+        for member in _members(archive):
+            target = folder / member.name
+            (target if member.isdir() else target.parent).mkdir(parents=True, exist_ok=True)
+            if source := archive.extractfile(member):
+                with target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+                target.chmod(0o755 if member.mode & 0o100 else 0o644)
+
+
+def _inflate(content: bytes) -> io.BytesIO:
+    # Inflating here, with a cap, also bounds the headers that tarfile would read into memory.
+    if content.startswith(b"\x1f\x8b"):
+        inflater = zlib.decompressobj(wbits=31)
+        content = inflater.decompress(content, caps.ARCHIVE_BYTES)
+        if inflater.unconsumed_tail:
+            raise _too_large()
+        if not inflater.eof:
+            raise zlib.error("it is cut short")
+    return io.BytesIO(content)
+
+
+def _too_large() -> ArchiveError:
+    return ArchiveError(f"the code unpacks to more than {caps.CODE_BYTES // caps.MIB} MiB")
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    size = 0
+    for count, member in enumerate(archive, start=1):
+        path = PurePosixPath(member.name)
+        size += member.size
+        if path.is_absolute() or ".." in path.parts:
+            raise ArchiveError(f"{member.name!r} would be written outside the code's folder")
+        if not (member.isfile() or member.isdir()):
+            raise ArchiveError(f"{member.name!r} is a link or a device; pack with `tar -h`")
+        if size > caps.CODE_BYTES:
+            raise _too_large()
+        if count > caps.CODE_FILES:
+            raise ArchiveError(f"the code has more than {caps.CODE_FILES:,} files and folders")
+        yield member

@@ -1,0 +1,22 @@
+"""The size limits on what users send. docs/spec.md lists them."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+SPEC_BYTES = 128 * KIB
+SPEC_DEPTH = 20
+SPEC_VALUES = 20_000  # counted with every alias expanded
+PARAMETERS = 256
+STEPS = 1_000_000_000
+
+CODE_BYTES = 100 * MIB  # of the files, unpacked
+CODE_FILES = 10_000
+ARCHIVE_BYTES = CODE_BYTES + 2 * KIB * CODE_FILES  # leaves room for tar's headers
+
+METRICS_PER_TRIAL = 100
+METRIC_NAME_LENGTH = 128
+OUTPUT_BYTES = 2 * MIB  # the newest output kept for one trial
+ERROR_LENGTH = 16 * KIB
+
+SYNC_BYTES = 32 * MIB
+PAGE_ITEMS = 1000

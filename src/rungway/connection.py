@@ -1,0 +1,78 @@
+"""A kept-alive connection to the service.
+
+It uses `http.client` because workers and commands start often and call often: a fuller client
+costs a quarter of a second to import, and several times as much per call.
+"""
+
+import http.client
+import json
+import shutil
+from typing import IO, Any
+from urllib.parse import urlsplit
+
+from rungway.wire import API, Problem
+
+
+class Unreachable(Exception):
+    """No answer came, or a 5xx did. The call may or may not have taken effect."""
+
+
+class Refused(Exception):
+    """The service answered with a 4xx."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem["detail"])
+        self.problem = problem
+        self.status = problem["status"]
+
+
+class Connection:
+    """Not safe to share between threads."""
+
+    def __init__(self, url: str, token: str, timeout: float = 120) -> None:
+        parts = urlsplit(url)
+        secure = parts.scheme == "https"
+        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        self.url = url
+        self._http = kind(parts.netloc, timeout=timeout)
+        self._prefix = parts.path.rstrip("/") + API
+        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+
+    def call(
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Any:
+        """Send bytes as they are and anything else as JSON. Only a JSON answer is parsed."""
+        payload = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        return self._exchange(method, path, payload, headers or {}, None)
+
+    def download(self, path: str, into: IO[bytes]) -> None:
+        self._exchange("GET", path, None, {}, into)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        payload: bytes | None,
+        headers: dict[str, str],
+        sink: IO[bytes] | None,
+    ) -> Any:
+        try:
+            self._http.request(method, self._prefix + path, payload, self._headers | headers)
+            response = self._http.getresponse()
+            if sink and response.status == 200:
+                return shutil.copyfileobj(response, sink)
+            content = response.read()
+        except BaseException as error:
+            self.close()  # After Ctrl-C too: half an exchange would spoil the next one.
+            if isinstance(error, OSError | http.client.HTTPException):
+                raise Unreachable(f"no answer from {self.url}: {error}") from error
+            raise
+        kind = response.getheader("Content-Type", "")
+        if response.status < 300:
+            return json.loads(content) if content and "json" in kind else content.decode()
+        if response.status < 500 and "problem+json" in kind:
+            raise Refused(json.loads(content))
+        raise Unreachable(f"{self.url} answered {response.status}: {content[:300]!r}")

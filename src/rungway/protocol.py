@@ -1,0 +1,95 @@
+"""What a worker and the service say to each other. docs/architecture.md walks through it."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from rungway.wire import Metrics, Params
+
+
+class Shape(TypedDict):
+    cpus: float
+    gpus: float
+
+
+class Launch(TypedDict):
+    """Everything that a new worker process needs."""
+
+    worker: str
+    token: str
+    url: str
+    experiment: str
+    spec: dict[str, Any]
+    storage_url: str
+    scratch: str | None
+    lease_seconds: float
+    checkpoint_seconds: float
+
+
+class Checkpoint(TypedDict):
+    name: str
+    size: int
+
+
+class Job(TypedDict):
+    """Train `trial` from `checkpoint`, which holds `start_step` steps, up to `stop_step`."""
+
+    trial: int
+    attempt: int
+    params: Params
+    seed: int
+    data_seed: int
+    checkpoint: str | None
+    start_step: int
+    stop_step: int
+    best_value: float | None
+    lease_seconds: float
+    resources: Shape
+
+
+class Report(TypedDict):
+    step: int
+    metrics: Metrics
+    checkpoint: NotRequired[Checkpoint]
+
+
+Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]
+
+
+class Ending(TypedDict):
+    outcome: Outcome
+    step_seconds: NotRequired[float]
+    error: NotRequired[str]
+
+
+class Update(TypedDict):
+    """News of one job since the last call."""
+
+    trial: int
+    attempt: int
+    reports: list[Report]
+    output: str
+    ending: NotRequired[Ending]
+
+
+class SyncRequest(TypedDict):
+    """A worker's call. Repeating a `sequence` repeats the answer and changes nothing."""
+
+    sequence: int
+    updates: list[Update]
+    wanted: int
+    broken: NotRequired[str]
+
+
+class Order(TypedDict):
+    """`pause`: save and end the job after this step. `drop`: the job is no longer yours."""
+
+    trial: int
+    attempt: int
+    action: Literal["pause", "drop"]
+
+
+class SyncAnswer(TypedDict):
+    jobs: list[Job]
+    orders: list[Order]
+    retire: bool

@@ -1,0 +1,1 @@
+"""The experiment spec: reading it, checking it, and saying what is wrong with it."""

@@ -1,0 +1,187 @@
+"""The parameters of a search space, and the conditions between them."""
+
+import graphlib
+import re
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from rungway.spec.errors import Fault, suggest
+from rungway.spec.fields import Count, Integer, Number, Section
+from rungway.templates import NAME
+
+_Wanted = Annotated[
+    list[Any],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+]
+
+
+def same(left: object, right: object) -> bool:
+    """Equality under which `true` is not 1."""
+    return left == right and isinstance(left, bool) == isinstance(right, bool)
+
+
+class _Parameter(Section):
+    when: dict[str, _Wanted] = Field(default_factory=dict)
+
+    def is_active(self, params: Mapping[str, object]) -> bool:
+        return all(
+            name in params and any(same(params[name], value) for value in wanted)
+            for name, wanted in self.when.items()
+        )
+
+
+def _check_range(low: float, high: float, log: bool, stepped: bool) -> None:
+    if low > high:
+        raise ValueError(f"low ({low}) is above high ({high}); swap them")
+    if log and low <= 0:
+        raise ValueError(f"low must be above 0 on a log scale, not {low}; raise it or drop `log`")
+    if log and stepped:
+        raise ValueError("`log` and `step` cannot be combined; drop one, or list a choice")
+
+
+class FloatParameter(_Parameter):
+    type: Literal["float"]
+    low: Number = Field(description="the smallest value", ge=-1e300)
+    high: Number = Field(description="the largest value", le=1e300)
+    log: bool = False
+    step: Annotated[Number, Field(gt=0)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_range(self.low, self.high, self.log, self.step is not None)
+        if self.step and (self.high - self.low) / self.step > 2**53:
+            raise ValueError("step is too small for this range; drop it")
+        return self
+
+    @property
+    def size(self) -> int | None:
+        """How many values there are, or None for a continuous range."""
+        if self.step is None:
+            return 1 if self.low == self.high else None
+        return int((_decimal(self.high) - _decimal(self.low)) / _decimal(self.step)) + 1
+
+    def at(self, index: int) -> float:
+        return float(_decimal(self.low) + index * _decimal(self.step or 0))
+
+    def index_of(self, value: object) -> int | None:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return None
+        index = round((value - self.low) / (self.step or 1))
+        return index if 0 <= index < (self.size or 0) and self.at(index) == value else None
+
+
+def _decimal(number: float) -> Decimal:
+    # In decimal, three steps of 0.1 make 0.3.
+    return Decimal(repr(number))
+
+
+class IntParameter(_Parameter):
+    type: Literal["int"]
+    low: Integer = Field(description="the smallest value")
+    high: Integer = Field(description="the largest value")
+    log: bool = False
+    step: Count = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_range(self.low, self.high, self.log, self.step != 1)
+        return self
+
+    @property
+    def size(self) -> int:
+        return (self.high - self.low) // self.step + 1
+
+    def at(self, index: int) -> int:
+        return self.low + index * self.step
+
+    def index_of(self, value: object) -> int | None:
+        values = range(self.low, self.high + 1, self.step)
+        return values.index(value) if type(value) is int and value in values else None
+
+
+class ChoiceParameter(_Parameter):
+    type: Literal["choice"]
+    values: list[Any] = Field(description="the list to choose from", min_length=1, max_length=1000)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for index, value in enumerate(self.values):
+            if self.index_of(value) != index:
+                raise ValueError(f"values holds {value!r} twice; keep one")
+        return self
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def at(self, index: int) -> Any:
+        return self.values[index]
+
+    def index_of(self, value: object) -> int | None:
+        return next((i for i, known in enumerate(self.values) if same(known, value)), None)
+
+
+Parameter = FloatParameter | IntParameter | ChoiceParameter
+Constant = bool | int | float | str | list[Any] | None
+
+
+def _tag(entry: object) -> str:
+    if isinstance(entry, _Parameter):
+        entry = vars(entry)
+    return f"<{entry['type']}>" if isinstance(entry, dict) else "<constant>"
+
+
+def _check_type(entry: object) -> object:
+    kinds = ("float", "int", "choice")
+    if isinstance(entry, dict) and "type" not in entry:
+        raise ValueError("needs a `type`: float, int or choice (a scalar or a list is a constant)")
+    if isinstance(entry, dict) and entry["type"] not in kinds:
+        raise ValueError(f"type {entry['type']!r} is not known; {suggest(entry['type'], kinds)}")
+    return entry
+
+
+Entry = Annotated[
+    Annotated[FloatParameter, Tag("<float>")]
+    | Annotated[IntParameter, Tag("<int>")]
+    | Annotated[ChoiceParameter, Tag("<choice>")]
+    | Annotated[Constant, Tag("<constant>")],
+    Discriminator(_tag),
+    BeforeValidator(_check_type),
+]
+
+
+def as_parameter(entry: Parameter | Constant) -> Parameter:
+    """A constant is a choice of one."""
+    return entry if isinstance(entry, Parameter) else ChoiceParameter(type="choice", values=[entry])
+
+
+def dependency_order(space: Mapping[str, Parameter]) -> list[str]:
+    """The names, each after those that its `when` reads, whatever order they were written in."""
+    graph = {name: sorted(space[name].when) for name in sorted(space)}
+    return list(graphlib.TopologicalSorter(graph).static_order())
+
+
+def space_faults(space: Mapping[str, Parameter]) -> Iterator[Fault]:
+    for name, parameter in space.items():
+        if not re.fullmatch(NAME, name) or len(name) > 128:
+            yield Fault(
+                f"space.{name}",
+                "a name starts with a letter, and holds up to 128 letters, digits and _ . - /",
+            )
+        for other, wanted in parameter.when.items():
+            field = f"space.{name}.when.{other}"
+            if other not in space:
+                yield Fault(field, f"is not a parameter; {suggest(other, space)}")
+            elif space[other].size is None:
+                yield Fault(field, "is continuous, so it never equals a value; give it a `step`")
+            elif never := [value for value in wanted if space[other].index_of(value) is None]:
+                yield Fault(field, f"{other} is never {never[0]!r}; name values that it can take")
+    try:
+        dependency_order(space)
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        yield Fault(f"space.{cycle[0]}.when", f"forms a cycle ({' -> '.join(cycle)}); break it")

@@ -1,0 +1,129 @@
+"""The `trial` block: a function, a command or a recipe."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from rungway.spec.errors import Fault, suggest
+from rungway.spec.fields import Section, Text, one_of
+from rungway.spec.space import ChoiceParameter, Parameter
+from rungway.templates import placeholders
+
+OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
+TRAINER_PARAMETERS = ("optimizer", "lr", "momentum", "weight_decay", "batch_size")
+MODEL_PARAMETERS = {
+    "mlp": ("width", "depth", "dropout", "activation"),
+    "lenet": ("width", "dropout"),
+    "resnet": ("width", "depth"),
+}
+DATA_SETS = ("digits", "fashion-mnist")
+LOSSES = ("cross_entropy", "mse", "l1")
+
+
+def _function_or(*built_in: str) -> AfterValidator:
+    def check(name: str) -> str:
+        module, _, function = name.partition(":")
+        if name in built_in:
+            return name
+        if module.endswith(".py") or "/" in module:
+            dotted = module.removeprefix("./").removesuffix(".py").replace("/", ".")
+            raise ValueError(f'name a module, not a file: "{dotted}:{function or "main"}"')
+        if built_in and ":" not in name:
+            raise ValueError(
+                f"{name!r} is not built in, nor module:function; {suggest(name, built_in)}"
+            )
+        if not re.fullmatch(r"[\w.\-]+:[\w.]+", name):
+            raise ValueError(f'must be module:function, such as "train:main"; got {name!r}')
+        return name
+
+    return AfterValidator(check)
+
+
+def _not_one_string(command: object) -> object:
+    if isinstance(command, str):
+        raise ValueError('must be a list, as no shell splits it: [python, train.py, "--lr={lr}"]')
+    if isinstance(command, list) and any(isinstance(argument, dict) for argument in command):
+        raise ValueError('YAML reads a bare {name} as a mapping; put it in quotes: "{name}"')
+    return command
+
+
+class Recipe(Section):
+    model: Annotated[str, _function_or(*MODEL_PARAMETERS)] = Field(
+        description="mlp, lenet, resnet or module:function"
+    )
+    data: Annotated[str, _function_or(*DATA_SETS)] = Field(
+        description="digits, fashion-mnist or module:function"
+    )
+    data_dir: str | None = None
+    loss: Annotated[str, _function_or(*LOSSES)] = "cross_entropy"
+    precision: Annotated[
+        Literal["float32", "bfloat16", "float64"], one_of("float32", "bfloat16", "float64")
+    ] = "float32"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.data_dir is not None and self.data != "fashion-mnist":
+            raise ValueError(
+                "only fashion-mnist reads `data_dir`; give other data through `inputs`"
+            )
+        return self
+
+
+class TrialSpec(Section):
+    function: Annotated[str, _function_or()] | None = None
+    command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] | None = (
+        None
+    )
+    resumable: bool = False
+    recipe: Recipe | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(kind is not None for kind in (self.function, self.command, self.recipe)) != 1:
+            raise ValueError("needs exactly one of `function`, `command` and `recipe`")
+        if self.resumable and self.command is None:
+            raise ValueError("`resumable` goes with `command`; other trials resume without it")
+        return self
+
+    @property
+    def can_pause(self) -> bool:
+        return self.command is None or self.resumable
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it runs none of the user's code."""
+        recipe = self.recipe
+        return recipe is not None and ":" not in recipe.model + recipe.data + recipe.loss
+
+
+def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[Fault]:
+    for index, argument in enumerate(trial.command or []):
+        field = f"trial.command.{index}"
+        for name in placeholders(argument):
+            if name not in space:
+                mend = f"{suggest(name, space)} (write {{{{{name}}}}} for plain braces)"
+                yield Fault(field, f"{{{name}}} is not a parameter; {mend}")
+            elif space[name].when and argument == f"{{{name}}}":
+                yield Fault(
+                    field,
+                    f"{name} has a `when`, so this argument can vanish and strand its flag; "
+                    f'join them: "--{name}={{{name}}}"',
+                )
+    optimizer = space.get("optimizer")
+    if trial.recipe and isinstance(optimizer, ChoiceParameter):
+        for name in optimizer.values:
+            if str(name).lower() not in OPTIMIZERS:
+                yield Fault(
+                    "space.optimizer", f"{name!r} is not known; {suggest(name, OPTIMIZERS)}"
+                )
+
+
+def unread_parameters(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
+    """Warnings for parameters that a wholly built-in recipe would search in vain."""
+    if trial.recipe and trial.is_built_in:
+        read = TRAINER_PARAMETERS + MODEL_PARAMETERS[trial.recipe.model]
+        for name in space:
+            if name not in read:
+                yield f"space.{name}: this recipe never reads it; {suggest(name, read)}"

@@ -1,0 +1,49 @@
+"""What a training function is handed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+
+class Trial(ABC):
+    """One configuration under training. Rungway makes it and passes it to your function."""
+
+    params: dict[str, Any]
+    """The sampled parameters. One whose `when` does not hold is absent."""
+    number: int
+    """The trial's number within its experiment, from 0."""
+    seed: int
+    """What the global random generators were seeded with."""
+    data_seed: int
+    """A seed that all trials of the experiment share, for splitting data."""
+    max_steps: int
+    device: str
+    """`cuda` when the spec asks for GPUs, else `cpu`."""
+    rank: int = 0
+    world_size: int = 1
+
+    @abstractmethod
+    def track(self, **objects: object) -> None:
+        """Save these objects with every checkpoint, and restore them now if the trial resumes.
+
+        Each needs `state_dict` and `load_state_dict`, or is a random generator of Python, NumPy
+        or torch.
+        """
+
+    @abstractmethod
+    def steps(self) -> Iterator[int]:
+        """Yield 1, 2, ... up to `max_steps`, starting after the restored step.
+
+        A pause or a stop unwinds the function with a `BaseException`, so code after the loop
+        runs only when the trial completes.
+        """
+
+    @abstractmethod
+    def report(self, **metrics: SupportsFloat) -> None:
+        """Record metrics for the current step. Several reports within one step merge."""
+
+    @property
+    @abstractmethod
+    def checkpoint_dir(self) -> Path:
+        """A private folder whose files are saved with every checkpoint, and are back on resume."""

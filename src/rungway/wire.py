@@ -1,0 +1,131 @@
+"""The bodies of the REST API. Typed dictionaries keep them free to import."""
+
+import math
+from typing import Any, Generic, Literal, NotRequired, TypeVar
+
+from typing_extensions import TypedDict
+
+API = "/api/v1"
+
+ExperimentState = Literal["running", "paused", "finished", "cancelled", "failed"]
+TrialState = Literal["pending", "running", "paused", "completed", "stopped", "diverged", "failed"]
+ENDED: tuple[ExperimentState, ...] = ("finished", "cancelled", "failed")
+
+Value = float | Literal["NaN", "Infinity", "-Infinity"]
+Metrics = dict[str, Value]
+Params = dict[str, Any]
+
+_Item = TypeVar("_Item")
+
+
+def to_value(number: float) -> Value:
+    """Strict JSON has no NaN or infinity, so they travel as text that `float` reads back."""
+    if math.isfinite(number):
+        return number
+    if math.isnan(number):
+        return "NaN"
+    return "Infinity" if number > 0 else "-Infinity"
+
+
+class Page(TypedDict, Generic[_Item]):
+    items: list[_Item]
+    next: str | None
+
+
+class Experiment(TypedDict):
+    id: str
+    name: str
+    state: ExperimentState
+    reason: str | None
+    warnings: list[str]
+    spec: dict[str, Any]
+    counts: dict[TrialState, int]
+    trials: int
+    steps: int
+    seconds: float
+    created_at: float
+
+
+class TrialSummary(TypedDict):
+    id: str
+    experiment_id: str
+    number: int
+    state: TrialState
+    params: Params
+    step: int
+    value: Value | None
+    origin: str
+    parent: str | None
+    reason: str | None
+
+
+class Attempt(TypedDict):
+    number: int
+    worker: str
+    start_step: int
+    end_step: int
+    started_at: float
+    seconds: float
+    outcome: str | None
+
+
+class TrialDetail(TrialSummary):
+    metrics: Metrics
+    error: str | None
+    checkpoint_step: int | None
+    checkpoint_url: str | None
+    best_checkpoint_step: int | None
+    best_checkpoint_url: str | None
+    attempts: list[Attempt]
+
+
+class Standing(TypedDict):
+    rank: int
+    trial_id: str
+    number: int
+    state: TrialState
+    params: Params
+    step: int
+    value: float
+    metrics: Metrics
+    checkpoint_step: int | None
+
+
+class StepMetrics(TypedDict):
+    step: int
+    metrics: Metrics
+
+
+class Rung(TypedDict):
+    trials: int
+    steps: int
+
+
+class Plan(TypedDict):
+    brackets: list[list[Rung]]
+    total_steps: int
+    warnings: list[str]
+
+
+class Code(TypedDict):
+    id: str
+    files: int
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+class FieldError(TypedDict):
+    field: str
+    message: str
+
+
+class Problem(TypedDict):
+    """RFC 9457 problem details."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    errors: NotRequired[list[FieldError]]
