@@ -1,0 +1,49 @@
+"""The history of a search. Folding these events, in order, rebuilds all of its state."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rungway.wire import Metrics, Params
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    """A new trial is to train up to `stop_step`."""
+
+    trial: int
+    params: Params
+    stop_step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Promoted:
+    """A waiting trial is to train on, up to `stop_step`."""
+
+    trial: int
+    stop_step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """A waiting trial will never train again."""
+
+    trial: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What came of a trial's job. Lost workers and interruptions are not results."""
+
+    trial: int
+    step: int
+    outcome: Literal["reached", "completed", "diverged", "failed"]
+    metrics: Metrics
+    step_seconds: float | None = None
+
+    @property
+    def is_valid(self) -> bool:
+        return self.outcome in ("reached", "completed")
+
+
+Event = Opened | Promoted | Stopped | Result

@@ -1,0 +1,1 @@
+"""Samplers choose the parameters of new trials."""

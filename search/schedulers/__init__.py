@@ -1,0 +1,1 @@
+"""Schedulers choose how far each trial trains."""
