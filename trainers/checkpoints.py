@@ -1,0 +1,96 @@
+"""A checkpoint is a folder: the trial's own files, a file per tracked object, and a manifest.
+
+The manifest is a stored format; docs/trials.md describes it.
+"""
+
+import os
+import pickle
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from rungway.protocol import Checkpoint, Job
+from rungway.storage import Storage, checkpoint_key, checkpoint_prefix
+from rungway.trainers import randomness
+from rungway.trainers.tracking import Handle
+
+MANIFEST = ".rungway.pkl"
+_FORMAT = 1
+
+
+class Checkpoints:
+    """One experiment's part of the storage."""
+
+    def __init__(self, storage: Storage, experiment: str) -> None:
+        self._storage = storage
+        self._experiment = experiment
+
+    def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
+        name = f"{checkpoint_prefix(job['trial'], job['attempt'])}step{step}"
+        with self._storage.writing(checkpoint_key(self._experiment, name)) as folder:
+            write(folder)
+            size = sum(
+                os.path.getsize(os.path.join(parent, file))
+                for parent, _, files in os.walk(folder)
+                for file in files
+            )
+        return Checkpoint(name=name, size=size)
+
+    def open(self, name: str) -> AbstractContextManager[Path]:
+        return self._storage.reading(checkpoint_key(self._experiment, name))
+
+
+def copy_files(source: Path, target: Path, skip: frozenset[str] = frozenset()) -> None:
+    for entry in os.scandir(source):
+        if entry.name not in skip:
+            copy = shutil.copytree if entry.is_dir() else shutil.copyfile
+            copy(entry.path, target / entry.name)
+
+
+def write_state(folder: Path, tracked: Mapping[str, Handle], own_files: Path | None) -> None:
+    if own_files:
+        copy_files(own_files, folder)
+    torch = sys.modules.get("torch")
+    files = {name: f"{name}.pt" if torch else f"{name}.pkl" for name in tracked}
+    for name, handle in tracked.items():
+        if own_files and (own_files / files[name]).exists():
+            raise ValueError(f"{files[name]} in checkpoint_dir clashes with track({name}=...)")
+        with (folder / files[name]).open("wb") as file:
+            (torch.save if torch else pickle.dump)(handle.get(), file)
+    manifest = {"format": _FORMAT, "objects": files, "random": randomness.capture()}
+    (folder / MANIFEST).write_bytes(pickle.dumps(manifest))
+
+
+class SavedState:
+    """A checkpoint, opened to resume from."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        manifest = pickle.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] > _FORMAT:
+            raise ValueError("a newer Rungway wrote this checkpoint; upgrade the workers")
+        self.objects: dict[str, str] = manifest["objects"]
+        self.random: dict[str, Any] = manifest["random"]
+
+    def load(self, name: str) -> Any:
+        path = self._folder / self.objects[name]
+        if path.suffix == ".pkl":
+            return pickle.loads(path.read_bytes())
+        import torch
+
+        # The trial's own code wrote this file, so it may hold more than tensors.
+        return torch.load(path, map_location="cpu", weights_only=False)
+
+    @property
+    def _ours(self) -> frozenset[str]:
+        return frozenset([MANIFEST, *self.objects.values()])
+
+    @property
+    def has_own_files(self) -> bool:
+        return not self._ours.issuperset(os.listdir(self._folder))
+
+    def copy_own_files(self, target: Path) -> None:
+        copy_files(self._folder, target, skip=self._ours)

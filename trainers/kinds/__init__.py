@@ -1,0 +1,1 @@
+"""The kinds of trial. A recipe is a function that Rungway supplies."""

@@ -1,0 +1,42 @@
+"""What the kinds of trial share."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from rungway.protocol import Ending, Job, Report
+from rungway.trainers.checkpoints import Checkpoints
+
+
+class Channel(Protocol):
+    """Where a running job sends its news: the service, or `rungway check`."""
+
+    order: Literal["pause", "drop"] | None
+
+    def report(self, report: Report) -> None:
+        """Queue a finished step. Training does not wait for it to be stored."""
+
+    def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
+        """Store the job's last step and its ending together, and get the next job, if any."""
+
+
+@dataclass(frozen=True)
+class Context:
+    spec: dict[str, Any]
+    checkpoints: Checkpoints
+    channel: Channel
+    scratch: Path
+    checkpoint_seconds: float = math.inf
+
+
+class Runner(Protocol):
+    is_spent: bool
+    """Whether this process is unfit for another job."""
+
+    def run(self, job: Job) -> Job | None:
+        """Train, going on in place while the same trial is promoted. Returns the next job."""
+
+
+class LoadError(Exception):
+    """The trial cannot run at all; the message says why, and needs no traceback."""

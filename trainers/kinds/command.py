@@ -1,0 +1,179 @@
+"""A trial that is a program, in any language."""
+
+import json
+import os
+import shutil
+import time
+
+from rungway.processes import describe_exit
+from rungway.protocol import Ending, Job, Outcome, Report
+from rungway.templates import fill, placeholders
+from rungway.trainers.checkpoints import copy_files
+from rungway.trainers.kinds.base import Context, LoadError
+from rungway.trainers.kinds.command_process import CommandProcess
+from rungway.trainers.kinds.report_lines import ReportLine, parse_line
+from rungway.trainers.metrics import MetricChecker, MetricError
+from rungway.wire import Metrics
+
+
+class CommandRunner:
+    is_spent = False
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        program = context.spec["trial"]["command"][0]
+        if not placeholders(program) and shutil.which(program) is None:
+            raise LoadError(
+                f"{program!r} cannot be run: it is not on the workers' PATH, nor an executable "
+                "file in the spec's folder (write that as ./name)"
+            )
+
+    def run(self, job: Job) -> Job | None:
+        return _Execution(self._context, job).run()
+
+
+class _Over(Exception):
+    """The job has been ended, with this next job."""
+
+    def __init__(self, next_job: Job | None) -> None:
+        self.next_job = next_job
+
+
+class _Execution:
+    """One run of the program. One that cannot pause spans all the jobs of its trial."""
+
+    def __init__(self, context: Context, job: Job) -> None:
+        self._context = context
+        self._job = job
+        self._max_steps: int = context.spec["max_steps"]
+        self._resumable: bool = context.spec["trial"]["resumable"]
+        self._folder = context.scratch / "checkpoint"
+        self._checker = MetricChecker(context.spec["metric"])
+        self._step = job["start_step"]
+        self._metrics: Metrics = {}  # of `_step`
+        self._timed_from = (self._step, time.monotonic())
+
+    def run(self) -> Job | None:
+        channel = self._context.channel
+        try:
+            process = self._start()
+        except (OSError, ValueError) as error:
+            return channel.end(None, Ending(outcome="failed", error=f"it could not start: {error}"))
+        try:
+            return self._follow(process)
+        except _Over as over:
+            return over.next_job
+        except MetricError as error:
+            process.stop()
+            return channel.end(self._last(), Ending(outcome="failed", error=str(error)))
+        finally:
+            process.stop()
+
+    def _start(self) -> CommandProcess:
+        job = self._job
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir()
+        if job["checkpoint"]:
+            with self._context.checkpoints.open(job["checkpoint"]) as saved:
+                copy_files(saved, self._folder)
+        variables = {
+            "PARAMS": json.dumps(job["params"]),
+            "TRIAL_NUMBER": job["trial"],
+            "SEED": job["seed"],
+            "DATA_SEED": job["data_seed"],
+            "MAX_STEPS": self._max_steps,
+            "START_STEP": job["start_step"],
+            "STOP_STEP": self._last_step,
+            "CHECKPOINT_DIR": self._folder,
+        }
+        env = os.environ | {f"RUNGWAY_{name}": str(value) for name, value in variables.items()}
+        command = fill(self._context.spec["trial"]["command"], job["params"])
+        return CommandProcess(command, env | {"PYTHONUNBUFFERED": "1"})
+
+    @property
+    def _last_step(self) -> int:
+        """Where this process is expected to exit."""
+        return self._job["stop_step"] if self._resumable else self._max_steps
+
+    def _follow(self, process: CommandProcess) -> Job | None:
+        channel = self._context.channel
+        for line in process.lines():
+            if parsed := parse_line(line):
+                self._take(parsed, process)
+            if channel.order and self._step < self._last_step:
+                process.stop()
+                return channel.end(None, Ending(outcome="interrupted"))
+        last = self._last()
+        if code := process.exit_code:
+            error = f"{process.tail}\nthe command {describe_exit(code)}"
+            if process.tail:
+                error += f", after printing: {process.tail.splitlines()[-1][:300]}"
+            return channel.end(last, Ending(outcome="failed", error=error))
+        if last is None and self._resumable:
+            error = f"it exited without reporting step {self._step + 1}"
+            return channel.end(None, Ending(outcome="failed", error=error))
+        if last and (
+            self._step == self._last_step if self._resumable else any(self._folder.iterdir())
+        ):
+            last["checkpoint"] = self._context.checkpoints.save(
+                self._job, self._step, lambda folder: copy_files(self._folder, folder)
+            )
+        is_paused = self._resumable and self._step == self._last_step < self._max_steps
+        return channel.end(last, self._ending("reached" if is_paused else "completed"))
+
+    def _take(self, line: ReportLine, process: CommandProcess) -> None:
+        channel = self._context.channel
+        step = line.step or self._step + 1
+        self._check_order(step)
+        if step > self._last_step:
+            process.stop()
+            raise _Over(channel.end(self._last(), self._ending("completed")))
+        metrics = self._checker.clean(line.values)
+        if step > self._step and self._step >= self._job["stop_step"]:
+            self._pass_rungs(None)
+        self._metrics = (self._metrics if step == self._step else {}) | metrics
+        self._step = step
+        report = Report(step=step, metrics=self._metrics)
+        if self._checker.diverges(metrics):
+            process.stop()
+            raise _Over(channel.end(report, Ending(outcome="diverged")))
+        if step == self._last_step:
+            return  # It is stored with the checkpoint, once the program has exited.
+        if step >= self._job["stop_step"] and self._context.spec["metric"] in metrics:
+            self._pass_rungs(report)
+        else:
+            channel.report(report)
+
+    def _check_order(self, step: int) -> None:
+        start = self._job["start_step"]
+        is_first = self._last() is None
+        if self._resumable and is_first and step != start + 1:
+            raise MetricError(
+                f"it reported step {step} first, but RUNGWAY_START_STEP is {start}, "
+                f"so the first must be {start + 1}"
+            )
+        if self._resumable and step > self._last_step:
+            raise MetricError(
+                f"it reported step {step}, past RUNGWAY_STOP_STEP ({self._last_step})"
+            )
+        if is_first and step > self._max_steps:
+            raise MetricError(f"its first report is for step {step}, past max_steps; raise that")
+        if step < self._step:
+            raise MetricError(f"it reported step {step} after step {self._step}")
+
+    def _pass_rungs(self, report: Report | None) -> None:
+        """Ask for the verdict at each rung that the program has got to, while it runs on."""
+        while self._step >= self._job["stop_step"]:
+            following = self._context.channel.end(report, self._ending("reached"))
+            if following is None or following["trial"] != self._job["trial"]:
+                raise _Over(following)
+            self._job, report = following, None
+
+    def _last(self) -> Report | None:
+        has_reported = self._step > self._timed_from[0]
+        return Report(step=self._step, metrics=self._metrics) if has_reported else None
+
+    def _ending(self, outcome: Outcome) -> Ending:
+        first_step, since = self._timed_from
+        seconds = (time.monotonic() - since) / max(self._step - first_step, 1)
+        return Ending(outcome=outcome, step_seconds=seconds)

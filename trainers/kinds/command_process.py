@@ -1,0 +1,62 @@
+"""A command's process tree, read line by line."""
+
+import os
+import re
+import select
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+from rungway import caps
+from rungway.processes import ProcessTree
+
+_LONGEST_LINE = 64 * caps.KIB
+_TAIL_BYTES = 4 * caps.KIB
+_STOP_GRACE_SECONDS = 2
+
+
+class CommandProcess:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self._tree = ProcessTree(
+            command, env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        assert self._tree.root.stdout
+        self._pipe = self._tree.root.stdout
+        self._tail = b""
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._tree.root.poll()
+
+    @property
+    def tail(self) -> str:
+        return self._tail.decode(errors="replace").strip()
+
+    def lines(self) -> Iterator[str]:
+        """Its output until it exits, copied to ours. Silence yields empty lines."""
+        partial = b""
+        while (chunk := self._read()) is not None:
+            sys.stdout.buffer.write(chunk)
+            self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+            *whole, partial = re.split(rb"[\r\n]", partial + chunk)
+            partial = partial[-_LONGEST_LINE:]
+            yield from (line.decode(errors="replace") for line in whole if b"rungway:" in line)
+            yield ""
+        yield partial.decode(errors="replace")
+
+    def _read(self) -> bytes | None:
+        if self.exit_code is not None:
+            self._tree.kill()  # What it left running may hold the pipe open.
+        if select.select([self._pipe], [], [], 0.05)[0]:
+            if chunk := os.read(self._pipe.fileno(), _LONGEST_LINE):
+                return chunk
+            try:
+                self._tree.root.wait(0.05)
+            except subprocess.TimeoutExpired:
+                return b""
+            return None
+        return b""
+
+    def stop(self) -> None:
+        self._tree.kill(grace=_STOP_GRACE_SECONDS if self.exit_code is None else 0)
+        self._pipe.close()

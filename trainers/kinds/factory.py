@@ -1,0 +1,37 @@
+"""From a spec's `trial` block to the runner for it."""
+
+import importlib.util
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from rungway.trainers.kinds.base import Context, LoadError, Runner
+from rungway.trainers.kinds.command import CommandRunner
+from rungway.trainers.kinds.function import FunctionRunner
+from rungway.trainers.kinds.loading import resolve
+from rungway.trial import Trial
+
+
+def load_runner(context: Context) -> Runner:
+    """Imports the user's code, so a worker pays for that once."""
+    trial = context.spec["trial"]
+    if "command" in trial:
+        return CommandRunner(context)
+    return FunctionRunner(context, load_function(trial))
+
+
+def load_function(trial: dict[str, Any]) -> Callable[[Trial], object]:
+    if "recipe" in trial:
+        if importlib.util.find_spec("torch") is None:
+            raise LoadError("a recipe needs torch on the workers: pip install torch")
+        from rungway.trainers.recipes.training import RecipeTrainer
+
+        return RecipeTrainer(trial["recipe"])
+    function = resolve(trial["function"])
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        raise LoadError(f"{trial['function']} must take one argument, the trial") from None
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise LoadError(f"{trial['function']} must be a plain function, with no async or yield")
+    return function

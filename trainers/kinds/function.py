@@ -1,0 +1,230 @@
+"""A trial that is a Python function."""
+
+import contextlib
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NoReturn, SupportsFloat
+
+from rungway.protocol import Ending, Job, Outcome, Report
+from rungway.trainers import randomness
+from rungway.trainers.checkpoints import SavedState, write_state
+from rungway.trainers.kinds.base import Context
+from rungway.trainers.kinds.loading import describe
+from rungway.trainers.metrics import MetricChecker
+from rungway.trainers.tracking import Handle, handle_for
+from rungway.trial import Trial
+from rungway.wire import Metrics
+
+
+class Unwind(BaseException):
+    """Takes a paused or stopped trial out of its function, past any `except Exception`."""
+
+
+class FunctionRunner:
+    def __init__(self, context: Context, function: Callable[[Trial], object]) -> None:
+        self.is_spent = False
+        self._context = context
+        self._function = function
+
+    def run(self, job: Job) -> Job | None:
+        return self.drive(RunningTrial(self._context, job))
+
+    def drive(self, trial: "RunningTrial") -> Job | None:
+        with contextlib.ExitStack() as cleanup, contextlib.suppress(Unwind):
+            try:
+                trial.begin(cleanup)
+                try:
+                    self._function(trial)
+                except SystemExit as leaving:
+                    if leaving.code not in (0, None):
+                        raise
+                trial.complete()
+            except (Exception, SystemExit) as error:
+                self.is_spent = _spoils_the_process(error)
+                trial.fail(describe(error), more=not self.is_spent)
+        return trial.next_job
+
+
+def _spoils_the_process(error: BaseException) -> bool:
+    """After these, memory may stay held, or the device's context may be dead."""
+    is_device_error = isinstance(error, RuntimeError) and "CUDA" in str(error)
+    return is_device_error or "MemoryError" in type(error).__name__
+
+
+class RunningTrial(Trial):
+    """One call of the function. It spans several jobs when the trial is promoted in place."""
+
+    def __init__(self, context: Context, job: Job) -> None:
+        self.params = job["params"]
+        self.number = job["trial"]
+        self.seed = job["seed"]
+        self.data_seed = job["data_seed"]
+        self.max_steps = context.spec["max_steps"]
+        self.device = "cuda" if job["resources"]["gpus"] else "cpu"
+        self.tracked: dict[str, Handle] = {}
+        self.next_job: Job | None = None
+        self._context = context
+        self._job = job
+        self._checker = MetricChecker(context.spec["metric"])
+        self._saved: SavedState | None = None
+        self._own_files: Path | None = None
+        self._best = job["best_value"]
+        self._step = 0  # the step that is open; 0 before the loop
+        self._metrics: Metrics = {}
+        self._is_looping = self._has_looped = self._is_over = False
+        self._timed_from = (job["start_step"], time.monotonic())
+        self._saved_at = time.monotonic()
+
+    # What the function calls
+
+    def track(self, **objects: object) -> None:
+        for name, thing in objects.items():
+            handle = handle_for(thing)
+            if handle is None:
+                raise TypeError(
+                    f"cannot track {name}: a {type(thing).__name__} has no state_dict and "
+                    "load_state_dict. Give it both, or save it under trial.checkpoint_dir"
+                )
+            if not name.isidentifier():
+                raise ValueError(f"cannot track {name!r}: the name must be an identifier")
+            # Once a step has run, the checkpoint is older than the object.
+            is_fresh = self._step <= self._job["start_step"] + 1 and not self._has_looped
+            if self._saved and name not in self.tracked and is_fresh:
+                if name in self._saved.objects:
+                    handle.put(self._saved.load(name))
+                elif not self._is_looping:
+                    raise ValueError(f"{name} is tracked now, but was not when the trial was saved")
+            self.tracked[name] = handle
+
+    def steps(self) -> Iterator[int]:
+        if self._is_over:
+            raise Unwind
+        if self._is_looping or self._has_looped:
+            raise RuntimeError("trial.steps() can be looped over only once")
+        self._is_looping = True
+        start = self._job["start_step"]
+        if self._saved:
+            randomness.restore(self._saved.random)
+        self._timed_from = (start, time.monotonic())
+        for step in range(start + 1, self.max_steps + 1):
+            self._step = step
+            yield step
+            if self._is_over:
+                raise Unwind
+            # The last step stays open, for the reports that come after the loop.
+            if self._step < self.max_steps:
+                self._close_step()
+        self._is_looping, self._has_looped = False, True
+
+    def report(self, **metrics: SupportsFloat) -> None:
+        if self._is_over:
+            raise Unwind
+        cleaned = self._checker.clean(metrics)
+        if self._saved and self._step == 0:
+            return  # The set-up is repeating itself; this joined step 1 the first time.
+        self._metrics |= cleaned
+        if self._checker.diverges(cleaned):
+            self._leave("diverged", self._take_report())
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        if self._own_files is None:
+            self._own_files = self._context.scratch / "checkpoint"
+            shutil.rmtree(self._own_files, ignore_errors=True)
+            self._own_files.mkdir()
+            if self._saved:
+                self._saved.copy_own_files(self._own_files)
+        return self._own_files
+
+    # What the runner calls
+
+    def begin(self, cleanup: contextlib.ExitStack) -> None:
+        if name := self._job["checkpoint"]:
+            self._saved = SavedState(cleanup.enter_context(self._context.checkpoints.open(name)))
+            if self._saved.has_own_files:
+                _ = self.checkpoint_dir  # They belong in the next checkpoint, read or not.
+        randomness.seed_everything(self.seed)
+
+    def complete(self) -> None:
+        if not self._is_over:
+            self._leave("completed", self._with_checkpoint(self._take_report()))
+
+    def fail(self, error: str, more: bool) -> None:
+        if self._is_over:
+            return
+        print(error, file=sys.stderr, end="")
+        last = self._take_report() if self._metrics else None
+        if last and self._has_looped:
+            # Only the code after the loop failed, so the weights are whole.
+            with contextlib.suppress(Exception):
+                last = self._with_checkpoint(last)
+        self._is_over = True
+        self.next_job = self._context.channel.end(
+            last, Ending(outcome="failed", error=error), more=more
+        )
+
+    # Between steps
+
+    def _close_step(self) -> None:
+        channel = self._context.channel
+        report = Report(step=self._step, metrics=self._metrics)
+        order, at_stop = channel.order, self._step >= self._job["stop_step"]
+        is_due = time.monotonic() - self._saved_at >= self._context.checkpoint_seconds
+        if self._improves(report) or at_stop or order == "pause" or is_due:
+            report = self._with_checkpoint(report)
+        self._metrics = {}
+        if at_stop:
+            following = channel.end(report, self._ending("reached"))
+            if following is None or following["trial"] != self.number:
+                self._unwind(following)
+            self._job = following
+            self._saved = None
+            self._timed_from = (self._step, time.monotonic())
+        elif order:
+            self._leave("interrupted", report)
+        else:
+            channel.report(report)
+
+    def _improves(self, report: Report) -> bool:
+        spec = self._context.spec
+        if not spec["keep_best"] or spec["metric"] not in report["metrics"]:
+            return False
+        value = float(report["metrics"][spec["metric"]])
+        if self._best is not None and (
+            value >= self._best if spec["mode"] == "min" else value <= self._best
+        ):
+            return False
+        self._best = value
+        return True
+
+    def _take_report(self) -> Report:
+        return Report(step=self._step or max(self._job["start_step"], 1), metrics=self._metrics)
+
+    def _with_checkpoint(self, report: Report) -> Report:
+        has_files = self._own_files is not None and any(self._own_files.iterdir())
+        if self.tracked or has_files:
+            report["checkpoint"] = self._context.checkpoints.save(
+                self._job,
+                report["step"],
+                lambda folder: write_state(folder, self.tracked, self._own_files),
+            )
+        self._saved_at = time.monotonic()
+        return report
+
+    def _ending(self, outcome: Outcome) -> Ending:
+        first_step, since = self._timed_from
+        steps = max(self._step - first_step, 1)
+        return Ending(outcome=outcome, step_seconds=(time.monotonic() - since) / steps)
+
+    def _leave(self, outcome: Outcome, last: Report) -> NoReturn:
+        ending = self._ending(outcome)
+        if outcome == "diverged":
+            del ending["step_seconds"]
+        self._unwind(self._context.channel.end(last, ending))
+
+    def _unwind(self, next_job: Job | None) -> NoReturn:
+        self._is_over, self.next_job = True, next_job
+        raise Unwind

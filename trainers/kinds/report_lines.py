@@ -1,0 +1,40 @@
+"""The lines by which a command reports: `rungway: step=3 val_loss=4.1e-1`."""
+
+import re
+from typing import NamedTuple
+
+from rungway.trainers.metrics import MetricError
+
+_MARK = re.compile(r"(?<!\w)rungway:")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+_PAIR = re.compile(rf"([^\s=,;]+)\s*=\s*({_NUMBER})(?:[,;]?\s+|[,;]?$|[,;](?=[^\W\d]))", re.I)
+
+
+class ReportLine(NamedTuple):
+    step: int | None
+    values: dict[str, float]
+
+
+def parse_line(line: str) -> ReportLine | None:
+    """None for ordinary output. A line that starts like a report and is none is an error."""
+    line = _COLOURS.sub("", line).strip()
+    mark = _MARK.search(line)
+    if mark is None:
+        return None
+    rest = line[mark.end() :].strip()
+    values = {}
+    while pair := _PAIR.match(rest):
+        values[pair[1]] = float(pair[2])
+        rest = rest[pair.end() :]
+    if rest or not values:
+        if mark.start() > 0:  # After a log prefix or a progress bar, only a whole report counts.
+            return None
+        raise MetricError(
+            f"cannot read {rest[:80]!r} in the line {line[:200]!r}; "
+            "print name=number pairs, as in `rungway: step=3 val_loss=0.41`"
+        )
+    step = values.pop("step", None)
+    if step is not None and not (step.is_integer() and step >= 1):
+        raise MetricError(f"steps are whole numbers that count from 1; got the line {line[:200]!r}")
+    return ReportLine(None if step is None else int(step), values)

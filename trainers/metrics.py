@@ -1,0 +1,44 @@
+"""Checking what a trial reports."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rungway import caps
+from rungway.wire import Metrics, to_value
+
+
+class MetricError(ValueError):
+    pass
+
+
+class MetricChecker:
+    """For one trial, since the limit on names spans its steps."""
+
+    def __init__(self, objective: str) -> None:
+        self._objective = objective
+        self._names: set[str] = set()
+
+    def clean(self, reported: Mapping[str, Any]) -> Metrics:
+        for name in reported.keys() - self._names:
+            if not 0 < len(name) <= caps.METRIC_NAME_LENGTH or not name.isprintable():
+                raise MetricError(
+                    f"a metric's name is 1 to {caps.METRIC_NAME_LENGTH} printable characters; "
+                    f"got {name[:150]!r}"
+                )
+            if len(self._names) >= caps.METRICS_PER_TRIAL:
+                raise MetricError(f"a trial may report up to {caps.METRICS_PER_TRIAL} metrics")
+            self._names.add(name)
+        return {name: to_value(_number(name, value)) for name, value in reported.items()}
+
+    def diverges(self, metrics: Metrics) -> bool:
+        return not math.isfinite(float(metrics.get(self._objective, 0)))
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise MetricError(f"the metric {name} must be one number, not {value!r:.80}") from None

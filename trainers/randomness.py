@@ -1,0 +1,80 @@
+"""The global random generators of Python, NumPy and torch. Neither library is loaded for it."""
+
+import importlib
+import importlib.util
+import random
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_SEEDERS: dict[str, Callable[[ModuleType, int], object]] = {
+    "numpy.random": lambda module, seed: module.seed(seed),
+    "torch": lambda module, seed: module.manual_seed(seed),
+}
+
+
+class _SeedOnImport(MetaPathFinder):
+    """Seeds a library that a trial imports late, so a worker's first job is like all others."""
+
+    def __init__(self) -> None:
+        self.seed = 0
+        self._finding: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _SEEDERS or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(module: ModuleType) -> None:
+                execute(module)
+                _SEEDERS[name](module, self.seed)
+
+            spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
+        return spec
+
+
+_on_import = _SeedOnImport()
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    for name, seeder in _SEEDERS.items():
+        if name in sys.modules:
+            seeder(sys.modules[name], seed)
+    _on_import.seed = seed
+    if _on_import not in sys.meta_path:
+        sys.meta_path.insert(0, _on_import)
+
+
+def capture() -> dict[str, Any]:
+    state: dict[str, Any] = {"python": random.getstate()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        state["numpy"] = numpy_random.get_state()
+    if torch := sys.modules.get("torch"):
+        # As bytes, since pickling a tensor is slow.
+        state["torch"] = torch.get_rng_state().numpy().tobytes()
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state_all()
+    return state
+
+
+def restore(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    if "numpy" in state:
+        importlib.import_module("numpy.random").set_state(state["numpy"])
+    if "torch" in state:
+        torch = importlib.import_module("torch")
+        torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state_all(state["cuda"])

@@ -1,0 +1,69 @@
+"""The built-in data sets. A worker reads each once, and keeps it for all its trials."""
+
+import functools
+import gzip
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.utils.data import TensorDataset
+
+from rungway.trainers.kinds.base import LoadError
+
+DEBIAN_FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+
+Split = tuple[TensorDataset, TensorDataset]
+
+
+def read_built_in(name: str, folder: str | None) -> Callable[[int], Split]:
+    """Read a data set now. The result splits it, given the experiment's data seed."""
+    if name == "digits":
+        return _splitter(*_digits(), held_out=1 / 5)
+    # The test images stay untouched, for a final score that the search has not tuned on.
+    return _splitter(*_fashion_mnist(Path(folder or DEBIAN_FASHION_MNIST)), held_out=1 / 6)
+
+
+def _splitter(
+    images: torch.Tensor, labels: torch.Tensor, held_out: float
+) -> Callable[[int], Split]:
+    @functools.lru_cache(maxsize=1)
+    def split(seed: int) -> Split:
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+        count = max(1, round(len(labels) * held_out))
+        train, validation = (
+            TensorDataset(images[part], labels[part]) for part in (order[count:], order[:count])
+        )
+        return train, validation
+
+    return split
+
+
+def _digits() -> tuple[torch.Tensor, torch.Tensor]:
+    from sklearn.datasets import load_digits  # Slow to import.
+
+    digits = load_digits()
+    return torch.tensor(digits.images / 16).float().unsqueeze(1), torch.tensor(digits.target).long()
+
+
+def _fashion_mnist(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    images = _read_idx(folder, "train-images-idx3-ubyte")
+    labels = _read_idx(folder, "train-labels-idx1-ubyte")
+    return images.unsqueeze(1).float().div_(255), labels.long()
+
+
+def _read_idx(folder: Path, name: str) -> torch.Tensor:
+    if (folder / f"{name}.gz").is_file():
+        content = gzip.decompress((folder / f"{name}.gz").read_bytes())
+    elif (folder / name).is_file():
+        content = (folder / name).read_bytes()
+    else:
+        raise LoadError(
+            f"{name}.gz is not in {folder}: install Debian's dataset-fashion-mnist on the "
+            "workers, or name the folder that holds it in trial.recipe.data_dir"
+        )
+    if not content.startswith(b"\0\0\x08"):
+        raise LoadError(f"{folder / name} is not an IDX file of bytes")
+    shape = struct.unpack_from(f">{content[3]}I", content, 4)
+    values = torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=4 + 4 * len(shape))
+    return values.reshape(shape)

@@ -1,0 +1,65 @@
+"""The variables that a trial sees, and keeping its secrets out of what is stored."""
+
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+USER_HOME = "RUNGWAY_USER_HOME"
+"""Embedded Ray runs under another HOME; this holds the real one."""
+
+# What programs need to find their libraries, devices and networks. All else is asked for by name.
+_PASSED = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TZ", "TMPDIR", "VIRTUAL_ENV"),
+    *("CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    *("HF_HOME", "TORCH_HOME"),
+)
+_PASSED_PREFIXES = (
+    *("LC_", "XDG_", "CUDA_", "NVIDIA_", "NCCL_", "GLOO_", "ROCR_", "HIP_", "PYTORCH_"),
+    *("OPENBLAS_", "MKL_", "HF_HUB_"),
+)
+_STORAGE_PREFIXES = ("FSSPEC_", "AWS_", "GOOGLE_", "AZURE_")
+_THREAD_COUNTS = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"),
+    "LOKY_MAX_CPU_COUNT",
+)
+_SHORTEST_SECRET = 4  # Masking anything shorter would garble the output.
+
+
+def trial_environment(
+    spec: Mapping[str, Any], own: Mapping[str, str], storage_url: str = ""
+) -> dict[str, str]:
+    is_remote = "://" in storage_url.removeprefix("file://")
+    prefixes = _PASSED_PREFIXES + (_STORAGE_PREFIXES if is_remote else ())
+    env = {
+        name: value
+        for name, value in own.items()
+        if name in _PASSED or name.startswith(prefixes) or name in spec["secrets"]
+    }
+    if USER_HOME in own:
+        env["HOME"] = own[USER_HOME]
+    # `python` in a command is the worker's own, whether or not its environment was activated.
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), own.get("PATH", os.defpath)])
+    env["PYTHONHASHSEED"] = "0"
+    env |= dict.fromkeys(_THREAD_COUNTS, str(max(1, math.floor(spec["resources"]["cpus"]))))
+    if not spec["resources"]["gpus"]:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    return env | dict(spec["env"])
+
+
+class Redactor:
+    def __init__(self, names: Iterable[str], env: Mapping[str, str]) -> None:
+        pieces = {line: name for name in names for line in env.get(name, "").splitlines()}
+        self.secrets = sorted(
+            ((piece, name) for piece, name in pieces.items() if len(piece) >= _SHORTEST_SECRET),
+            key=lambda secret: -len(secret[0]),
+        )
+
+    def __call__(self, text: str) -> str:
+        for piece, name in self.secrets:
+            text = text.replace(piece, f"[{name}]")
+        return text
