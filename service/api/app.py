@@ -1,0 +1,59 @@
+"""Puts the routes together."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import TypeAdapter
+
+import rungway
+from rungway import wire
+from rungway.service.api import experiments, problems, trials, workers
+from rungway.service.api.gate import Gate
+from rungway.service.engine.engine import Engine
+from rungway.service.store.views import Views
+from rungway.spec.experiment import Amendment, Spec
+from rungway.storage import Storage
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Adds what FastAPI cannot see: the gate, the errors, and bodies that may be YAML."""
+        schema = super().openapi()
+        if "security" not in schema:
+            _, extra = TypeAdapter.json_schemas(
+                [
+                    (kind, "validation", TypeAdapter(kind))
+                    for kind in (Spec, Amendment, wire.Problem)
+                ],
+                ref_template="#/components/schemas/{model}",
+            )
+            schema["components"]["schemas"] |= extra["$defs"]
+            schema["components"]["securitySchemes"] = {
+                "token": {"type": "http", "scheme": "bearer"}
+            }
+            schema["security"] = [{"token": []}]
+        return schema
+
+
+def create_app(engine: Engine, views: Views, storage: Storage, token: str) -> FastAPI:
+    app = _App(
+        title="Rungway",
+        version=rungway.__version__,
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    for router in (
+        workers.routes(engine, views, storage),
+        experiments.routes(engine, views, storage),
+        trials.routes(views, storage),
+    ):
+        app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)
+
+    @app.get("/healthz", openapi_extra={"security": []})
+    async def health() -> wire.Health:
+        return {"status": "ok"}
+
+    problems.install(app)
+    app.add_middleware(Gate, token=token, engine=engine)
+    return app

@@ -1,0 +1,120 @@
+"""Routes that make, change and read experiments."""
+
+import hashlib
+import os
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from rungway import archive, caps, wire
+from rungway.search.plan import make_plan
+from rungway.service.api.parameters import Cursor, Document, Limit, binary, document_body
+from rungway.service.engine.engine import Engine
+from rungway.service.store.views import Views
+from rungway.spec.errors import Fault, SpecError
+from rungway.spec.experiment import parse_spec
+from rungway.storage import Storage, code_key
+
+
+def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
+    router = APIRouter(tags=["experiments"])
+
+    @router.post("/experiments", status_code=201, openapi_extra=document_body("Spec"))
+    def create_experiment(
+        document: Document,
+        response: Response,
+        idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+    ) -> wire.Experiment:
+        """Start an experiment. The same `Idempotency-Key` and spec give the same one again."""
+        spec = parse_spec(document)
+        if faults := [
+            Fault(f"inputs.{name}", "must be a URL, or an absolute path on the workers")
+            for name, source in spec.inputs.items()
+            if "://" not in source and not os.path.isabs(source)
+        ]:
+            raise SpecError(*faults)
+        id = engine.create(spec, idempotency_key)
+        response.headers["Location"] = f"{wire.API}/experiments/{id}"
+        return views.experiment(id)
+
+    @router.get("/experiments")
+    def list_experiments(
+        limit: Limit = 100,
+        cursor: Cursor = None,
+        fingerprint: Annotated[str | None, Query(pattern="^[0-9a-f]{64}$")] = None,
+    ) -> wire.Page[wire.Experiment]:
+        """Newest first."""
+        return views.experiments(limit, cursor, fingerprint)
+
+    @router.get("/experiments/{id}")
+    def get_experiment(id: str) -> wire.Experiment:
+        return views.experiment(id)
+
+    @router.patch("/experiments/{id}", openapi_extra=document_body("Amendment"))
+    def amend_experiment(id: str, document: Document) -> wire.Experiment:
+        """Change limits, or replace the space. An ended experiment goes on if it then has work."""
+        engine.amend(id, document)
+        return views.experiment(id)
+
+    @router.delete("/experiments/{id}", status_code=204)
+    def delete_experiment(id: str) -> None:
+        """Delete an experiment that is not running, with its trials and checkpoints."""
+        engine.delete(id)
+
+    @router.post("/experiments/{id}/pause")
+    def pause_experiment(id: str) -> wire.Experiment:
+        """Running trials save and stop at the end of their step."""
+        engine.command(id, "pause")
+        return views.experiment(id)
+
+    @router.post("/experiments/{id}/resume")
+    def resume_experiment(id: str) -> wire.Experiment:
+        engine.command(id, "resume")
+        return views.experiment(id)
+
+    @router.post("/experiments/{id}/cancel")
+    def cancel_experiment(id: str) -> wire.Experiment:
+        """End it at once and for good. Its results stay."""
+        engine.command(id, "cancel")
+        return views.experiment(id)
+
+    @router.get("/experiments/{id}/trials")
+    def list_trials(
+        id: str, limit: Limit = 100, cursor: Cursor = None, state: wire.TrialState | None = None
+    ) -> wire.Page[wire.TrialSummary]:
+        return views.trials(id, limit, cursor, state)
+
+    @router.get("/experiments/{id}/leaderboard")
+    def get_leaderboard(
+        id: str,
+        limit: Limit = 100,
+        cursor: Cursor = None,
+        by: Literal["last", "best"] = "last",
+        step: Annotated[int | None, Query(ge=1, le=caps.STEPS)] = None,
+    ) -> wire.Page[wire.Standing]:
+        """By step reached and then by value; or by the best value ever; or at one step."""
+        if by == "best" and step:
+            raise SpecError(Fault("step", "cannot be combined with by=best; drop one"))
+        return views.leaderboard(id, limit, cursor, by == "best", step)
+
+    @router.post("/plans", openapi_extra=document_body("Spec"))
+    def plan_experiment(document: Document) -> wire.Plan:
+        """What a spec would run, without running it."""
+        return make_plan(parse_spec(document))
+
+    def store_code(content: bytes) -> wire.Code:
+        files = archive.inspect(content)
+        digest = hashlib.sha256(content).hexdigest()
+        if not storage.exists(code_key(digest)):
+            storage.write(code_key(digest), content)
+        return wire.Code(id=digest, files=files)
+
+    @router.post(
+        "/code", status_code=201, openapi_extra={"requestBody": binary("application/x-tar")}
+    )
+    async def upload_code(request: Request) -> wire.Code:
+        """Store a .tar or .tar.gz of a trial's code. A spec names its `id` as `code`."""
+        return await run_in_threadpool(store_code, await request.body())
+
+    return router

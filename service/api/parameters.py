@@ -1,0 +1,33 @@
+"""Parameters and bodies that several routes take."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Query, Request
+from starlette.concurrency import run_in_threadpool
+
+from rungway import caps
+from rungway.spec.document import read_document
+
+Limit = Annotated[int, Query(ge=1, le=caps.PAGE_ITEMS)]
+Cursor = Annotated[
+    int | None, Query(ge=0, lt=2**31, description="The `next` of the page before this one")
+]
+
+
+async def _document(request: Request) -> dict[str, Any]:
+    is_json = "json" in request.headers.get("content-type", "")
+    return await run_in_threadpool(read_document, await request.body(), is_json=is_json)
+
+
+Document = Annotated[dict[str, Any], Depends(_document)]
+
+
+def document_body(schema: str) -> dict[str, Any]:
+    """Tells OpenAPI of a body that is read as a `Document`."""
+    content = {"schema": {"$ref": f"#/components/schemas/{schema}"}}
+    kinds = {"application/json": content, "application/yaml": content}
+    return {"requestBody": {"required": True, "content": kinds}}
+
+
+def binary(media_type: str) -> dict[str, Any]:
+    return {"content": {media_type: {"schema": {"type": "string", "format": "binary"}}}}

@@ -1,0 +1,65 @@
+"""Every error leaves as RFC 9457 problem details."""
+
+import logging
+from collections.abc import Iterable
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from sqlalchemy.exc import DBAPIError
+from starlette.exceptions import HTTPException
+
+from rungway.archive import ArchiveError
+from rungway.service.engine.attempt import storable
+from rungway.service.errors import Refusal
+from rungway.spec.errors import Fault, SpecError
+from rungway.wire import FieldError, Problem
+
+MEDIA_TYPE = "application/problem+json"
+RESPONSES: dict[int | str, dict[str, Any]] = {
+    status: {
+        "description": description,
+        "content": {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
+    }
+    for status, description in [("4XX", "Refused; nothing changed"), ("5XX", "Try again")]
+}
+
+_log = logging.getLogger(__name__)
+
+
+def problem(status: int, detail: str, faults: Iterable[Fault] = ()) -> JSONResponse:
+    title = HTTPStatus(status).phrase
+    body = Problem(type="about:blank", title=title, status=status, detail=storable(detail))
+    if errors := [FieldError(field=storable(f), message=storable(m)) for f, m in faults]:
+        body["errors"] = errors
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return JSONResponse(body, status, headers, media_type=MEDIA_TYPE)
+
+
+async def _respond(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        found = error.errors()[:50]
+        error = SpecError(*(Fault(".".join(map(str, e["loc"][1:])), e["msg"]) for e in found))
+    match error:
+        case SpecError():
+            return problem(422, str(error), error.faults)
+        case ArchiveError():
+            return problem(422, str(error), [Fault("code", str(error))])
+        case Refusal():
+            return problem(error.status, str(error))
+        case HTTPException():
+            response = problem(error.status_code, error.detail)
+            response.headers.update(error.headers or {})
+            return response
+        case DBAPIError():
+            _log.error("the database failed: %s", error.orig)
+            return problem(503, f"the database is not available: {error.orig}")
+    return problem(500, "the service failed; its log has the cause")
+
+
+def install(app: FastAPI) -> None:
+    known = (RequestValidationError, SpecError, ArchiveError, Refusal, HTTPException, DBAPIError)
+    for kind in (*known, Exception):
+        app.add_exception_handler(kind, _respond)

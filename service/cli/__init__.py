@@ -1,0 +1,1 @@
+"""The command line. Every command is a client of the REST API."""

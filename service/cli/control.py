@@ -1,0 +1,59 @@
+"""The commands that start or change an experiment."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from rungway import wire
+from rungway.service.cli.client import Client
+from rungway.service.cli.errors import BAD_INPUT, CommandError
+from rungway.service.cli.results import no_service_hint
+from rungway.service.cli.running import follow
+from rungway.service.cli.services import connect
+from rungway.service.cli.text import say, tell
+
+
+def submit(path: Path) -> None:
+    from rungway.service.cli.specs import prepare
+
+    spec, code = prepare(path)
+    with connect() as client:
+        experiment = client.submit(spec.as_json(), code, uuid.uuid4().hex)
+    say(experiment["id"])
+    for warning in experiment["warnings"]:
+        tell(f"Warning: {warning}")
+    if not client.has_workers:
+        tell(no_service_hint(experiment["id"]))
+
+
+def command(reference: str, action: str, wait: bool = False) -> None:
+    _change(lambda client: client.command(client.find(reference)["id"], action), wait)
+
+
+def extend(reference: str, limits: dict[str, object], wait: bool) -> None:
+    if not limits:
+        raise CommandError("name a new limit, such as --trials 100 or --time 2h", BAD_INPUT)
+
+    def amend(client: Client) -> wire.Experiment:
+        path = f"/experiments/{client.find(reference)['id']}"
+        experiment: wire.Experiment = client.connection.call("PATCH", path, {"limits": limits})
+        if experiment["state"] in wire.ENDED:
+            tell(
+                f"These limits leave no work. They are totals, and it has used "
+                f"{experiment['trials']} trials, {experiment['steps']} steps and "
+                f"{experiment['seconds']:.0f} s. {experiment['reason'] or ''}"
+            )
+        return experiment
+
+    _change(amend, wait)
+
+
+def _change(change: Callable[[Client], wire.Experiment], wait: bool) -> None:
+    if wait:
+        follow(change, as_json=False)
+        return
+    with connect() as client:
+        experiment = change(client)
+    say(f"{experiment['name']} ({experiment['id']}): {experiment['state']}")
+    if experiment["state"] == "running" and not client.has_workers:
+        tell(no_service_hint(experiment["id"]))

@@ -1,0 +1,205 @@
+"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from rungway.service.cli.errors import BAD_INPUT, FAILED, CommandError
+from rungway.service.errors import StartupError
+from rungway.spec.errors import SpecError
+
+app = typer.Typer(
+    help="Hyperparameter search: run a spec, read the leaderboard, take the best checkpoint.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
+Which = Annotated[str, typer.Argument(help="An experiment's id, the start of it, or its name.")]
+WhichOrLatest = Annotated[
+    str | None, typer.Argument(help="An experiment's id or name; the newest if left out.")
+]
+Target = Annotated[
+    str | None,
+    typer.Argument(help="A trial's id, or an experiment's id or name; the newest if left out."),
+]
+Number = Annotated[
+    int | None, typer.Argument(min=0, help="A trial's number; the leader if left out.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Follow it to its end, as `run` does.")]
+
+
+@app.command()
+def run(
+    spec: SpecFile,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the leaderboard as JSON.")] = False,
+    new: Annotated[bool, typer.Option("--new", help="Do not go on with an earlier run.")] = False,
+) -> None:
+    """Run a spec to its end, with live progress."""
+    from rungway.service.cli import running
+
+    running.run(spec, as_json, new)
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8642,
+) -> None:
+    """Run the service, and go on with every running experiment."""
+    from rungway.service import daemon
+    from rungway.service.settings import read_settings
+
+    settings = read_settings()
+    token = "RUNGWAY_TOKEN" if settings.token else settings.home / "token"
+
+    def announce(url: str) -> None:
+        print(f"Rungway is serving at {url}\nIts token is in {token}", flush=True)
+
+    daemon.serve(settings, host, port, on_ready=announce)
+
+
+@app.command()
+def check(spec: SpecFile) -> None:
+    """Try one trial in this process, and test that it resumes."""
+    from rungway.service.cli import specs
+
+    specs.check(spec)
+
+
+@app.command()
+def submit(spec: SpecFile) -> None:
+    """Upload a spec with its code, and print the experiment's id."""
+    from rungway.service.cli import control
+
+    control.submit(spec)
+
+
+@app.command()
+def plan(spec: SpecFile, as_json: AsJson = False) -> None:
+    """Show what a spec would run."""
+    from rungway.service.cli import specs
+
+    specs.plan(spec, as_json)
+
+
+@app.command("list")
+def list_experiments(as_json: AsJson = False) -> None:
+    """List the experiments, newest first."""
+    from rungway.service.cli import results
+
+    results.list_experiments(as_json)
+
+
+@app.command()
+def status(experiment: WhichOrLatest = None, as_json: AsJson = False) -> None:
+    """Show an experiment's progress, failures and warnings."""
+    from rungway.service.cli import results
+
+    results.status(experiment, as_json)
+
+
+@app.command()
+def leaderboard(
+    experiment: WhichOrLatest = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="How many trials.")] = 10,
+    by: Annotated[Literal["last", "best"], typer.Option(help="Which value counts.")] = "last",
+    step: Annotated[int | None, typer.Option(min=1, help="Compare at this step.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the best trials."""
+    from rungway.service.cli import results
+
+    results.leaderboard(experiment, limit, by, step, as_json)
+
+
+@app.command()
+def logs(target: Target = None, number: Number = None) -> None:
+    """Print a trial's output."""
+    from rungway.service.cli import results
+
+    results.logs(target, number)
+
+
+@app.command()
+def checkpoint(
+    target: Target = None,
+    number: Number = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Copy it into this new folder.")
+    ] = None,
+    best: Annotated[bool, typer.Option("--best", help="The best step's (`keep_best`).")] = False,
+) -> None:
+    """Print the folder of a trial's checkpoint."""
+    from rungway.service.cli import results
+
+    results.checkpoint(target, number, output, best)
+
+
+@app.command()
+def pause(experiment: Which) -> None:
+    """Pause an experiment; its trials save at the end of their step."""
+    from rungway.service.cli import control
+
+    control.command(experiment, "pause")
+
+
+@app.command()
+def resume(experiment: Which, wait: Wait = False) -> None:
+    """Go on with a paused or interrupted experiment."""
+    from rungway.service.cli import control
+
+    control.command(experiment, "resume", wait)
+
+
+@app.command()
+def cancel(experiment: Which) -> None:
+    """End an experiment for good; its results stay."""
+    from rungway.service.cli import control
+
+    control.command(experiment, "cancel")
+
+
+@app.command()
+def extend(
+    experiment: Which,
+    trials: Annotated[int | None, typer.Option(help="The new total of trials.")] = None,
+    steps: Annotated[int | None, typer.Option(help="The new total of steps.")] = None,
+    time: Annotated[str | None, typer.Option(help="The new total time, such as 2h.")] = None,
+    concurrent: Annotated[int | None, typer.Option(help="Trials at once.")] = None,
+    failures: Annotated[int | None, typer.Option(help="Failures in a row that end it.")] = None,
+    wait: Wait = False,
+) -> None:
+    """Change an experiment's limits; one that has ended goes on."""
+    from rungway.service.cli import control
+
+    limits = {
+        "trials": trials,
+        "steps": steps,
+        "time": time,
+        "concurrent": concurrent,
+        "failures": failures,
+    }
+    control.extend(experiment, {k: v for k, v in limits.items() if v is not None}, wait)
+
+
+def main() -> None:
+    from rungway.connection import Refused, Unreachable
+    from rungway.service.cli.text import tell
+
+    try:
+        app(prog_name="rungway")
+    except SpecError as error:
+        tell("The spec has errors:\n" + "\n".join(f"  {f}: {m}" for f, m in error.faults))
+        sys.exit(BAD_INPUT)
+    except (CommandError, Refused, StartupError, Unreachable) as error:
+        tell(f"Error: {error}")
+        if isinstance(error, CommandError):
+            sys.exit(error.exit_code)
+        sys.exit(BAD_INPUT if isinstance(error, Refused) and error.status in (413, 422) else FAILED)

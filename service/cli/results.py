@@ -1,0 +1,109 @@
+"""The commands that read."""
+
+import os
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+from rungway import wire
+from rungway.service.cli.client import Client
+from rungway.service.cli.errors import BAD_INPUT, CommandError
+from rungway.service.cli.services import connect
+from rungway.service.cli.text import inert, progress, say, say_json, standings, table, tell
+
+
+def list_experiments(as_json: bool) -> None:
+    with connect() as client:
+        experiments: list[wire.Experiment] = list(client.every("/experiments"))
+    if as_json:
+        say_json({"items": experiments, "next": None})
+        return
+    rows = [
+        [e["id"], e["name"], e["state"], e["trials"], e["steps"], _date(e["created_at"])]
+        for e in experiments
+    ]
+    say(table(["id", "name", "state", "trials", "steps", "created"], rows))
+
+
+def _date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def status(reference: str | None, as_json: bool) -> None:
+    with connect() as client:
+        experiment = client.find(reference)
+        if as_json:
+            say_json(experiment)
+            return
+        id, spec = experiment["id"], experiment["spec"]
+        say(f"{experiment['name']} ({id}): {experiment['state']}\n{progress(experiment)}")
+        if experiment["state"] == "running" and not client.has_workers:
+            say(no_service_hint(id))
+        elif experiment["reason"]:
+            say(f"Reason: {experiment['reason']}")
+        for best in client.leaders(id, 1)["items"]:
+            value = f"{spec['metric']} {best['value']:.5g}"
+            say(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
+        for line in troubles(client, experiment):
+            say(line)
+
+
+def no_service_hint(id: str) -> str:
+    return f"No service is running. To go on: `rungway resume {id} --wait`, or `rungway serve`"
+
+
+def troubles(client: Client, experiment: wire.Experiment) -> list[str]:
+    lines = [f"Warning: {warning}" for warning in experiment["warnings"]]
+    if count := experiment["counts"]["failed"]:
+        page = client.get(f"/experiments/{experiment['id']}/trials", state="failed", limit=3)
+        lines.append(f"{count} failed; `rungway logs TRIAL` shows more:")
+        lines += [f"  {trial['id']}: {trial['reason']}" for trial in page["items"]]
+    return lines
+
+
+def leaderboard(
+    reference: str | None, limit: int, by: str, step: int | None, as_json: bool
+) -> None:
+    with connect() as client:
+        experiment = client.find(reference)
+        page = client.leaders(experiment["id"], limit, by=by, step=step)
+    if as_json:
+        say_json(page)
+    else:
+        say(standings(experiment, page["items"]))
+
+
+def logs(reference: str | None, number: int | None) -> None:
+    with connect() as client:
+        trial = client.trial(client.find_trial(reference, number))
+        output: str = client.get(f"/trials/{trial['id']}/logs")
+    sys.stdout.write(inert(output.replace("\r", "\n")) if sys.stdout.isatty() else output)
+    sys.stdout.flush()
+    if trial["error"] and trial["error"] not in output:
+        tell(f"Trial {trial['id']} failed:\n{trial['error']}")
+
+
+def checkpoint(reference: str | None, number: int | None, output: Path | None, best: bool) -> None:
+    with connect() as client:
+        trial = client.trial(client.find_trial(reference, number, "best" if best else "last"))
+        stored = trial["best_checkpoint_url"] if best else trial["checkpoint_url"]
+        # A trial that may train on will delete this checkpoint, so the user gets a copy.
+        is_final = trial["state"] not in ("pending", "running", "paused")
+        if output is None and stored and is_final and os.path.isdir(stored):
+            say(stored)
+            return
+        folder = output or Path(trial["id"])
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise CommandError(f"{folder} is in the way; name a new folder with -o", BAD_INPUT)
+        with tempfile.TemporaryFile() as file:
+            client.download_checkpoint(trial["id"], best, file)
+            file.seek(0)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                with tarfile.open(fileobj=file) as archive:
+                    archive.extractall(folder, filter="data")
+            except (OSError, tarfile.TarError) as error:
+                raise CommandError(f"cannot write the checkpoint to {folder}: {error}") from None
+    say(str(folder.absolute()))

@@ -1,0 +1,76 @@
+"""Plain output. Results go to standard output, and all else to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from rungway import wire
+from rungway.templates import as_text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(text: str) -> None:
+    print(inert(text), flush=True)
+
+
+def tell(text: str) -> None:
+    print(inert(text), file=sys.stderr, flush=True)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Never wraps or cuts a cell, so that an id can always be copied or piped."""
+    lines = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cell(value: object) -> str:
+    text = f"{value:.5g}" if isinstance(value, float) else as_text(value)
+    return inert(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def standings(experiment: wire.Experiment, items: Sequence[wire.Standing]) -> str:
+    if not items:
+        return "No trial has a result."
+    spec = experiment["spec"]
+    searched = [name for name, entry in spec["space"].items() if isinstance(entry, dict)]
+    return table(
+        ["rank", "trial", "step", spec["metric"], *searched],
+        (
+            [item["rank"], item["trial_id"], item["step"], item["value"]]
+            + [item["params"].get(name, "-") for name in searched]
+            for item in items
+        ),
+    )
+
+
+def progress(experiment: wire.Experiment) -> str:
+    limits = experiment["spec"]["limits"]
+    counts = ", ".join(f"{count} {state}" for state, count in experiment["counts"].items() if count)
+
+    def out_of(name: str) -> str:
+        return f"/{limits[name]}" if name in limits else ""
+
+    time = duration(experiment["seconds"])
+    return (
+        f"{experiment['trials']}{out_of('trials')} trials{f' ({counts})' if counts else ''}, "
+        f"{experiment['steps']}{out_of('steps')} steps, "
+        + (f"{time}/{duration(limits['time'])}" if "time" in limits else time)
+    )

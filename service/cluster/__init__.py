@@ -1,0 +1,1 @@
+"""Ray: starting it, placing workers on it, and sharing it between experiments."""

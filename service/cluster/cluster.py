@@ -1,0 +1,137 @@
+"""The service's handle on Ray, which is driven from a child process.
+
+Ray aborts its driver when it loses its head node, and needs its own HOME from before it is
+imported. In a child, neither touches the service, and Ray starts while the service still does.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from rungway.processes import ProcessTree, new_tag, sweep
+from rungway.service.cluster.messages import Command, Down, Notice
+from rungway.service.settings import Settings
+
+
+def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, str]:
+    """Also writes the file that keeps embedded Ray from calling cloud metadata addresses."""
+    env = {name: value for name, value in own.items() if not name.startswith("RUNGWAY_")}
+    env["RAY_USAGE_STATS_ENABLED"] = "0"
+    if settings.ray_address:
+        return env | {"RAY_ADDRESS": settings.ray_address}
+    home = settings.home / "ray"
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    env.pop("RAY_ADDRESS", None)
+    user_home = own.get("HOME") or str(Path.home())
+    return env | {
+        "HOME": str(home),
+        "RUNGWAY_USER_HOME": user_home,
+        "PYTHONUSERBASE": site.getuserbase(),  # Packages of `pip install --user` stay in reach.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
+        "RAY_AUTH_MODE": "token",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        # Low enough that the service answers first, without yielding to all else on the machine.
+        "RAY_worker_niceness": own.get("RAY_worker_niceness", "5"),
+    }
+
+
+class Cluster:
+    def __init__(self, settings: Settings) -> None:
+        self.notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
+        self.on_notice: Callable[[], None] = lambda: None
+        self.scratch = None if settings.ray_address else settings.home / "scratch"
+        self.log = settings.home / "ray.log"
+        self._settings = settings
+        self._record = settings.home / "ray.tag"
+        self._driver: ProcessTree | None = None
+        self._outbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+
+    def start(self) -> None:
+        self._clear_leftovers()
+        tag = new_tag()
+        self._record.write_text(tag)
+        _temporary_folder(tag).mkdir(mode=0o700)
+        if self.scratch:
+            self.scratch.mkdir()
+        with self.log.open("wb") as log:
+            self._driver = ProcessTree(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "rungway.service.cluster.driver",
+                    str(_temporary_folder(tag)),
+                ],
+                driver_environment(self._settings, os.environ),
+                tag,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=_temporary_folder(tag),  # Ray puts the driver's folder on its actors' path.
+            )
+        self._outbox = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=[self._driver.root], daemon=True).start()
+        threading.Thread(target=_speak, args=[self._driver.root, self._outbox], daemon=True).start()
+
+    def send(self, command: Command) -> None:
+        self._outbox.put(command)
+
+    def stop(self) -> None:
+        """Ray keeps nothing that needs saving, so it is killed rather than waited for."""
+        if self._driver:
+            self._outbox.put(None)
+            if self._settings.ray_address:  # Leaving in good order frees its actors at once.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._driver.root.wait(10)
+            self._driver.kill()
+            self._driver = None
+        self._clear_leftovers()
+
+    def _clear_leftovers(self) -> None:
+        if self._record.exists():
+            if tag := self._record.read_text():
+                sweep(tag)
+                shutil.rmtree(_temporary_folder(tag), ignore_errors=True)
+            self._record.unlink()
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _listen(self, driver: "subprocess.Popen[bytes]") -> None:
+        assert driver.stdout
+        last = Down(kind="down", cause="its driver died")
+        with driver.stdout as lines:
+            for line in lines:
+                if not line.endswith(b"\n"):
+                    break
+                notice = json.loads(line)
+                if notice["kind"] == "down":
+                    last = notice
+                    break
+                self.notices.put(notice)
+                self.on_notice()
+        self.notices.put(last)
+        self.on_notice()
+
+
+def _speak(driver: "subprocess.Popen[bytes]", outbox: queue.SimpleQueue[Command | None]) -> None:
+    assert driver.stdin
+    with contextlib.suppress(BrokenPipeError), driver.stdin as pipe:
+        while command := outbox.get():
+            pipe.write(json.dumps(command).encode() + b"\n")
+            pipe.flush()
+
+
+def _temporary_folder(tag: str) -> Path:
+    # Ray puts sockets here, and a socket's path has little more than 100 characters.
+    base = tempfile.gettempdir()
+    return Path(base if len(base) <= 16 else "/tmp", f"rungway-{tag}")

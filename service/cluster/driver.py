@@ -1,0 +1,112 @@
+"""The process that drives Ray: commands come on standard input, and notices go to its output."""
+
+import json
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+import psutil
+import ray
+
+from rungway import caps
+from rungway.protocol import Shape
+from rungway.service.cluster.messages import Down, Nodes, Notice
+from rungway.service.cluster.slots import Slots
+
+_SURVEY_SECONDS = 1.0
+
+
+class Driver:
+    def __init__(self) -> None:
+        self._notices = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)  # Whatever Ray prints goes to the log.
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._slots = Slots(self._notify, self._tasks.put)
+        self._vital: list[psutil.Process] = []
+        self._nodes: list[Shape] | None = None
+
+    def run(self, folder: str) -> NoReturn:
+        try:
+            self._connect(folder)
+        except Exception as error:
+            self._quit(f"{type(error).__name__}: {error}")
+        self._survey()
+        threading.Thread(target=self._read_commands, daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+        while True:
+            self._tasks.get()()
+            self._slots.balance()
+
+    def _connect(self, folder: str) -> None:
+        if address := os.environ.get("RAY_ADDRESS"):
+            ray.init(address, log_to_driver=False)
+            return
+        ray.init(
+            "local",
+            include_dashboard=False,
+            log_to_driver=False,
+            object_store_memory=80 * caps.MIB,  # Nothing is put there; this is about Ray's least.
+            _temp_dir=folder,
+        )
+        children = psutil.Process().children()
+        self._vital = [child for child in children if child.name() in ("gcs_server", "raylet")]
+
+    def _read_commands(self) -> None:
+        for line in sys.stdin:
+            self._tasks.put(partial(self._slots.obey, json.loads(line)))
+        self._tasks.put(self._leave)
+
+    def _leave(self) -> NoReturn:
+        if not self._vital:
+            ray.shutdown()
+        os._exit(0)
+
+    def _watch(self) -> None:
+        # Ray takes a minute to notice that its head is dead, and blocks its callers meanwhile.
+        while True:
+            for _ in range(5):
+                time.sleep(_SURVEY_SECONDS / 5)
+                self._check_vitals()
+            self._tasks.put(self._survey)
+
+    def _check_vitals(self) -> None:
+        for process in self._vital:
+            try:
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            except psutil.NoSuchProcess:
+                pass
+            self._quit("one of its processes died")
+
+    def _survey(self) -> None:
+        nodes = [
+            Shape(cpus=node["Resources"].get("CPU", 0), gpus=node["Resources"].get("GPU", 0))
+            for node in ray.nodes()  # type: ignore[no-untyped-call]
+            if node["Alive"]
+        ]
+        if self._vital and not nodes:
+            self._quit("its node died")
+        if nodes != self._nodes:
+            self._nodes = nodes
+            self._notify(Nodes(kind="nodes", nodes=nodes))
+
+    def _notify(self, notice: Notice) -> None:
+        self._check_vitals()  # A worker that died with Ray is not to be blamed for it.
+        self._write(notice)
+
+    def _write(self, notice: Notice) -> None:
+        self._notices.write(json.dumps(notice) + "\n")
+        self._notices.flush()
+
+    def _quit(self, cause: str) -> NoReturn:
+        self._write(Down(kind="down", cause=cause))
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    Driver().run(sys.argv[1])

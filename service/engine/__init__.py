@@ -1,0 +1,1 @@
+"""Turns workers' reports and users' requests into transactions."""

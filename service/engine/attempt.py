@@ -1,0 +1,173 @@
+"""One worker's hold on one trial, and what its reports do to the trial."""
+
+import math
+import re
+import time
+
+from rungway import caps
+from rungway.protocol import Checkpoint, Job, Report, Shape, Update
+from rungway.search.factory import make_ordering
+from rungway.search.seeds import derive_seed
+from rungway.service.errors import Invalid
+from rungway.service.store.ledger import Ledger
+from rungway.service.store.rows import AttemptRow, TrialRow
+from rungway.spec.experiment import Spec
+from rungway.storage import checkpoint_prefix
+from rungway.wire import Metrics, to_value
+
+
+def storable(text: str) -> str:
+    """PostgreSQL refuses NUL, and UTF-8 has no lone surrogates."""
+    return text.encode(errors="replace").decode().replace("\0", "\ufffd")
+
+
+def shape_of(spec: Spec) -> Shape:
+    return Shape(cpus=spec.resources.cpus, gpus=spec.resources.gpus)
+
+
+class Attempt:
+    def __init__(self, ledger: Ledger, spec: Spec, trial: TrialRow, row: AttemptRow) -> None:
+        self.trial = trial
+        self.row = row
+        self.age = row.seconds  # in ticks of the engine, which stand still when the service does
+        self._ledger = ledger
+        self._spec = spec
+        self._ordering = make_ordering(spec)
+
+    @classmethod
+    def open(
+        cls, ledger: Ledger, spec: Spec, trial: TrialRow, worker: str, in_place: bool
+    ) -> "Attempt":
+        is_new = trial.attempts == 0
+        trial.attempts += 1
+        trial.state, trial.reason = "running", None
+        (ledger.add if is_new else ledger.save)(trial)
+        start = trial.step if in_place else trial.checkpoint_step or 0
+        row = AttemptRow(
+            experiment=trial.experiment,
+            trial=trial.number,
+            number=trial.attempts,
+            worker=worker,
+            known_step=trial.step,
+            start_step=start,
+            end_step=start,
+            started_at=time.time(),
+        )
+        ledger.add(row)
+        return cls(ledger, spec, trial, row)
+
+    def job(self, stop_step: int, lease_seconds: float) -> Job:
+        trial, spec = self.trial, self._spec
+        return Job(
+            trial=trial.number,
+            attempt=self.row.number,
+            params=trial.params,
+            seed=derive_seed(spec.seed, "trial", trial.number),
+            data_seed=derive_seed(spec.seed, "data"),
+            checkpoint=trial.checkpoint,
+            start_step=trial.checkpoint_step or 0,
+            stop_step=stop_step,
+            best_value=None if trial.best_score is None else self._ordering.sign * trial.best_score,
+            lease_seconds=lease_seconds,
+            resources=shape_of(spec),
+        )
+
+    def check(self, update: Update) -> None:
+        """Refuse what no correct worker sends, before any of it is stored."""
+        own_name = checkpoint_prefix(self.trial.number, self.row.number) + "step[0-9]+"
+        names = set(self.trial.metrics)
+        for report in update["reports"]:
+            names.update(report["metrics"])
+            if not 1 <= report["step"] <= self._spec.max_steps:
+                raise Invalid(f"step {report['step']} is outside 1 to {self._spec.max_steps}")
+            saved = report.get("checkpoint")
+            if saved and not (re.fullmatch(own_name, saved["name"]) and 0 <= saved["size"] < 2**53):
+                raise Invalid(f"the checkpoint {saved['name']!r} is not this attempt's")
+        if len(names) > caps.METRICS_PER_TRIAL:
+            raise Invalid(f"a trial may report up to {caps.METRICS_PER_TRIAL} metrics")
+        if any(len(name) > caps.METRIC_NAME_LENGTH or not name.isprintable() for name in names):
+            raise Invalid(
+                f"a metric's name is up to {caps.METRIC_NAME_LENGTH} printable characters"
+            )
+
+    def store(self, update: Update) -> set[str]:
+        """Store an update's reports and output. Returns the checkpoints that they made obsolete."""
+        held = self.trial.checkpoints
+        added: list[tuple[int, Metrics, float | None]] = []
+        for report in update["reports"]:
+            step = report["step"]
+            metrics = {name: to_value(float(value)) for name, value in report["metrics"].items()}
+            self.row.end_step = max(self.row.end_step, step)
+            if step > self.trial.step:
+                added.append((step, metrics, self._advance(step, metrics)))
+            elif step == self.trial.step and metrics:
+                self._flush(added)
+                self._amend(step, metrics)
+            if "checkpoint" in report:
+                held.add(report["checkpoint"]["name"])
+                self._adopt(report, report["checkpoint"])
+        self._flush(added)
+        if update["output"]:
+            self._ledger.add_output(self.trial, storable(update["output"][-caps.OUTPUT_BYTES :]))
+        return held - self.trial.checkpoints
+
+    def _flush(self, added: list[tuple[int, Metrics, float | None]]) -> None:
+        if added:
+            self._ledger.add_results(self.trial, added)
+            added.clear()
+
+    def _advance(self, step: int, metrics: Metrics) -> float | None:
+        trial = self.trial
+        trial.step = trial.rank_step = step
+        trial.metrics = trial.metrics | metrics
+        if self._spec.metric not in metrics:
+            return None
+        score = self._ordering.key(metrics)
+        trial.score = score if math.isfinite(score) else None
+        if trial.score is not None and (trial.best_score is None or score < trial.best_score):
+            trial.best_step, trial.best_score = step, score
+        return trial.score
+
+    def _amend(self, step: int, metrics: Metrics) -> None:
+        """More for the latest step. What an earlier attempt stored there stands."""
+        stored = self._ledger.take_result(self.trial, step)
+        merged = stored | metrics if step > self.row.known_step else metrics | stored
+        self._ledger.add_results(self.trial, [(step, merged, self._advance(step, merged))])
+        self.trial.best_step, self.trial.best_score = self._ledger.best_result(self.trial)
+
+    def _adopt(self, report: Report, saved: Checkpoint) -> None:
+        trial, step = self.trial, report["step"]
+        trial.checkpoint, trial.checkpoint_size = saved["name"], saved["size"]
+        trial.checkpoint_step = step
+        trial.losses = 0
+        if self._spec.keep_best and step == trial.best_step and step > self.row.known_step:
+            trial.best_checkpoint, trial.best_checkpoint_size = saved["name"], saved["size"]
+            trial.best_checkpoint_step = step
+
+    @property
+    def has_diverged(self) -> bool:
+        return self._spec.metric in self.trial.metrics and self.trial.score is None
+
+    @property
+    def repeated_steps(self) -> int:
+        """Steps trained again because the trial had no checkpoint to start from."""
+        return min(self.row.end_step, self.row.known_step) if self.row.start_step == 0 else 0
+
+    def save(self) -> None:
+        self.row.seconds = self._elapsed()
+        self._ledger.save(self.row)
+        self._ledger.save(self.trial)
+
+    def close(self, outcome: str) -> None:
+        """End the hold. The caller goes on to decide the trial's state, and saves the trial."""
+        self.row.outcome = outcome
+        if outcome == "lost":
+            self.row.seconds = max(self.row.seconds, self.age)
+        else:
+            self.row.seconds = self._elapsed()
+            self.trial.seconds += self.row.seconds
+        self._ledger.save(self.row)
+
+    def _elapsed(self) -> float:
+        # The wall clock is finer than the ticks, but it runs on through downtime and sleep.
+        return min(max(time.time() - self.row.started_at, self.age), self.age + 1)

@@ -1,0 +1,277 @@
+"""One experiment's life: its state, its clock, its workers' calls, and how it ends."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rungway import caps
+from rungway.protocol import Ending, Job, Order, SyncAnswer, SyncRequest
+from rungway.service.engine.attempt import storable
+from rungway.service.engine.dispatch import Dispatch, SamplerFailed
+from rungway.service.errors import Conflict, Invalid
+from rungway.service.store.ledger import Ledger
+from rungway.service.store.rows import ExperimentRow, WorkerRow
+from rungway.spec.experiment import amend, parse_spec
+from rungway.wire import ENDED, ExperimentState
+
+_CLOCK_SAVE_SECONDS = 1.0
+
+
+class Experiment:
+    """Every method runs inside a transaction, which `settle` closes."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        row: ExperimentRow,
+        lease_seconds: float,
+        on_proposal: Callable[[], None],
+    ) -> None:
+        self.row = row
+        self.spec = parse_spec(row.spec)
+        self.workers = {worker.id: worker for worker in ledger.workers(row.id)}
+        self.has_work = False
+        self._ledger = ledger
+        self._lease_seconds = lease_seconds
+        self._on_proposal = on_proposal
+        self.dispatch = self._fold()
+        self._stored = dataclasses.replace(row)
+        self._unsaved_seconds = 0.0
+
+    def _fold(self) -> Dispatch:
+        return Dispatch(self._ledger, self.row, self.spec, self._lease_seconds, self._on_proposal)
+
+    # The clock
+
+    @property
+    def _seconds_used(self) -> float:
+        return self.row.seconds + self._unsaved_seconds
+
+    @property
+    def _seconds_left(self) -> float:
+        """Until trials are asked to save, which is a step or so before the hard cap."""
+        limit = self.spec.limits.time
+        if limit is None:
+            return math.inf
+        return limit - min(limit / 10, self.dispatch.search.step_seconds + 1) - self._seconds_used
+
+    def tick(self, seconds: float, has_workers: bool) -> None:
+        dispatch, limits = self.dispatch, self.spec.limits
+        if self.row.state == "running" and has_workers and dispatch.search.opened:
+            self._unsaved_seconds += seconds
+        if self._unsaved_seconds >= _CLOCK_SAVE_SECONDS:
+            self._save_clock()
+            dispatch.drop_spare_checkpoints()
+        for attempt in list(dispatch.attempts.values()):
+            attempt.age += seconds
+            if limits.trial_time and attempt.trial.seconds + attempt.age > limits.trial_time:
+                error = f"it ran past limits.trial_time ({limits.trial_time:g} s)"
+                dispatch.end(attempt, Ending(outcome="failed", error=error))
+                self.remove_worker(attempt.row.worker, "was ended for another trial's hang", False)
+
+    def _save_clock(self) -> None:
+        self.row.seconds, self._unsaved_seconds = self._seconds_used, 0
+
+    # Workers
+
+    @property
+    def _hands_out_work(self) -> bool:
+        return self.row.state == "running" and self._seconds_left > 0
+
+    @property
+    def demand(self) -> int:
+        """How many workers could be busy now."""
+        dispatch = self.dispatch
+        more = 0.0
+        if self._hands_out_work:
+            room = dispatch.search.room_for_trials(self._seconds_left)
+            more = len(dispatch.queue) + max(room, int(self.has_work and not dispatch.queue))
+        return int(min(len(dispatch.attempts) + more, self.spec.limits.concurrent or 10**6))
+
+    def add_worker(self, worker: WorkerRow) -> None:
+        self._ledger.add(worker)
+        self.workers[worker.id] = worker
+
+    def remove_worker(self, id: str, cause: str, blame: bool) -> None:
+        for attempt in self.dispatch.held_by(id):
+            self.dispatch.lose(attempt, cause, blame)
+        if worker := self.workers.pop(id, None):
+            self._ledger.remove(worker)
+
+    def sync(self, id: str, request: SyncRequest, retiring: bool, draining: bool) -> SyncAnswer:
+        """Store a worker's news and choose its next jobs. `draining`: the service is stopping."""
+        worker, dispatch = self.workers[id], self.dispatch
+        if request["sequence"] == worker.sequence and worker.answer:
+            return worker.answer
+        if request["sequence"] <= worker.sequence:
+            raise Conflict(f"call {request['sequence']} was overtaken by call {worker.sequence}")
+        if len({update["trial"] for update in request["updates"]}) < len(request["updates"]):
+            raise Invalid("a call holds at most one update for each trial")
+        paired = [(dispatch.attempt_for(id, update), update) for update in request["updates"]]
+        for attempt, update in paired:
+            if attempt:
+                attempt.check(update)
+
+        orders, in_memory, wrote = [], set(), False
+        for attempt, update in paired:
+            if attempt is None:
+                orders.append(
+                    Order(trial=update["trial"], attempt=update["attempt"], action="drop")
+                )
+            elif update["reports"] or update["output"] or "ending" in update:
+                dispatch.apply(attempt, update)
+                wrote = True
+                if attempt.row.outcome == "reached":
+                    in_memory.add(update["trial"])
+        if "broken" in request and self.row.state == "running":
+            self.fail(f"the trial's code could not be loaded:\n{request['broken']}")
+        if self.row.state == "running" and dispatch.search.only_fails:
+            self._conclude()
+
+        jobs: list[Job] = []
+        if draining or not self._hands_out_work:
+            for held in dispatch.held_by(id):
+                orders.append(Order(trial=held.row.trial, attempt=held.row.number, action="pause"))
+        else:
+            jobs = self._jobs(id, 0 if retiring else request["wanted"], in_memory)
+        unneeded = retiring or draining or self.row.state != "running"
+        answer = SyncAnswer(jobs=jobs, orders=orders, retire=unneeded and not dispatch.held_by(id))
+        # A call that changed nothing is safe to repeat as it is, so it costs no write.
+        if (wrote or jobs) and id in self.workers:
+            worker.sequence, worker.answer = request["sequence"], answer
+            self._ledger.save(worker)
+        return answer
+
+    def _jobs(self, worker: str, wanted: int, in_memory: set[int]) -> list[Job]:
+        dispatch = self.dispatch
+        # A trial that was promoted on arrival goes on where it is, even on a retiring worker.
+        jobs = [
+            dispatch.requeued_job(trial, worker, in_memory)
+            for trial in in_memory
+            if trial in dispatch.queue
+        ]
+        while len(jobs) < wanted and self._is_below_concurrency:
+            try:
+                job = dispatch.next_job(worker, self._seconds_left, in_memory)
+            except SamplerFailed:
+                break  # `settle` meets it again, and ends the experiment.
+            if job is None:
+                break
+            jobs.append(job)
+        return jobs
+
+    @property
+    def _is_below_concurrency(self) -> bool:
+        return len(self.dispatch.attempts) < (self.spec.limits.concurrent or math.inf)
+
+    # What users ask for
+
+    def pause(self) -> None:
+        self._require("paused", "running", "paused")
+        self._enter("paused", None)
+
+    def resume(self) -> None:
+        self._require("resumed", "running", "paused")
+        self._enter("running", None)
+
+    def cancel(self) -> None:
+        self._require("cancelled", "running", "paused", "cancelled")
+        self._end("cancelled", None, "the experiment was cancelled")
+
+    def amend(self, change: Mapping[str, Any]) -> None:
+        """Change the limits or the space. An ended experiment goes on, if that leaves it work."""
+        self._require("changed", "running", "paused", "finished", "failed")
+        spec = amend(self.spec, change)
+        kept = [warning for warning in self.row.warnings if warning not in self.spec.warnings()]
+        self.spec, self.row.spec, self.row.warnings = spec, spec.as_json(), spec.warnings() + kept
+        ages = {number: attempt.age for number, attempt in self.dispatch.attempts.items()}
+        self.dispatch = self._fold()
+        for number, age in ages.items():
+            self.dispatch.attempts[number].age = age
+        if self.row.state in ENDED:
+            self._enter("running", None)
+            for number in self.dispatch.queue:
+                trial = self._ledger.trial(self.row.id, number)
+                trial.state, trial.reason = "pending", None
+                self._ledger.save(trial)
+
+    def _require(self, action: str, *states: ExperimentState) -> None:
+        if self.row.state not in states:
+            mend = "" if self.row.state == "cancelled" else "; raise its limits to go on"
+            raise Conflict(
+                f"experiment {self.row.id} is {self.row.state}, so it cannot be {action}{mend}"
+            )
+
+    # Ending
+
+    def settle(self) -> None:
+        """End the experiment if it is over, and write what is still only in memory."""
+        self.has_work = False
+        if self.row.state == "running":
+            try:
+                self._look_for_work()
+            except SamplerFailed as error:
+                self.fail(str(error))
+        self.dispatch.save_events()
+        if self.row != self._stored:
+            self._ledger.save(self.row)
+            self._stored = dataclasses.replace(self.row)
+
+    def _look_for_work(self) -> None:
+        dispatch, seconds_left = self.dispatch, self._seconds_left
+        if dispatch.search.only_fails or self._seconds_used >= (self.spec.limits.time or math.inf):
+            self._conclude()
+        elif seconds_left <= 0:
+            if not dispatch.attempts:
+                self._conclude()
+        elif dispatch.queue or (decision := dispatch.next_decision(seconds_left)):
+            self.has_work = self._is_below_concurrency and (
+                bool(dispatch.queue) or decision != "sampling"
+            )
+        elif not dispatch.attempts:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        search, max_steps = self.dispatch.search, self.spec.max_steps
+        furthest = self._ledger.furthest_valid_step(self.row.id)
+        casualty = self._ledger.last_casualty(self.row.id)
+        example = ""
+        if casualty:
+            example = f"; trial {casualty.number} {casualty.state}: {casualty.reason}"
+        limit = search.closed_by(self._seconds_left)
+        if self._seconds_left <= 0:
+            limit = "limits.time"
+        if search.only_fails:
+            self.fail(
+                f"{search.failures_in_a_row} trials in a row failed (limits.failures){example}"
+            )
+        elif furthest is None:
+            self.fail(f"no trial gave a valid result{example or f' within {limit}'}")
+        else:
+            reason = None
+            if not search.completed:
+                reason = (
+                    f"no trial reached max_steps ({max_steps}) within {limit}: the leader is at "
+                    f"step {furthest}{example}. Extend the limits to go on"
+                )
+            elif search.space_is_exhausted:
+                reason = "every configuration of the space was tried"
+            self._end(
+                "finished", reason, f"it was not among the best when {limit} ended the search"
+            )
+
+    def fail(self, reason: str) -> None:
+        self._end("failed", storable(reason)[-caps.ERROR_LENGTH :], "the experiment failed")
+
+    def _end(self, state: ExperimentState, reason: str | None, for_trials: str) -> None:
+        for attempt in list(self.dispatch.attempts.values()):
+            self.dispatch.end(attempt, Ending(outcome="interrupted"))
+            self.remove_worker(attempt.row.worker, "was ended with its experiment", blame=False)
+        self._ledger.stop_unfinished_trials(self.row.id, for_trials)
+        self.dispatch.drop_spare_checkpoints()
+        self._enter(state, reason)
+
+    def _enter(self, state: ExperimentState, reason: str | None) -> None:
+        self._save_clock()
+        self.row.state, self.row.reason = state, reason

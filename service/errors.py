@@ -1,0 +1,33 @@
+"""Requests that the service turns down. Each is raised before anything has changed."""
+
+
+class Refusal(Exception):
+    status = 400
+
+
+class Unauthorized(Refusal):
+    status = 401
+
+
+class Forbidden(Refusal):
+    status = 403
+
+
+class NotFound(Refusal):
+    status = 404
+
+
+class Conflict(Refusal):
+    status = 409
+
+
+class TooLarge(Refusal):
+    status = 413
+
+
+class Invalid(Refusal):
+    status = 422
+
+
+class StartupError(Exception):
+    """The service cannot start, or be reached, for a reason that its user can mend."""

@@ -1,0 +1,56 @@
+"""Settings, from the environment. docs/running.md lists them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rungway.service.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: Path
+    database_url: str
+    storage_url: str
+    url: str | None = None
+    token: str | None = None
+    advertise_url: str | None = None
+    ray_address: str | None = None
+    lease_seconds: float = 30
+    checkpoint_seconds: float = 60
+
+
+def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
+    home = Path(env.get("RUNGWAY_HOME") or "~/.rungway").expanduser().absolute()
+    token = env.get("RUNGWAY_TOKEN", "").strip() or None
+    if token and not (token.isascii() and token.isprintable()):
+        raise StartupError("RUNGWAY_TOKEN must be printable ASCII")
+    return Settings(
+        home=home,
+        database_url=env.get("RUNGWAY_DATABASE_URL") or f"sqlite:///{home / 'rungway.db'}",
+        storage_url=env.get("RUNGWAY_STORAGE_URL") or str(home / "files"),
+        url=_url(env, "RUNGWAY_URL"),
+        token=token,
+        advertise_url=_url(env, "RUNGWAY_ADVERTISE_URL"),
+        # To Ray, "local" means a new cluster, which must be started as the embedded one is.
+        ray_address=None if env.get("RAY_ADDRESS") in (None, "", "local") else env["RAY_ADDRESS"],
+        lease_seconds=_seconds(env, "RUNGWAY_LEASE_SECONDS", Settings.lease_seconds, least=2),
+        checkpoint_seconds=_seconds(
+            env, "RUNGWAY_CHECKPOINT_SECONDS", Settings.checkpoint_seconds, least=0
+        ),
+    )
+
+
+def _url(env: Mapping[str, str], name: str) -> str | None:
+    url = env.get(name, "").strip().rstrip("/")
+    if url and not url.startswith(("http://", "https://")):
+        raise StartupError(f"{name} must start with http:// or https://; it is {url!r}")
+    return url or None
+
+
+def _seconds(env: Mapping[str, str], name: str, default: float, least: float) -> float:
+    text = env.get(name) or str(default)
+    if not text.replace(".", "", 1).isdecimal() or float(text) < least:
+        raise StartupError(f"{name} must be a number of seconds, {least} or more; it is {text!r}")
+    return float(text)

@@ -1,0 +1,1 @@
+"""The database: its tables, the one connection that writes, and the queries that read."""

@@ -1,0 +1,212 @@
+"""Every write to the database, and the reads that decisions rest on."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import sqlalchemy as sa
+
+from rungway import caps
+from rungway.search.events import Event, Opened, Promoted, Result, Stopped
+from rungway.service.store.rows import AttemptRow, ExperimentRow, TrialRow, WorkerRow
+from rungway.service.store.tables import (
+    attempts,
+    events,
+    experiments,
+    output,
+    results,
+    trials,
+    workers,
+)
+from rungway.wire import Metrics, TrialState
+
+Row = ExperimentRow | TrialRow | AttemptRow | WorkerRow
+
+# These names and the events' fields are a stored format.
+_EVENT_KINDS: dict[str, type[Event]] = {
+    "opened": Opened,
+    "promoted": Promoted,
+    "stopped": Stopped,
+    "result": Result,
+}
+_EVENT_NAMES = {kind: name for name, kind in _EVENT_KINDS.items()}
+
+
+class _Statements:
+    """Built once, because building a statement costs more than running it."""
+
+    def __init__(self, table: sa.Table, row: type[Row], *keys: str, fixed: Sequence[str] = ()):
+        names = [field.name for field in dataclasses.fields(row)]
+        matches = [table.c[key] == sa.bindparam(f"key_{key}") for key in keys]
+        self.keys = keys
+        self.changing = [name for name in names if name not in (*keys, *fixed)]
+        self.insert = table.insert()
+        self.update = table.update().where(*matches)
+        self.delete = table.delete().where(*matches)
+        self.select = sa.select(*(table.c[name] for name in names))
+        self.select_one = self.select.where(*matches)
+
+    def key_of(self, row: Row) -> dict[str, Any]:
+        return {f"key_{key}": getattr(row, key) for key in self.keys}
+
+
+_STATEMENTS = {
+    ExperimentRow: _Statements(experiments, ExperimentRow, "id", fixed=["idempotency_key"]),
+    TrialRow: _Statements(trials, TrialRow, "experiment", "number", fixed=["params"]),
+    AttemptRow: _Statements(attempts, AttemptRow, "experiment", "trial", "number"),
+    WorkerRow: _Statements(workers, WorkerRow, "id", fixed=["experiment", "token_hash"]),
+}
+_INSERT_RESULT = results.insert()
+_INSERT_EVENT = events.insert()
+_INSERT_OUTPUT = output.insert()
+
+
+class Ledger:
+    """Not safe to share between threads. Every call belongs inside `transaction`."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
+        self._execute = connection.execute
+
+    def transaction(self) -> AbstractContextManager[object]:
+        return self._connection.begin()
+
+    def add(self, row: Row) -> None:
+        self._execute(_STATEMENTS[type(row)].insert, vars(row))
+
+    def save(self, row: Row) -> None:
+        statements = _STATEMENTS[type(row)]
+        values = {name: getattr(row, name) for name in statements.changing}
+        self._execute(statements.update, values | statements.key_of(row))
+
+    def remove(self, row: Row) -> None:
+        statements = _STATEMENTS[type(row)]
+        self._execute(statements.delete, statements.key_of(row))
+
+    def _find(self, kind: type[Row], *conditions: sa.ColumnElement[bool]) -> list[Any]:
+        return [kind(*row) for row in self._execute(_STATEMENTS[kind].select.where(*conditions))]
+
+    def experiment(self, id: str) -> ExperimentRow | None:
+        return next(iter(self._find(ExperimentRow, experiments.c.id == id)), None)
+
+    def experiment_with_key(self, key: str) -> ExperimentRow | None:
+        return next(iter(self._find(ExperimentRow, experiments.c.idempotency_key == key)), None)
+
+    def running_experiments(self) -> list[str]:
+        running = sa.select(experiments.c.id).where(experiments.c.state == "running")
+        return list(self._execute(running.order_by(experiments.c.position)).scalars())
+
+    def trial(self, experiment: str, number: int) -> TrialRow:
+        key = {"key_experiment": experiment, "key_number": number}
+        return TrialRow(*self._execute(_STATEMENTS[TrialRow].select_one, key).one())
+
+    def open_attempts(self, experiment: str) -> list[AttemptRow]:
+        return self._find(
+            AttemptRow, attempts.c.experiment == experiment, attempts.c.outcome.is_(None)
+        )
+
+    def workers(self, experiment: str | None = None) -> list[WorkerRow]:
+        return self._find(WorkerRow, *([workers.c.experiment == experiment] if experiment else []))
+
+    def add_events(self, experiment: str, first_position: int, added: Sequence[Event]) -> None:
+        rows = [
+            {
+                "experiment": experiment,
+                "position": position,
+                "kind": _EVENT_NAMES[type(event)],
+                "data": {name: getattr(event, name) for name in event.__slots__},
+            }
+            for position, event in enumerate(added, start=first_position)
+        ]
+        self._execute(_INSERT_EVENT, rows)
+
+    def events(self, experiment: str) -> Iterator[Event]:
+        query = sa.select(events.c.kind, events.c.data).where(events.c.experiment == experiment)
+        for kind, data in self._execute(query.order_by(events.c.position)):
+            yield _EVENT_KINDS[kind](**data)
+
+    def add_results(
+        self, trial: TrialRow, added: Sequence[tuple[int, Metrics, float | None]]
+    ) -> None:
+        owner = {"experiment": trial.experiment, "trial": trial.number}
+        rows = [
+            owner | {"step": step, "metrics": metrics, "score": score}
+            for step, metrics, score in added
+        ]
+        self._execute(_INSERT_RESULT, rows)
+
+    def take_result(self, trial: TrialRow, step: int) -> Metrics:
+        """Remove one step's result, in order to store it again with more in it."""
+        removal = results.delete().where(*_of(results, trial), results.c.step == step)
+        metrics: Metrics = self._execute(removal.returning(results.c.metrics)).scalar_one()
+        return metrics
+
+    def best_result(self, trial: TrialRow) -> tuple[int | None, float | None]:
+        query = sa.select(results.c.step, results.c.score).where(
+            *_of(results, trial), results.c.score.is_not(None)
+        )
+        row = self._execute(query.order_by(results.c.score, results.c.step).limit(1)).first()
+        return (row.step, row.score) if row else (None, None)
+
+    def add_output(self, trial: TrialRow, text: str) -> None:
+        """Append, and let go of what is no longer among the newest output."""
+        trial.output_size += len(text.encode())
+        row = {"experiment": trial.experiment, "trial": trial.number, "upto": trial.output_size}
+        self._execute(_INSERT_OUTPUT, row | {"text": text})
+        if (oldest := trial.output_size - caps.OUTPUT_BYTES) > 0:
+            self._execute(output.delete().where(*_of(output, trial), output.c.upto <= oldest))
+
+    def stop_unfinished_trials(self, experiment: str, reason: str) -> None:
+        unfinished: list[TrialState] = ["pending", "paused"]
+        self._execute(
+            trials.update()
+            .where(trials.c.experiment == experiment, trials.c.state.in_(unfinished))
+            .values(state="stopped", reason=reason)
+        )
+
+    def checkpoint_names(self, experiment: str) -> set[str]:
+        query = sa.select(trials.c.checkpoint, trials.c.best_checkpoint)
+        rows = self._execute(query.where(trials.c.experiment == experiment))
+        return {name for row in rows for name in row if name}
+
+    def checkpoint_bytes(self, experiment: str) -> int:
+        apart = trials.c.best_checkpoint.is_distinct_from(trials.c.checkpoint)
+        size = trials.c.checkpoint_size + sa.case((apart, trials.c.best_checkpoint_size), else_=0)
+        query = sa.select(sa.func.sum(size)).where(trials.c.experiment == experiment)
+        return int(self._execute(query).scalar() or 0)
+
+    def spare_checkpoint_holders(self, experiment: str) -> list[TrialRow]:
+        """Ended trials that hold a checkpoint and lead no leaderboard, the worst first."""
+        ranked = sa.select(trials.c.number).where(
+            trials.c.experiment == experiment, trials.c.score.is_not(None)
+        )
+        leaders = [
+            self._execute(ranked.order_by(*order, trials.c.number).limit(1)).scalar()
+            for order in ([trials.c.rank_step.desc(), trials.c.score], [trials.c.best_score])
+        ]
+        holders: list[TrialRow] = self._find(
+            TrialRow,
+            trials.c.experiment == experiment,
+            trials.c.state.in_(["completed", "stopped", "diverged", "failed"]),
+            trials.c.checkpoint.is_not(None),
+        )
+        spare = [trial for trial in holders if trial.number not in leaders]
+        return sorted(spare, key=lambda t: (t.score is not None, t.rank_step, -(t.score or 0)))
+
+    def furthest_valid_step(self, experiment: str) -> int | None:
+        query = sa.select(sa.func.max(trials.c.rank_step))
+        return self._execute(
+            query.where(trials.c.experiment == experiment, trials.c.score.is_not(None))
+        ).scalar()
+
+    def last_casualty(self, experiment: str) -> TrialRow | None:
+        query = sa.select(sa.func.max(trials.c.number)).where(
+            trials.c.experiment == experiment, trials.c.state.in_(["failed", "diverged"])
+        )
+        number = self._execute(query).scalar()
+        return None if number is None else self.trial(experiment, number)
+
+
+def _of(table: sa.Table, trial: TrialRow) -> tuple[sa.ColumnElement[bool], ...]:
+    return table.c.experiment == trial.experiment, table.c.trial == trial.number

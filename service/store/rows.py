@@ -1,0 +1,76 @@
+"""Rows as the engine holds them. Each field is a column."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rungway.protocol import SyncAnswer
+from rungway.wire import ExperimentState, Metrics, Params, TrialState
+
+
+@dataclass
+class ExperimentRow:
+    id: str
+    idempotency_key: str | None
+    fingerprint: str
+    spec: dict[str, Any]
+    warnings: list[str]
+    created_at: float
+    state: ExperimentState = "running"
+    reason: str | None = None
+    seconds: float = 0
+    repeated_steps: int = 0  # trained again by trials that had saved nothing
+
+
+@dataclass
+class TrialRow:
+    experiment: str
+    number: int
+    params: Params
+    origin: str
+    parent: int | None = None
+    state: TrialState = "pending"
+    reason: str | None = None
+    error: str | None = None
+    step: int = 0
+    metrics: Metrics = field(default_factory=dict)  # the latest value of each
+    rank_step: int = 0  # `step`, or max_steps once completed
+    score: float | None = None
+    best_step: int | None = None
+    best_score: float | None = None
+    checkpoint: str | None = None
+    checkpoint_step: int | None = None
+    checkpoint_size: int = 0
+    best_checkpoint: str | None = None
+    best_checkpoint_step: int | None = None
+    best_checkpoint_size: int = 0
+    attempts: int = 0
+    losses: int = 0  # workers lost since the last checkpoint or result
+    seconds: float = 0
+    output_size: int = 0
+
+    @property
+    def checkpoints(self) -> set[str]:
+        return {name for name in (self.checkpoint, self.best_checkpoint) if name}
+
+
+@dataclass
+class AttemptRow:
+    experiment: str
+    trial: int
+    number: int
+    worker: str
+    known_step: int  # results up to here were stored by earlier attempts
+    start_step: int
+    end_step: int
+    started_at: float
+    seconds: float = 0
+    outcome: str | None = None
+
+
+@dataclass
+class WorkerRow:
+    id: str
+    experiment: str
+    token_hash: str
+    sequence: int = 0
+    answer: SyncAnswer | None = None
