@@ -116,11 +116,22 @@ class Search:
 
     def _last_resort(self) -> Promoted | None:
         """With no winner in sight, the leader trains as far as the limits let it."""
-        if self.completed or self.underway or not self._waiting or self._steps_left() < 1:
+        if self.completed or self.underway or not self._waiting:
             return None
         trial = self._waiting[0][2]
-        step = self._alive[trial].step
-        return Promoted(trial, int(min(self.scheduler.next_stop(step), step + self._steps_left())))
+        return self._within_steps(
+            Promoted(trial, self.scheduler.next_stop(self._alive[trial].step))
+        )
+
+    def verdict(self, result: Result) -> Promoted | Stopped | None:
+        """What becomes of a trial whose result was just observed; None leaves it as it is."""
+        verdict = self.scheduler.verdict(result)
+        return self._within_steps(verdict) if isinstance(verdict, Promoted) else verdict
+
+    def _within_steps(self, promotion: Promoted) -> Promoted | None:
+        step = self._alive[promotion.trial].step
+        stop_step = int(min(promotion.stop_step, step + self._steps_left()))
+        return Promoted(promotion.trial, stop_step) if stop_step > step else None
 
     def closed_by(self, seconds_left: float = math.inf) -> str | None:
         """What keeps new trials from opening, if anything does."""

@@ -176,7 +176,7 @@ class Dispatch:
         elif outcome == "failed":
             trial.error = storable(error).strip()[-caps.ERROR_LENGTH :] or "it gave no cause"
             trial.score, trial.reason = None, trial.error.splitlines()[-1][:500]
-        verdict = self.search.scheduler.verdict(result)
+        verdict = self.search.verdict(result)
         if verdict:
             self._record(verdict)
         if isinstance(verdict, Promoted):

@@ -114,6 +114,10 @@ class Experiment:
                 attempt.check(update)
 
         orders, in_memory, wrote = [], set(), False
+        # A delayed copy of an idle call can be given a job that the worker never hears of.
+        for unheard in dispatch.held_by(id):
+            if all(attempt is not unheard for attempt, _ in paired):
+                dispatch.end(unheard, Ending(outcome="interrupted"))
         for attempt, update in paired:
             if attempt is None:
                 orders.append(

@@ -73,7 +73,10 @@ class Update(TypedDict):
 
 
 class SyncRequest(TypedDict):
-    """A worker's call. Repeating a `sequence` repeats the answer and changes nothing."""
+    """A worker's call, with an update for every job that it holds.
+
+    Repeating a `sequence` repeats the answer and changes nothing.
+    """
 
     sequence: int
     updates: list[Update]

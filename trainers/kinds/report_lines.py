@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rungway.trainers.metrics import MetricError
 
-_MARK = re.compile(r"(?<!\w)rungway:")
+_MARK = re.compile(r"rungway:")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 _PAIR = re.compile(rf"([^\s=,;]+)\s*=\s*({_NUMBER})(?:[,;]?\s+|[,;]?$|[,;](?=[^\W\d]))", re.I)

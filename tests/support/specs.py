@@ -1,0 +1,21 @@
+from rungway.spec.experiment import parse_spec
+
+
+def document(**changes):
+    return {
+        "metric": "loss",
+        "max_steps": 9,
+        "space": {"x": {"type": "float", "low": 0, "high": 1}},
+        "trial": {"function": "train:main"},
+        "limits": {"trials": 9},
+        "sampler": {"name": "random"},
+    } | changes
+
+
+def spec(**changes):
+    return parse_spec(document(**changes))
+
+
+def curve(params, step):
+    """A lower x is better at every step."""
+    return params["x"] + 1 / step

@@ -1,0 +1,29 @@
+import uuid
+
+import pytest
+
+from rungway.storage import open_storage
+
+
+@pytest.fixture(params=["folder", "fsspec"])
+def storage(request, tmp_path):
+    return open_storage(str(tmp_path) if request.param == "folder" else f"memory://{uuid.uuid4()}")
+
+
+def test_files_round_trip(storage):
+    assert not storage.exists("code/a")
+    storage.write("code/a", b"bytes")
+    assert (storage.read("code/a"), storage.names("code")) == (b"bytes", ["a"])
+
+
+def test_folders_round_trip_and_are_deleted(storage):
+    with storage.writing("checkpoints/e/one") as folder:
+        (folder / "deep").mkdir()
+        (folder / "deep/weights").write_text("w")
+        (folder / ".hidden").write_text("h")
+    with storage.reading("checkpoints/e/one") as folder:
+        assert (folder / "deep/weights").read_text() + (folder / ".hidden").read_text() == "wh"
+    storage.delete("checkpoints/e/one")
+    assert storage.names("checkpoints/e") == []
+    with pytest.raises(FileNotFoundError), storage.reading("checkpoints/e/one"):
+        pass
