@@ -1,0 +1,22 @@
+# One image for the service and for Ray's nodes. Add what your trials import to it.
+FROM python:3.11-slim
+
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends dataset-fashion-mnist \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY constraints.txt /opt/rungway/
+RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt torch
+COPY . /opt/rungway
+RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt /opt/rungway
+
+RUN useradd --create-home rungway && install -d -o rungway /files
+USER rungway
+WORKDIR /home/rungway
+
+# Without this file, a Ray head calls cloud metadata addresses even with usage reports off.
+RUN echo '{}' > ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0
+
+EXPOSE 8642
+CMD ["rungway", "serve", "--host", "0.0.0.0"]
