@@ -1,0 +1,154 @@
+"""`kill -9`, with real processes, on each database."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import time
+
+import psutil
+import pytest
+from live import eventually
+
+# Each step is written in a ledger of the trial's own, which no crash can take back.
+TRAIN = """
+    import os, random, time
+
+    class Total:
+        value = 0.0
+        def state_dict(self): return self.value
+        def load_state_dict(self, value): self.value = value
+
+    def main(trial):
+        total = Total()
+        trial.track(total=total)
+        for step in trial.steps():
+            started = time.time()
+            time.sleep(0.05)
+            total.value += random.random() / 50
+            with open(os.environ["LEDGER"], "a") as ledger:
+                print(trial.number, step, started, time.time(), file=ledger)
+            trial.report(loss=(trial.params["x"] - 0.3) ** 2 + total.value / step)
+"""
+
+
+def entries(ledger):
+    return [line.split() for line in ledger.read_text().splitlines()] if ledger.exists() else []
+
+
+def victim(live, name):
+    if name == "service":
+        return psutil.Process(live.service()["pid"])
+    if name in ("worker", "actor"):
+        (worker,) = eventually(lambda: live.processes("rungway.trainers.worker.main"))
+        return worker if name == "worker" else worker.parent()
+    driver = live.processes("rungway.service.cluster.driver")[0]
+    return driver if name == "driver" else next(c for c in driver.children() if c.name() == name)
+
+
+def history(live, id):
+    trials = live.trials(id)
+    return (
+        [(t["params"], t["state"], t["step"], live.metrics(t["id"])) for t in trials],
+        [item | {"trial_id": None} for item in live.leaders(id)],
+    )
+
+
+def test_kills_at_any_moment_change_no_trial_and_no_rank(live, database_url):
+    live.env["RUNGWAY_DATABASE_URL"] = database_url
+    changes = {"sampler": "tpe", "limits": {"trials": 50, "concurrent": 1}}
+    ledger = live.folder / "ledger"
+    spec = live.project(TRAIN, env={"LEDGER": str(ledger)}, **changes)
+    victims = ["worker", "service", "actor", "gcs_server", "run", "raylet", "driver", "worker"]
+    moments = random.Random(database_url[:6])
+
+    run = live.start("run", spec, "--json")
+    for name in victims:
+        due = len(entries(ledger)) + moments.randint(9, 12)
+        eventually(lambda due=due: len(entries(ledger)) >= due)
+        time.sleep(moments.random() / 20)
+        if name == "run":
+            run.kill()
+            run.communicate()
+            live.assert_nothing_runs()
+            run = live.start("run", spec, "--json")
+        else:
+            victim(live, name).kill()
+    id = json.loads(live.outcome(run).stdout)["items"][0]["trial_id"].partition("-")[0]
+    live.assert_nothing_runs()
+
+    live.serve()
+    calm = live.submit(TRAIN, env={"LEDGER": os.devnull}, **changes)
+    live.ended(calm)
+    assert history(live, id) == history(live, calm)
+    attempts = [a for t in live.trials(id) for a in live.get(f"/trials/{t['id']}")["attempts"]]
+    assert sum(attempt["outcome"] == "lost" for attempt in attempts) >= len(victims) - 3
+    redone = len(entries(ledger)) - live.experiment(id)["steps"]
+    assert 0 <= redone <= len(victims) * 6, "a kill costs at most the job that it hits"
+    assert len(os.listdir(live.home / "files/checkpoints" / id)) == 50
+
+
+def test_no_kill_leaves_a_commands_children_behind(live, database_url):
+    live.env["RUNGWAY_DATABASE_URL"] = database_url
+    script = "trap '' TERM; sleep 7001 & setsid sleep 7001 & echo rungway: loss=1; wait"
+    live.serve()
+    live.submit(
+        trial={"command": ["sh", "-c", script]},
+        scheduler="full",
+        limits={"trials": 1, "retries": 9},
+    )
+
+    def sleepers():
+        return {process for process in live.processes("sleep 7001") if process.name() == "sleep"}
+
+    for name in ("worker", "actor", "raylet", "service"):
+        old = eventually(lambda: len(found := sleepers()) == 2 and found)
+        victim(live, name).kill()
+        eventually(lambda old=old: old.isdisjoint(sleepers()), 30)
+    live.assert_nothing_runs()
+
+    # With the guards killed too, the next start has to find what is left.
+    live.serve()
+    old = eventually(lambda: len(found := sleepers()) == 2 and found)
+    for process in [
+        *live.processes("rungway-guard"),
+        victim(live, "worker"),
+        victim(live, "service"),
+    ]:
+        process.suspend()
+    for process in [*live.processes("rungway-guard"), victim(live, "service")]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    assert old == sleepers()
+    live.serve()
+    assert old.isdisjoint(sleepers())
+
+
+def test_two_runs_share_one_home_and_never_book_a_device_twice(live, database_url):
+    live.env["RUNGWAY_DATABASE_URL"] = database_url
+    whole_machine = {"cpus": len(os.sched_getaffinity(0))}
+    ledger = live.folder / "ledger"
+    specs = [
+        live.project(TRAIN, env={"LEDGER": str(ledger)}, resources=whole_machine, seed=seed)
+        for seed in (1, 2)
+    ]
+    runs = [live.start("run", spec, "--json") for spec in specs]
+    eventually(lambda: entries(ledger))
+    assert len(live.processes("rungway.service.cluster.driver")) == 1
+    for run in runs:
+        assert len(json.loads(live.outcome(run).stdout)["items"]) == 9
+    spans = sorted((float(start), float(end)) for _, _, start, end in entries(ledger))
+    assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
+    live.assert_nothing_runs()
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_trials_train_on_through_a_restart_of_postgresql(live, database_url, postgres):
+    live.env["RUNGWAY_DATABASE_URL"] = database_url
+    ledger = live.folder / "ledger"
+    run = live.start("run", live.project(TRAIN, env={"LEDGER": str(ledger)}, scheduler="full"))
+    eventually(lambda: len(entries(ledger)) > 10)
+    postgres.restart()
+    assert "9 completed), 81 steps" in live.outcome(run).stderr
+    assert len(entries(ledger)) == 81
