@@ -13,7 +13,6 @@ from rungway.service.errors import StartupError
 from rungway.service.settings import Settings
 from rungway.service.store.database import Database
 from rungway.service.store.ledger import Ledger
-from rungway.service.store.views import Views
 from rungway.storage import open_storage
 
 
@@ -40,11 +39,13 @@ class Server:
         self.engine = Engine(Ledger(self._database.writer), storage, settings.lease_seconds)
         self._release_workers()
         config = uvicorn.Config(
-            create_app(self.engine, Views(self._database, storage), storage, token),
+            create_app(self.engine, self._database, storage, token),
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
+            proxy_headers=False,
+            server_header=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=2,
         )

@@ -10,6 +10,7 @@ from rungway import wire
 from rungway.service.api import experiments, problems, trials, workers
 from rungway.service.api.gate import Gate
 from rungway.service.engine.engine import Engine
+from rungway.service.store.database import Database
 from rungway.service.store.views import Views
 from rungway.spec.experiment import Amendment, Spec
 from rungway.storage import Storage
@@ -35,7 +36,8 @@ class _App(FastAPI):
         return schema
 
 
-def create_app(engine: Engine, views: Views, storage: Storage, token: str) -> FastAPI:
+def create_app(engine: Engine, database: Database, storage: Storage, token: str) -> FastAPI:
+    views = Views(database, storage)
     app = _App(
         title="Rungway",
         version=rungway.__version__,
@@ -44,7 +46,7 @@ def create_app(engine: Engine, views: Views, storage: Storage, token: str) -> Fa
         generate_unique_id_function=lambda route: route.name,
     )
     for router in (
-        workers.routes(engine, views, storage),
+        workers.routes(engine, views, storage, database.is_local),
         experiments.routes(engine, views, storage),
         trials.routes(views, storage),
     ):

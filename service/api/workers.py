@@ -47,25 +47,30 @@ class _Waiters:
             news.set()
 
 
-def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
+def routes(engine: Engine, views: Views, storage: Storage, database_is_local: bool) -> APIRouter:
     router = APIRouter(prefix="/workers", tags=["workers"])
     waiters = _Waiters()
     engine.on_work = waiters.wake
     # The engine takes one call at a time, and its waiters must not use up the readers' threads.
     writer = ThreadPoolExecutor(1, thread_name_prefix="sync")
 
+    async def call(id: str, request: SyncRequest) -> SyncAnswer:
+        # A commit to a local file takes less than the trip to another thread and back.
+        if database_is_local and (answer := engine.sync_unless_busy(id, request)):
+            return answer
+        return await asyncio.get_running_loop().run_in_executor(writer, engine.sync, id, request)
+
     @router.post("/{id}/sync")
     async def sync(id: str, request: SyncRequest) -> SyncAnswer:
         """Report, renew the lease, and get the next jobs. An idle call waits a moment for one."""
-        loop = asyncio.get_running_loop()
         if request["updates"] or not request["wanted"]:
-            return await loop.run_in_executor(writer, engine.sync, id, request)
+            return await call(id, request)
         with waiters.listen(engine.experiment_of(id)) as news:
-            answer = await loop.run_in_executor(writer, engine.sync, id, request)
+            answer = await call(id, request)
             if not answer["jobs"] and not answer["retire"]:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), _LONG_POLL_SECONDS)
-                answer = await loop.run_in_executor(writer, engine.sync, id, request)
+                answer = await call(id, request)
         return answer
 
     @router.post("/{id}/heartbeat", status_code=204)

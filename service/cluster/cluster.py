@@ -39,6 +39,7 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
         "PYTHONUSERBASE": site.getuserbase(),  # Packages of `pip install --user` stay in reach.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
         "RAY_AUTH_MODE": "token",
+        "SPT_NOENV": "1",  # Else Ray's process titles overwrite the tag that finds leftovers.
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         # Low enough that the service answers first, without yielding to all else on the machine.
         "RAY_worker_niceness": own.get("RAY_worker_niceness", "5"),

@@ -100,7 +100,7 @@ class Attempt:
             self.row.end_step = max(self.row.end_step, step)
             if step > self.trial.step:
                 added.append((step, metrics, self._advance(step, metrics)))
-            elif step == self.trial.step and metrics:
+            elif step == self.trial.step and self._adds_to_latest(metrics):
                 self._flush(added)
                 self._amend(step, metrics)
             if "checkpoint" in report:
@@ -127,6 +127,10 @@ class Attempt:
         if trial.score is not None and (trial.best_score is None or score < trial.best_score):
             trial.best_step, trial.best_score = step, score
         return trial.score
+
+    def _adds_to_latest(self, metrics: Metrics) -> bool:
+        is_own_step = self.trial.step > self.row.known_step
+        return bool(metrics) if is_own_step else not metrics.keys() <= self.trial.metrics.keys()
 
     def _amend(self, step: int, metrics: Metrics) -> None:
         """More for the latest step. What an earlier attempt stored there stands."""

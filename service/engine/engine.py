@@ -215,6 +215,15 @@ class Engine:
                     self._worker(id)
                 return experiment.sync(id, request, worker.retiring, self._draining)
 
+    def sync_unless_busy(self, id: str, request: SyncRequest) -> SyncAnswer | None:
+        """As `sync`, for a caller that must not wait for another's transaction."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return self.sync(id, request)
+        finally:
+            self._lock.release()
+
     # The allocator
 
     def claims(self) -> list[Claim]:

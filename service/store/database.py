@@ -27,6 +27,7 @@ class Database:
         except sa.exc.ArgumentError:
             raise StartupError("RUNGWAY_DATABASE_URL is not a database URL") from None
         backend = parsed.get_backend_name()
+        self.is_local = backend == "sqlite"
         self._file_lock = FileLock(f"{parsed.database}.lock", thread_local=False)
         if backend in ("postgres", "postgresql"):
             parsed = parsed.set(drivername="postgresql+psycopg")
@@ -40,7 +41,8 @@ class Database:
                 self._file_lock.acquire(timeout=_LOCK_WAIT_SECONDS)
             except Timeout:
                 raise StartupError(_IN_USE) from None
-            self._readers = self._writers = _sqlite_engine(parsed)
+            self._readers, self._writers = _sqlite_engine(parsed), _sqlite_engine(parsed)
+            sa.event.listen(self._readers, "begin", _begin_at_once)
         else:
             raise StartupError("RUNGWAY_DATABASE_URL must be sqlite:///FILE or postgresql://...")
         try:
@@ -72,18 +74,16 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
-        connection.isolation_level = (
-            None  # Else the driver runs reads and DDL outside transactions.
-        )
         for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
             connection.execute(f"PRAGMA {pragma}")
 
-    @sa.event.listens_for(engine, "begin")
-    def begin(connection: sa.Connection) -> None:
-        driver: Any = connection.connection.driver_connection
-        driver.execute("BEGIN")
-
     return engine
+
+
+def _begin_at_once(connection: sa.Connection) -> None:
+    """SQLite's driver begins only before a write, which leaves reads and DDL outside."""
+    driver: Any = connection.connection.driver_connection
+    driver.execute("BEGIN")
 
 
 def _take_advisory_lock(connection: Any, _: object) -> None:
@@ -101,4 +101,6 @@ def _migrate(connection: sa.Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "rungway:migrations")
     with connection.begin():
+        if connection.dialect.name == "sqlite":
+            _begin_at_once(connection)
         command.upgrade(config, "head")

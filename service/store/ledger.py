@@ -1,6 +1,5 @@
 """Every write to the database, and the reads that decisions rest on."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +9,7 @@ import sqlalchemy as sa
 from rungway import caps
 from rungway.search.events import Event, Opened, Promoted, Result, Stopped
 from rungway.service.store.rows import AttemptRow, ExperimentRow, TrialRow, WorkerRow
+from rungway.service.store.statements import RowStatements, insert
 from rungway.service.store.tables import (
     attempts,
     events,
@@ -33,59 +33,39 @@ _EVENT_KINDS: dict[str, type[Event]] = {
 _EVENT_NAMES = {kind: name for name, kind in _EVENT_KINDS.items()}
 
 
-class _Statements:
-    """Built once, because building a statement costs more than running it."""
-
-    def __init__(self, table: sa.Table, row: type[Row], *keys: str, fixed: Sequence[str] = ()):
-        names = [field.name for field in dataclasses.fields(row)]
-        matches = [table.c[key] == sa.bindparam(f"key_{key}") for key in keys]
-        self.keys = keys
-        self.changing = [name for name in names if name not in (*keys, *fixed)]
-        self.insert = table.insert()
-        self.update = table.update().where(*matches)
-        self.delete = table.delete().where(*matches)
-        self.select = sa.select(*(table.c[name] for name in names))
-        self.select_one = self.select.where(*matches)
-
-    def key_of(self, row: Row) -> dict[str, Any]:
-        return {f"key_{key}": getattr(row, key) for key in self.keys}
-
-
-_STATEMENTS = {
-    ExperimentRow: _Statements(experiments, ExperimentRow, "id", fixed=["idempotency_key"]),
-    TrialRow: _Statements(trials, TrialRow, "experiment", "number", fixed=["params"]),
-    AttemptRow: _Statements(attempts, AttemptRow, "experiment", "trial", "number"),
-    WorkerRow: _Statements(workers, WorkerRow, "id", fixed=["experiment", "token_hash"]),
-}
-_INSERT_RESULT = results.insert()
-_INSERT_EVENT = events.insert()
-_INSERT_OUTPUT = output.insert()
-
-
 class Ledger:
     """Not safe to share between threads. Every call belongs inside `transaction`."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
         self._execute = connection.execute
+        self._rows = {
+            kind: RowStatements(connection, table, kind, keys, fixed)
+            for kind, table, keys, fixed in (
+                (ExperimentRow, experiments, ["id"], ["idempotency_key"]),
+                (TrialRow, trials, ["experiment", "number"], ["params"]),
+                (AttemptRow, attempts, ["experiment", "trial", "number"], []),
+                (WorkerRow, workers, ["id"], ["experiment", "token_hash"]),
+            )
+        }
+        self._insert_results = insert(connection, results)
+        self._insert_events = insert(connection, events)
+        self._insert_output = insert(connection, output)
 
     def transaction(self) -> AbstractContextManager[object]:
         return self._connection.begin()
 
     def add(self, row: Row) -> None:
-        self._execute(_STATEMENTS[type(row)].insert, vars(row))
+        self._rows[type(row)].insert(vars(row))
 
     def save(self, row: Row) -> None:
-        statements = _STATEMENTS[type(row)]
-        values = {name: getattr(row, name) for name in statements.changing}
-        self._execute(statements.update, values | statements.key_of(row))
+        self._rows[type(row)].update(vars(row))
 
     def remove(self, row: Row) -> None:
-        statements = _STATEMENTS[type(row)]
-        self._execute(statements.delete, statements.key_of(row))
+        self._rows[type(row)].delete(vars(row))
 
     def _find(self, kind: type[Row], *conditions: sa.ColumnElement[bool]) -> list[Any]:
-        return [kind(*row) for row in self._execute(_STATEMENTS[kind].select.where(*conditions))]
+        return [kind(*row) for row in self._execute(self._rows[kind].select.where(*conditions))]
 
     def experiment(self, id: str) -> ExperimentRow | None:
         return next(iter(self._find(ExperimentRow, experiments.c.id == id)), None)
@@ -98,8 +78,8 @@ class Ledger:
         return list(self._execute(running.order_by(experiments.c.position)).scalars())
 
     def trial(self, experiment: str, number: int) -> TrialRow:
-        key = {"key_experiment": experiment, "key_number": number}
-        return TrialRow(*self._execute(_STATEMENTS[TrialRow].select_one, key).one())
+        key = {"_experiment": experiment, "_number": number}
+        return TrialRow(*self._execute(self._rows[TrialRow].select_one, key).one())
 
     def open_attempts(self, experiment: str) -> list[AttemptRow]:
         return self._find(
@@ -119,7 +99,7 @@ class Ledger:
             }
             for position, event in enumerate(added, start=first_position)
         ]
-        self._execute(_INSERT_EVENT, rows)
+        self._insert_events(*rows)
 
     def events(self, experiment: str) -> Iterator[Event]:
         query = sa.select(events.c.kind, events.c.data).where(events.c.experiment == experiment)
@@ -134,7 +114,7 @@ class Ledger:
             owner | {"step": step, "metrics": metrics, "score": score}
             for step, metrics, score in added
         ]
-        self._execute(_INSERT_RESULT, rows)
+        self._insert_results(*rows)
 
     def take_result(self, trial: TrialRow, step: int) -> Metrics:
         """Remove one step's result, in order to store it again with more in it."""
@@ -153,7 +133,7 @@ class Ledger:
         """Append, and let go of what is no longer among the newest output."""
         trial.output_size += len(text.encode())
         row = {"experiment": trial.experiment, "trial": trial.number, "upto": trial.output_size}
-        self._execute(_INSERT_OUTPUT, row | {"text": text})
+        self._insert_output(row | {"text": text})
         if (oldest := trial.output_size - caps.OUTPUT_BYTES) > 0:
             self._execute(output.delete().where(*_of(output, trial), output.c.upto <= oldest))
 

@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from live import eventually
+from live import eventually, is_alive
 
 # Each step is written in a ledger of the trial's own, which no crash can take back.
 TRAIN = """
@@ -121,8 +121,10 @@ def test_no_kill_leaves_a_commands_children_behind(live, database_url):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     assert old == sleepers()
+    rays_own = live.processes("ray::")
+    assert rays_own
     live.serve()
-    assert old.isdisjoint(sleepers())
+    assert not any(is_alive(process.pid) for process in [*old, *rays_own])
 
 
 def test_two_runs_share_one_home_and_never_book_a_device_twice(live, database_url):
