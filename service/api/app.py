@@ -7,7 +7,8 @@ from pydantic import TypeAdapter
 
 import rungway
 from rungway import wire
-from rungway.service.api import experiments, problems, trials, workers
+from rungway.protocol import SyncAnswer, SyncRequest
+from rungway.service.api import experiments, problems, sync, trials, workers
 from rungway.service.api.gate import Gate
 from rungway.service.engine.engine import Engine
 from rungway.service.store.database import Database
@@ -18,13 +19,13 @@ from rungway.storage import Storage
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Adds what FastAPI cannot see: the gate, the errors, and bodies that may be YAML."""
+        """Adds what FastAPI cannot see: the gate, `sync`, errors, and bodies that may be YAML."""
         schema = super().openapi()
         if "security" not in schema:
             _, extra = TypeAdapter.json_schemas(
                 [
                     (kind, "validation", TypeAdapter(kind))
-                    for kind in (Spec, Amendment, wire.Problem)
+                    for kind in (Spec, Amendment, wire.Problem, SyncRequest, SyncAnswer)
                 ],
                 ref_template="#/components/schemas/{model}",
             )
@@ -32,6 +33,7 @@ class _App(FastAPI):
             schema["components"]["securitySchemes"] = {
                 "token": {"type": "http", "scheme": "bearer"}
             }
+            schema["paths"][sync.PATH] = {"post": sync.OPERATION}
             schema["security"] = [{"token": []}]
         return schema
 
@@ -46,7 +48,7 @@ def create_app(engine: Engine, database: Database, storage: Storage, token: str)
         generate_unique_id_function=lambda route: route.name,
     )
     for router in (
-        workers.routes(engine, views, storage, database.is_local),
+        workers.routes(engine, views, storage),
         experiments.routes(engine, views, storage),
         trials.routes(views, storage),
     ):
@@ -57,5 +59,6 @@ def create_app(engine: Engine, database: Database, storage: Storage, token: str)
         return {"status": "ok"}
 
     problems.install(app)
+    app.add_middleware(sync.SyncRoute, engine=engine, database_is_local=database.is_local)
     app.add_middleware(Gate, token=token, engine=engine)
     return app

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import ValidationError
 from sqlalchemy.exc import DBAPIError
 from starlette.exceptions import HTTPException
 
@@ -26,6 +27,11 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
     for status, description in [("4XX", "Refused; nothing changed"), ("5XX", "Try again")]
 }
 
+EXPECTED = (
+    *(RequestValidationError, ValidationError, SpecError, ArchiveError),
+    *(Refusal, HTTPException, DBAPIError),
+)
+
 _log = logging.getLogger(__name__)
 
 
@@ -38,10 +44,11 @@ def problem(status: int, detail: str, faults: Iterable[Fault] = ()) -> JSONRespo
     return JSONResponse(body, status, headers, media_type=MEDIA_TYPE)
 
 
-async def _respond(request: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, RequestValidationError):
+async def respond(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError | ValidationError):
         found = error.errors()[:50]
-        error = SpecError(*(Fault(".".join(map(str, e["loc"][1:])), e["msg"]) for e in found))
+        first = isinstance(error, RequestValidationError)  # FastAPI starts with "query" or so.
+        error = SpecError(*(Fault(".".join(map(str, e["loc"][first:])), e["msg"]) for e in found))
     match error:
         case SpecError():
             return problem(422, str(error), error.faults)
@@ -60,6 +67,5 @@ async def _respond(request: Request, error: Exception) -> JSONResponse:
 
 
 def install(app: FastAPI) -> None:
-    known = (RequestValidationError, SpecError, ArchiveError, Refusal, HTTPException, DBAPIError)
-    for kind in (*known, Exception):
-        app.add_exception_handler(kind, _respond)
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, respond)

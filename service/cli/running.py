@@ -98,11 +98,13 @@ class _Follower:
             tell(f"Warning: {warning}")
         with contextlib.closing(Progress()) as display:
             leaders: list[wire.Standing] = []
+            began = time.monotonic()
             while experiment["state"] not in wire.ENDED:
                 if experiment["steps"]:
                     leaders = self.ask(lambda client: client.leaders(id, 5))["items"]
                 display.show(experiment, leaders)
-                time.sleep(0.25 if leaders else 0.04)
+                # Often at first; later, asking would only take time from the trials.
+                time.sleep(min(max((time.monotonic() - began) / 50, 0.03), 0.5))
                 experiment = self.ask(lambda client: client.experiment(id))
         return experiment
 

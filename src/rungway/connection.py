@@ -26,13 +26,31 @@ class Refused(Exception):
         self.status = problem["status"]
 
 
+class _PlainConnection(http.client.HTTPConnection):
+    """Sends a request's head and body as one packet, so that the service wakes once for it."""
+
+    _unsent = b""
+
+    def send(self, data: Any) -> None:
+        self._unsent += data
+
+    def getresponse(self) -> http.client.HTTPResponse:
+        request, self._unsent = self._unsent, b""
+        super().send(request)
+        return super().getresponse()
+
+    def close(self) -> None:
+        self._unsent = b""
+        super().close()
+
+
 class Connection:
     """Not safe to share between threads."""
 
     def __init__(self, url: str, token: str, timeout: float = 120) -> None:
         parts = urlsplit(url)
         secure = parts.scheme == "https"
-        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        kind = http.client.HTTPSConnection if secure else _PlainConnection
         self.url = url
         self._http = kind(parts.netloc, timeout=timeout)
         self._prefix = parts.path.rstrip("/") + API

@@ -54,7 +54,7 @@ class Link:
     def give_up(self, error: str) -> None:
         """Say that the trial's code cannot be loaded."""
         with self._calling:
-            text = self._redact(self._output.take(final=True) + error)[-caps.ERROR_LENGTH :]
+            text = self._presentable(self._output.take(final=True) + error)
             self._sync([], wanted=0, broken=text)
 
     def wait_for_job(self) -> Job | None:
@@ -72,7 +72,7 @@ class Link:
 
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
         if "error" in ending:
-            ending["error"] = self._redact(ending["error"])[-caps.ERROR_LENGTH :]
+            ending["error"] = self._presentable(ending["error"])
         with self._calling:
             update = self._update(final=True)
             while self._reports:
@@ -84,6 +84,10 @@ class Link:
             self._accept(self._sync([update], wanted=int(more)))
             self.retired |= not more
             return self._job
+
+    def _presentable(self, error: str) -> str:
+        # A file's name that is not UTF-8 brings in characters that strict JSON cannot hold.
+        return self._redact(error).encode(errors="backslashreplace").decode()[-caps.ERROR_LENGTH :]
 
     def _accept(self, answer: SyncAnswer) -> None:
         self._job = next(iter(answer["jobs"]), None)
