@@ -162,13 +162,14 @@ class Attempt:
         self._ledger.save(self.row)
         self._ledger.save(self.trial)
 
-    def close(self, outcome: str) -> None:
+    def close(self, outcome: str, own_seconds: float = math.inf) -> None:
         """End the hold. The caller goes on to decide the trial's state, and saves the trial."""
         self.row.outcome = outcome
         if outcome == "lost":
             self.row.seconds = max(self.row.seconds, self.age)
         else:
-            self.row.seconds = self._elapsed()
+            # In a batch, a job's own time is only a part of the time that it was held.
+            self.row.seconds = max(0, min(self._elapsed(), own_seconds))
             self.trial.seconds += self.row.seconds
         self._ledger.save(self.row)
 

@@ -1,5 +1,6 @@
 """The trials of one experiment: handing out their jobs, and settling what comes back."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Literal
@@ -126,7 +127,7 @@ class Dispatch:
         trial, outcome, error = attempt.trial, ending["outcome"], ending.get("error", "")
         if outcome in ("reached", "completed") and self._spec.metric not in trial.metrics:
             outcome, error = "failed", self._never_reported(trial)
-        self._release(attempt, outcome)
+        self._release(attempt, outcome, ending.get("seconds", math.inf))
         if outcome == "interrupted":
             self._requeue(trial, None)
         else:
@@ -144,9 +145,9 @@ class Dispatch:
         else:
             self._requeue(trial, f"its worker {cause.splitlines()[0]}")
 
-    def _release(self, attempt: Attempt, outcome: str) -> None:
+    def _release(self, attempt: Attempt, outcome: str, own_seconds: float = math.inf) -> None:
         del self.attempts[attempt.trial.number]
-        attempt.close(outcome)
+        attempt.close(outcome, own_seconds)
         self._row.repeated_steps += attempt.repeated_steps
 
     def _requeue(self, trial: TrialRow, reason: str | None) -> None:

@@ -68,7 +68,7 @@ class Experiment:
             if limits.trial_time and attempt.trial.seconds + attempt.age > limits.trial_time:
                 error = f"it ran past limits.trial_time ({limits.trial_time:g} s)"
                 dispatch.end(attempt, Ending(outcome="failed", error=error))
-                self.remove_worker(attempt.row.worker, "was ended for another trial's hang", False)
+                self.remove_worker(attempt.row.worker, "was ended for its trial's hang", False)
 
     def _save_clock(self) -> None:
         self.row.seconds, self._unsaved_seconds = self._seconds_used, 0
@@ -94,8 +94,10 @@ class Experiment:
         self.workers[worker.id] = worker
 
     def remove_worker(self, id: str, cause: str, blame: bool) -> None:
-        for attempt in self.dispatch.held_by(id):
-            self.dispatch.lose(attempt, cause, blame)
+        held = self.dispatch.held_by(id)
+        for attempt in held:
+            # Of a batch, none is blamed: each is retried alone, and the culprit shows itself.
+            self.dispatch.lose(attempt, cause, blame and len(held) == 1)
         if worker := self.workers.pop(id, None):
             self._ledger.remove(worker)
 
@@ -155,6 +157,8 @@ class Experiment:
             for trial in in_memory
             if trial in dispatch.queue
         ]
+        if dispatch.queue or not self._allows_batches:
+            wanted = min(wanted, 1)
         while len(jobs) < wanted and self._is_below_concurrency:
             try:
                 job = dispatch.next_job(worker, self._seconds_left, in_memory)
@@ -164,6 +168,14 @@ class Experiment:
                 break
             jobs.append(job)
         return jobs
+
+    @property
+    def _allows_batches(self) -> bool:
+        """A batch's size depends on timing, which must not steer a search on one worker."""
+        limits = self.spec.limits
+        if len(self.workers) < 2 or limits.concurrent or limits.trial_time:
+            return False
+        return self.dispatch.search.scheduler.pauses or self.spec.scheduler.name == "full"
 
     @property
     def _is_below_concurrency(self) -> bool:

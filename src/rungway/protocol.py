@@ -58,6 +58,7 @@ Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]
 
 class Ending(TypedDict):
     outcome: Outcome
+    seconds: NotRequired[float]
     step_seconds: NotRequired[float]
     error: NotRequired[str]
 

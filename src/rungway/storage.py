@@ -3,8 +3,10 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -24,7 +26,7 @@ def checkpoint_prefix(trial: int, attempt: int) -> str:
 
 
 class Storage(ABC):
-    """Files and folders by key. What is written is durable when the call returns."""
+    """Files and folders by key. A file is durable once written, and a folder after `sync`."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
@@ -53,6 +55,9 @@ class Storage(ABC):
     def writing(self, key: str) -> AbstractContextManager[Path]:
         """An empty local folder, whose content is stored under `key` when the block ends."""
 
+    def sync(self) -> None:  # noqa: B027 (an upload is durable when it ends)
+        """Make the folders written so far durable. Another thread may be writing more."""
+
     @abstractmethod
     def reading(self, key: str) -> AbstractContextManager[Path]:
         """A local folder with the content of `key`, which must not be changed."""
@@ -71,6 +76,12 @@ def _sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
+def _start_writing(path: str) -> None:
+    if sys.platform == "linux":
+        with open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _make_durably(folder: Path) -> None:
     if not folder.is_dir():
         _make_durably(folder.parent)
@@ -79,6 +90,10 @@ def _make_durably(folder: Path) -> None:
 
 
 class _Folder(Storage):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._unsynced: deque[str] = deque()
+
     def write(self, key: str, content: bytes) -> None:
         path = Path(self.locate(key))
         _make_durably(path.parent)
@@ -107,11 +122,20 @@ class _Folder(Storage):
         _make_durably(folder.parent)
         folder.mkdir()
         yield folder
-        for parent, _, files in os.walk(folder):
-            for name in files:
-                _sync(os.path.join(parent, name))
-            _sync(parent)
-        _sync(folder.parent)
+        self._unsynced.append(str(folder))
+
+    def sync(self) -> None:
+        folders = [self._unsynced.popleft() for _ in range(len(self._unsynced))]
+        files, parents = [], {os.path.dirname(folder) for folder in folders}
+        for folder in folders:
+            for parent, _, names in os.walk(folder):
+                parents.add(parent)
+                files += [os.path.join(parent, name) for name in names]
+        # With all the writes begun first, the disk works on them together.
+        for path in files:
+            _start_writing(path)
+        for path in (*files, *parents):
+            _sync(path)
 
     @contextlib.contextmanager
     def reading(self, key: str) -> Iterator[Path]:

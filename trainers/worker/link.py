@@ -1,6 +1,7 @@
 """A worker's line to the service."""
 
 import io
+import math
 import os
 import sys
 import threading
@@ -12,22 +13,24 @@ from typing import Literal, NoReturn, TypeVar
 from rungway import caps
 from rungway.connection import Connection, Refused, Unreachable
 from rungway.protocol import Ending, Job, Launch, Report, SyncAnswer, SyncRequest, Update
+from rungway.storage import Storage
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.output import Output
+from rungway.trainers.worker.pace import Pace
 
 _T = TypeVar("_T")
 
-_BATCH_SECONDS = 0.1
+_REPORT_SECONDS = 0.1
+_SLOW_BATCH_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 0.5  # also the longest that a pause takes to arrive
-_BATCH_VALUES = 10_000
-_BACKLOG_REPORTS = 5_000
+_REPORTS_PER_CALL = 1000
 _PATIENCE_SECONDS = 900
 
 
 class Link:
     """One call is in flight at a time, and is repeated until it is answered."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, storage: Storage) -> None:
         self.order: Literal["pause", "drop"] | None = None
         self.retired = False
         self._connection = Connection(launch["url"], launch["token"], launch["lease_seconds"] + 5)
@@ -38,8 +41,12 @@ class Link:
         self._calling = threading.Lock()
         self._reports: deque[Report] = deque()
         self._job: Job | None = None
+        self._upcoming: deque[Job] = deque()
+        self._ended: list[Update] = []  # not yet told to the service
+        self._pace = Pace()
+        self._storage = storage
         self._sequence = 0
-        self._called_at = time.monotonic()
+        self._called_at = self._began_at = time.monotonic()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
 
     def fetch_code(self) -> bytes:
@@ -62,65 +69,94 @@ class Link:
         while not self.retired and self._job is None:
             with self._calling:
                 self._accept(self._sync([], wanted=1))
+                self._begin_next()
         return self._job
 
     def report(self, report: Report) -> None:
         self._reports.append(report)
-        if len(self._reports) > _BACKLOG_REPORTS:
+        if len(self._reports) >= _REPORTS_PER_CALL:
             with self._calling:
                 self._send_news()
 
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
         if "error" in ending:
             ending["error"] = self._presentable(ending["error"])
+        more &= not self._one_job_only
         with self._calling:
+            while len(self._reports) > _REPORTS_PER_CALL // 2:
+                self._send_news()
             update = self._update(final=True)
-            while self._reports:
-                self._sync([update], wanted=0)
-                update = self._update(final=True)
             update["reports"] += [last] if last else []
             update["ending"] = ending
-            more &= not self._one_job_only
-            self._accept(self._sync([update], wanted=int(more)))
+            ending["seconds"] = time.monotonic() - self._began_at
+            self._ended.append(update)
+            # A trial that could not save must hear its verdict now, to go on in place.
+            can_wait = ending["outcome"] != "reached" or (last is not None and "checkpoint" in last)
+            can_wait &= _is_small(update)
+            self._pace.note(ending["seconds"] if can_wait else math.inf)
+            if not (self._upcoming and more and can_wait and ending["outcome"] != "interrupted"):
+                wanted = self._pace.next_batch() if more else 0
+                self._accept(self._sync(self._settled(), wanted), in_memory=update["trial"])
             self.retired |= not more
-            return self._job
+            return self._begin_next()
 
     def _presentable(self, error: str) -> str:
         # A file's name that is not UTF-8 brings in characters that strict JSON cannot hold.
         return self._redact(error).encode(errors="backslashreplace").decode()[-caps.ERROR_LENGTH :]
 
-    def _accept(self, answer: SyncAnswer) -> None:
-        self._job = next(iter(answer["jobs"]), None)
-        self.order = None
+    def _accept(self, answer: SyncAnswer, in_memory: int | None = None) -> None:
+        self._upcoming.extend(sorted(answer["jobs"], key=lambda job: job["trial"] != in_memory))
         self.retired |= answer["retire"]
+
+    def _begin_next(self) -> Job | None:
+        self._job = self._upcoming.popleft() if self._upcoming else None
+        self._began_at, self.order = time.monotonic(), None
+        return self._job
 
     def _keep_in_touch(self) -> None:
         while True:
-            time.sleep(_BATCH_SECONDS)
+            time.sleep(_REPORT_SECONDS)
             with self._calling:
-                silence = time.monotonic() - self._called_at
-                if silence >= (_BATCH_SECONDS / 2 if self._reports else _HEARTBEAT_SECONDS):
+                if self._upcoming or self._ended:
+                    patience = _SLOW_BATCH_SECONDS
+                else:
+                    patience = _REPORT_SECONDS / 2 if self._reports else _HEARTBEAT_SECONDS
+                if time.monotonic() - self._called_at >= patience:
                     self._send_news()
 
     def _send_news(self) -> None:
-        answer = self._sync([self._update(final=False)] if self._job else [], wanted=0)
+        running = [self._update(final=False)] if self._job else []
+        answer = self._sync(self._settled() + running, wanted=0)
         self.order = next((order["action"] for order in answer["orders"]), None)
+
+    def _settled(self) -> list[Update]:
+        """The jobs that have ended, and those not yet begun, which go back for other workers."""
+        returned = Ending(outcome="interrupted", seconds=0)
+        updates = self._ended + [
+            Update(
+                trial=job["trial"], attempt=job["attempt"], reports=[], output="", ending=returned
+            )
+            for job in self._upcoming
+        ]
+        self._ended = []
+        self._upcoming.clear()
+        return updates
 
     def _update(self, final: bool) -> Update:
         assert self._job
-        reports: list[Report] = []
-        values = 0
-        while self._reports and values < _BATCH_VALUES:
-            reports.append(self._reports.popleft())
-            values += 1 + len(reports[-1]["metrics"])
+        count = min(len(self._reports), _REPORTS_PER_CALL)
         return Update(
             trial=self._job["trial"],
             attempt=self._job["attempt"],
-            reports=reports,
+            reports=[self._reports.popleft() for _ in range(count)],
             output=self._output.take(final),
         )
 
     def _sync(self, updates: list[Update], wanted: int, broken: str | None = None) -> SyncAnswer:
+        try:
+            self._storage.sync()  # The database must never name a checkpoint that could be lost.
+        except OSError as error:
+            _abort(f"a checkpoint could not be written: {error}")
         self._sequence += 1
         request = SyncRequest(sequence=self._sequence, updates=updates, wanted=wanted)
         if broken is not None:
@@ -144,6 +180,11 @@ class Link:
                     _abort(str(error))
                 time.sleep(delay)
                 delay = min(2 * delay, 1)
+
+
+def _is_small(update: Update) -> bool:
+    """Small enough that a whole batch of them fits in one call."""
+    return len(update["output"]) < 64 * caps.KIB and len(update["reports"]) < 50
 
 
 def _abort(reason: str) -> NoReturn:

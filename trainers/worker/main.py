@@ -22,7 +22,8 @@ _LIBRARY_HELPERS = ("resource_tracker", "forkserver", "torch_shm_manager", "comp
 
 
 def work(launch: Launch, scratch: Path) -> None:
-    link, spec = Link(launch), launch["spec"]
+    storage, spec = open_storage(launch["storage_url"]), launch["spec"]
+    link = Link(launch, storage)
     try:
         if missing := [name for name in spec["secrets"] if name not in os.environ]:
             raise LoadError(f"secrets: {', '.join(missing)} is not set where the workers run")
@@ -31,7 +32,7 @@ def work(launch: Launch, scratch: Path) -> None:
         )
         workspace.reset()
         sys.path.insert(0, str(workspace.folder))
-        checkpoints = Checkpoints(open_storage(launch["storage_url"]), launch["experiment"])
+        checkpoints = Checkpoints(storage, launch["experiment"])
         runner = load_runner(
             Context(spec, checkpoints, link, scratch, launch["checkpoint_seconds"])
         )
