@@ -1,6 +1,7 @@
 """The process that drives Ray: commands come on standard input, and notices go to its output."""
 
 import json
+import math
 import os
 import queue
 import sys
@@ -19,6 +20,7 @@ from rungway.service.cluster.messages import Down, Nodes, Notice
 from rungway.service.cluster.slots import Slots
 
 _SURVEY_SECONDS = 1.0
+_IDLE_SECONDS = 120
 
 
 class Driver:
@@ -26,7 +28,9 @@ class Driver:
         self._notices = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # Whatever Ray prints goes to the log.
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._slots = Slots(self._notify, self._tasks.put)
+        # On a shared cluster, an idle actor's resources may be wanted by others.
+        idle_seconds = _IDLE_SECONDS if os.environ.get("RAY_ADDRESS") else math.inf
+        self._slots = Slots(self._notify, self._tasks.put, idle_seconds)
         self._vital: list[psutil.Process] = []
         self._nodes: list[Shape] | None = None
 

@@ -12,7 +12,6 @@ from rungway.protocol import Shape
 from rungway.service.cluster.messages import Command, Exited, Notice, Placed, Start
 from rungway.trainers.worker.slot import Slot
 
-_IDLE_SECONDS = 120  # then its resources go back to the cluster
 _STOP_SECONDS = 5  # then the actor itself must be frozen
 
 _Actor: Any = ray.remote(Slot)
@@ -31,10 +30,14 @@ class Slots:
     """Used from one thread; `defer` brings Ray's answers back to it."""
 
     def __init__(
-        self, notify: Callable[[Notice], None], defer: Callable[[Callable[[], None]], None]
+        self,
+        notify: Callable[[Notice], None],
+        defer: Callable[[Callable[[], None]], None],
+        idle_seconds: float,
     ) -> None:
         self._notify = notify
         self._defer = defer
+        self._idle_seconds = idle_seconds
         self._slots: list[_Slot] = []
         self._waiting: dict[str, Start] = {}
 
@@ -81,7 +84,7 @@ class Slots:
                     slot.worker = self._waiting.pop(worker)["launch"]["worker"]
                 self._discard(slot, f"could not be started by Ray\n{error}")
             else:
-                slot.is_placed, slot.expires_at = True, time.monotonic() + _IDLE_SECONDS
+                slot.is_placed, slot.expires_at = True, time.monotonic() + self._idle_seconds
 
         self._when_done(slot, slot.actor.ready.remote(), placed)
 
@@ -93,7 +96,7 @@ class Slots:
             if error := answer.exception():
                 self._discard(slot, f"died with its Ray actor\n{error}")
             else:
-                slot.worker, slot.expires_at = None, time.monotonic() + _IDLE_SECONDS
+                slot.worker, slot.expires_at = None, time.monotonic() + self._idle_seconds
                 self._notify(Exited(kind="exited", worker=worker, cause=answer.result()))
 
         self._when_done(slot, slot.actor.run.remote(start["launch"]), exited)

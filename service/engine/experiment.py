@@ -167,6 +167,8 @@ class Experiment:
             if job is None:
                 break
             jobs.append(job)
+        if jobs:
+            self.row.reason = None  # It waits no longer.
         return jobs
 
     @property

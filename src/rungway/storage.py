@@ -121,7 +121,11 @@ class _Folder(Storage):
         folder = Path(self.locate(key))
         _make_durably(folder.parent)
         folder.mkdir()
-        yield folder
+        try:
+            yield folder
+        except BaseException:
+            self.delete(key)
+            raise
         self._unsynced.append(str(folder))
 
     def sync(self) -> None:

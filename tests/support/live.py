@@ -133,6 +133,14 @@ class Live:
                     found.append(process)
         return found
 
+    def workers(self):
+        """Those that have been launched; a spare one waits in the root folder."""
+        found = []
+        for process in self.processes("rungway.trainers.worker.main"):
+            with contextlib.suppress(psutil.Error):
+                found += [process] * (process.cwd() != "/")
+        return found
+
     def assert_nothing_runs(self):
         deadline = time.monotonic() + 30
         while (left := self.processes()) and time.monotonic() < deadline:

@@ -41,7 +41,7 @@ def victim(live, name):
     if name == "service":
         return psutil.Process(live.service()["pid"])
     if name in ("worker", "actor"):
-        (worker,) = eventually(lambda: live.processes("rungway.trainers.worker.main"))
+        (worker,) = eventually(live.workers)
         return worker if name == "worker" else worker.parent()
     driver = live.processes("rungway.service.cluster.driver")[0]
     return driver if name == "driver" else next(c for c in driver.children() if c.name() == name)

@@ -137,7 +137,7 @@ def test_failures_keep_their_cause_and_do_not_stop_the_others(served):
     assert len(trials["crash"]["attempts"]) == 3
     assert "trial_time" in trials["hang"]["reason"]
     assert "it reported los" in trials["typo"]["reason"]
-    eventually(lambda: not served.processes("rungway.trainers.worker.main"))
+    eventually(lambda: not served.workers())
 
 
 @pytest.mark.parametrize(

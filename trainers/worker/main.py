@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import importlib
 import json
 import os
 import sys
@@ -84,10 +85,12 @@ def _free_device_memory() -> None:
 
 def main() -> None:
     faulthandler.enable()
-    # The launch holds a credential, so it comes by a pipe rather than by an argument.
-    launch = json.loads(sys.stdin.readline())
-    scratch = Path(sys.argv.pop())
-    work(launch, scratch)
+    while len(sys.argv) > 1:  # The user's code must find no arguments.
+        with contextlib.suppress(ImportError):  # Loading the trial meets it again, and explains.
+            importlib.import_module(sys.argv.pop())
+    if line := sys.stdin.readline():
+        launch = json.loads(line)
+        work(launch, Path(launch["scratch"]))
     os._exit(0)  # A thread that the trial left running must not keep the worker alive.
 
 

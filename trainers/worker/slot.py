@@ -6,14 +6,14 @@ and the next experiment gets a clean process without waiting for Ray to start on
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
-from typing import IO
+from typing import Any
 
 import psutil
 
@@ -26,45 +26,84 @@ from rungway.trainers.worker.environment import Redactor, trial_environment
 _LAST_WORDS_BYTES = 4 * caps.KIB
 
 
+class _Process:
+    """A worker process. It imports what it is told to, then waits for its launch."""
+
+    def __init__(self, env: dict[str, str], preloads: list[str]) -> None:
+        self.started_with = (env, preloads)
+        self.output = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
+        fcntl.fcntl(self.output, fcntl.F_SETFL, os.O_APPEND)
+        self.tree = ProcessTree(
+            [sys.executable, "-P", "-u", "-m", "rungway.trainers.worker.main", *preloads],
+            env,
+            stdin=subprocess.PIPE,
+            stdout=self.output,
+            stderr=self.output,
+            cwd="/",
+        )
+
+    def launch(self, launch: Launch) -> None:
+        # The launch holds a credential, so it goes by a pipe rather than by an argument.
+        assert self.tree.root.stdin
+        with contextlib.suppress(BrokenPipeError), self.tree.root.stdin as pipe:
+            pipe.write(json.dumps(launch).encode() + b"\n")
+
+    def close(self) -> str:
+        """Kill its whole tree, and return the end of its output."""
+        self.tree.kill()
+        with self.output as output:
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+            return output.read().decode(errors="replace")
+
+
+def _preloads(spec: dict[str, Any]) -> list[str]:
+    """Only what is imported before the user's code in any case, so that it changes nothing."""
+    recipe = spec["trial"].get("recipe")
+    if recipe is None:
+        return []
+    return ["rungway.trainers.recipes.training"] + ["sklearn.datasets"] * (
+        recipe["data"] == "digits"
+    )
+
+
 class Slot:
     """`stop` is called from a second thread while `run` blocks."""
 
     def __init__(self) -> None:
         self._running: tuple[str, ProcessTree] | None = None
         self._stopped: str | None = None
+        self._spare: _Process | None = None
 
     def ready(self) -> None:
         """Returns once Ray has placed the actor."""
 
     def run(self, launch: Launch) -> str:
         """Run a worker to its end. Returns what completes the sentence "The worker ..."."""
-        env = trial_environment(launch["spec"], os.environ, launch["storage_url"])
-        with (
-            tempfile.TemporaryDirectory(
-                prefix="rungway-", dir=launch["scratch"], ignore_cleanup_errors=True
-            ) as scratch,
-            Path(scratch, "output").open("a+b") as output,
-        ):
-            tree = ProcessTree(
-                [sys.executable, "-P", "-u", "-m", "rungway.trainers.worker.main", scratch],
-                env,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                cwd=scratch,
-            )
-            self._running = (launch["worker"], tree)
+        spec = launch["spec"]
+        env = trial_environment(spec, os.environ, launch["storage_url"])
+        process = self._take_spare(env, _preloads(spec))
+        with tempfile.TemporaryDirectory(
+            prefix="rungway-", dir=launch["scratch"], ignore_cleanup_errors=True
+        ) as scratch:
+            self._running = (launch["worker"], process.tree)
             try:
-                assert tree.root.stdin
-                with contextlib.suppress(BrokenPipeError), tree.root.stdin as pipe:
-                    pipe.write(json.dumps(launch).encode() + b"\n")
                 if self._stopped != launch["worker"]:
-                    _supervise(tree.root, launch)
+                    process.launch(launch | {"scratch": scratch})
+                    _supervise(process.tree.root, launch)
             finally:
                 self._running = None
-                tree.kill()
-            last_words = Redactor(launch["spec"]["secrets"], env)(_tail(output))
-            return f"{describe_exit(tree.root.returncode)}\n{last_words}".strip()
+                last_words = Redactor(spec["secrets"], env)(process.close())
+        # The next worker is most likely like this one, so its imports can start now.
+        self._spare = _Process(*process.started_with)
+        return f"{describe_exit(process.tree.root.returncode)}\n{last_words}".strip()
+
+    def _take_spare(self, env: dict[str, str], preloads: list[str]) -> _Process:
+        spare, self._spare = self._spare, None
+        if spare and spare.started_with == (env, preloads) and spare.tree.root.poll() is None:
+            return spare
+        if spare:
+            spare.close()
+        return _Process(env, preloads)
 
     def stop(self, worker: str) -> None:
         self._stopped = worker
@@ -90,8 +129,3 @@ def _supervise(process: "subprocess.Popen[bytes]", launch: Launch) -> None:
             if used > before and watched.status() != psutil.STATUS_STOPPED:
                 connection.close()  # Calls are so rare that the service may have hung up.
                 connection.call("POST", f"/workers/{launch['worker']}/heartbeat")
-
-
-def _tail(output: IO[bytes]) -> str:
-    output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
-    return output.read().decode(errors="replace")
