@@ -3,6 +3,7 @@
 The manifest is a stored format; docs/trials.md describes it.
 """
 
+import io
 import os
 import pickle
 import shutil
@@ -12,8 +13,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from rungway import caps
 from rungway.protocol import Checkpoint, Job
-from rungway.storage import Storage, checkpoint_key, checkpoint_prefix
+from rungway.storage import Storage, checkpoint_key, checkpoint_prefix, start_writeback
 from rungway.trainers import randomness
 from rungway.trainers.tracking import Handle
 
@@ -50,6 +52,16 @@ def copy_files(source: Path, target: Path, skip: frozenset[str] = frozenset()) -
             copy(entry.path, target / entry.name)
 
 
+class _EagerFile(io.BufferedWriter):
+    """Sends each large tensor on to the disk while the next one is being copied."""
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        if count >= 256 * caps.KIB:
+            start_writeback(self.fileno(), self.tell() - count)
+        return count
+
+
 def write_state(folder: Path, tracked: Mapping[str, Handle], own_files: Path | None) -> None:
     if own_files:
         copy_files(own_files, folder)
@@ -58,7 +70,7 @@ def write_state(folder: Path, tracked: Mapping[str, Handle], own_files: Path | N
     for name, handle in tracked.items():
         if own_files and (own_files / files[name]).exists():
             raise ValueError(f"{files[name]} in checkpoint_dir clashes with track({name}=...)")
-        with (folder / files[name]).open("wb") as file:
+        with _EagerFile(io.FileIO(folder / files[name], "w")) as file:
             (torch.save if torch else pickle.dump)(handle.get(), file)
     manifest = {"format": _FORMAT, "objects": files, "random": randomness.capture()}
     (folder / MANIFEST).write_bytes(pickle.dumps(manifest))

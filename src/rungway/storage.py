@@ -76,10 +76,10 @@ def _sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
-def _start_writing(path: str) -> None:
+def start_writeback(descriptor: int, offset: int) -> None:
+    """Have the disk begin on a file's new data, so that a later sync has less to wait for."""
     if sys.platform == "linux":
-        with open(path, "rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _make_durably(folder: Path) -> None:
@@ -136,8 +136,9 @@ class _Folder(Storage):
                 parents.add(parent)
                 files += [os.path.join(parent, name) for name in names]
         # With all the writes begun first, the disk works on them together.
-        for path in files:
-            _start_writing(path)
+        for path in files if len(folders) > 1 else []:
+            with open(path, "rb", buffering=0) as file:
+                start_writeback(file.fileno(), offset=0)
         for path in (*files, *parents):
             _sync(path)
 
