@@ -15,7 +15,7 @@ from typing import Any
 
 from rungway import caps
 from rungway.protocol import Checkpoint, Job
-from rungway.storage import Storage, checkpoint_key, checkpoint_prefix, start_writeback
+from rungway.storage import Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers import randomness
 from rungway.trainers.tracking import Handle
 
@@ -57,8 +57,9 @@ class _EagerFile(io.BufferedWriter):
 
     def write(self, data: Any) -> int:
         count = super().write(data)
-        if count >= 256 * caps.KIB:
-            start_writeback(self.fileno(), self.tell() - count)
+        if count >= 256 * caps.KIB and sys.platform == "linux":
+            # On pages that are not yet written, this advice starts the write.
+            os.posix_fadvise(self.fileno(), self.tell() - count, 0, os.POSIX_FADV_DONTNEED)
         return count
 
 

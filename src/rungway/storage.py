@@ -3,11 +3,11 @@
 import contextlib
 import os
 import shutil
-import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -76,12 +76,6 @@ def _sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
-def start_writeback(descriptor: int, offset: int) -> None:
-    """Have the disk begin on a file's new data, so that a later sync has less to wait for."""
-    if sys.platform == "linux":
-        os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _make_durably(folder: Path) -> None:
     if not folder.is_dir():
         _make_durably(folder.parent)
@@ -93,6 +87,7 @@ class _Folder(Storage):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._unsynced: deque[str] = deque()
+        self._syncers = ThreadPoolExecutor(4)  # A disk serves several syncs in the time of one.
 
     def write(self, key: str, content: bytes) -> None:
         path = Path(self.locate(key))
@@ -135,12 +130,7 @@ class _Folder(Storage):
             for parent, _, names in os.walk(folder):
                 parents.add(parent)
                 files += [os.path.join(parent, name) for name in names]
-        # With all the writes begun first, the disk works on them together.
-        for path in files if len(folders) > 1 else []:
-            with open(path, "rb", buffering=0) as file:
-                start_writeback(file.fileno(), offset=0)
-        for path in (*files, *parents):
-            _sync(path)
+        list(self._syncers.map(_sync, [*files, *parents]))
 
     @contextlib.contextmanager
     def reading(self, key: str) -> Iterator[Path]:
