@@ -1,3 +1,4 @@
+import os
 import uuid
 
 import pytest
@@ -27,3 +28,21 @@ def test_folders_round_trip_and_are_deleted(storage):
     assert storage.names("checkpoints/e") == []
     with pytest.raises(FileNotFoundError), storage.reading("checkpoints/e/one"):
         pass
+
+
+def test_sync_reaches_every_file_and_folder_of_a_checkpoint(tmp_path, monkeypatch):
+    storage = open_storage(str(tmp_path))
+    with storage.writing("e/one") as folder:
+        (folder / "deep").mkdir()
+        (folder / "deep/weights").write_text("w")
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    storage.sync()
+    assert synced == {path.stat().st_ino for path in tmp_path.rglob("*")}
+
+
+def test_a_checkpoint_that_fails_half_way_is_removed(storage):
+    with pytest.raises(OSError), storage.writing("e/one") as folder:
+        (folder / "weights").write_text("half")
+        raise OSError("the disk is full")
+    assert storage.names("e") == []

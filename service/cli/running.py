@@ -37,7 +37,8 @@ def run(path: Path, as_json: bool, new: bool) -> None:
                 return client.command(earlier["id"], "resume")
         created = client.submit(spec.as_json(), code, key)
         for other in [] if new else client.get("/experiments", limit=5)["items"]:
-            if other["name"] == spec.name and other["state"] == "paused":
+            is_unfinished = other["id"] != created["id"] and other["state"] not in wire.ENDED
+            if is_unfinished and other["name"] == spec.name:
                 tell(
                     f"The spec or the code differs from that of {other['id']}, so this starts "
                     f"afresh. `rungway resume {other['id']} --wait` goes on with the old one."

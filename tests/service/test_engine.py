@@ -274,3 +274,26 @@ def test_restarts_and_lost_workers_change_no_trial(harness, sampler):
         return [(t["params"], t["state"], t["step"], t["value"]) for t in harness.trials(id)]
 
     assert summary(shaken) == summary(calm)
+
+
+@pytest.mark.parametrize(
+    ("workers", "changes", "jobs"),
+    [
+        (2, {}, 4),
+        (1, {}, 1),
+        (2, {"scheduler": {"pause": False}}, 1),
+        (2, {"limits": {"trials": 9, "concurrent": 8}}, 1),
+        (2, {"limits": {"trials": 9, "trial_time": 8}}, 1),
+    ],
+)
+def test_when_a_worker_gets_a_batch(harness, workers, changes, jobs):
+    id = harness.create(**changes)
+    worker, *_ = [harness.worker(id) for _ in range(workers)]
+    assert len(worker.call(wanted=4)["jobs"]) == jobs
+
+
+def test_a_job_that_its_worker_never_heard_of_is_handed_out_again(harness):
+    id = harness.create()
+    worker = harness.worker(id)
+    harness.engine.sync(worker.id, worker.request(wanted=1))
+    assert (worker.ask()["trial"], worker.job["attempt"]) == (0, 2)

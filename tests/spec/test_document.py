@@ -37,6 +37,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("a: " + "x" * caps.SPEC_BYTES, "larger than"),
         ("a: 1\na: 2", "duplicate key"),
         ("a:\n\tb: 1", "not tabs"),
+        ("a:\xa01\nb: 2", "no-break spaces"),
         ("a: [1\nb: 2", "line 2"),
         ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("a: !!binary aGk=", "a: is a bytes"),

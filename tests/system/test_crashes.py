@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 from live import eventually, is_alive
+from ray._private.utils import get_num_cpus
 
 # Each step is written in a ledger of the trial's own, which no crash can take back.
 TRAIN = """
@@ -129,7 +130,7 @@ def test_no_kill_leaves_a_commands_children_behind(live, database_url):
 
 def test_two_runs_share_one_home_and_never_book_a_device_twice(live, database_url):
     live.env["RUNGWAY_DATABASE_URL"] = database_url
-    whole_machine = {"cpus": len(os.sched_getaffinity(0))}
+    whole_machine = {"cpus": get_num_cpus()}
     ledger = live.folder / "ledger"
     specs = [
         live.project(TRAIN, env={"LEDGER": str(ledger)}, resources=whole_machine, seed=seed)

@@ -200,7 +200,7 @@ def test_a_functions_leftover_child_is_gone_before_the_next_trial(served, tmp_pa
             note.write_text(str(subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 300"]).pid))
             trial.report(loss=bool(alive))
     """
-    id = served.submit(code, limits={"trials": 3}, resources={"cpus": os.cpu_count()})
+    id = served.submit(code, limits={"trials": 3, "concurrent": 1})
     served.ended(id)
     assert [trial["value"] for trial in served.trials(id)] == [0, 0, 0]
 
@@ -280,3 +280,21 @@ def test_a_frozen_worker_loses_its_trial_and_writes_nothing_more(served, frozen)
     assert list(after) == list(range(1, 61))
     assert {s for s, m in after.items() if m["pid"] == worker.pid} <= before.keys()
     eventually(lambda: not any(is_alive(victim.pid) for victim in victims))
+
+
+def test_in_a_batch_a_crash_fails_only_its_trial_and_a_slow_trial_holds_up_none(served, tmp_path):
+    code = f"""
+        import os, time
+        def main(trial):
+            if trial.number == 150:
+                os.abort()
+            while trial.number == 300 and not os.path.exists("{tmp_path}/go"):
+                time.sleep(0.05)
+            trial.report(loss=trial.number)
+    """
+    id = served.submit(code, scheduler="full", limits={"trials": 400, "retries": 0})
+    eventually(lambda: served.experiment(id)["counts"]["completed"] == 398)
+    (tmp_path / "go").touch()
+    served.ended(id)
+    values = [trial["value"] for trial in served.trials(id)]
+    assert values == [None if number == 150 else number for number in range(400)]

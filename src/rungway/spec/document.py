@@ -36,6 +36,8 @@ def read_document(raw: bytes, *, is_json: bool = False) -> dict[str, Any]:
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(filter(None, [error.context, error.problem]))
         mend = "; indent with spaces, not tabs" if "'\\t'" in cause else ""
+        if "\N{NO-BREAK SPACE}".encode() in raw:
+            mend += "; the file has no-break spaces, so retype them as plain ones"
         _refuse(
             f"is not valid YAML at line {mark.line + 1}, column {mark.column + 1}: {cause}{mend}"
         )
