@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import psutil
 import ray
+from ray._private.node import Node
 
 from rungway import caps
 from rungway.protocol import Shape
@@ -21,6 +22,15 @@ from rungway.service.cluster.slots import Slots
 
 _SURVEY_SECONDS = 1.0
 _IDLE_SECONDS = 120
+
+
+def _leave_out_helpers() -> None:
+    """One machine needs no autoscaler, log forwarder or dashboard, which take seconds to start.
+
+    `ray.init` has no switch for them. If Ray renames these methods, they merely start again.
+    """
+    for name in ("start_monitor", "start_log_monitor", "start_api_server"):
+        setattr(Node, name, lambda *arguments, **options: None)
 
 
 class Driver:
@@ -50,6 +60,7 @@ class Driver:
         if address := os.environ.get("RAY_ADDRESS"):
             ray.init(address, log_to_driver=False)
             return
+        _leave_out_helpers()
         ray.init(
             "local",
             include_dashboard=False,
