@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rungway import wire
+from rungway import archive, wire
 from rungway.service.cli.client import Client
 from rungway.service.cli.errors import BAD_INPUT, CommandError
 from rungway.service.cli.services import connect
@@ -102,8 +102,7 @@ def checkpoint(reference: str | None, number: int | None, output: Path | None, b
             file.seek(0)
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                with tarfile.open(fileobj=file) as archive:
-                    archive.extractall(folder, filter="data")
-            except (OSError, tarfile.TarError) as error:
+                archive.extract(file, folder)
+            except (OSError, tarfile.TarError, archive.ArchiveError) as error:
                 raise CommandError(f"cannot write the checkpoint to {folder}: {error}") from None
     say(str(folder.absolute()))

@@ -111,9 +111,7 @@ class WorkingService:
             address = home.address()
             if attended >= 3 or (address and not address.embedded):
                 return
-            if self._daemon:
-                if self._daemon.poll() is not None:
-                    return
-            elif held := home.hold():
+            is_own_alive = self._daemon is not None and self._daemon.poll() is None
+            if not is_own_alive and (held := home.hold()):
                 held.close()
                 return

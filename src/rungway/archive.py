@@ -6,6 +6,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 from rungway import caps
 
@@ -39,19 +40,32 @@ def inspect(content: bytes) -> int:
     """Count an archive's files, or say why it is refused."""
     try:
         with tarfile.open(fileobj=_inflate(content), mode="r:") as archive:
-            return sum(member.isfile() for member in _members(archive))
+            files = size = 0
+            for count, member in enumerate(_members(archive), start=1):
+                files += member.isfile()
+                size += member.size
+                if size > caps.CODE_BYTES:
+                    raise _too_large()
+                if count > caps.CODE_FILES:
+                    raise ArchiveError(f"the code has more than {caps.CODE_FILES:,} entries")
+            return files
     except (tarfile.TarError, zlib.error) as error:
         raise ArchiveError(f"the code is not a whole .tar or .tar.gz archive: {error}") from None
 
 
 def unpack(content: bytes, folder: Path) -> None:
-    with tarfile.open(fileobj=_inflate(content), mode="r:") as archive:
+    extract(_inflate(content), folder)
+
+
+def extract(file: IO[bytes], folder: Path) -> None:
+    """Write out a plain tar of any size, such as a checkpoint's."""
+    with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in _members(archive):
             target = folder / member.name
             (target if member.isdir() else target.parent).mkdir(parents=True, exist_ok=True)
             if source := archive.extractfile(member):
-                with target.open("wb") as file:
-                    shutil.copyfileobj(source, file)
+                with target.open("wb") as written:
+                    shutil.copyfileobj(source, written)
                 target.chmod(0o755 if member.mode & 0o100 else 0o644)
 
 
@@ -72,16 +86,10 @@ def _too_large() -> ArchiveError:
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    size = 0
-    for count, member in enumerate(archive, start=1):
+    for member in archive:
         path = PurePosixPath(member.name)
-        size += member.size
         if path.is_absolute() or ".." in path.parts:
-            raise ArchiveError(f"{member.name!r} would be written outside the code's folder")
+            raise ArchiveError(f"{member.name!r} would be written outside the archive's folder")
         if not (member.isfile() or member.isdir()):
             raise ArchiveError(f"{member.name!r} is a link or a device; pack with `tar -h`")
-        if size > caps.CODE_BYTES:
-            raise _too_large()
-        if count > caps.CODE_FILES:
-            raise ArchiveError(f"the code has more than {caps.CODE_FILES:,} files and folders")
         yield member
