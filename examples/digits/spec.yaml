@@ -2,7 +2,7 @@
 name: digits
 metric: val_accuracy
 mode: max
-max_steps: 81
+max_steps: 27
 space:
   lr:           {type: float, low: 1e-4, high: 3e-1, log: true}
   width:        {type: int, low: 32, high: 256, step: 32}
@@ -15,4 +15,4 @@ space:
 trial:
   recipe: {model: mlp, data: digits}
 scheduler: {name: asha, min_steps: 3}
-limits: {trials: 60}
+limits: {trials: 81}
