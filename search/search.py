@@ -112,13 +112,17 @@ class Search:
             settled = self._alive[promotion.trial].step < nearest_arrival
             if settled and self._can_finish(promotion.trial, seconds_left):
                 return promotion
-        return self._last_resort()
+        return self._next_best(seconds_left)
 
-    def _last_resort(self) -> Promoted | None:
-        """With no winner in sight, the leader trains as far as the limits let it."""
-        if self.completed or self.underway or not self._waiting:
+    def _next_best(self, seconds_left: float) -> Promoted | None:
+        """The best waiting trial goes on if no winner is in sight, or time would go unused."""
+        if not self._waiting:
             return None
         trial = self._waiting[0][2]
+        is_last_hope = not (self.completed or self.underway)
+        has_time = self.closed_by(seconds_left) == "limits.time"
+        if not (is_last_hope or (has_time and self._can_finish(trial, seconds_left))):
+            return None
         return self._within_steps(
             Promoted(trial, self.scheduler.next_stop(self._alive[trial].step))
         )

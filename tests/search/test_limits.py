@@ -78,3 +78,9 @@ def test_a_search_rebuilt_from_any_prefix_decides_the_same(scheduler, seed):
         if isinstance(event, Opened) or (isinstance(event, Promoted) and rebuilt.scheduler.pauses):
             decision = rebuilt.decide()
             assert (decision.trial, decision.stop_step) == (event.trial, event.stop_step)
+
+
+def test_time_that_is_too_short_for_a_new_trial_goes_to_the_runners_up():
+    run = Simulation(spec(max_steps=27, limits={"time": 100}), workers=4)
+    waiting = [step for step in run.steps.values() if step < 27]
+    assert 27 - max(waiting) > 100 - run.now >= 0
