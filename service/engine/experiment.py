@@ -283,9 +283,12 @@ class Experiment:
         self._end("failed", storable(reason)[-caps.ERROR_LENGTH :], "the experiment failed")
 
     def _end(self, state: ExperimentState, reason: str | None, for_trials: str) -> None:
-        for attempt in list(self.dispatch.attempts.values()):
+        held = list(self.dispatch.attempts.values())
+        for attempt in held:
             self.dispatch.end(attempt, Ending(outcome="interrupted"))
-            self.remove_worker(attempt.row.worker, "was ended with its experiment", blame=False)
+        # Only now, or removing a worker would count the rest of its batch as lost.
+        for worker in {attempt.row.worker for attempt in held}:
+            self.remove_worker(worker, "was ended with its experiment", blame=False)
         self._ledger.stop_unfinished_trials(self.row.id, for_trials)
         self.dispatch.drop_spare_checkpoints()
         self._enter(state, reason)

@@ -297,3 +297,20 @@ def test_a_job_that_its_worker_never_heard_of_is_handed_out_again(harness):
     worker = harness.worker(id)
     harness.engine.sync(worker.id, worker.request(wanted=1))
     assert (worker.ask()["trial"], worker.job["attempt"]) == (0, 2)
+
+
+@pytest.mark.parametrize("cause", ["cancel", "time", "failures"])
+def test_an_experiment_ends_while_a_worker_holds_a_batch(harness, cause):
+    id = harness.create(limits={"trials": 9, "time": 20, "failures": 1})
+    batched, other = harness.worker(id), harness.worker(id)
+    assert len(batched.call(wanted=4)["jobs"]) == 4
+    other.ask()
+    if cause == "cancel":
+        harness.engine.command(id, "cancel")
+    elif cause == "time":
+        harness.engine.tick(20)
+    else:
+        other.call(ending={"outcome": "failed", "error": "KeyError"})
+    assert harness.views.experiment(id)["state"] == ("cancelled" if cause == "cancel" else "failed")
+    assert [trial["state"] for trial in harness.trials(id)[:4]] == ["stopped"] * 4
+    assert batched.id not in harness.engine.worker_ids()
