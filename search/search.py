@@ -105,7 +105,7 @@ class Search:
             if self._can_finish(promotion.trial, seconds_left):
                 return promotion
         if self.closed_by(seconds_left) is None:
-            return Open(self.opened, min(self.scheduler.next_stop(0), int(self._steps_left(2**53))))
+            return Open(self.opened, int(min(self.scheduler.next_stop(0), self._steps_left())))
         # No more trials come. Settle the rungs from the bottom, each once all its trials are in.
         nearest_arrival = min(self.underway.values(), default=math.inf)
         for promotion in reversed(list(self.scheduler.promotions(finishing=True))):
@@ -167,8 +167,8 @@ class Search:
         """What a step has lately taken; 0 until one has been timed."""
         return statistics.median_low(self._recent_step_seconds or [0.0])
 
-    def _steps_left(self, unlimited: float = math.inf) -> float:
-        return self.limits.steps - self._charged if self.limits.steps else unlimited
+    def _steps_left(self) -> float:
+        return self.limits.steps - self._charged if self.limits.steps else math.inf
 
     def _seconds_to_finish(self, progress: _Progress) -> float:
         return (self._max_steps - progress.step) * (progress.step_seconds or 0)

@@ -16,6 +16,7 @@ from rungway.service.store.tables import (
     experiments,
     output,
     results,
+    rows_of,
     trials,
     workers,
 )
@@ -118,13 +119,13 @@ class Ledger:
 
     def take_result(self, trial: TrialRow, step: int) -> Metrics:
         """Remove one step's result, in order to store it again with more in it."""
-        removal = results.delete().where(*_of(results, trial), results.c.step == step)
+        removal = results.delete().where(*rows_of(results, trial), results.c.step == step)
         metrics: Metrics = self._execute(removal.returning(results.c.metrics)).scalar_one()
         return metrics
 
     def best_result(self, trial: TrialRow) -> tuple[int | None, float | None]:
         query = sa.select(results.c.step, results.c.score).where(
-            *_of(results, trial), results.c.score.is_not(None)
+            *rows_of(results, trial), results.c.score.is_not(None)
         )
         row = self._execute(query.order_by(results.c.score, results.c.step).limit(1)).first()
         return (row.step, row.score) if row else (None, None)
@@ -135,7 +136,7 @@ class Ledger:
         row = {"experiment": trial.experiment, "trial": trial.number, "upto": trial.output_size}
         self._insert_output(row | {"text": text})
         if (oldest := trial.output_size - caps.OUTPUT_BYTES) > 0:
-            self._execute(output.delete().where(*_of(output, trial), output.c.upto <= oldest))
+            self._execute(output.delete().where(*rows_of(output, trial), output.c.upto <= oldest))
 
     def stop_unfinished_trials(self, experiment: str, reason: str) -> None:
         unfinished: list[TrialState] = ["pending", "paused"]
@@ -186,7 +187,3 @@ class Ledger:
         )
         number = self._execute(query).scalar()
         return None if number is None else self.trial(experiment, number)
-
-
-def _of(table: sa.Table, trial: TrialRow) -> tuple[sa.ColumnElement[bool], ...]:
-    return table.c.experiment == trial.experiment, table.c.trial == trial.number

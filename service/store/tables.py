@@ -6,6 +6,7 @@ from sqlalchemy import (
     JSON,
     BigInteger,
     Column,
+    ColumnElement,
     Double,
     ForeignKey,
     ForeignKeyConstraint,
@@ -18,6 +19,11 @@ from sqlalchemy import (
 )
 
 metadata = MetaData()
+
+
+def rows_of(table: Table, trial: Any) -> tuple[ColumnElement[bool], ...]:
+    """The conditions for one trial's rows in `attempts`, `results` or `output`."""
+    return table.c.experiment == trial.experiment, table.c.trial == trial.number
 
 
 def _required(name: str, kind: Any) -> Column[Any]:

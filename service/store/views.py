@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from rungway import wire
+from rungway.search.ordering import ByMetric
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
-from rungway.service.store.tables import attempts, experiments, output, results, trials
+from rungway.service.store.tables import attempts, experiments, output, results, rows_of, trials
 from rungway.storage import Storage, checkpoint_key
 
 _Item = TypeVar("_Item")
@@ -69,7 +70,7 @@ class Views:
                 trials.c.experiment == id, trials.c.score.is_not(None)
             )
             rows = connection.execute(query.offset(skipped).limit(limit + 1)).all()
-        sign = 1 if spec["mode"] == "min" else -1
+        sign = ByMetric(spec["metric"], spec["mode"]).sign
         items = [
             wire.Standing(
                 rank=rank,
@@ -91,7 +92,7 @@ class Views:
             row = _trial(connection, id)
             metric = _experiment(connection, row.experiment).spec["metric"]
             shown = [attempts.c[name] for name in wire.Attempt.__annotations__]
-            query = sa.select(*shown).where(*_of(attempts, row)).order_by(attempts.c.number)
+            query = sa.select(*shown).where(*rows_of(attempts, row)).order_by(attempts.c.number)
             history = [dict(attempt) for attempt in connection.execute(query).mappings()]
 
         def locate(name: str | None) -> str | None:
@@ -124,7 +125,7 @@ class Views:
     ) -> wire.Page[wire.StepMetrics]:
         with self._snapshot() as connection:
             query = sa.select(results.c.step, results.c.metrics).where(
-                *_of(results, _trial(connection, id)), results.c.step >= (cursor or 0)
+                *rows_of(results, _trial(connection, id)), results.c.step >= (cursor or 0)
             )
             rows = connection.execute(query.order_by(results.c.step).limit(limit + 1)).all()
         return _page(
@@ -134,7 +135,7 @@ class Views:
     def output(self, id: str) -> str:
         with self._snapshot() as connection:
             trial = _trial(connection, id)
-            query = sa.select(output.c.text).where(*_of(output, trial)).order_by(output.c.upto)
+            query = sa.select(output.c.text).where(*rows_of(output, trial)).order_by(output.c.upto)
             text = "".join(connection.execute(query).scalars())
         dropped = trial.output_size - len(text.encode())
         return f"[{dropped:,} bytes of earlier output were dropped]\n{text}" if dropped else text
@@ -162,10 +163,6 @@ def _trial(connection: sa.Connection, id: str) -> _Row:
         if row := connection.execute(query).first():
             return row
     raise NotFound(f"there is no trial {id!r}")
-
-
-def _of(table: sa.Table, trial: _Row) -> tuple[sa.ColumnElement[bool], ...]:
-    return table.c.experiment == trial.experiment, table.c.trial == trial.number
 
 
 def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
@@ -219,6 +216,7 @@ def _ranking(by_best: bool, step: int | None) -> sa.Select[*tuple[Any, ...]]:
         order = (trials.c.rank_step.desc(), trials.c.score, trials.c.number)
         return sa.select(*common, *own).order_by(*order)
     at: sa.ColumnElement[Any]
+    saved: sa.ColumnElement[Any]
     if by_best:
         at, score = trials.c.best_step, trials.c.best_score
         saved = sa.func.coalesce(trials.c.best_checkpoint_step, trials.c.checkpoint_step)
@@ -226,7 +224,7 @@ def _ranking(by_best: bool, step: int | None) -> sa.Select[*tuple[Any, ...]]:
         # A trial that completed early keeps its last value at every later step.
         ended_before = sa.and_(trials.c.step < step, trials.c.rank_step >= step)
         at, score = sa.case((ended_before, trials.c.step), else_=step), results.c.score
-        saved = sa.func.coalesce(trials.c.checkpoint_step, None)
+        saved = trials.c.checkpoint_step
     there = sa.and_(
         results.c.experiment == trials.c.experiment,
         results.c.trial == trials.c.number,
