@@ -8,11 +8,14 @@ from rungway.wire import Metrics, Params
 
 @dataclass(frozen=True, slots=True)
 class Opened:
-    """A new trial is to train up to `stop_step`."""
+    """A new trial is to train up to `stop_step`. A clone starts from `parent` at `start_step`."""
 
     trial: int
     params: Params
     stop_step: int
+    origin: str = ""
+    parent: int | None = None
+    start_step: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +43,22 @@ class Result:
     outcome: Literal["reached", "completed", "diverged", "failed"]
     metrics: Metrics
     step_seconds: float | None = None
+    is_saved: bool = False
+    """Whether a checkpoint holds this very step."""
 
     @property
     def is_valid(self) -> bool:
         return self.outcome in ("reached", "completed")
 
 
-Event = Opened | Promoted | Stopped | Result
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    """A configuration of an earlier experiment. These come first, and only samplers see them."""
+
+    params: Params
+    quantile: float
+    """Where it stood there: near 0 for the winner, and 1 if it failed or diverged."""
+
+
+TrialEvent = Opened | Promoted | Stopped | Result
+Event = TrialEvent | Recalled

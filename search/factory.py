@@ -1,39 +1,93 @@
 """From a spec's names to the objects that carry them out."""
 
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from rungway.search.evolving import EvolvingSearch
+from rungway.search.explorers.base import Explorer
+from rungway.search.explorers.perturbation import Perturbation
+from rungway.search.guards import GuardedScheduler, load_sampler
+from rungway.search.limited import LimitedSearch
 from rungway.search.ordering import ByMetric
-from rungway.search.samplers.base import Sampler
-from rungway.search.samplers.distinct import Distinct
-from rungway.search.samplers.grid import GridSampler
-from rungway.search.samplers.random import RandomSampler
-from rungway.search.samplers.tpe import TpeSampler
+from rungway.search.proposer import Proposer
+from rungway.search.repeated import RepeatedSearch
 from rungway.search.schedulers.asha import Asha
 from rungway.search.schedulers.base import Scheduler
 from rungway.search.schedulers.full import Full
+from rungway.search.schedulers.hyperband import Hyperband
+from rungway.search.schedulers.population import Population
 from rungway.search.search import Search
-from rungway.search.space import Space
+from rungway.search.setup import Setup
 from rungway.spec.experiment import Spec
+from rungway.spec.methods import AshaSpec, HyperbandSpec, Pb2Spec, PbtSpec, PluginSpec
+
+# By name, so that NumPy is imported only for a sampler that needs it.
+_SAMPLERS = {
+    "random": "random:RandomSampler",
+    "grid": "grid:GridSampler",
+    "forest": "forest:ForestSampler",
+    "kde": "kde:KdeSampler",
+    "tpe": "optuna_models:TpeSampler",
+    "gp": "optuna_models:GpSampler",
+    "cmaes": "cmaes:CmaesSampler",
+    "qmc": "qmc:QmcSampler",
+}
 
 
 def make_ordering(spec: Spec) -> ByMetric:
     return ByMetric(spec.metric, spec.mode)
 
 
+def _setup(spec: Spec, options: Mapping[str, Any] | None = None) -> Setup:
+    return Setup(spec.configurations, make_ordering(spec), spec.max_steps, spec.seed, options or {})
+
+
 def make_scheduler(spec: Spec) -> Scheduler:
-    options = spec.scheduler
-    if options.name == "full":
-        return Full(spec.max_steps)
-    pauses = spec.trial.can_pause if options.pause is None else options.pause
-    return Asha(make_ordering(spec), options.min_steps, spec.max_steps, options.eta, pauses)
+    match block := spec.scheduler:
+        case AshaSpec():
+            pauses = spec.trial.can_pause if block.pause is None else block.pause
+            return Asha(_setup(spec), block.min_steps, block.eta, pauses)
+        case HyperbandSpec():
+            return Hyperband(_setup(spec), block.min_steps, block.eta, block.brackets)
+        case PbtSpec() | Pb2Spec():
+            return Population(_setup(spec), block)
+        case PluginSpec():
+            return GuardedScheduler(block.name, _setup(spec, block.options))
+    return Full(_setup(spec))
 
 
-def make_sampler(spec: Spec) -> Sampler:
-    space = Space(spec.parameters)
-    if spec.sampler.name == "grid":
-        return GridSampler(space)
-    if spec.sampler.name == "random":
-        return Distinct(RandomSampler(space, spec.seed), space, spec.seed)
-    return Distinct(TpeSampler(space, spec.seed, make_ordering(spec)), space, spec.seed)
+def _sampler_name(spec: Spec) -> str:
+    """`auto` keeps the published methods as they were published."""
+    if spec.sampler.name != "auto":
+        return spec.sampler.name
+    if spec.scheduler.name == "bohb":
+        return "kde"
+    is_classic = spec.scheduler.name in ("hyperband", "pbt", "pb2")
+    return "random" if is_classic and not spec.warm_start else "forest"
+
+
+def make_proposer(spec: Spec) -> Proposer:
+    name, setup = _sampler_name(spec), _setup(spec, spec.sampler.options)
+    if name in _SAMPLERS:
+        sampler = pkgutil.resolve_name(f"rungway.search.samplers.{_SAMPLERS[name]}")(setup)
+    else:
+        sampler = load_sampler(name, setup)
+    return Proposer(sampler, name, spec.try_first)
+
+
+def _make_explorer(spec: Spec) -> Explorer:
+    if isinstance(spec.scheduler, PbtSpec):
+        return Perturbation(_setup(spec), spec.scheduler)
+    from rungway.search.explorers.bandit import Bandit
+
+    assert isinstance(spec.scheduler, Pb2Spec)
+    return Bandit(_setup(spec), spec.scheduler)
 
 
 def make_search(spec: Spec) -> Search:
-    return Search(make_scheduler(spec), make_ordering(spec), spec.limits, spec.max_steps)
+    scheduler, proposer = make_scheduler(spec), make_proposer(spec)
+    if isinstance(scheduler, Population):
+        return EvolvingSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
+    search = LimitedSearch(scheduler, proposer, spec.limits.per_repeat(spec.repeats))
+    return search if spec.repeats == 1 else RepeatedSearch(search, spec.repeats)

@@ -196,7 +196,7 @@ def check(
             workspace = Workspace(Path(scratch), code, spec["inputs"])
             workspace.reset()
             sys.path.insert(0, str(source))  # Not the copy, so that breakpoints are hit.
-            pause_at = spec["scheduler"].get("min_steps", 1)
+            pause_at = spec["scheduler"].get("min_steps") or spec["scheduler"].get("interval", 1)
             checker = _Check(spec, job, workspace, Path(scratch), pause_at)
             workspace.keep()
         except (Exception, SystemExit) as error:

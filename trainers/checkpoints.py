@@ -17,6 +17,7 @@ from rungway import caps
 from rungway.protocol import Checkpoint, Job
 from rungway.storage import Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers import randomness
+from rungway.trainers.inheritance import Settings
 from rungway.trainers.tracking import Handle
 
 MANIFEST = ".rungway.pkl"
@@ -63,7 +64,12 @@ class _EagerFile(io.BufferedWriter):
         return count
 
 
-def write_state(folder: Path, tracked: Mapping[str, Handle], own_files: Path | None) -> None:
+def write_state(
+    folder: Path,
+    tracked: Mapping[str, Handle],
+    own_files: Path | None,
+    built: Mapping[str, Settings],
+) -> None:
     if own_files:
         copy_files(own_files, folder)
     torch = sys.modules.get("torch")
@@ -74,6 +80,8 @@ def write_state(folder: Path, tracked: Mapping[str, Handle], own_files: Path | N
         with _EagerFile(io.FileIO(folder / files[name], "w")) as file:
             (torch.save if torch else pickle.dump)(handle.get(), file)
     manifest = {"format": _FORMAT, "objects": files, "random": randomness.capture()}
+    if built:
+        manifest["built"] = built
     (folder / MANIFEST).write_bytes(pickle.dumps(manifest))
 
 
@@ -87,6 +95,7 @@ class SavedState:
             raise ValueError("a newer Rungway wrote this checkpoint; upgrade the workers")
         self.objects: dict[str, str] = manifest["objects"]
         self.random: dict[str, Any] = manifest["random"]
+        self.built: dict[str, Settings] = manifest.get("built", {})
 
     def load(self, name: str) -> Any:
         path = self._folder / self.objects[name]

@@ -3,7 +3,7 @@ import json
 
 from rungway.search.events import Event, Opened
 from rungway.search.samplers.base import Sampler
-from rungway.search.space import Space
+from rungway.search.setup import Setup
 from rungway.wire import Params
 
 
@@ -14,12 +14,13 @@ def _identity(params: Params) -> bytes:
 class GridSampler(Sampler):
     """Proposes the first configuration, in the space's order, that no trial has had."""
 
-    name = "grid"
+    is_instant = works_ahead = True
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         self._tried: set[bytes] = set()
-        self._remaining = space.configurations()
-        self._next = next(self._remaining, None)
+        self._remaining = setup.space.configurations()
+        self._next: Params | None = None
 
     def observe(self, event: Event) -> None:
         if isinstance(event, Opened):
@@ -28,7 +29,7 @@ class GridSampler(Sampler):
     def was_tried(self, params: Params) -> bool:
         return _identity(params) in self._tried
 
-    def propose(self, number: int) -> Params | None:
-        while self._next is not None and self.was_tried(self._next):
-            self._next = next(self._remaining, None)
-        return self._next
+    def propose(self, number: int) -> list[Params]:
+        if self._next is None or self.was_tried(self._next):
+            self._next = next((p for p in self._remaining if not self.was_tried(p)), None)
+        return [] if self._next is None else [self._next]

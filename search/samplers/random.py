@@ -1,17 +1,11 @@
-import random
-
 from rungway.search.samplers.base import Sampler
-from rungway.search.seeds import derive_seed
-from rungway.search.space import Space
 from rungway.wire import Params
 
 
 class RandomSampler(Sampler):
-    name = "random"
+    """Leaves every trial to the random draw that stands behind all samplers."""
 
-    def __init__(self, space: Space, seed: int) -> None:
-        self._space = space
-        self._seed = seed
+    is_instant = works_ahead = True
 
-    def propose(self, number: int) -> Params:
-        return self._space.draw(random.Random(derive_seed(self._seed, "sample", number)))
+    def propose(self, number: int) -> list[Params]:
+        return []

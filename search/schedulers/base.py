@@ -1,8 +1,14 @@
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import Literal
 
-from rungway.search.events import Event, Promoted, Result, Stopped
+from rungway.search.events import Promoted, Result, Stopped, TrialEvent
+from rungway.search.setup import Setup
 from rungway.wire import Rung
+
+Move = Promoted | Stopped
+Outlook = Literal["open", "closed", "hurried"]
+"""New trials may still come; no more will; or no more will, and time is running out."""
 
 
 class Scheduler(ABC):
@@ -15,24 +21,39 @@ class Scheduler(ABC):
     pauses = False
     """Whether trials wait between jobs. If not, `verdict` settles each one as it arrives."""
 
-    @abstractmethod
-    def next_stop(self, step: int) -> int:
-        """How far a job that starts at `step` goes."""
+    fault: str | None = None
+    """Set this to fail the experiment, with the reason."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
 
     @abstractmethod
-    def plan(self, trials: int) -> list[list[Rung]]:
-        """The brackets that so many trials would fill."""
+    def next_stop(self, trial: int, step: int) -> int:
+        """How far a trial's job goes from `step`. At step 0, the trial is the next to open."""
 
-    def observe(self, event: Event) -> None:  # noqa: B027 (a scheduler may need no history)
+    def observe(self, event: TrialEvent) -> None:  # noqa: B027 (a scheduler may need no history)
         """Take in the next event of the search."""
 
-    def verdict(self, result: Result) -> Promoted | Stopped | None:
+    def verdict(self, result: Result) -> Move | None:
         """What becomes of a trial that just reached its stop; None leaves it waiting."""
         return None
 
-    def promotions(self, finishing: bool) -> Iterator[Promoted]:
-        """Waiting trials that deserve more steps, the most advanced first.
+    def moves(self, outlook: Outlook) -> Iterable[Move]:
+        """What to do with waiting trials, most urgent first. With none, a new trial opens.
 
-        When `finishing`, no more trials will come, so the best should go on however few they beat.
+        A free worker takes the first move that the limits allow.
         """
-        return iter(())
+        return ()
+
+    def standing(self, trial: int) -> str | None:
+        """How a waiting trial compares, for the reason that it is given when the search ends."""
+        return None
+
+    def plan(self, trials: int) -> list[list[Rung]]:
+        """The brackets that so many trials would fill."""
+        return [[Rung(trials=trials, steps=self.setup.max_steps)]]
+
+    @property
+    def round_size(self) -> int:
+        """How many trials show the proportions of a plan."""
+        return 1

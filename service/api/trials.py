@@ -33,6 +33,13 @@ def routes(views: Views, storage: Storage) -> APIRouter:
     ) -> wire.Page[wire.StepMetrics]:
         return views.metrics(id, limit, cursor)
 
+    @router.get("/{id}/lineage")
+    def list_ancestors(
+        id: str, limit: Limit = caps.PAGE_ITEMS, cursor: Cursor = None
+    ) -> wire.Page[wire.Ancestor]:
+        """From the first ancestor down to this trial: the schedule that trained its weights."""
+        return views.lineage(id, limit, cursor)
+
     @router.get("/{id}/logs", response_class=PlainTextResponse)
     def get_logs(id: str) -> PlainTextResponse:
         """What the trial printed, in all its attempts."""

@@ -30,13 +30,21 @@ def command(reference: str, action: str, wait: bool = False) -> None:
     _change(lambda client: client.command(client.find(reference)["id"], action), wait)
 
 
-def extend(reference: str, limits: dict[str, object], wait: bool) -> None:
-    if not limits:
-        raise CommandError("name a new limit, such as --trials 100 or --time 2h", BAD_INPUT)
+def extend(reference: str, limits: dict[str, object], space: Path | None, wait: bool) -> None:
+    if not (limits or space):
+        raise CommandError("name a change, such as --trials 100, --time 2h or --space", BAD_INPUT)
+    change: dict[str, object] = {"limits": limits}
+    if space:
+        from rungway.service.cli.specs import read_spec_document
+
+        document = read_spec_document(space)
+        if not document.get("space"):
+            raise CommandError(f"{space} has no `space`", BAD_INPUT)
+        change |= {"space": document["space"], "forbid": document.get("forbid") or []}
 
     def amend(client: Client) -> wire.Experiment:
         path = f"/experiments/{client.find(reference)['id']}"
-        experiment: wire.Experiment = client.connection.call("PATCH", path, {"limits": limits})
+        experiment: wire.Experiment = client.connection.call("PATCH", path, change)
         if experiment["state"] in wire.ENDED:
             tell(
                 f"These limits leave no work. They are totals, and it has used "

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -89,6 +90,29 @@ def plan(spec: SpecFile, as_json: AsJson = False) -> None:
     specs.plan(spec, as_json)
 
 
+@app.command()
+def simulate(
+    spec: SpecFile,
+    curve: Annotated[
+        str,
+        typer.Option(
+            metavar="MODULE:FUNCTION", help="From parameters to (value, seconds) by step."
+        ),
+    ],
+    workers: Annotated[int, typer.Option(help="How many are simulated.")] = 4,
+    seconds: Annotated[float, typer.Option(help="Cut it off at this simulated time.")] = math.inf,
+    stragglers: Annotated[float, typer.Option(help="The spread of each job's slowdown.")] = 0,
+    losses: Annotated[float, typer.Option(help="The chance that a step loses its worker.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every report as JSON.")] = False,
+) -> None:
+    """Run a spec's search on made-up learning curves, in simulated time."""
+    from rungway.service.cli import simulation
+
+    simulation.simulate(
+        spec, curve, as_json, workers=workers, seconds=seconds, stragglers=stragglers, losses=losses
+    )
+
+
 @app.command("list")
 def list_experiments(as_json: AsJson = False) -> None:
     """List the experiments, newest first."""
@@ -125,6 +149,14 @@ def logs(target: Target = None, number: Number = None) -> None:
     from rungway.service.cli import results
 
     results.logs(target, number)
+
+
+@app.command()
+def lineage(target: Target = None, number: Number = None, as_json: AsJson = False) -> None:
+    """Show where a trial came from, its parameters by step, and why it ended."""
+    from rungway.service.cli import results
+
+    results.lineage(target, number, as_json)
 
 
 @app.command()
@@ -174,9 +206,12 @@ def extend(
     time: Annotated[str | None, typer.Option(help="The new total time, such as 2h.")] = None,
     concurrent: Annotated[int | None, typer.Option(help="Trials at once.")] = None,
     failures: Annotated[int | None, typer.Option(help="Failures in a row that end it.")] = None,
+    space: Annotated[
+        Path | None, typer.Option(metavar="SPEC", help="Take this file's `space` and `forbid`.")
+    ] = None,
     wait: Wait = False,
 ) -> None:
-    """Change an experiment's limits; one that has ended goes on."""
+    """Change an experiment's limits or space; one that has ended goes on."""
     from rungway.service.cli import control
 
     limits = {
@@ -186,7 +221,7 @@ def extend(
         "concurrent": concurrent,
         "failures": failures,
     }
-    control.extend(experiment, {k: v for k, v in limits.items() if v is not None}, wait)
+    control.extend(experiment, {k: v for k, v in limits.items() if v is not None}, space, wait)
 
 
 def main() -> None:

@@ -11,7 +11,16 @@ from rungway import archive, wire
 from rungway.service.cli.client import Client
 from rungway.service.cli.errors import BAD_INPUT, CommandError
 from rungway.service.cli.services import connect
-from rungway.service.cli.text import inert, progress, say, say_json, standings, table, tell
+from rungway.service.cli.text import (
+    inert,
+    progress,
+    say,
+    say_json,
+    searched_names,
+    standings,
+    table,
+    tell,
+)
 
 
 def list_experiments(as_json: bool) -> None:
@@ -83,6 +92,30 @@ def logs(reference: str | None, number: int | None) -> None:
     sys.stdout.flush()
     if trial["error"] and trial["error"] not in output:
         tell(f"Trial {trial['id']} failed:\n{trial['error']}")
+
+
+def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
+    with connect() as client:
+        trial = client.trial(client.find_trial(reference, number))
+        spec = client.experiment(trial["experiment_id"])["spec"]
+        line: list[wire.Ancestor] = list(client.every(f"/trials/{trial['id']}/lineage"))
+    if as_json:
+        say_json({"items": line, "next": None})
+        return
+    searched = searched_names(spec)
+    rows = [
+        [
+            f"{each['start_step'] + 1}-{each['end_step']}" if each["value"] is not None else "-",
+            *(each["trial_id"], each["origin"], "-" if each["value"] is None else each["value"]),
+            *(each["params"].get(name, "-") for name in searched),
+        ]
+        for each in line
+    ]
+    say(table(["steps", "trial", "origin", spec["metric"], *searched], rows))
+    say(
+        f"Trial {trial['id']}: {trial['state']}"
+        + (f"; {trial['reason']}" if trial["reason"] else "")
+    )
 
 
 def checkpoint(reference: str | None, number: int | None, output: Path | None, best: bool) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rungway import caps
 from rungway.archive import ArchiveError
@@ -22,12 +22,16 @@ class Submission(NamedTuple):
 
 
 def read_spec(path: Path) -> Spec:
+    return parse_spec(read_spec_document(path))
+
+
+def read_spec_document(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(caps.SPEC_BYTES + 1)
     except OSError as error:
         raise CommandError(f"cannot read the spec {path}: {error.strerror}", BAD_INPUT) from None
-    return parse_spec(read_document(raw, is_json=path.suffix.lower() == ".json"))
+    return read_document(raw, is_json=path.suffix.lower() == ".json")
 
 
 def prepare(path: Path) -> Submission:
@@ -68,7 +72,9 @@ def plan(path: Path, as_json: bool) -> None:
     planned = make_plan(read_spec(path))
     if as_json:
         return say_json(planned)
-    for bracket in planned["brackets"]:
+    for number, bracket in enumerate(planned["brackets"], start=1):
+        if len(planned["brackets"]) > 1:
+            say(f"Bracket {number}")
         say(table(["trials", "to step"], ([rung["trials"], rung["steps"]] for rung in bracket)))
     say(f"About {planned['total_steps']:,} steps in all.")
     for warning in planned["warnings"]:
@@ -77,7 +83,7 @@ def plan(path: Path, as_json: bool) -> None:
 
 
 def check(path: Path) -> None:
-    from rungway.search.factory import make_sampler
+    from rungway.search.factory import make_proposer
     from rungway.search.seeds import derive_seed
     from rungway.trainers.check import CheckFailed
     from rungway.trainers.check import check as check_trial
@@ -85,10 +91,12 @@ def check(path: Path) -> None:
     spec, code = prepare(path)
     for warning in spec.warnings():
         tell(f"Warning: {warning}")
+    proposal = make_proposer(spec).task()()
+    assert proposal, "a valid spec has a configuration"
     job = Job(
         trial=0,
         attempt=1,
-        params=make_sampler(spec).propose(0) or {},
+        params=proposal.params,
         seed=derive_seed(spec.seed, "trial", 0),
         data_seed=derive_seed(spec.seed, "data"),
         checkpoint=None,

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rungway import wire
 from rungway.templates import as_text
@@ -46,11 +47,15 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
+def searched_names(spec: dict[str, Any]) -> list[str]:
+    return [name for name, entry in spec["space"].items() if isinstance(entry, dict)]
+
+
 def standings(experiment: wire.Experiment, items: Sequence[wire.Standing]) -> str:
     if not items:
         return "No trial has a result."
     spec = experiment["spec"]
-    searched = [name for name, entry in spec["space"].items() if isinstance(entry, dict)]
+    searched = searched_names(spec)
     return table(
         ["rank", "trial", "step", spec["metric"], *searched],
         (

@@ -56,13 +56,14 @@ class Attempt:
         ledger.add(row)
         return cls(ledger, spec, trial, row)
 
-    def job(self, stop_step: int, lease_seconds: float) -> Job:
+    def job(self, stop_step: int, lease_seconds: float, ancestor: int) -> Job:
+        """A clone runs under its first `ancestor`'s seed, so that its set-up repeats exactly."""
         trial, spec = self.trial, self._spec
         return Job(
             trial=trial.number,
             attempt=self.row.number,
             params=trial.params,
-            seed=derive_seed(spec.seed, "trial", trial.number),
+            seed=derive_seed(spec.seed, "trial", ancestor),
             data_seed=derive_seed(spec.seed, "data"),
             checkpoint=trial.checkpoint,
             start_step=trial.checkpoint_step or 0,
@@ -70,6 +71,7 @@ class Attempt:
             best_value=None if trial.best_score is None else self._ordering.sign * trial.best_score,
             lease_seconds=lease_seconds,
             resources=shape_of(spec),
+            inherited=trial.parent is not None and trial.checkpoint_step == trial.start_step,
         )
 
     def check(self, update: Update) -> None:
@@ -96,6 +98,8 @@ class Attempt:
         added: list[tuple[int, Metrics, float | None]] = []
         for report in update["reports"]:
             step = report["step"]
+            if step <= self.trial.start_step:
+                continue  # That step is its parent's.
             metrics = {name: to_value(float(value)) for name, value in report["metrics"].items()}
             self.row.end_step = max(self.row.end_step, step)
             if step > self.trial.step:

@@ -7,11 +7,13 @@ from typing import Literal
 
 from rungway import caps
 from rungway.protocol import Ending, Job, Update
-from rungway.search.events import Event, Opened, Promoted, Result, Stopped
-from rungway.search.factory import make_sampler, make_search
-from rungway.search.search import Open
+from rungway.search.events import Event, Opened, Result, Stopped
+from rungway.search.factory import make_search
+from rungway.search.schedulers.base import Move
+from rungway.search.search import Decision, Open
 from rungway.service.engine.attempt import Attempt, storable
 from rungway.service.engine.proposals import Proposals
+from rungway.service.engine.retention import Retention
 from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.spec.experiment import Spec
@@ -33,17 +35,17 @@ class Dispatch:
         on_proposal: Callable[[], None],
     ) -> None:
         self.search = make_search(spec)
-        self.obsolete_checkpoints: list[str] = []
+        self.retention = Retention(ledger, row.id, spec)
         self._ledger = ledger
         self._row = row
         self._spec = spec
         self._lease_seconds = lease_seconds
-        self._proposals = Proposals(make_sampler(spec), on_proposal)
+        self._proposals = Proposals(self.search.proposer, on_proposal)
+        self._ancestors: dict[int, int] = {}  # each clone's first
         self._unsaved: list[Event] = []
         self._saved = 0
         for event in ledger.events(row.id):
-            self.search.observe(event)
-            self._proposals.observe(event)
+            self._observe(event)
             self._saved += 1
         self.attempts = {
             held.trial: Attempt(ledger, spec, ledger.trial(row.id, held.trial), held)
@@ -52,12 +54,19 @@ class Dispatch:
         self.queue = deque(sorted(self.search.underway.keys() - self.attempts.keys()))
         """Trials that owe a result and have no worker."""
 
+    def _observe(self, event: Event) -> None:
+        self.search.observe(event)
+        if isinstance(event, Opened) and event.parent is not None:
+            self._ancestors[event.trial] = self._ancestors.get(event.parent, event.parent)
+
     def _record(self, event: Event) -> None:
         self._unsaved.append(event)
-        self.search.observe(event)
-        self._proposals.observe(event)
+        self._observe(event)
+        self.retention.keep_donors(self.search.donors)
 
-    def save_events(self) -> None:
+    def settle(self) -> None:
+        """Write what is still only in memory."""
+        self.retention.settle()
         if self._unsaved:
             self._ledger.add_events(self._row.id, self._saved, self._unsaved)
             self._saved += len(self._unsaved)
@@ -65,35 +74,58 @@ class Dispatch:
 
     def prepare_proposal(self) -> None:
         if self.search.closed_by() is None:
-            self._proposals.upcoming()
+            self._proposals.under_way()
 
-    def next_decision(self, seconds_left: float) -> Opened | Promoted | Literal["sampling"] | None:
+    def next_decision(
+        self, seconds_left: float, has_worker: bool = False
+    ) -> Decision | Literal["sampling"] | None:
+        """Only a worker that asks sets off a sampler that does not work ahead."""
         decision = self.search.decide(seconds_left)
-        if not isinstance(decision, Open):
+        if not (isinstance(decision, Open) and decision.needs_proposal):
             return decision
-        proposal = self._proposals.upcoming()
+        proposal = self._proposals.upcoming() if has_worker else self._proposals.under_way()
+        if proposal is None:
+            return decision
         if not proposal.done():
             return "sampling"
         if error := proposal.exception():
             raise SamplerFailed(f"the sampler failed: {error!r}")
-        if (params := proposal.result()) is not None:
-            return Opened(decision.trial, params, decision.stop_step)
-        self.search.space_is_exhausted = True
-        return self.next_decision(seconds_left)
+        if proposal.result() is not None:
+            return decision
+        self.search.exhaust_space()
+        return self.next_decision(seconds_left, has_worker)
 
     def next_job(self, worker: str, seconds_left: float, in_memory: set[int]) -> Job | None:
         """`in_memory` are the trials that this worker could go on with in place."""
         if self.queue:
             return self.requeued_job(self.queue[0], worker, in_memory)
-        decision = self.next_decision(seconds_left)
-        if decision is None or decision == "sampling":
+        while isinstance(decision := self.next_decision(seconds_left, has_worker=True), Stopped):
+            self._carry_out(decision)
+        if decision is None or decision == "sampling" or self.search.tally.fault:
             return None
-        self._record(decision)
-        if isinstance(decision, Opened):
-            trial = TrialRow(self._row.id, decision.trial, decision.params, self._proposals.origin)
+        if isinstance(decision, Open):
+            trial = self._open(decision)
         else:
+            self._record(decision)
             trial = self._ledger.trial(self._row.id, decision.trial)
         return self._assign(trial, worker, in_memory)
+
+    def _open(self, decision: Open) -> TrialRow:
+        proposal = self._proposals.upcoming().result() if decision.needs_proposal else None
+        opened = self.search.open(decision, proposal)
+        trial = TrialRow(self._row.id, opened.trial, opened.params, opened.origin, opened.parent)
+        if opened.parent is not None:
+            trial.checkpoint = self.retention.donated(opened.parent, opened.start_step)
+            trial.start_step = trial.step = trial.checkpoint_step = opened.start_step
+        self._record(opened)
+        return trial
+
+    def _carry_out(self, move: Move) -> None:
+        self._record(move)
+        if isinstance(move, Stopped):
+            self._ledger.stop_trials(self._row.id, {move.trial: storable(move.reason)})
+        else:
+            self._requeue(self._ledger.trial(self._row.id, move.trial), None)
 
     def requeued_job(self, number: int, worker: str, in_memory: set[int]) -> Job:
         self.queue.remove(number)
@@ -102,7 +134,8 @@ class Dispatch:
     def _assign(self, trial: TrialRow, worker: str, in_memory: set[int]) -> Job:
         attempt = Attempt.open(self._ledger, self._spec, trial, worker, trial.number in in_memory)
         self.attempts[trial.number] = attempt
-        return attempt.job(self.search.underway[trial.number], self._lease_seconds)
+        ancestor = self._ancestors.get(trial.number, trial.number)
+        return attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor)
 
     def held_by(self, worker: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.row.worker == worker]
@@ -115,7 +148,7 @@ class Dispatch:
         return None
 
     def apply(self, attempt: Attempt, update: Update) -> None:
-        self.obsolete_checkpoints += attempt.store(update)
+        self.retention.release(attempt.store(update))
         if attempt.has_diverged:
             self.end(attempt, Ending(outcome="diverged"))
         elif "ending" in update:
@@ -165,8 +198,8 @@ class Dispatch:
         step = trial.step
         if outcome == "reached":
             step = self.search.underway[trial.number]  # A command may report past its stop.
-        result = Result(trial.number, step, outcome, trial.metrics, step_seconds)
-        self._record(result)
+        is_saved = trial.checkpoint_step == step and trial.checkpoint_size > 0
+        result = Result(trial.number, step, outcome, trial.metrics, step_seconds, is_saved)
         trial.losses = 0
         trial.state = "paused" if outcome == "reached" else outcome
         if outcome == "completed":
@@ -177,15 +210,10 @@ class Dispatch:
         elif outcome == "failed":
             trial.error = storable(error).strip()[-caps.ERROR_LENGTH :] or "it gave no cause"
             trial.score, trial.reason = None, trial.error.splitlines()[-1][:500]
-        verdict = self.search.verdict(result)
-        if verdict:
-            self._record(verdict)
-        if isinstance(verdict, Promoted):
-            self._requeue(trial, None)
-            return
-        if isinstance(verdict, Stopped):
-            trial.state, trial.reason = "stopped", verdict.reason
         self._ledger.save(trial)
+        self._record(result)
+        if verdict := self.search.verdict(result):
+            self._carry_out(verdict)
 
     def _never_reported(self, trial: TrialRow) -> str:
         reported = ", ".join(trial.metrics) or "nothing"
@@ -194,20 +222,3 @@ class Dispatch:
             f"it never reported {self._spec.metric}; by step {trial.step} it reported {reported}"
             + (" (if the metric comes later, raise scheduler.min_steps)" if early else "")
         )
-
-    def drop_spare_checkpoints(self) -> None:
-        """Bring the checkpoints within `checkpoint_bytes`, as far as ended trials allow."""
-        if not self._spec.limits.checkpoint_bytes:
-            return
-        excess = self._ledger.checkpoint_bytes(self._row.id) - self._spec.limits.checkpoint_bytes
-        for trial in self._ledger.spare_checkpoint_holders(self._row.id) if excess > 0 else []:
-            self.obsolete_checkpoints += trial.checkpoints
-            excess -= trial.checkpoint_size + trial.best_checkpoint_size * (
-                len(trial.checkpoints) - 1
-            )
-            trial.checkpoint = trial.checkpoint_step = None
-            trial.best_checkpoint = trial.best_checkpoint_step = None
-            trial.checkpoint_size = trial.best_checkpoint_size = 0
-            self._ledger.save(trial)
-            if excess <= 0:
-                return

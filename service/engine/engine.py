@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import re
 import secrets
 import threading
 import time
@@ -15,6 +14,7 @@ from rungway.protocol import Shape, SyncAnswer, SyncRequest
 from rungway.service.engine.attempt import shape_of
 from rungway.service.engine.experiment import Experiment
 from rungway.service.engine.janitor import Janitor
+from rungway.service.engine.warm_start import recall_earlier
 from rungway.service.errors import Conflict, NotFound, Refusal, Unauthorized
 from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, WorkerRow
@@ -99,7 +99,7 @@ class Engine:
             )
 
     def _load(self, id: str) -> Experiment:
-        row = self._ledger.experiment(id) if re.fullmatch("[0-9a-f]+", id) else None
+        row = self._ledger.experiment(id)
         if row is None:
             raise NotFound(f"there is no experiment {id!r}")
         self._cache[id] = Experiment(
@@ -109,8 +109,8 @@ class Engine:
 
     def _after_commit(self, experiment: Experiment, changed: bool) -> None:
         id, dispatch = experiment.row.id, experiment.dispatch
-        while dispatch.obsolete_checkpoints:
-            self._janitor.delete(id, dispatch.obsolete_checkpoints.pop())
+        while dispatch.retention.obsolete:
+            self._janitor.delete(id, dispatch.retention.obsolete.pop())
         if changed:
             for worker in self._workers_of(id):
                 if worker.id not in experiment.workers:
@@ -144,7 +144,10 @@ class Engine:
             with self._ledger.transaction():
                 earlier = idempotency_key and self._ledger.experiment_with_key(idempotency_key)
                 if not earlier:
+                    recalled = recall_earlier(self._ledger, spec)
                     self._ledger.add(row)
+                    if recalled:
+                        self._ledger.add_events(row.id, 0, recalled)
                 elif earlier.fingerprint == row.fingerprint:
                     row = earlier
                 else:

@@ -12,7 +12,7 @@ from rungway.service.engine.dispatch import Dispatch, SamplerFailed
 from rungway.service.errors import Conflict, Invalid
 from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, WorkerRow
-from rungway.spec.experiment import amend, parse_spec
+from rungway.spec.experiment import amend, load_spec
 from rungway.wire import ENDED, ExperimentState
 
 _CLOCK_SAVE_SECONDS = 1.0
@@ -29,7 +29,7 @@ class Experiment:
         on_proposal: Callable[[], None],
     ) -> None:
         self.row = row
-        self.spec = parse_spec(row.spec)
+        self.spec = load_spec(row.spec)
         self.workers = {worker.id: worker for worker in ledger.workers(row.id)}
         self.has_work = False
         self._ledger = ledger
@@ -54,7 +54,11 @@ class Experiment:
         limit = self.spec.limits.time
         if limit is None:
             return math.inf
-        return limit - min(limit / 10, self.dispatch.search.step_seconds + 1) - self._seconds_used
+        return (
+            limit
+            - min(limit / 10, self.dispatch.search.tally.step_seconds + 1)
+            - self._seconds_used
+        )
 
     def tick(self, seconds: float, has_workers: bool) -> None:
         dispatch, limits = self.dispatch, self.spec.limits
@@ -62,7 +66,7 @@ class Experiment:
             self._unsaved_seconds += seconds
         if self._unsaved_seconds >= _CLOCK_SAVE_SECONDS:
             self._save_clock()
-            dispatch.drop_spare_checkpoints()
+            dispatch.retention.drop_spares()
         for attempt in list(dispatch.attempts.values()):
             attempt.age += seconds
             if limits.trial_time and attempt.trial.seconds + attempt.age > limits.trial_time:
@@ -132,7 +136,7 @@ class Experiment:
                     in_memory.add(update["trial"])
         if "broken" in request and self.row.state == "running":
             self.fail(f"the trial's code could not be loaded:\n{request['broken']}")
-        if self.row.state == "running" and dispatch.search.only_fails:
+        if self.row.state == "running" and self._cannot_go_on:
             self._conclude()
 
         jobs: list[Job] = []
@@ -177,7 +181,12 @@ class Experiment:
         limits = self.spec.limits
         if len(self.workers) < 2 or limits.concurrent or limits.trial_time:
             return False
-        return self.dispatch.search.scheduler.pauses or self.spec.scheduler.name == "full"
+        return not self.dispatch.search.tally.decides_on_arrival
+
+    @property
+    def _cannot_go_on(self) -> bool:
+        tally = self.dispatch.search.tally
+        return tally.only_fails or tally.fault is not None
 
     @property
     def _is_below_concurrency(self) -> bool:
@@ -231,14 +240,14 @@ class Experiment:
                 self._look_for_work()
             except SamplerFailed as error:
                 self.fail(str(error))
-        self.dispatch.save_events()
+        self.dispatch.settle()
         if self.row != self._stored:
             self._ledger.save(self.row)
             self._stored = dataclasses.replace(self.row)
 
     def _look_for_work(self) -> None:
         dispatch, seconds_left = self.dispatch, self._seconds_left
-        if dispatch.search.only_fails or self._seconds_used >= (self.spec.limits.time or math.inf):
+        if self._cannot_go_on or self._seconds_used >= (self.spec.limits.time or math.inf):
             self._conclude()
         elif seconds_left <= 0:
             if not dispatch.attempts:
@@ -249,10 +258,12 @@ class Experiment:
             )
         elif not dispatch.attempts:
             self._conclude()
+        if self.row.state == "running" and self._cannot_go_on:  # A plugin failed just now.
+            self._conclude()
 
     def _conclude(self) -> None:
-        search, max_steps = self.dispatch.search, self.spec.max_steps
-        furthest = self._ledger.furthest_valid_step(self.row.id)
+        search, tally, spec = self.dispatch.search, self.dispatch.search.tally, self.spec
+        leader = self._ledger.leader(self.row.id, spec.repeats)
         casualty = self._ledger.last_casualty(self.row.id)
         example = ""
         if casualty:
@@ -260,24 +271,30 @@ class Experiment:
         limit = search.closed_by(self._seconds_left)
         if self._seconds_left <= 0:
             limit = "limits.time"
-        if search.only_fails:
+        if tally.fault:
+            self.fail(tally.fault)
+        elif tally.only_fails:
             self.fail(
-                f"{search.failures_in_a_row} trials in a row failed (limits.failures){example}"
+                f"{tally.failures_in_a_row} trials in a row failed (limits.failures){example}"
             )
-        elif furthest is None:
+        elif leader is None:
             self.fail(f"no trial gave a valid result{example or f' within {limit}'}")
         else:
             reason = None
-            if not search.completed:
+            if not tally.completed:
+                furthest = self._ledger.trial(self.row.id, leader * spec.repeats).rank_step
                 reason = (
-                    f"no trial reached max_steps ({max_steps}) within {limit}: the leader is at "
-                    f"step {furthest}{example}. Extend the limits to go on"
+                    f"no trial reached max_steps ({spec.max_steps}) within {limit}: the leader "
+                    f"is at step {furthest}{example}. Extend the limits to go on"
                 )
-            elif search.space_is_exhausted:
+            elif tally.space_is_exhausted:
                 reason = "every configuration of the space was tried"
-            self._end(
-                "finished", reason, f"it was not among the best when {limit} ended the search"
+            ended = f"{limit} ended the search"
+            self._ledger.stop_trials(
+                self.row.id,
+                {n: f"{storable(said)} ({ended})" for n, said in search.standings() if said},
             )
+            self._end("finished", reason, f"it was not among the best when {ended}")
 
     def fail(self, reason: str) -> None:
         self._end("failed", storable(reason)[-caps.ERROR_LENGTH :], "the experiment failed")
@@ -290,7 +307,7 @@ class Experiment:
         for worker in {attempt.row.worker for attempt in held}:
             self.remove_worker(worker, "was ended with its experiment", blame=False)
         self._ledger.stop_unfinished_trials(self.row.id, for_trials)
-        self.dispatch.drop_spare_checkpoints()
+        self.dispatch.retention.drop_spares()
         self._enter(state, reason)
 
     def _enter(self, state: ExperimentState, reason: str | None) -> None:

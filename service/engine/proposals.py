@@ -1,52 +1,44 @@
-"""Keeps a sampler one proposal ahead of the search."""
+"""Runs a search's sampler beside the transactions, so that a slow model delays no report."""
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
-from rungway.search.events import Event, Opened
-from rungway.search.samplers.base import Sampler
-from rungway.wire import Params
+from rungway.search.proposer import Proposal, Proposer
+
+_Pending = Future[Proposal | None]
 
 
 class Proposals:
-    """Proposal n sees exactly the events up to the opening of trial n - 1.
-
-    That prefix is known a whole job before the proposal is needed, so a model is fitted while
-    workers train. It is chosen by count, so neither timing nor a restart changes a proposal.
-    """
-
-    def __init__(self, sampler: Sampler, on_ready: Callable[[], None]) -> None:
-        self.origin = sampler.name
-        self._sampler = sampler
+    def __init__(self, proposer: Proposer, on_ready: Callable[[], None]) -> None:
+        self._proposer = proposer
         self._on_ready = on_ready
-        self._held: list[Event] = []
-        self._number = 0
-        self._next: Future[Params | None] | None = None
+        self._number = -1
+        self._latest: _Pending | None = None
 
-    def observe(self, event: Event) -> None:
-        self._held.append(event)
-        if isinstance(event, Opened):
-            # The proposal that it used is done, so no other thread is in the sampler.
-            for held in self._held:
-                self._sampler.observe(held)
-            self._held.clear()
-            self._number = event.trial + 1
-            self._next = None
+    def under_way(self) -> _Pending | None:
+        """The next trial's parameters, if they are asked for or the sampler works ahead."""
+        is_asked = self._number == self._proposer.opened
+        return self.upcoming() if is_asked or self._proposer.works_ahead else None
 
-    def upcoming(self) -> Future[Params | None]:
-        """The next trial's parameters. A sampler that learns works them out in a thread."""
-        if self._next is None:
-            self._next = Future()
-            if self._sampler.learns:
-                self._next.add_done_callback(lambda _: self._on_ready())
-                threading.Thread(target=self._propose, args=[self._next], daemon=True).start()
+    def upcoming(self) -> _Pending:
+        if self._latest is None or self._number != self._proposer.opened:
+            earlier, self._latest, self._number = self._latest, Future(), self._proposer.opened
+            arguments = (self._proposer.task(), self._latest, earlier)
+            if self._proposer.is_instant:
+                _propose(*arguments)
             else:
-                self._propose(self._next)
-        return self._next
+                self._latest.add_done_callback(lambda _: self._on_ready())
+                threading.Thread(target=_propose, args=arguments, daemon=True).start()
+        return self._latest
 
-    def _propose(self, future: Future[Params | None]) -> None:
-        try:
-            future.set_result(self._sampler.propose(self._number))
-        except Exception as error:
-            future.set_exception(error)
+
+def _propose(
+    task: Callable[[], Proposal | None], future: _Pending, earlier: _Pending | None
+) -> None:
+    if earlier and not earlier.done():  # A clone took its number, and it is still in the sampler.
+        wait([earlier])
+    try:
+        future.set_result(task())
+    except Exception as error:
+        future.set_exception(error)

@@ -1,17 +1,21 @@
 """Every write to the database, and the reads that decisions rest on."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import sqlalchemy as sa
 
 from rungway import caps
-from rungway.search.events import Event, Opened, Promoted, Result, Stopped
-from rungway.service.store.rows import AttemptRow, ExperimentRow, TrialRow, WorkerRow
-from rungway.service.store.statements import RowStatements, insert
+from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
+from rungway.service.store.ranking import ranked_configurations, ranked_trials, repeat_results
+from rungway.service.store.rows import AttemptRow, DonorRow, ExperimentRow, TrialRow, WorkerRow
+from rungway.service.store.statements import RowStatements, insert, update
 from rungway.service.store.tables import (
+    EXPERIMENT_ID,
     attempts,
+    donors,
     events,
     experiments,
     output,
@@ -22,7 +26,7 @@ from rungway.service.store.tables import (
 )
 from rungway.wire import Metrics, TrialState
 
-Row = ExperimentRow | TrialRow | AttemptRow | WorkerRow
+Row = ExperimentRow | TrialRow | AttemptRow | DonorRow | WorkerRow
 
 # These names and the events' fields are a stored format.
 _EVENT_KINDS: dict[str, type[Event]] = {
@@ -30,6 +34,7 @@ _EVENT_KINDS: dict[str, type[Event]] = {
     "promoted": Promoted,
     "stopped": Stopped,
     "result": Result,
+    "recalled": Recalled,
 }
 _EVENT_NAMES = {kind: name for name, kind in _EVENT_KINDS.items()}
 
@@ -46,9 +51,11 @@ class Ledger:
                 (ExperimentRow, experiments, ["id"], ["idempotency_key"]),
                 (TrialRow, trials, ["experiment", "number"], ["params"]),
                 (AttemptRow, attempts, ["experiment", "trial", "number"], []),
+                (DonorRow, donors, ["experiment", "trial", "step"], []),
                 (WorkerRow, workers, ["id"], ["experiment", "token_hash"]),
             )
         }
+        self._stop_trial = update(connection, trials, ["experiment", "number"], ["state", "reason"])
         self._insert_results = insert(connection, results)
         self._insert_events = insert(connection, events)
         self._insert_output = insert(connection, output)
@@ -69,6 +76,8 @@ class Ledger:
         return [kind(*row) for row in self._execute(self._rows[kind].select.where(*conditions))]
 
     def experiment(self, id: str) -> ExperimentRow | None:
+        if not re.fullmatch(EXPERIMENT_ID, id):
+            return None
         return next(iter(self._find(ExperimentRow, experiments.c.id == id)), None)
 
     def experiment_with_key(self, key: str) -> ExperimentRow | None:
@@ -86,6 +95,9 @@ class Ledger:
         return self._find(
             AttemptRow, attempts.c.experiment == experiment, attempts.c.outcome.is_(None)
         )
+
+    def donors(self, experiment: str) -> list[DonorRow]:
+        return self._find(DonorRow, donors.c.experiment == experiment)
 
     def workers(self, experiment: str | None = None) -> list[WorkerRow]:
         return self._find(WorkerRow, *([workers.c.experiment == experiment] if experiment else []))
@@ -146,10 +158,23 @@ class Ledger:
             .values(state="stopped", reason=reason)
         )
 
-    def checkpoint_names(self, experiment: str) -> set[str]:
-        query = sa.select(trials.c.checkpoint, trials.c.best_checkpoint)
-        rows = self._execute(query.where(trials.c.experiment == experiment))
-        return {name for row in rows for name in row if name}
+    def stop_trials(self, experiment: str, reasons: Mapping[int, str]) -> None:
+        stopped = {"experiment": experiment, "state": "stopped"}
+        if reasons:
+            self._stop_trial(
+                *(stopped | {"number": n, "reason": why} for n, why in reasons.items())
+            )
+
+    def checkpoint_names(self, experiment: str, among: Collection[str] | None = None) -> set[str]:
+        """Those that a trial or a future clone needs."""
+        queries = [
+            sa.select(column).where(
+                column.table.c.experiment == experiment,
+                column.is_not(None) if among is None else column.in_(among),
+            )
+            for column in (trials.c.checkpoint, trials.c.best_checkpoint, donors.c.checkpoint)
+        ]
+        return set(self._execute(sa.union_all(*queries)).scalars())
 
     def checkpoint_bytes(self, experiment: str) -> int:
         apart = trials.c.best_checkpoint.is_distinct_from(trials.c.checkpoint)
@@ -157,29 +182,27 @@ class Ledger:
         query = sa.select(sa.func.sum(size)).where(trials.c.experiment == experiment)
         return int(self._execute(query).scalar() or 0)
 
-    def spare_checkpoint_holders(self, experiment: str) -> list[TrialRow]:
+    def leader(self, experiment: str, repeats: int, by_best: bool = False) -> int | None:
+        """The first on the leaderboard: a trial's number, divided by `repeats`."""
+        query = ranked_trials(experiment, by_best)
+        if repeats > 1:
+            query = ranked_configurations(
+                repeat_results(experiment, repeats, by_best, None), repeats
+            )
+        leader: int | None = self._execute(query.limit(1)).scalar()
+        return leader
+
+    def spare_checkpoint_holders(self, experiment: str, repeats: int) -> list[TrialRow]:
         """Ended trials that hold a checkpoint and lead no leaderboard, the worst first."""
-        ranked = sa.select(trials.c.number).where(
-            trials.c.experiment == experiment, trials.c.score.is_not(None)
-        )
-        leaders = [
-            self._execute(ranked.order_by(*order, trials.c.number).limit(1)).scalar()
-            for order in ([trials.c.rank_step.desc(), trials.c.score], [trials.c.best_score])
-        ]
+        leaders = [self.leader(experiment, repeats, by_best) for by_best in (False, True)]
         holders: list[TrialRow] = self._find(
             TrialRow,
             trials.c.experiment == experiment,
             trials.c.state.in_(["completed", "stopped", "diverged", "failed"]),
             trials.c.checkpoint.is_not(None),
         )
-        spare = [trial for trial in holders if trial.number not in leaders]
+        spare = [trial for trial in holders if trial.number // repeats not in leaders]
         return sorted(spare, key=lambda t: (t.score is not None, t.rank_step, -(t.score or 0)))
-
-    def furthest_valid_step(self, experiment: str) -> int | None:
-        query = sa.select(sa.func.max(trials.c.rank_step))
-        return self._execute(
-            query.where(trials.c.experiment == experiment, trials.c.score.is_not(None))
-        ).scalar()
 
     def last_casualty(self, experiment: str) -> TrialRow | None:
         query = sa.select(sa.func.max(trials.c.number)).where(

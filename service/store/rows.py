@@ -28,6 +28,7 @@ class TrialRow:
     params: Params
     origin: str
     parent: int | None = None
+    start_step: int = 0  # where a clone took over from its parent
     state: TrialState = "pending"
     reason: str | None = None
     error: str | None = None
@@ -65,6 +66,14 @@ class AttemptRow:
     started_at: float
     seconds: float = 0
     outcome: str | None = None
+
+
+@dataclass
+class DonorRow:
+    experiment: str
+    trial: int
+    step: int
+    checkpoint: str
 
 
 @dataclass

@@ -41,6 +41,17 @@ def insert(connection: sa.Connection, table: sa.Table, names: Sequence[str] = ()
     return Write(connection, table.insert().inline().values(values))
 
 
+def _matches(table: sa.Table, keys: Sequence[str]) -> list[sa.ColumnElement[bool]]:
+    return [table.c[key] == sa.bindparam(f"_{key}") for key in keys]
+
+
+def update(
+    connection: sa.Connection, table: sa.Table, keys: Sequence[str], names: Sequence[str]
+) -> Write:
+    values: dict[str, Any] = {name: sa.bindparam(f"_{name}") for name in names}
+    return Write(connection, table.update().where(*_matches(table, keys)).values(values))
+
+
 class RowStatements:
     """For a table whose rows are held as the dataclass `kind`. `fixed` columns never change."""
 
@@ -53,12 +64,11 @@ class RowStatements:
         fixed: Sequence[str] = (),
     ) -> None:
         names = [field.name for field in dataclasses.fields(kind)]
-        matches = [table.c[key] == sa.bindparam(f"_{key}") for key in keys]
-        changing: dict[str, Any] = {
-            n: sa.bindparam(f"_{n}") for n in names if n not in (*keys, *fixed)
-        }
+        matches = _matches(table, keys)
         self.insert = insert(connection, table, names)
-        self.update = Write(connection, table.update().where(*matches).values(changing))
+        self.update = update(
+            connection, table, keys, [n for n in names if n not in (*keys, *fixed)]
+        )
         self.delete = Write(connection, table.delete().where(*matches))
         self.select = sa.select(*(table.c[name] for name in names))
         self.select_one = self.select.where(*matches)

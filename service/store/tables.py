@@ -18,6 +18,9 @@ from sqlalchemy import (
     text,
 )
 
+EXPERIMENT_ID = "[0-9a-f]{1,32}"
+"""Checked before a query, as PostgreSQL raises on some text."""
+
 metadata = MetaData()
 
 
@@ -70,6 +73,7 @@ trials = Table(
     _required("params", JSON),
     _required("origin", Text),
     Column("parent", Integer),
+    Column("start_step", Integer, nullable=False, server_default="0"),
     _required("state", Text),
     Column("reason", Text),
     Column("error", Text),
@@ -89,7 +93,7 @@ trials = Table(
     _required("losses", Integer),
     _required("seconds", Double),
     _required("output_size", BigInteger),
-    Index("trials_by_state", "experiment", "state", "step"),
+    Index("trials_by_state", "experiment", "state", "step", "start_step"),
     Index("trials_by_best", "experiment", "best_score", "number"),
 )
 Index(
@@ -131,6 +135,15 @@ results = Table(
     _required("metrics", JSON),
     Column("score", Double),
     sqlite_with_rowid=False,
+)
+
+# Checkpoints that a clone may yet start from, though their trials have trained on.
+donors = Table(
+    "donors",
+    metadata,
+    *_of_trial(),
+    Column("step", Integer, primary_key=True),
+    _required("checkpoint", Text),
 )
 
 # `upto` is the size of the trial's whole output, up to the end of this piece.

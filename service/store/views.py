@@ -9,14 +9,28 @@ import sqlalchemy as sa
 
 from rungway import wire
 from rungway.search.ordering import ByMetric
+from rungway.search.repeated import mean_metrics
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
-from rungway.service.store.tables import attempts, experiments, output, results, rows_of, trials
+from rungway.service.store.ranking import (
+    Query,
+    ranked_configurations,
+    ranked_trials,
+    repeat_results,
+)
+from rungway.service.store.tables import (
+    EXPERIMENT_ID,
+    attempts,
+    experiments,
+    output,
+    results,
+    rows_of,
+    trials,
+)
 from rungway.storage import Storage, checkpoint_key
 
 _Item = TypeVar("_Item")
 _Row = sa.Row[*tuple[Any, ...]]
-_EXPERIMENT_ID = "[0-9a-f]{1,32}"
 
 
 def trial_id(experiment: str, number: int) -> str:
@@ -66,25 +80,18 @@ class Views:
         skipped = cursor or 0
         with self._snapshot() as connection:
             spec = _experiment(connection, id).spec
-            query = _ranking(by_best, step).where(
-                trials.c.experiment == id, trials.c.score.is_not(None)
-            )
-            rows = connection.execute(query.offset(skipped).limit(limit + 1)).all()
+            if (repeats := spec.get("repeats", 1)) == 1:
+                page = ranked_trials(id, by_best, step).offset(skipped).limit(limit + 1)
+                rows = [[row] for row in connection.execute(page)]
+            else:
+                members = repeat_results(id, repeats, by_best, step)
+                page = ranked_configurations(members, repeats).offset(skipped).limit(limit + 1)
+                rows = _configurations(connection, members, page)
         sign = ByMetric(spec["metric"], spec["mode"]).sign
-        items = [
-            wire.Standing(
-                rank=rank,
-                trial_id=trial_id(id, row.number),
-                number=row.number,
-                state=row.state,
-                params=row.params,
-                step=row.step,
-                value=sign * row.score + 0.0,
-                metrics=row.metrics,
-                checkpoint_step=row.checkpoint_step,
-            )
-            for rank, row in enumerate(rows[:limit], start=skipped + 1)
-        ]
+        items = []
+        for rank, group in enumerate(rows[:limit], start=skipped + 1):
+            standings = [_standing(id, rank, row, sign) for row in group]
+            items.append(_averaged(standings) if repeats > 1 else standings[0])
         return {"items": items, "next": str(skipped + limit) if len(rows) > limit else None}
 
     def trial(self, id: str) -> wire.TrialDetail:
@@ -108,6 +115,27 @@ class Views:
             "best_checkpoint_url": locate(row.best_checkpoint),
             "attempts": typing.cast(list[wire.Attempt], history),
         }
+
+    def lineage(self, id: str, limit: int, cursor: int | None = None) -> wire.Page[wire.Ancestor]:
+        with self._snapshot() as connection:
+            trial = _trial(connection, id)
+            metric = _experiment(connection, trial.experiment).spec["metric"]
+            query = _ancestry(trial).where(trials.c.number >= (cursor or 0))
+            rows = connection.execute(query.limit(limit + 1)).all()
+        return _page(
+            rows,
+            limit,
+            "number",
+            lambda row: wire.Ancestor(
+                trial_id=trial_id(trial.experiment, row.number),
+                number=row.number,
+                origin=row.origin,
+                params=row.params,
+                start_step=row.start_step,
+                end_step=row.end_step,
+                value=(row.metrics or {}).get(metric),
+            ),
+        )
 
     def checkpoint(self, id: str, best: bool = False) -> str:
         """The checkpoint's key in the storage."""
@@ -150,13 +178,13 @@ def _page(
 
 def _experiment(connection: sa.Connection, id: str) -> _Row:
     query = experiments.select().where(experiments.c.id == id)
-    if re.fullmatch(_EXPERIMENT_ID, id) and (row := connection.execute(query).first()):
+    if re.fullmatch(EXPERIMENT_ID, id) and (row := connection.execute(query).first()):
         return row
     raise NotFound(f"there is no experiment {id!r}")
 
 
 def _trial(connection: sa.Connection, id: str) -> _Row:
-    if parts := re.fullmatch(f"({_EXPERIMENT_ID})-([0-9]{{1,9}})", id):
+    if parts := re.fullmatch(f"({EXPERIMENT_ID})-([0-9]{{1,9}})", id):
         query = trials.select().where(
             trials.c.experiment == parts[1], trials.c.number == int(parts[2])
         )
@@ -165,9 +193,31 @@ def _trial(connection: sa.Connection, id: str) -> _Row:
     raise NotFound(f"there is no trial {id!r}")
 
 
+def _ancestry(trial: _Row) -> Query:
+    """The trial and its ancestors, oldest first, each up to the step where its heir took over."""
+    same = trials.c.experiment == trial.experiment
+    links = (trials.c.number, trials.c.parent, trials.c.start_step)
+    line = sa.select(*links, trials.c.step.label("end_step"))
+    chain = line.where(same, trials.c.number == trial.number).cte(recursive=True)
+    chain = chain.union_all(
+        sa.select(*links, chain.c.start_step).where(same, trials.c.number == chain.c.parent)
+    )
+    at_the_end = sa.and_(
+        results.c.experiment == trial.experiment,
+        results.c.trial == chain.c.number,
+        results.c.step == chain.c.end_step,
+    )
+    return (
+        sa.select(chain, trials.c.origin, trials.c.params, results.c.metrics)
+        .join_from(chain, trials, sa.and_(same, trials.c.number == chain.c.number))
+        .outerjoin(results, at_the_end)
+        .order_by(chain.c.number)
+    )
+
+
 def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
     tally = connection.execute(
-        sa.select(trials.c.state, sa.func.count(), sa.func.sum(trials.c.step))
+        sa.select(trials.c.state, sa.func.count(), sa.func.sum(trials.c.step - trials.c.start_step))
         .where(trials.c.experiment == row.id)
         .group_by(trials.c.state)
     ).all()
@@ -205,31 +255,40 @@ def _summarize(row: _Row, metric: str) -> wire.TrialSummary:
         value=row.metrics.get(metric),
         origin=row.origin,
         parent=None if row.parent is None else trial_id(row.experiment, row.parent),
+        start_step=row.start_step,
         reason=row.reason,
     )
 
 
-def _ranking(by_best: bool, step: int | None) -> sa.Select[*tuple[Any, ...]]:
-    common = (trials.c.number, trials.c.state, trials.c.params)
-    if not by_best and step is None:
-        own = (trials.c.step, trials.c.score, trials.c.metrics, trials.c.checkpoint_step)
-        order = (trials.c.rank_step.desc(), trials.c.score, trials.c.number)
-        return sa.select(*common, *own).order_by(*order)
-    at: sa.ColumnElement[Any]
-    saved: sa.ColumnElement[Any]
-    if by_best:
-        at, score = trials.c.best_step, trials.c.best_score
-        saved = sa.func.coalesce(trials.c.best_checkpoint_step, trials.c.checkpoint_step)
-    else:
-        # A trial that completed early keeps its last value at every later step.
-        ended_before = sa.and_(trials.c.step < step, trials.c.rank_step >= step)
-        at, score = sa.case((ended_before, trials.c.step), else_=step), results.c.score
-        saved = trials.c.checkpoint_step
-    there = sa.and_(
-        results.c.experiment == trials.c.experiment,
-        results.c.trial == trials.c.number,
-        results.c.step == at,
+def _standing(experiment: str, rank: int, row: _Row, sign: int) -> wire.Standing:
+    return wire.Standing(
+        rank=rank,
+        trial_id=trial_id(experiment, row.number),
+        number=row.number,
+        state=row.state,
+        params=row.params,
+        step=row.step,
+        value=sign * row.score + 0.0,
+        metrics=row.metrics,
+        checkpoint_step=row.checkpoint_step,
     )
-    own_step = (results.c.step, results.c.score, results.c.metrics, saved.label("checkpoint_step"))
-    query = sa.select(*common, *own_step).join_from(trials, results, there)
-    return query.where(score.is_not(None)).order_by(score, trials.c.number)
+
+
+def _averaged(repeats: list[wire.Standing]) -> wire.Standing:
+    """The means, under the name of the first, whose checkpoint is the one to take."""
+    return repeats[0] | {
+        "value": sum(repeat["value"] / len(repeats) for repeat in repeats),
+        "metrics": mean_metrics([repeat["metrics"] for repeat in repeats]),
+        "repeats": [{"trial_id": each["trial_id"], "value": each["value"]} for each in repeats],
+    }
+
+
+def _configurations(
+    connection: sa.Connection, members: sa.Subquery, page: Query
+) -> list[list[_Row]]:
+    """The repeats of each configuration on a page, best first."""
+    groups: dict[int, list[_Row]] = {number: [] for number in connection.execute(page).scalars()}
+    query = members.select().where(members.c.configuration.in_(groups))
+    for row in connection.execute(query.order_by(members.c.score, members.c.number)):
+        groups[row.configuration].append(row)
+    return list(groups.values())

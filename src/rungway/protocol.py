@@ -45,6 +45,8 @@ class Job(TypedDict):
     best_value: float | None
     lease_seconds: float
     resources: Shape
+    inherited: NotRequired[bool]
+    """Whether the checkpoint is a parent's, which had other parameters."""
 
 
 class Report(TypedDict):

@@ -56,6 +56,7 @@ class TrialSummary(TypedDict):
     value: Value | None
     origin: str
     parent: str | None
+    start_step: int
     reason: str | None
 
 
@@ -79,6 +80,23 @@ class TrialDetail(TrialSummary):
     attempts: list[Attempt]
 
 
+class Ancestor(TypedDict):
+    """Its `params` were used for the steps after `start_step`, up to `end_step`."""
+
+    trial_id: str
+    number: int
+    origin: str
+    params: Params
+    start_step: int
+    end_step: int
+    value: Value | None
+
+
+class Repeat(TypedDict):
+    trial_id: str
+    value: float
+
+
 class Standing(TypedDict):
     rank: int
     trial_id: str
@@ -89,6 +107,7 @@ class Standing(TypedDict):
     value: float
     metrics: Metrics
     checkpoint_step: int | None
+    repeats: NotRequired[list[Repeat]]
 
 
 class StepMetrics(TypedDict):

@@ -55,10 +55,10 @@ def test_the_stopping_form_decides_on_arrival():
     search = make_search(spec(scheduler={"pause": False}))
     verdicts = []
     for value in (0.5, 0.6, 0.4, 0.45):
-        verdicts.append(search.scheduler.verdict(arrive(search, value)))
+        verdicts.append(search.verdict(arrive(search, value)))
         search.observe(verdicts[-1])
     assert [type(verdict) for verdict in verdicts] == [Promoted, Stopped, Promoted, Promoted]
-    assert verdicts[1].reason == "ranked 2 of 2 at step 1; the cut was 0.5"
+    assert verdicts[1].reason == "2nd of 2 at step 1; the cut was 0.5"
 
 
 def test_a_trial_that_ended_early_keeps_its_place_in_the_rung():

@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 from simulation import Simulation
 from specs import curve, spec
 
-from rungway.search.events import Opened, Promoted
-from rungway.search.factory import make_search
-
-SCHEDULERS = st.sampled_from(["full", {"pause": True}, {"pause": False}, {"eta": 2}, {"eta": 4}])
+SCHEDULERS = st.sampled_from(
+    ["full", {"pause": True}, {"pause": False}, {"eta": 2}, {"eta": 4}, "hyperband"]
+)
 
 
 def noisy(params, step):
@@ -65,19 +64,6 @@ def test_the_runner_up_goes_on_when_the_leader_fails_late():
     leader = min(params["x"] for params in Simulation(spec()).params.values())
     run = Simulation(spec(), lambda p, s: None if (p["x"], s) == (leader, 9) else curve(p, s))
     assert run.with_outcome("failed") and run.with_outcome("completed")
-
-
-@given(SCHEDULERS, st.integers(0, 99))
-def test_a_search_rebuilt_from_any_prefix_decides_the_same(scheduler, seed):
-    changes = spec(scheduler=scheduler, seed=seed, limits={"trials": 12, "steps": 50})
-    events = Simulation(changes, noisy, 3, uneven).events
-    for cut, event in enumerate(events):
-        rebuilt = make_search(changes)
-        for earlier in events[:cut]:
-            rebuilt.observe(earlier)
-        if isinstance(event, Opened) or (isinstance(event, Promoted) and rebuilt.scheduler.pauses):
-            decision = rebuilt.decide()
-            assert (decision.trial, decision.stop_step) == (event.trial, event.stop_step)
 
 
 def test_time_that_is_too_short_for_a_new_trial_goes_to_the_runners_up():

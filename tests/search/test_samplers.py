@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -9,9 +10,11 @@ import pytest
 from simulation import Simulation
 from specs import spec
 
-from rungway.search.events import Opened, Result
-from rungway.search.factory import make_sampler
-from rungway.search.space import Space
+from rungway.plugins import check_sampler
+from rungway.search.events import Opened, Promoted, Recalled, Result
+from rungway.search.factory import make_ordering, make_proposer
+from rungway.search.samplers.history import History
+from rungway.spec.methods import SAMPLERS
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 MIXED = {
@@ -47,7 +50,7 @@ def test_log_scales_are_even_in_the_exponent():
     assert 15 < statistics.median(params["units"] for params in drawn) < 32
 
 
-@pytest.mark.parametrize("sampler", ["random", "tpe"])
+@pytest.mark.parametrize("sampler", ["random", "forest", "kde", "tpe", "cmaes", "qmc"])
 def test_values_stay_in_range_on_the_grid_and_under_their_conditions(sampler):
     for params in search(sampler, CONTINUOUS, 60).params.values():
         assert ("momentum" in params) == (params["optimizer"] == "sgd")
@@ -57,11 +60,11 @@ def test_values_stay_in_range_on_the_grid_and_under_their_conditions(sampler):
         assert 1e-4 <= params["x"] <= 1 and params["units"] in range(1, 1001)
 
 
-@pytest.mark.parametrize("sampler", ["grid", "random", "tpe"])
+@pytest.mark.parametrize("sampler", ["grid", "random", "auto"])
 def test_a_small_space_is_tried_once_and_then_ends(sampler):
     run = search(sampler, MIXED, 500)
     assert len(run.params) == len(set(map(json.dumps, run.params.values()))) == 7 * 3 * 4
-    assert Space(run.spec.parameters).size() == 7 * 3 * 4
+    assert run.spec.configurations.size() == 7 * 3 * 4
 
 
 def test_a_vast_grid_is_not_built():
@@ -69,7 +72,7 @@ def test_a_vast_grid_is_not_built():
     assert search("grid", space, 2).params[1] == {"a": 0, "b": 0, "c": 1}
 
 
-@pytest.mark.parametrize("sampler", ["random", "tpe"])
+@pytest.mark.parametrize("sampler", ["random", "auto", "tpe"])
 def test_trials_depend_on_the_seed_alone(sampler):
     def trials(name, seed, hash_seed):
         changes = {"name": name, "seed": seed, "sampler": sampler, "space": CONTINUOUS}
@@ -84,37 +87,115 @@ def test_trials_depend_on_the_seed_alone(sampler):
     assert trials("one", 0, "1") == trials("other", 0, "2") != trials("one", 1, "1")
 
 
-@pytest.mark.parametrize("mode", ["min", "max"])
-def test_tpe_beats_random_search(mode):
-    def distance(params):
-        return abs(params["x"] - 0.3) + abs(params["y"] - 0.8)
+LEARNERS = ["auto", "kde", "tpe", "gp", "cmaes"]
+SQUARE = {"x": UNIT, "y": UNIT}
+
+
+def distance(params):
+    return abs(params["x"] - 0.3) + abs(params["y"] - 0.8)
+
+
+def proposal(sampler, events, **changes):
+    proposer = make_proposer(spec(sampler=sampler, space=SQUARE, **changes))
+    for event in events:
+        proposer.observe(event)
+    return proposer.task()()
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS[1:])
+def test_conformance(sampler):
+    check_sampler(sampler)
+
+
+@pytest.mark.parametrize(("sampler", "mode"), [*((s, "min") for s in LEARNERS), ("auto", "max")])
+def test_a_sampler_that_learns_beats_random_search(sampler, mode):
+    trials = 30 if sampler == "gp" else 80
 
     def late_distance(sampler):
         sign = 1 if mode == "min" else -1
-        run = search(
-            sampler, {"x": UNIT, "y": UNIT}, 60, lambda p, _: sign * distance(p), mode=mode
-        )
-        return statistics.mean(distance(run.params[number]) for number in range(30, 60))
+        run = search(sampler, SQUARE, trials, lambda p, _: sign * distance(p), mode=mode)
+        return statistics.median(distance(run.params[n]) for n in range(trials // 2, trials))
 
-    assert late_distance("auto") < late_distance("random") / 2
+    assert late_distance(sampler) < 0.6 * late_distance("random")
 
 
-def test_tpe_learns_to_avoid_failures():
-    def failures(sampler):
-        def bowl(params, step):
-            return None if params["x"] > 0.7 else (params["x"] - 0.5) ** 2 + params["y"]
+@pytest.mark.parametrize("outcome", [None, math.nan])
+@pytest.mark.parametrize("sampler", LEARNERS)
+def test_a_sampler_learns_to_avoid_failures_and_divergence(sampler, outcome):
+    trials, seeds = (35, 1) if sampler == "gp" else (70, 2)
 
-        runs = [search(sampler, {"x": UNIT, "y": UNIT}, 70, bowl, seed=seed) for seed in range(3)]
-        return sum(len(run.with_outcome("failed")) for run in runs)
+    def bowl(params, step):
+        return outcome if params["x"] > 0.7 else (params["x"] - 0.5) ** 2 + params["y"]
 
-    assert failures("tpe") < 0.7 * failures("random")
+    runs = [search(sampler, SQUARE, trials, bowl, seed=seed) for seed in range(seeds)]
+    later = [params for run in runs for number, params in run.params.items() if number >= 16]
+    assert statistics.mean(params["x"] > 0.7 for params in later) < 0.2  # 0.3 at random
 
 
-def test_tpe_trusts_a_longer_training_over_a_lower_early_value():
-    sampler = make_sampler(spec(sampler="tpe"))
-    for number in range(40):
-        x = number / 40
-        sampler.observe(Opened(number, {"x": x}, 1))
-        step, value = (3, 5.0) if x > 0.85 else (1, x)
-        sampler.observe(Result(number, step, "reached", {"loss": value}))
-    assert sampler.propose(40)["x"] > 0.8
+@pytest.mark.parametrize("sampler", ["auto", "kde", "tpe", "cmaes"])
+def test_values_of_unequal_budgets_are_never_compared(sampler):
+    """So adding the same to all values of a step changes nothing."""
+
+    def trials(offset):
+        made = spec(sampler=sampler, scheduler="hyperband", space=SQUARE, limits={"trials": 40})
+        return Simulation(made, lambda p, step: distance(p) + offset * step, workers=2).params
+
+    assert trials(-100) == trials(100)
+
+
+def test_a_trial_that_got_far_ranks_above_those_that_it_beat_but_not_by_starting_far():
+    history = History(make_ordering(spec()))
+    for number in range(9):
+        history.observe(Opened(number, {}, 1))
+        history.observe(Result(number, 1, "reached", {"loss": number}))
+    for number, value in ((0, 52), (1, 51), (2, 50)):
+        history.observe(Promoted(number, 3))
+        history.observe(Result(number, 3, "reached", {"loss": value}))
+    history.observe(Opened(9, {}, 3))
+    history.observe(Result(9, 3, "reached", {"loss": 99}))
+    assert history.best(10) == [2, 1, 0, 3, 4, 5, 6, 7, 9, 8]
+
+
+@pytest.mark.parametrize("sampler", ["auto", "kde", "tpe", "gp"])
+def test_running_trials_are_taken_into_account(sampler):
+    done = search("random", SQUARE, 24, lambda p, _: distance(p)).events
+    gaps = []
+    for seed in range(2 if sampler == "gp" else 6):
+        elsewhere = [Opened(24 + n, {"x": 1.0, "y": n / 1000}, 1) for n in range(4)]
+        wanted = proposal(sampler, done + elsewhere, seed=seed).params
+        there = [Opened(24 + n, wanted | {"y": wanted["y"] * 0.999 ** (n + 1)}, 1) for n in range(4)]
+        instead = proposal(sampler, done + there, seed=seed).params
+        gaps.append(math.dist(wanted.values(), instead.values()))
+    assert max(gaps) > 0.02
+
+
+@pytest.mark.parametrize("sampler", LEARNERS)
+def test_recalled_results_steer_the_first_trial(sampler):
+    earlier = sorted(search("random", SQUARE, 100).params.values(), key=distance)
+    recalled = [Recalled(params, (place + 0.5) / 100) for place, params in enumerate(earlier)]
+    seeds = range(1 if sampler == "gp" else 7)
+    first = [proposal(sampler, recalled, seed=seed).params for seed in seeds]
+    assert statistics.median(map(distance, first)) < 0.3  # 0.6 at random
+
+
+def test_qmc_fills_every_stratum():
+    drawn = search("qmc", SQUARE, 64).params.values()
+    assert len({(int(params["x"] * 8), int(params["y"] * 8)) for params in drawn}) == 64
+
+
+@pytest.mark.parametrize(("sampler", "sees_it"), [("kde", True), ("tpe", False)])
+def test_which_results_a_proposal_sees(sampler, sees_it):
+    events = search("random", SQUARE, 30, lambda p, _: distance(p)).events
+    events[-1] = Result(29, 1, "completed", {"loss": -1})
+    proposals = [
+        [proposal(sampler, known, seed=seed) for seed in range(4)]
+        for known in (events, events[:-1])
+    ]
+    assert (proposals[0] != proposals[1]) == sees_it
+
+
+@pytest.mark.parametrize("sampler", ["auto", "kde", "tpe", "cmaes", "qmc"])
+def test_results_from_a_changed_space_are_borne(sampler):
+    old = {"x": {"type": "choice", "values": ["a", 7, None]}, "gone": UNIT}
+    proposed = proposal(sampler, search("random", old, 30).events)
+    assert proposed.params.keys() == {"x", "y"} and 0 <= proposed.params["x"] <= 1

@@ -11,6 +11,7 @@ from typing import NoReturn, SupportsFloat
 from rungway.protocol import Ending, Job, Outcome, Report
 from rungway.trainers import randomness
 from rungway.trainers.checkpoints import SavedState, write_state
+from rungway.trainers.inheritance import Settings, inherit, reconcile, settings_of
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.metrics import MetricChecker
@@ -71,6 +72,8 @@ class RunningTrial(Trial):
         self._checker = MetricChecker(context.spec["metric"])
         self._saved: SavedState | None = None
         self._own_files: Path | None = None
+        self._built: dict[str, Settings] = {}  # kept only where a clone may need it
+        self._inheritors: list[object] = []
         self._best = job["best_value"]
         self._step = 0  # the step that is open; 0 before the loop
         self._metrics: Metrics = {}
@@ -90,14 +93,28 @@ class RunningTrial(Trial):
                 )
             if not name.isidentifier():
                 raise ValueError(f"cannot track {name!r}: the name must be an identifier")
+            is_new = name not in self.tracked
+            if (
+                is_new
+                and "population" in self._context.spec["scheduler"]
+                and (built := settings_of(thing))
+            ):
+                self._built[name] = built
             # Once a step has run, the checkpoint is older than the object.
             is_fresh = self._step <= self._job["start_step"] + 1 and not self._has_looped
-            if self._saved and name not in self.tracked and is_fresh:
+            if self._saved and is_new and is_fresh:
                 if name in self._saved.objects:
-                    handle.put(self._saved.load(name))
+                    handle.put(self._state_for(name, thing, self._saved))
                 elif not self._is_looping:
                     raise ValueError(f"{name} is tracked now, but was not when the trial was saved")
             self.tracked[name] = handle
+        reconcile(self._inheritors)
+
+    def _state_for(self, name: str, thing: object, saved: SavedState) -> object:
+        if not (self._job.get("inherited") and name in saved.built and name in self._built):
+            return saved.load(name)
+        self._inheritors.append(thing)
+        return inherit(saved.load(name), saved.built[name], self._built[name])
 
     def steps(self) -> Iterator[int]:
         if self._is_over:
@@ -209,7 +226,7 @@ class RunningTrial(Trial):
             report["checkpoint"] = self._context.checkpoints.save(
                 self._job,
                 report["step"],
-                lambda folder: write_state(folder, self.tracked, self._own_files),
+                lambda folder: write_state(folder, self.tracked, self._own_files, self._built),
             )
         self._saved_at = time.monotonic()
         return report

@@ -1,15 +1,17 @@
 """The whole spec, and the checks that span its parts."""
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from rungway import caps
+from rungway.spec.configurations import Space, rule_faults, try_first_faults
 from rungway.spec.errors import Fault, SpecError, suggest
 from rungway.spec.fields import (
     UNSUPPORTED,
@@ -22,6 +24,17 @@ from rungway.spec.fields import (
     Text,
     one_of,
 )
+from rungway.spec.methods import (
+    SAMPLERS,
+    STORED,
+    AshaSpec,
+    PopulationSpec,
+    SamplerBlock,
+    SamplerSpec,
+    SchedulerBlock,
+    scheduler_faults,
+)
+from rungway.spec.rules import Rule
 from rungway.spec.space import Entry, Parameter, as_parameter, space_faults
 from rungway.spec.trial import TrialSpec, trial_faults, unread_parameters
 
@@ -39,22 +52,9 @@ class Limits(Section):
     failures: Count | None = None
     checkpoint_bytes: Bytes | None = None
 
-
-class SchedulerSpec(Section):
-    name: Annotated[
-        Literal["asha", "full"],
-        one_of("asha", "full", reserved=("hyperband", "bohb", "pbt", "pb2", "league")),
-    ] = "asha"
-    min_steps: Count = 1
-    eta: Annotated[Integer, Field(ge=2)] = 3
-    pause: bool | None = None
-
-
-class SamplerSpec(Section):
-    name: Annotated[
-        Literal["auto", "random", "grid", "tpe"],
-        one_of("auto", "random", "grid", "tpe", reserved=("qmc", "gp", "cmaes", "nsga2", "kde")),
-    ] = "auto"
+    def per_repeat(self, repeats: int) -> "Limits":
+        totals = {"trials": self.trials, "steps": self.steps}
+        return self.model_copy(update={k: v // repeats for k, v in totals.items() if v})
 
 
 def _one_rank(ranks: int) -> int:
@@ -102,16 +102,20 @@ def _digest(code: str) -> str:
 
 
 _Variable = Annotated[str, AfterValidator(_variable)]
-_ByName = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Rules = Annotated[
+    list[Annotated[str, Field(max_length=caps.RULE_LENGTH)]],
+    Field(max_length=caps.RULES),
+    _OneOrMore,
+]
+# Stored only when they are set, so that specs from before them keep their fingerprints.
+_SPARSE_KEYS = ("try_first", "forbid", "repeats", "warm_start")
 
 
 class Spec(Section):
     """An experiment, as docs/spec.md describes it."""
 
-    reserved = (
-        *("try_first", "forbid", "repeats", "warm_start", "objectives", "constraints"),
-        *("parallel", "pack", "priority", "weight"),
-    )
+    reserved = ("objectives", "constraints", "parallel", "pack", "priority", "weight")
     name: Annotated[Text, Field(min_length=1, max_length=200)] = "experiment"
     metric: str = Field(
         description="the reported metric to optimise, such as val_loss",
@@ -127,8 +131,8 @@ class Spec(Section):
     )
     trial: TrialSpec = Field(description="a `function`, a `command` or a `recipe`")
     limits: Limits = Field(default_factory=Limits)
-    scheduler: Annotated[SchedulerSpec, _ByName] = Field(default_factory=SchedulerSpec)
-    sampler: Annotated[SamplerSpec, _ByName] = Field(default_factory=SamplerSpec)
+    scheduler: SchedulerBlock = Field(default_factory=AshaSpec)
+    sampler: SamplerBlock = Field(default_factory=SamplerSpec)
     resources: Resources = Field(default_factory=Resources)
     seed: Integer = 0
     env: dict[_Variable, Text] = Field(default_factory=dict)
@@ -137,40 +141,74 @@ class Spec(Section):
         Annotated[str, AfterValidator(_file_name)], Annotated[str, Field(min_length=1)]
     ] = Field(default_factory=dict)
     keep_best: bool = False
+    try_first: Annotated[list[dict[str, Any]], Field(max_length=caps.TRY_FIRST), _OneOrMore] = (
+        Field(default_factory=list)
+    )
+    forbid: _Rules = Field(default_factory=list)
+    repeats: Annotated[Count, Field(le=caps.REPEATS)] = 1
+    warm_start: Annotated[list[Text], Field(max_length=caps.WARM_STARTS), _OneOrMore] = Field(
+        default_factory=list
+    )
     code: Annotated[str, AfterValidator(_digest)] | None = None
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         return {name: as_parameter(entry) for name, entry in self.space.items()}
 
+    @cached_property
+    def configurations(self) -> Space:
+        return Space(self.parameters, [Rule(text, self.parameters) for text in self.forbid])
+
     def as_json(self) -> dict[str, Any]:
         """The spec with its defaults filled in, so that a later default cannot change it."""
         document = self.model_dump(mode="json", exclude_none=True)
-        if self.scheduler.name == "full":
-            document["scheduler"] = {"name": "full"}
+        for key in _SPARSE_KEYS:
+            if document[key] in ([], 1):
+                del document[key]
         return document
 
     def warnings(self) -> list[str]:
         found = list(unread_parameters(self.trial, self.parameters))
-        if self.limits.steps and self.limits.steps < self.max_steps:
-            found.append("limits.steps is below max_steps, so no trial can be fully trained")
+        if self.limits.steps and self.limits.steps < self.max_steps * self.repeats:
+            needed = "max_steps" + " times repeats" * (self.repeats > 1)
+            found.append(f"limits.steps is below {needed}, so no trial can be fully trained")
+        if (trials := self.limits.trials) and trials % self.repeats:
+            whole = trials - trials % self.repeats
+            found.append(f"limits.trials counts every repeat, so only {whole} trials will run")
+        if trials and trials // self.repeats < len(self.try_first):
+            found.append("limits.trials is too low for all of try_first")
+        if self.warm_start and self.sampler.name in ("random", "grid", "qmc"):
+            found.append(
+                f"warm_start has no effect: the {self.sampler.name} sampler does not learn"
+            )
         if self.mode == "min" and re.search(r"(^|[_/])(accuracy|acc|auc|f1)$", self.metric):
             found.append(f"mode is min, so the lowest {self.metric} wins; you may want `mode: max`")
         return found
 
 
 class Amendment(Section):
-    """A change to an experiment: these limits replace theirs, and a space replaces the whole."""
+    """A change to an experiment: these limits replace theirs; `space` and `forbid` the whole."""
 
     limits: Limits | None = None
     space: dict[str, Entry] | None = None
+    forbid: _Rules | None = None
 
 
-def parse_spec(document: Mapping[str, Any]) -> Spec:
+def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
     spec = _validate(Spec, document)
-    if faults := list(_faults(spec)):
-        raise SpecError(*faults)
+    _refuse(fault for fault in _faults(spec) if needs_limits or fault.field != "limits")
+    _refuse(try_first_faults(spec.configurations, spec.try_first))
     return spec
+
+
+def load_spec(stored: Mapping[str, Any]) -> Spec:
+    """A spec that was accepted before. It opens even if a plugin that it names has gone."""
+    return Spec.model_validate(stored, context=STORED)
+
+
+def _refuse(found: Iterable[Fault]) -> None:
+    if faults := list(itertools.islice(found, 50)):
+        raise SpecError(*faults)
 
 
 def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
@@ -178,9 +216,13 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
     amended = spec.as_json()
     if change.limits is not None:
         amended["limits"] |= document["limits"]
-    if change.space is not None:
-        amended["space"] = document["space"]
-    return parse_spec(amended)
+    for key in ("space", "forbid"):
+        if getattr(change, key) is not None:
+            amended[key] = document[key]
+    # `try_first` is not checked again: what a new space leaves out of it is skipped.
+    spec = _validate(Spec, amended)
+    _refuse(_faults(spec))
+    return spec
 
 
 def fingerprint(spec: Spec) -> str:
@@ -197,30 +239,25 @@ def _validate(model: type[_SectionT], document: Mapping[str, Any]) -> _SectionT:
 
 
 def _field(location: tuple[int | str, ...]) -> str:
-    tags = ("<float>", "<int>", "<choice>", "<constant>", "[key]")
-    return ".".join(str(part) for part in location if part not in tags) or "spec"
+    parts = [str(part) for part in location]
+    return ".".join(p for p in parts if not re.fullmatch(r"<\w+>|\[key\]", p)) or "spec"
 
 
 def _faults(spec: Spec) -> Iterator[Fault]:
-    yield from space_faults(spec.parameters)
+    # Nothing can be drawn from a space with faults.
+    yield from list(space_faults(spec.parameters)) or rule_faults(spec.parameters, spec.forbid)
     yield from trial_faults(spec.trial, spec.parameters)
-    limits, scheduler, recipe = spec.limits, spec.scheduler, spec.trial.recipe
+    yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
+    yield from _budget_faults(spec)
     if spec.sampler.name == "grid":
         for name, parameter in spec.parameters.items():
             if parameter.size is None:
                 yield Fault(f"space.{name}", "a grid cannot list it; add `step`, or use a choice")
-    elif not (limits.trials or limits.steps or limits.time):
-        yield Fault("limits", "the search would never end; set `trials`, `steps` or `time`")
-    if scheduler.min_steps > spec.max_steps:
-        yield Fault("scheduler.min_steps", f"is above max_steps ({spec.max_steps}); lower it")
-    if scheduler.name == "full":
-        for key in sorted(scheduler.model_fields_set - {"name"}):
-            yield Fault(f"scheduler.{key}", "belongs to asha; remove it, or change the name")
-    if scheduler.pause and not spec.trial.can_pause:
-        yield Fault("scheduler.pause", "this command cannot pause; set `trial.resumable: true`")
+    if spec.sampler.options and spec.sampler.name in SAMPLERS:
+        yield Fault("sampler.options", "only a plugin takes options; remove them")
     if spec.keep_best and spec.trial.command:
         yield Fault("keep_best", "a command saves only where it stops; use a function or a recipe")
-    if recipe:
+    if recipe := spec.trial.recipe:
         reported = ["train_loss", "val_loss"] + ["val_accuracy"] * (
             recipe.loss not in ("mse", "l1")
         )
@@ -231,3 +268,22 @@ def _faults(spec: Spec) -> Iterator[Fault]:
     for name in spec.secrets:
         if name in spec.env:
             yield Fault(f"env.{name}", "is also in `secrets`, and `env` is stored; remove it here")
+
+
+def _budget_faults(spec: Spec) -> Iterator[Fault]:
+    limits, scheduler = spec.limits, spec.scheduler
+    if isinstance(scheduler, PopulationSpec):
+        if limits.trials:
+            yield Fault("limits.trials", "every clone is a trial; size it by scheduler.population")
+        if spec.repeats > 1:
+            yield Fault("repeats", f"{scheduler.name} ranks single members; remove it")
+        if len(spec.try_first) > scheduler.population:
+            yield Fault("try_first", "has more entries than scheduler.population; drop some")
+        return
+    if spec.sampler.name != "grid" and not (limits.trials or limits.steps or limits.time):
+        yield Fault("limits", "the search would never end; set `trials`, `steps` or `time`")
+    for name, limit in (("trials", limits.trials), ("steps", limits.steps)):
+        if limit and limit < spec.repeats:
+            yield Fault(
+                f"limits.{name}", f"counts every repeat, so it must be {spec.repeats} or more"
+            )

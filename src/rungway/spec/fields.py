@@ -26,6 +26,8 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
     reserved: ClassVar[tuple[str, ...]] = ()
+    elsewhere: ClassVar[dict[str, str]] = {}
+    """Keys of this block's alternatives, each with the names of those that take it."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -60,6 +62,8 @@ class Section(BaseModel):
                 return "is required" + (f": {field.description}" if field.description else "")
             case "extra_forbidden" if details["loc"][-1] in cls.reserved:
                 return f"{UNSUPPORTED}; remove it"
+            case "extra_forbidden" if owners := cls.elsewhere.get(str(details["loc"][-1])):
+                return f"belongs to {owners}; remove it, or change the name"
             case "extra_forbidden":
                 return f"is not a known key; {suggest(details['loc'][-1], cls.model_fields)}"
             case "model_type":
@@ -71,10 +75,8 @@ class Section(BaseModel):
         return f"{details['msg'].replace('Input should', 'must', 1)}; got {given}"
 
 
-def one_of(*known: str, reserved: tuple[str, ...] = ()) -> BeforeValidator:
+def one_of(*known: str) -> BeforeValidator:
     def check(word: object) -> object:
-        if word in reserved:
-            raise ValueError(f"{word!r} {UNSUPPORTED}; use one of {', '.join(known)}")
         if word not in known:
             raise ValueError(f"{word!r} is not known; {suggest(word, known)}")
         return word

@@ -4,7 +4,7 @@ import graphlib
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -157,6 +157,24 @@ Entry = Annotated[
 def as_parameter(entry: Parameter | Constant) -> Parameter:
     """A constant is a choice of one."""
     return entry if isinstance(entry, Parameter) else ChoiceParameter(type="choice", values=[entry])
+
+
+def own_value(parameter: Parameter, value: object) -> Any:
+    """`value` as the parameter holds it, such as 1.0 for 1. Raises ValueError if it never does."""
+    if isinstance(parameter, IntParameter) and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(parameter, ChoiceParameter):
+        if (index := parameter.index_of(value)) is None:
+            raise ValueError(f"is never {value!r:.60}, but one of {parameter.values!r:.200}")
+        return parameter.at(index)
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if is_number and parameter.low <= cast(float, value) <= parameter.high:
+        if parameter.size is None:
+            return float(cast(float, value))
+        if (index := parameter.index_of(value)) is not None:
+            return parameter.at(index)
+    steps = f" in steps of {parameter.step}" if parameter.step else ""
+    raise ValueError(f"is never {value!r:.60}: it is {parameter.low} to {parameter.high}{steps}")
 
 
 def dependency_order(space: Mapping[str, Parameter]) -> list[str]:

@@ -1,0 +1,1 @@
+"""Explorers choose the parameters of a population's clones."""

@@ -1,0 +1,92 @@
+"""BOHB's sampler (Falkner et al.): the ratio of two kernel densities, on the largest budget."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from rungway.search.cube import Array, Cube
+from rungway.search.events import Event
+from rungway.search.samplers.base import Sampler
+from rungway.search.samplers.history import History
+from rungway.search.seeds import derive_seed
+from rungway.search.setup import Setup
+from rungway.wire import Params
+
+_RANDOM_SHARE = 1 / 3
+_GOOD_SHARE = 0.15
+_CANDIDATES = 64
+_WIDENING = 3
+_NARROWEST = 1e-3
+_MOST_POINTS = 256  # in each density, which bounds the cost of a proposal
+
+
+class _Density:
+    """Normal kernels on numbers, and Aitchison and Aitken's on categories."""
+
+    def __init__(self, points: Array, categories: Array, generator: np.random.Generator) -> None:
+        self._points = np.where(np.isnan(points), generator.random(points.shape), points)
+        self._is_category = categories > 0
+        self._counts = np.maximum(categories, 2)
+        spread = self._points.std(0) * np.where(self._is_category, self._counts, 1)
+        scotts = 1.06 * spread * len(points) ** (-1 / (4 + points.shape[1]))
+        widest = np.where(self._is_category, 1 - 1 / self._counts, np.inf)
+        self._widths = np.clip(scotts, _NARROWEST, widest)
+
+    def log_at(self, places: Array) -> Array:
+        logs = np.zeros((len(places), len(self._points)))
+        for column, width in enumerate(self._widths):
+            here, there = places[:, column, None], self._points[:, column]
+            if self._is_category[column]:
+                count = self._counts[column]
+                is_same = np.floor(here * count) == np.floor(there * count)
+                logs += np.where(is_same, math.log(1 - width), math.log(width / (count - 1)))
+            else:
+                logs -= ((here - there) / width) ** 2 / 2 + math.log(width)
+        peak = logs.max(1)
+        total: Array = peak + np.log(np.exp(logs - peak[:, None]).mean(1))
+        return total
+
+    def draw(self, generator: np.random.Generator) -> Array:
+        centres = generator.choice(self._points, _CANDIDATES)
+        moved = centres + generator.normal(size=centres.shape) * self._widths * _WIDENING
+        reflected = np.abs((moved + 1) % 2 - 1)
+        is_kept = generator.random(centres.shape) >= self._widths
+        switched = np.where(is_kept, centres, generator.random(centres.shape))
+        return np.where(self._is_category, switched, reflected)
+
+
+class KdeSampler(Sampler):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._cube = Cube(setup.space)
+        self._history = History(setup.ordering)
+
+    def observe(self, event: Event) -> None:
+        self._history.observe(event)
+
+    def propose(self, number: int) -> Iterator[Params]:
+        generator = np.random.default_rng(derive_seed(self.setup.seed, "kde", number))
+        fewest = self._cube.dimensions + 1
+        budgets = [
+            step for step, peers in self._history.at_step.items() if len(peers) >= 2 * fewest
+        ]
+        if not budgets or generator.random() < _RANDOM_SHARE:
+            return
+        ranked = self._history.at_step[max(budgets)]
+        split = max(fewest, int(_GOOD_SHARE * len(ranked)))
+        good = [trial for key, trial in ranked[: min(split, _MOST_POINTS)] if key < math.inf]
+        if not good:
+            return
+        stride = math.ceil((len(ranked) - split) / _MOST_POINTS)
+        bad = [ranked[place][1] for place in range(split, len(ranked), stride)]
+        # Running trials count as bad until they report, which spreads the workers.
+        bad += sorted(self._history.unreported)[-len(bad) :]
+        promising, poor = (self._density(trials, generator) for trials in (good, bad))
+        candidates = promising.draw(generator)
+        for unit in candidates[np.argsort(poor.log_at(candidates) - promising.log_at(candidates))]:
+            yield self._cube.decode(unit)
+
+    def _density(self, trials: list[int], generator: np.random.Generator) -> _Density:
+        points = self._cube.encode([self._history.records[trial].params for trial in trials])
+        return _Density(points, self._cube.categories, generator)

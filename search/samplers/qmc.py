@@ -1,0 +1,43 @@
+"""Optuna's scrambled Sobol sequence, which covers a space more evenly than random draws."""
+
+from collections.abc import Iterator
+
+from rungway.search.cube import Cube
+from rungway.search.samplers.base import Sampler
+from rungway.search.samplers.optuna_study import new_study, quieten_optuna, unit_box
+from rungway.search.seeds import derive_seed
+from rungway.search.setup import Setup
+from rungway.wire import Params
+
+# Optuna gives points only in turn, so a restart replays them. A new sequence bounds that cost.
+_SEQUENCE_LENGTH = 512
+
+
+class QmcSampler(Sampler):
+    works_ahead = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._cube = Cube(setup.space)
+        self._sequence = -1
+        self._source: Iterator[list[float]] = iter(())
+        self._points: list[list[float]] = []
+
+    def propose(self, number: int) -> Iterator[Params]:
+        sequence, index = divmod(number, _SEQUENCE_LENGTH)
+        if sequence != self._sequence:
+            self._sequence, self._source, self._points = sequence, self._sobol(sequence), []
+        while len(self._points) <= index:
+            self._points.append(next(self._source))
+        yield self._cube.decode(self._points[index])
+
+    def _sobol(self, sequence: int) -> Iterator[list[float]]:
+        quieten_optuna()
+        from optuna.samplers import QMCSampler
+
+        sampler = QMCSampler(scramble=True, seed=derive_seed(self.setup.seed, "qmc", sequence))
+        study, box = new_study(sampler), unit_box(self._cube.names)
+        study.ask()
+        while True:
+            point = sampler.sample_relative(study, study.trials[0], box)
+            yield [point[name] for name in self._cube.names]

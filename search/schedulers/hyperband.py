@@ -1,0 +1,119 @@
+"""Hyperband (Li et al.): brackets of synchronous successive halving, which overlap in time."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rungway.search.events import Opened, Result, Stopped, TrialEvent
+from rungway.search.schedulers.base import Move, Outlook, Scheduler
+from rungway.search.schedulers.ladder import Ladder, LadderRung
+from rungway.search.setup import Setup
+from rungway.wire import Rung
+
+
+class Shape(NamedTuple):
+    trials: int
+    steps: list[int]
+
+
+def bracket_shapes(min_steps: int, max_steps: int, eta: int) -> list[Shape]:
+    """The most aggressive first. In integers: a floating-point log of 243 to base 3 is below 5."""
+    top = 0
+    while min_steps * eta ** (top + 1) <= max_steps:
+        top += 1
+    return [
+        Shape(
+            trials=-(-(top + 1) * eta**cuts // (cuts + 1)),
+            steps=[max_steps // eta**level for level in range(cuts, -1, -1)],
+        )
+        for cuts in range(top, -1, -1)
+    ]
+
+
+class _Bracket(Ladder):
+    def __init__(self, shape: Shape, eta: int, setup: Setup) -> None:
+        super().__init__(shape.steps, eta, setup.ordering)
+        self.size = shape.trials
+        self.opened = 0
+
+    def kept(self, rung: LadderRung) -> int:
+        """A bracket that the limits cut short keeps its proportions."""
+        return self.plan(self.opened)[self.steps.index(rung.step) + 1]["trials"]
+
+    def standing(self, trial: int) -> str:
+        rung, entry = self.waiting[trial]
+        return rung.describe(entry, self.kept(rung))
+
+    def settle(self, may_stop: bool) -> Iterator[Move]:
+        """The moves at each rung that has all its results."""
+        for rung in self.rungs.values():
+            if rung.expected:
+                return
+            if promotion := self.promotion(rung, self.kept(rung)):
+                yield from promotion
+            elif may_stop and rung.waiting:
+                yield Stopped(rung.waiting[0][1], self.standing(rung.waiting[0][1]))
+
+
+class Hyperband(Scheduler):
+    """A trial's number fixes its bracket, so the promotions are the same on any number of workers.
+
+    A worker that finds every bracket at a barrier opens a trial in the next one.
+    """
+
+    pauses = True
+
+    def __init__(self, setup: Setup, min_steps: int, eta: int, brackets: int | None) -> None:
+        super().__init__(setup)
+        self._eta = eta
+        self._shapes = bracket_shapes(min_steps, setup.max_steps, eta)[:brackets]
+        self._upcoming = itertools.cycle(self._shapes)
+        self._filling = _Bracket(next(self._upcoming), eta, setup)
+        self._full: list[_Bracket] = []  # that still hold a trial, oldest first
+        self._bracket_of: dict[int, _Bracket] = {}
+        self._has_winner = False
+
+    def next_stop(self, trial: int, step: int) -> int:
+        return self._bracket_of.get(trial, self._filling).next_stop(step)
+
+    def observe(self, event: TrialEvent) -> None:
+        bracket = self._bracket_of.setdefault(event.trial, self._filling)
+        bracket.observe(event)
+        if isinstance(event, Opened):
+            bracket.opened += 1
+            if bracket.opened == bracket.size:
+                self._full.append(bracket)
+                self._filling = _Bracket(next(self._upcoming), self._eta, self.setup)
+        elif isinstance(event, Result):
+            self._has_winner |= event.outcome == "completed"
+        if not (bracket.waiting or bracket.underway) and bracket in self._full:
+            self._full.remove(bracket)
+
+    def moves(self, outlook: Outlook) -> Iterator[Move]:
+        if outlook == "hurried":
+            rungs = [(b, rung) for b in (*self._full, self._filling) for rung in b.rungs.values()]
+            for bracket, rung in sorted(rungs, key=lambda pair: -pair[1].step):
+                yield from bracket.promotion(rung, bracket.kept(rung))
+        for bracket in self._full:
+            # Until one trial is fully trained, the losers may be needed in place of the leader.
+            yield from bracket.settle(may_stop=self._has_winner)
+        if outlook != "open":
+            # Its losers only wait: extending the search would fill the bracket, and move its cuts.
+            yield from self._filling.settle(may_stop=False)
+
+    def standing(self, trial: int) -> str | None:
+        bracket = self._bracket_of[trial]
+        return bracket.standing(trial) if trial in bracket.waiting else None
+
+    def plan(self, trials: int) -> list[list[Rung]]:
+        brackets = []
+        for shape in itertools.cycle(self._shapes):
+            if trials <= 0:
+                break
+            brackets.append(_Bracket(shape, self._eta, self.setup).plan(min(trials, shape.trials)))
+            trials -= shape.trials
+        return brackets
+
+    @property
+    def round_size(self) -> int:
+        return sum(shape.trials for shape in self._shapes)

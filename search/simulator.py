@@ -1,0 +1,259 @@
+"""Runs a search on simulated workers, in simulated time."""
+
+import heapq
+import inspect
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rungway.search.events import Event, Opened, Promoted, Result
+from rungway.search.factory import make_search
+from rungway.search.proposer import Proposal
+from rungway.search.search import Open
+from rungway.search.seeds import derive_generator, derive_seed
+from rungway.spec.errors import Fault, SpecError
+from rungway.spec.experiment import Spec, parse_spec
+from rungway.wire import Params, to_value
+
+Curve = Callable[..., Iterable[tuple[float, float]]]
+_Outcome = Literal["reached", "completed", "diverged", "failed", "lost"]
+
+
+class SimulationError(RuntimeError):
+    """The search failed, as it would have on the service."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    time: float
+    number: int
+    step: int
+    value: float
+    params: Params
+
+
+@dataclass(frozen=True)
+class Conditions:
+    workers: int = 4
+    seconds: float = math.inf
+    stragglers: float = 0
+    losses: float = 0
+
+    def __post_init__(self) -> None:
+        if type(self.workers) is not int or self.workers < 1:
+            raise ValueError(f"workers must be a whole number of 1 or more, not {self.workers!r}")
+        if not self.seconds > 0:
+            raise ValueError(f"seconds must be above 0, not {self.seconds!r}")
+        if not 0 <= self.stragglers < math.inf:
+            raise ValueError(f"stragglers must be 0 or more, not {self.stragglers!r}")
+        if not 0 <= self.losses < 1:
+            raise ValueError(f"losses is a chance from 0 to below 1, not {self.losses!r}")
+
+
+@dataclass
+class _Trial:
+    params: Params
+    inherited: list[Params]  # what its ancestors trained with, step by step
+    ancestor: int
+    step: int  # where its next job starts
+    reported: int
+    value: float = math.nan
+    seconds: float = 0
+    losses: int = 0
+    pairs: list[tuple[float, float]] = field(default_factory=list)  # drawn so far
+    rest: Iterable[tuple[float, float]] | None = None
+
+
+def simulate(
+    spec: Mapping[str, Any],
+    curve: Curve,
+    workers: int = 4,
+    seconds: float = math.inf,
+    *,
+    stragglers: float = 0,
+    losses: float = 0,
+) -> list[Report]:
+    """Run `spec`'s own scheduler and sampler, and return every report in order of time.
+
+    `curve(params)` gives one `(value, seconds)` pair for each step. The simulation ends with the
+    search, or is cut off at `seconds`. `stragglers` slows each job by a factor of 1 + |z|, where z
+    is normal with that standard deviation. `losses` is the chance that a step loses its worker.
+    """
+    conditions = Conditions(workers, seconds, stragglers, losses)
+    return Simulation(simulated_spec(spec, conditions), curve, conditions).run().reports
+
+
+def simulated_spec(document: Mapping[str, Any], conditions: Conditions) -> Spec:
+    filled = {"trial": {"function": "simulated:curve"}, **document}
+    spec = parse_spec(filled, needs_limits=conditions.seconds == math.inf)
+    if spec.warm_start:
+        raise SpecError(Fault("warm_start", "a simulation has no earlier experiments; remove it"))
+    return spec
+
+
+class Simulation:
+    """Pausing and sampling take no time. A lost job starts again where it began."""
+
+    def __init__(self, spec: Spec, curve: Curve, conditions: Conditions) -> None:
+        self.spec = spec
+        self.search = make_search(spec)
+        self.events: list[Event] = []
+        self.reports: list[Report] = []
+        self.now = 0.0
+        self.busy_seconds = 0.0
+        self._curve = curve
+        self._extras = inspect.signature(curve).parameters.keys() & {"seed", "inherited"}
+        self._conditions = conditions
+        self._workers = min(conditions.workers, spec.limits.concurrent or conditions.workers)
+        self._deadline = spec.limits.time or math.inf
+        self._end = min(conditions.seconds, self._deadline)
+        self._luck: random.Random = derive_generator(spec.seed, "simulation")
+        self._trials: dict[int, _Trial] = {}
+        self._running: list[tuple[float, int, _Outcome, float | None]] = []
+        self._queue: deque[int] = deque()
+        self._last_error: Exception | None = None
+
+    def run(self) -> "Simulation":
+        while True:
+            while len(self._running) < self._workers and self._start_job():
+                self._check()
+            self._check()
+            if not self._running or self._running[0][0] > self._end:
+                break
+            self.now, number, outcome, step_seconds = heapq.heappop(self._running)
+            self._finish_job(number, outcome, step_seconds)
+            self._check()
+        if self._running:
+            self.now = self._end
+        self.reports.sort(key=lambda report: report.time)
+        return self
+
+    def _check(self) -> None:
+        tally = self.search.tally
+        if tally.fault:
+            raise SimulationError(tally.fault)
+        if tally.only_fails:
+            cause = f"; the curve raised {self._last_error!r}" if self._last_error else ""
+            message = f"{tally.failures_in_a_row} trials in a row failed{cause}"
+            raise SimulationError(message) from self._last_error
+
+    def _observe(self, event: Event) -> None:
+        self.events.append(event)
+        self.search.observe(event)
+
+    def _start_job(self) -> bool:
+        if self._queue:
+            self._train(self._queue.popleft(), in_place=False)
+            return True
+        decision = self.search.decide(self._deadline - self.now)
+        if isinstance(decision, Open):
+            proposal = self._propose() if decision.needs_proposal else None
+            if decision.needs_proposal and proposal is None:
+                self.search.exhaust_space()
+            else:
+                self._open(self.search.open(decision, proposal))
+        elif decision:
+            self._observe(decision)
+            if isinstance(decision, Promoted):
+                self._train(decision.trial, in_place=False)
+        return decision is not None
+
+    def _propose(self) -> Proposal | None:
+        try:
+            return self.search.proposer.task()()
+        except Exception as error:
+            raise SimulationError(f"the sampler failed: {error!r}") from error
+
+    def _open(self, opened: Opened) -> None:
+        self._observe(opened)
+        start = opened.start_step
+        trial = _Trial(opened.params, [], opened.trial, start, start)
+        if opened.parent is not None:
+            parent = self._trials[opened.parent]
+            trial.ancestor = parent.ancestor
+            trial.inherited = parent.inherited + [parent.params] * (start - len(parent.inherited))
+        self._trials[opened.trial] = trial
+        self._train(opened.trial, in_place=False)
+
+    def _pair(self, trial: _Trial, step: int) -> tuple[float, float] | None:
+        """None once the curve has ended. Raises what the curve raises."""
+        if trial.rest is None:
+            seed = derive_seed(self.spec.seed, "trial", trial.ancestor)
+            extras = {"seed": seed, "inherited": list(trial.inherited)}
+            given = {name: extras[name] for name in self._extras}
+            trial.rest = iter(self._curve(dict(trial.params), **given))
+        trial.pairs += itertools.islice(trial.rest, max(0, step - len(trial.pairs)))
+        return trial.pairs[step - 1] if step <= len(trial.pairs) else None
+
+    def _train(self, number: int, in_place: bool) -> None:
+        trial, stop_step = self._trials[number], self.search.underway[number]
+        start = trial.step if in_place or self.spec.trial.can_pause else 0
+        slowness = 1 + abs(self._luck.gauss(0, self._conditions.stragglers))
+        outcome: _Outcome = "completed" if stop_step == self.spec.max_steps else "reached"
+        time, steps = self.now, 0
+        for step in range(start + 1, stop_step + 1):
+            try:
+                pair = self._pair(trial, step)
+            except Exception as error:
+                self._last_error, outcome = error, "failed"
+                break
+            if pair is None:
+                outcome = "completed" if trial.reported > len(trial.inherited) else "failed"
+                break
+            value, seconds = _checked(pair, step)
+            time, steps = time + seconds * slowness, steps + 1
+            if trial.seconds + time - self.now > (self.spec.limits.trial_time or math.inf):
+                time, outcome = (
+                    self.now + (self.spec.limits.trial_time or 0) - trial.seconds,
+                    "failed",
+                )
+                break
+            if self._conditions.losses and self._luck.random() < self._conditions.losses:
+                outcome = "lost"
+                break
+            if step > trial.reported:
+                trial.reported, trial.value = step, value
+                if time <= self._end:
+                    self.reports.append(Report(time, number, step, value, trial.params))
+            if not math.isfinite(value):
+                outcome = "diverged"
+                break
+        elapsed = time - self.now
+        trial.seconds += elapsed * (outcome != "lost")
+        self.busy_seconds += min(time, self._end) - self.now
+        heapq.heappush(self._running, (time, number, outcome, elapsed / steps if steps else None))
+
+    def _finish_job(self, number: int, outcome: _Outcome, step_seconds: float | None) -> None:
+        trial = self._trials[number]
+        if outcome == "lost":
+            trial.losses += 1
+            if trial.losses <= self.spec.limits.retries:
+                self._queue.append(number)
+                return
+            outcome = "failed"
+        trial.step, trial.losses = trial.reported, 0
+        metrics = {self.spec.metric: to_value(trial.value)}
+        result = Result(number, trial.step, outcome, metrics, step_seconds, is_saved=True)
+        self._observe(result)
+        if outcome != "reached":
+            trial.pairs, trial.rest = [], ()
+        verdict = self.search.verdict(result)
+        if verdict:
+            self._observe(verdict)
+        if isinstance(verdict, Promoted):
+            self._train(verdict.trial, in_place=verdict.trial == number)
+
+
+def _checked(pair: Any, step: int) -> tuple[float, float]:
+    try:
+        value, seconds = map(float, pair)
+    except (TypeError, ValueError):
+        message = f"a curve gives (value, seconds) pairs, but step {step} is {pair!r:.60}"
+        raise SimulationError(message) from None
+    if not 0 < seconds < math.inf:
+        raise SimulationError(f"a step takes more than 0 seconds, but step {step} takes {seconds}")
+    return value, seconds

@@ -1,0 +1,75 @@
+"""`rungway simulate`."""
+
+import dataclasses
+import math
+import pkgutil
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from rungway.search.simulator import (
+    Conditions,
+    Curve,
+    Simulation,
+    SimulationError,
+    simulated_spec,
+)
+from rungway.search.summary import leaders
+from rungway.service.cli.errors import BAD_INPUT, CommandError
+from rungway.service.cli.specs import read_spec_document
+from rungway.service.cli.text import duration, say, say_json, table, tell
+from rungway.wire import to_value
+
+_SHOWN = 10
+
+
+def _load_curve(reference: str, folder: Path) -> Curve:
+    if ":" not in reference or ".py:" in reference:
+        raise CommandError(
+            f"--curve is module:function, like curves:loss, not {reference!r}", BAD_INPUT
+        )
+    sys.path[:0] = [str(folder), str(Path.cwd())]
+    try:
+        curve: Curve = pkgutil.resolve_name(reference)
+    except Exception as error:
+        cause = "".join(traceback.format_exception_only(error)).strip()
+        where = "its module must be beside the spec, in this folder, or installed"
+        raise CommandError(f"cannot load {reference} ({where}): {cause}", BAD_INPUT) from None
+    if not callable(curve):
+        raise CommandError(f"{reference} is not a function", BAD_INPUT)
+    return curve
+
+
+def simulate(path: Path, curve: str, as_json: bool, **given: float) -> None:
+    try:
+        conditions = Conditions(**given)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise CommandError(f"--{error}", BAD_INPUT) from None
+    spec = simulated_spec(read_spec_document(path), conditions)
+    for warning in spec.warnings():
+        tell(f"Warning: {warning}")
+    try:
+        run = Simulation(spec, _load_curve(curve, path.parent.resolve()), conditions).run()
+    except SimulationError as error:
+        raise CommandError(str(error)) from None
+    if as_json:
+        items = [dataclasses.asdict(r) | {"value": to_value(r.value)} for r in run.reports]
+        say_json({"items": items, "next": None})
+        return
+    searched = [name for name, parameter in spec.parameters.items() if parameter.size != 1]
+    rows = [
+        [rank, best.number, best.step, best.value, *(best.params.get(n, "-") for n in searched)]
+        for rank, best in enumerate(leaders(run)[:_SHOWN], start=1)
+    ]
+    say(table(["rank", "trial", "step", spec.metric, *searched], rows))
+    say(_totals(run, conditions))
+
+
+def _totals(run: Simulation, conditions: Conditions) -> str:
+    full = Counter(report.step for report in run.reports)[run.spec.max_steps]
+    busy = run.busy_seconds / (conditions.workers * run.now or math.inf)
+    return (
+        f"{run.search.opened:,} trials, {full:,} of them to max_steps; {len(run.reports):,} steps "
+        f"in {duration(run.now)} of simulated time; {conditions.workers} workers {busy:.0%} busy"
+    )

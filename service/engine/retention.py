@@ -1,0 +1,66 @@
+"""Which of an experiment's checkpoints are kept, and which may be deleted."""
+
+from collections.abc import Iterable
+
+from rungway.service.store.ledger import Ledger
+from rungway.service.store.rows import DonorRow, TrialRow
+from rungway.spec.experiment import Spec
+from rungway.spec.methods import PopulationSpec
+
+
+class Retention:
+    def __init__(self, ledger: Ledger, experiment: str, spec: Spec) -> None:
+        self.obsolete: list[str] = []
+        """To delete once the transaction has committed."""
+        self._ledger = ledger
+        self._experiment = experiment
+        self._spec = spec
+        self._is_shared = isinstance(spec.scheduler, PopulationSpec)
+        self._released: set[str] = set()
+        self._donors = {(row.trial, row.step): row for row in ledger.donors(experiment)}
+
+    def release(self, names: Iterable[str]) -> None:
+        """One holder no longer needs these. In a population, another may."""
+        self._released.update(names)
+
+    def settle(self) -> None:
+        if self._released and self._is_shared:
+            self._released -= self._ledger.checkpoint_names(self._experiment, self._released)
+        self.obsolete += self._released
+        self._released = set()
+
+    def donated(self, trial: int, step: int) -> str:
+        return self._donors[trial, step].checkpoint
+
+    def keep_donors(self, wanted: set[tuple[int, int]]) -> None:
+        """Call it after every event: a trial becomes a donor while it still holds that step."""
+        for trial, step in sorted(wanted - self._donors.keys()):
+            checkpoint = self._ledger.trial(self._experiment, trial).checkpoint
+            assert checkpoint
+            self._donors[trial, step] = DonorRow(self._experiment, trial, step, checkpoint)
+            self._ledger.add(self._donors[trial, step])
+        for spent in self._donors.keys() - wanted:
+            row = self._donors.pop(spent)
+            self._ledger.remove(row)
+            self.release([row.checkpoint])
+
+    def drop_spares(self) -> None:
+        """Bring the checkpoints within `checkpoint_bytes`, as far as ended trials allow."""
+        if not (limit := self._spec.limits.checkpoint_bytes):
+            return
+        excess = self._ledger.checkpoint_bytes(self._experiment) - limit
+        if excess <= 0:
+            return
+        for trial in self._ledger.spare_checkpoint_holders(self._experiment, self._spec.repeats):
+            excess -= self._strip(trial)
+            if excess <= 0:
+                return
+
+    def _strip(self, trial: TrialRow) -> int:
+        self.release(trial.checkpoints)
+        freed = trial.checkpoint_size + trial.best_checkpoint_size * (len(trial.checkpoints) - 1)
+        trial.checkpoint = trial.checkpoint_step = None
+        trial.best_checkpoint = trial.best_checkpoint_step = None
+        trial.checkpoint_size = trial.best_checkpoint_size = 0
+        self._ledger.save(trial)
+        return freed

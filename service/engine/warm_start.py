@@ -1,0 +1,31 @@
+"""Copies what earlier experiments found into a new one, which then no longer depends on them."""
+
+from rungway.search.events import Recalled
+from rungway.search.factory import make_ordering
+from rungway.search.recall import recall
+from rungway.service.store.ledger import Ledger
+from rungway.spec.errors import Fault, SpecError
+from rungway.spec.experiment import Spec, load_spec
+
+_MOST_RECALLED = 240
+
+
+def _searched(spec: Spec) -> set[str]:
+    return {name for name, parameter in spec.parameters.items() if parameter.size != 1}
+
+
+def recall_earlier(ledger: Ledger, spec: Spec) -> list[Recalled]:
+    recalled: list[Recalled] = []
+    for index, id in enumerate(spec.warm_start):
+        field = f"warm_start.{index}"
+        if (row := ledger.experiment(id)) is None:
+            mend = "give an id from `rungway list`, in quotes"
+            raise SpecError(Fault(field, f"there is no experiment {id[:40]!r}; {mend}"))
+        earlier = load_spec(row.spec)
+        if not _searched(earlier) & _searched(spec):
+            raise SpecError(Fault(field, f"{id} searched none of these parameters; remove it"))
+        share = _MOST_RECALLED // len(spec.warm_start)
+        if not (found := recall(ledger.events(id), make_ordering(earlier), share)):
+            raise SpecError(Fault(field, f"{id} has no results yet; wait for some, or remove it"))
+        recalled += found
+    return recalled

@@ -1,0 +1,196 @@
+"""Drawing and listing the configurations of a space."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rungway.spec.errors import Fault, suggest
+from rungway.spec.rules import Rule, RuleError
+from rungway.spec.space import (
+    FloatParameter,
+    IntParameter,
+    Parameter,
+    dependency_order,
+    own_value,
+)
+from rungway.wire import Params
+
+_COUNTED = 10_000  # configurations of the parameters that conditions and rules read
+_PROBES = 2_000
+_DEAD_ENDS = 1_000_000
+
+
+class Space:
+    def __init__(self, parameters: Mapping[str, Parameter], rules: Sequence[Rule] = ()) -> None:
+        self.parameters = parameters
+        self.rules = rules
+        self._order = dependency_order(parameters)
+
+    def build(self, choose: Callable[[str, Parameter], Any]) -> Params:
+        """One configuration. `choose` is asked only for the parameters whose `when` holds."""
+        chosen: Params = {}
+        for name in self._order:
+            if self.parameters[name].is_active(chosen):
+                chosen[name] = choose(name, self.parameters[name])
+        return self._as_written(chosen)
+
+    def draw(self, generator: random.Random, given: Params | None = None) -> Params:
+        """A random configuration, with the `given` values where they apply. It may be forbidden."""
+        fixed = given or {}
+        return self.build(lambda n, p: fixed[n] if n in fixed else draw_value(p, generator))
+
+    def allows(self, params: Params) -> bool:
+        return not any(rule.holds(params) for rule in self.rules)
+
+    def adopt(self, params: Params) -> Params:
+        """`params` in this space's own types. Raises ValueError if it is no configuration here."""
+        adopted = self.build(lambda name, parameter: _own(name, parameter, params))
+        if extra := params.keys() - adopted.keys():
+            raise ValueError(f"{min(extra)} is not a parameter, or its `when` does not hold")
+        return adopted
+
+    def completions(self, partial: Params, generator: random.Random) -> Iterator[Params]:
+        """Random allowed configurations that have all of `partial`'s values."""
+        given = {name: _own(name, self.parameters.get(name), partial) for name in partial}
+        part = self.part(given.keys() | self._ruled)
+        needed = part._conditions_for(given)
+        for _ in range(_PROBES):
+            picked = {name: generator.choice(values) for name, values in needed.items()}
+            drawn = part.draw(generator, picked | given)
+            if given.keys() <= drawn.keys() and self.allows(drawn):
+                yield self.draw(generator, drawn)
+
+    def _conditions_for(self, names: Iterable[str]) -> dict[str, list[Any]]:
+        """Values of other parameters under which these can exist."""
+        return {
+            other: [own_value(self.parameters[other], value) for value in wanted]
+            for parameter in self.part(names).parameters.values()
+            for other, wanted in parameter.when.items()
+        }
+
+    @property
+    def _ruled(self) -> set[str]:
+        return {name for rule in self.rules for name in rule.names}
+
+    def part(self, names: Iterable[str]) -> "Space":
+        """These parameters and those that they depend on, with the rules that read no other."""
+        kept = set(names)
+        for name in reversed(self._order):
+            if name in kept:
+                kept.update(self.parameters[name].when)
+        parameters = {name: self.parameters[name] for name in self.parameters if name in kept}
+        return Space(parameters, [rule for rule in self.rules if rule.names <= kept])
+
+    def configurations(self) -> Iterator[Params]:
+        """Every allowed configuration, lazily. A continuous range gives only its low end."""
+        dead_ends = 0
+
+        def extend(chosen: Params, position: int) -> Iterator[Params]:
+            nonlocal dead_ends
+            if not self.allows(chosen):
+                if (dead_ends := dead_ends + 1) > _DEAD_ENDS:
+                    raise ValueError(f"{_DEAD_ENDS:,} configurations in a row are forbidden")
+                return
+            if position == len(self._order):
+                dead_ends = 0
+                yield self._as_written(chosen)
+                return
+            name = self._order[position]
+            parameter = self.parameters[name]
+            if not parameter.is_active(chosen):
+                yield from extend(chosen, position + 1)
+                return
+            for index in range(parameter.size or 1):
+                yield from extend(chosen | {name: parameter.at(index)}, position + 1)
+
+        return extend({}, 0)
+
+    def size(self) -> int | None:
+        """How many configurations there are; None if they are endless or too tangled to count."""
+        if any(parameter.size is None for parameter in self.parameters.values()):
+            return None
+        read = {other for parameter in self.parameters.values() for other in parameter.when}
+        deciding = self.part(read | self._ruled)
+        if math.prod(parameter.size or 1 for parameter in deciding.parameters.values()) > _COUNTED:
+            return None
+        return sum(
+            math.prod(
+                parameter.size or 1
+                for name, parameter in self.parameters.items()
+                if name not in deciding.parameters and parameter.is_active(chosen)
+            )
+            for chosen in deciding.configurations()
+        )
+
+    def _as_written(self, chosen: Params) -> Params:
+        return {name: chosen[name] for name in self.parameters if name in chosen}
+
+
+def _own(name: str, parameter: Parameter | None, params: Params) -> Any:
+    if parameter is None:
+        raise ValueError(f"{name} is not a parameter")
+    if name not in params:
+        raise ValueError(f"{name} is missing")
+    try:
+        return own_value(parameter, params[name])
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
+
+
+def draw_value(parameter: Parameter, generator: random.Random) -> Any:
+    if isinstance(parameter, IntParameter) and parameter.log:
+        value = round(_log_uniform(parameter.low - 0.5, parameter.high + 0.5, generator))
+        return min(max(value, parameter.low), parameter.high)
+    if isinstance(parameter, FloatParameter) and parameter.size is None:
+        low, high = parameter.low, parameter.high
+        real = _log_uniform(low, high, generator) if parameter.log else generator.uniform(low, high)
+        return min(max(real, low), high)
+    return parameter.at(generator.randrange(parameter.size or 1))
+
+
+def _log_uniform(low: float, high: float, generator: random.Random) -> float:
+    return math.exp(generator.uniform(math.log(low), math.log(high)))
+
+
+def rule_faults(parameters: Mapping[str, Parameter], texts: Sequence[str]) -> Iterator[Fault]:
+    rules, generator = [], random.Random(0)
+    for index, text in enumerate(texts):
+        try:
+            rule = Rule(text, parameters)
+        except RuleError as error:
+            yield Fault(f"forbid.{index}", str(error))
+            continue
+        rules.append(rule)
+        read = Space(parameters).part(rule.names)
+        draws = (read.draw(generator) for _ in range(_PROBES // 10))
+        whole = [params for params in draws if rule.names <= params.keys()]
+        if whole and all(rule.holds(params) is None for params in whole):
+            yield Fault(f"forbid.{index}", f"mixes kinds of value, as in {str(whole[0])[:200]}")
+    space = Space(parameters, rules)
+    if next(space.completions({}, generator), None) is None and not space.size():
+        yield Fault(
+            "forbid",
+            f"none of {_PROBES:,} random configurations is allowed; "
+            "loosen it, or narrow the ranges to what it allows",
+        )
+
+
+def try_first_faults(space: Space, entries: Sequence[Params]) -> Iterator[Fault]:
+    for index, entry in enumerate(entries):
+        field = f"try_first.{index}"
+        if unknown := [name for name in entry if name not in space.parameters]:
+            mend = suggest(unknown[0], space.parameters)
+            yield Fault(f"{field}.{unknown[0]}", f"is not a parameter; {mend}")
+            continue
+        try:
+            first = next(space.completions(entry, random.Random(0)), None)
+        except ValueError as error:
+            yield Fault(field, f"{error}; change it, or widen the space")
+            continue
+        if first is None:
+            yield Fault(field, "is forbidden, or sets a parameter whose `when` does not hold")
+            return  # Each such entry takes all the probes to find out.
+        is_whole = all(n in entry or space.parameters[n].size == 1 for n in first)
+        if is_whole and entry in entries[:index]:
+            yield Fault(field, "is there twice; keep one, and use `repeats` for more seeds")

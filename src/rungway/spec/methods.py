@@ -1,0 +1,179 @@
+"""The `scheduler` and `sampler` blocks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, field_validator
+
+from rungway import caps
+from rungway.spec.errors import Fault, suggest
+from rungway.spec.fields import UNSUPPORTED, Count, Integer, Number, Section
+from rungway.spec.space import Parameter
+from rungway.spec.trial import MODEL_PARAMETERS, TrialSpec
+
+SCHEDULER_PLUGINS = "rungway.schedulers"
+SAMPLER_PLUGINS = "rungway.samplers"
+SAMPLERS = ("auto", "forest", "random", "grid", "qmc", "tpe", "gp", "cmaes", "kde")
+STORED = "stored"
+"""The validation context of a spec that was accepted before, perhaps with other packages."""
+
+_Fraction = Annotated[Number, Field(ge=0, le=1)]
+_Names = Annotated[
+    list[str],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class _Halving(Section):
+    min_steps: Count = 1
+    eta: Annotated[Integer, Field(ge=2)] = 3
+
+
+class AshaSpec(_Halving):
+    name: Literal["asha"] = "asha"
+    pause: bool | None = None
+
+
+class HyperbandSpec(_Halving):
+    name: Literal["hyperband", "bohb"]
+    brackets: Count | None = None
+
+
+class FullSpec(Section):
+    name: Literal["full"]
+
+
+class PopulationSpec(Section):
+    population: Annotated[Integer, Field(ge=2, le=caps.POPULATION)] = Field(
+        description="how many members train side by side, such as 8"
+    )
+    interval: Count = Field(description="the steps between two comparisons")
+    mutate: _Names = Field(description="the parameters that may change in mid-training, like [lr]")
+    truncation: Annotated[Number, Field(gt=0, le=0.5)] = 0.2
+
+
+class PbtSpec(PopulationSpec):
+    name: Literal["pbt"]
+    perturbation: Annotated[Number, Field(ge=0, lt=1)] = 0.2
+    resampling: _Fraction = 0.25
+
+
+class Pb2Spec(PopulationSpec):
+    name: Literal["pb2"]
+
+
+def _check_name(
+    name: object, built_in: tuple[str, ...], reserved: str, group: str, info: ValidationInfo
+) -> object:
+    if name in built_in or info.context == STORED:
+        return name
+    known = [*built_in, *sorted(entry_points(group=group).names)]
+    if name == reserved:
+        raise ValueError(f"{name!r} {UNSUPPORTED}; use one of {', '.join(known)}")
+    if name not in known:
+        raise ValueError(
+            f"{name!r} is not built in, nor an installed plugin; {suggest(name, known)}"
+        )
+    return name
+
+
+class PluginSpec(Section):
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _is_installed(cls, name: object, info: ValidationInfo) -> object:
+        return _check_name(name, tuple(_SCHEDULERS), "league", SCHEDULER_PLUGINS, info)
+
+
+class SamplerSpec(Section):
+    name: str = Field(default="auto", description=f"{', '.join(SAMPLERS)}, or a plugin")
+    options: dict[str, Any] | None = None
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _is_installed(cls, name: object, info: ValidationInfo) -> object:
+        if name == "gp" and info.context != STORED and find_spec("torch") is None:
+            raise ValueError("Optuna's gp needs torch where the service runs: pip install torch")
+        return _check_name(name, SAMPLERS, "nsga2", SAMPLER_PLUGINS, info)
+
+
+_SCHEDULERS: dict[str, type[Section]] = {
+    "asha": AshaSpec,
+    "full": FullSpec,
+    "hyperband": HyperbandSpec,
+    "bohb": HyperbandSpec,
+    "pbt": PbtSpec,
+    "pb2": Pb2Spec,
+}
+for _section in (_SCHEDULERS | {"": PluginSpec}).values():
+    _section.elsewhere = {
+        key: ", ".join(name for name, other in _SCHEDULERS.items() if key in other.model_fields)
+        for owner in _SCHEDULERS.values()
+        for key in owner.model_fields
+    }
+
+
+def _tag(block: object) -> str:
+    name = block.get("name") if isinstance(block, dict) else getattr(block, "name", None)
+    return f"<{_SCHEDULERS.get(str(name or 'asha'), PluginSpec).__name__}>"
+
+
+def _named(default: str) -> Callable[[object], object]:
+    """A bare name stands for a block."""
+
+    def expand(block: object) -> object:
+        if isinstance(block, dict) and block.get("name") is None:
+            return block | {"name": default}
+        return {"name": block} if isinstance(block, str) else block
+
+    return expand
+
+
+SchedulerBlock = Annotated[
+    Annotated[AshaSpec, Tag("<AshaSpec>")]
+    | Annotated[FullSpec, Tag("<FullSpec>")]
+    | Annotated[HyperbandSpec, Tag("<HyperbandSpec>")]
+    | Annotated[PbtSpec, Tag("<PbtSpec>")]
+    | Annotated[Pb2Spec, Tag("<Pb2Spec>")]
+    | Annotated[PluginSpec, Tag("<PluginSpec>")],
+    Discriminator(_tag),
+    BeforeValidator(_named("asha")),
+]
+SamplerBlock = Annotated[SamplerSpec, BeforeValidator(_named("auto"))]
+
+
+def scheduler_faults(
+    block: SchedulerBlock, max_steps: int, trial: TrialSpec, space: Mapping[str, Parameter]
+) -> Iterator[Fault]:
+    if isinstance(block, _Halving) and block.min_steps > max_steps:
+        yield Fault("scheduler.min_steps", f"is above max_steps ({max_steps}); lower it")
+    if isinstance(block, AshaSpec) and block.pause and not trial.can_pause:
+        yield Fault("scheduler.pause", "this command cannot pause; set `trial.resumable: true`")
+    if not isinstance(block, PopulationSpec):
+        return
+    if not trial.can_pause:
+        yield Fault(
+            "trial.resumable",
+            f"{block.name} copies checkpoints, so the command must save and resume; set it to true",
+        )
+    if block.interval >= max_steps:
+        yield Fault(
+            "scheduler.interval", f"must be below max_steps ({max_steps}) to compare at all"
+        )
+    shaping: set[str] = set()
+    if trial.recipe:
+        built_in = MODEL_PARAMETERS.get(trial.recipe.model, ())
+        shaping = {"optimizer"} | {"width", "depth"}.intersection(built_in)
+    for index, name in enumerate(block.mutate):
+        field = f"scheduler.mutate.{index}"
+        if name not in space:
+            yield Fault(field, f"{name!r} is not a parameter; {suggest(name, space)}")
+        elif space[name].size == 1:
+            yield Fault(field, f"{name} is a constant; give it a range, or remove it here")
+        elif name in shaping:
+            yield Fault(field, f"a checkpoint does not fit another {name}; remove it here")
