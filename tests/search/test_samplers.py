@@ -163,7 +163,9 @@ def test_running_trials_are_taken_into_account(sampler):
     for seed in range(2 if sampler == "gp" else 6):
         elsewhere = [Opened(24 + n, {"x": 1.0, "y": n / 1000}, 1) for n in range(4)]
         wanted = proposal(sampler, done + elsewhere, seed=seed).params
-        there = [Opened(24 + n, wanted | {"y": wanted["y"] * 0.999 ** (n + 1)}, 1) for n in range(4)]
+        there = [
+            Opened(24 + n, wanted | {"y": wanted["y"] * 0.999 ** (n + 1)}, 1) for n in range(4)
+        ]
         instead = proposal(sampler, done + there, seed=seed).params
         gaps.append(math.dist(wanted.values(), instead.values()))
     assert max(gaps) > 0.02

@@ -24,6 +24,9 @@ SEATS = st.integers(0, 2)
 FAULTS = st.sampled_from(
     [None, None, None, "lost answer", "crash after", "crash before", "rollback"]
 )
+PBT = {"name": "pbt", "population": 3, "interval": 2, "mutate": "x"}
+METHODS = [{"scheduler": s} for s in (PBT, "full", "asha", {"pause": False}, "hyperband")]
+METHODS += [{"scheduler": s, "repeats": 2} for s in ("asha", {"pause": False})]
 
 
 class PowerCut(Exception):
@@ -42,10 +45,13 @@ class Protocol(RuleBasedStateMachine):
         self.saved = {}  # trial: the step of its last acknowledged checkpoint
         self.id = None
 
-    @initialize(scheduler=st.sampled_from(["full", "asha", {"pause": False}]))
-    def create(self, scheduler):
-        limits = {"trials": 8, "steps": 50, "retries": 99}
-        self.id = self.harness.create(scheduler=scheduler, limits=limits)
+    @initialize(method=st.sampled_from(METHODS))
+    def create(self, method):
+        self.most_trials = 20 if method["scheduler"] == PBT else 8
+        limits = {"steps": 50, "retries": 99} | (
+            {} if method["scheduler"] == PBT else {"trials": 8}
+        )
+        self.id = self.harness.create(**method, limits=limits)
 
     @contextlib.contextmanager
     def failing_commit(self):
@@ -77,6 +83,8 @@ class Protocol(RuleBasedStateMachine):
                 if "checkpoint" in report:
                     self.saved[update["trial"]] = report["step"]
         for job in answer["jobs"]:
+            if job["inherited"]:
+                self.saved.setdefault(job["trial"], job["start_step"])
             assert job["start_step"] == self.saved.get(job["trial"], 0), "saved work is redone"
 
     @rule(seat=SEATS, steps=st.integers(1, 9), save=st.booleans(), fault=FAULTS)
@@ -141,7 +149,7 @@ class Protocol(RuleBasedStateMachine):
             for step, metrics in self.harness.metrics(self.id, trial["number"]).items()
         }
         assert stored == self.acknowledged
-        assert len(trials) <= 8 and len(stored) <= 50
+        assert len(trials) <= self.most_trials and len(stored) <= 50
 
     @invariant()
     def each_running_trial_has_one_live_owner(self):
@@ -175,7 +183,7 @@ def test_nothing_is_lost_doubled_or_stuck(database_url):
     run_state_machine_as_test(
         lambda: Protocol(database_url),
         settings=settings(
-            max_examples=25,
+            max_examples=30,
             stateful_step_count=50,
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),

@@ -18,6 +18,7 @@ class Local:
         self.order = None
         self.promotions = []
         self.attempts = 0
+        self.inherited = None
         self.folder = folder / "checkpoints" / "e"
         context = Context(
             self.spec, Checkpoints(open_storage(str(folder)), "e"), self, folder, checkpoint_seconds
@@ -42,7 +43,13 @@ class Local:
             "best_value": None,
             "lease_seconds": 30,
             "resources": {"cpus": 1, "gpus": 0},
+            "inherited": self.saved is not None and self.saved is self.inherited,
         }
+
+    def clone(self, **changes):
+        """Go on as a clone of the trial so far."""
+        self.params = self.params | changes
+        self.inherited = self.saved
 
     def train(self, *stop_steps):
         for stop_step in stop_steps:

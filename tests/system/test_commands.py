@@ -116,7 +116,9 @@ def test_a_bad_setting_is_named(live):
     live.assert_nothing_runs()
 
 
-@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.iterdir()))
+@pytest.mark.parametrize(
+    "example", sorted(path.parent.name for path in EXAMPLES.glob("*/spec.yaml"))
+)
 def test_every_example_has_a_plan_and_no_warning(live, example):
     plan = json.loads(live.cli("plan", EXAMPLES / example / "spec.yaml", "--json").stdout)
     assert plan["brackets"][0][0]["trials"] > 1 and plan["warnings"] == []
