@@ -47,13 +47,9 @@ METHODS = {
     BASELINE: Method(partial(run_rungway, sampler="random")),
     "Random search": Method(partial(run_rungway, sampler="random", scheduler="full")),
     "Optuna TPE": Method(partial(run_optuna, sampler="tpe", pruner="none")),
-    "Optuna TPE, Hyperband": Method(
-        partial(run_optuna, sampler="tpe", pruner="hyperband"), (10, 25)
-    ),
-    "Optuna TPE, halving": Method(partial(run_optuna, sampler="tpe", pruner="halving"), (10, 25)),
-    "Optuna random, halving": Method(
-        partial(run_optuna, sampler="random", pruner="halving"), (10, 25)
-    ),
+    "Optuna TPE, Hyperband": Method(partial(run_optuna, sampler="tpe", pruner="hyperband")),
+    "Optuna TPE, halving": Method(partial(run_optuna, sampler="tpe", pruner="halving")),
+    "Optuna random, halving": Method(partial(run_optuna, sampler="random", pruner="halving")),
 }
 
 

@@ -38,15 +38,15 @@ class Nothing:
 
 
 @functools.cache
-def _fashion_mnist() -> tuple[Any, Any]:
+def fashion_mnist(part: str, count: int) -> tuple[Any, Any]:
     import torch
 
     def read(name: str, header: int) -> Any:
         content = bytearray(gzip.decompress((FASHION_MNIST / name).read_bytes()))
         return torch.frombuffer(content, dtype=torch.uint8, offset=header)
 
-    images = read("train-images-idx3-ubyte.gz", 16).view(-1, 784)[:12_000].float() / 255
-    return images, read("train-labels-idx1-ubyte.gz", 8)[:12_000].long()
+    images = read(f"{part}-images-idx3-ubyte.gz", 16).view(-1, 784)[:count].float() / 255
+    return images, read(f"{part}-labels-idx1-ubyte.gz", 8)[:count].long()
 
 
 class Fashion:
@@ -57,7 +57,7 @@ class Fashion:
         from torch import nn
 
         self.name = params["x"]
-        self.images, self.labels = _fashion_mnist()
+        self.images, self.labels = fashion_mnist("train", 12_000)
         self.model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=10 ** (3 * params["x"] - 4))
 

@@ -28,13 +28,13 @@ _BEST, _OTHERS = 80, 80  # the trials that a fit sees, which bounds its cost
 _SPACED = 1000  # the latest trials that candidates keep their distance from
 
 _SCATTERED, _NEARBY = 1500, 500  # candidates anywhere, and around the leaders
-_LEADERS = 4
-_NEARBY_SHARE = 0.3
-_STRIDES = (0.08, 0.3)
-_JUMP_SHARE = 0.2
+_LEADERS = 8
+_NEARBY_SHARE = 0.2
+_STRIDES = (0.1, 0.3)
+_JUMP_SHARE = 0.25
 _FIELD_SIZES = (16, 1000)  # how many candidates one trial takes the best of
 _DISTANCE_WEIGHT = 2.5
-_NEARBY_DISTANCE_WEIGHT = 0.75
+_NEARBY_DISTANCE_WEIGHT = 1.5
 
 
 class _Pool:
@@ -61,7 +61,6 @@ class _Pool:
         field = generator.choice(len(self.units) if is_nearby else _SCATTERED, size, replace=False)
         novelty = np.minimum(self._distances[field] / self._reach, 1)
         weight = _NEARBY_DISTANCE_WEIGHT if is_nearby else _DISTANCE_WEIGHT
-        # Rounding, or a pick that is not in `tried` yet, leaves a duplicate a hair away.
         losses = np.where(self._distances[field] > 1e-6, self._losses[field], np.inf)
         return self.units[field[np.argsort(losses - weight * novelty, kind="stable")]]
 
