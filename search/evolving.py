@@ -33,6 +33,10 @@ class EvolvingSearch(LimitedSearch):
     def donors(self) -> set[tuple[int, int]]:
         return self._population.donors
 
+    @property
+    def seated(self) -> set[int]:
+        return set(self._alive)
+
     def observe(self, event: Event) -> None:
         super().observe(event)
         if isinstance(event, Recalled):
@@ -51,8 +55,11 @@ class EvolvingSearch(LimitedSearch):
         if (leader := self._leader_in_reach(seconds_left)) is not None:
             progress = self._alive[leader]
             spare_steps = self._steps_left() - (self._max_steps - progress.charged)
-            is_short_of_steps = spare_steps < self._population.next_stop(leader, 0)
-            is_late = self._is_tight(self._seconds_to_finish(progress), seconds_left)
+            # If another member went first, the next chance would come an interval later.
+            interval = self._population.next_stop(leader, 0)
+            delay = interval * self._tally.step_seconds
+            is_short_of_steps = spare_steps < interval
+            is_late = self._is_tight(self._seconds_to_finish(leader) + delay, seconds_left)
             if (is_short_of_steps or is_late) and leader not in self.underway:
                 return self._promote(leader)
             if is_short_of_steps:
@@ -73,14 +80,14 @@ class EvolvingSearch(LimitedSearch):
             return None
 
         def order(trial: int) -> tuple[int, bool, object]:
-            # One that is on its way to a step may turn out the best there.
+            # Of those at one step, the best goes first, so one that is underway is ahead.
             progress = self._alive[trial]
-            return -progress.charged, trial not in self.underway, progress.standing or trial
+            return -progress.step, trial not in self.underway, progress.standing or trial
 
         leader = min(self._alive, key=order)
         progress = self._alive[leader]
         has_steps = self._max_steps - progress.charged <= self._steps_left()
-        return leader if has_steps and self._seconds_to_finish(progress) <= seconds_left else None
+        return leader if has_steps and self._seconds_to_finish(leader) <= seconds_left else None
 
     def open(self, decision: Open, proposal: Proposal | None) -> Opened:
         if (parent := decision.parent) is None:

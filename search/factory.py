@@ -89,5 +89,6 @@ def make_search(spec: Spec) -> Search:
     scheduler, proposer = make_scheduler(spec), make_proposer(spec)
     if isinstance(scheduler, Population):
         return EvolvingSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
-    search = LimitedSearch(scheduler, proposer, spec.limits.per_repeat(spec.repeats))
+    retrains = not spec.trial.can_pause and (scheduler.pauses or spec.repeats > 1)
+    search = LimitedSearch(scheduler, proposer, spec.limits.per_repeat(spec.repeats), retrains)
     return search if spec.repeats == 1 else RepeatedSearch(search, spec.repeats)

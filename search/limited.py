@@ -35,7 +35,11 @@ class Progress:
 
 
 class LimitedSearch(Search):
-    def __init__(self, scheduler: Scheduler, proposer: Proposer, limits: Limits) -> None:
+    def __init__(
+        self, scheduler: Scheduler, proposer: Proposer, limits: Limits, retrains: bool = False
+    ) -> None:
+        """`retrains`: whether each job trains its trial from the start."""
+        self._retrains = retrains
         self.proposer = proposer
         self.opened = 0
         self.underway = {}
@@ -150,7 +154,7 @@ class LimitedSearch(Search):
             return "limits.trials"
         if self._tally.space_is_exhausted:
             return "the size of the space"
-        if self.opened and self._steps_left() < self._max_steps:
+        if self.opened and self._limits.steps and self._steps_left() < self._scheduler.reserve:
             return "limits.steps"
         if self._is_short_of_time(seconds_left):
             return "limits.time"
@@ -167,22 +171,33 @@ class LimitedSearch(Search):
     def _steps_left(self) -> float:
         return self._limits.steps - self._charged if self._limits.steps else math.inf
 
-    def _seconds_to_finish(self, progress: Progress) -> float:
-        return (self._max_steps - progress.step) * (progress.step_seconds or 0)
+    def _steps_to_finish(self, trial: int, step: int) -> int:
+        """As they take time, which counts those that are trained again."""
+        if not self._retrains:
+            return self._max_steps - step
+        total = 0
+        while step < self._max_steps:
+            step = self._scheduler.next_stop(trial, step)
+            total += step
+        return total
+
+    def _seconds_to_finish(self, trial: int) -> float:
+        progress = self._alive[trial]
+        return self._steps_to_finish(trial, progress.step) * (progress.step_seconds or 0)
 
     def _can_finish(self, trial: int, seconds_left: float) -> bool:
         progress = self._alive[trial]
         return (
             self._max_steps - progress.step <= self._steps_left()
-            and self._seconds_to_finish(progress) <= seconds_left
+            and self._seconds_to_finish(trial) <= seconds_left
         )
 
     def _is_short_of_time(self, seconds_left: float) -> bool:
         if seconds_left == math.inf or not self._recent_step_seconds:
             return False
-        needed = self._max_steps * self._tally.step_seconds
+        needed = self._steps_to_finish(self.opened, 0) * self._tally.step_seconds
         if self._waiting:
-            leaders = self._seconds_to_finish(self._alive[self._waiting[0][2]])
+            leaders = self._seconds_to_finish(self._waiting[0][2])
             # A slow leader brings the end forward, unless it is too late for it anyway.
             if leaders <= seconds_left or not self._tally.completed:
                 needed = max(needed, leaders)

@@ -4,6 +4,7 @@ import bisect
 
 from rungway.search.factory import make_scheduler
 from rungway.search.schedulers.base import Scheduler
+from rungway.search.schedulers.ladder import steps_of
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec
 from rungway.spec.methods import PopulationSpec
@@ -59,10 +60,4 @@ def _brackets(scheduler: Scheduler, trials: int) -> tuple[list[list[Rung]], int]
 
 
 def _cost(brackets: list[list[Rung]]) -> int:
-    total = 0
-    for bracket in brackets:
-        done = 0
-        for rung in bracket:
-            total += rung["trials"] * (rung["steps"] - done)
-            done = rung["steps"]
-    return total
+    return sum(map(steps_of, brackets))

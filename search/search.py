@@ -75,6 +75,11 @@ class Search(ABC):
         """The checkpoints that a clone may yet start from, as (trial, step)."""
         return set()
 
+    @property
+    def seated(self) -> set[int]:
+        """The present members of a population."""
+        return set()
+
 
 @dataclass
 class Tally:

@@ -115,7 +115,7 @@ class Simulation:
         self._trials: dict[int, _Trial] = {}
         self._running: list[tuple[float, int, _Outcome, float | None]] = []
         self._queue: deque[int] = deque()
-        self._last_error: Exception | None = None
+        self.last_error: Exception | None = None
 
     def run(self) -> "Simulation":
         while True:
@@ -129,6 +129,9 @@ class Simulation:
             self._check()
         if self._running:
             self.now = self._end
+        results = [event for event in self.events if isinstance(event, Result)]
+        if results and not self._running and not any(result.is_valid for result in results):
+            raise self._failure("no trial gave a valid result")
         self.reports.sort(key=lambda report: report.time)
         return self
 
@@ -137,9 +140,13 @@ class Simulation:
         if tally.fault:
             raise SimulationError(tally.fault)
         if tally.only_fails:
-            cause = f"; the curve raised {self._last_error!r}" if self._last_error else ""
-            message = f"{tally.failures_in_a_row} trials in a row failed{cause}"
-            raise SimulationError(message) from self._last_error
+            raise self._failure(f"{tally.failures_in_a_row} trials in a row failed")
+
+    def _failure(self, message: str) -> SimulationError:
+        cause = f"; the curve raised {self.last_error!r}" if self.last_error else ""
+        error = SimulationError(message + cause)
+        error.__cause__ = self.last_error
+        return error
 
     def _observe(self, event: Event) -> None:
         self.events.append(event)
@@ -199,7 +206,7 @@ class Simulation:
             try:
                 pair = self._pair(trial, step)
             except Exception as error:
-                self._last_error, outcome = error, "failed"
+                self.last_error, outcome = error, "failed"
                 break
             if pair is None:
                 outcome = "completed" if trial.reported > len(trial.inherited) else "failed"

@@ -5,8 +5,10 @@ A setting that the clone was built with differently is a changed parameter, and 
 it. All else is state, such as moments and a schedule's position, and is restored.
 """
 
+import bisect
 import copy
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,8 +20,12 @@ def _is_optimizer(thing: Any) -> bool:
 
 
 def _is_schedule(thing: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(thing, torch.optim.lr_scheduler.LRScheduler)
+    """Anything that drives an optimizer and holds no weights, be it torch's or not."""
+    if not _is_optimizer(getattr(thing, "optimizer", None)) or "torch" not in sys.modules:
+        return False
+    from torch.utils._pytree import tree_leaves
+
+    return not any(getattr(leaf, "ndim", 0) for leaf in tree_leaves(thing.state_dict()))
 
 
 def settings_of(thing: Any) -> Settings | None:
@@ -36,16 +42,19 @@ def inherit(saved: Any, parents: Settings, own: Settings) -> Any:
         return _merge(saved, parents, own)
     groups = zip(saved["param_groups"], parents["param_groups"], own["param_groups"], strict=False)
     merged = [_merge_group(*versions) for versions in groups]
-    return saved | {"param_groups": merged + saved["param_groups"][len(merged) :]}
+    state = saved | {"param_groups": merged + saved["param_groups"][len(merged) :]}
+    _add_momentum_buffers(state)
+    return state
 
 
 def _merge_group(saved: Settings, parents: Settings, own: Settings) -> Settings:
     merged: Settings = _merge(saved, parents, own)
     # A schedule has decayed the rate by some factor, which carries over to the new base rate.
     old_base, new_base = (float(s.get("initial_lr", s.get("lr")) or 0) for s in (parents, own))
-    if old_base != new_base:
-        for key in saved.keys() & {"lr", "initial_lr"}:
-            merged[key] = saved[key] / old_base * new_base if old_base else own.get(key, own["lr"])
+    for key in saved.keys() & {"lr", "initial_lr"}:
+        merged[key] = saved[key]
+        if old_base != new_base:
+            merged[key] = saved[key] / old_base * new_base if old_base else new_base
     return merged
 
 
@@ -68,14 +77,33 @@ def _is_same(one: Any, other: Any) -> bool:
         return repr(one) == repr(other)
 
 
+def _add_momentum_buffers(state: Any) -> None:
+    """RMSprop makes them only at its first step, when the momentum may have been 0."""
+    for group in state["param_groups"]:
+        for index in group["params"] if group.get("momentum") else ():
+            moments = state["state"].get(index, {})
+            if "square_avg" in moments and "momentum_buffer" not in moments:
+                moments["momentum_buffer"] = moments["square_avg"].new_zeros(
+                    moments["square_avg"].shape
+                )
+
+
 def reconcile(things: Iterable[Any]) -> None:
-    """Mend what follows from the changed settings, once a clone's objects are restored."""
-    torch = sys.modules.get("torch")
-    for thing in things:
-        if _is_schedule(thing):
-            thing._last_lr = [group["lr"] for group in thing.optimizer.param_groups]
-        elif torch and isinstance(thing, torch.optim.RMSprop):
-            # It makes this buffer only at its first step, when the momentum may have been 0.
-            for group in (group for group in thing.param_groups if group["momentum"]):
-                for weight in (weight for weight in group["params"] if thing.state.get(weight)):
-                    thing.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+    """Bring torch's schedules in line with the changed settings, once all is restored."""
+    for schedule in (thing for thing in things if hasattr(thing, "_last_lr")):
+        kinds, active = sys.modules["torch"].optim.lr_scheduler, schedule
+        while isinstance(active, kinds.SequentialLR):
+            active = active._schedulers[bisect.bisect_right(active._milestones, active.last_epoch)]
+        groups = schedule.optimizer.param_groups
+        # These work their rate out from the position alone. The others scale the last one.
+        direct = (
+            kinds.LambdaLR,
+            kinds.OneCycleLR,
+            kinds.CyclicLR,
+            kinds.CosineAnnealingWarmRestarts,
+        )
+        if isinstance(active, direct):
+            with warnings.catch_warnings(action="ignore"):
+                for group, rate in zip(groups, active.get_lr(), strict=True):
+                    group["lr"] = rate
+        schedule._last_lr = [group["lr"] for group in groups]

@@ -54,6 +54,11 @@ class Scheduler(ABC):
         return [[Rung(trials=trials, steps=self.setup.max_steps)]]
 
     @property
+    def reserve(self) -> int:
+        """The steps that must be left for one more trial to open."""
+        return self.setup.max_steps
+
+    @property
     def round_size(self) -> int:
         """How many trials show the proportions of a plan."""
         return 1

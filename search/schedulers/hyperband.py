@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rungway.search.events import Opened, Result, Stopped, TrialEvent
+from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.ladder import Ladder, LadderRung
+from rungway.search.schedulers.ladder import Ladder, LadderRung, steps_of
 from rungway.search.setup import Setup
 from rungway.wire import Rung
 
@@ -35,10 +35,15 @@ class _Bracket(Ladder):
         super().__init__(shape.steps, eta, setup.ordering)
         self.size = shape.trials
         self.opened = 0
+        self.spent = 0  # steps
 
     def kept(self, rung: LadderRung) -> int:
         """A bracket that the limits cut short keeps its proportions."""
         return self.plan(self.opened)[self.steps.index(rung.step) + 1]["trials"]
+
+    def owed(self, trials: int) -> int:
+        """The steps that its plan for so many trials has yet to spend."""
+        return max(0, steps_of(self.plan(trials)) - self.spent)
 
     def standing(self, trial: int) -> str:
         rung, entry = self.waiting[trial]
@@ -78,6 +83,9 @@ class Hyperband(Scheduler):
 
     def observe(self, event: TrialEvent) -> None:
         bracket = self._bracket_of.setdefault(event.trial, self._filling)
+        if isinstance(event, Opened | Promoted):
+            start = bracket.waiting[event.trial][0].step if event.trial in bracket.waiting else 0
+            bracket.spent += event.stop_step - start
         bracket.observe(event)
         if isinstance(event, Opened):
             bracket.opened += 1
@@ -113,6 +121,12 @@ class Hyperband(Scheduler):
             brackets.append(_Bracket(shape, self._eta, self.setup).plan(min(trials, shape.trials)))
             trials -= shape.trials
         return brackets
+
+    @property
+    def reserve(self) -> int:
+        """Or idle workers would spend on new brackets what the waiting ones need to finish."""
+        filling = self._filling.owed(self._filling.opened + 1)
+        return filling + sum(bracket.owed(bracket.size) for bracket in self._full)
 
     @property
     def round_size(self) -> int:

@@ -11,6 +11,14 @@ from rungway.wire import Rung
 Entry = tuple[float, int]  # a result's key and its trial; the earlier trial wins a tie
 
 
+def steps_of(bracket: list[Rung]) -> int:
+    """What a planned bracket trains in all."""
+    done = [0, *(rung["steps"] for rung in bracket)]
+    return sum(
+        r["trials"] * (r["steps"] - before) for r, before in zip(bracket, done, strict=False)
+    )
+
+
 class Ranking:
     """The results at one step."""
 

@@ -66,6 +66,7 @@ class Population(Scheduler):
         self._seat_of: dict[int, _Seat] = {}
         self._rounds: SortedDict[int, _Round] = SortedDict()
         self._opened = 0
+        self._forbidden: set[int] = set()  # by a rule that was added after they opened
 
     def next_stop(self, trial: int, step: int) -> int:
         interval = self._options.interval
@@ -88,6 +89,8 @@ class Population(Scheduler):
     def observe(self, event: TrialEvent) -> None:
         if isinstance(event, Opened):
             self._opened += 1
+            if not self.setup.space.allows(event.params):
+                self._forbidden.add(event.trial)
             seat = self._seat_for(event)
             seat.trial, seat.step, seat.stop_step = event.trial, event.start_step, event.stop_step
             self._seat_of[event.trial] = seat
@@ -170,8 +173,12 @@ class Population(Scheduler):
 
     def _is_outclassed(self, trial: int, round: _Round) -> bool:
         entry, share = self._entry(trial, round), self._share(len(round))
-        has_betters = bool(round.donors) and round.donors[:share][-1] < entry
-        return has_betters and round.place(entry) > len(round) - share
+        donors = self._eligible(round)
+        return bool(donors) and donors[-1] < entry and round.place(entry) > len(round) - share
+
+    def _eligible(self, round: _Round) -> list[Entry]:
+        allowed = [entry for entry in round.donors if entry[1] not in self._forbidden]
+        return allowed[: self._share(len(round))]
 
     def _describe(self, trial: int, round: _Round) -> str:
         return round.describe(self._entry(trial, round), len(round) - self._share(len(round)))
@@ -180,8 +187,7 @@ class Population(Scheduler):
         """A seat at step 0 gets a new configuration, unless those keep dying or have run out."""
         if seat.step or seat.deaths > 1 or not takes_new:
             for step in self._rounds.irange(minimum=seat.step):
-                round = self._rounds[step]
-                if donors := round.donors[: self._share(len(round))]:
+                if donors := self._eligible(self._rounds[step]):
                     generator = derive_generator(self.setup.seed, "donor", self._opened)
                     return Refill(generator.choice(donors)[1], step)
         return Refill(None, 0) if takes_new else None

@@ -1,6 +1,5 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
-import math
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -100,7 +99,7 @@ def simulate(
         ),
     ],
     workers: Annotated[int, typer.Option(help="How many are simulated.")] = 4,
-    seconds: Annotated[float, typer.Option(help="Cut it off at this simulated time.")] = math.inf,
+    seconds: Annotated[str | None, typer.Option(help="Cut it off then: 3600, or 1h.")] = None,
     stragglers: Annotated[float, typer.Option(help="The spread of each job's slowdown.")] = 0,
     losses: Annotated[float, typer.Option(help="The chance that a step loses its worker.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print every report as JSON.")] = False,
@@ -109,7 +108,7 @@ def simulate(
     from rungway.service.cli import simulation
 
     simulation.simulate(
-        spec, curve, as_json, workers=workers, seconds=seconds, stragglers=stragglers, losses=losses
+        spec, curve, as_json, seconds, workers=workers, stragglers=stragglers, losses=losses
     )
 
 

@@ -8,6 +8,9 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
+from rungway.search.events import Result
 from rungway.search.simulator import (
     Conditions,
     Curve,
@@ -19,6 +22,7 @@ from rungway.search.summary import leaders
 from rungway.service.cli.errors import BAD_INPUT, CommandError
 from rungway.service.cli.specs import read_spec_document
 from rungway.service.cli.text import duration, say, say_json, table, tell
+from rungway.spec.fields import Seconds
 from rungway.wire import to_value
 
 _SHOWN = 10
@@ -41,9 +45,16 @@ def _load_curve(reference: str, folder: Path) -> Curve:
     return curve
 
 
-def simulate(path: Path, curve: str, as_json: bool, **given: float) -> None:
+def _horizon(text: str | None) -> float:
     try:
-        conditions = Conditions(**given)  # type: ignore[arg-type]
+        return math.inf if text is None else TypeAdapter(Seconds).validate_python(text)
+    except ValidationError:
+        raise ValueError(f"seconds is a time such as 3600, 30m or 2h, not {text!r}") from None
+
+
+def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given: float) -> None:
+    try:
+        conditions = Conditions(seconds=_horizon(seconds), **given)  # type: ignore[arg-type]
     except ValueError as error:
         raise CommandError(f"--{error}", BAD_INPUT) from None
     spec = simulated_spec(read_spec_document(path), conditions)
@@ -53,6 +64,10 @@ def simulate(path: Path, curve: str, as_json: bool, **given: float) -> None:
         run = Simulation(spec, _load_curve(curve, path.parent.resolve()), conditions).run()
     except SimulationError as error:
         raise CommandError(str(error)) from None
+    outcomes = Counter(event.outcome for event in run.events if isinstance(event, Result))
+    if outcomes["failed"] or outcomes["diverged"]:
+        raised = f"; the curve last raised {run.last_error!r}" if run.last_error else ""
+        tell(f"{outcomes['failed']} failed and {outcomes['diverged']} diverged{raised}")
     if as_json:
         items = [dataclasses.asdict(r) | {"value": to_value(r.value)} for r in run.reports]
         say_json({"items": items, "next": None})

@@ -66,7 +66,7 @@ class Experiment:
             self._unsaved_seconds += seconds
         if self._unsaved_seconds >= _CLOCK_SAVE_SECONDS:
             self._save_clock()
-            dispatch.retention.drop_spares()
+            dispatch.retention.drop_spares(dispatch.search.seated)
         for attempt in list(dispatch.attempts.values()):
             attempt.age += seconds
             if limits.trial_time and attempt.trial.seconds + attempt.age > limits.trial_time:
@@ -307,7 +307,7 @@ class Experiment:
         for worker in {attempt.row.worker for attempt in held}:
             self.remove_worker(worker, "was ended with its experiment", blame=False)
         self._ledger.stop_unfinished_trials(self.row.id, for_trials)
-        self.dispatch.retention.drop_spares()
+        self.dispatch.retention.drop_spares(self.dispatch.search.seated)
         self._enter(state, reason)
 
     def _enter(self, state: ExperimentState, reason: str | None) -> None:

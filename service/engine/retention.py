@@ -1,6 +1,6 @@
 """Which of an experiment's checkpoints are kept, and which may be deleted."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import DonorRow, TrialRow
@@ -35,24 +35,27 @@ class Retention:
     def keep_donors(self, wanted: set[tuple[int, int]]) -> None:
         """Call it after every event: a trial becomes a donor while it still holds that step."""
         for trial, step in sorted(wanted - self._donors.keys()):
-            checkpoint = self._ledger.trial(self._experiment, trial).checkpoint
-            assert checkpoint
-            self._donors[trial, step] = DonorRow(self._experiment, trial, step, checkpoint)
+            holder = self._ledger.trial(self._experiment, trial)
+            assert holder.checkpoint and holder.checkpoint_step == step
+            self._donors[trial, step] = DonorRow(self._experiment, trial, step, holder.checkpoint)
             self._ledger.add(self._donors[trial, step])
         for spent in self._donors.keys() - wanted:
             row = self._donors.pop(spent)
             self._ledger.remove(row)
             self.release([row.checkpoint])
 
-    def drop_spares(self) -> None:
-        """Bring the checkpoints within `checkpoint_bytes`, as far as ended trials allow."""
+    def drop_spares(self, seated: Container[int]) -> None:
+        """Bring the checkpoints within `checkpoint_bytes`, as far as ended trials allow.
+
+        A `seated` member of a population could not be trained again if the search is extended.
+        """
         if not (limit := self._spec.limits.checkpoint_bytes):
             return
         excess = self._ledger.checkpoint_bytes(self._experiment) - limit
         if excess <= 0:
             return
         for trial in self._ledger.spare_checkpoint_holders(self._experiment, self._spec.repeats):
-            excess -= self._strip(trial)
+            excess -= 0 if trial.number in seated else self._strip(trial)
             if excess <= 0:
                 return
 

@@ -25,7 +25,7 @@ def recall_earlier(ledger: Ledger, spec: Spec) -> list[Recalled]:
         if not _searched(earlier) & _searched(spec):
             raise SpecError(Fault(field, f"{id} searched none of these parameters; remove it"))
         share = _MOST_RECALLED // len(spec.warm_start)
-        if not (found := recall(ledger.events(id), make_ordering(earlier), share)):
+        if not (found := recall(ledger.events(id), make_ordering(earlier), earlier.repeats, share)):
             raise SpecError(Fault(field, f"{id} has no results yet; wait for some, or remove it"))
         recalled += found
     return recalled

@@ -1,6 +1,7 @@
 """Every write to the database, and the reads that decisions rest on."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -195,13 +196,14 @@ class Ledger:
     def spare_checkpoint_holders(self, experiment: str, repeats: int) -> list[TrialRow]:
         """Ended trials that hold a checkpoint and lead no leaderboard, the worst first."""
         leaders = [self.leader(experiment, repeats, by_best) for by_best in (False, True)]
-        holders: list[TrialRow] = self._find(
-            TrialRow,
-            trials.c.experiment == experiment,
-            trials.c.state.in_(["completed", "stopped", "diverged", "failed"]),
-            trials.c.checkpoint.is_not(None),
-        )
-        spare = [trial for trial in holders if trial.number // repeats not in leaders]
+        ended = trials.c.state.in_(["completed", "stopped", "diverged", "failed"])
+        own = (trials.c.experiment == experiment, ended)
+        holders: list[TrialRow] = self._find(TrialRow, *own, trials.c.checkpoint.is_not(None))
+        # A configuration may yet lead until all its repeats have ended.
+        numbers = self._execute(sa.select(trials.c.number).where(*own)).scalars()
+        counts = Counter(number // repeats for number in numbers)
+        settled = {group for group, count in counts.items() if count == repeats} - {*leaders}
+        spare = [trial for trial in holders if trial.number // repeats in settled]
         return sorted(spare, key=lambda t: (t.score is not None, t.rank_step, -(t.score or 0)))
 
     def last_casualty(self, experiment: str) -> TrialRow | None:

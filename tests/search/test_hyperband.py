@@ -86,3 +86,19 @@ def test_bohb_samples_with_its_kde_and_a_third_at_random():
     origins = Counter(opened.origin for opened in run.opened[10:])
     assert origins.keys() == {"kde", "random"}
     assert 0.2 < origins["random"] / 140 < 0.45
+
+
+@pytest.mark.parametrize("workers", [1, 16, 32])
+@pytest.mark.parametrize("steps", [150, 270])
+def test_idle_workers_do_not_spend_the_steps_that_promotions_need(workers, steps):
+    run = Simulation(
+        spec(scheduler="hyperband", max_steps=27, limits={"steps": steps}), workers=workers
+    )
+    assert min(run.params, key=lambda n: run.params[n]["x"]) in run.with_outcome("completed")
+    assert steps - 27 < len(run.reports) <= steps
+
+
+@pytest.mark.parametrize("seconds", [55, 70, 85])
+def test_retraining_a_command_counts_against_the_time(seconds):
+    changes = {"trial": {"command": ["a"]}, "max_steps": 27, "limits": {"time": seconds}}
+    assert Simulation(spec(scheduler="hyperband", **changes)).with_outcome("completed")

@@ -1,3 +1,4 @@
+import contextlib
 import math
 import random
 import statistics
@@ -13,6 +14,7 @@ from rungway.search.events import Opened, Promoted, Result, Stopped
 from rungway.search.explorers.perturbation import perturb
 from rungway.search.factory import make_search
 from rungway.search.search import Open
+from rungway.search.simulator import SimulationError
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 
@@ -75,8 +77,15 @@ def test_a_diverged_member_is_the_first_to_be_replaced(mode, bad):
 
 @pytest.mark.parametrize("from_step", [1, 5])
 def test_a_population_that_always_dies_ends(from_step):
-    run = Simulation(spec(**pbt()), lambda p, step: math.nan if step >= from_step else p["x"], 2)
-    assert len(run.with_outcome("diverged")) == 5 * 10
+    deaths = []
+
+    def curve(params, step):
+        deaths.extend([params] * (step == from_step))
+        return math.nan if step == from_step else params["x"]
+
+    with contextlib.suppress(SimulationError):
+        Simulation(spec(**pbt()), curve, 2)
+    assert len(deaths) == 5 * 10
 
 
 @settings(max_examples=60)
@@ -119,6 +128,13 @@ def test_a_space_smaller_than_the_population_is_filled_with_clones():
 def test_a_short_budget_still_gives_a_fully_trained_winner(limits):
     run = Simulation(spec(**pbt(limits=limits)), workers=2)
     assert run.with_outcome("completed") and clones(run)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("seconds", [45, 55, 80, 100])
+def test_the_leader_finishes_in_time_on_any_number_of_workers(workers, seconds):
+    changes = pbt(population=8, options={"interval": 5}, max_steps=30, limits={"time": seconds})
+    assert Simulation(spec(**changes), workers=workers).with_outcome("completed")
 
 
 def test_a_population_that_cannot_finish_evolves_until_the_time_is_up():

@@ -63,9 +63,9 @@ def test_a_command_that_cannot_resume_is_retrained_under_hyperband():
 
 def test_concurrency_and_trial_time_hold():
     limits = {"trials": 2, "concurrent": 1, "trial_time": 4.5}
-    changes = {"scheduler": "full", "limits": limits}
-    reports = rungway.simulate(BARE | changes, lambda _: itertools.repeat((1, 1)))
-    assert [report.time for report in reports] == [1, 2, 3, 4, 5.5, 6.5, 7.5, 8.5]
+    changes = {"scheduler": "full", "limits": limits, "try_first": [{"x": 1}, {"x": 0.25}]}
+    reports = rungway.simulate(BARE | changes, lambda params: itertools.repeat((1, params["x"])))
+    assert [report.time for report in reports[:6]] == [1, 2, 3, 4, 4.75, 5]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,12 @@ def test_a_bad_curve_is_explained(bad_curve, cause):
 def test_bad_conditions_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         rungway.simulate(document(), curve, **bad)
+
+
+@pytest.mark.parametrize("bad_curve", [lambda params: params["y"], lambda _: [(math.nan, 1)]])
+def test_a_short_search_with_no_valid_result_is_an_error_too(bad_curve):
+    with pytest.raises(SimulationError, match="no trial gave a valid result"):
+        rungway.simulate(BARE | {"limits": {"trials": 3}}, bad_curve)
 
 
 def test_a_simulation_with_no_end_is_refused():

@@ -212,3 +212,36 @@ def test_a_bad_warm_start_is_refused(harness):
         with pytest.raises(SpecError, match=cause):
             harness.create(**changes)
     assert len(harness.views.experiments(10)["items"]) == 1
+
+
+def test_a_repeat_keeps_its_checkpoint_while_its_configuration_may_yet_lead(harness):
+    limits = {"trials": 6, "checkpoint_bytes": 350}
+    id = harness.create(
+        scheduler="full", repeats=3, limits=limits, try_first=[{"x": 0.9}, {"x": 0.1}]
+    )
+    worker = harness.worker(id)
+    while worker.job or worker.ask():
+        worker.train()
+        harness.engine.tick(2)
+    assert (harness.leaders(id)[0]["number"], harness.leaders(id)[0]["checkpoint_step"]) == (3, 9)
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_members_keep_their_checkpoints_for_an_extension(harness, seed):
+    id = population(harness, max_steps=20, limits={"steps": 50, "checkpoint_bytes": 200}, seed=seed)
+    harness.finish(id)
+    harness.engine.amend(id, {"limits": {"steps": None}})
+    assert harness.finish(id)["warnings"] == []
+
+
+def test_a_member_that_is_now_forbidden_is_not_cloned(harness):
+    space = {"x": UNIT, "width": {"type": "choice", "values": [64, 512]}}
+    wishes = [{"x": 0, "width": 512}] + [{"x": x, "width": 64} for x in (0.5, 0.6, 0.7)]
+    id = population(harness, space=space, try_first=wishes, scheduler=PBT | {"truncation": 0.5})
+    worker = harness.worker(id)
+    worker.ask()
+    worker.train(wanted=0)
+    harness.engine.amend(id, {"forbid": "width > 256"})
+    harness.finish(id)
+    later = harness.trials(id)[1:]
+    assert len(later) > 3 and {trial["params"]["width"] for trial in later} == {64}

@@ -55,6 +55,8 @@ RECIPE = {"trial": {"recipe": {"model": "mlp", "data": "digits"}}, "metric": "va
         ({"forbid": ["xx > 1"]}, "forbid.0", "did you mean 'x'"),
         ({"forbid": ["model.kind == sgd"]}, "forbid.0", "in quotes"),
         ({"forbid": ["model.kind in ['sdg']"]}, "forbid.0", "never 'sdg'"),
+        ({"forbid": ["1 == model.kind"]}, "forbid.0", 'one of "sgd", "adam"'),
+        ({"forbid": ["n == '4'"]}, "forbid.0", "drop the quotes"),
         ({"forbid": ["model.kind > 3"]}, "forbid.0", "mixes kinds"),
         ({"forbid": ["layers * 9999999999 == n"]}, "forbid.0", "mixes kinds"),
         ({"forbid": ["__import__('os').getpid() > x"]}, "forbid.0", "cannot hold"),

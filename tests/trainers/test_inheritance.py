@@ -68,6 +68,39 @@ def test_a_clone_follows_the_schedule_that_its_own_rate_would_have(tmp_path, nam
         )
 
 
+class OwnSchedule:
+    def __init__(self, optimizer, params):
+        self.optimizer, self.state = optimizer, {"base": params["lr"], "steps": 0}
+        self.state_dict, self.load_state_dict = self.state.copy, self.state.update
+
+    def get_last_lr(self):
+        return [self.optimizer.param_groups[0]["lr"]]
+
+    def step(self):
+        self.state["steps"] += 1
+        self.optimizer.param_groups[0]["lr"] = self.state["base"] / (1 + self.state["steps"])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "change"),
+    [
+        (lambda o, p: lr_scheduler.LinearLR(o, p["k"] / 20, total_iters=2), {"k": 3}),
+        (lambda o, p: lr_scheduler.LambdaLR(o, lambda n: min(1, (n + 1) / p["k"])), {"k": 5}),
+        (lambda o, p: lr_scheduler.OneCycleLR(o, 0.1, 20, div_factor=p["k"]), {"k": 25}),
+        (lambda o, p: lr_scheduler.CyclicLR(o, 0.01, p["k"] / 10, 3), {"k": 3}),
+        (OwnSchedule, {"lr": 0.12}),
+    ],
+    ids=["linear", "lambda", "one cycle", "cyclic", "own"],
+)
+def test_a_clone_follows_a_schedule_whose_shape_has_changed(tmp_path, schedule, change):
+    main, parent = trainer(schedule), {"lr": 0.1, "k": 2}
+    steps = cloned(tmp_path / "clone", main, parent, **change)
+    straight = Local(tmp_path, main, params=parent | change).train(8)
+    assert [steps[n]["lr"] for n in range(3, 9)] == pytest.approx(
+        [straight[n]["lr"] for n in range(3, 9)]
+    )
+
+
 def test_an_optimizer_may_be_tracked_before_its_schedule_is_built(tmp_path):
     steps = cloned(tmp_path, trainer(SCHEDULES["step"], apart=True), {"lr": 0.1}, lr=0.12)
     assert (steps[3]["lr"], steps[3]["logged"]) == pytest.approx((0.03, 0.03))

@@ -1,6 +1,7 @@
 """The expressions of `forbid`. Python's parser reads them, and only this module runs them."""
 
 import ast
+import json
 import math
 import operator
 import re
@@ -37,6 +38,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "len": len, "max": max, "min": min}
 _SYNTAX = "use parameters, numbers, quoted text, lists, + - * / // % **, comparisons, and, or, not"
+_SLIPS = ". Equality is ==, and a name such as `lambda` goes in backticks"
 
 
 class RuleError(ValueError):
@@ -57,7 +59,7 @@ class Rule:
                 tree = ast.parse(source, mode="eval").body
         except (SyntaxError, ValueError, MemoryError) as error:
             cause = getattr(error, "msg", error)
-            raise RuleError(f"cannot be read ({cause}); {_SYNTAX}") from None
+            raise RuleError(f"cannot be read ({cause}); {_SYNTAX}{_SLIPS}") from None
         self._term = self._compile(tree)
         if isinstance(tree, ast.BinOp | ast.Call | ast.List | ast.Tuple) or not self.names:
             raise RuleError("must be a test of parameters, such as batch_size * width > 4096")
@@ -118,22 +120,32 @@ class Rule:
     def _comparison(self, node: ast.Compare) -> _Term:
         sides = [node.left, *node.comparators]
         terms = [self._compile(side) for side in sides]
-        self._check_words(sides)
+        for sign, left, right in zip(node.ops, sides, sides[1:], strict=False):
+            is_equality = isinstance(sign, ast.Eq | ast.NotEq)
+            if is_equality or isinstance(right, ast.List | ast.Tuple):
+                self._check_values(left, right)
+            if is_equality:
+                self._check_values(right, left)
         links = [
             _linked(_COMPARISONS[type(sign)], left, right)
             for sign, left, right in zip(node.ops, terms, terms[1:], strict=False)
         ]
         return _joined(links, decisive=False)
 
-    def _check_words(self, sides: list[ast.expr]) -> None:
-        """A misspelt value would quietly forbid nothing, or all."""
-        name = self._name(sides[0])
-        if isinstance(parameter := self._space.get(name), ChoiceParameter):
-            for item in getattr(sides[1], "elts", [sides[1]]):
-                word = item.value if isinstance(item, ast.Constant) else None
-                if isinstance(word, str) and word not in parameter.values:
-                    known = map(str, parameter.values)
-                    raise RuleError(f"{name} is never {word!r}; {suggest(word, known)}")
+    def _check_values(self, named: ast.expr, other: ast.expr) -> None:
+        """Testing for a misspelt value would quietly forbid nothing, or all."""
+        name = self._name(named)
+        if (parameter := self._space.get(name)) is None:
+            return
+        for item in getattr(other, "elts", [other]):
+            if not isinstance(item, ast.Constant):
+                continue
+            if isinstance(parameter, ChoiceParameter):
+                if item.value not in parameter.values:
+                    known = ", ".join(map(json.dumps, parameter.values))[:200]
+                    raise RuleError(f"{name} is never {item.value!r}, but one of {known}")
+            elif isinstance(item.value, str):
+                raise RuleError(f"{name} is a number; drop the quotes of {item.value!r}")
 
 
 def _truth(term: _Term, params: Mapping[str, Any]) -> bool | None:
