@@ -14,13 +14,15 @@ from typing import Any, Literal
 from rungway.protocol import Ending, Job, Report
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
-from rungway.trainers.kinds.base import Context, LoadError
+from rungway.trainers.errors import LoadError
+from rungway.trainers.gang import meeting
+from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.factory import load_function
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.tracking import handle_for
-from rungway.trainers.worker.environment import trial_environment
+from rungway.trainers.worker.environment import require_secrets, trial_environment
 from rungway.trainers.worker.workspace import Workspace
 from rungway.trial import Trial
 from rungway.wire import Metrics
@@ -123,6 +125,21 @@ class _Check:
             raise CheckFailed(f"The {'resumed ' if checkpoint else ''}trial failed: {cause}")
         return recording
 
+    def prepare_ranks(self, say: Callable[[str], None]) -> None:
+        """A recipe's layout is tried on its model. Other code runs as a gang of one."""
+        ranks, trial = self._spec["resources"]["ranks"], self._spec["trial"]
+        if "recipe" in trial and (ranks > 1 or "parallel" in self._spec):
+            from rungway.trainers.recipes.training import RecipeTrainer
+
+            context = Context(self._spec, self._checkpoints, _Recording(), self._scratch)
+            split = RecipeTrainer(trial["recipe"], self._spec.get("parallel"))
+            for line in split.describe_layout(RunningTrial(context, self._job), ranks):
+                say(line)
+        elif ranks > 1:
+            meeting.stand_alone(joins="function" in trial)
+        if ranks > 1:
+            say(f"The rest of this check trains in one process, not on {ranks} ranks.")
+
     def verdict(self, say: Callable[[str], None]) -> str:
         metric, first = self._spec["metric"], self._pause_at
         second = min(first + 1, self._spec["max_steps"])
@@ -185,14 +202,13 @@ def check(
     spec: dict[str, Any], job: Job, source: Path, code: bytes | None, say: Callable[[str], None]
 ) -> str:
     """Returns the good news, or raises `CheckFailed`. It takes over this process's environment."""
-    if missing := [name for name in spec["secrets"] if name not in os.environ]:
-        raise CheckFailed(f"secrets: {', '.join(missing)} is not set")
     env = trial_environment(spec, os.environ)
     kept = {name: value for name, value in os.environ.items() if name.startswith(("TERM", "PY"))}
     os.environ.clear()
     os.environ.update(kept | env)
     with tempfile.TemporaryDirectory(prefix="rungway-check-") as scratch:
         try:
+            require_secrets(spec)
             workspace = Workspace(Path(scratch), code, spec["inputs"])
             workspace.reset()
             sys.path.insert(0, str(source))  # Not the copy, so that breakpoints are hit.
@@ -202,6 +218,7 @@ def check(
         except (Exception, SystemExit) as error:
             raise CheckFailed(f"The trial's code could not be loaded:\n{describe(error)}") from None
         try:
+            checker.prepare_ranks(say)
             return checker.verdict(say)
         except LoadError as error:
             raise CheckFailed(str(error)) from None

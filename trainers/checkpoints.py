@@ -18,7 +18,6 @@ from rungway.protocol import Checkpoint, Job
 from rungway.storage import Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers import randomness
 from rungway.trainers.inheritance import Settings
-from rungway.trainers.tracking import Handle
 
 MANIFEST = ".rungway.pkl"
 _FORMAT = 1
@@ -65,39 +64,41 @@ class _EagerFile(io.BufferedWriter):
 
 
 def write_state(
-    folder: Path,
-    tracked: Mapping[str, Handle],
-    own_files: Path | None,
-    built: Mapping[str, Settings],
+    folder: Path, states: Mapping[str, Any], own_files: Path | None, extras: Mapping[str, Any]
 ) -> None:
+    """`extras` go into the manifest, unless they are empty."""
     if own_files:
         copy_files(own_files, folder)
     torch = sys.modules.get("torch")
-    files = {name: f"{name}.pt" if torch else f"{name}.pkl" for name in tracked}
-    for name, handle in tracked.items():
+    files = {name: f"{name}.pt" if torch else f"{name}.pkl" for name in states}
+    for name, state in states.items():
         if own_files and (own_files / files[name]).exists():
             raise ValueError(f"{files[name]} in checkpoint_dir clashes with track({name}=...)")
         with _EagerFile(io.FileIO(folder / files[name], "w")) as file:
-            (torch.save if torch else pickle.dump)(handle.get(), file)
+            (torch.save if torch else pickle.dump)(state, file)
     manifest = {"format": _FORMAT, "objects": files, "random": randomness.capture()}
-    if built:
-        manifest["built"] = built
+    manifest |= {key: value for key, value in extras.items() if value}
     (folder / MANIFEST).write_bytes(pickle.dumps(manifest))
 
 
 class SavedState:
     """A checkpoint, opened to resume from."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rank: int = 0) -> None:
         self._folder = folder
         manifest = pickle.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] > _FORMAT:
             raise ValueError("a newer Rungway wrote this checkpoint; upgrade the workers")
         self.objects: dict[str, str] = manifest["objects"]
-        self.random: dict[str, Any] = manifest["random"]
+        # A rank that the saving gang did not have starts from rank 0's state.
+        own = dict(enumerate(manifest.get("ranks", []), start=1)).get(rank, {})
+        self.random: dict[str, Any] = own.get("random", manifest["random"])
+        self._own_objects: dict[str, Any] = own.get("objects", {})
         self.built: dict[str, Settings] = manifest.get("built", {})
 
     def load(self, name: str) -> Any:
+        if name in self._own_objects:
+            return self._own_objects[name]
         path = self._folder / self.objects[name]
         if path.suffix == ".pkl":
             return pickle.loads(path.read_bytes())

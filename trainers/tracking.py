@@ -5,10 +5,19 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+_SHARDING = {
+    *("DTensor", "ShardedTensor", "FlatParameter"),
+    *("FSDPModule", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"),
+}
+
 
 class Handle(NamedTuple):
     get: Callable[[], Any]
     put: Callable[[Any], object]
+    is_shared: bool = False
+    """Whether rank 0's state stands for all ranks. Otherwise each rank's is saved."""
+    model: Any = None
+    """A torch module, whose weights must then be the same on all ranks."""
 
 
 def handle_for(thing: Any) -> Handle | None:
@@ -27,9 +36,24 @@ def handle_for(thing: Any) -> Handle | None:
         if isinstance(thing, torch.Generator):
             return Handle(thing.get_state, thing.set_state)
         thing = _unwrapped(torch, thing)
-    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
-        return Handle(thing.state_dict, thing.load_state_dict)
-    return None
+    if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+        return None
+    model = thing if torch and isinstance(thing, torch.nn.Module) else None
+    is_shared = (
+        model is not None or hasattr(thing, "param_groups") or hasattr(thing, "gathers_itself")
+    )
+    return Handle(thing.state_dict, thing.load_state_dict, is_shared, model)
+
+
+def sharding_of(thing: Any) -> str | None:
+    """The name of the torch class that leaves each rank only a part of this object, if one does."""
+    parts = [thing]
+    if (torch := sys.modules.get("torch")) and isinstance(thing, torch.nn.Module):
+        parts += [*thing.modules(), *thing.parameters()]
+    elif torch and isinstance(thing, torch.optim.Optimizer):
+        parts += [weight for group in thing.param_groups for weight in group["params"]]
+    names = {kind.__name__ for own in set(map(type, parts)) for kind in own.__mro__}
+    return min(names & _SHARDING, default=None)
 
 
 def _unwrapped(torch: Any, model: Any) -> Any:

@@ -1,7 +1,10 @@
 """Routes for workers, besides `sync`. The gate admits only the worker that the path names."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
 
+from fastapi import APIRouter, Query, Response
+
+from rungway.protocol import Address
 from rungway.service.api.parameters import binary
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import NotFound
@@ -13,8 +16,17 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     router = APIRouter(prefix="/workers", tags=["workers"])
 
     @router.post("/{id}/heartbeat", status_code=204)
-    async def heartbeat(id: str) -> None:
-        engine.heartbeat(id)
+    async def heartbeat(id: str, rank: Annotated[int, Query(ge=0)] = 0) -> None:
+        engine.heartbeat(id, rank)
+
+    @router.put("/{id}/address", status_code=204)
+    async def set_address(id: str, address: Address) -> None:
+        engine.set_address(id, address)
+
+    @router.get("/{id}/address")
+    async def get_address(id: str) -> Address | None:
+        """Where a gang's rank 0 waits for the others, once it does."""
+        return engine.address_of(id)
 
     @router.get("/{id}/code", response_class=Response, responses={200: binary("application/x-tar")})
     def get_code(id: str) -> Response:

@@ -30,17 +30,23 @@ def command(reference: str, action: str, wait: bool = False) -> None:
     _change(lambda client: client.command(client.find(reference)["id"], action), wait)
 
 
-def extend(reference: str, limits: dict[str, object], space: Path | None, wait: bool) -> None:
-    if not (limits or space):
+def _blocks(path: Path, required: str, optional: str, absent: object) -> dict[str, object]:
+    from rungway.service.cli.specs import read_spec_document
+
+    document = read_spec_document(path)
+    if not document.get(required):
+        raise CommandError(f"{path} has no `{required}`", BAD_INPUT)
+    return {required: document[required], optional: document.get(optional) or absent}
+
+
+def extend(
+    reference: str, limits: dict[str, object], space: Path | None, layout: Path | None, wait: bool
+) -> None:
+    if not (limits or space or layout):
         raise CommandError("name a change, such as --trials 100, --time 2h or --space", BAD_INPUT)
     change: dict[str, object] = {"limits": limits}
-    if space:
-        from rungway.service.cli.specs import read_spec_document
-
-        document = read_spec_document(space)
-        if not document.get("space"):
-            raise CommandError(f"{space} has no `space`", BAD_INPUT)
-        change |= {"space": document["space"], "forbid": document.get("forbid") or []}
+    change |= _blocks(space, "space", "forbid", []) if space else {}
+    change |= _blocks(layout, "resources", "parallel", None) if layout else {}
 
     def amend(client: Client) -> wire.Experiment:
         path = f"/experiments/{client.find(reference)['id']}"

@@ -208,9 +208,12 @@ def extend(
     space: Annotated[
         Path | None, typer.Option(metavar="SPEC", help="Take this file's `space` and `forbid`.")
     ] = None,
+    layout: Annotated[
+        Path | None, typer.Option(metavar="SPEC", help="Take its `resources` and `parallel`.")
+    ] = None,
     wait: Wait = False,
 ) -> None:
-    """Change an experiment's limits or space; one that has ended goes on."""
+    """Change an experiment's limits, space or layout; one that has ended goes on."""
     from rungway.service.cli import control
 
     limits = {
@@ -220,7 +223,9 @@ def extend(
         "concurrent": concurrent,
         "failures": failures,
     }
-    control.extend(experiment, {k: v for k, v in limits.items() if v is not None}, space, wait)
+    control.extend(
+        experiment, {k: v for k, v in limits.items() if v is not None}, space, layout, wait
+    )
 
 
 def main() -> None:

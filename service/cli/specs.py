@@ -51,9 +51,10 @@ def prepare(path: Path) -> Submission:
         return os.path.normpath(located)
 
     document["inputs"] = {name: locate(f"inputs.{name}", to) for name, to in spec.inputs.items()}
-    recipe = spec.trial.recipe
-    if recipe and recipe.data_dir and recipe.data_dir.partition("/")[0] not in spec.inputs:
-        document["trial"]["recipe"]["data_dir"] = locate("trial.recipe.data_dir", recipe.data_dir)
+    recipe = document["trial"].get("recipe", {})
+    for key in recipe.keys() & {"data_dir", "data_file"}:
+        if recipe[key].partition("/")[0] not in spec.inputs:
+            recipe[key] = locate(f"trial.recipe.{key}", recipe[key])
     code = None
     if spec.code is None and not spec.trial.is_built_in:
         from rungway.service.cli.code import pack_code

@@ -104,7 +104,7 @@ class Allocator:
 
     def _rebalance(self) -> None:
         claims = self._engine.claims()
-        requests = [Request(claim.shape, claim.demand, len(claim.workers)) for claim in claims]
+        requests = [Request(c.shape, c.demand, len(c.workers), c.ranks) for c in claims]
         for claim, granted in zip(claims, share(requests, self._nodes or []), strict=True):
             for worker in claim.workers[granted:]:
                 self._engine.retire(worker)
@@ -129,7 +129,7 @@ class Allocator:
             checkpoint_seconds=self._settings.checkpoint_seconds,
         )
         self._started[worker] = claim.experiment
-        self._cluster.send(Start(kind="start", launch=launch, shape=claim.shape))
+        self._cluster.send(Start(kind="start", launch=launch, shape=claim.shape, ranks=claim.ranks))
 
     def _why_it_waits(self, claim: Claim) -> str | None:
         if not claim.demand or any(worker.ready for worker in claim.workers):
@@ -139,8 +139,15 @@ class Allocator:
         if any(worker.placed for worker in claim.workers):
             return "waiting for a worker to load the code"
         need = f"cpus: {claim.shape['cpus']:g}, gpus: {claim.shape['gpus']:g}"
-        if fits(claim.shape, self._nodes):
+        need = f"{claim.ranks} ranks, each with {need}" if claim.ranks > 1 else need
+        if fits(claim.shape, self._nodes, claim.ranks):
             return f"waiting for Ray to place a worker ({need})"
+        if fits(claim.shape, self._nodes):
+            cpus, gpus = (sum(n["cpus"] for n in self._nodes), sum(n["gpus"] for n in self._nodes))
+            return (
+                f"waiting for room for a whole gang ({need}): the cluster has {cpus:g} CPUs and "
+                f"{gpus:g} GPUs. Add a node, or lower `resources`; cpus may be a fraction"
+            )
         cpus = max((node["cpus"] for node in self._nodes), default=0)
         gpus = max((node["gpus"] for node in self._nodes), default=0)
         return (

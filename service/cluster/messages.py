@@ -9,6 +9,7 @@ class Start(TypedDict):
     kind: Literal["start"]
     launch: Launch
     shape: Shape
+    ranks: int
 
 
 class Stop(TypedDict):

@@ -1,5 +1,6 @@
 """How many workers each experiment gets. Ray does the placing; this only counts what will fit."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ class Request(NamedTuple):
     shape: Shape
     demand: int
     holding: int
+    ranks: int = 1
 
 
 class _Node:
@@ -32,8 +34,17 @@ class _Node:
         return True
 
 
-def fits(shape: Shape, nodes: Sequence[Shape]) -> bool:
-    return any(_Node(node).take(shape) for node in nodes)
+def _take_all(shape: Shape, ranks: int, free: list[_Node]) -> bool:
+    """All of a gang's ranks, or none."""
+    nodes = copy.deepcopy(free) if ranks > 1 else free
+    if not all(any(node.take(shape) for node in nodes) for _ in range(ranks)):
+        return False
+    free[:] = nodes
+    return True
+
+
+def fits(shape: Shape, nodes: Sequence[Shape], ranks: int = 1) -> bool:
+    return _take_all(shape, ranks, [_Node(node) for node in nodes])
 
 
 def share(requests: Sequence[Request], nodes: Sequence[Shape]) -> list[int]:
@@ -48,7 +59,7 @@ def share(requests: Sequence[Request], nodes: Sequence[Shape]) -> list[int]:
                 index
                 for index in in_turn
                 if granted[index] < wishes[index]
-                and any(node.take(requests[index].shape) for node in free)
+                and _take_all(requests[index].shape, requests[index].ranks, free)
             ]
             for index in in_turn:
                 granted[index] += 1

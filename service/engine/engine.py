@@ -7,10 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rungway.protocol import Shape, SyncAnswer, SyncRequest
+from rungway.protocol import Address, Shape, SyncAnswer, SyncRequest
 from rungway.service.engine.attempt import shape_of
 from rungway.service.engine.experiment import Experiment
 from rungway.service.engine.janitor import Janitor
@@ -36,7 +36,8 @@ class Worker:
     placed: bool = False  # its process has started
     ready: bool = False  # it has loaded the code, and asked for a job
     retiring: bool = False
-    silence: float = 0
+    silences: list[float] = field(default_factory=lambda: [0])  # of each rank
+    address: Address | None = None
     age: float = 0
 
 
@@ -48,6 +49,7 @@ class Claim:
     shape: Shape
     demand: int
     workers: list[Worker]
+    ranks: int
 
 
 def _hash(token: str) -> str:
@@ -162,9 +164,15 @@ class Engine:
                 self._drive(id)
 
     def amend(self, id: str, change: Mapping[str, Any]) -> None:
-        with self._changing(id) as experiment:
-            experiment.amend(change)
-            self._drive(id)
+        with self._lock:
+            with self._changing(id) as experiment:
+                before = experiment.spec
+                experiment.amend(change)
+                self._drive(id)
+            after = experiment.spec
+            if (before.resources, before.parallel) != (after.resources, after.parallel):
+                for worker in self._workers_of(id):  # They were started for the old layout.
+                    self.retire(worker)
 
     def delete(self, id: str) -> None:
         with self._lock:
@@ -202,13 +210,21 @@ class Engine:
     def experiment_of(self, worker: str) -> str:
         return self._worker(worker).experiment
 
-    def heartbeat(self, worker: str) -> None:
-        self._worker(worker).silence = 0
+    def heartbeat(self, worker: str, rank: int = 0) -> None:
+        silences = self._worker(worker).silences
+        if rank < len(silences):
+            silences[rank] = 0
+
+    def set_address(self, worker: str, address: Address) -> None:
+        self._worker(worker).address = address
+
+    def address_of(self, worker: str) -> Address | None:
+        return self._worker(worker).address
 
     def sync(self, id: str, request: SyncRequest) -> SyncAnswer:
         with self._lock:
             worker = self._worker(id)
-            worker.silence, worker.placed = 0, True
+            worker.silences[0], worker.placed = 0, True
             if request["wanted"] and not worker.ready:
                 worker.ready = True
                 self._false_starts.pop(worker.experiment, None)
@@ -238,7 +254,8 @@ class Engine:
                     workers = self._workers_of(id)
                     workers.sort(key=lambda w: (w.id not in busy, not w.ready, not w.placed))
                     demand = 0 if self._draining else experiment.demand
-                    claims.append(Claim(id, shape_of(experiment.spec), demand, workers))
+                    spec = experiment.spec
+                    claims.append(Claim(id, shape_of(spec), demand, workers, spec.resources.ranks))
             return claims
 
     def worker_ids(self) -> set[str]:
@@ -251,7 +268,9 @@ class Engine:
         row = WorkerRow(f"w{secrets.token_hex(6)}", id, _hash(token))
         with self._changing(id) as experiment:
             experiment.add_worker(row)
-            self._workers[row.id] = Worker(row.id, id, row.token_hash)
+            self._workers[row.id] = Worker(
+                row.id, id, row.token_hash, silences=[0] * experiment.spec.resources.ranks
+            )
         return row.id, token, experiment.row.spec
 
     def mark_placed(self, id: str) -> None:
@@ -309,10 +328,13 @@ class Engine:
         """Let so much time pass: for leases, `trial_time` and `limits.time`."""
         with self._lock:
             for worker in [worker for worker in self._workers.values() if worker.placed]:
-                worker.silence += seconds
+                for rank in range(len(worker.silences)):
+                    worker.silences[rank] += seconds
                 worker.age += seconds
-                if worker.silence > self._lease_seconds:
+                if (longest := max(worker.silences)) > self._lease_seconds:
                     cause = f"was silent past its lease of {self._lease_seconds:g} s"
+                    if len(worker.silences) > 1:
+                        cause = f"lost rank {worker.silences.index(longest)}, which {cause}"
                     self.remove_worker(worker.id, cause, blame=True)
                 elif not worker.ready and worker.age > _LOADING_SECONDS:
                     cause = f"was still loading after {_LOADING_SECONDS // 60} minutes"

@@ -12,6 +12,24 @@ class Shape(TypedDict):
     gpus: float
 
 
+class Place(TypedDict):
+    """One rank of a gang. A gang is one worker, and only its rank 0 takes jobs."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    devices: str
+
+
+class Address(TypedDict):
+    """Where rank 0 waits for the others."""
+
+    host: str
+    port: int
+
+
 class Launch(TypedDict):
     """Everything that a new worker process needs."""
 
@@ -24,6 +42,7 @@ class Launch(TypedDict):
     scratch: str | None
     lease_seconds: float
     checkpoint_seconds: float
+    place: NotRequired[Place]
 
 
 class Checkpoint(TypedDict):

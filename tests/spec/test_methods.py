@@ -18,6 +18,12 @@ SPACE = {
 PBT = {"name": "pbt", "population": 4, "interval": 2, "mutate": ["x"]}
 RECIPE = {"trial": {"recipe": {"model": "mlp", "data": "digits"}}, "metric": "val_loss"}
 
+LENET = {"trial": {"recipe": {"model": "lenet", "data": "digits"}}, "metric": "val_loss"}
+
+
+def split(ranks, base=LENET, **parallel):
+    return base | {"resources": {"ranks": ranks}, "parallel": parallel}
+
 
 @pytest.mark.parametrize(
     ("changes", "field", "mend"),
@@ -40,6 +46,25 @@ RECIPE = {"trial": {"recipe": {"model": "mlp", "data": "digits"}}, "metric": "va
             "scheduler.mutate.0",
             "does not fit another width",
         ),
+        (split(4, data=2), "parallel", "is 2, but resources.ranks is 4"),
+        (split(3, stages=[{"ranks": 2}], data=2), "parallel", "is 4, but resources.ranks is 3"),
+        (split(2, {}, data=2), "parallel", "only a recipe"),
+        (split(2, stages=[{}, {}], layer=2), "parallel.stages", "remove those"),
+        (split(2, layers=2), "parallel.layers", "did you mean 'layer'"),
+        (split(2, RECIPE, spatial=2), "parallel.spatial", "no convolutions"),
+        (split(1, bidirectional=True), "parallel.bidirectional", "two or more"),
+        (split(2, layer=2, chunks=2), "parallel.chunks", "interleaved"),
+        (split(2, layer=2, schedule="interleaved", cuts=[2]), "parallel.cuts", "need 3 cuts"),
+        (split(3, layer=3, cuts=[2, 2]), "parallel.cuts", "must rise"),
+        (
+            split(2, layer=2, schedule="pipedream") | {"space": {"clip_norm": 1}},
+            "space.clip_norm",
+            "no norm spans them",
+        ),
+        (LENET | {"parallel": "auto"}, "parallel", "not supported by this release"),
+        (LENET | {"space": {"lr_schedule": "cosin"}}, "space.lr_schedule", "'cosine'"),
+        ({"trial": {"recipe": {"model": "lstm", "data": "text"}}}, "trial.recipe", "data_file"),
+        ({"trial": {"recipe": {"model": "lstm", "data": "digits"}}}, "trial.recipe", "not fit"),
         ({"repeats": 10}, "limits.trials", "counts every repeat"),
         ({"try_first": [{"xx": 1}]}, "try_first.0.xx", "did you mean 'x'"),
         ({"try_first": [{"x": 2}]}, "try_first.0", "it is 0.0 to 1.0"),

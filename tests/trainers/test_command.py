@@ -5,7 +5,7 @@ import pytest
 from live import is_alive
 from local import Local
 
-from rungway.trainers.kinds.base import LoadError
+from rungway.trainers.errors import LoadError
 from rungway.trainers.kinds.report_lines import parse_line
 from rungway.trainers.metrics import MetricError
 

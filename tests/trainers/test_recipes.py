@@ -7,7 +7,7 @@ from local import Local
 from postgres import need
 
 from rungway.spec.trial import OPTIMIZERS
-from rungway.trainers.kinds.base import LoadError
+from rungway.trainers.errors import LoadError
 from rungway.trainers.recipes.datasets import DEBIAN_FASHION_MNIST, read_built_in
 from rungway.trainers.recipes.models import build_model
 
@@ -41,7 +41,7 @@ def test_the_winner_loads_with_plain_torch_and_scores_what_was_reported(tmp_path
     reported = local.train(3)[3]["val_accuracy"]
     model = build_model("mlp", params, (1, 8, 8), 10).eval()
     model.load_state_dict(torch.load(local.checkpoint / "model.pt"))
-    images, labels = read_built_in("digits", None)(22)[1].tensors
+    images, labels = read_built_in("digits", None)(22, {})[1].tensors
     assert reported == (model(images).argmax(1) == labels).sum().item() / len(labels) > 0.8
 
 
@@ -85,6 +85,6 @@ def test_fashion_mnist_from_a_folder(tmp_path):
     (tmp_path / "train-labels-idx1-ubyte").write_bytes(
         struct.pack(">2I", 0x801, 6) + bytes(range(6))
     )
-    training, validation = read_built_in("fashion-mnist", str(tmp_path))(0)
+    training, validation = read_built_in("fashion-mnist", str(tmp_path))(0, {})
     assert torch.equal(training.tensors[0], torch.ones(5, 1, 2, 2))
     assert sorted(training.tensors[1].tolist() + validation.tensors[1].tolist()) == list(range(6))

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from rungway import archive, caps
-from rungway.trainers.kinds.base import LoadError
+from rungway.trainers.errors import LoadError
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.output import Output
 from rungway.trainers.worker.workspace import Workspace

@@ -1,12 +1,13 @@
 """What the kinds of trial share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from rungway.protocol import Ending, Job, Report
 from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.gang.crew import Crew
 
 
 class Channel(Protocol):
@@ -28,6 +29,7 @@ class Context:
     channel: Channel
     scratch: Path
     checkpoint_seconds: float = math.inf
+    crew: Crew = field(default_factory=Crew)
 
 
 class Runner(Protocol):
@@ -36,7 +38,3 @@ class Runner(Protocol):
 
     def run(self, job: Job) -> Job | None:
         """Train, going on in place while the same trial is promoted. Returns the next job."""
-
-
-class LoadError(Exception):
-    """The trial cannot run at all; the message says why, and needs no traceback."""

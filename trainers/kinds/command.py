@@ -1,16 +1,14 @@
 """A trial that is a program, in any language."""
 
-import json
-import os
 import shutil
 import time
 
-from rungway.processes import describe_exit
 from rungway.protocol import Ending, Job, Outcome, Report
-from rungway.templates import fill, placeholders
+from rungway.templates import placeholders
 from rungway.trainers.checkpoints import copy_files
-from rungway.trainers.kinds.base import Context, LoadError
-from rungway.trainers.kinds.command_process import CommandProcess
+from rungway.trainers.errors import LoadError
+from rungway.trainers.kinds.base import Context
+from rungway.trainers.kinds.command_ranks import RankedProgram
 from rungway.trainers.kinds.report_lines import ReportLine, parse_line
 from rungway.trainers.metrics import MetricChecker, MetricError
 from rungway.wire import Metrics
@@ -29,7 +27,10 @@ class CommandRunner:
             )
 
     def run(self, job: Job) -> Job | None:
-        return _Execution(self._context, job).run()
+        execution = _Execution(self._context, job)
+        following = execution.run()
+        self.is_spent = execution.is_spent
+        return following
 
 
 class _Over(Exception):
@@ -43,59 +44,47 @@ class _Execution:
     """One run of the program. One that cannot pause spans all the jobs of its trial."""
 
     def __init__(self, context: Context, job: Job) -> None:
+        self.is_spent = False
         self._context = context
         self._job = job
         self._max_steps: int = context.spec["max_steps"]
         self._resumable: bool = context.spec["trial"]["resumable"]
-        self._folder = context.scratch / "checkpoint"
         self._checker = MetricChecker(context.spec["metric"])
         self._step = job["start_step"]
         self._metrics: Metrics = {}  # of `_step`
         self._timed_from = (self._step, time.monotonic())
 
     def run(self) -> Job | None:
-        channel = self._context.channel
         try:
-            process = self._start()
+            process = RankedProgram(self._context, self._job, self._last_step)
         except (OSError, ValueError) as error:
-            return channel.end(None, Ending(outcome="failed", error=f"it could not start: {error}"))
+            return self._fail(None, f"it could not start: {error}")
+        if self._context.crew.rank:
+            process.accompany()
+            return None
         try:
             return self._follow(process)
         except _Over as over:
             return over.next_job
         except MetricError as error:
             process.stop()
-            return channel.end(self._last(), Ending(outcome="failed", error=str(error)))
+            return self._context.channel.end(
+                self._last(), Ending(outcome="failed", error=str(error))
+            )
         finally:
             process.stop()
 
-    def _start(self) -> CommandProcess:
-        job = self._job
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
-        if job["checkpoint"]:
-            with self._context.checkpoints.open(job["checkpoint"]) as saved:
-                copy_files(saved, self._folder)
-        variables = {
-            "PARAMS": json.dumps(job["params"]),
-            "TRIAL_NUMBER": job["trial"],
-            "SEED": job["seed"],
-            "DATA_SEED": job["data_seed"],
-            "MAX_STEPS": self._max_steps,
-            "START_STEP": job["start_step"],
-            "STOP_STEP": self._last_step,
-            "CHECKPOINT_DIR": self._folder,
-        }
-        env = os.environ | {f"RUNGWAY_{name}": str(value) for name, value in variables.items()}
-        command = fill(self._context.spec["trial"]["command"], job["params"])
-        return CommandProcess(command, env | {"PYTHONUNBUFFERED": "1"})
+    def _fail(self, last: Report | None, error: str) -> Job | None:
+        self.is_spent = not self._context.crew.fail(self._job["trial"], error, is_early=False)
+        ending = Ending(outcome="failed", error=error)
+        return self._context.channel.end(last, ending, more=not self.is_spent)
 
     @property
     def _last_step(self) -> int:
         """Where this process is expected to exit."""
         return self._job["stop_step"] if self._resumable else self._max_steps
 
-    def _follow(self, process: CommandProcess) -> Job | None:
+    def _follow(self, process: RankedProgram) -> Job | None:
         channel = self._context.channel
         for line in process.lines():
             if parsed := parse_line(line):
@@ -104,24 +93,22 @@ class _Execution:
                 process.stop()
                 return channel.end(None, Ending(outcome="interrupted"))
         last = self._last()
-        if code := process.exit_code:
-            error = f"{process.tail}\nthe command {describe_exit(code)}"
-            if process.tail:
-                error += f", after printing: {process.tail.splitlines()[-1][:300]}"
-            return channel.end(last, Ending(outcome="failed", error=error))
+        if process.error:
+            return self._fail(last, process.error)
+        process.finish()
         if last is None and self._resumable:
             error = f"it exited without reporting step {self._step + 1}"
             return channel.end(None, Ending(outcome="failed", error=error))
         if last and (
-            self._step == self._last_step if self._resumable else any(self._folder.iterdir())
+            self._step == self._last_step if self._resumable else any(process.folder.iterdir())
         ):
             last["checkpoint"] = self._context.checkpoints.save(
-                self._job, self._step, lambda folder: copy_files(self._folder, folder)
+                self._job, self._step, lambda folder: copy_files(process.folder, folder)
             )
         is_paused = self._resumable and self._step == self._last_step < self._max_steps
         return channel.end(last, self._ending("reached" if is_paused else "completed"))
 
-    def _take(self, line: ReportLine, process: CommandProcess) -> None:
+    def _take(self, line: ReportLine, process: RankedProgram) -> None:
         channel = self._context.channel
         step = line.step or self._step + 1
         self._check_order(step)

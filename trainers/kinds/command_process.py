@@ -1,5 +1,6 @@
 """A command's process tree, read line by line."""
 
+import contextlib
 import os
 import re
 import select
@@ -27,6 +28,15 @@ class CommandProcess:
     @property
     def exit_code(self) -> int | None:
         return self._tree.root.poll()
+
+    @property
+    def is_stopped(self) -> bool:
+        """By a signal, as a debugger or SIGSTOP does."""
+        import psutil  # Only a gang asks.
+
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._tree.root.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     @property
     def tail(self) -> str:

@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from rungway.trainers.kinds.base import Context, LoadError, Runner
+from rungway.trainers.errors import LoadError
+from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.function import FunctionRunner
 from rungway.trainers.kinds.loading import resolve
@@ -17,16 +18,18 @@ def load_runner(context: Context) -> Runner:
     trial = context.spec["trial"]
     if "command" in trial:
         return CommandRunner(context)
-    return FunctionRunner(context, load_function(trial))
+    return FunctionRunner(context, load_function(trial, context.spec.get("parallel")))
 
 
-def load_function(trial: dict[str, Any]) -> Callable[[Trial], object]:
+def load_function(
+    trial: dict[str, Any], parallel: dict[str, Any] | None = None
+) -> Callable[[Trial], object]:
     if "recipe" in trial:
         if importlib.util.find_spec("torch") is None:
             raise LoadError("a recipe needs torch on the workers: pip install torch")
         from rungway.trainers.recipes.training import RecipeTrainer
 
-        return RecipeTrainer(trial["recipe"])
+        return RecipeTrainer(trial["recipe"], parallel)
     function = resolve(trial["function"])
     try:
         inspect.signature(function).bind(None)

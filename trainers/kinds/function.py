@@ -11,11 +11,12 @@ from typing import NoReturn, SupportsFloat
 from rungway.protocol import Ending, Job, Outcome, Report
 from rungway.trainers import randomness
 from rungway.trainers.checkpoints import SavedState, write_state
+from rungway.trainers.gang.saving import PooledFolder, own_states
 from rungway.trainers.inheritance import Settings, inherit, reconcile, settings_of
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.metrics import MetricChecker
-from rungway.trainers.tracking import Handle, handle_for
+from rungway.trainers.tracking import Handle, handle_for, sharding_of
 from rungway.trial import Trial
 from rungway.wire import Metrics
 
@@ -44,8 +45,7 @@ class FunctionRunner:
                         raise
                 trial.complete()
             except (Exception, SystemExit) as error:
-                self.is_spent = _spoils_the_process(error)
-                trial.fail(describe(error), more=not self.is_spent)
+                self.is_spent = not trial.fail(describe(error), not _spoils_the_process(error))
         return trial.next_job
 
 
@@ -65,19 +65,22 @@ class RunningTrial(Trial):
         self.data_seed = job["data_seed"]
         self.max_steps = context.spec["max_steps"]
         self.device = "cuda" if job["resources"]["gpus"] else "cpu"
+        self.rank, self.world_size = context.crew.rank, context.crew.size
         self.tracked: dict[str, Handle] = {}
         self.next_job: Job | None = None
         self._context = context
+        self._crew = context.crew
         self._job = job
         self._checker = MetricChecker(context.spec["metric"])
         self._saved: SavedState | None = None
         self._own_files: Path | None = None
+        self._pooled: PooledFolder | None = None
         self._built: dict[str, Settings] = {}  # kept only where a clone may need it
         self._inheritors: list[object] = []
         self._best = job["best_value"]
         self._step = 0  # the step that is open; 0 before the loop
         self._metrics: Metrics = {}
-        self._is_looping = self._has_looped = self._is_over = False
+        self._is_looping = self._has_looped = self._is_over = self._has_diverged = False
         self._timed_from = (job["start_step"], time.monotonic())
         self._saved_at = time.monotonic()
 
@@ -90,6 +93,11 @@ class RunningTrial(Trial):
                 raise TypeError(
                     f"cannot track {name}: a {type(thing).__name__} has no state_dict and "
                     "load_state_dict. Give it both, or save it under trial.checkpoint_dir"
+                )
+            if sharding := sharding_of(thing):
+                raise TypeError(
+                    f"cannot track {name}: under {sharding}, no rank has its whole state. Save "
+                    "each rank's part under trial.checkpoint_dir"
                 )
             if not name.isidentifier():
                 raise ValueError(f"cannot track {name!r}: the name must be an identifier")
@@ -139,11 +147,16 @@ class RunningTrial(Trial):
     def report(self, **metrics: SupportsFloat) -> None:
         if self._is_over:
             raise Unwind
+        if self.rank:
+            return
         cleaned = self._checker.clean(metrics)
         if self._saved and self._step == 0:
             return  # The set-up is repeating itself; this joined step 1 the first time.
-        self._metrics |= cleaned
-        if self._checker.diverges(cleaned):
+        if not self._has_diverged:
+            self._metrics |= cleaned
+            self._has_diverged = self._checker.diverges(cleaned)
+        # Other ranks may need this one until the step's end.
+        if self._has_diverged and self.world_size == 1:
             self._leave("diverged", self._take_report())
 
     @property
@@ -154,27 +167,36 @@ class RunningTrial(Trial):
             self._own_files.mkdir()
             if self._saved:
                 self._saved.copy_own_files(self._own_files)
+            if self.world_size > 1:
+                self._pooled = PooledFolder(self._own_files)
         return self._own_files
 
     # What the runner calls
 
     def begin(self, cleanup: contextlib.ExitStack) -> None:
         if name := self._job["checkpoint"]:
-            self._saved = SavedState(cleanup.enter_context(self._context.checkpoints.open(name)))
-            if self._saved.has_own_files:
-                _ = self.checkpoint_dir  # They belong in the next checkpoint, read or not.
+            folder = cleanup.enter_context(self._context.checkpoints.open(name))
+            self._saved = SavedState(folder, self.rank)
+        # Its files, and other ranks', belong in the next checkpoint, asked for or not.
+        if self.world_size > 1 or (self._saved and self._saved.has_own_files):
+            _ = self.checkpoint_dir
         randomness.seed_everything(self.seed)
 
     def complete(self) -> None:
         if not self._is_over:
+            if self._crew.decide("the function's end", self._has_diverged):
+                self._leave("diverged", self._take_report())
             self._leave("completed", self._with_checkpoint(self._take_report()))
 
-    def fail(self, error: str, more: bool) -> None:
+    def fail(self, error: str, more: bool) -> bool:
+        """Says whether this process can take another job."""
         if self._is_over:
-            return
-        print(error, file=sys.stderr, end="")
+            return more
+        more &= self._crew.fail(self.number, error, is_early=self._step == 0)
+        if not self.rank:
+            print(error, file=sys.stderr, end="")
         last = self._take_report() if self._metrics else None
-        if last and self._has_looped:
+        if last and self._has_looped and self.world_size == 1:
             # Only the code after the loop failed, so the weights are whole.
             with contextlib.suppress(Exception):
                 last = self._with_checkpoint(last)
@@ -182,6 +204,7 @@ class RunningTrial(Trial):
         self.next_job = self._context.channel.end(
             last, Ending(outcome="failed", error=error), more=more
         )
+        return more
 
     # Between steps
 
@@ -190,11 +213,17 @@ class RunningTrial(Trial):
         report = Report(step=self._step, metrics=self._metrics)
         order, at_stop = channel.order, self._step >= self._job["stop_step"]
         is_due = time.monotonic() - self._saved_at >= self._context.checkpoint_seconds
-        if self._improves(report) or at_stop or order == "pause" or is_due:
+        saves = self._improves(report) or at_stop or order == "pause" or is_due
+        if self.world_size > 1:
+            point, verdict = f"the end of step {self._step}", (order, saves, self._has_diverged)
+            order, saves, has_diverged = self._crew.decide(point, verdict)
+            if has_diverged:
+                self._leave("diverged", report)
+        if saves:
             report = self._with_checkpoint(report)
         self._metrics = {}
         if at_stop:
-            following = channel.end(report, self._ending("reached"))
+            following = self._crew.agree(channel.end(report, self._ending("reached")))
             if following is None or following["trial"] != self.number:
                 self._unwind(following)
             self._job = following
@@ -221,12 +250,16 @@ class RunningTrial(Trial):
         return Report(step=self._step or max(self._job["start_step"], 1), metrics=self._metrics)
 
     def _with_checkpoint(self, report: Report) -> Report:
+        states = {name: handle.get() for name, handle in self.tracked.items()}
+        extras = {"built": self._built, "ranks": own_states(self._crew, self.tracked, states)}
+        if self._pooled:
+            self._pooled.pool(self._crew)
         has_files = self._own_files is not None and any(self._own_files.iterdir())
-        if self.tracked or has_files:
+        if (states or has_files) and not self.rank:
             report["checkpoint"] = self._context.checkpoints.save(
                 self._job,
                 report["step"],
-                lambda folder: write_state(folder, self.tracked, self._own_files, self._built),
+                lambda folder: write_state(folder, states, self._own_files, extras),
             )
         self._saved_at = time.monotonic()
         return report

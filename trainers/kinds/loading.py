@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rungway.trainers.kinds.base import LoadError
+from rungway.trainers.errors import LoadError
 
 _OWN_FRAMES = (os.path.dirname(__file__), "<frozen importlib", importlib.__file__)
 

@@ -3,25 +3,37 @@
 import functools
 import gzip
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import TensorDataset
 
-from rungway.trainers.kinds.base import LoadError
+from rungway.trainers.errors import LoadError
+from rungway.trainers.recipes.text import passages, read_text
 
 DEBIAN_FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
 Split = tuple[TensorDataset, TensorDataset]
 
 
-def read_built_in(name: str, folder: str | None) -> Callable[[int], Split]:
-    """Read a data set now. The result splits it, given the experiment's data seed."""
+def read_built_in(name: str, path: str | None) -> Callable[[int, Mapping[str, Any]], Any]:
+    """Read a data set now. The result splits it, given the data seed and a trial's parameters."""
+    if name == "text":
+        text = read_text(Path(str(path)))
+        return lambda _, params: passages(text, params.get("context", 64))
+    if name == "image-folder":
+        from rungway.trainers.recipes.images import ImageFolder  # Only this needs Pillow.
+
+        folder = ImageFolder(Path(str(path)).resolve())
+        return lambda seed, params: folder.split(seed, params.get("image_size", 64))
     if name == "digits":
-        return _splitter(*_digits(), held_out=1 / 5)
-    # The test images stay untouched, for a final score that the search has not tuned on.
-    return _splitter(*_fashion_mnist(Path(folder or DEBIAN_FASHION_MNIST)), held_out=1 / 6)
+        split = _splitter(*_digits(), held_out=1 / 5)
+    else:
+        # The test images stay untouched, for a final score that the search has not tuned on.
+        split = _splitter(*_fashion_mnist(Path(path or DEBIAN_FASHION_MNIST)), held_out=1 / 6)
+    return lambda seed, _: split(seed)
 
 
 def _splitter(

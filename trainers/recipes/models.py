@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rungway.trainers.recipes.language import lstm, transformer
+
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 
 
@@ -13,9 +15,13 @@ def build_model(
     name: str, params: Mapping[str, Any], shape: Sequence[int], outputs: int
 ) -> nn.Module:
     """`shape` is that of one input, such as (1, 28, 28); `outputs` is the number of classes."""
-    if name != "mlp" and len(shape) != 3:
+    for_images = {"lenet": _lenet, "resnet": _resnet, "alexnet": _alexnet}
+    for_text = {"transformer": transformer, "lstm": lstm}
+    if name in for_images and len(shape) != 3:
         raise ValueError(f"{name} needs images of (channels, height, width), not {tuple(shape)}")
-    return {"mlp": _mlp, "lenet": _lenet, "resnet": _resnet}[name](params, shape, outputs)
+    if name in for_text and len(shape) != 1:
+        raise ValueError(f"{name} needs rows of tokens, not samples of shape {tuple(shape)}")
+    return {"mlp": _mlp, **for_images, **for_text}[name](params, shape, outputs)
 
 
 def _mlp(params: Mapping[str, Any], shape: Sequence[int], outputs: int) -> nn.Module:
@@ -43,6 +49,32 @@ def _lenet(params: Mapping[str, Any], shape: Sequence[int], outputs: int) -> nn.
         nn.Dropout(params.get("dropout", 0.0)),
         *(nn.Linear(width, 84), nn.ReLU()),
         nn.Linear(84, outputs),
+    )
+
+
+def _alexnet(params: Mapping[str, Any], shape: Sequence[int], outputs: int) -> nn.Module:
+    """`width` 64 is the usual size. Images under 64 pixels get a finer first layer."""
+    channels, *sides = shape
+    width, dropout = params.get("width", 64), params.get("dropout", 0.5)
+    is_small = min(sides) < 64
+    first = nn.Conv2d(channels, width, *((3, 1, 1) if is_small else (11, 4, 2)))
+    sides = sides if is_small else [(side - 7) // 4 + 1 for side in sides]
+    for _ in range(3):
+        sides = [(side - 3 + 2 * is_small) // 2 + 1 for side in sides]
+
+    def pool() -> nn.Module:
+        return nn.MaxPool2d(3, 2, padding=int(is_small))
+
+    return nn.Sequential(
+        *(first, nn.ReLU(), pool()),
+        *(nn.Conv2d(width, 3 * width, 5, padding=2), nn.ReLU(), pool()),
+        *(nn.Conv2d(3 * width, 6 * width, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(6 * width, 4 * width, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(4 * width, 4 * width, 3, padding=1), nn.ReLU(), pool()),
+        nn.Flatten(),
+        *(nn.Dropout(dropout), nn.Linear(4 * width * math.prod(sides), 64 * width), nn.ReLU()),
+        *(nn.Dropout(dropout), nn.Linear(64 * width, 64 * width), nn.ReLU()),
+        nn.Linear(64 * width, outputs),
     )
 
 

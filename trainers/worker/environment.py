@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rungway.trainers.errors import LoadError
+
 USER_HOME = "RUNGWAY_USER_HOME"
 """Embedded Ray runs under another HOME; this holds the real one."""
 
@@ -49,6 +51,11 @@ def trial_environment(
     if not spec["resources"]["gpus"]:
         env["CUDA_VISIBLE_DEVICES"] = ""
     return env | dict(spec["env"])
+
+
+def require_secrets(spec: Mapping[str, Any]) -> None:
+    if missing := [name for name in spec["secrets"] if name not in os.environ]:
+        raise LoadError(f"secrets: {', '.join(missing)} is not set where the workers run")
 
 
 class Redactor:

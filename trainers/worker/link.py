@@ -1,30 +1,24 @@
 """A worker's line to the service."""
 
-import io
 import math
 import os
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Literal, NoReturn, TypeVar
+from typing import Literal
 
 from rungway import caps
-from rungway.connection import Connection, Refused, Unreachable
 from rungway.protocol import Ending, Job, Launch, Report, SyncAnswer, SyncRequest, Update
 from rungway.storage import Storage
 from rungway.trainers.worker.environment import Redactor
+from rungway.trainers.worker.line import Line, abort
 from rungway.trainers.worker.output import Output
 from rungway.trainers.worker.pace import Pace
-
-_T = TypeVar("_T")
 
 _REPORT_SECONDS = 0.1
 _SLOW_BATCH_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 0.5  # also the longest that a pause takes to arrive
 _REPORTS_PER_CALL = 1000
-_PATIENCE_SECONDS = 900
 
 
 class Link:
@@ -33,12 +27,11 @@ class Link:
     def __init__(self, launch: Launch, storage: Storage) -> None:
         self.order: Literal["pause", "drop"] | None = None
         self.retired = False
-        self._connection = Connection(launch["url"], launch["token"], launch["lease_seconds"] + 5)
-        self._path = f"/workers/{launch['worker']}"
+        self._line = Line(launch)
         self._one_job_only = launch["spec"]["resources"]["fresh_process"]
         self._redact = Redactor(launch["spec"]["secrets"], os.environ)
         self._output = Output(os.dup(1), self._redact)
-        self._calling = threading.Lock()
+        self._calling = threading.RLock()
         self._reports: deque[Report] = deque()
         self._job: Job | None = None
         self._upcoming: deque[Job] = deque()
@@ -48,15 +41,6 @@ class Link:
         self._sequence = 0
         self._called_at = self._began_at = time.monotonic()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
-
-    def fetch_code(self) -> bytes:
-        def download() -> bytes:
-            buffer = io.BytesIO()
-            self._connection.download(f"{self._path}/code", buffer)
-            return buffer.getvalue()
-
-        with self._calling:
-            return self._insist(download)
 
     def give_up(self, error: str) -> None:
         """Say that the trial's code cannot be loaded."""
@@ -99,6 +83,16 @@ class Link:
                 self._accept(self._sync(self._settled(), wanted), in_memory=update["trial"])
             self.retired |= not more
             return self._begin_next()
+
+    def fail_job(self, trial: int, error: str) -> bool:
+        """From another thread: end this trial's job, if it is still running, and take no other."""
+        self._calling.acquire()
+        if self._job is None or self._job["trial"] != trial:
+            self._calling.release()
+            return False
+        # The lock stays held, so that the training thread can say nothing more.
+        self.end(None, Ending(outcome="failed", error=error), more=False)
+        return True
 
     def _presentable(self, error: str) -> str:
         # A file's name that is not UTF-8 brings in characters that strict JSON cannot hold.
@@ -156,38 +150,16 @@ class Link:
         try:
             self._storage.sync()  # The database must never name a checkpoint that could be lost.
         except OSError as error:
-            _abort(f"a checkpoint could not be written: {error}")
+            abort(f"a checkpoint could not be written: {error}")
         self._sequence += 1
         request = SyncRequest(sequence=self._sequence, updates=updates, wanted=wanted)
         if broken is not None:
             request["broken"] = broken
-        answer: SyncAnswer = self._insist(
-            lambda: self._connection.call("POST", f"{self._path}/sync", request)
-        )
+        answer: SyncAnswer = self._line.call("POST", "sync", request)
         self._called_at = time.monotonic()
         return answer
-
-    def _insist(self, call: Callable[[], _T]) -> _T:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        delay = 0.02
-        while True:
-            try:
-                return call()
-            except Refused as refusal:
-                _abort(f"the service refused this worker: {refusal}")
-            except Unreachable as error:
-                if time.monotonic() > deadline:
-                    _abort(str(error))
-                time.sleep(delay)
-                delay = min(2 * delay, 1)
 
 
 def _is_small(update: Update) -> bool:
     """Small enough that a whole batch of them fits in one call."""
     return len(update["output"]) < 64 * caps.KIB and len(update["reports"]) < 50
-
-
-def _abort(reason: str) -> NoReturn:
-    # This may be a background thread, and the slot clears up what is left.
-    print(reason, file=sys.stderr)
-    os._exit(3)

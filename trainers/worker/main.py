@@ -12,9 +12,14 @@ from pathlib import Path
 from rungway.protocol import Ending, Launch
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
-from rungway.trainers.kinds.base import Context, LoadError, Runner
+from rungway.trainers.gang import meeting
+from rungway.trainers.gang.crew import linger
+from rungway.trainers.gang.follower import Silence
+from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.worker.environment import require_secrets
+from rungway.trainers.worker.line import Line
 from rungway.trainers.worker.link import Link
 from rungway.trainers.worker.workspace import Workspace
 
@@ -23,35 +28,60 @@ _LIBRARY_HELPERS = ("resource_tracker", "forkserver", "torch_shm_manager", "comp
 
 
 def work(launch: Launch, scratch: Path) -> None:
-    storage, spec = open_storage(launch["storage_url"]), launch["spec"]
-    link = Link(launch, storage)
+    storage, spec, line = open_storage(launch["storage_url"]), launch["spec"], Line(launch)
+    is_follower = "place" in launch and launch["place"]["rank"] > 0
+    link = None if is_follower else Link(launch, storage)
+    crew = meeting.lead(launch, link) if link else meeting.follow(launch, line)
+    checkpoints = Checkpoints(storage, launch["experiment"])
+    context = Context(
+        spec, checkpoints, link or Silence(), scratch, launch["checkpoint_seconds"], crew
+    )
+    error = None
     try:
-        if missing := [name for name in spec["secrets"] if name not in os.environ]:
-            raise LoadError(f"secrets: {', '.join(missing)} is not set where the workers run")
-        workspace = Workspace(
-            scratch, link.fetch_code() if "code" in spec else None, spec["inputs"]
-        )
-        workspace.reset()
-        sys.path.insert(0, str(workspace.folder))
-        checkpoints = Checkpoints(storage, launch["experiment"])
-        runner = load_runner(
-            Context(spec, checkpoints, link, scratch, launch["checkpoint_seconds"])
-        )
-        workspace.keep()
-    except (Exception, SystemExit) as error:
-        link.give_up(describe(error))
+        runner, workspace = _load(context, line)
+    except (Exception, SystemExit) as raised:
+        error = describe(raised)
+    if error := crew.agree(next(filter(None, crew.gather(error)), None)):
+        if link is None:
+            linger()
+        link.give_up(error)
         return
-    _take_jobs(link, runner, workspace)
+    _take_jobs(link, context, runner, workspace)
 
 
-def _take_jobs(link: Link, runner: Runner, workspace: Workspace) -> None:
+def _load(context: Context, line: Line) -> tuple[Runner, Workspace]:
+    spec = context.spec
+    require_secrets(spec)
+    workspace = Workspace(
+        context.scratch, line.fetch_code() if "code" in spec else None, spec["inputs"]
+    )
+    workspace.reset()
+    sys.path.insert(0, str(workspace.folder))
+    if _needs_process_group(context):
+        meeting.require_torch()
+    runner = load_runner(context)
+    workspace.keep()
+    return runner, workspace
+
+
+def _needs_process_group(context: Context) -> bool:
+    return context.crew.size > 1 and "command" not in context.spec["trial"]
+
+
+def _take_jobs(link: Link | None, context: Context, runner: Runner, workspace: Workspace) -> None:
     gc.freeze()  # The collector need not walk what was imported, time after time.
-    residents = _children()
-    while job := link.wait_for_job():
+    residents, crew = _children(), context.crew
+    while job := crew.agree(link and link.wait_for_job()):
         workspace.reset()
+        if _needs_process_group(context):
+            meeting.join_process_group(crew, job["resources"]["gpus"])
         following = runner.run(job)
         _free_device_memory()
-        if runner.is_spent or _children() - residents:
+        is_spent = runner.is_spent or bool(_children() - residents)
+        # A spent rank 0 may have left the others in a collective, so it does not wait for them.
+        if not (link and is_spent):
+            is_spent = any(crew.gather(is_spent))
+        if link and is_spent:
             # Only a new worker is sure to be clean; the slot kills this one's whole tree.
             if following:
                 link.end(None, Ending(outcome="interrupted"), more=False)

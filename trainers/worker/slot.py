@@ -74,13 +74,16 @@ class Slot:
         self._stopped: str | None = None
         self._spare: _Process | None = None
 
-    def ready(self) -> None:
-        """Returns once Ray has placed the actor."""
+    def ready(self) -> str:
+        """Returns once Ray has placed the actor, with the GPUs that it was given."""
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
     def run(self, launch: Launch) -> str:
         """Run a worker to its end. Returns what completes the sentence "The worker ..."."""
         spec = launch["spec"]
         env = trial_environment(spec, os.environ, launch["storage_url"])
+        if "place" in launch and spec["resources"]["gpus"]:
+            env["CUDA_VISIBLE_DEVICES"] = launch["place"]["devices"]
         process = self._take_spare(env, _preloads(spec))
         with tempfile.TemporaryDirectory(
             prefix="rungway-", dir=launch["scratch"], ignore_cleanup_errors=True
@@ -118,7 +121,7 @@ def _supervise(process: "subprocess.Popen[bytes]", launch: Launch) -> None:
     """
     connection = Connection(launch["url"], launch["token"], timeout=launch["lease_seconds"] / 4)
     watched = psutil.Process(process.pid)
-    used = 0.0
+    used, rank = 0.0, launch["place"]["rank"] if "place" in launch else 0
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(launch["lease_seconds"] / 4)
@@ -128,4 +131,4 @@ def _supervise(process: "subprocess.Popen[bytes]", launch: Launch) -> None:
             before, used = used, sum(watched.cpu_times()[:2])
             if used > before and watched.status() != psutil.STATUS_STOPPED:
                 connection.close()  # Calls are so rare that the service may have hung up.
-                connection.call("POST", f"/workers/{launch['worker']}/heartbeat")
+                connection.call("POST", f"/workers/{launch['worker']}/heartbeat?rank={rank}")

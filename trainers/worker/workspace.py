@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rungway import archive
-from rungway.trainers.kinds.base import LoadError
+from rungway.trainers.errors import LoadError
 
 
 class Workspace:

@@ -14,7 +14,6 @@ from rungway import caps
 from rungway.spec.configurations import Space, rule_faults, try_first_faults
 from rungway.spec.errors import Fault, SpecError, suggest
 from rungway.spec.fields import (
-    UNSUPPORTED,
     Bytes,
     Count,
     Integer,
@@ -34,6 +33,7 @@ from rungway.spec.methods import (
     SchedulerBlock,
     scheduler_faults,
 )
+from rungway.spec.parallel import ParallelBlock, parallel_faults
 from rungway.spec.rules import Rule
 from rungway.spec.space import Entry, Parameter, as_parameter, space_faults
 from rungway.spec.trial import TrialSpec, trial_faults, unread_parameters
@@ -57,12 +57,6 @@ class Limits(Section):
         return self.model_copy(update={k: v // repeats for k, v in totals.items() if v})
 
 
-def _one_rank(ranks: int) -> int:
-    if ranks != 1:
-        raise ValueError(f"more than one rank {UNSUPPORTED}; use 1")
-    return ranks
-
-
 def _whole_above_one(amount: float) -> float:
     if amount > 1 and not amount.is_integer():
         raise ValueError("must be a whole number, or a fraction below 1")
@@ -75,7 +69,7 @@ _Share = Annotated[Number, Field(le=100_000), AfterValidator(_whole_above_one)]
 
 
 class Resources(Section):
-    ranks: Annotated[Count, AfterValidator(_one_rank)] = 1
+    ranks: Annotated[Count, Field(le=caps.RANKS)] = 1
     cpus: Annotated[Number, Field(ge=0.01, le=100_000)] = 1.0
     gpus: Annotated[_Share, Field(ge=0)] = 0.0
     fresh_process: bool = False
@@ -115,7 +109,7 @@ _SPARSE_KEYS = ("try_first", "forbid", "repeats", "warm_start")
 class Spec(Section):
     """An experiment, as docs/spec.md describes it."""
 
-    reserved = ("objectives", "constraints", "parallel", "pack", "priority", "weight")
+    reserved = ("objectives", "constraints", "pack", "priority", "weight")
     name: Annotated[Text, Field(min_length=1, max_length=200)] = "experiment"
     metric: str = Field(
         description="the reported metric to optimise, such as val_loss",
@@ -134,6 +128,7 @@ class Spec(Section):
     scheduler: SchedulerBlock = Field(default_factory=AshaSpec)
     sampler: SamplerBlock = Field(default_factory=SamplerSpec)
     resources: Resources = Field(default_factory=Resources)
+    parallel: ParallelBlock | None = None
     seed: Integer = 0
     env: dict[_Variable, Text] = Field(default_factory=dict)
     secrets: list[_Variable] = Field(default_factory=list)
@@ -169,6 +164,7 @@ class Spec(Section):
 
     def warnings(self) -> list[str]:
         found = list(unread_parameters(self.trial, self.parameters))
+        found += self.parallel.warnings() if self.parallel else []
         if self.limits.steps and self.limits.steps < self.max_steps * self.repeats:
             needed = "max_steps" + " times repeats" * (self.repeats > 1)
             found.append(f"limits.steps is below {needed}, so no trial can be fully trained")
@@ -187,11 +183,13 @@ class Spec(Section):
 
 
 class Amendment(Section):
-    """A change to an experiment: these limits replace theirs; `space` and `forbid` the whole."""
+    """A change to an experiment: these limits replace theirs, and each other key the whole."""
 
     limits: Limits | None = None
     space: dict[str, Entry] | None = None
     forbid: _Rules | None = None
+    resources: Resources | None = None
+    parallel: ParallelBlock | None = None
 
 
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
@@ -216,7 +214,9 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
     amended = spec.as_json()
     if change.limits is not None:
         amended["limits"] |= document["limits"]
-    for key in ("space", "forbid"):
+    if change.resources is not None:
+        amended.pop("parallel", None)  # It was made for the old ranks.
+    for key in ("space", "forbid", "resources", "parallel"):
         if getattr(change, key) is not None:
             amended[key] = document[key]
     # `try_first` is not checked again: what a new space leaves out of it is skipped.
@@ -249,6 +249,8 @@ def _faults(spec: Spec) -> Iterator[Fault]:
     yield from trial_faults(spec.trial, spec.parameters)
     yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
     yield from _budget_faults(spec)
+    if spec.parallel:
+        yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)
     if spec.sampler.name == "grid":
         for name, parameter in spec.parameters.items():
             if parameter.size is None:

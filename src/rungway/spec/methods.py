@@ -11,7 +11,7 @@ from rungway import caps
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import UNSUPPORTED, Count, Integer, Number, Section
 from rungway.spec.space import Parameter
-from rungway.spec.trial import MODEL_PARAMETERS, TrialSpec
+from rungway.spec.trial import DATA_PARAMETERS, MODEL_PARAMETERS, TrialSpec
 
 SCHEDULER_PLUGINS = "rungway.schedulers"
 SAMPLER_PLUGINS = "rungway.samplers"
@@ -168,7 +168,8 @@ def scheduler_faults(
     shaping: set[str] = set()
     if trial.recipe:
         built_in = MODEL_PARAMETERS.get(trial.recipe.model, ())
-        shaping = {"optimizer"} | {"width", "depth"}.intersection(built_in)
+        shaping = {"optimizer"} | {"width", "depth", "heads", "tie_weights"}.intersection(built_in)
+        shaping |= set(DATA_PARAMETERS.get(trial.recipe.data, ()) if built_in else ())
     for index, name in enumerate(block.mutate):
         field = f"scheduler.mutate.{index}"
         if name not in space:

@@ -12,13 +12,27 @@ from rungway.spec.space import ChoiceParameter, Parameter
 from rungway.templates import placeholders
 
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
-TRAINER_PARAMETERS = ("optimizer", "lr", "momentum", "weight_decay", "batch_size")
+LR_SCHEDULES = ("constant", "cosine", "linear", "step")
+TRAINER_PARAMETERS = (
+    *("optimizer", "lr", "momentum", "weight_decay", "batch_size"),
+    *("clip_norm", "lr_schedule", "warmup_steps"),
+)
 MODEL_PARAMETERS = {
     "mlp": ("width", "depth", "dropout", "activation"),
     "lenet": ("width", "dropout"),
     "resnet": ("width", "depth"),
+    "alexnet": ("width", "dropout"),
+    "transformer": ("width", "depth", "heads", "dropout", "tie_weights"),
+    "lstm": ("width", "depth", "dropout"),
 }
-DATA_SETS = ("digits", "fashion-mnist")
+IMAGE_MODELS = ("lenet", "resnet", "alexnet")
+LANGUAGE_MODELS = ("transformer", "lstm")
+DATA_PARAMETERS = {
+    "digits": (),
+    "fashion-mnist": (),
+    "image-folder": ("image_size",),
+    "text": ("context",),
+}
 LOSSES = ("cross_entropy", "mse", "l1")
 
 
@@ -51,12 +65,13 @@ def _not_one_string(command: object) -> object:
 
 class Recipe(Section):
     model: Annotated[str, _function_or(*MODEL_PARAMETERS)] = Field(
-        description="mlp, lenet, resnet or module:function"
+        description=f"{', '.join(MODEL_PARAMETERS)} or module:function"
     )
-    data: Annotated[str, _function_or(*DATA_SETS)] = Field(
-        description="digits, fashion-mnist or module:function"
+    data: Annotated[str, _function_or(*DATA_PARAMETERS)] = Field(
+        description=f"{', '.join(DATA_PARAMETERS)} or module:function"
     )
     data_dir: str | None = None
+    data_file: str | None = None
     loss: Annotated[str, _function_or(*LOSSES)] = "cross_entropy"
     precision: Annotated[
         Literal["float32", "bfloat16", "float64"], one_of("float32", "bfloat16", "float64")
@@ -64,9 +79,19 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.data_dir is not None and self.data != "fashion-mnist":
+        if self.data_dir is not None and self.data not in ("fashion-mnist", "image-folder"):
             raise ValueError(
-                "only fashion-mnist reads `data_dir`; give other data through `inputs`"
+                "only fashion-mnist and image-folder read `data_dir`; text has `data_file`, and "
+                "other data comes through `inputs`"
+            )
+        if self.data == "image-folder" and self.data_dir is None:
+            raise ValueError("image-folder needs `data_dir`, with a folder in it for each class")
+        if (self.data == "text") != (self.data_file is not None):
+            raise ValueError("`data: text` and `data_file`, the text's path, go together")
+        is_language = self.model in LANGUAGE_MODELS
+        if ":" not in self.model + self.data and is_language != (self.data == "text"):
+            raise ValueError(
+                f"{self.model} does not fit {self.data}; only a language model reads text"
             )
         return self
 
@@ -111,19 +136,18 @@ def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[F
                     f"{name} has a `when`, so this argument can vanish and strand its flag; "
                     f'join them: "--{name}={{{name}}}"',
                 )
-    optimizer = space.get("optimizer")
-    if trial.recipe and isinstance(optimizer, ChoiceParameter):
-        for name in optimizer.values:
-            if str(name).lower() not in OPTIMIZERS:
-                yield Fault(
-                    "space.optimizer", f"{name!r} is not known; {suggest(name, OPTIMIZERS)}"
-                )
+    for key, known in (("optimizer", OPTIMIZERS), ("lr_schedule", LR_SCHEDULES)):
+        if trial.recipe and isinstance(parameter := space.get(key), ChoiceParameter):
+            for name in parameter.values:
+                if str(name).lower() not in known:
+                    yield Fault(f"space.{key}", f"{name!r} is not known; {suggest(name, known)}")
 
 
 def unread_parameters(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
     """Warnings for parameters that a wholly built-in recipe would search in vain."""
     if trial.recipe and trial.is_built_in:
         read = TRAINER_PARAMETERS + MODEL_PARAMETERS[trial.recipe.model]
+        read += DATA_PARAMETERS[trial.recipe.data]
         for name in space:
             if name not in read:
                 yield f"space.{name}: this recipe never reads it; {suggest(name, read)}"

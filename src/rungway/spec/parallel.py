@@ -1,0 +1,125 @@
+"""The `parallel` block: how a recipe's model is split over its ranks."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rungway import caps
+from rungway.spec.errors import Fault
+from rungway.spec.fields import UNSUPPORTED, Count, Section, one_of
+from rungway.spec.space import ChoiceParameter, Parameter
+from rungway.spec.trial import IMAGE_MODELS, TrialSpec
+
+_Degree = Annotated[Count, Field(le=caps.RANKS)]
+
+
+class StageSpec(Section):
+    ranks: _Degree = 1
+    split: Annotated[Literal["image", "batch"], one_of("image", "batch")] = "batch"
+
+
+class ParallelSpec(Section):
+    data: _Degree = 1
+    layer: _Degree | None = None
+    spatial: _Degree | None = None
+    tensor: _Degree = 1
+    stages: Annotated[list[StageSpec], Field(min_length=1, max_length=caps.RANKS)] | None = None
+    microbatches: Annotated[Count, Field(le=caps.MICROBATCHES)] = 1
+    schedule: Annotated[
+        Literal["gpipe", "1f1b", "interleaved", "pipedream"],
+        one_of("gpipe", "1f1b", "interleaved", "pipedream"),
+    ] = "1f1b"
+    chunks: Annotated[Count, Field(ge=2, le=64)] | None = None
+    bidirectional: bool = False
+    cuts: list[Count] | None = None
+    tiles: Annotated[
+        Literal["square", "vertical", "horizontal"], one_of("square", "vertical", "horizontal")
+    ] = "square"
+    halo: Annotated[Literal["layer", "fused"], one_of("layer", "fused")] = "layer"
+    fused_layers: Annotated[Count, Field(ge=2, le=64)] | None = None
+    recompute: bool = False
+    shard_optimizer: bool = False
+
+    @property
+    def listed_stages(self) -> list[StageSpec]:
+        ranks = self.spatial or 1
+        alike = StageSpec(ranks=ranks, split="image" if ranks > 1 else "batch")
+        return self.stages or [alike] * (self.layer or 1)
+
+    @property
+    def pieces(self) -> int:
+        chunks = (self.chunks or 2) if self.schedule == "interleaved" else 1
+        return len(self.listed_stages) * chunks
+
+    @property
+    def splits_images(self) -> bool:
+        return any(stage.split == "image" and stage.ranks > 1 for stage in self.listed_stages)
+
+    def warnings(self) -> Iterator[str]:
+        if self.pieces > 1 and self.microbatches == 1 and self.schedule != "pipedream":
+            yield "parallel.microbatches is 1, so only one stage works at a time"
+
+
+def _not_auto(block: object) -> object:
+    if block == "auto":
+        raise ValueError(
+            f"'auto' {UNSUPPORTED}; give degrees, or leave it out for data parallelism"
+        )
+    return block
+
+
+ParallelBlock = Annotated[ParallelSpec, BeforeValidator(_not_auto)]
+
+
+def parallel_faults(
+    block: ParallelSpec, ranks: int, trial: TrialSpec, space: Mapping[str, Parameter]
+) -> Iterator[Fault]:
+    if trial.recipe is None:
+        yield Fault("parallel", "only a recipe is split by Rungway; other trials split themselves")
+        return
+    if block.stages and (block.layer or block.spatial):
+        yield Fault("parallel.stages", "takes the place of `layer` and `spatial`; remove those")
+        return
+    width = sum(stage.ranks for stage in block.listed_stages)
+    if (needed := block.data * width * block.tensor) != ranks:
+        factors = "data x the stages' ranks" if block.stages else "data x layer x spatial"
+        yield Fault(
+            "parallel",
+            f"{factors} x tensor is {needed}, but resources.ranks is {ranks}; make them equal",
+        )
+    yield from _pipeline_faults(block, space)
+    if block.fused_layers and block.halo != "fused":
+        yield Fault("parallel.fused_layers", "goes with `halo: fused`; set that, or remove it")
+    model = trial.recipe.model
+    if block.splits_images and ":" not in model and model not in IMAGE_MODELS:
+        field = "parallel.stages" if block.stages else "parallel.spatial"
+        yield Fault(field, f"{model} has no convolutions to split into tiles; split the batch")
+
+
+def _may_be_set(space: Mapping[str, Parameter], name: str) -> bool:
+    parameter = space.get(name)
+    values: Any = parameter.values if isinstance(parameter, ChoiceParameter) else [parameter]
+    return any(values)
+
+
+def _pipeline_faults(block: ParallelSpec, space: Mapping[str, Parameter]) -> Iterator[Fault]:
+    if len(block.listed_stages) == 1:
+        if block.bidirectional:
+            yield Fault("parallel.bidirectional", "mirrors the stages, so it needs two or more")
+        if block.schedule == "interleaved":
+            yield Fault("parallel.schedule", "interleaved needs two or more stages")
+    if block.chunks and block.schedule != "interleaved":
+        yield Fault("parallel.chunks", "goes with `schedule: interleaved`; set that, or remove it")
+    if block.cuts is not None:
+        if len(block.cuts) != block.pieces - 1:
+            yield Fault("parallel.cuts", f"{block.pieces} pieces need {block.pieces - 1} cuts")
+        elif any(cut >= following for cut, following in itertools.pairwise(block.cuts)):
+            yield Fault("parallel.cuts", "must rise: each is the number of blocks before it")
+    if block.schedule == "pipedream":
+        apart = "under pipedream the stages update apart, so"
+        if block.bidirectional:
+            yield Fault("parallel.bidirectional", f"{apart} mirrors would drift; use 1f1b")
+        if _may_be_set(space, "clip_norm"):
+            yield Fault("space.clip_norm", f"{apart} no norm spans them; remove it, or use 1f1b")

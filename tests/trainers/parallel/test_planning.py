@@ -1,0 +1,173 @@
+"""Cutting a model, ordering its work, and refusing what would not be exact."""
+
+import time
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from splitting import Case, Fancy, convnet, mlp, plan
+from torch import nn
+from torch.nn import functional
+
+from rungway.trainers.parallel.layout import Layout, LayoutError
+from rungway.trainers.parallel.schedule import Action, timetable
+
+
+class Do(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Trunk(nn.Module):
+    """Its `blocks` are not all of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Flatten(), nn.Linear(2 * 29 * 25, 5)])
+
+    def forward(self, x):
+        return 2 * self.blocks[1](self.blocks[0](x))
+
+
+def around(*layers):
+    return nn.Sequential(
+        nn.Conv2d(2, 2, 1), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 5)
+    )
+
+
+def twice(layer):
+    return around(layer, layer)
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel", "cause"),
+    [
+        (around(nn.Conv2d(2, 2, 15, padding=7)), {"spatial": 5}, "5 x 25 is smaller than the halo"),
+        (around(nn.MaxPool2d(8)), {"spatial": 5}, "block 1 .MaxPool2d.: an image of 3 x 3 is too"),
+        (around(nn.GroupNorm(1, 2)), {"spatial": 2}, "block 1 .GroupNorm.: `group_norm` cannot"),
+        (around(nn.Upsample(scale_factor=2)), {"spatial": 2}, "`interpolate` cannot"),
+        (around(nn.Conv2d(2, 2, 3, 1, 1, padding_mode="reflect")), {"spatial": 2}, "reflect"),
+        (around(Do(lambda _, x: x.flip(2))), {"spatial": 2}, "`flip` cannot"),
+        (around(Do(lambda _, x: x[:, :, 1:])), {"spatial": 2}, "`indexing` cannot"),
+        (around(Do(lambda _, x: x.softmax(-1))), {"spatial": 2}, "`softmax` cannot"),
+        (mlp(), {"spatial": 2}, "nothing to tile"),
+        (mlp(), {"stages": [{}, {"ranks": 2, "split": "image"}]}, "too few blocks take an image"),
+        (around(Do(lambda _, x: x - x.mean(0))), {"data": 2}, "block 1 .Do. mixes the samples"),
+        (around(Do(lambda m, x: x + m.calls.add_(1) * 0)), {"data": 2}, "changes a buffer"),
+        (around(nn.BatchNorm2d(2, momentum=None)), {"layer": 2, "bidirectional": True}, "momentum"),
+        (twice(nn.BatchNorm2d(2)), {"layer": 2, "cuts": [2]}, "the same BatchNorm"),
+        (twice(nn.Conv2d(2, 2, 1)), {"layer": 2, "cuts": [2], "schedule": "pipedream"}, "tie"),
+        (Fancy(), {"layer": 2}, "a Fancy cannot be cut up"),
+        (Trunk(), {"layer": 2}, "do not give what its forward gives"),
+        (around(), {"layer": 5}, "at most 4 pieces"),
+        (around(), {"layer": 2, "cuts": [4]}, "must lie below 4"),
+        (
+            around(Do(lambda _, x: (x, x)), Do(lambda _, pair: pair[0])),
+            {"layer": 2, "cuts": [2]},
+            "no cut can follow block 1",
+        ),
+        (around(), {"tensor": 6}, "no layer can be split 6 ways"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_layout_that_cannot_work_is_refused_with_the_cause(model, parallel, cause):
+    with pytest.raises(LayoutError, match=cause):
+        plan(model, parallel)
+
+
+def test_a_loss_that_is_no_mean_is_refused():
+    def summed(outputs, targets):
+        return functional.cross_entropy(outputs, targets, reduction="sum")
+
+    with pytest.raises(LayoutError, match="not the mean"):
+        plan(mlp(), {"data": 2}, summed)
+    assert plan(mlp(), {"data": 2}, nn.CrossEntropyLoss(label_smoothing=0.1))
+
+
+def test_planning_changes_neither_the_model_nor_the_random_numbers():
+    case, model = Case("convnet", {"layer": 2, "spatial": 2}), convnet().double()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    plan(model, case.parallel)
+    drawn = torch.rand(1)
+    case.build()
+    assert drawn == torch.rand(1)
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("parallel", "costs", "sizes"),
+    [
+        ({"layer": 2}, [1, 1, 1, 1, 4], [4, 1]),
+        ({"layer": 3}, [4, 1, 3, 2, 2], [1, 2, 2]),
+        ({"stages": [{"ranks": 4}, {}]}, [2, 2, 2, 2, 2], [4, 1]),
+    ],
+)
+def test_stages_are_balanced_by_measured_cost(monkeypatch, parallel, costs, sizes):
+    clock = [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    class Costly(nn.Identity):
+        def forward(self, x):
+            clock[0] += self.cost
+            return x
+
+        def extra_repr(self):
+            return str(self.cost)
+
+    model = nn.Sequential(*(Costly() for _ in costs))
+    for block, cost in zip(model, costs, strict=True):
+        block.cost = cost
+    assert [len(piece.blocks) for piece in plan(model, parallel)] == sizes
+
+
+def layout(stages, **block):
+    return Layout.of({"layer": stages} | block, stages)
+
+
+@pytest.mark.parametrize(
+    ("block", "slots"),
+    [
+        ({"schedule": "gpipe"}, 14),
+        ({"schedule": "1f1b"}, 14),
+        ({"schedule": "interleaved"}, 22),  # of half the length
+        ({"bidirectional": True}, 10),
+    ],
+)
+def test_four_stages_and_four_microbatches_take_the_published_slots(block, slots):
+    assert max(slot.end for slot in timetable(layout(4, **block), 4, backward_cost=1)) == slots
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.integers(1, 3), min_size=2, max_size=5),
+    st.integers(1, 11),
+    st.sampled_from(["gpipe", "1f1b", "interleaved"]),
+    st.booleans(),
+)
+def test_a_timetable_has_every_action_once_and_in_a_workable_order(
+    widths, count, schedule, mirrored
+):
+    stages = [{"ranks": ranks, "split": "batch"} for ranks in widths]
+    made = Layout.of(
+        {"stages": stages, "schedule": schedule, "bidirectional": mirrored}, sum(widths)
+    )
+    table = timetable(made, count)
+    for micro in range(count):
+        own = [slot for slot in table if slot.action.micro == micro]
+        direction, pieces = own[0].action.direction, range(made.pieces)
+        assert [slot.action for slot in own] == [
+            *(Action("forward", micro, piece, direction) for piece in pieces),
+            *(Action("backward", micro, piece, direction) for piece in reversed(pieces)),
+        ]
+    if schedule == "1f1b" and not mirrored:
+        held = [0] * made.pieces
+        for _, _, action in table:
+            held[action.piece] += 1 if action.kind == "forward" else -1
+            assert held[action.piece] <= made.pieces - action.piece

@@ -1,0 +1,75 @@
+"""What the other ranks add to rank 0's checkpoint, and what cannot be saved from several."""
+
+import math
+import pickle
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rungway.trainers import randomness
+from rungway.trainers.gang.crew import Crew
+from rungway.trainers.tracking import Handle
+
+RankState = dict[str, Any]
+
+
+def own_states(
+    crew: Crew, tracked: Mapping[str, Handle], states: Mapping[str, Any]
+) -> list[RankState]:
+    """For rank 0, each other rank's random generators and its objects that are not replicas."""
+    if crew.size == 1:
+        return []
+    sizes = {
+        name: _size(handle.model) for name, handle in tracked.items() if handle.model is not None
+    }
+    own = {name: states[name] for name, handle in tracked.items() if not handle.is_shared}
+    # Plain bytes, or torch would try to pass its tensors through shared memory.
+    state = {"random": randomness.capture(), "objects": own if crew.rank else {}}
+    gathered = crew.gather((sizes, pickle.dumps(state)))
+    for rank, (theirs, _) in enumerate(gathered):
+        for name in sizes.keys() & theirs.keys():
+            if abs(sizes[name] - theirs[name]) > 1e-4 * sizes[name]:
+                raise ValueError(
+                    f"cannot save {name} whole: its weights differ between ranks 0 and {rank}. "
+                    "Wrap it in DistributedDataParallel, or save each part under "
+                    "trial.checkpoint_dir with the rank in its name"
+                )
+    return [pickle.loads(state) for _, state in gathered[1:]]
+
+
+def _size(model: Any) -> float:
+    with sys.modules["torch"].no_grad():
+        return math.fsum(float(weight.abs().sum(dtype=float)) for weight in model.parameters())
+
+
+class PooledFolder:
+    """Each rank has a folder for checkpoint files. What is saved is all of them together."""
+
+    def __init__(self, path: Path) -> None:
+        """Make it once the folder holds what it starts with."""
+        self.path = path
+        self._marks = self._scan()
+
+    def _scan(self) -> dict[str, tuple[int, int]]:
+        files = (file for file in self.path.rglob("*") if file.is_file())
+        return {
+            str(f.relative_to(self.path)): (f.stat().st_mtime_ns, f.stat().st_size) for f in files
+        }
+
+    def pool(self, crew: Crew) -> None:
+        """Bring the files to rank 0. Of two that have one name, the lower rank's stands."""
+        changed = {name for name, mark in self._scan().items() if self._marks.get(name) != mark}
+        writers = {
+            name: rank
+            for rank, names in reversed(list(enumerate(crew.gather(changed))))
+            for name in names
+        }
+        wanted = crew.agree({name: rank for name, rank in writers.items() if rank})
+        for name, rank in sorted(wanted.items()):
+            file = self.path / name
+            contents = crew.gather(file.read_bytes() if rank == crew.rank else b"")
+            if crew.rank == 0:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(contents[rank])
+                self._marks[name] = (file.stat().st_mtime_ns, file.stat().st_size)

@@ -1,0 +1,176 @@
+"""A model as a chain of blocks, and a trial run that shows how each one behaves."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rungway.trainers.parallel.layout import LayoutError
+from rungway.trainers.parallel.normalization import BatchNorm
+
+Precision = Callable[[torch.device], AbstractContextManager[Any]]
+HOW_TO_LIST = (
+    "make it an nn.Sequential, or give it a method blocks() that lists its modules in order"
+)
+
+
+def list_blocks(model: nn.Module) -> list[nn.Module] | None:
+    """None for a model that is only known as a whole."""
+    listed: Any = getattr(model, "blocks", None)
+    if isinstance(model, nn.Sequential) and (listed is None or isinstance(listed, nn.Module)):
+        return list(model)
+    if listed is None:
+        return None
+    blocks = list(listed if isinstance(listed, nn.Module | list | tuple) else listed())  # type: ignore[arg-type]
+    if not all(isinstance(block, nn.Module) for block in blocks):
+        raise LayoutError("each of the model's blocks must be an nn.Module")
+    return blocks
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A batch on its way between two blocks."""
+
+    shape: tuple[int, ...]  # of one sample
+    dtype: torch.dtype
+    needs_gradient: bool
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3 and self.shape[1] * self.shape[2] > 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    output: Flow | None  # None unless it is one tensor, with the samples first
+    seconds: float
+    normalizes: bool
+    mixes_samples: bool
+    has_other_state: bool
+
+
+class _Watch(TorchFunctionMode):
+    saw_batch_norm = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        self.saw_batch_norm |= func is nn.functional.batch_norm
+        return func(*args, **kwargs or {})
+
+
+def flow_of(value: Any, samples: int) -> Flow | None:
+    if not isinstance(value, Tensor) or value.ndim == 0 or len(value) != samples:
+        return None
+    return Flow(tuple(value.shape[1:]), value.dtype, value.requires_grad)
+
+
+def _fresh(value: Any) -> Any:
+    """A copy that a block may change in place, with no graph behind it."""
+    if isinstance(value, Tensor):
+        return value.detach().requires_grad_(value.requires_grad).clone()
+    if type(value) in (tuple, list):
+        return type(value)(map(_fresh, value))
+    return {k: _fresh(v) for k, v in value.items()} if type(value) is dict else value
+
+
+def _stand_in(block: nn.Module, device: torch.device) -> nn.Module:
+    """A copy that shares the weights' memory, so that trying it out changes nothing."""
+    shared = {id(w): nn.Parameter(w.data, w.requires_grad) for w in block.parameters()}
+    return copy.deepcopy(block, shared).to(device)
+
+
+def _other_buffers(block: nn.Module) -> list[Tensor]:
+    owners = [module for module in block.modules() if not isinstance(module, BatchNorm)]
+    return [buffer.clone() for module in owners for buffer in module.buffers(recurse=False)]
+
+
+def survey(
+    blocks: list[nn.Module], inputs: Tensor, precision: Precision, timed: bool
+) -> list[Finding]:
+    """Runs two or more samples through one block at a time, so that no more is on the device."""
+    findings, value, samples, device = [], inputs, len(inputs), inputs.device
+
+    def run(block: nn.Module, given: Any) -> Any:
+        torch.manual_seed(0)
+        with precision(device):
+            return block(_fresh(given))
+
+    def seconds_for(block: nn.Module) -> float:
+        began = time.perf_counter()
+        output = run(block, value)
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.sum().backward()  # type: ignore[no-untyped-call]
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    for original in blocks:
+        block = _stand_in(original, device).train()
+        before = _other_buffers(block)
+        # Nothing is kept for a backward pass: a model may be split because that does not fit.
+        with _Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty):
+            output = _fresh(run(block, value))
+        has_other_state = not all(map(torch.equal, before, _other_buffers(block)))
+        flow = flow_of(output, samples)
+        mixes = False
+        if flow and flow_of(value, samples) and (not watch.saw_batch_norm or _freeze(block)):
+            with torch.no_grad():
+                alone, among = (run(block, batch)[0] for batch in (value[[0] * samples], value))
+            mixes = _differ(alone, among)
+        seconds = min(seconds_for(block.train()) for _ in range(3)) if timed else 0
+        findings.append(Finding(flow, seconds, watch.saw_batch_norm, mixes, has_other_state))
+        value = output
+    return findings
+
+
+def _freeze(block: nn.Module) -> bool:
+    """Stop its BatchNorms from mixing samples. Says whether that worked."""
+    norms = [module for module in block.eval().modules() if isinstance(module, BatchNorm)]
+    return all(norm.track_running_stats and not norm.training for norm in norms)
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """By more than rounding. NaN, which any layout would meet alike, does not count."""
+    if not one.is_floating_point():
+        return not torch.equal(one, other)
+    tolerance = torch.finfo(one.dtype).eps ** 0.5
+    return bool(((one - other).abs() > tolerance * other.abs().max()).any())
+
+
+@torch.no_grad()
+def check_chain(model: nn.Module, blocks: list[nn.Module], inputs: Tensor) -> None:
+    """A model's `blocks` may be only its trunk, or its `forward` may do more than call them."""
+    has_hooks = model._forward_hooks or model._forward_pre_hooks
+    if (
+        type(model).forward is nn.Sequential.forward
+        and blocks == list(model.children())
+        and not has_hooks
+    ):
+        return
+    stand_ins = _stand_in(nn.ModuleList([model, nn.Sequential(*blocks)]), inputs.device).train()
+    outputs = []
+    for stand_in in stand_ins.children():
+        torch.manual_seed(0)
+        try:
+            outputs.append(stand_in(inputs.clone()))
+        except (RuntimeError, TypeError, ValueError):
+            if not outputs:
+                raise
+            outputs.append(None)
+    whole, chained = outputs
+    is_alike = isinstance(chained, Tensor) and chained.shape == getattr(whole, "shape", None)
+    if not is_alike or _differ(whole, chained):
+        raise LayoutError(
+            f"the model's blocks, run in turn, do not give what its forward gives; {HOW_TO_LIST}"
+        )

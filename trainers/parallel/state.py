@@ -1,0 +1,149 @@
+"""A split model's state, saved and loaded as if it were whole. So any layout reads any other's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rungway.trainers.parallel.layout import LayoutError
+from rungway.trainers.parallel.network import own_rank, to_first
+from rungway.trainers.parallel.tensor import Shard
+
+_Parts = dict[Any, tuple[Any, Shard | None]]
+
+
+def _part_of(value: Any, shard: Shard | None) -> Any:
+    """An optimizer's moments are cut like their weight, and its step count is not."""
+    if shard is None or not isinstance(value, Tensor) or value.shape != shard.shape:
+        return value
+    return value.index_select(shard.dim, shard.indices)
+
+
+def _assembled(own: _Parts) -> dict[Any, Any]:
+    """On rank 0, in host memory. Every rank must call it."""
+    whole: dict[Any, Any] = {}
+    on_host = {
+        key: (value.detach().cpu() if isinstance(value, Tensor) else value, shard)
+        for key, (value, shard) in own.items()
+    }
+    for parts in to_first(on_host):
+        for key, (value, shard) in parts.items():
+            if shard is None or not getattr(value, "ndim", 0):
+                whole[key] = value
+            else:
+                whole.setdefault(key, value.new_empty(shard.shape))
+                whole[key].index_copy_(shard.dim, shard.indices, value)
+    return whole
+
+
+class Names:
+    """The whole model's names for its weights and buffers, noted before it is split."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.weights = list(model.parameters())
+        self.places: dict[str, nn.Parameter | tuple[nn.Module, str]] = {}
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        state = model.state_dict()
+        self.metadata = getattr(state, "_metadata", None)
+        for name in state:
+            if name in weights:
+                self.places[name] = weights[name]
+            elif name in buffers:  # Moving a module replaces its buffers, so the owner is noted.
+                owner, _, attribute = name.rpartition(".")
+                self.places[name] = (model.get_submodule(owner), attribute)
+            else:
+                raise LayoutError(f"the model's state {name!r} is neither a parameter nor a buffer")
+
+
+class SplitModel:
+    """`state_dict` is a collective, and gives the whole only on rank 0."""
+
+    gathers_itself = True
+
+    def __init__(
+        self,
+        names: Names,
+        shards: Mapping[nn.Parameter, Shard],
+        held: set[nn.Parameter | nn.Module],
+        saved: set[nn.Parameter | nn.Module],
+    ) -> None:
+        """This rank has the `held` weights and modules, and speaks for the `saved` ones."""
+        self._names = names
+        self._shards = shards
+        self._held = held
+        self._saved = saved
+
+    def _tensors(
+        self, among: set[nn.Parameter | nn.Module]
+    ) -> dict[str, tuple[Tensor, Shard | None]]:
+        found: dict[str, tuple[Tensor, Shard | None]] = {}
+        for name, place in self._names.places.items():
+            if isinstance(place, tuple) and place[0] in among:
+                found[name] = (getattr(*place), None)
+            elif isinstance(place, nn.Parameter) and place in among:
+                found[name] = (place, self._shards.get(place))
+        return found
+
+    def state_dict(self) -> dict[str, Tensor]:
+        whole = _assembled(dict(self._tensors(self._saved)))
+        return {name: whole[name] for name in self._names.places} if own_rank() == 0 else {}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if differing := state.keys() ^ self._names.places.keys():
+            raise ValueError(f"the checkpoint is of another model: only one has {min(differing)}")
+        for name, (tensor, shard) in self._tensors(self._held).items():
+            if state[name].shape != (shard.shape if shard else tensor.shape):
+                raise ValueError(f"the checkpoint is of another model: {name} has another shape")
+            tensor.copy_(_part_of(state[name], shard))
+
+
+class SplitOptimizer:
+    """Its state is numbered by the whole model's parameters, as one process would number it."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        names: Names,
+        shards: Mapping[nn.Parameter, Shard],
+        saved: set[nn.Parameter | nn.Module],
+    ) -> None:
+        self._optimizer = optimizer
+        self._numbers = {weight: number for number, weight in enumerate(names.weights)}
+        self._shards = shards
+        self._saved = saved
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
+
+    def state_dict(self) -> dict[str, Any]:
+        own: _Parts = {
+            (self._numbers[weight], key): (value, self._shards.get(weight))  # type: ignore[call-overload, index]
+            for weight, moments in self._optimizer.state.items()
+            if weight in self._saved
+            for key, value in moments.items()
+        }
+        state: dict[int, dict[str, Any]] = {}
+        for (number, key), value in sorted(_assembled(own).items(), key=lambda item: item[0][0]):
+            state.setdefault(number, {})[key] = value
+        (group,) = self.param_groups
+        return {
+            "state": state,
+            "param_groups": [group | {"params": list(range(len(self._numbers)))}],
+        }
+
+    def load_state_dict(self, whole: Mapping[str, Any]) -> None:
+        weights = self.param_groups[0]["params"]
+        state = {
+            own: {
+                key: _part_of(value, self._shards.get(weight))
+                for key, value in whole["state"][self._numbers[weight]].items()
+            }
+            for own, weight in enumerate(weights)
+            if self._numbers[weight] in whole["state"]
+        }
+        group = whole["param_groups"][0] | {"params": list(range(len(weights)))}
+        self._optimizer.load_state_dict({"state": state, "param_groups": [group]})

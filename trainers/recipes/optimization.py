@@ -1,0 +1,45 @@
+"""A recipe's optimizer and learning-rate schedule, from the trial's parameters."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "rmsprop": torch.optim.RMSprop,
+    "adagrad": torch.optim.Adagrad,
+}
+# From the share of the training that has passed since the warm-up, to a factor.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda _: 1,
+    "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
+    "linear": lambda passed: 1 - passed,
+    "step": lambda passed: 0.1 ** ((passed >= 0.5) + (passed >= 0.75)),
+}
+
+
+def build_optimizer(
+    weights: Iterable[nn.Parameter], params: Mapping[str, Any]
+) -> torch.optim.Optimizer:
+    name = str(params.get("optimizer", "adam")).lower()
+    read = ["lr", "weight_decay"] + ["momentum"] * (name in ("sgd", "rmsprop"))
+    options = {key: params[key] for key in read if key in params}
+    # As a group, which may be empty: a stage need not have weights.
+    return _OPTIMIZERS[name]([{"params": list(weights)}], **options)
+
+
+def rate_factor(params: Mapping[str, Any], max_steps: int, start: float, end: float) -> float:
+    """For the update that takes training from step `start` to step `end`.
+
+    It needs no state, so a resume, a clone and another layout all agree on it.
+    """
+    warmup = params.get("warmup_steps") or 0
+    if start < warmup:
+        return float(min(end / warmup, 1))
+    name = str(params.get("lr_schedule") or "constant").lower()
+    return _DECAYS[name]((start - warmup) / (max_steps - warmup))

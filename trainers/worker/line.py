@@ -1,0 +1,55 @@
+"""Calls to the service that are repeated until they are answered."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from rungway.connection import Connection, Refused, Unreachable
+from rungway.protocol import Launch
+
+_T = TypeVar("_T")
+
+_PATIENCE_SECONDS = 900
+
+
+class Line:
+    """For one thread at a time."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._connection = Connection(launch["url"], launch["token"], launch["lease_seconds"] + 5)
+        self._path = f"/workers/{launch['worker']}"
+
+    def call(self, method: str, route: str, body: Any = None) -> Any:
+        return _insist(lambda: self._connection.call(method, f"{self._path}/{route}", body))
+
+    def fetch_code(self) -> bytes:
+        def download() -> bytes:
+            buffer = io.BytesIO()
+            self._connection.download(f"{self._path}/code", buffer)
+            return buffer.getvalue()
+
+        return _insist(download)
+
+
+def _insist(call: Callable[[], _T]) -> _T:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    delay = 0.02
+    while True:
+        try:
+            return call()
+        except Refused as refusal:
+            abort(f"the service refused this worker: {refusal}")
+        except Unreachable as error:
+            if time.monotonic() > deadline:
+                abort(str(error))
+            time.sleep(delay)
+            delay = min(2 * delay, 1)
+
+
+def abort(reason: str) -> NoReturn:
+    """End as a lost worker. This may be a background thread; the slot clears up."""
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(3)
