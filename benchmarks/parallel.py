@@ -53,7 +53,7 @@ def split(model: nn.Module, epoch: Epoch, **parallel: Any) -> Hybrid:
 
 # Step times
 
-WIDTH, BLOCKS, BATCH, MICROBATCHES, ROUNDS = 512, 8, 4096, 16, 40
+WIDTH, BLOCKS, BATCH, MICROBATCHES, ROUNDS = 512, 8, 4096, 16, 20
 
 
 def mlp() -> nn.Sequential:
@@ -187,7 +187,7 @@ def under_cap(tiles: int) -> str:
         step = resnet_step(tiles)
         step(), step()
     except RuntimeError as error:
-        if "allocate" not in str(error):
+        if tiles > 1 or "allocate" not in str(error):
             raise
         return "out of memory"
     return "trains"

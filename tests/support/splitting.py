@@ -15,6 +15,7 @@ from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.task import Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.optimization import build_optimizer
+from rungway.trainers.tracking import sharding_of
 
 
 class Residual(nn.Module):
@@ -233,3 +234,14 @@ def assert_same(ours, theirs):
         one, other = (dict(run[part].get("state", run[part])) for run in (ours, theirs))
         torch.testing.assert_close(one, other, rtol=0, atol=1e-10)
     assert max(abs(a - b) for a, b in zip(ours["losses"], theirs["losses"], strict=True)) < 1e-10
+
+
+def sharded_by_torch():
+    """What `track` names as the cause, for three things that torch has sharded and a whole one."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    sharded = fully_shard(nn.Linear(2, 2), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    whole = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    zero = ZeroRedundancyOptimizer(whole.parameters(), torch.optim.Adam)
+    return [*map(sharding_of, (sharded, torch.optim.Adam(sharded.parameters()), zero, whole))]

@@ -67,7 +67,7 @@ def paint(folder, count):
 
 def test_alexnet_learns_an_image_folder(tmp_path):
     paint(tmp_path / "images", 10)
-    params = {"width": 4, "image_size": 16, "batch_size": 4, "lr": 0.003, "dropout": 0}
+    params = {"width": 8, "image_size": 16, "batch_size": 4, "lr": 0.001, "dropout": 0}
     options = {"model": "alexnet", "data": "image-folder", "data_dir": str(tmp_path / "images")}
     assert recipe(tmp_path, params, 8, **options).train(8)[8]["val_accuracy"] == 1
 

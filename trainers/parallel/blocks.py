@@ -15,6 +15,7 @@ from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.normalization import BatchNorm
 
 Precision = Callable[[torch.device], AbstractContextManager[Any]]
+_CORNER_PIXELS = 128
 HOW_TO_LIST = (
     "make it an nn.Sequential, or give it a method blocks() that lists its modules in order"
 )
@@ -95,8 +96,26 @@ def _other_buffers(block: nn.Module) -> list[Tensor]:
     return [buffer.clone() for module in owners for buffer in module.buffers(recurse=False)]
 
 
+def _corner(images: Tensor) -> Tensor:
+    return images[..., :_CORNER_PIXELS, :_CORNER_PIXELS]
+
+
+@torch.no_grad()
+def _shape_if_a_corner_will_do(block: nn.Module, value: Any) -> torch.Size | None:
+    """The shape that a block gives for large images, if it takes any size and gives images."""
+    if not isinstance(value, Tensor) or value.ndim != 4 or value.shape == _corner(value).shape:
+        return None
+    try:
+        whole = copy.deepcopy(block).to("meta")(value.to("meta"))
+        corner = copy.deepcopy(block)(_corner(value).clone())
+    except (RuntimeError, ValueError, AssertionError):
+        return None
+    is_image = isinstance(whole, Tensor) and whole.ndim == 4
+    return whole.shape if is_image and whole.shape[:2] == corner.shape[:2] else None
+
+
 def survey(
-    blocks: list[nn.Module], inputs: Tensor, precision: Precision, timed: bool
+    blocks: list[nn.Module], inputs: Tensor, precision: Precision, timed: bool, is_tiled: bool
 ) -> list[Finding]:
     """Runs two or more samples through one block at a time, so that no more is on the device."""
     findings, value, samples, device = [], inputs, len(inputs), inputs.device
@@ -117,18 +136,23 @@ def survey(
 
     for original in blocks:
         block = _stand_in(original, device).train()
+        # Images are tiled because they do not fit, so the block is tried on a corner of them.
+        shape, scale = _shape_if_a_corner_will_do(block, value) if is_tiled else None, 1.0
+        if shape:
+            value, scale = _corner(value), value.numel() / _corner(value).numel()
         before = _other_buffers(block)
         # Nothing is kept for a backward pass: a model may be split because that does not fit.
         with _Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty):
             output = _fresh(run(block, value))
         has_other_state = not all(map(torch.equal, before, _other_buffers(block)))
+        output = output[..., :1, :1].expand(shape) if shape else output
         flow = flow_of(output, samples)
         mixes = False
         if flow and flow_of(value, samples) and (not watch.saw_batch_norm or _freeze(block)):
             with torch.no_grad():
                 alone, among = (run(block, batch)[0] for batch in (value[[0] * samples], value))
             mixes = _differ(alone, among)
-        seconds = min(seconds_for(block.train()) for _ in range(3)) if timed else 0
+        seconds = scale * min(seconds_for(block.train()) for _ in range(3)) if timed else 0
         findings.append(Finding(flow, seconds, watch.saw_batch_norm, mixes, has_other_state))
         value = output
     return findings

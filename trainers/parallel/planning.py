@@ -59,11 +59,11 @@ def make_plan(
     if blocks != [model]:
         check_chain(model, blocks, inputs[:2])
     # A block fits the device, unless it is itself to be split.
-    splits_blocks = layout.tensor > 1 or any(stage.splits_image for stage in layout.stages)
-    inputs = inputs if splits_blocks else inputs.to(device)
+    is_tiled = any(stage.splits_image for stage in layout.stages)
+    inputs = inputs if is_tiled or layout.tensor > 1 else inputs.to(device)
     key = f"{model!r} {inputs.shape} {inputs.dtype} {inputs.device}"
     must_time = layout.pieces > 1 and layout.cuts is None and key not in _timings
-    findings = survey(blocks, inputs if must_time else inputs[:2], precision, must_time)
+    findings = survey(blocks, inputs if must_time else inputs[:2], precision, must_time, is_tiled)
     if must_time:
         _timings[key] = [finding.seconds for finding in findings]
     flows = [flow_of(inputs, len(inputs)), *(finding.output for finding in findings)]

@@ -6,12 +6,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from splitting import Case, Fancy, convnet, mlp, plan
+from ranks import on_ranks
+from splitting import Case, Fancy, convnet, mlp, plan, sharded_by_torch
 from torch import nn
 from torch.nn import functional
 
+from rungway.trainers.parallel.hybrid import plan_for
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.schedule import Action, timetable
+from rungway.trainers.parallel.task import Epoch
+from rungway.trainers.recipes.models import build_model
 
 
 class Do(nn.Module):
@@ -90,13 +94,29 @@ def test_a_loss_that_is_no_mean_is_refused():
     assert plan(mlp(), {"data": 2}, nn.CrossEntropyLoss(label_smoothing=0.1))
 
 
+def test_large_images_are_planned_on_a_corner_and_get_their_true_shapes():
+    model, sides = build_model("resnet", {"depth": 8, "width": 2}, (1, 1, 1), 3), set()
+    model[0].register_forward_pre_hook(
+        lambda _, given: (
+            sides.add(given[0].shape[2:])
+            if type(given[0]) is torch.Tensor and not given[0].is_meta
+            else None
+        )
+    )
+    case, images = Case("mlp", {"layer": 2, "spatial": 2, "cuts": [4]}), torch.randn(2, 1, 301, 260)
+    epoch = Epoch([torch.arange(2)], lambda rows: (images[rows], rows))
+    plans = plan_for(model, case.layout, case.build()[1], epoch)
+    assert [plan.output.shape for plan in plans] == [(4, 151, 130), (3,)]
+    assert sides == {(128, 128)}
+
+
 def test_planning_changes_neither_the_model_nor_the_random_numbers():
     case, model = Case("convnet", {"layer": 2, "spatial": 2}), convnet().double()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    plan(model, case.parallel)
-    drawn = torch.rand(1)
-    case.build()
-    assert drawn == torch.rand(1)
+    _, task, epoch = case.build()
+    generator = torch.get_rng_state()
+    plan_for(model, case.layout, task, epoch)
+    assert generator.equal(torch.get_rng_state())
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters())
 
@@ -171,3 +191,8 @@ def test_a_timetable_has_every_action_once_and_in_a_workable_order(
         for _, _, action in table:
             held[action.piece] += 1 if action.kind == "forward" else -1
             assert held[action.piece] <= made.pieces - action.piece
+
+
+def test_state_that_torch_has_sharded_is_recognised():
+    causes = on_ranks(2, sharded_by_torch)[0]
+    assert causes == ["DTensor", "DTensor", "ZeroRedundancyOptimizer", None]
