@@ -1,4 +1,4 @@
-# One image for the service and for Ray's nodes. Add what your trials import to it.
+# One image for the service, the storage and Ray's nodes. Add what your trials import to it.
 FROM python:3.11-slim
 
 RUN apt-get update \
@@ -8,9 +8,11 @@ RUN apt-get update \
 COPY constraints.txt /opt/rungway/
 RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt torch
 COPY . /opt/rungway
-RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt /opt/rungway
+RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/rungway[torch,s3]'
 
-RUN useradd --create-home rungway && install -d -o rungway /files
+COPY --from=chrislusf/seaweedfs:4.18 /usr/bin/weed /usr/local/bin/
+
+RUN useradd --create-home --uid 1000 rungway && install -d -o rungway /data
 USER rungway
 WORKDIR /home/rungway
 

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel-check bench lock
+.PHONY: demo test lint wheel-check bench tools lock
 
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
@@ -24,6 +24,16 @@ bench: $(VENV)/.installed
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python benchmarks/speed.py $(ONLY)
 
+# What the tests of the compose files run in place of Docker and of the storage's image.
+tools:
+	micromamba create --quiet --yes --prefix ./.tools --channel conda-forge docker-compose seaweedfs=4.18
+
+# The secrets of docker-compose.yml.
+.env:
+	@umask 077; for name in RUNGWAY_TOKEN RAY_AUTH_TOKEN POSTGRES_PASSWORD STORAGE_SECRET; do \
+		echo "$$name=$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')"; \
+	done > $@
+
 # Pins what is installed now. torch loses its build tag, which differs between machines.
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
@@ -32,5 +42,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Setting up $(VENV); the first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch==2.13.0
-	$(PIP) --editable '.[torch,dev]'
+	$(PIP) --editable '.[torch,s3,dev]'
 	@touch $@

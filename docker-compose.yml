@@ -1,67 +1,105 @@
-# Needs RUNGWAY_TOKEN, RAY_AUTH_TOKEN and POSTGRES_PASSWORD; docs/running.md shows how to make them.
+# `make .env` generates the secrets. docs/deployment.md has the rest.
 name: rungway
 
 x-node: &node
   build: .
   init: true
   restart: unless-stopped
-  shm_size: 2gb
-  volumes:
-    - files:/files
+  shm_size: ${SHM_SIZE:-2gb}  # PyTorch's data loaders and NCCL need more than Docker's 64 MB.
 
-x-ray-auth: &ray-auth
+x-ray-access: &ray-access
   RAY_AUTH_MODE: token
-  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it in .env}
+  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?run make .env}
+
+x-storage-keys: &storage-keys
+  AWS_ACCESS_KEY_ID: rungway
+  AWS_SECRET_ACCESS_KEY: ${STORAGE_SECRET:?run make .env}
+
+x-storage-access: &storage-access
+  <<: *storage-keys
+  AWS_ENDPOINT_URL: http://storage:8333
+  AWS_DEFAULT_REGION: us-east-1
+
+x-patience: &patience
+  interval: 10s
+  retries: 12
 
 services:
   postgres:
     image: postgres:17
+    user: postgres
     restart: unless-stopped
+    shm_size: 256mb
     environment:
       POSTGRES_USER: rungway
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in .env}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?run make .env}
     volumes:
       - database:/var/lib/postgresql/data
     healthcheck:
+      <<: *patience
       test: [CMD, pg_isready, --host=127.0.0.1, --username=rungway]
-      interval: 5s
-      retries: 12
+
+  storage:
+    <<: *node
+    # Only S3, which asks for the keys, is open to the other containers.
+    command: >-
+      weed server -dir=/data -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=1024
+      -volume.max=0 -volume.preStopSeconds=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
+    environment: *storage-keys
+    volumes:
+      - files:/data
+    healthcheck:
+      <<: *patience
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8333/healthz')"]
 
   ray:
     <<: *node
-    command: ray start --head --port=6379 --include-dashboard=false --object-store-memory=100000000 --block
-    environment: *ray-auth
+    command: >-
+      ray start --head --port=6379 --num-cpus=0 --num-gpus=0 --include-dashboard=false
+      --object-store-memory=100000000 --block
+    environment: *ray-access
     healthcheck:
+      <<: *patience
       test: [CMD, ray, health-check, --address=127.0.0.1:6379]
-      interval: 10s
-      retries: 12
+
+  worker:
+    <<: *node
+    command: >-
+      ray start --address=ray:6379 --num-cpus=${WORKER_CPUS:-2}
+      --object-store-memory=100000000 --block
+    environment:
+      <<: [*ray-access, *storage-access]
+    deploy:
+      replicas: ${WORKERS:-1}
+    depends_on:
+      ray: {condition: service_healthy}
+    healthcheck:
+      <<: *patience
+      test: [CMD, sh, -c, "grep -qsx raylet /proc/[0-9]*/comm"]
 
   service:
     <<: *node
-    # A Ray driver needs a node beside it. This one offers no resources, so nothing trains here.
-    command:
-      - sh
-      - -c
-      - >-
-        ray start --address=ray:6379 --num-cpus=0 --num-gpus=0 --object-store-memory=100000000
-        && exec rungway serve --host 0.0.0.0
+    command: rungway serve --host 0.0.0.0
     environment:
-      <<: *ray-auth
+      <<: [*ray-access, *storage-access]
       RAY_ADDRESS: ray:6379
-      RUNGWAY_TOKEN: ${RUNGWAY_TOKEN:?set it in .env}
-      RUNGWAY_DATABASE_URL: postgresql://rungway:${POSTGRES_PASSWORD:?set it in .env}@postgres/rungway
-      RUNGWAY_STORAGE_URL: /files
+      RUNGWAY_JOIN_RAY: "true"
+      RUNGWAY_TOKEN: ${RUNGWAY_TOKEN:?run make .env}
+      RUNGWAY_DATABASE_URL: postgresql://rungway:${POSTGRES_PASSWORD:?run make .env}@postgres/rungway
+      RUNGWAY_STORAGE_URL: s3://rungway
       RUNGWAY_ADVERTISE_URL: http://service:8642
+      RUNGWAY_LOG_FORMAT: json
+      RUNGWAY_LOG_LEVEL: info
     ports:
-      - 127.0.0.1:8642:8642
+      - ${PUBLISH_ON:-127.0.0.1}:8642:8642
     stop_grace_period: 30s
     depends_on:
       postgres: {condition: service_healthy}
-      ray: {condition: service_healthy, restart: true}
+      storage: {condition: service_healthy}
+      ray: {condition: service_healthy}
     healthcheck:
+      <<: *patience
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8642/healthz')"]
-      interval: 10s
-      retries: 12
 
 volumes:
   database:

@@ -53,7 +53,7 @@ def split(model: nn.Module, epoch: Epoch, **parallel: Any) -> Hybrid:
 
 # Step times
 
-WIDTH, BLOCKS, BATCH, MICROBATCHES, ROUNDS = 512, 8, 4096, 16, 20
+WIDTH, BLOCKS, BATCH, MICROBATCHES, ROUNDS = 512, 8, 4096, 16, 40
 
 
 def mlp() -> nn.Sequential:
@@ -95,18 +95,18 @@ def torch_1f1b(epoch: Epoch) -> Step:
     return step
 
 
-def one_rank(epoch: Epoch, microbatches: int) -> Step:
+def one_rank(epoch: Epoch) -> Step:
     model = mlp()
     optimizer = SGD(model.parameters())
 
     def step() -> None:
-        for part in epoch.batches[0].chunk(microbatches):
+        for part in epoch.batches[0].chunk(MICROBATCHES):
             inputs, targets = epoch.load(part)
-            (TASK.loss(model(inputs), targets) / microbatches).backward()
+            (TASK.loss(model(inputs), targets) / MICROBATCHES).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return step if dist.get_rank() == 0 else lambda: None
+    return step
 
 
 def time_steps() -> dict[str, list[float]]:
@@ -115,8 +115,8 @@ def time_steps() -> dict[str, list[float]]:
     data = split(mlp(), epoch, data=2, microbatches=MICROBATCHES)
     staged = split(mlp(), epoch, layer=2, cuts=[BLOCKS // 2], microbatches=MICROBATCHES)
     contenders = {
-        "one rank": one_rank(epoch, MICROBATCHES),
-        "one rank, whole batch": one_rank(epoch, 1),
+        "one rank": one_rank(epoch) if dist.get_rank() == 0 else lambda: None,
+        "two halves that never talk": one_rank(epoch_of(BATCH // 2, WIDTH)),
         "torch's DDP": torch_ddp(epoch),
         "data": lambda: data.train(epoch),
         "torch's 1F1B": torch_1f1b(epoch),
@@ -140,17 +140,17 @@ def steps() -> None:
         low, middle, high = statistics.quantiles(ratios)
         return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
-    alone = min(list(seconds)[:2], key=lambda name: statistics.median(seconds[name]))
     peers = {"data": "torch's DDP", "1f1b": "torch's 1F1B"}
     print_table(
         f"A step on two ranks: medians of {ROUNDS} rounds, with quartiles",
-        ["Trainer", "ms", "Over torch's", f"Speed-up over {alone}"],
+        ["Trainer", "ms", "Over torch's", "Speed-up", "Best ms"],
         (
             [
                 name,
                 f"{1000 * statistics.median(times):.0f}",
                 ratio(name, peers[name]) if name in peers else "",
-                ratio(alone, name),
+                ratio("one rank", name),
+                f"{1000 * min(times):.0f}",
             ]
             for name, times in seconds.items()
         ),
@@ -159,7 +159,7 @@ def steps() -> None:
 
 # Memory
 
-SIDE, CAP = 1024, 1024 * MIB
+SIDE, CAP = 1024, 1536 * MIB
 
 
 def resnet_step(tiles: int) -> Step:

@@ -14,12 +14,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from rungway.service.cluster.cluster import Cluster
-from rungway.service.errors import StartupError
+from rungway.service.errors import StartupError, Unavailable
 from rungway.service.home import Address, Home
 from rungway.service.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from rungway.service.store.database import Database
+
+_log = logging.getLogger("rungway.service.daemon")
 
 HOME_IS_HELD = 75  # an exit code
 _DRAIN_SECONDS = 5
@@ -36,45 +41,100 @@ def serve(
     embedded: bool = False,
     on_ready: Callable[[str], None] = lambda url: None,
 ) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    _configure_logs(settings)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
     home = Home(settings.home)
-    with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(_hold(home))
+    with _hold(home), contextlib.ExitStack() as cleanup:
         cluster = Cluster(settings)
         cluster.start()
-        cleanup.callback(cluster.stop)
+        cleanup.callback(lambda: cluster.stop())
         # These imports take a second or two, which Ray now spends starting.
-        from rungway.service.cluster.allocator import Allocator
-        from rungway.service.server import Server, listen
+        from rungway.service.server import listen, open_database
+        from rungway.service.standby import become_active
 
-        listener = listen(host, port)
-        server = cleanup.enter_context(Server(settings, settings.token or home.token(), listener))
+        listener = cleanup.enter_context(listen(host, port))
+        database = (
+            open_database(settings) if embedded else become_active(settings, listener, stopping)
+        )
+        while database:
+            is_deposed = _serve_term(
+                settings, home, cluster, database, listener, stopping, embedded, on_ready
+            )
+            if not is_deposed:
+                return
+            if embedded:
+                raise StartupError("another service has taken the database over")
+            cluster = Cluster(settings)
+            cluster.start()
+            database = become_active(settings, listener, stopping, is_patient=True)
+
+
+def _serve_term(
+    settings: Settings,
+    home: Home,
+    cluster: Cluster,
+    database: "Database",
+    listener: socket.socket,
+    stopping: threading.Event,
+    embedded: bool,
+    on_ready: Callable[[str], None],
+) -> bool:
+    """Be the active service. Says whether that ended because another took over."""
+    from rungway.service.cluster.allocator import Allocator
+    from rungway.service.server import Server
+
+    token = settings.token or home.token()
+    with contextlib.ExitStack() as cleanup:
+        try:
+            server = cleanup.enter_context(Server(settings, token, listener.dup(), database))
+            if not embedded:
+                server.engine.drive_all()
+        except Unavailable:
+            cluster.stop()
+            return True
         cleanup.callback(cluster.stop)  # Workers go first, so that none is left calling.
-        url = settings.advertise_url or server.url
+        url, (host, port) = settings.advertise_url or server.url, listener.getsockname()[:2]
         if settings.ray_address and not settings.advertise_url and host in ("0.0.0.0", "::"):
-            url = f"http://{socket.gethostname()}:{listener.getsockname()[1]}"
-        allocator = Allocator(server.engine, cluster, settings, url)
-        if not embedded:
-            server.engine.drive_all()
+            url = f"http://{socket.gethostname()}:{port}"
+        allocator = Allocator(server.engine, cluster, settings, url, database.deployment)
+        server.vitals.overview = lambda: allocator.overview
         allocator.start()
         cleanup.callback(allocator.close)
         gc.freeze()  # The collector need not walk what was imported, time after time.
         home.publish(Address(server.url, os.getpid(), embedded))
         cleanup.callback(home.withdraw)
+        _log.info("serving at %s", server.url, extra={"url": server.url})
         on_ready(server.url)
 
         while not stopping.wait(0.1) and not (embedded and not home.is_attended()):
             if allocator.failure:
                 raise StartupError(allocator.failure)
+            if database.is_deposed:
+                return True
         home.withdraw()
-        stopping.clear()  # A second signal cuts the wait short.
-        server.engine.drain()
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while server.engine.is_busy and time.monotonic() < deadline and not stopping.wait(0.05):
-            pass
+        server.vitals.is_stopping = True
+        if not settings.ray_address:  # On an outside cluster, trials train on.
+            stopping.clear()  # A second signal cuts the wait short.
+            server.engine.drain()
+            deadline = time.monotonic() + _DRAIN_SECONDS
+            while server.engine.is_busy and time.monotonic() < deadline and not stopping.wait(0.05):
+                pass
+        return False
+
+
+def _configure_logs(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    if settings.log_format == "json":
+        from pythonjsonlogger.json import JsonFormatter
+
+        names = {"levelname": "level", "name": "logger"}
+        handler.formatter = JsonFormatter(
+            [*names, "message"], rename_fields=names, timestamp="time"
+        )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    logging.getLogger("rungway").setLevel(settings.log_level.upper())
 
 
 def _hold(home: Home) -> IO[bytes]:

@@ -31,3 +31,15 @@ class Invalid(Refusal):
 
 class StartupError(Exception):
     """The service cannot start, or be reached, for a reason that its user can mend."""
+
+
+class DatabaseInUse(StartupError):
+    """Another service is active on this PostgreSQL."""
+
+
+class DatabaseUnreachable(StartupError):
+    pass
+
+
+class Unavailable(Exception):
+    """The database cannot be written now. A call that meets this may be repeated."""

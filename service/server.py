@@ -1,19 +1,23 @@
 """The store, the engine and the routes, served from a thread of this process."""
 
+import contextlib
 import socket
 import threading
 from types import TracebackType
 from typing import Self
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from rungway.service.api.app import create_app
 from rungway.service.engine.engine import Engine
-from rungway.service.errors import StartupError
-from rungway.service.settings import Settings
+from rungway.service.errors import StartupError, Unavailable
+from rungway.service.settings import Settings, storage_of
 from rungway.service.store.database import Database
 from rungway.service.store.ledger import Ledger
-from rungway.storage import open_storage
+from rungway.service.vitals import Vitals
+
+_LEAST_IDLE_SECONDS = 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -24,22 +28,18 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
 
 
-class Server:
-    """By itself it starts no workers, which suits a command that only reads or marks."""
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    def __init__(self, settings: Settings, token: str, listener: socket.socket) -> None:
-        host, port = listener.getsockname()[:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        try:
-            storage = open_storage(settings.storage_url)
-        except (ImportError, ValueError) as error:
-            raise StartupError(f"cannot use RUNGWAY_STORAGE_URL: {error}") from None
-        self._database = Database(settings.database_url)
-        self.engine = Engine(Ledger(self._database.writer), storage, settings.lease_seconds)
-        self._release_workers()
+
+class HttpThread:
+    """It closes its socket when it stops."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         config = uvicorn.Config(
-            create_app(self.engine, self._database, storage, token),
+            app,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -51,21 +51,52 @@ class Server:
         )
         self._uvicorn = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._uvicorn.run, args=[[listener]], daemon=True)
+        self._thread.start()  # The socket is listening already, so callers need not wait.
+
+    def close(self) -> None:
+        self._uvicorn.should_exit = True
+        self._thread.join()
+
+
+def open_database(settings: Settings) -> Database:
+    return Database(settings.database_url, max(settings.lease_seconds, _LEAST_IDLE_SECONDS))
+
+
+class Server:
+    """By itself it starts no workers, which suits a command that only reads or marks."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        token: str,
+        listener: socket.socket,
+        database: Database | None = None,
+    ) -> None:
+        self.url = url_of(listener)
+        self.database = database or open_database(settings)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.database.close)
+            storage = storage_of(settings)
+            self.engine = Engine(Ledger(self.database.writer), storage, settings.lease_seconds)
+            cleanup.callback(self.engine.close)
+            self.engine.release_attached_workers()
+            self.engine.excuse_silences()
+            cleanup.callback(self._release_workers)
+            self.vitals = Vitals(self.engine, self.database.is_local)
+            cleanup.callback(self.vitals.close)
+            app = create_app(self.engine, self.database, storage, token, self.vitals)
+            cleanup.callback(HttpThread(app, listener).close)
+            self._cleanup = cleanup.pop_all()
 
     def _release_workers(self) -> None:
-        """Workers do not outlive their service, so their trials go back in the queue."""
-        for worker in self.engine.worker_ids():
-            self.engine.remove_worker(worker, "went down with the service", blame=False)
+        with contextlib.suppress(Unavailable):  # The next start does it.
+            self.engine.release_attached_workers()
 
     def __enter__(self) -> Self:
-        self._thread.start()  # The socket is listening already, so callers need not wait.
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._uvicorn.should_exit = True
-        self._thread.join()
-        self._release_workers()
-        self.engine.close()
-        self._database.close()
+        self.vitals.is_stopping = True
+        self._cleanup.close()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rungway.service.errors import StartupError
+from rungway.storage import Storage, open_storage
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Settings:
     ray_address: str | None = None
     lease_seconds: float = 30
     checkpoint_seconds: float = 60
+    turn_seconds: float = 600
+    joins_ray: bool = False
+    log_level: str = "warning"
+    log_format: str = "text"
 
 
 def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
@@ -39,14 +44,36 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
         checkpoint_seconds=_seconds(
             env, "RUNGWAY_CHECKPOINT_SECONDS", Settings.checkpoint_seconds, least=0
         ),
+        turn_seconds=_seconds(env, "RUNGWAY_TURN_SECONDS", Settings.turn_seconds, least=1),
+        joins_ray=_choice(env, "RUNGWAY_JOIN_RAY", "false", "true") == "true",
+        log_level=_choice(env, "RUNGWAY_LOG_LEVEL", "warning", "info", "error"),
+        log_format=_choice(env, "RUNGWAY_LOG_FORMAT", "text", "json"),
     )
 
 
+def storage_of(settings: Settings) -> Storage:
+    try:
+        return open_storage(settings.storage_url)
+    except (ImportError, ValueError) as error:
+        raise StartupError(f"cannot use RUNGWAY_STORAGE_URL: {error}") from None
+
+
 def _url(env: Mapping[str, str], name: str) -> str | None:
-    url = env.get(name, "").strip().rstrip("/")
-    if url and not url.startswith(("http://", "https://")):
-        raise StartupError(f"{name} must start with http:// or https://; it is {url!r}")
-    return url or None
+    """A service and its standbys are listed with commas between."""
+    urls = [url.strip().rstrip("/") for url in env.get(name, "").split(",") if url.strip()]
+    for url in urls:
+        if not url.startswith(("http://", "https://")):
+            raise StartupError(f"{name} must start with http:// or https://; it is {url!r}")
+    return ",".join(urls) or None
+
+
+def _choice(env: Mapping[str, str], name: str, default: str, *others: str) -> str:
+    chosen = env.get(name, "").strip().lower() or default
+    if chosen not in (default, *others):
+        raise StartupError(
+            f"{name} must be one of {', '.join([default, *others])}; it is {chosen!r}"
+        )
+    return chosen
 
 
 def _seconds(env: Mapping[str, str], name: str, default: float, least: float) -> float:

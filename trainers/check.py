@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
-from rungway.protocol import Ending, Job, Report
+from rungway.protocol import Action, Ending, Job, Report
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
 from rungway.trainers.errors import LoadError
@@ -36,7 +36,7 @@ class CheckFailed(Exception):
 class _Recording:
     """Stands in for the service during one job."""
 
-    order: Literal["pause", "drop"] | None = None
+    order: Action | None = None
     metrics: dict[int, Metrics] = field(default_factory=dict)
     checkpoint: str | None = None
     ending: Ending | None = None

@@ -3,34 +3,55 @@
 The manifest is a stored format; docs/trials.md describes it.
 """
 
+import contextlib
 import io
 import os
 import pickle
 import shutil
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rungway import caps
 from rungway.protocol import Checkpoint, Job
-from rungway.storage import Storage, checkpoint_key, checkpoint_prefix
+from rungway.storage import Storage, checkpoint_key, checkpoint_prefix, passing_fault
 from rungway.trainers import randomness
 from rungway.trainers.inheritance import Settings
 
 MANIFEST = ".rungway.pkl"
 _FORMAT = 1
+_LONGEST_WAIT_SECONDS = 15
+
+_T = TypeVar("_T")
 
 
 class Checkpoints:
     """One experiment's part of the storage."""
 
-    def __init__(self, storage: Storage, experiment: str) -> None:
+    def __init__(
+        self, storage: Storage, experiment: str, wait: Callable[[str, float], None] | None = None
+    ) -> None:
+        """With `wait`, which takes a cause and seconds, a full disk or an outage is waited out."""
         self._storage = storage
         self._experiment = experiment
+        self._wait = wait
+
+    def _insist(self, action: Callable[[], _T]) -> _T:
+        seconds = 1
+        while True:
+            try:
+                return action()
+            except Exception as error:
+                if not (self._wait and (cause := passing_fault(error))):
+                    raise
+            self._wait(cause, seconds)
+            seconds = min(2 * seconds, _LONGEST_WAIT_SECONDS)
 
     def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
+        return self._insist(lambda: self._write(job, step, write))
+
+    def _write(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
         name = f"{checkpoint_prefix(job['trial'], job['attempt'])}step{step}"
         with self._storage.writing(checkpoint_key(self._experiment, name)) as folder:
             write(folder)
@@ -41,8 +62,11 @@ class Checkpoints:
             )
         return Checkpoint(name=name, size=size)
 
-    def open(self, name: str) -> AbstractContextManager[Path]:
-        return self._storage.reading(checkpoint_key(self._experiment, name))
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Path]:
+        key = checkpoint_key(self._experiment, name)
+        with contextlib.ExitStack() as cleanup:
+            yield self._insist(lambda: cleanup.enter_context(self._storage.reading(key)))
 
 
 def copy_files(source: Path, target: Path, skip: frozenset[str] = frozenset()) -> None:

@@ -3,16 +3,20 @@
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.responses import PlainTextResponse
 from pydantic import TypeAdapter
 
 import rungway
 from rungway import wire
 from rungway.protocol import SyncAnswer, SyncRequest
-from rungway.service.api import experiments, problems, sync, trials, workers
+from rungway.service.api import events, experiments, problems, sync, team, trials, workers
 from rungway.service.api.gate import Gate
+from rungway.service.api.metrics import Metrics, Timing
 from rungway.service.engine.engine import Engine
+from rungway.service.errors import Unavailable
 from rungway.service.store.database import Database
 from rungway.service.store.views import Views
+from rungway.service.vitals import Vitals
 from rungway.spec.experiment import Amendment, Spec
 from rungway.storage import Storage
 
@@ -38,8 +42,11 @@ class _App(FastAPI):
         return schema
 
 
-def create_app(engine: Engine, database: Database, storage: Storage, token: str) -> FastAPI:
-    views = Views(database, storage)
+def create_app(
+    engine: Engine, database: Database, storage: Storage, token: str, vitals: Vitals
+) -> FastAPI:
+    views = Views(database, storage, engine.hindrance)
+    metrics = Metrics(engine, views, vitals)
     app = _App(
         title="Rungway",
         version=rungway.__version__,
@@ -51,14 +58,27 @@ def create_app(engine: Engine, database: Database, storage: Storage, token: str)
         workers.routes(engine, views, storage),
         experiments.routes(engine, views, storage),
         trials.routes(views, storage),
+        events.routes(engine, views, vitals),
+        team.routes(engine, vitals),
     ):
         app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)
 
     @app.get("/healthz", openapi_extra={"security": []})
-    async def health() -> wire.Health:
+    async def health(ready: bool = False) -> wire.Health:
+        """With `ready`, 503 unless this is the active service and it can write to its database."""
+        if ready and (engine.outage or vitals.is_stopping):
+            raise Unavailable(
+                "the database is not available" if engine.outage else "it is stopping"
+            )
         return {"status": "ok"}
+
+    @app.get("/metrics", response_class=PlainTextResponse, responses=problems.RESPONSES)
+    def get_metrics() -> PlainTextResponse:
+        """For Prometheus."""
+        return metrics.response()
 
     problems.install(app)
     app.add_middleware(sync.SyncRoute, engine=engine, database_is_local=database.is_local)
-    app.add_middleware(Gate, token=token, engine=engine)
+    app.add_middleware(Gate, token=token, engine=engine, is_sure=vitals.is_sure)
+    app.add_middleware(Timing, metrics=metrics)
     return app

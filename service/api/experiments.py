@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from rungway import archive, caps, wire
 from rungway.search.plan import make_plan
-from rungway.service.api.parameters import Cursor, Document, Limit, binary, document_body
+from rungway.service.api.parameters import Cursor, Document, Limit, Who, binary, document_body
 from rungway.service.engine.engine import Engine
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError
@@ -24,6 +24,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     def create_experiment(
         document: Document,
         response: Response,
+        caller: Who,
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
     ) -> wire.Experiment:
         """Start an experiment. The same `Idempotency-Key` and spec give the same one again."""
@@ -34,18 +35,20 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
             if "://" not in source and not os.path.isabs(source)
         ]:
             raise SpecError(*faults)
-        id = engine.create(spec, idempotency_key)
+        id = engine.create(spec, idempotency_key, caller.name)
         response.headers["Location"] = f"{wire.API}/experiments/{id}"
         return views.experiment(id)
 
     @router.get("/experiments")
     def list_experiments(
+        caller: Who,
         limit: Limit = 100,
         cursor: Cursor = None,
         fingerprint: Annotated[str | None, Query(pattern="^[0-9a-f]{64}$")] = None,
+        mine: bool = False,
     ) -> wire.Page[wire.Experiment]:
-        """Newest first."""
-        return views.experiments(limit, cursor, fingerprint)
+        """Newest first. `mine` lists only those that this token owns."""
+        return views.experiments(limit, cursor, fingerprint, caller.name if mine else None)
 
     @router.get("/experiments/{id}")
     def get_experiment(id: str) -> wire.Experiment:

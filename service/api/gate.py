@@ -1,14 +1,18 @@
 """Checks a request's token and size before anything reads its body."""
 
 import hmac
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rungway import caps
 from rungway.service.api.problems import problem
 from rungway.service.engine.engine import Engine
+from rungway.service.engine.tokens import Caller
+from rungway.service.store.rows import ADMIN
 from rungway.wire import API
 
 _OPEN = ("/healthz", "/openapi.json")
@@ -18,7 +22,11 @@ _WORKERS = f"{API}/workers/"
 class Gate:
     """Closed by default: a route that is added later needs the user's token."""
 
-    def __init__(self, app: ASGIApp, token: str, engine: Engine) -> None:
+    def __init__(
+        self, app: ASGIApp, token: str, engine: Engine, is_sure: Callable[[], bool]
+    ) -> None:
+        """`is_sure`: whether this service has just seen that it is still the active one."""
+        self._is_sure = is_sure
         self._app = app
         self._token = token.encode()
         self._engine = engine
@@ -27,8 +35,8 @@ class Gate:
         if scope["type"] == "lifespan" or scope["path"] in _OPEN:
             return await self._app(scope, receive, send)
         path, headers = scope["path"], Headers(scope=scope)
-        if refusal := self._refusal(path, headers.get("authorization", "")):
-            return await problem(401, refusal)(scope, receive, send)
+        if refusal := self._refusal(scope, headers.get("authorization", "")):
+            return await refusal(scope, receive, send)
         most, too_large = _body_limit(path)
         if int(headers.get("content-length", 0)) > most:
             return await problem(413, too_large)(scope, receive, send)
@@ -44,17 +52,36 @@ class Gate:
 
         return await self._app(scope, receive_within_limit, send)
 
-    def _refusal(self, path: str, authorization: str) -> str | None:
-        scheme, _, token = authorization.partition(" ")
-        if scheme.lower() != "bearer" or not token.strip():
-            return "send `Authorization: Bearer TOKEN`; the token is in the service's home"
+    def _refusal(self, scope: Scope, authorization: str) -> Response | None:
+        path, (scheme, _, token) = scope["path"], authorization.partition(" ")
+        token = token.strip()
+        if scheme.lower() != "bearer" or not token:
+            return problem(
+                401, "send `Authorization: Bearer TOKEN`; the token is in the service's home"
+            )
         if path.startswith(_WORKERS):
-            worker = path.removeprefix(_WORKERS).partition("/")[0]
-            if not self._engine.authenticate(worker, token):
-                return "this is not that worker's credential, or the worker was dismissed"
-        elif not hmac.compare_digest(token.strip().encode(), self._token):
-            return "this is not the service's token; check RUNGWAY_TOKEN"
+            return self._refusal_of_worker(path.removeprefix(_WORKERS).partition("/")[0], token)
+        is_admin = hmac.compare_digest(token.encode(), self._token)
+        caller = scope["user"] = Caller(ADMIN) if is_admin else self._engine.tokens.caller(token)
+        if caller is None:
+            return problem(
+                401, "this is not the service's token, or it was revoked; check RUNGWAY_TOKEN"
+            )
+        if path.startswith(f"{API}/tokens") and not is_admin:
+            return problem(403, "only the service's own token may see, make or revoke tokens")
+        if caller.read_only and scope["method"] not in ("GET", "HEAD") and path != f"{API}/plans":
+            return problem(403, f"the token {caller.name!r} is read-only")
         return None
+
+    def _refusal_of_worker(self, worker: str, token: str) -> Response | None:
+        # A standby may have taken over. Its workers must be sent on, and not told to quit.
+        if self._engine.outage:
+            return problem(503, "the database is not available")
+        if self._engine.authenticate(worker, token):
+            return None
+        if not self._is_sure():
+            return problem(503, "this service may no longer be the active one")
+        return problem(401, "this is not that worker's credential, or the worker was dismissed")
 
 
 def _body_limit(path: str) -> tuple[int, str]:

@@ -6,6 +6,7 @@ from fastapi import Depends, Query, Request
 from starlette.concurrency import run_in_threadpool
 
 from rungway import caps
+from rungway.service.engine.tokens import Caller
 from rungway.spec.document import read_document
 
 Limit = Annotated[int, Query(ge=1, le=caps.PAGE_ITEMS)]
@@ -20,6 +21,14 @@ async def _document(request: Request) -> dict[str, Any]:
 
 
 Document = Annotated[dict[str, Any], Depends(_document)]
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.scope["user"]  # The gate put it there.
+    return caller
+
+
+Who = Annotated[Caller, Depends(_caller)]
 
 
 def document_body(schema: str) -> dict[str, Any]:

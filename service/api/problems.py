@@ -10,12 +10,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 
 from rungway.archive import ArchiveError
 from rungway.service.engine.attempt import storable
-from rungway.service.errors import Refusal
+from rungway.service.errors import Refusal, Unavailable
 from rungway.spec.errors import Fault, SpecError
+from rungway.storage import passing_fault
 from rungway.wire import FieldError, Problem
 
 MEDIA_TYPE = "application/problem+json"
@@ -29,7 +31,7 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 
 EXPECTED = (
     *(RequestValidationError, ValidationError, SpecError, ArchiveError),
-    *(Refusal, HTTPException, DBAPIError),
+    *(Refusal, HTTPException, DBAPIError, PoolTimeout, Unavailable, OSError),
 )
 
 _log = logging.getLogger(__name__)
@@ -60,9 +62,17 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
             response = problem(error.status_code, error.detail)
             response.headers.update(error.headers or {})
             return response
+        case Unavailable():
+            return problem(503, str(error))
         case DBAPIError():
             _log.error("the database failed: %s", error.orig)
             return problem(503, f"the database is not available: {error.orig}")
+        case PoolTimeout():
+            return problem(503, "the database is too busy; try again")
+        case OSError() if cause := passing_fault(error):
+            return problem(503, cause)
+        case OSError():
+            _log.error("a request failed", exc_info=error)
     return problem(500, "the service failed; its log has the cause")
 
 

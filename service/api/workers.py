@@ -16,8 +16,13 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     router = APIRouter(prefix="/workers", tags=["workers"])
 
     @router.post("/{id}/heartbeat", status_code=204)
-    async def heartbeat(id: str, rank: Annotated[int, Query(ge=0)] = 0) -> None:
-        engine.heartbeat(id, rank)
+    async def heartbeat(
+        id: str,
+        rank: Annotated[int, Query(ge=0)] = 0,
+        hindrance: Annotated[str | None, Query(max_length=1000)] = None,
+    ) -> None:
+        """`hindrance` says what the worker waits for, and stops its trial's clocks."""
+        engine.heartbeat(id, rank, hindrance)
 
     @router.put("/{id}/address", status_code=204)
     async def set_address(id: str, address: Address) -> None:

@@ -40,11 +40,16 @@ def _blocks(path: Path, required: str, optional: str, absent: object) -> dict[st
 
 
 def extend(
-    reference: str, limits: dict[str, object], space: Path | None, layout: Path | None, wait: bool
+    reference: str,
+    limits: dict[str, object],
+    claim: dict[str, object],
+    space: Path | None,
+    layout: Path | None,
+    wait: bool,
 ) -> None:
-    if not (limits or space or layout):
+    if not (limits or claim or space or layout):
         raise CommandError("name a change, such as --trials 100, --time 2h or --space", BAD_INPUT)
-    change: dict[str, object] = {"limits": limits}
+    change: dict[str, object] = {"limits": limits} | claim
     change |= _blocks(space, "space", "forbid", []) if space else {}
     change |= _blocks(layout, "resources", "parallel", None) if layout else {}
 

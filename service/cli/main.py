@@ -1,13 +1,15 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from rungway.service.cli import operations
 from rungway.service.cli.errors import BAD_INPUT, FAILED, CommandError
-from rungway.service.errors import StartupError
+from rungway.service.errors import StartupError, Unavailable
 from rungway.spec.errors import SpecError
 
 app = typer.Typer(
@@ -211,9 +213,11 @@ def extend(
     layout: Annotated[
         Path | None, typer.Option(metavar="SPEC", help="Take its `resources` and `parallel`.")
     ] = None,
+    priority: Annotated[int | None, typer.Option(help="A higher one preempts lower ones.")] = None,
+    weight: Annotated[float | None, typer.Option(help="Its share among equal priorities.")] = None,
     wait: Wait = False,
 ) -> None:
-    """Change an experiment's limits, space or layout; one that has ended goes on."""
+    """Change an experiment's limits, space, layout or priority; one that has ended goes on."""
     from rungway.service.cli import control
 
     limits = {
@@ -223,9 +227,15 @@ def extend(
         "concurrent": concurrent,
         "failures": failures,
     }
-    control.extend(
-        experiment, {k: v for k, v in limits.items() if v is not None}, space, layout, wait
-    )
+    claim = {"priority": priority, "weight": weight}
+    control.extend(experiment, _given(limits), _given(claim), space, layout, wait)
+
+
+def _given(options: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+app.add_typer(operations.app)
 
 
 def main() -> None:
@@ -237,7 +247,7 @@ def main() -> None:
     except SpecError as error:
         tell("The spec has errors:\n" + "\n".join(f"  {f}: {m}" for f, m in error.faults))
         sys.exit(BAD_INPUT)
-    except (CommandError, Refused, StartupError, Unreachable) as error:
+    except (CommandError, Refused, StartupError, Unavailable, Unreachable) as error:
         tell(f"Error: {error}")
         if isinstance(error, CommandError):
             sys.exit(error.exit_code)

@@ -4,7 +4,6 @@ import os
 import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 
 from rungway import archive, wire
@@ -12,6 +11,7 @@ from rungway.service.cli.client import Client
 from rungway.service.cli.errors import BAD_INPUT, CommandError
 from rungway.service.cli.services import connect
 from rungway.service.cli.text import (
+    date,
     inert,
     progress,
     say,
@@ -30,14 +30,10 @@ def list_experiments(as_json: bool) -> None:
         say_json({"items": experiments, "next": None})
         return
     rows = [
-        [e["id"], e["name"], e["state"], e["trials"], e["steps"], _date(e["created_at"])]
+        [e["id"], e["name"], e["state"], e["trials"], e["steps"], date(e["created_at"]), e["owner"]]
         for e in experiments
     ]
-    say(table(["id", "name", "state", "trials", "steps", "created"], rows))
-
-
-def _date(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    say(table(["id", "name", "state", "trials", "steps", "created", "owner"], rows))
 
 
 def status(reference: str | None, as_json: bool) -> None:

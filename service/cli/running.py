@@ -25,18 +25,25 @@ _SAVE_SECONDS = 10
 
 def run(path: Path, as_json: bool, new: bool) -> None:
     from rungway.service.cli.specs import prepare
-    from rungway.spec.experiment import fingerprint
+    from rungway.spec.experiment import Spec, fingerprint
 
     spec, code = prepare(path)
     key = uuid.uuid4().hex
 
     def start(client: Client) -> wire.Experiment:
-        for earlier in [] if new else client.every("/experiments", fingerprint=fingerprint(spec)):
+        alike = client.every("/experiments", fingerprint=fingerprint(spec), mine=True)
+        for earlier in [] if new else alike:
             if earlier["state"] not in wire.ENDED:
                 tell("Going on with an interrupted run of this spec; --new starts afresh.")
+                claim = {"priority": spec.priority, "weight": spec.weight}
+                if any(
+                    earlier["spec"].get(key, Spec.model_fields[key].default) != claim[key]
+                    for key in claim
+                ):
+                    client.connection.call("PATCH", f"/experiments/{earlier['id']}", claim)
                 return client.command(earlier["id"], "resume")
         created = client.submit(spec.as_json(), code, key)
-        for other in [] if new else client.get("/experiments", limit=5)["items"]:
+        for other in [] if new else client.get("/experiments", limit=5, mine=True)["items"]:
             is_unfinished = other["id"] != created["id"] and other["state"] not in wire.ENDED
             if is_unfinished and other["name"] == spec.name:
                 tell(

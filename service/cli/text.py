@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -39,6 +40,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _cell(value: object) -> str:
     text = f"{value:.5g}" if isinstance(value, float) else as_text(value)
     return inert(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def duration(seconds: float) -> str:
@@ -79,3 +84,47 @@ def progress(experiment: wire.Experiment) -> str:
         f"{experiment['steps']}{out_of('steps')} steps, "
         + (f"{time}/{duration(limits['time'])}" if "time" in limits else time)
     )
+
+
+def occupancy(cluster: wire.Cluster) -> str:
+    nodes, holders = [], []
+    for node in cluster["nodes"]:
+        cpus, gpus = (sum(holder[kind] for holder in node["holders"]) for kind in ("cpus", "gpus"))
+        name = node["id"][:8]
+        nodes.append(
+            [name, node["address"], f"{cpus:g}/{node['cpus']:g}", f"{gpus:g}/{node['gpus']:g}"]
+        )
+        for holder in node["holders"]:
+            work = ", ".join(holder["trial_ids"]) or f"{holder['experiment_id']} (idle)"
+            work += " (leaving)" * holder["is_leaving"]
+            devices = ",".join(holder["devices"]) or "-"
+            holders.append(
+                [
+                    name,
+                    devices,
+                    holder["gpus"],
+                    holder["cpus"],
+                    holder["owner"],
+                    work,
+                    holder["rank"],
+                ]
+            )
+    waiting = [
+        [
+            w["experiment_id"],
+            w["name"],
+            w["owner"],
+            w["priority"],
+            w["weight"],
+            f"{w['workers']}/{w['wanted']}",
+            w["reason"],
+        ]
+        for w in cluster["waiting"]
+    ]
+    sections: list[tuple[list[str], Sequence[Sequence[object]]]] = [
+        (["node", "address", "cpus held", "gpus held"], nodes),
+        (["node", "devices", "gpus", "cpus", "owner", "trial", "rank"], holders),
+        (["waiting", "name", "owner", "priority", "weight", "workers", "reason"], waiting),
+    ]
+    tables = [table(header, rows) for header, rows in sections if rows]
+    return "\n\n".join(filter(None, [cluster["reason"], *tables]))

@@ -4,12 +4,18 @@ import logging
 import threading
 import time
 
-from rungway.protocol import Launch, Shape
+from rungway.protocol import Launch
 from rungway.service.cluster.cluster import Cluster
-from rungway.service.cluster.messages import Notice, Start, Stop
-from rungway.service.cluster.sharing import Request, fits, share
+from rungway.service.cluster.messages import Adopt, Notice, Placed, Start, Stop, Want
+from rungway.service.cluster.overview import Overview, size_of
+from rungway.service.cluster.room import Size, Spot
+from rungway.service.cluster.sharing import Request, plan
+from rungway.service.cluster.turns import Turns
+from rungway.service.engine.attempt import shape_of
 from rungway.service.engine.engine import Claim, Engine
+from rungway.service.errors import Unavailable
 from rungway.service.settings import Settings
+from rungway.wire import Node
 
 _log = logging.getLogger(__name__)
 
@@ -17,21 +23,31 @@ _TICK_SECONDS = 0.1
 _LONGEST_TICK = 2.0  # More than this is the service's own downtime, and costs nobody a lease.
 _RESTART_DELAY_SECONDS = 5
 _FAILED_STARTS = 3
+_MOST_RANKS_WANTED = 1024  # for one experiment; under a time limit alone it could use any number
+_STARTING = "waiting for Ray to start"
 
 
 class Allocator:
-    def __init__(self, engine: Engine, cluster: Cluster, settings: Settings, url: str) -> None:
+    def __init__(
+        self, engine: Engine, cluster: Cluster, settings: Settings, url: str, deployment: str
+    ) -> None:
         self.failure: str | None = None
         """Set when embedded Ray will not start at all."""
+        self.overview = Overview(_STARTING)
         self._engine = engine
         self._cluster = cluster
         self._settings = settings
         self._url = url
-        self._nodes: list[Shape] | None = None
-        self._trouble: str | None = None
+        self._adopt = Adopt(kind="adopt", deployment=deployment if settings.ray_address else None)
+        self._nodes: list[Node] = []
+        self._trouble: str | None = _STARTING
         self._failed_starts = 0
         self._restart_at: float | None = None
-        self._started: dict[str, str] = {}  # each worker that has not exited, and its experiment
+        self._turns = Turns(settings.turn_seconds)
+        self._want: Want | None = None
+        self._postings: dict[
+            str, Placed
+        ] = {}  # each worker that has not exited, as planned at first
         self._stopping: set[str] = set()
         self._gone: list[tuple[str, str, bool]] = []  # kept until the database has taken it in
         self._wake = threading.Event()
@@ -40,6 +56,7 @@ class Allocator:
         engine.on_demand = cluster.on_notice = self._wake.set
 
     def start(self) -> None:
+        self._cluster.send(self._adopt)
         self._thread.start()
 
     def close(self) -> None:
@@ -55,6 +72,8 @@ class Allocator:
             now = time.monotonic()
             try:
                 self._step(min(now - ticked_at, _LONGEST_TICK))
+            except Unavailable:
+                pass  # Time stands still until the database is back.
             except Exception:
                 _log.exception("the allocator failed, and will try again")
                 time.sleep(1)
@@ -67,34 +86,50 @@ class Allocator:
         while self._gone:
             self._engine.remove_worker(*self._gone[0])
             del self._gone[0]
-        self._engine.tick(seconds)
+        self._engine.tick(seconds, blames=not self._trouble)
         if self._restart_at is not None and time.monotonic() >= self._restart_at:
             self._cluster.start()
+            self._cluster.send(self._adopt)
             self._restart_at = None
-        self._rebalance()
+        if not self._trouble:
+            self._reconcile()
+        claims = {claim.experiment: claim for claim in self._engine.claims()}
+        queue = [claims[id] for id in self._turns.order(claims)]
+        self.overview = Overview(self._trouble, self._nodes, queue, dict(self._postings))
+        if not self._trouble:
+            self._rebalance(queue, seconds)
+            self._tell_autoscaler(queue)
+        for claim in queue:
+            reason = self.overview.why_it_waits(claim)
+            self._engine.annotate(claim.experiment, reason, self._warning(claim))
 
     def _hear(self, notice: Notice) -> None:
         if notice["kind"] == "nodes":
-            self._nodes, self._trouble, self._failed_starts = notice["nodes"], None, 0
+            self._nodes = notice["nodes"]
+            _log.info("the cluster has %d nodes", len(self._nodes), extra={"nodes": self._nodes})
+        elif notice["kind"] == "adopted":
+            self._postings = {posting["worker"]: posting for posting in notice["workers"]}
+            self._trouble, self._failed_starts = None, 0
         elif notice["kind"] == "placed":
+            self._postings[notice["worker"]] = notice
             self._engine.mark_placed(notice["worker"])
         elif notice["kind"] == "exited":
-            self._gone.append((notice["worker"], notice["cause"], True))
-            experiment = self._started.pop(notice["worker"], None)
-            if experiment and notice["worker"] in self._stopping:
+            self._gone.append((notice["worker"], notice["cause"], notice["blame"]))
+            posting = self._postings.pop(notice["worker"], None)
+            if posting and notice["worker"] in self._stopping:
                 self._stopping.remove(notice["worker"])
-                self._engine.sweep(experiment)  # It may have written until the moment it died.
+                self._engine.sweep(posting["experiment"])  # It may have written until it died.
         else:
             self._recover(notice["cause"])
 
     def _recover(self, cause: str) -> None:
+        """On an outside cluster the workers may live on, and their leases will tell."""
+        self._failed_starts += bool(self._trouble)
         self._trouble = f"Ray is down ({cause}); see {self._cluster.log}"
         _log.warning(self._trouble)
-        self._gone += [(worker, "went down with Ray", False) for worker in self._started]
-        self._started.clear()
-        self._stopping.clear()
-        self._failed_starts += self._nodes is None
-        self._nodes = None
+        if not self._settings.ray_address:
+            self._gone += [(worker, "went down with Ray", False) for worker in self._postings]
+        self._postings, self._stopping, self._nodes, self._want = {}, set(), [], None
         self._cluster.stop()
         if self._failed_starts >= _FAILED_STARTS and not self._settings.ray_address:
             self.failure = self._trouble
@@ -102,21 +137,55 @@ class Allocator:
             patient = self._failed_starts and self._settings.ray_address
             self._restart_at = time.monotonic() + (_RESTART_DELAY_SECONDS if patient else 0)
 
-    def _rebalance(self) -> None:
-        claims = self._engine.claims()
-        requests = [Request(c.shape, c.demand, len(c.workers), c.ranks) for c in claims]
-        for claim, granted in zip(claims, share(requests, self._nodes or []), strict=True):
-            for worker in claim.workers[granted:]:
-                self._engine.retire(worker)
-            for _ in range(granted - len(claim.workers)):
-                self._launch(claim)
-            self._engine.annotate(claim.experiment, self._why_it_waits(claim), self._warning(claim))
-        for dismissed in self._started.keys() - self._stopping - self._engine.worker_ids():
+    def _reconcile(self) -> None:
+        known = self._engine.worker_ids()
+        for absent in known - self._postings.keys():
+            self._engine.remove_worker(absent, "was not found on Ray", blame=False)
+        for dismissed in self._postings.keys() - self._stopping - known:
             self._stopping.add(dismissed)
             self._cluster.send(Stop(kind="stop", worker=dismissed))
 
-    def _launch(self, claim: Claim) -> None:
-        worker, token, spec = self._engine.enlist(claim.experiment)
+    def _spot(self, worker: str) -> Spot:
+        return tuple(node for node, _ in self._postings[worker]["berths"])
+
+    def _request(self, claim: Claim) -> Request:
+        spec, size = claim.spec, size_of(claim)
+        staying = [worker.id for worker in claim.workers if not worker.retiring]
+        leaving = sum(worker.retiring and worker.id in claim.trials for worker in claim.workers)
+        # Capped, so that the request, and with it the plan, seldom changes.
+        most = int(sum(node["cpus"] for node in self._nodes) / size.cpus) + 1
+        demand = min(max(claim.demand - leaving, 0), most)
+        held = tuple((worker, self._spot(worker)) for worker in staying)
+        return Request(size, demand, spec.resources.ranks, spec.priority, spec.weight, held)
+
+    def _rebalance(self, claims: list[Claim], seconds: float) -> None:
+        requests = tuple(map(self._request, claims))
+        staying = {worker for request in requests for worker, _ in request.held}
+        leaving = tuple(
+            (Size(**posting["shape"]), self._spot(worker))
+            for worker, posting in self._postings.items()
+            if worker not in staying
+        )
+        made = plan(requests, tuple(self.overview.sizes.items()), leaving)
+        for worker in (w for claim in claims for w in claim.workers if w.id not in made.kept):
+            self._engine.retire(worker)
+        for index, spot in made.launches:
+            self._launch(claims[index], spot)
+        served = {claims[index].experiment for index in made.served}
+        shut_out = {
+            claim.experiment: (request.priority, request.weight)
+            for claim, request in zip(claims, requests, strict=True)
+            if request.demand
+            and claim.experiment not in served
+            and self.overview.can_hold(request.size, request.ranks)
+        }
+        self._turns.tick(seconds, served, shut_out)
+
+    def _launch(self, claim: Claim, spot: Spot) -> None:
+        is_detached = bool(self._settings.ray_address)
+        worker, token, spec = self._engine.enlist(claim.experiment, is_detached)
+        if spec["resources"] != claim.spec.resources.model_dump():
+            return  # It was amended just now. The next round finds this worker absent.
         launch = Launch(
             worker=worker,
             token=token,
@@ -128,34 +197,24 @@ class Allocator:
             lease_seconds=self._settings.lease_seconds,
             checkpoint_seconds=self._settings.checkpoint_seconds,
         )
-        self._started[worker] = claim.experiment
-        self._cluster.send(Start(kind="start", launch=launch, shape=claim.shape, ranks=claim.ranks))
-
-    def _why_it_waits(self, claim: Claim) -> str | None:
-        if not claim.demand or any(worker.ready for worker in claim.workers):
-            return None
-        if self._nodes is None:
-            return self._trouble or "waiting for Ray to start"
-        if any(worker.placed for worker in claim.workers):
-            return "waiting for a worker to load the code"
-        need = f"cpus: {claim.shape['cpus']:g}, gpus: {claim.shape['gpus']:g}"
-        need = f"{claim.ranks} ranks, each with {need}" if claim.ranks > 1 else need
-        if fits(claim.shape, self._nodes, claim.ranks):
-            return f"waiting for Ray to place a worker ({need})"
-        if fits(claim.shape, self._nodes):
-            cpus, gpus = (sum(n["cpus"] for n in self._nodes), sum(n["gpus"] for n in self._nodes))
-            return (
-                f"waiting for room for a whole gang ({need}): the cluster has {cpus:g} CPUs and "
-                f"{gpus:g} GPUs. Add a node, or lower `resources`; cpus may be a fraction"
-            )
-        cpus = max((node["cpus"] for node in self._nodes), default=0)
-        gpus = max((node["gpus"] for node in self._nodes), default=0)
-        return (
-            f"waiting for a large enough node ({need}): no node has more than {cpus:g} CPUs "
-            f"or {gpus:g} GPUs. Add one, or lower `resources`"
+        shape, berths = shape_of(claim.spec), [(node, "") for node in spot]
+        self._postings[worker] = Placed(
+            kind="placed", worker=worker, experiment=claim.experiment, shape=shape, berths=berths
         )
+        self._cluster.send(Start(kind="start", launch=launch, shape=shape, nodes=list(spot)))
+
+    def _tell_autoscaler(self, claims: list[Claim]) -> None:
+        if not self._settings.ray_address:
+            return
+        ranks = [
+            (shape_of(c.spec), min(c.demand * c.spec.resources.ranks, _MOST_RANKS_WANTED))
+            for c in claims
+        ]
+        if (want := Want(kind="want", ranks=ranks)) != self._want:
+            self._want = want
+            self._cluster.send(want)
 
     def _warning(self, claim: Claim) -> str | None:
-        if not claim.shape["gpus"] and any(node["gpus"] for node in self._nodes or []):
+        if not claim.spec.resources.gpus and any(node["gpus"] for node in self._nodes):
             return "the cluster has GPUs, but this spec asks for none; set resources.gpus"
         return None

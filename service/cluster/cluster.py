@@ -26,6 +26,7 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     """Also writes the file that keeps embedded Ray from calling cloud metadata addresses."""
     env = {name: value for name, value in own.items() if not name.startswith("RUNGWAY_")}
     env["RAY_USAGE_STATS_ENABLED"] = "0"
+    env["SPT_NOENV"] = "1"  # Else Ray's process titles overwrite the tag that finds leftovers.
     if settings.ray_address:
         return env | {"RAY_ADDRESS": settings.ray_address}
     home = settings.home / "ray"
@@ -39,7 +40,6 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
         "PYTHONUSERBASE": site.getuserbase(),  # Packages of `pip install --user` stay in reach.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
         "RAY_AUTH_MODE": "token",
-        "SPT_NOENV": "1",  # Else Ray's process titles overwrite the tag that finds leftovers.
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         # Low enough that the service answers first, without yielding to all else on the machine.
         "RAY_worker_niceness": own.get("RAY_worker_niceness", "5"),
@@ -72,6 +72,7 @@ class Cluster:
                     "-m",
                     "rungway.service.cluster.driver",
                     str(_temporary_folder(tag)),
+                    *["--join"] * self._settings.joins_ray,
                 ],
                 driver_environment(self._settings, os.environ),
                 tag,
@@ -91,7 +92,7 @@ class Cluster:
         """Ray keeps nothing that needs saving, so it is killed rather than waited for."""
         if self._driver:
             self._outbox.put(None)
-            if self._settings.ray_address:  # Leaving in good order frees its actors at once.
+            if self._settings.ray_address:  # Leaving in good order frees its idle actors at once.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._driver.root.wait(10)
             self._driver.kill()

@@ -1,9 +1,9 @@
 """The process that drives Ray: commands come on standard input, and notices go to its output."""
 
 import json
-import math
 import os
 import queue
+import subprocess
 import sys
 import threading
 import time
@@ -14,14 +14,14 @@ from typing import NoReturn
 import psutil
 import ray
 from ray._private.node import Node
+from ray.autoscaler.sdk import request_resources
 
-from rungway import caps
-from rungway.protocol import Shape
-from rungway.service.cluster.messages import Down, Nodes, Notice
-from rungway.service.cluster.slots import Slots
+from rungway import caps, wire
+from rungway.service.cluster.messages import Command, Down, Nodes, Notice, Want
+from rungway.service.cluster.slots import Slots, bundle
 
 _SURVEY_SECONDS = 1.0
-_IDLE_SECONDS = 120
+_OBJECT_STORE_BYTES = 80 * caps.MIB  # Nothing is put there; this is about Ray's least.
 
 
 def _leave_out_helpers() -> None:
@@ -33,16 +33,23 @@ def _leave_out_helpers() -> None:
         setattr(Node, name, lambda *arguments, **options: None)
 
 
+def _join(address: str) -> None:
+    """A driver needs a node beside it. This one offers nothing, and ends with the driver's tree."""
+    options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={address}"]
+    subprocess.run([*start, *options], stdin=subprocess.DEVNULL, check=True)
+
+
 class Driver:
     def __init__(self) -> None:
         self._notices = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # Whatever Ray prints goes to the log.
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        # On a shared cluster, an idle actor's resources may be wanted by others.
-        idle_seconds = _IDLE_SECONDS if os.environ.get("RAY_ADDRESS") else math.inf
-        self._slots = Slots(self._notify, self._tasks.put, idle_seconds)
+        self._address = os.environ.get("RAY_ADDRESS")
+        self._slots = Slots(self._notify, self._tasks.put)
+        self._want: Want | None = None  # not yet passed on
         self._vital: list[psutil.Process] = []
-        self._nodes: list[Shape] | None = None
+        self._nodes: list[wire.Node] | None = None
 
     def run(self, folder: str) -> NoReturn:
         try:
@@ -57,15 +64,17 @@ class Driver:
             self._slots.balance()
 
     def _connect(self, folder: str) -> None:
-        if address := os.environ.get("RAY_ADDRESS"):
-            ray.init(address, log_to_driver=False)
+        if self._address:
+            if "--join" in sys.argv:
+                _join(self._address)
+            ray.init(self._address, namespace="rungway", log_to_driver=False)
             return
         _leave_out_helpers()
         ray.init(
             "local",
             include_dashboard=False,
             log_to_driver=False,
-            object_store_memory=80 * caps.MIB,  # Nothing is put there; this is about Ray's least.
+            object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=folder,
         )
         children = psutil.Process().children()
@@ -73,11 +82,22 @@ class Driver:
 
     def _read_commands(self) -> None:
         for line in sys.stdin:
-            self._tasks.put(partial(self._slots.obey, json.loads(line)))
+            self._tasks.put(partial(self._obey, json.loads(line)))
         self._tasks.put(self._leave)
 
+    def _obey(self, command: Command) -> None:
+        if command["kind"] == "adopt":
+            self._slots.adopt(command["deployment"])
+        elif command["kind"] == "start":
+            self._slots.start(command)
+        elif command["kind"] == "stop":
+            self._slots.stop(command["worker"])
+        else:
+            self._want = command
+
     def _leave(self) -> NoReturn:
-        if not self._vital:
+        if self._address:
+            self._slots.close()
             ray.shutdown()
         os._exit(0)
 
@@ -100,10 +120,21 @@ class Driver:
 
     def _survey(self) -> None:
         nodes = [
-            Shape(cpus=node["Resources"].get("CPU", 0), gpus=node["Resources"].get("GPU", 0))
+            wire.Node(
+                id=node["NodeID"],
+                address=node["NodeManagerAddress"],
+                cpus=node["Resources"].get("CPU", 0),
+                gpus=node["Resources"].get("GPU", 0),
+            )
             for node in ray.nodes()  # type: ignore[no-untyped-call]
             if node["Alive"]
         ]
+        nodes.sort(key=lambda node: node["id"])
+        if want := self._want:
+            self._want = None
+            request_resources(
+                bundles=[bundle(s) for s, count in want["ranks"] for _ in range(count)]
+            )
         if self._vital and not nodes:
             self._quit("its node died")
         if nodes != self._nodes:

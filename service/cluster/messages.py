@@ -3,13 +3,21 @@
 from typing import Literal, TypedDict
 
 from rungway.protocol import Launch, Shape
+from rungway.wire import Node
+
+
+class Adopt(TypedDict):
+    """The first command. With a `deployment`, actors outlive the driver for the next one."""
+
+    kind: Literal["adopt"]
+    deployment: str | None
 
 
 class Start(TypedDict):
     kind: Literal["start"]
     launch: Launch
     shape: Shape
-    ranks: int
+    nodes: list[str]  # where each rank should go
 
 
 class Stop(TypedDict):
@@ -17,28 +25,44 @@ class Stop(TypedDict):
     worker: str
 
 
+class Want(TypedDict):
+    """For Ray's autoscaler: how many ranks of each shape could be busy."""
+
+    kind: Literal["want"]
+    ranks: list[tuple[Shape, int]]
+
+
 class Nodes(TypedDict):
     kind: Literal["nodes"]
-    nodes: list[Shape]
+    nodes: list[Node]
 
 
 class Placed(TypedDict):
     kind: Literal["placed"]
     worker: str
+    experiment: str
+    shape: Shape
+    berths: list[tuple[str, str]]  # each rank's node and GPUs
+
+
+class Adopted(TypedDict):
+    kind: Literal["adopted"]
+    workers: list[Placed]
 
 
 class Exited(TypedDict):
     kind: Literal["exited"]
     worker: str
     cause: str
+    blame: bool
 
 
 class Down(TypedDict):
-    """Ray is gone, and every worker with it."""
+    """The driver is gone. So is every worker, if Ray was embedded."""
 
     kind: Literal["down"]
     cause: str
 
 
-Command = Start | Stop
-Notice = Nodes | Placed | Exited | Down
+Command = Adopt | Start | Stop | Want
+Notice = Nodes | Placed | Adopted | Exited | Down

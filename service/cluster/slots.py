@@ -1,5 +1,7 @@
 """The pool of Ray actors. They outlive their worker, and take the next one of their shape."""
 
+import math
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -8,17 +10,26 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from rungway.protocol import Launch, Shape
+from rungway.service.cluster.actor import CONCURRENCY, Actor
+from rungway.service.cluster.adoption import find_survivors
 from rungway.service.cluster.gangs import Berth, places
-from rungway.service.cluster.messages import Command, Exited, Notice, Placed, Start
-from rungway.trainers.worker.slot import Slot
+from rungway.service.cluster.messages import Adopted, Exited, Notice, Placed, Start
 
 _STOP_SECONDS = 5  # then an actor itself must be frozen
+_IDLE_SECONDS = 120  # On a shared cluster, others may want an idle actor's resources.
 
-_Actor: Any = ray.remote(Slot)
+_Actor: Any = ray.remote(Actor)
+
+
+def bundle(shape: Shape) -> dict[str, float]:
+    return {"CPU": shape["cpus"]} | ({"GPU": shape["gpus"]} if shape["gpus"] else {})
 
 
 @dataclass(eq=False)
@@ -28,44 +39,66 @@ class _Slot:
     shape: Shape
     actors: list[Any]
     group: Any = None
-    devices: dict[int, str] = field(default_factory=dict)  # of each actor that has been placed
+    berths: dict[int, Berth] = field(default_factory=dict)  # of each actor that has been placed
     worker: str | None = None
     causes: list[str] = field(default_factory=list)  # of each rank that has exited, in turn
     expires_at: float | None = None
+    is_adopted: bool = False
 
     @property
     def is_placed(self) -> bool:
-        return len(self.devices) == len(self.actors)
+        return len(self.berths) == len(self.actors)
 
     def fits(self, start: Start) -> bool:
-        return (self.shape, len(self.actors)) == (start["shape"], start["ranks"])
+        """One that has run before must be where the service planned; a new one is Ray's choice."""
+        nodes = sorted(berth.node for berth in self.berths.values())
+        is_alike = (self.shape, len(self.actors)) == (start["shape"], len(start["nodes"]))
+        return is_alike and (not self.causes or nodes == sorted(start["nodes"]))
 
 
 class Slots:
     """Used from one thread; `defer` brings Ray's answers back to it."""
 
     def __init__(
-        self,
-        notify: Callable[[Notice], None],
-        defer: Callable[[Callable[[], None]], None],
-        idle_seconds: float,
+        self, notify: Callable[[Notice], None], defer: Callable[[Callable[[], None]], None]
     ) -> None:
         self._notify = notify
         self._defer = defer
-        self._idle_seconds = idle_seconds
+        self._deployment: str | None = None
+        self._idle_seconds = math.inf
         self._slots: list[_Slot] = []
         self._waiting: dict[str, Start] = {}
 
-    def obey(self, command: Command) -> None:
-        if command["kind"] == "start":
-            self._waiting[command["launch"]["worker"]] = command
-            return
-        worker = command["worker"]
+    def adopt(self, deployment: str | None) -> None:
+        workers = []
+        if deployment:
+            self._deployment, self._idle_seconds = deployment, _IDLE_SECONDS
+            for actors, occupancies, group in find_survivors(deployment):
+                first, berths = occupancies[0], [each.berth for each in occupancies]
+                slot = _Slot(first.shape, actors, group, dict(enumerate(berths)), first.worker)
+                slot.is_adopted = True
+                self._slots.append(slot)
+                for rank, actor in enumerate(actors):
+                    self._when_done(slot, actor.watch.remote(), partial(self._exited, slot, rank))
+                workers.append(_placed(slot, first.experiment, berths))
+        self._notify(Adopted(kind="adopted", workers=workers))
+
+    def start(self, command: Start) -> None:
+        self._waiting[command["launch"]["worker"]] = command
+
+    def stop(self, worker: str) -> None:
         if self._waiting.pop(worker, None):
-            self._notify(Exited(kind="exited", worker=worker, cause="was never started"))
+            self._notify(
+                Exited(kind="exited", worker=worker, cause="was never started", blame=False)
+            )
         for slot in self._slots:
             if slot.worker == worker:
                 self._stop(slot)
+
+    def close(self) -> None:
+        """Running workers stay, for the next service."""
+        for slot in [slot for slot in self._slots if slot.worker is None]:
+            self._discard(slot, "")
 
     def _stop(self, slot: _Slot) -> None:
         for actor in slot.actors:
@@ -73,67 +106,85 @@ class Slots:
         slot.expires_at = slot.expires_at or time.monotonic() + _STOP_SECONDS
 
     def balance(self) -> None:
+        # An adopted slot is not used again: the driver that made it may still think it its own.
         spare = [slot for slot in self._slots if slot.worker is None]
         spare.sort(key=lambda slot: not slot.is_placed)
+        unmatched = []
         for start in list(self._waiting.values()):
-            match = next((slot for slot in spare if slot.fits(start)), None)
+            match = next((s for s in spare if s.fits(start) and not s.is_adopted), None)
             if match is None:
-                self._create(start["shape"], start["ranks"])
+                unmatched.append(start)
                 continue
             spare.remove(match)
             if match.is_placed:
                 self._run(match, self._waiting.pop(start["launch"]["worker"])["launch"])
         # A spare actor holds resources that a waiting worker of another shape may need, and a
         # gang that is still to be placed would take them when they come free.
-        unwanted = [s for s in spare if self._waiting or (s.group and not s.is_placed)]
+        unwanted = [
+            s for s in spare if self._waiting or s.is_adopted or (s.group and not s.is_placed)
+        ]
         now = time.monotonic()
         for slot in list(self._slots):
             if slot in unwanted or (slot.expires_at and slot.expires_at < now):
                 self._discard(slot, "was ended with its frozen Ray actor")
+        for start in unmatched:
+            self._create(start["shape"], start["nodes"])
 
-    def _create(self, shape: Shape, ranks: int) -> None:
-        options = {"num_cpus": shape["cpus"], "num_gpus": shape["gpus"], "max_concurrency": 2}
+    def _create(self, shape: Shape, nodes: list[str]) -> None:
+        name = f"{self._deployment}-{secrets.token_hex(6)}"
+        lifetime = "detached" if self._deployment else None
         slot = _Slot(shape, [])
-        if ranks > 1:  # All or nothing, on as few nodes as will hold them.
-            bundle = {"CPU": shape["cpus"]} | ({"GPU": shape["gpus"]} if shape["gpus"] else {})
-            slot.group = placement_group([bundle] * ranks, strategy="PACK")
+        if len(nodes) > 1:  # All or nothing, on as few nodes as will hold them.
+            bundles = [bundle(shape)] * len(nodes)
+            slot.group = placement_group(bundles, "PACK", name=name, lifetime=lifetime)
         self._slots.append(slot)
-        for at in range(ranks):
-            where = slot.group and PlacementGroupSchedulingStrategy(slot.group, at)
-            slot.actors.append(_Actor.options(**options, scheduling_strategy=where).remote())
-            self._when_done(slot, slot.actors[at].ready.remote(), partial(self._placed, slot, at))
+        for at, node in enumerate(nodes):
+            where: Any = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+            actor = _Actor.options(
+                name=f"{name}/{at}",
+                lifetime=lifetime,
+                num_cpus=shape["cpus"],
+                num_gpus=shape["gpus"],
+                max_concurrency=CONCURRENCY,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, at)
+                if slot.group
+                else where,
+            ).remote(shape, len(nodes), lifetime is not None)
+            slot.actors.append(actor)
+            self._when_done(slot, actor.describe.remote(), partial(self._arrived, slot, at))
 
-    def _placed(self, slot: _Slot, at: int, answer: Future[Any]) -> None:
+    def _arrived(self, slot: _Slot, at: int, answer: Future[Any]) -> None:
         if error := answer.exception():
             # Some worker must hear of it, or an actor that cannot start is tried for ever.
             if worker := next((w for w, start in self._waiting.items() if slot.fits(start)), None):
                 slot.worker = self._waiting.pop(worker)["launch"]["worker"]
-            self._discard(slot, f"could not be started by Ray\n{error}")
+            self._discard(slot, f"could not be started by Ray\n{error}", error)
             return
-        slot.devices[at] = answer.result()
+        slot.berths[at] = answer.result().berth
         if slot.is_placed:
             slot.expires_at = time.monotonic() + self._idle_seconds
 
     def _run(self, slot: _Slot, launch: Launch) -> None:
         slot.worker, slot.causes, slot.expires_at = launch["worker"], [], None
-        launches = [launch]
-        if slot.group:
-            nodes = placement_group_table(slot.group)["bundles_to_node_id"]
-            berths = [Berth(nodes[at], slot.devices[at]) for at in range(len(slot.actors))]
-            launches = [launch | {"place": place} for place in places(berths, slot.shape["gpus"])]
-        for actor, own in zip(slot.actors, launches, strict=True):
-            who = f"lost rank {own['place']['rank']}, which " if slot.group else ""
-            self._when_done(slot, actor.run.remote(own), partial(self._exited, slot, who))
-        self._notify(Placed(kind="placed", worker=launch["worker"]))
+        berths = [slot.berths[at] for at in range(len(slot.actors))]
+        by_rank = {}
+        for at, place in enumerate(places(berths, slot.shape["gpus"])):
+            call = slot.actors[at].run.remote(launch | {"place": place} if slot.group else launch)
+            self._when_done(slot, call, partial(self._exited, slot, place["rank"]))
+            by_rank[place["rank"]] = berths[at]
+        self._notify(_placed(slot, launch["experiment"], [by_rank[r] for r in sorted(by_rank)]))
 
-    def _exited(self, slot: _Slot, who: str, answer: Future[Any]) -> None:
+    def _exited(self, slot: _Slot, rank: int, answer: Future[Any]) -> None:
         """The first rank to go takes the others with it, and gives the cause."""
+        who = f"lost rank {rank}, which " if slot.group else ""
         if error := answer.exception():
-            self._discard(slot, f"{who}died with its Ray actor\n{error}")
+            self._discard(slot, f"{who}died with its Ray actor\n{error}", error)
             return
         slot.causes.append(who + answer.result())
         if len(slot.causes) == len(slot.actors) and slot.worker:
-            self._notify(Exited(kind="exited", worker=slot.worker, cause=slot.causes[0]))
+            self._notify(
+                Exited(kind="exited", worker=slot.worker, cause=slot.causes[0], blame=True)
+            )
             slot.worker, slot.expires_at = None, time.monotonic() + self._idle_seconds
         elif len(slot.causes) == 1:
             self._stop(slot)
@@ -144,11 +195,21 @@ class Slots:
 
         call.future().add_done_callback(unless_discarded)
 
-    def _discard(self, slot: _Slot, cause: str) -> None:
+    def _discard(self, slot: _Slot, cause: str, error: BaseException | None = None) -> None:
         self._slots.remove(slot)
         for actor in slot.actors:
             ray.kill(actor)
         if slot.group:
             remove_placement_group(slot.group)
         if slot.worker:
-            self._notify(Exited(kind="exited", worker=slot.worker, cause=(*slot.causes, cause)[0]))
+            # A node that leaves, as spot machines do, is no fault of the trial's.
+            blame = "node has died" not in str(error)
+            cause = (*slot.causes, cause)[0] if blame else f"lost its node\n{error}"
+            self._notify(Exited(kind="exited", worker=slot.worker, cause=cause, blame=blame))
+
+
+def _placed(slot: _Slot, experiment: str, berths: list[Berth]) -> Placed:
+    assert slot.worker
+    return Placed(
+        kind="placed", worker=slot.worker, experiment=experiment, shape=slot.shape, berths=[*berths]
+    )

@@ -33,6 +33,7 @@ class Attempt:
         self._ledger = ledger
         self._spec = spec
         self._ordering = make_ordering(spec)
+        self._was_stripped = trial.is_stripped
 
     @classmethod
     def open(
@@ -41,6 +42,9 @@ class Attempt:
         is_new = trial.attempts == 0
         trial.attempts += 1
         trial.state, trial.reason = "running", None
+        if trial.is_stripped and not in_place:
+            trial.reason = "it trains again from step 1: limits.checkpoint_bytes dropped its state"
+            ledger.add_output(trial, f"[{trial.reason}]\n")
         (ledger.add if is_new else ledger.save)(trial)
         start = trial.step if in_place else trial.checkpoint_step or 0
         row = AttemptRow(
@@ -147,7 +151,7 @@ class Attempt:
         trial, step = self.trial, report["step"]
         trial.checkpoint, trial.checkpoint_size = saved["name"], saved["size"]
         trial.checkpoint_step = step
-        trial.losses = 0
+        trial.losses, trial.is_stripped = 0, False
         if self._spec.keep_best and step == trial.best_step and step > self.row.known_step:
             trial.best_checkpoint, trial.best_checkpoint_size = saved["name"], saved["size"]
             trial.best_checkpoint_step = step
@@ -158,8 +162,9 @@ class Attempt:
 
     @property
     def repeated_steps(self) -> int:
-        """Steps trained again because the trial had no checkpoint to start from."""
-        return min(self.row.end_step, self.row.known_step) if self.row.start_step == 0 else 0
+        """Steps trained again because the trial had saved nothing."""
+        is_repeat = self.row.start_step == 0 and not self._was_stripped
+        return min(self.row.end_step, self.row.known_step) if is_repeat else 0
 
     def save(self) -> None:
         self.row.seconds = self._elapsed()

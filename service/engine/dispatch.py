@@ -18,6 +18,11 @@ from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.spec.experiment import Spec
 
+_RETRAINING = (
+    "limits.checkpoint_bytes dropped checkpoints of trials that were promoted later, so "
+    "they trained again from step 1"
+)
+
 
 class SamplerFailed(Exception):
     pass
@@ -134,6 +139,8 @@ class Dispatch:
     def _assign(self, trial: TrialRow, worker: str, in_memory: set[int]) -> Job:
         attempt = Attempt.open(self._ledger, self._spec, trial, worker, trial.number in in_memory)
         self.attempts[trial.number] = attempt
+        if trial.is_stripped and _RETRAINING not in self._row.warnings:
+            self._row.warnings = [*self._row.warnings, _RETRAINING]
         ancestor = self._ancestors.get(trial.number, trial.number)
         return attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor)
 

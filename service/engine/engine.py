@@ -1,44 +1,32 @@
 """The one door to every change. Each call is a transaction, and returns after its commit."""
 
-import hashlib
 import hmac
+import logging
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from rungway.protocol import Address, Shape, SyncAnswer, SyncRequest
-from rungway.service.engine.attempt import shape_of
+from rungway.protocol import Address, SyncAnswer, SyncRequest
 from rungway.service.engine.experiment import Experiment
 from rungway.service.engine.janitor import Janitor
+from rungway.service.engine.roster import Worker, hash_token
+from rungway.service.engine.tokens import Tokens
 from rungway.service.engine.warm_start import recall_earlier
-from rungway.service.errors import Conflict, NotFound, Refusal, Unauthorized
+from rungway.service.errors import Conflict, NotFound, Refusal, Unauthorized, Unavailable
 from rungway.service.store.ledger import Ledger
-from rungway.service.store.rows import ExperimentRow, WorkerRow
+from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, fingerprint
 from rungway.storage import Storage, checkpoint_prefix, code_key
 
+_log = logging.getLogger(__name__)
+
 _FALSE_STARTS = 3
-_LOADING_SECONDS = 1800
-
-
-@dataclass
-class Worker:
-    """What is known of a worker and need not outlast the service."""
-
-    id: str
-    experiment: str
-    token_hash: str
-    placed: bool = False  # its process has started
-    ready: bool = False  # it has loaded the code, and asked for a job
-    retiring: bool = False
-    silences: list[float] = field(default_factory=lambda: [0])  # of each rank
-    address: Address | None = None
-    age: float = 0
 
 
 @dataclass(frozen=True)
@@ -46,14 +34,11 @@ class Claim:
     """What an experiment asks of the cluster. Its workers come busiest first."""
 
     experiment: str
-    shape: Shape
+    owner: str
+    spec: Spec
     demand: int
     workers: list[Worker]
-    ranks: int
-
-
-def _hash(token: str) -> str:
-    return hashlib.sha256(token.encode()).hexdigest()
+    trials: dict[str, list[int]]  # that each busy worker holds
 
 
 class Engine:
@@ -72,19 +57,24 @@ class Engine:
         self._cache: dict[str, Experiment] = {}
         self._driven: dict[str, None] = {}  # the experiments to find workers for, oldest first
         self._false_starts: dict[str, int] = {}
-        self._draining = False
+        self._draining = self._drives_all = False
+        self.counts: Counter[Literal["reports", "lost_workers"]] = Counter()
+        self.tokens = Tokens(ledger, self._transaction)
         with ledger.transaction():
-            self._workers = {
-                row.id: Worker(row.id, row.experiment, row.token_hash, placed=True, ready=True)
-                for row in ledger.workers()
-            }
+            self._workers = {row.id: Worker.of(row, has_started=True) for row in ledger.workers()}
 
     def close(self) -> None:
         self._janitor.close()
 
     @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._lock, self._ledger.transaction():
+            yield
+
+    @contextmanager
     def _changing(self, id: str) -> Iterator[Experiment]:
         with self._lock:
+            self._require_database()
             try:
                 with self._ledger.transaction():
                     experiment = self._cache.get(id) or self._load(id)
@@ -96,6 +86,9 @@ class Engine:
             except BaseException:
                 self._cache.pop(id, None)  # It may be ahead of the database.
                 raise
+            if (state := experiment.row.state) != before[0]:
+                facts = {"experiment": id, "state": state, "reason": experiment.row.reason}
+                _log.info("experiment %s is %s", id, state, extra=facts)
             self._after_commit(
                 experiment, before != (experiment.row.state, len(experiment.workers))
             )
@@ -123,15 +116,19 @@ class Engine:
         if experiment.row.state == "running" and id in self._driven:
             dispatch.prepare_proposal()
         elif not experiment.workers:
-            self._driven.pop(id, None)
+            if id in self._driven:
+                del self._driven[id]
+                self.sweep(id)
             self._cache.pop(id, None)
 
     def _workers_of(self, experiment: str) -> list[Worker]:
-        return [worker for worker in self._workers.values() if worker.experiment == experiment]
+        return [
+            worker for worker in list(self._workers.values()) if worker.experiment == experiment
+        ]
 
     # Users
 
-    def create(self, spec: Spec, idempotency_key: str | None = None) -> str:
+    def create(self, spec: Spec, idempotency_key: str | None = None, owner: str = ADMIN) -> str:
         if spec.code and not self._storage.exists(code_key(spec.code)):
             raise SpecError(Fault("code", "is not stored here; send the archive to POST /code"))
         row = ExperimentRow(
@@ -141,6 +138,7 @@ class Engine:
             spec=spec.as_json(),
             warnings=spec.warnings(),
             created_at=time.time(),
+            owner=owner,
         )
         with self._lock:
             with self._ledger.transaction():
@@ -155,6 +153,7 @@ class Engine:
                 else:
                     raise Conflict(f"experiment {earlier.id} used this key for another spec")
             self._drive(row.id)
+        _log.info("%s submitted %s", owner, row.id, extra={"experiment": row.id, "owner": owner})
         return row.id
 
     def command(self, id: str, action: Literal["pause", "resume", "cancel"]) -> None:
@@ -187,9 +186,15 @@ class Engine:
 
     def drive_all(self) -> None:
         """Go on with every running experiment, not only those that are asked for."""
-        with self._lock, self._ledger.transaction():
-            for id in self._ledger.running_experiments():
+        self._drives_all = True
+        with self._transaction():
+            # A paused one may have workers that are still to save.
+            for id in [
+                *self._ledger.running_experiments(),
+                *(w.experiment for w in self._workers.values()),
+            ]:
                 self._drive(id)
+                self.sweep(id)
 
     def _drive(self, id: str) -> None:
         self._driven.setdefault(id)
@@ -200,7 +205,7 @@ class Engine:
 
     def authenticate(self, worker: str, token: str) -> bool:
         known = self._workers.get(worker)
-        return known is not None and hmac.compare_digest(known.token_hash, _hash(token))
+        return known is not None and hmac.compare_digest(known.token_hash, hash_token(token))
 
     def _worker(self, id: str) -> Worker:
         if worker := self._workers.get(id):
@@ -210,10 +215,8 @@ class Engine:
     def experiment_of(self, worker: str) -> str:
         return self._worker(worker).experiment
 
-    def heartbeat(self, worker: str, rank: int = 0) -> None:
-        silences = self._worker(worker).silences
-        if rank < len(silences):
-            silences[rank] = 0
+    def heartbeat(self, worker: str, rank: int = 0, hindrance: str | None = None) -> None:
+        self._worker(worker).hear(rank, hindrance)
 
     def set_address(self, worker: str, address: Address) -> None:
         self._worker(worker).address = address
@@ -232,7 +235,9 @@ class Engine:
                 if id not in experiment.workers:
                     del self._workers[id]
                     self._worker(id)
-                return experiment.sync(id, request, worker.retiring, self._draining)
+                answer = experiment.sync(id, request, worker.retiring, self._draining)
+            self.counts["reports"] += sum(len(update["reports"]) for update in request["updates"])
+            return answer
 
     def sync_unless_busy(self, id: str, request: SyncRequest) -> SyncAnswer | None:
         """As `sync`, for a caller that must not wait for another's transaction."""
@@ -247,38 +252,45 @@ class Engine:
 
     def claims(self) -> list[Claim]:
         with self._lock:
-            claims = []
-            for id in self._driven:
-                if experiment := self._cache.get(id):
-                    busy = {attempt.row.worker for attempt in experiment.dispatch.attempts.values()}
-                    workers = self._workers_of(id)
-                    workers.sort(key=lambda w: (w.id not in busy, not w.ready, not w.placed))
-                    demand = 0 if self._draining else experiment.demand
-                    spec = experiment.spec
-                    claims.append(Claim(id, shape_of(spec), demand, workers, spec.resources.ranks))
-            return claims
+            self._require_database()
+            return [self._claim(self._cache[id]) for id in self._driven if id in self._cache]
+
+    def _claim(self, experiment: Experiment) -> Claim:
+        trials: dict[str, list[int]] = {}
+        for attempt in experiment.dispatch.attempts.values():
+            trials.setdefault(attempt.row.worker, []).append(attempt.row.trial)
+        row, demand = experiment.row, 0 if self._draining else experiment.demand
+        workers = self._workers_of(row.id)
+        workers.sort(key=lambda w: (w.id not in trials, not w.ready, not w.placed))
+        return Claim(row.id, row.owner, experiment.spec, demand, workers, trials)
 
     def worker_ids(self) -> set[str]:
         with self._lock:
             return set(self._workers)
 
-    def enlist(self, id: str) -> tuple[str, str, dict[str, Any]]:
+    def enlist(self, id: str, is_detached: bool = False) -> tuple[str, str, dict[str, Any]]:
         """A new worker for an experiment: its id, its token, and the spec."""
         token = secrets.token_urlsafe(24)
-        row = WorkerRow(f"w{secrets.token_hex(6)}", id, _hash(token))
+        row = WorkerRow(f"w{secrets.token_hex(6)}", id, hash_token(token), is_detached=is_detached)
         with self._changing(id) as experiment:
+            row.ranks = experiment.spec.resources.ranks
             experiment.add_worker(row)
-            self._workers[row.id] = Worker(
-                row.id, id, row.token_hash, silences=[0] * experiment.spec.resources.ranks
-            )
+            self._workers[row.id] = Worker.of(row, has_started=False)
+            self._workers[row.id].false_starts = self._false_starts.get(id, 0)
         return row.id, token, experiment.row.spec
+
+    def release_attached_workers(self) -> None:
+        """Those that cannot outlive their service. Their trials go back in the queue."""
+        for worker in list(self._workers.values()):
+            if not worker.can_outlive_service:
+                self.remove_worker(worker.id, "went down with the service", blame=False)
 
     def mark_placed(self, id: str) -> None:
         if worker := self._workers.get(id):
             worker.placed = True
 
     def retire(self, worker: Worker) -> None:
-        """Let a worker finish its job and leave."""
+        """Let a worker leave: at its step's end if its trial can save, else at its job's."""
         with self._lock:
             if not worker.ready:
                 self.remove_worker(worker.id, "was not needed", blame=False)
@@ -294,10 +306,15 @@ class Engine:
             with self._changing(worker.experiment) as experiment:
                 was_busy = bool(experiment.dispatch.held_by(id))
                 experiment.remove_worker(id, cause, blame)
-                if blame and not worker.ready:
+                # Workers that start together and die together, as with their node, count once.
+                is_retry = worker.false_starts == self._false_starts.get(worker.experiment, 0)
+                if blame and is_retry and not worker.ready:
                     self._count_false_start(experiment, cause)
             self._workers.pop(id, None)
             if was_busy:
+                self.counts["lost_workers"] += 1
+                facts = {"worker": id, "experiment": worker.experiment}
+                _log.info("worker %s %s", id, cause.splitlines()[0], extra=facts)
                 self.sweep(worker.experiment)
 
     def _count_false_start(self, experiment: Experiment, cause: str) -> None:
@@ -308,7 +325,7 @@ class Engine:
 
     def sweep(self, id: str) -> None:
         def unneeded(names: list[str]) -> list[str]:
-            with self._lock, self._ledger.transaction():
+            with self._transaction():
                 named = self._ledger.checkpoint_names(id)
                 held = self._ledger.open_attempts(id)
             growing = tuple(checkpoint_prefix(attempt.trial, attempt.number) for attempt in held)
@@ -324,24 +341,19 @@ class Engine:
             if warning and warning not in row.warnings:
                 row.warnings = [*row.warnings, warning]
 
-    def tick(self, seconds: float) -> None:
+    def tick(self, seconds: float, blames: bool = True) -> None:
         """Let so much time pass: for leases, `trial_time` and `limits.time`."""
         with self._lock:
-            for worker in [worker for worker in self._workers.values() if worker.placed]:
-                for rank in range(len(worker.silences)):
-                    worker.silences[rank] += seconds
-                worker.age += seconds
-                if (longest := max(worker.silences)) > self._lease_seconds:
-                    cause = f"was silent past its lease of {self._lease_seconds:g} s"
-                    if len(worker.silences) > 1:
-                        cause = f"lost rank {worker.silences.index(longest)}, which {cause}"
-                    self.remove_worker(worker.id, cause, blame=True)
-                elif not worker.ready and worker.age > _LOADING_SECONDS:
-                    cause = f"was still loading after {_LOADING_SECONDS // 60} minutes"
-                    self.remove_worker(worker.id, cause, blame=True)
+            self._require_database()
+            placed = [worker for worker in self._workers.values() if worker.placed]
+            for worker in placed:
+                if cause := worker.tick(seconds, self._lease_seconds):
+                    self.remove_worker(worker.id, cause, blames)
+            hindered = {worker.id for worker in placed if worker.hindrance}
+            working = {w.experiment for w in placed if w.id in self._workers and not w.hindrance}
             for id in list(self._driven):
                 with self._changing(id) as experiment:
-                    experiment.tick(seconds, any(worker.placed for worker in self._workers_of(id)))
+                    experiment.tick(seconds, id in working, hindered)
 
     def drain(self) -> None:
         """Hand out nothing more, and ask every running trial to save and stop."""
@@ -354,3 +366,35 @@ class Engine:
     def is_busy(self) -> bool:
         with self._lock:
             return any(experiment.dispatch.attempts for experiment in self._cache.values())
+
+    # Outages
+
+    @property
+    def outage(self) -> str | None:
+        return self._ledger.outage
+
+    def _require_database(self) -> None:
+        if self.outage:
+            raise Unavailable(self.outage)
+
+    def hindrance(self, id: str) -> str | None:
+        """Why an experiment stands still, for a cause that cannot or need not be stored."""
+        causes = [self.outage, *(worker.hindrance for worker in self._workers_of(id))]
+        return next((f"waiting, as {cause}" for cause in causes if cause), None)
+
+    def probe(self) -> None:
+        """Call it every second. Raises `Unavailable` for as long as an outage lasts."""
+        with self._lock:
+            was_out = self.outage
+            self._ledger.probe()
+            if was_out:  # A commit whose answer was lost may have changed anything.
+                self.excuse_silences()
+                self.tokens.reload()
+                if self._drives_all:
+                    self.drive_all()
+
+    def excuse_silences(self) -> None:
+        """Workers that found no service may take a whole call's timeout to try again."""
+        with self._lock:
+            for worker in self._workers.values():
+                worker.silences = [-self._lease_seconds] * len(worker.silences)

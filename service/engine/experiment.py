@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from rungway import caps
-from rungway.protocol import Ending, Job, Order, SyncAnswer, SyncRequest
+from rungway.protocol import Action, Ending, Job, Order, SyncAnswer, SyncRequest
 from rungway.service.engine.attempt import storable
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
 from rungway.service.errors import Conflict, Invalid
@@ -60,7 +60,8 @@ class Experiment:
             - self._seconds_used
         )
 
-    def tick(self, seconds: float, has_workers: bool) -> None:
+    def tick(self, seconds: float, has_workers: bool, hindered: Container[str]) -> None:
+        """The time that `hindered` workers wait counts against no limit."""
         dispatch, limits = self.dispatch, self.spec.limits
         if self.row.state == "running" and has_workers and dispatch.search.opened:
             self._unsaved_seconds += seconds
@@ -68,7 +69,7 @@ class Experiment:
             self._save_clock()
             dispatch.retention.drop_spares(dispatch.search.seated)
         for attempt in list(dispatch.attempts.values()):
-            attempt.age += seconds
+            attempt.age += 0 if attempt.row.worker in hindered else seconds
             if limits.trial_time and attempt.trial.seconds + attempt.age > limits.trial_time:
                 error = f"it ran past limits.trial_time ({limits.trial_time:g} s)"
                 dispatch.end(attempt, Ending(outcome="failed", error=error))
@@ -139,12 +140,11 @@ class Experiment:
         if self.row.state == "running" and self._cannot_go_on:
             self._conclude()
 
-        jobs: list[Job] = []
-        if draining or not self._hands_out_work:
-            for held in dispatch.held_by(id):
-                orders.append(Order(trial=held.row.trial, attempt=held.row.number, action="pause"))
-        else:
-            jobs = self._jobs(id, 0 if retiring else request["wanted"], in_memory)
+        pauses = draining or not self._hands_out_work
+        for held in dispatch.held_by(id) if pauses or retiring else []:
+            action: Action = "pause" if pauses else "yield"
+            orders.append(Order(trial=held.row.trial, attempt=held.row.number, action=action))
+        jobs = [] if pauses else self._jobs(id, 0 if retiring else request["wanted"], in_memory)
         unneeded = retiring or draining or self.row.state != "running"
         answer = SyncAnswer(jobs=jobs, orders=orders, retire=unneeded and not dispatch.held_by(id))
         # A call that changed nothing is safe to repeat as it is, so it costs no write.

@@ -45,7 +45,7 @@ class Retention:
             self.release([row.checkpoint])
 
     def drop_spares(self, seated: Container[int]) -> None:
-        """Bring the checkpoints within `checkpoint_bytes`, as far as ended trials allow.
+        """Bring the checkpoints within `checkpoint_bytes`, as far as idle trials allow.
 
         A `seated` member of a population could not be trained again if the search is extended.
         """
@@ -65,5 +65,6 @@ class Retention:
         trial.checkpoint = trial.checkpoint_step = None
         trial.best_checkpoint = trial.best_checkpoint_step = None
         trial.checkpoint_size = trial.best_checkpoint_size = 0
+        trial.is_stripped = True
         self._ledger.save(trial)
         return freed

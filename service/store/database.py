@@ -1,5 +1,6 @@
 """Opening the database: durable settings, the single writer's lock, and migrations."""
 
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,50 +12,120 @@ from alembic.config import Config
 from alembic.util import CommandError
 from filelock import FileLock, Timeout
 
-from rungway.service.errors import StartupError
+from rungway.service.errors import DatabaseInUse, DatabaseUnreachable, StartupError, Unavailable
+from rungway.service.store.tables import deployment
 
 _ADVISORY_LOCK = int.from_bytes(b"rungway")
 _LOCK_WAIT_SECONDS = 3  # a killed service's lock takes a moment to come free
 _IN_USE = "another Rungway service is using this database; reach it with RUNGWAY_URL"
+# Left alone, a call over a cut network would wait for a quarter of an hour.
+_CLIENT_TIMEOUTS = {
+    "connect_timeout": "5",
+    "tcp_user_timeout": "10000",
+    "keepalives_idle": "5",
+    "keepalives_interval": "1",
+}
+
+
+def parse_url(url: str) -> sa.URL:
+    try:
+        parsed = sa.make_url(url)
+    except sa.exc.ArgumentError:
+        raise StartupError("RUNGWAY_DATABASE_URL is not a database URL") from None
+    backend = parsed.get_backend_name()
+    if backend in ("postgres", "postgresql"):
+        return parsed.set(drivername="postgresql+psycopg", query=_CLIENT_TIMEOUTS | parsed.query)
+    if backend != "sqlite" or parsed.database in (None, "", ":memory:"):
+        raise StartupError("RUNGWAY_DATABASE_URL must be sqlite:///FILE or postgresql://...")
+    return parsed
+
+
+def reading_engine(url: sa.URL) -> sa.Engine:
+    """Each of its connections sees one moment, and needs no lock."""
+    if url.get_backend_name() != "sqlite":
+        return sa.create_engine(url, pool_pre_ping=True, isolation_level="REPEATABLE READ")
+    engine = _sqlite_engine(url)
+    sa.event.listen(engine, "begin", _begin_at_once)
+    return engine
+
+
+def connect(engine: sa.Engine) -> sa.Connection:
+    try:
+        return engine.connect()
+    except sa.exc.DBAPIError as error:
+        shown = engine.url.set(query={})
+        raise DatabaseUnreachable(f"cannot open the database {shown!r}: {error.orig}") from None
 
 
 class Database:
     """Whoever holds one is the database's only writer."""
 
-    def __init__(self, url: str) -> None:
-        try:
-            parsed = sa.make_url(url)
-        except sa.exc.ArgumentError:
-            raise StartupError("RUNGWAY_DATABASE_URL is not a database URL") from None
-        backend = parsed.get_backend_name()
-        self.is_local = backend == "sqlite"
+    def __init__(self, url: str, idle_seconds: float = 0, migrates: bool = True) -> None:
+        """With `idle_seconds`, PostgreSQL takes the lock from a writer that is silent so long."""
+        parsed = parse_url(url)
+        self.is_local = parsed.get_backend_name() == "sqlite"
+        self.is_deposed = False
+        """Another service has been active since this one was, so all that it knows is stale."""
+        self._idle_seconds = idle_seconds
+        self._holder: str | None = None
         self._file_lock = FileLock(f"{parsed.database}.lock", thread_local=False)
-        if backend in ("postgres", "postgresql"):
-            parsed = parsed.set(drivername="postgresql+psycopg")
-            self._readers = sa.create_engine(
-                parsed, pool_pre_ping=True, isolation_level="REPEATABLE READ"
-            )
-            self._writers = sa.create_engine(parsed, poolclass=sa.NullPool)
-            sa.event.listen(self._writers, "connect", _take_advisory_lock)
-        elif backend == "sqlite" and parsed.database not in (None, "", ":memory:"):
+        self._readers = reading_engine(parsed)
+        if self.is_local:
             try:
                 self._file_lock.acquire(timeout=_LOCK_WAIT_SECONDS)
             except Timeout:
                 raise StartupError(_IN_USE) from None
-            self._readers, self._writers = _sqlite_engine(parsed), _sqlite_engine(parsed)
-            sa.event.listen(self._readers, "begin", _begin_at_once)
+            self._writers = _sqlite_engine(parsed)
         else:
-            raise StartupError("RUNGWAY_DATABASE_URL must be sqlite:///FILE or postgresql://...")
+            self._writers = sa.create_engine(parsed, poolclass=sa.NullPool)
+            sa.event.listen(self._writers, "connect", self._take_lock)
         try:
-            self.writer = self._writers.connect()
-        except sa.exc.DBAPIError as error:
+            self.writer = connect(self._writers)
+        except StartupError:
             self._file_lock.release()
-            raise StartupError(f"cannot open the database {parsed!r}: {error.orig}") from None
+            raise
         try:
-            _migrate(self.writer)
-        except CommandError as error:
+            self.deployment = self._activate() if migrates else ""
+        except BaseException:
             self.close()
-            raise StartupError(f"a newer Rungway wrote this database; upgrade ({error})") from None
+            raise
+
+    def _activate(self) -> str:
+        holder = secrets.token_hex(8)
+        try:
+            with self.changing_schema():
+                migrate(self.writer)
+                claim = deployment.update().values(holder=holder).returning(deployment.c.id)
+                id: str = self.writer.execute(claim).scalar_one()
+        except sa.exc.OperationalError as error:
+            raise DatabaseUnreachable(f"cannot write to the database: {error.orig}") from None
+        self._holder = holder
+        return id
+
+    def _take_lock(self, connection: Any, _: object) -> None:
+        """Runs on every reconnect too, so no write is ever made without the lock."""
+        try:
+            has_lock = _try_lock(connection, 0 if self._holder else _LOCK_WAIT_SECONDS)
+            if self._holder:
+                (holder,) = connection.execute("SELECT holder FROM deployment").fetchone()
+                self.is_deposed |= holder != self._holder
+            if self.is_deposed:
+                raise Unavailable("another service has taken the database over")
+            if not has_lock:
+                raise (Unavailable if self._holder else DatabaseInUse)(_IN_USE)
+            _limit_silence(connection, self._idle_seconds)
+            connection.commit()
+        except BaseException:
+            connection.close()
+            raise
+
+    @contextmanager
+    def changing_schema(self) -> Iterator[None]:
+        """A transaction on `writer` that covers DDL too."""
+        with self.writer.begin():
+            if self.is_local:
+                _begin_at_once(self.writer)
+            yield
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
@@ -86,21 +157,35 @@ def _begin_at_once(connection: sa.Connection) -> None:
     driver.execute("BEGIN")
 
 
-def _take_advisory_lock(connection: Any, _: object) -> None:
-    """Runs on every reconnect too, so no write is ever made without the lock."""
-    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+def _try_lock(connection: Any, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
     while not connection.execute("SELECT pg_try_advisory_lock(%s)", [_ADVISORY_LOCK]).fetchone()[0]:
         if time.monotonic() > deadline:
-            connection.close()
-            raise StartupError(_IN_USE)
+            return False
         time.sleep(0.1)
-    connection.commit()
+    return True
 
 
-def _migrate(connection: sa.Connection) -> None:
+def _limit_silence(connection: Any, seconds: float) -> None:
+    """So that a service that is frozen or cut off loses the lock to its standby."""
+    milliseconds = round(1000 * seconds)
+    for name, value in {
+        "idle_session_timeout": milliseconds,
+        # Folding a large experiment happens inside a transaction.
+        "idle_in_transaction_session_timeout": 10 * milliseconds,
+        "tcp_user_timeout": milliseconds,
+        "tcp_keepalives_idle": round(seconds / 2),
+        "tcp_keepalives_interval": min(1, milliseconds),
+    }.items():
+        # Through pg_settings, as PostgreSQL before 14 lacks the first.
+        query = "SELECT set_config(name, %s, false) FROM pg_settings WHERE name = %s"
+        connection.execute(query, [str(min(value, 2**31 - 1)), name])
+
+
+def migrate(connection: sa.Connection, revision: str = "head") -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "rungway:migrations")
-    with connection.begin():
-        if connection.dialect.name == "sqlite":
-            _begin_at_once(connection)
-        command.upgrade(config, "head")
+    try:
+        command.upgrade(config, revision)
+    except CommandError as error:
+        raise StartupError(f"a newer Rungway wrote this database; upgrade ({error})") from None

@@ -3,31 +3,41 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
 
 from rungway import caps
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
+from rungway.service.errors import Unavailable
 from rungway.service.store.ranking import ranked_configurations, ranked_trials, repeat_results
-from rungway.service.store.rows import AttemptRow, DonorRow, ExperimentRow, TrialRow, WorkerRow
+from rungway.service.store.rows import (
+    AttemptRow,
+    DonorRow,
+    ExperimentRow,
+    TokenRow,
+    TrialRow,
+    WorkerRow,
+)
 from rungway.service.store.statements import RowStatements, insert, update
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
+    deployment,
     donors,
     events,
     experiments,
     output,
     results,
     rows_of,
+    tokens,
     trials,
     workers,
 )
 from rungway.wire import Metrics, TrialState
 
-Row = ExperimentRow | TrialRow | AttemptRow | DonorRow | WorkerRow
+Row = ExperimentRow | TrialRow | AttemptRow | DonorRow | WorkerRow | TokenRow
 
 # These names and the events' fields are a stored format.
 _EVENT_KINDS: dict[str, type[Event]] = {
@@ -44,6 +54,8 @@ class Ledger:
     """Not safe to share between threads. Every call belongs inside `transaction`."""
 
     def __init__(self, connection: sa.Connection) -> None:
+        self.outage: str | None = None
+        """Why nothing can be written. Until `probe` succeeds, nothing is tried."""
         self._connection = connection
         self._execute = connection.execute
         self._rows = {
@@ -54,6 +66,7 @@ class Ledger:
                 (AttemptRow, attempts, ["experiment", "trial", "number"], []),
                 (DonorRow, donors, ["experiment", "trial", "step"], []),
                 (WorkerRow, workers, ["id"], ["experiment", "token_hash"]),
+                (TokenRow, tokens, ["name"], []),
             )
         }
         self._stop_trial = update(connection, trials, ["experiment", "number"], ["state", "reason"])
@@ -61,8 +74,28 @@ class Ledger:
         self._insert_events = insert(connection, events)
         self._insert_output = insert(connection, output)
 
-    def transaction(self) -> AbstractContextManager[object]:
-        return self._connection.begin()
+    @contextmanager
+    def transaction(self, is_probe: bool = False) -> Iterator[None]:
+        if self.outage and not is_probe:
+            raise Unavailable(self.outage)
+        try:
+            with self._connection.begin():
+                yield
+        except Unavailable as error:
+            self.outage = str(error)
+            raise
+        except sa.exc.DBAPIError as error:
+            if not (error.connection_invalidated or isinstance(error, sa.exc.OperationalError)):
+                raise
+            self.outage = f"the database is not available: {str(error.orig).splitlines()[0]}"
+            raise Unavailable(self.outage) from None
+
+    def probe(self) -> None:
+        """Keeps the lock, notices an outage, or ends one. It is a transaction of its own."""
+        write = deployment.update().values(probes=deployment.c.probes + 1)
+        with self.transaction(is_probe=True):
+            self._execute(write if self.outage else sa.select(deployment.c.id))
+        self.outage = None
 
     def add(self, row: Row) -> None:
         self._rows[type(row)].insert(vars(row))
@@ -102,6 +135,9 @@ class Ledger:
 
     def workers(self, experiment: str | None = None) -> list[WorkerRow]:
         return self._find(WorkerRow, *([workers.c.experiment == experiment] if experiment else []))
+
+    def tokens(self) -> list[TokenRow]:
+        return self._find(TokenRow)
 
     def add_events(self, experiment: str, first_position: int, added: Sequence[Event]) -> None:
         rows = [
@@ -194,17 +230,21 @@ class Ledger:
         return leader
 
     def spare_checkpoint_holders(self, experiment: str, repeats: int) -> list[TrialRow]:
-        """Ended trials that hold a checkpoint and lead no leaderboard, the worst first."""
+        """Idle trials that hold a checkpoint and lead no leaderboard: ended, then worst, first."""
         leaders = [self.leader(experiment, repeats, by_best) for by_best in (False, True)]
-        ended = trials.c.state.in_(["completed", "stopped", "diverged", "failed"])
-        own = (trials.c.experiment == experiment, ended)
+        own = (trials.c.experiment == experiment, trials.c.state.not_in(["pending", "running"]))
         holders: list[TrialRow] = self._find(TrialRow, *own, trials.c.checkpoint.is_not(None))
-        # A configuration may yet lead until all its repeats have ended.
-        numbers = self._execute(sa.select(trials.c.number).where(*own)).scalars()
+        # A configuration may yet lead while one of its repeats trains.
+        numbers = [trial.number for trial in holders]
+        if repeats > 1:
+            numbers = list(self._execute(sa.select(trials.c.number).where(*own)).scalars())
         counts = Counter(number // repeats for number in numbers)
         settled = {group for group, count in counts.items() if count == repeats} - {*leaders}
         spare = [trial for trial in holders if trial.number // repeats in settled]
-        return sorted(spare, key=lambda t: (t.score is not None, t.rank_step, -(t.score or 0)))
+        return sorted(
+            spare,
+            key=lambda t: (t.state == "paused", t.score is not None, t.rank_step, -(t.score or 0)),
+        )
 
     def last_casualty(self, experiment: str) -> TrialRow | None:
         query = sa.select(sa.func.max(trials.c.number)).where(

@@ -6,6 +6,9 @@ from typing import Any
 from rungway.protocol import SyncAnswer
 from rungway.wire import ExperimentState, Metrics, Params, TrialState
 
+ADMIN = "admin"
+"""The name of the service's own token."""
+
 
 @dataclass
 class ExperimentRow:
@@ -15,6 +18,7 @@ class ExperimentRow:
     spec: dict[str, Any]
     warnings: list[str]
     created_at: float
+    owner: str = ADMIN
     state: ExperimentState = "running"
     reason: str | None = None
     seconds: float = 0
@@ -48,6 +52,7 @@ class TrialRow:
     losses: int = 0  # workers lost since the last checkpoint or result
     seconds: float = 0
     output_size: int = 0
+    is_stripped: bool = False  # limits.checkpoint_bytes took its checkpoint
 
     @property
     def checkpoints(self) -> set[str]:
@@ -83,3 +88,13 @@ class WorkerRow:
     token_hash: str
     sequence: int = 0
     answer: SyncAnswer | None = None
+    ranks: int = 1
+    is_detached: bool = False  # on an outside Ray cluster, where it can outlive the service
+
+
+@dataclass
+class TokenRow:
+    name: str
+    token_hash: str
+    read_only: bool
+    created_at: float

@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     ColumnElement,
     Double,
@@ -62,6 +63,7 @@ experiments = Table(
     _required("seconds", Double),
     _required("repeated_steps", BigInteger),
     _required("created_at", Double),
+    Column("owner", Text, nullable=False, server_default="admin"),
 )
 
 # A `score` is the metric with its sign turned so that lower is better; null cannot be ranked.
@@ -93,6 +95,7 @@ trials = Table(
     _required("losses", Integer),
     _required("seconds", Double),
     _required("output_size", BigInteger),
+    Column("is_stripped", Boolean, nullable=False, server_default="0"),
     Index("trials_by_state", "experiment", "state", "step", "start_step"),
     Index("trials_by_best", "experiment", "best_score", "number"),
 )
@@ -174,4 +177,25 @@ workers = Table(
     _required("token_hash", Text),
     _required("sequence", BigInteger),
     Column("answer", JSON),
+    Column("ranks", Integer, nullable=False, server_default="1"),
+    Column("is_detached", Boolean, nullable=False, server_default="0"),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("token_hash", Text),
+    _required("read_only", Boolean),
+    _required("created_at", Double),
+)
+
+# One row. `id` marks this database's actors on Ray, and `holder` the service that became active
+# last. `probes` is counted up to find out whether writing works again.
+deployment = Table(
+    "deployment",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("holder", Text),
+    _required("probes", BigInteger),
 )

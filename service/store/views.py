@@ -21,6 +21,7 @@ from rungway.service.store.ranking import (
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
+    events,
     experiments,
     output,
     results,
@@ -38,25 +39,60 @@ def trial_id(experiment: str, number: int) -> str:
 
 
 class Views:
-    def __init__(self, database: Database, storage: Storage) -> None:
+    def __init__(
+        self,
+        database: Database,
+        storage: Storage,
+        hindrance: Callable[[str], str | None] = lambda experiment: None,
+    ) -> None:
+        """`hindrance` gives a reason for waiting that is not in the database."""
+        self._hindrance = hindrance
         self._snapshot = database.snapshot
         self._storage = storage
 
     def experiments(
-        self, limit: int, cursor: int | None = None, fingerprint: str | None = None
+        self,
+        limit: int,
+        cursor: int | None = None,
+        fingerprint: str | None = None,
+        owner: str | None = None,
     ) -> wire.Page[wire.Experiment]:
         query = experiments.select().order_by(experiments.c.position.desc())
         if cursor is not None:
             query = query.where(experiments.c.position <= cursor)
         if fingerprint:
             query = query.where(experiments.c.fingerprint == fingerprint)
+        if owner:
+            query = query.where(experiments.c.owner == owner)
         with self._snapshot() as connection:
             rows = connection.execute(query.limit(limit + 1)).all()
-            return _page(rows, limit, "position", lambda row: _describe(connection, row))
+            return _page(rows, limit, "position", lambda row: self._describe(connection, row))
 
     def experiment(self, id: str) -> wire.Experiment:
         with self._snapshot() as connection:
-            return _describe(connection, _experiment(connection, id))
+            return self._describe(connection, _experiment(connection, id))
+
+    def _describe(self, connection: sa.Connection, row: _Row) -> wire.Experiment:
+        described = _describe(connection, row)
+        if row.state == "running":
+            described["reason"] = self._hindrance(row.id) or row.reason
+        return described
+
+    def states(self) -> dict[str, int]:
+        """How many experiments are in each."""
+        query = sa.select(experiments.c.state, sa.func.count()).group_by(experiments.c.state)
+        with self._snapshot() as connection:
+            found = dict(connection.execute(query).tuples().all())
+        return dict.fromkeys(typing.get_args(wire.ExperimentState), 0) | found
+
+    def events(self, id: str, start: int, limit: int) -> tuple[dict[str, Any], Sequence[_Row]]:
+        """The experiment's state, and its events from a position on, both of one moment."""
+        query = events.select().where(events.c.experiment == id, events.c.position >= start)
+        with self._snapshot() as connection:
+            row = _experiment(connection, id)
+            found = connection.execute(query.order_by(events.c.position).limit(limit)).all()
+        reason = (row.state == "running" and self._hindrance(id)) or row.reason
+        return {"state": row.state, "reason": reason}, found
 
     def trials(
         self, id: str, limit: int, cursor: int | None = None, state: str | None = None
@@ -241,6 +277,7 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
         steps=sum(steps for _, _, steps in tally),
         seconds=row.seconds,
         created_at=row.created_at,
+        owner=row.owner,
     )
 
 

@@ -7,6 +7,8 @@ costs a quarter of a second to import, and several times as much per call.
 import http.client
 import json
 import shutil
+from collections import deque
+from collections.abc import Callable
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -15,6 +17,10 @@ from rungway.wire import API, Problem
 
 class Unreachable(Exception):
     """No answer came, or a 5xx did. The call may or may not have taken effect."""
+
+
+class Waiting(Unreachable):
+    """The service is there, but waits for its database or its storage, or stands by."""
 
 
 class Refused(Exception):
@@ -48,23 +54,47 @@ class Connection:
     """Not safe to share between threads."""
 
     def __init__(self, url: str, token: str, timeout: float = 120) -> None:
-        parts = urlsplit(url)
-        secure = parts.scheme == "https"
-        kind = http.client.HTTPSConnection if secure else _PlainConnection
-        self.url = url
-        self._http = kind(parts.netloc, timeout=timeout)
-        self._prefix = parts.path.rstrip("/") + API
+        """`url` may list a service and its standbys, with commas between."""
+        self._urls = deque(url.split(","))
+        self._timeout = timeout
+        self._aim()
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+
+    def _aim(self) -> None:
+        self.url = self._urls[0]
+        parts = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else _PlainConnection
+        self._http = kind(parts.netloc, timeout=self._timeout)
+        self._prefix = parts.path.rstrip("/") + API
 
     def call(
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Any:
         """Send bytes as they are and anything else as JSON. Only a JSON answer is parsed."""
         payload = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        return self._exchange(method, path, payload, headers or {}, None)
+        return self._at_any_address(
+            lambda: self._exchange(method, path, payload, headers or {}, None)
+        )
 
     def download(self, path: str, into: IO[bytes]) -> None:
-        self._exchange("GET", path, None, {}, into)
+        def afresh() -> None:
+            into.seek(0)
+            into.truncate()
+            self._exchange("GET", path, None, {}, into)
+
+        self._at_any_address(afresh)
+
+    def _at_any_address(self, exchange: Callable[[], Any]) -> Any:
+        errors = []
+        for _ in range(len(self._urls)):
+            try:
+                return exchange()
+            except Unreachable as error:
+                errors.append(error)
+                self.close()
+                self._urls.rotate(-1)
+                self._aim()
+        raise max(errors, key=lambda error: isinstance(error, Waiting))
 
     def close(self) -> None:
         self._http.close()
@@ -93,4 +123,6 @@ class Connection:
             return json.loads(content) if content and "json" in kind else content.decode()
         if response.status < 500 and "problem+json" in kind:
             raise Refused(json.loads(content))
+        if response.status == 503 and "problem+json" in kind:
+            raise Waiting(f"{self.url} answered: {json.loads(content)['detail']}")
         raise Unreachable(f"{self.url} answered {response.status}: {content[:300]!r}")

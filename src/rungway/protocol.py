@@ -106,12 +106,18 @@ class SyncRequest(TypedDict):
     broken: NotRequired[str]
 
 
+Action = Literal["pause", "yield", "drop"]
+
+
 class Order(TypedDict):
-    """`pause`: save and end the job after this step. `drop`: the job is no longer yours."""
+    """`pause`: save and end the job after this step. `yield`: the same, unless work would be lost.
+
+    `drop`: the job is no longer yours.
+    """
 
     trial: int
     attempt: int
-    action: Literal["pause", "drop"]
+    action: Action
 
 
 class SyncAnswer(TypedDict):

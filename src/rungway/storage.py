@@ -1,6 +1,7 @@
 """Where code archives and checkpoints live: a folder, or any fsspec URL."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -10,6 +11,24 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
+
+HOLDS = "holds"
+"""While a backup keeps a hold in this folder, no checkpoint is deleted."""
+
+
+class StorageUnavailable(OSError):
+    """A remote store did not do as it was asked. It may later."""
+
+
+def passing_fault(error: BaseException | None) -> str | None:
+    """The cause, if this error comes of a full disk or an absent store. torch wraps both."""
+    while error:
+        if isinstance(error, StorageUnavailable):
+            return str(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return "the disk for checkpoints and code is full"
+        error = error.__context__
+    return None
 
 
 def code_key(digest: str) -> str:
@@ -63,9 +82,10 @@ class Storage(ABC):
         """A local folder with the content of `key`, which must not be changed."""
 
 
-def open_storage(url: str) -> Storage:
+def open_storage(url: str, staging: Path | None = None) -> Storage:
+    """`staging` is where local copies of remote folders are made."""
     path = url.removeprefix("file://")
-    return _Remote(url) if "://" in path else _Folder(os.path.abspath(path))
+    return _Remote(url, staging) if "://" in path else _Folder(os.path.abspath(path))
 
 
 def _sync(path: str | Path) -> None:
@@ -92,10 +112,10 @@ class _Folder(Storage):
     def write(self, key: str, content: bytes) -> None:
         path = Path(self.locate(key))
         _make_durably(path.parent)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(content)
-        _sync(file.name)
-        os.replace(file.name, path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+            (draft := Path(drafts, "draft")).write_bytes(content)
+            _sync(draft)
+            os.replace(draft, path)
         _sync(path.parent)
 
     def read(self, key: str) -> bytes:
@@ -140,37 +160,56 @@ class _Folder(Storage):
 
 
 class _Remote(Storage):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, staging: Path | None) -> None:
         import fsspec  # Slow to import, and a folder needs none of it.
 
         super().__init__(url)
+        self._staging = staging
         self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
 
+    @contextlib.contextmanager
+    def _reaching(self, key: str, may_be_absent: bool = True) -> Iterator[str]:
+        """Each back end has errors of its own."""
+        try:
+            yield f"{self._root}/{key}"
+        except Exception as error:
+            if may_be_absent and isinstance(error, FileNotFoundError):
+                raise
+            raise StorageUnavailable(f"the storage is not available: {error}") from None
+
     def write(self, key: str, content: bytes) -> None:
-        self._files.pipe_file(f"{self._root}/{key}", content)
+        with self._reaching(key, may_be_absent=False) as path:
+            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._files.pipe_file(path, content)
 
     def read(self, key: str) -> bytes:
-        return bytes(self._files.cat_file(f"{self._root}/{key}"))
+        with self._reaching(key) as path:
+            return bytes(self._files.cat_file(path))
 
     def exists(self, key: str) -> bool:
-        return bool(self._files.exists(f"{self._root}/{key}"))
+        with self._reaching(key) as path:
+            return bool(self._files.exists(path))
 
     def names(self, key: str) -> list[str]:
-        paths = self._files.ls(f"{self._root}/{key}", detail=False) if self.exists(key) else []
+        paths = []
+        with contextlib.suppress(FileNotFoundError), self._reaching(key) as path:
+            paths = self._files.ls(path, detail=False)
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._files.rm(f"{self._root}/{key}", recursive=True)
+        with contextlib.suppress(FileNotFoundError), self._reaching(key) as path:
+            self._files.rm(path, recursive=True)
 
     @contextlib.contextmanager
     def writing(self, key: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=self._staging) as folder:
             yield Path(folder)
-            self._files.put(f"{folder}/", f"{self._root}/{key}", recursive=True)
+            with self._reaching(key, may_be_absent=False) as path:
+                self._files.put(f"{folder}/", path, recursive=True)
 
     @contextlib.contextmanager
     def reading(self, key: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as folder:
-            self._files.get(f"{self._root}/{key}/", folder, recursive=True)
+        with tempfile.TemporaryDirectory(dir=self._staging) as folder:
+            with self._reaching(key) as path:
+                self._files.get(f"{path}/", folder, recursive=True)
             yield Path(folder)

@@ -44,6 +44,7 @@ class Experiment(TypedDict):
     steps: int
     seconds: float
     created_at: float
+    owner: str
 
 
 class TrialSummary(TypedDict):
@@ -129,6 +130,60 @@ class Plan(TypedDict):
 class Code(TypedDict):
     id: str
     files: int
+
+
+class Token(TypedDict):
+    name: str
+    read_only: bool
+    created_at: float
+
+
+class NewToken(Token):
+    token: str
+
+
+class Node(TypedDict):
+    id: str
+    address: str
+    cpus: float
+    gpus: float
+
+
+class Holder(TypedDict):
+    """One rank of a worker. `devices` are its GPUs' numbers on the node."""
+
+    worker: str
+    rank: int
+    experiment_id: str
+    owner: str
+    trial_ids: list[str]
+    cpus: float
+    gpus: float
+    devices: list[str]
+    is_leaving: bool
+
+
+class HeldNode(Node):
+    holders: list[Holder]
+
+
+class Waiter(TypedDict):
+    """An experiment that could use more workers than it has."""
+
+    experiment_id: str
+    name: str
+    owner: str
+    priority: int
+    weight: float
+    workers: int
+    wanted: int
+    reason: str
+
+
+class Cluster(TypedDict):
+    nodes: list[HeldNode]
+    waiting: list[Waiter]
+    reason: str | None
 
 
 class Health(TypedDict):

@@ -1,34 +1,124 @@
+import itertools
+from collections import Counter
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rungway.service.cluster.cluster import driver_environment
 from rungway.service.cluster.gangs import Berth, places
-from rungway.service.cluster.sharing import Request, fits, share
+from rungway.service.cluster.room import Room, Size
+from rungway.service.cluster.sharing import Request, plan
+from rungway.service.cluster.turns import Turns
 from rungway.service.settings import read_settings
 
 
-def size(cpus, gpus=0):
-    return {"cpus": cpus, "gpus": gpus}
+CPU = Size(1, 0)
+
+
+def settled(requests, nodes):
+    """Follows the plan until it asks for nothing more. Returns the requests with their workers."""
+    sizes, names = tuple((f"n{n}", Size(*node)) for n, node in enumerate(nodes)), itertools.count()
+    for _ in range(20):
+        made = plan(tuple(requests), sizes)
+        held = [[(w, spot) for w, spot in r.held if w in made.kept] for r in requests]
+        for index, spot in made.launches:
+            held[index].append((f"new{next(names)}", spot))
+        following = [r._replace(held=tuple(own)) for r, own in zip(requests, held, strict=True)]
+        room = Room(dict(sizes))
+        assert all(room.take(r.size, spot) for r in following for _, spot in r.held), "overbooked"
+        if following == requests:
+            return requests
+        requests = following
+    raise AssertionError("it never settles")
+
+
+def counts(requests, *nodes):
+    return [len(request.held) for request in settled(requests, nodes)]
+
+
+def on(*nodes):
+    return tuple((f"old{n}{node}", (node,)) for n, node in enumerate(nodes))
 
 
 @pytest.mark.parametrize(
-    ("shape", "nodes", "workers"),
+    ("size", "nodes", "workers"),
     [
-        (size(1, 0.15), [size(64, 8)], 48),
-        (size(0.1), [size(2)], 20),
-        (size(1, 2), [size(8, 3), size(8, 3)], 2),
-        (size(3), [size(2), size(2)], 0),
+        (Size(1, 0.15), [(64, 8)], 48),
+        (Size(0.1, 0), [(2, 0)], 20),
+        (Size(1, 2), [(8, 3), (8, 3)], 2),
+        (Size(3, 0), [(2, 0), (2, 0)], 0),
     ],
 )
-def test_how_many_workers_fit(shape, nodes, workers):
-    assert share([Request(shape, 1000, 0)], nodes) == [workers]
-    assert fits(shape, nodes) == bool(workers)
+def test_how_many_workers_fit(size, nodes, workers):
+    assert counts([Request(size, 1000)], *nodes) == [workers]
 
 
-def test_a_gang_gets_all_its_ranks_or_none():
-    nodes = [size(3), size(4)]
-    assert share([Request(size(1), 9, 0, ranks=3)], nodes) == [2]
-    assert share([Request(size(2), 9, 0, ranks=4), Request(size(1), 9, 0)], nodes) == [0, 7]
-    assert fits(size(2), nodes, 3) and not fits(size(2), nodes, 4)
+def test_a_gang_gets_all_its_ranks_or_none_and_small_trials_fill_the_gaps():
+    assert counts([Request(CPU, 9, ranks=3)], (3, 0), (4, 0)) == [2]
+    assert counts([Request(Size(2, 0), 9, ranks=4), Request(CPU, 9)], (3, 0), (4, 0)) == [0, 7]
+    assert counts([Request(CPU, 9, ranks=5), Request(CPU, 9)], (3, 0), (4, 0)) == [1, 2]
+
+
+def test_priority_comes_first_and_then_weight():
+    busy = Request(CPU, 99, held=on(*["n0"] * 8))
+    assert counts([busy, Request(CPU, 99)], (8, 0)) == [4, 4]
+    assert counts([busy, Request(CPU, 99, weight=3)], (8, 0)) == [2, 6]
+    assert counts([busy._replace(weight=100), Request(CPU, 7, priority=1)], (8, 0)) == [1, 7]
+    assert counts([Request(Size(1, 2), 9), Request(Size(1, 0.5), 9)], (64, 4)) == [1, 4]
+
+
+def test_idle_workers_stay_warm_until_others_need_the_room():
+    idle = Request(CPU, 1, held=on(*["n0"] * 4))
+    assert counts([idle], (4, 0)) == [4]
+    assert counts([idle, Request(CPU, 9)], (4, 0)) == [1, 3]
+
+
+def test_scattered_workers_are_moved_to_make_room_for_a_large_one():
+    scattered = Request(CPU, 2, held=on("n0", "n1"))
+    assert counts([scattered, Request(Size(2, 0), 1)], (2, 0), (2, 0)) == [2, 1]
+
+
+def test_nothing_starts_on_room_that_a_leaving_worker_still_holds():
+    made = plan((Request(CPU, 1),), (("n0", CPU),), leaving=((CPU, ("n0",)),))
+    assert (made.launches, made.served) == ((), {0})
+
+
+REQUESTS = st.builds(
+    Request,
+    size=st.builds(Size, st.sampled_from([0.5, 1, 3]), st.sampled_from([0, 0, 0.5, 1, 2])),
+    demand=st.integers(0, 12),
+    ranks=st.sampled_from([1, 1, 2, 4]),
+    priority=st.integers(0, 1),
+    weight=st.sampled_from([1, 3]),
+    held=st.just(()),
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(REQUESTS, max_size=4),
+    REQUESTS,
+    st.lists(st.tuples(st.integers(1, 8), st.integers(0, 4)), min_size=1, max_size=4),
+)
+def test_any_cluster_settles_and_the_most_urgent_always_runs(running, newcomer, nodes):
+    urgent = newcomer._replace(priority=2, demand=1)
+    before = settled(running, nodes)
+    before = [r._replace(held=tuple((f"old{w}", s) for w, s in r.held)) for r in before]
+    assert counts([*before, urgent], *nodes)[-1] == counts([urgent], *nodes)[0]
+
+
+def test_a_gang_that_needs_the_whole_cluster_takes_turns_with_endless_small_trials():
+    turns, served_for = Turns(600), Counter()
+    wishes = {"small": Request(CPU, 99), "gang": Request(CPU, 1, ranks=4), "other": Request(CPU, 9)}
+    for second in range(6000):
+        order = list(turns.order(wishes))
+        made = plan(tuple(wishes[id] for id in order), (("n0", Size(4, 0)),))
+        served = {order[index] for index in made.served}
+        served_for.update(served)
+        turns.tick(1, served, dict.fromkeys(wishes.keys() - served, (0, 1)))
+        assert second < 11 or served_for["gang"]
+    assert all(2400 <= seconds <= 3600 for seconds in served_for.values())
 
 
 @pytest.mark.parametrize(
@@ -40,12 +130,6 @@ def test_a_nodes_ranks_are_neighbours_and_local_rank_names_a_gpu(gpus, local_ran
     assert [(place["rank"], place["node_rank"]) for place in found] == [(0, 0), (2, 1), (1, 0)]
     assert [place["local_rank"] for place in found] == local_ranks
     assert [place["devices"] for place in found] == devices
-
-
-def test_experiments_share_evenly_and_idle_workers_give_way():
-    assert share([Request(size(1), 9, 4), Request(size(1), 9, 0)], [size(4)]) == [2, 2]
-    assert share([Request(size(1), 1, 4), Request(size(1), 9, 0)], [size(4)]) == [1, 3]
-    assert share([Request(size(1), 1, 4)], [size(4)]) == [4]
 
 
 @pytest.mark.parametrize("address", ["", "local"])

@@ -33,7 +33,35 @@ def is_alive(pid):
         return False
 
 
-class Live:
+class Api:
+    """Reads a service through `self.api`."""
+
+    def get(self, path, **query):
+        return self.api.get(path, params=query).raise_for_status().json()
+
+    def experiment(self, id):
+        return self.get(f"/experiments/{id}")
+
+    def ended(self, id):
+        eventually(lambda: self.experiment(id)["state"] in ENDED, 200)
+        return self.experiment(id)
+
+    def trials(self, id):
+        return self.get(f"/experiments/{id}/trials", limit=1000)["items"]
+
+    def leaders(self, id):
+        return self.get(f"/experiments/{id}/leaderboard", limit=1000)["items"]
+
+    def metrics(self, trial):
+        return {
+            item["step"]: item["metrics"] for item in self.get(f"/trials/{trial}/metrics")["items"]
+        }
+
+    def logs(self, trial):
+        return self.api.get(f"/trials/{trial}/logs").raise_for_status().text
+
+
+class Live(Api):
     def __init__(self, folder, **variables):
         self.folder = folder
         self.home = folder / "home"
@@ -97,32 +125,8 @@ class Live:
             timeout=60,
         )
 
-    def get(self, path, **query):
-        return self.api.get(path, params=query).raise_for_status().json()
-
     def submit(self, *arguments, **options):
         return self.cli("submit", self.project(*arguments, **options)).stdout.strip()
-
-    def experiment(self, id):
-        return self.get(f"/experiments/{id}")
-
-    def ended(self, id):
-        eventually(lambda: self.experiment(id)["state"] in ENDED, 200)
-        return self.experiment(id)
-
-    def trials(self, id):
-        return self.get(f"/experiments/{id}/trials", limit=1000)["items"]
-
-    def leaders(self, id):
-        return self.get(f"/experiments/{id}/leaderboard", limit=1000)["items"]
-
-    def metrics(self, trial):
-        return {
-            item["step"]: item["metrics"] for item in self.get(f"/trials/{trial}/metrics")["items"]
-        }
-
-    def logs(self, trial):
-        return self.api.get(f"/trials/{trial}/logs").raise_for_status().text
 
     def processes(self, containing=""):
         """The live processes that this test caused."""

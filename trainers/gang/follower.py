@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Client
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-from rungway.protocol import Ending, Job, Report
+from rungway.protocol import Action, Ending, Job, Report
 from rungway.trainers.gang.crew import Crew, linger
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.output import Output
@@ -69,7 +69,7 @@ class Follower(Crew):
 class Silence:
     """A follower's channel: only rank 0's news reaches the service."""
 
-    order: Literal["pause", "drop"] | None = None
+    order: Action | None = None
 
     def report(self, report: Report) -> None:
         pass

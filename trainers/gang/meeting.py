@@ -45,7 +45,9 @@ def _export(place: Place, own: str, leaders: str) -> None:
 def lead(launch: Launch, link: Link) -> Crew:
     if (place := launch.get("place")) is None:
         return Crew()
-    host, line = _own_address(launch["url"]), Line(launch)
+    line = Line(launch)
+    line.call("POST", "heartbeat")  # This finds the active service.
+    host = _own_address(line.url)
     _export(place, host, host)
 
     def announce(port: int) -> None:
@@ -60,7 +62,7 @@ def follow(launch: Launch, line: Line) -> Crew:
     keep_beating(lambda: pulse.call("POST", beat), min(launch["lease_seconds"] / 4, 2))
     while (address := line.call("GET", "address")) is None:
         time.sleep(0.05)
-    _export(place, _own_address(launch["url"]), address["host"])
+    _export(place, _own_address(line.url), address["host"])
     where = (address["host"], address["port"])
     return Follower(place["rank"], place["size"], where, launch["token"].encode())
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
-from rungway.protocol import Ending, Job, Report
+from rungway.protocol import Action, Ending, Job, Report
 from rungway.trainers.checkpoints import Checkpoints
 from rungway.trainers.gang.crew import Crew
 
@@ -13,7 +13,7 @@ from rungway.trainers.gang.crew import Crew
 class Channel(Protocol):
     """Where a running job sends its news: the service, or `rungway check`."""
 
-    order: Literal["pause", "drop"] | None
+    order: Action | None
 
     def report(self, report: Report) -> None:
         """Queue a finished step. Training does not wait for it to be stored."""

@@ -89,7 +89,7 @@ class _Execution:
         for line in process.lines():
             if parsed := parse_line(line):
                 self._take(parsed, process)
-            if channel.order and self._step < self._last_step:
+            if channel.order in ("pause", "drop") and self._step < self._last_step:
                 process.stop()
                 return channel.end(None, Ending(outcome="interrupted"))
         last = self._last()

@@ -212,6 +212,8 @@ class RunningTrial(Trial):
         channel = self._context.channel
         report = Report(step=self._step, metrics=self._metrics)
         order, at_stop = channel.order, self._step >= self._job["stop_step"]
+        if order == "yield":
+            order = "pause" if self.tracked or self._has_files else None
         is_due = time.monotonic() - self._saved_at >= self._context.checkpoint_seconds
         saves = self._improves(report) or at_stop or order == "pause" or is_due
         if self.world_size > 1:
@@ -254,15 +256,19 @@ class RunningTrial(Trial):
         extras = {"built": self._built, "ranks": own_states(self._crew, self.tracked, states)}
         if self._pooled:
             self._pooled.pool(self._crew)
-        has_files = self._own_files is not None and any(self._own_files.iterdir())
-        if (states or has_files) and not self.rank:
+        if (states or self._has_files) and not self.rank:
             report["checkpoint"] = self._context.checkpoints.save(
                 self._job,
                 report["step"],
                 lambda folder: write_state(folder, states, self._own_files, extras),
             )
+        self._crew.agree(None)  # A long wait for the storage would time a collective out.
         self._saved_at = time.monotonic()
         return report
+
+    @property
+    def _has_files(self) -> bool:
+        return self._own_files is not None and any(self._own_files.iterdir())
 
     def _ending(self, outcome: Outcome) -> Ending:
         first_step, since = self._timed_from

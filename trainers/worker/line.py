@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from rungway.connection import Connection, Refused, Unreachable
+from rungway.connection import Connection, Refused, Unreachable, Waiting
 from rungway.protocol import Launch
 
 _T = TypeVar("_T")
@@ -24,6 +24,11 @@ class Line:
 
     def call(self, method: str, route: str, body: Any = None) -> Any:
         return _insist(lambda: self._connection.call(method, f"{self._path}/{route}", body))
+
+    @property
+    def url(self) -> str:
+        """Of the service that answered last."""
+        return self._connection.url
 
     def fetch_code(self) -> bytes:
         def download() -> bytes:
@@ -43,6 +48,8 @@ def _insist(call: Callable[[], _T]) -> _T:
         except Refused as refusal:
             abort(f"the service refused this worker: {refusal}")
         except Unreachable as error:
+            if isinstance(error, Waiting):  # It knows of the trouble, and keeps this job open.
+                deadline = time.monotonic() + _PATIENCE_SECONDS
             if time.monotonic() > deadline:
                 abort(str(error))
             time.sleep(delay)

@@ -5,15 +5,15 @@ import os
 import threading
 import time
 from collections import deque
-from typing import Literal
 
 from rungway import caps
-from rungway.protocol import Ending, Job, Launch, Report, SyncAnswer, SyncRequest, Update
+from rungway.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, SyncRequest, Update
 from rungway.storage import Storage
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.line import Line, abort
 from rungway.trainers.worker.output import Output
 from rungway.trainers.worker.pace import Pace
+from rungway.trainers.worker.patience import Patience
 
 _REPORT_SECONDS = 0.1
 _SLOW_BATCH_SECONDS = 0.25
@@ -24,8 +24,8 @@ _REPORTS_PER_CALL = 1000
 class Link:
     """One call is in flight at a time, and is repeated until it is answered."""
 
-    def __init__(self, launch: Launch, storage: Storage) -> None:
-        self.order: Literal["pause", "drop"] | None = None
+    def __init__(self, launch: Launch, storage: Storage, patience: Patience) -> None:
+        self.order: Action | None = None
         self.retired = False
         self._line = Line(launch)
         self._one_job_only = launch["spec"]["resources"]["fresh_process"]
@@ -38,6 +38,7 @@ class Link:
         self._ended: list[Update] = []  # not yet told to the service
         self._pace = Pace()
         self._storage = storage
+        self._patience = patience
         self._sequence = 0
         self._called_at = self._began_at = time.monotonic()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
@@ -63,6 +64,8 @@ class Link:
                 self._send_news()
 
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
+        if ending["outcome"] == "failed" and self._patience.wait_for_room():
+            last, ending = None, Ending(outcome="interrupted")  # The full disk is the likely cause.
         if "error" in ending:
             ending["error"] = self._presentable(ending["error"])
         more &= not self._one_job_only

@@ -21,6 +21,7 @@ from rungway.trainers.kinds.loading import describe
 from rungway.trainers.worker.environment import require_secrets
 from rungway.trainers.worker.line import Line
 from rungway.trainers.worker.link import Link
+from rungway.trainers.worker.patience import Patience
 from rungway.trainers.worker.workspace import Workspace
 
 # Libraries start these once per process, and break if they are gone.
@@ -28,11 +29,12 @@ _LIBRARY_HELPERS = ("resource_tracker", "forkserver", "torch_shm_manager", "comp
 
 
 def work(launch: Launch, scratch: Path) -> None:
-    storage, spec, line = open_storage(launch["storage_url"]), launch["spec"], Line(launch)
+    storage, spec = open_storage(launch["storage_url"], scratch), launch["spec"]
+    line, patience = Line(launch), Patience(launch)
     is_follower = "place" in launch and launch["place"]["rank"] > 0
-    link = None if is_follower else Link(launch, storage)
+    link = None if is_follower else Link(launch, storage, patience)
     crew = meeting.lead(launch, link) if link else meeting.follow(launch, line)
-    checkpoints = Checkpoints(storage, launch["experiment"])
+    checkpoints = Checkpoints(storage, launch["experiment"], patience.wait)
     context = Context(
         spec, checkpoints, link or Silence(), scratch, launch["checkpoint_seconds"], crew
     )
@@ -40,13 +42,15 @@ def work(launch: Launch, scratch: Path) -> None:
     try:
         runner, workspace = _load(context, line)
     except (Exception, SystemExit) as raised:
+        if patience.wait_for_room():
+            return
         error = describe(raised)
     if error := crew.agree(next(filter(None, crew.gather(error)), None)):
         if link is None:
             linger()
         link.give_up(error)
         return
-    _take_jobs(link, context, runner, workspace)
+    _take_jobs(link, context, runner, workspace, patience)
 
 
 def _load(context: Context, line: Line) -> tuple[Runner, Workspace]:
@@ -68,10 +72,13 @@ def _needs_process_group(context: Context) -> bool:
     return context.crew.size > 1 and "command" not in context.spec["trial"]
 
 
-def _take_jobs(link: Link | None, context: Context, runner: Runner, workspace: Workspace) -> None:
+def _take_jobs(
+    link: Link | None, context: Context, runner: Runner, workspace: Workspace, patience: Patience
+) -> None:
     gc.freeze()  # The collector need not walk what was imported, time after time.
     residents, crew = _children(), context.crew
     while job := crew.agree(link and link.wait_for_job()):
+        patience.wait_for_room()
         workspace.reset()
         if _needs_process_group(context):
             meeting.join_process_group(crew, job["resources"]["gpus"])

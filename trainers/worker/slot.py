@@ -22,6 +22,8 @@ from rungway.connection import Connection, Refused, Unreachable
 from rungway.processes import ProcessTree, describe_exit
 from rungway.protocol import Launch
 from rungway.trainers.worker.environment import Redactor, trial_environment
+from rungway.trainers.worker.patience import Patience
+from rungway.trainers.worker.scratch import scratch_folder
 
 _LAST_WORDS_BYTES = 4 * caps.KIB
 
@@ -74,20 +76,17 @@ class Slot:
         self._stopped: str | None = None
         self._spare: _Process | None = None
 
-    def ready(self) -> str:
-        """Returns once Ray has placed the actor, with the GPUs that it was given."""
-        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
-
     def run(self, launch: Launch) -> str:
         """Run a worker to its end. Returns what completes the sentence "The worker ..."."""
         spec = launch["spec"]
         env = trial_environment(spec, os.environ, launch["storage_url"])
         if "place" in launch and spec["resources"]["gpus"]:
             env["CUDA_VISIBLE_DEVICES"] = launch["place"]["devices"]
+        patience = Patience(launch)
+        with contextlib.closing(patience):
+            patience.wait_for_room(unless=lambda: self._stopped == launch["worker"])
         process = self._take_spare(env, _preloads(spec))
-        with tempfile.TemporaryDirectory(
-            prefix="rungway-", dir=launch["scratch"], ignore_cleanup_errors=True
-        ) as scratch:
+        with scratch_folder(launch["scratch"]) as scratch:
             self._running = (launch["worker"], process.tree)
             try:
                 if self._stopped != launch["worker"]:

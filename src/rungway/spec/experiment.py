@@ -103,13 +103,15 @@ _Rules = Annotated[
     _OneOrMore,
 ]
 # Stored only when they are set, so that specs from before them keep their fingerprints.
-_SPARSE_KEYS = ("try_first", "forbid", "repeats", "warm_start")
+_SPARSE_KEYS = ("try_first", "forbid", "repeats", "warm_start", "priority", "weight")
+_Priority = Annotated[Integer, Field(ge=-1_000_000, le=1_000_000)]
+_Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
 
 
 class Spec(Section):
     """An experiment, as docs/spec.md describes it."""
 
-    reserved = ("objectives", "constraints", "pack", "priority", "weight")
+    reserved = ("objectives", "constraints", "pack")
     name: Annotated[Text, Field(min_length=1, max_length=200)] = "experiment"
     metric: str = Field(
         description="the reported metric to optimise, such as val_loss",
@@ -129,6 +131,8 @@ class Spec(Section):
     sampler: SamplerBlock = Field(default_factory=SamplerSpec)
     resources: Resources = Field(default_factory=Resources)
     parallel: ParallelBlock | None = None
+    priority: _Priority = 0
+    weight: _Weight = 1.0
     seed: Integer = 0
     env: dict[_Variable, Text] = Field(default_factory=dict)
     secrets: list[_Variable] = Field(default_factory=list)
@@ -158,7 +162,7 @@ class Spec(Section):
         """The spec with its defaults filled in, so that a later default cannot change it."""
         document = self.model_dump(mode="json", exclude_none=True)
         for key in _SPARSE_KEYS:
-            if document[key] in ([], 1):
+            if document[key] == Spec.model_fields[key].get_default(call_default_factory=True):
                 del document[key]
         return document
 
@@ -188,6 +192,8 @@ class Amendment(Section):
     limits: Limits | None = None
     space: dict[str, Entry] | None = None
     forbid: _Rules | None = None
+    priority: _Priority | None = None
+    weight: _Weight | None = None
     resources: Resources | None = None
     parallel: ParallelBlock | None = None
 
@@ -216,7 +222,7 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
         amended["limits"] |= document["limits"]
     if change.resources is not None:
         amended.pop("parallel", None)  # It was made for the old ranks.
-    for key in ("space", "forbid", "resources", "parallel"):
+    for key in ("space", "forbid", "resources", "parallel", "priority", "weight"):
         if getattr(change, key) is not None:
             amended[key] = document[key]
     # `try_first` is not checked again: what a new space leaves out of it is skipped.
@@ -227,7 +233,8 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
 
 def fingerprint(spec: Spec) -> str:
     """Equal for specs that ask for the same work on the same code."""
-    return hashlib.sha256(json.dumps(spec.as_json(), sort_keys=True).encode()).hexdigest()
+    work = {k: v for k, v in spec.as_json().items() if k not in ("priority", "weight")}
+    return hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()
 
 
 def _validate(model: type[_SectionT], document: Mapping[str, Any]) -> _SectionT:

@@ -1,0 +1,82 @@
+"""An experiment's history and its changes of state, as server-sent events."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Request
+from fastapi.responses import StreamingResponse
+from sqlalchemy.exc import DBAPIError
+from starlette.concurrency import run_in_threadpool
+
+from rungway import caps, wire
+from rungway.service.api.parameters import Cursor, Who
+from rungway.service.engine.engine import Engine
+from rungway.service.errors import NotFound
+from rungway.service.store.rows import ADMIN
+from rungway.service.store.views import Views, trial_id
+from rungway.service.vitals import Vitals
+
+_MEDIA_TYPE = "text/event-stream"
+_POLL_SECONDS = 0.25
+_KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection.
+_SHOWN = ("params", "origin", "start_step", "stop_step", "step", "outcome", "metrics", "reason")
+
+
+def _frame(experiment: str, row: Any) -> str:
+    """The stored event's fields are a format of their own, so only some are passed on."""
+    number, parent = row.data["trial"], row.data.get("parent")
+    data = {"trial_id": trial_id(experiment, number), "number": number}
+    data |= {name: row.data[name] for name in _SHOWN if name in row.data}
+    if parent is not None:
+        data["parent"] = trial_id(experiment, parent)
+    return f"id: {row.position}\nevent: {row.kind}\ndata: {json.dumps(data)}\n\n"
+
+
+def routes(engine: Engine, views: Views, vitals: Vitals) -> APIRouter:
+    router = APIRouter(tags=["experiments"])
+
+    async def frames(id: str, start: int, token: str | None) -> AsyncIterator[str]:
+        told, spoke_at = None, time.monotonic()
+        while not vitals.is_stopping and (token is None or engine.tokens.caller(token)):
+            state, rows = await run_in_threadpool(views.events, id, start, caps.PAGE_ITEMS)
+            text = "".join(_frame(id, row) for row in rows if row.kind != "recalled")
+            start, is_current = start + len(rows), len(rows) < caps.PAGE_ITEMS
+            if is_current and state != told:
+                text, told = f"{text}event: experiment\ndata: {json.dumps(state)}\n\n", state
+            if text or time.monotonic() - spoke_at > _KEEP_ALIVE_SECONDS:
+                spoke_at = time.monotonic()
+                yield text or ":\n\n"
+            if is_current and state["state"] in wire.ENDED:
+                return
+            await asyncio.sleep(_POLL_SECONDS if is_current else 0)
+
+    @router.get(
+        "/experiments/{id}/events",
+        response_class=StreamingResponse,
+        responses={200: {"content": {_MEDIA_TYPE: {"schema": {"type": "string"}}}}},
+    )
+    def stream_events(
+        id: str,
+        request: Request,
+        caller: Who,
+        cursor: Cursor = None,
+        last_event_id: Annotated[int | None, Header(ge=0, lt=2**31 - 1)] = None,
+    ) -> StreamingResponse:
+        """All events after `Last-Event-ID`, or from `cursor` on, until the experiment ends."""
+        views.events(id, 0, 0)  # An unknown experiment is refused before the stream begins.
+        start = (cursor or 0) if last_event_id is None else last_event_id + 1
+        token = None if caller.name == ADMIN else request.headers["authorization"].split()[-1]
+
+        async def until_cut() -> AsyncIterator[str]:
+            with contextlib.suppress(NotFound, DBAPIError):  # Asking again gives the cause.
+                async for text in frames(id, start, token):
+                    yield text
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(until_cut(), headers=headers, media_type=_MEDIA_TYPE)
+
+    return router

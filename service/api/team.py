@@ -1,0 +1,41 @@
+"""Routes for sharing a service: the cluster, and named tokens."""
+
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field
+
+from rungway import wire
+from rungway.service.engine.engine import Engine
+from rungway.service.vitals import Vitals
+
+
+class TokenRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]*$", max_length=100)]
+    read_only: bool = False
+
+
+def routes(engine: Engine, vitals: Vitals) -> APIRouter:
+    router = APIRouter(tags=["team"])
+
+    @router.get("/cluster")
+    def get_cluster() -> wire.Cluster:
+        """The nodes, who holds their CPUs and GPUs, and who waits."""
+        return vitals.overview().as_json()
+
+    @router.post("/tokens", status_code=201)
+    def create_token(request: TokenRequest) -> wire.NewToken:
+        """The token is shown only here. Unless it is read-only, it can run code on the workers."""
+        return engine.tokens.create(request.name, request.read_only)
+
+    @router.get("/tokens")
+    def list_tokens() -> wire.Page[wire.Token]:
+        return {"items": engine.tokens.listed(), "next": None}
+
+    @router.delete("/tokens/{name}", status_code=204)
+    def revoke_token(name: str) -> None:
+        """Its experiments go on, and keep its name as their owner."""
+        engine.tokens.revoke(name)
+
+    return router

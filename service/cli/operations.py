@@ -1,0 +1,109 @@
+"""The commands for running a shared service: its cluster, its tokens and its backups."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from rungway.service.cli.errors import CommandError
+
+app = typer.Typer()
+_tokens = typer.Typer(
+    help="Make, list and revoke named tokens.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(_tokens, name="token")
+
+_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Name = Annotated[str, typer.Argument(help="Such as a user's; it is recorded as the owner.")]
+
+
+def _call(method: str, path: str, body: object = None) -> Any:
+    from rungway.service.cli.services import connect
+
+    with connect() as client:
+        return client.connection.call(method, path, body)
+
+
+@app.command()
+def cluster(as_json: _AsJson = False) -> None:
+    """Show the nodes, who holds their CPUs and GPUs, and who waits."""
+    from rungway.service.cli.text import occupancy, say, say_json
+
+    found = _call("GET", "/cluster")
+    say_json(found) if as_json else say(occupancy(found))
+
+
+@_tokens.command()
+def create(
+    name: _Name,
+    read_only: Annotated[bool, typer.Option("--read-only", help="It can change nothing.")] = False,
+) -> None:
+    """Print a new token, once. Unless it is read-only, it can run code on the workers."""
+    print(_call("POST", "/tokens", {"name": name, "read_only": read_only})["token"])
+
+
+@_tokens.command("list")
+def list_tokens(as_json: _AsJson = False) -> None:
+    """List the named tokens."""
+    from rungway.service.cli.text import date, say, say_json, table
+
+    page = _call("GET", "/tokens")
+    rows = [
+        [t["name"], "read" if t["read_only"] else "write", date(t["created_at"])]
+        for t in page["items"]
+    ]
+    say_json(page) if as_json else say(table(["name", "access", "created"], rows))
+
+
+@_tokens.command()
+def revoke(name: _Name) -> None:
+    """End a token at once. Its experiments go on."""
+    _call("DELETE", f"/tokens/{quote(name, safe='')}")
+
+
+@contextlib.contextmanager
+def _on_the_stores(doing: str) -> Iterator[None]:
+    from sqlalchemy.exc import DBAPIError
+
+    from rungway.service.settings import read_settings
+
+    if read_settings().url:
+        raise CommandError(
+            f"a {doing} reads the database itself: use the service's settings, not RUNGWAY_URL"
+        )
+    try:
+        yield
+    except (OSError, ValueError, DBAPIError) as error:
+        raise CommandError(f"the {doing} failed: {getattr(error, 'orig', error)}") from None
+
+
+@app.command()
+def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> None:
+    """Copy the database, code and checkpoints. The service may be running."""
+    from rungway.service.backup import back_up
+    from rungway.service.cli.text import say, tell
+    from rungway.service.settings import read_settings
+
+    with _on_the_stores("backup"):
+        missing = back_up(read_settings(), folder)
+    say(f"Backed up to {folder}")
+    if missing:
+        tell(f"{len(missing)} files were not in the storage, such as {missing[0]}")
+        raise CommandError("the backup lacks them; check RUNGWAY_STORAGE_URL")
+
+
+@app.command()
+def restore(folder: Annotated[Path, typer.Argument(help="What `backup` made.")]) -> None:
+    """Fill a new database and the storage from a backup. No service may be running."""
+    from rungway.service import backup
+    from rungway.service.cli.text import say
+    from rungway.service.home import Home
+    from rungway.service.settings import read_settings
+
+    with _on_the_stores("restore"):
+        settings = read_settings()
+        Home(settings.home)
+        say(f"Restored {backup.restore(settings, folder)} experiments")

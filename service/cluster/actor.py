@@ -1,0 +1,77 @@
+"""The Ray actor around a slot. A later driver can ask it what it runs, and wait for the end."""
+
+import os
+import threading
+import time
+from typing import NamedTuple
+
+import ray
+from ray.util.placement_group import (
+    PlacementGroup,
+    get_current_placement_group,
+    remove_placement_group,
+)
+
+from rungway.protocol import Launch, Shape
+from rungway.service.cluster.gangs import Berth
+from rungway.trainers.worker.slot import Slot
+
+CONCURRENCY = 4  # `run`, an old `watch`, a new one, and `stop`
+_FORGOTTEN_SECONDS = 600  # A live driver ends an idle actor much sooner.
+
+
+class Occupancy(NamedTuple):
+    berth: Berth
+    shape: Shape
+    ranks: int
+    worker: str | None
+    experiment: str
+    rank: int
+
+
+class Actor(Slot):
+    def __init__(self, shape: Shape, ranks: int, is_detached: bool) -> None:
+        super().__init__()
+        node = ray.get_runtime_context().get_node_id()
+        berth = Berth(node, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        self._vacancy = self._occupancy = Occupancy(berth, shape, ranks, None, "", 0)
+        self._changed = threading.Condition()
+        self._cause = ""
+        self._watches = 0
+        self._idle_since = time.monotonic()
+        if is_detached:
+            group = get_current_placement_group()
+            threading.Thread(target=self._leave_when_forgotten, args=[group], daemon=True).start()
+
+    def describe(self) -> Occupancy:
+        """Returns once Ray has placed the actor."""
+        return self._occupancy
+
+    def run(self, launch: Launch) -> str:
+        rank = launch["place"]["rank"] if "place" in launch else 0
+        self._occupancy = self._vacancy._replace(
+            worker=launch["worker"], experiment=launch["experiment"], rank=rank
+        )
+        self._cause = "could not be started"
+        try:
+            self._cause = super().run(launch)
+            return self._cause
+        finally:
+            with self._changed:
+                self._idle_since, self._occupancy = time.monotonic(), self._vacancy
+                self._changed.notify_all()
+
+    def watch(self) -> str:
+        """As `run` returns. An earlier call, whose driver must be dead, gives up its thread."""
+        with self._changed:
+            own = self._watches = self._watches + 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._occupancy.worker is None or own != self._watches)
+            return self._cause
+
+    def _leave_when_forgotten(self, group: PlacementGroup | None) -> None:
+        while self._occupancy.worker or time.monotonic() - self._idle_since < _FORGOTTEN_SECONDS:
+            time.sleep(5)
+        if group:
+            remove_placement_group(group)
+        os._exit(0)

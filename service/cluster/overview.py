@@ -1,0 +1,103 @@
+"""The cluster as users see it: who holds what, who waits, and why."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rungway import wire
+from rungway.service.cluster.messages import Placed
+from rungway.service.cluster.room import Room, Size
+from rungway.service.engine.engine import Claim
+from rungway.service.store.views import trial_id
+
+
+def size_of(claim: Claim) -> Size:
+    return Size(claim.spec.resources.cpus, claim.spec.resources.gpus)
+
+
+@dataclass(frozen=True)
+class Overview:
+    """One moment's facts. `trouble` is set while Ray is not in reach."""
+
+    trouble: str | None
+    nodes: Sequence[wire.Node] = ()
+    claims: Sequence[Claim] = ()
+    postings: Mapping[str, Placed] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        return {node["id"]: Size(node["cpus"], node["gpus"]) for node in self.nodes}
+
+    def can_hold(self, size: Size, ranks: int) -> bool:
+        return Room(self.sizes).find(size, ranks) is not None
+
+    def why_it_waits(self, claim: Claim) -> str | None:
+        """None unless it has work and nobody to do it."""
+        if not claim.demand or any(worker.ready for worker in claim.workers):
+            return None
+        if self.trouble:
+            return self.trouble
+        if any(worker.placed for worker in claim.workers):
+            return "waiting for a worker to load the code"
+        size, ranks = size_of(claim), claim.spec.resources.ranks
+        need = f"cpus: {size.cpus:g}, gpus: {size.gpus:g}"
+        need = f"{ranks} ranks, each with {need}" if ranks > 1 else need
+        if claim.workers:
+            return f"waiting for Ray to place a worker ({need})"
+        if self.can_hold(size, ranks):
+            return f"{self._behind_others(claim)} ({need})"
+        sizes = [Size(0, 0), *self.sizes.values()]
+        if self.can_hold(size, 1):
+            cpus, gpus = map(sum, zip(*sizes, strict=True))
+            return (
+                f"waiting for room for a whole gang ({need}): the cluster has {cpus:g} CPUs and "
+                f"{gpus:g} GPUs. Add a node, or lower `resources`; cpus may be a fraction"
+            )
+        cpus, gpus = map(max, zip(*sizes, strict=True))
+        return (
+            f"waiting for a large enough node ({need}): no node has more than {cpus:g} CPUs "
+            f"or {gpus:g} GPUs. Add one, or lower `resources`"
+        )
+
+    def _behind_others(self, claim: Claim) -> str:
+        others = [other for other in self.claims if other is not claim and other.workers]
+        if any(worker.retiring for other in others for worker in other.workers):
+            return "waiting for other experiments' workers to save and leave"
+        if any(other.spec.priority > claim.spec.priority for other in others):
+            return "waiting behind experiments of a higher priority"
+        return "waiting for its turn" if others else "waiting for more room in the cluster"
+
+    def as_json(self) -> wire.Cluster:
+        nodes = {node["id"]: wire.HeldNode(**node, holders=[]) for node in self.nodes}
+        waiting = []
+        for claim in self.claims:
+            id, spec = claim.experiment, claim.spec
+            placed = [w for w in claim.workers if w.placed and w.id in self.postings]
+            for worker in placed:
+                posting = self.postings[worker.id]
+                for rank, (node, devices) in enumerate(posting["berths"]):
+                    holder = wire.Holder(
+                        worker=worker.id,
+                        rank=rank,
+                        experiment_id=id,
+                        owner=claim.owner,
+                        trial_ids=[trial_id(id, n) for n in claim.trials.get(worker.id, [])],
+                        **posting["shape"],
+                        devices=devices.split(",") if posting["shape"]["gpus"] else [],
+                        is_leaving=worker.retiring,
+                    )
+                    if node in nodes:
+                        nodes[node]["holders"].append(holder)
+            if claim.demand > len(placed):
+                waiter = wire.Waiter(
+                    experiment_id=id,
+                    name=spec.name,
+                    owner=claim.owner,
+                    priority=spec.priority,
+                    weight=spec.weight,
+                    workers=len(placed),
+                    wanted=claim.demand,
+                    reason=self.why_it_waits(claim) or "it could use more workers than its share",
+                )
+                waiting.append(waiter)
+        waiting.sort(key=lambda waiter: -waiter["priority"])
+        return wire.Cluster(nodes=list(nodes.values()), waiting=waiting, reason=self.trouble)

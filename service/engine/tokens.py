@@ -1,0 +1,65 @@
+"""Who may call: the service's own token, and named ones that are stored only as hashes."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from rungway import caps, wire
+from rungway.service.engine.roster import hash_token
+from rungway.service.errors import Conflict, NotFound
+from rungway.service.store.ledger import Ledger
+from rungway.service.store.rows import ADMIN, TokenRow
+
+
+class Caller(NamedTuple):
+    name: str
+    read_only: bool = False
+
+
+class Tokens:
+    """Only the active service writes them, so it answers from memory."""
+
+    def __init__(
+        self, ledger: Ledger, transaction: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        self._ledger = ledger
+        self._transaction = transaction
+        self.reload()
+
+    def reload(self) -> None:
+        with self._transaction():
+            self._by_hash = {row.token_hash: row for row in self._ledger.tokens()}
+
+    def caller(self, token: str) -> Caller | None:
+        row = self._by_hash.get(hash_token(token))
+        return Caller(row.name, row.read_only) if row else None
+
+    def listed(self) -> list[wire.Token]:
+        return [_shown(row) for row in sorted(self._by_hash.values(), key=lambda row: row.name)]
+
+    def create(self, name: str, read_only: bool) -> wire.NewToken:
+        token = f"rw_{secrets.token_urlsafe(32)}"
+        row = TokenRow(name, hash_token(token), read_only, time.time())
+        with self._transaction():
+            taken = [other.name for other in self._ledger.tokens()]
+            if name in (ADMIN, *taken):
+                raise Conflict(f"the name {name!r} is taken; choose another, or revoke that token")
+            if len(taken) >= caps.TOKENS:
+                raise Conflict(f"there are {caps.TOKENS:,} tokens already; revoke some")
+            self._ledger.add(row)
+        self.reload()
+        return {**_shown(row), "token": token}
+
+    def revoke(self, name: str) -> None:
+        with self._transaction():
+            row = next((row for row in self._ledger.tokens() if row.name == name), None)
+            if row is None:
+                raise NotFound(f"there is no token named {name!r}")
+            self._ledger.remove(row)
+        self.reload()
+
+
+def _shown(row: TokenRow) -> wire.Token:
+    return wire.Token(name=row.name, read_only=row.read_only, created_at=row.created_at)

@@ -1,0 +1,226 @@
+"""Seeded faults against the compose stack, while four kinds of search run on it."""
+
+import contextlib
+import json
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import psutil
+from live import eventually
+from specs import document
+from stack import Stack
+
+from rungway.wire import ENDED
+
+LEASE_SECONDS, CHECKPOINT_SECONDS = 8, 1
+SEARCHES = {
+    "asha": {"scheduler": {"name": "asha", "min_steps": 3}},
+    "bohb": {"scheduler": {"name": "bohb", "min_steps": 3}},
+    "pbt": {
+        "scheduler": {"name": "pbt", "population": 3, "interval": 9, "mutate": "x"},
+        "limits": {},
+    },
+    "gang": {
+        "scheduler": {"name": "asha", "min_steps": 9},
+        "resources": {"ranks": 2},
+        "limits": {"trials": 4},
+    },
+}
+# Shorter waits than a deployment's, for Ray too, so that a fault takes seconds.
+_HASTE = {
+    "environment": {
+        "RUNGWAY_LEASE_SECONDS": LEASE_SECONDS,
+        "RUNGWAY_CHECKPOINT_SECONDS": CHECKPOINT_SECONDS,
+        "RAY_health_check_period_ms": 1000,
+        "RAY_health_check_timeout_ms": 3000,
+        "RAY_gcs_rpc_server_reconnect_timeout_s": 15,
+    }
+}
+_OVERRIDE = {
+    "services": {
+        **dict.fromkeys(("ray", "service", "standby"), _HASTE),
+        "worker": _HASTE | {"volumes": ["ledger:/ledger"]},
+    },
+    "volumes": {"ledger": None},
+}
+
+
+class Window(NamedTuple):
+    fault: str
+    start: float
+    end: float
+
+
+class Chaos:
+    def __init__(self, seed):
+        self.stack = Stack("docker-compose.standby.yml", _OVERRIDE, WORKERS="2", WORKER_CPUS="3")
+        self.luck = random.Random(seed)
+        self.experiments = {}  # by the name that their trials write in the ledger
+        self.windows = []
+        self.seen = {}  # (trial id, step): metrics, as the service showed them along the way
+        self._running = {}
+        self._entries, self._read = [], 0
+
+    def close(self):
+        self.stack.close()
+
+    def ledger(self):
+        with (
+            contextlib.suppress(FileNotFoundError),
+            (self.stack.folder / "ledger/entries").open("rb") as file,
+        ):
+            file.seek(self._read)
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._entries.append(json.loads(line))
+                self._read += len(line)
+        return self._entries
+
+    def submit(self, kind, **changes):
+        name, folder = f"{kind}{len(self.experiments)}", self.stack.folder / "project"
+        folder.mkdir(exist_ok=True)
+        shutil.copy(Path(__file__).with_name("chaos_trial.py"), folder / "train.py")
+        spec = document(max_steps=27, env={"SEARCH": name}, seed=len(self.experiments), name=name)
+        spec |= SEARCHES[kind] | changes
+        spec["limits"] = spec["limits"] | {"retries": 100}
+        (folder / "spec.yaml").write_text(json.dumps(spec))
+        self.experiments[name] = self.stack.cli("submit", folder / "spec.yaml").strip()
+        return self.experiments[name]
+
+    def _progress(self):
+        """Each running search's steps. It also notes what the service shows of running trials."""
+        with contextlib.suppress(httpx.HTTPError):
+            found = {id: self.stack.experiment(id) for id in self._running.values()}
+            for id in found:
+                for trial in self.stack.get(f"/experiments/{id}/trials", state="running")["items"]:
+                    for step, metrics in self.stack.metrics(trial["id"]).items():
+                        self.seen.setdefault((trial["id"], step), metrics)
+            return found
+        return None
+
+    def _settle(self):
+        """Until every search has stored another step, or has ended."""
+        before = eventually(self._progress, 180)
+
+        def have_all_moved():
+            time.sleep(0.5)
+            now = self._progress()
+            return now and all(
+                e["steps"] > before[id]["steps"] or e["state"] in ENDED for id, e in now.items()
+            )
+
+        eventually(have_all_moved, 180)
+
+    def keep_busy(self):
+        states = eventually(self._progress, 180) if self._running else {}
+        for kind in SEARCHES:
+            if kind not in self._running or states[self._running[kind]]["state"] in ENDED:
+                self._running[kind] = self.submit(kind)
+
+    def strike(self, fault):
+        self.keep_busy()
+        if not self.windows:
+            self._settle()
+        time.sleep(self.luck.random())
+        start = time.time()
+        getattr(self, fault)()
+        if not fault.endswith(("worker", "checkpoint")):  # The next fault may overlap those.
+            self._settle()
+        self.windows.append(Window(fault, start, time.time()))
+
+    def _next_to_write(self, kind, search, seconds):
+        """The process behind a fresh entry of the ledger."""
+        since = len(self.ledger())
+
+        def find():
+            nonlocal since
+            fresh, since = self.ledger()[since:], len(self._entries)
+            for entry in (e for e in fresh if e["kind"] == kind and e["search"].startswith(search)):
+                for process in self.stack.containers[entry["host"]].processes("worker.main"):
+                    with contextlib.suppress(OSError):
+                        status = Path(f"/proc/{process.pid}/status").read_text()
+                        if status.partition("NSpid:")[2].split()[1] == str(entry["pid"]):
+                            return process
+            return None
+
+        return eventually(find, seconds)
+
+    def _hit_a_worker(self, kind, blow, delay=0.0):
+        states = eventually(self._progress, 180)
+        training = [k for k, id in self._running.items() if states[id]["counts"]["running"]]
+        try:
+            victim = self._next_to_write(kind, self.luck.choice(training or [""]), 5)
+        except AssertionError:  # That search has just ended, or waits for a worker.
+            self.keep_busy()
+            victim = self._next_to_write(kind, "", 120)
+        time.sleep(delay)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.send_signal(blow)
+
+    def _node(self):
+        return self.stack.containers[self.luck.choice(["worker1", "worker2"])]
+
+    def _active(self):
+        return self.stack.containers[eventually(self.stack.ready, 120)[0]]
+
+    def _cut(self, container):
+        """For less than a lease, or for more."""
+        container.plug(False)
+        time.sleep(self.luck.choice([0.3, 2]) * LEASE_SECONDS)
+        container.plug(True)
+
+    # The faults
+
+    def kill_worker(self):
+        self._hit_a_worker("step", signal.SIGKILL)
+
+    def freeze_worker(self):
+        self._hit_a_worker("step", signal.SIGSTOP)
+
+    def kill_in_checkpoint(self):
+        """While it is written, while it is uploaded, or before it is reported."""
+        self._hit_a_worker("saving", signal.SIGKILL, self.luck.uniform(0, 0.06))
+
+    def kill_service(self):
+        self._active().kill()
+
+    def freeze_service(self):
+        frozen = self._active()
+        process = frozen.processes("rungway serve")[1]
+        process.suspend()
+        eventually(lambda: set(self.stack.ready()) - {frozen.name}, 180)
+        process.resume()
+
+    def kill_node(self):
+        self._node().kill()
+
+    def kill_head(self):
+        before = self._node_ids()
+        self.stack.containers["ray"].kill()
+        eventually(lambda: len(self._node_ids() - before) == 2, 180)
+
+    def _node_ids(self):
+        return {node["id"] for node in self.stack.get("/cluster")["nodes"] if node["cpus"]}
+
+    def restart_postgres(self):
+        postgres = self.stack.containers["postgres"]
+        postgres.kill() if self.luck.random() < 0.5 else postgres.processes()[1].send_signal(
+            signal.SIGINT
+        )
+        time.sleep(1)
+
+    def cut_node(self):
+        self._cut(self._node())
+
+    def cut_service(self):
+        self._cut(self._active())
+
+    def cut_postgres(self):
+        self._cut(self.stack.containers["postgres"])
+
+    def cut_storage(self):
+        self._cut(self.stack.containers["storage"])

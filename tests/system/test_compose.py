@@ -1,0 +1,116 @@
+"""The compose files: what they declare, and their own commands run as a small cluster."""
+
+import contextlib
+import json
+import shutil
+
+import httpx
+import pytest
+from audit import audit
+from chaos import Chaos
+from live import eventually
+from postgres import need
+from stack import PATH, ROOT, Stack, compose_config, lacking, make_secrets
+
+pytestmark = pytest.mark.timeout(700)
+
+
+@pytest.fixture
+def secrets(tmp_path):
+    need(shutil.which("docker-compose", path=PATH), "docker-compose (`make tools`)")
+    return make_secrets(tmp_path)
+
+
+@pytest.fixture
+def machine():
+    need(not lacking(), lacking())
+
+
+def test_every_secret_is_generated_and_required(secrets):
+    lines = secrets.read_text().splitlines()
+    assert len({line.partition("=")[2] for line in lines}) == 4 and min(map(len, lines)) > 48
+    assert secrets.stat().st_mode & 0o077 == 0
+    for left_out in lines:
+        secrets.write_text("\n".join(line for line in lines if line != left_out))
+        with pytest.raises(ValueError, match=left_out.partition("=")[0]):
+            compose_config(secrets)
+
+
+def test_each_container_is_checked_and_restarted_and_only_the_service_is_published(secrets):
+    services = compose_config(secrets, "docker-compose.gpu.yml")["services"]
+    assert services.keys() == {"postgres", "storage", "ray", "worker", "service"}
+    assert "\nUSER rungway\n" in (ROOT / "Dockerfile").read_text()
+    for service in services.values():
+        assert service["healthcheck"]["test"] and service["restart"] == "unless-stopped"
+        assert "build" in service or service["user"] == "postgres"
+    published = [(n, port["host_ip"]) for n, s in services.items() for port in s.get("ports", [])]
+    assert published == [("service", "127.0.0.1")]
+    (device,) = services["worker"]["deploy"]["resources"]["reservations"]["devices"]
+    assert device["capabilities"] == ["gpu"] and int(services["worker"]["shm_size"]) == 16 * 2**30
+    assert not any("RUNGWAY" in name for name in services["worker"]["environment"])
+
+
+def test_the_stack_serves_a_search_from_post_to_checkpoint(machine, tmp_path):
+    with contextlib.closing(Stack(WORKER_CPUS="1")) as stack:
+        spec = (ROOT / "examples/digits/spec.yaml").read_text()
+        id = stack.api.post("/experiments", content=spec).raise_for_status().json()["id"]
+        stack.api.patch(f"/experiments/{id}", json={"limits": {"trials": 9}}).raise_for_status()
+        assert stack.ended(id)["state"] == "finished"
+        assert stack.leaders(id)[0]["value"] > 0.8
+        stack.cli("checkpoint", id, "-o", tmp_path / "best")
+        assert (tmp_path / "best/model.pt").stat().st_size > 1000
+        storage = f"http://{stack.containers['storage'].address}:8333/rungway"
+        assert httpx.get(storage, trust_env=False).status_code == 403
+        service = stack.containers["service"]
+        assert not service.execute("rungway", "backup", "/tmp/saved").returncode
+        assert len(list(service.disk.glob("tmp/saved/files/checkpoints/*/*/model.pt"))) == 9
+        logged = [json.loads(line) for line in service.log.read_text().splitlines() if "{" in line]
+        assert any((e.get("experiment"), e.get("state")) == (id, "finished") for e in logged)
+
+
+DEMAND = """
+import ray
+from ray.autoscaler.v2.sdk import get_cluster_status
+ray.init("auto")
+asked = get_cluster_status("127.0.0.1:6379").resource_demands.cluster_constraint_demand
+print(sum(each.count for demand in asked for each in demand.bundles_by_count))
+"""
+
+
+def test_no_fault_loses_work(machine):
+    with contextlib.closing(Chaos(seed=1)) as chaos:
+        stack = chaos.stack
+        long = {"scheduler": "full", "max_steps": 10_000, "limits": {"trials": 7}}
+        id = chaos.submit("asha", **long, env={"SEARCH": "long"})
+
+        def runs():
+            return {entry["run"] for entry in chaos.ledger()}
+
+        def trains_on():
+            steps = stack.experiment(id)["steps"]
+            eventually(lambda: stack.experiment(id)["steps"] > steps + 40)
+
+        # A node joins for the trial that did not fit, and the autoscaler was told of all seven.
+        eventually(lambda: len(runs()) == 6)
+        assert stack.containers["ray"].execute("python", "-c", DEMAND).stdout.split()[-1] == "7"
+        newcomer = stack.add("worker")
+        newcomer.start()
+        eventually(lambda: len(runs()) == 7)
+        for fault in (chaos.kill_service, chaos.freeze_service):
+            fault()
+            trains_on()
+            assert len(stack.ready()) == 1 and len(runs()) == 7, "a trial was started again"
+        eventually(lambda: stack.cli("cluster").count(f"{id}-") == 7)
+        stack.cli("cancel", id)
+        stack.api.delete(f"/experiments/{id}").raise_for_status()
+        chaos.experiments.popitem()
+        newcomer.stop()
+
+        for fault in (
+            *("kill_worker", "kill_in_checkpoint", "freeze_worker"),
+            *("restart_postgres", "kill_node", "cut_node", "kill_head"),
+        ):
+            chaos.strike(fault)
+        breaches, tally = audit(chaos)
+        assert breaches == []
+        assert tally["attempts lost"] >= 5 and tally["most steps lost"] > 0
