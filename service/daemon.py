@@ -134,6 +134,7 @@ def _configure_logs(settings: Settings) -> None:
             [*names, "message"], rename_fields=names, timestamp="time"
         )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    logging.captureWarnings(True)
     logging.getLogger("rungway").setLevel(settings.log_level.upper())
 
 

@@ -82,7 +82,7 @@ class Views:
         """How many experiments are in each."""
         query = sa.select(experiments.c.state, sa.func.count()).group_by(experiments.c.state)
         with self._snapshot() as connection:
-            found = dict(connection.execute(query).tuples().all())
+            found = dict(connection.execute(query).all())
         return dict.fromkeys(typing.get_args(wire.ExperimentState), 0) | found
 
     def events(self, id: str, start: int, limit: int) -> tuple[dict[str, Any], Sequence[_Row]]:

@@ -165,6 +165,7 @@ class _Remote(Storage):
 
         super().__init__(url)
         self._staging = staging
+        self._has_root = False
         self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
 
     @contextlib.contextmanager
@@ -176,6 +177,12 @@ class _Remote(Storage):
             if may_be_absent and isinstance(error, FileNotFoundError):
                 raise
             raise StorageUnavailable(f"the storage is not available: {error}") from None
+
+    def _make_root(self) -> None:
+        """Such as a bucket."""
+        if not self._has_root:
+            self._files.makedirs(self._root, exist_ok=True)
+            self._has_root = True
 
     def write(self, key: str, content: bytes) -> None:
         with self._reaching(key, may_be_absent=False) as path:
@@ -205,6 +212,7 @@ class _Remote(Storage):
         with tempfile.TemporaryDirectory(dir=self._staging) as folder:
             yield Path(folder)
             with self._reaching(key, may_be_absent=False) as path:
+                self._make_root()
                 self._files.put(f"{folder}/", path, recursive=True)
 
     @contextlib.contextmanager

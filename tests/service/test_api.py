@@ -59,7 +59,7 @@ def test_each_route_takes_only_its_own_credential(server):
         assert client.get("/healthz").json() == {"status": "ok"}
         for method, path in guarded:
             for_workers = "/workers/" in path
-            url = path.format(id=worker if for_workers else id)
+            url = path.format(id=worker if for_workers else id, name="any")
             assert_problem(client.request(method, url), 401)
             for token in ["wrong", others_token] + ["token"] * for_workers:
                 headers = {"Authorization": f"Bearer {token}"}

@@ -314,3 +314,43 @@ def test_an_experiment_ends_while_a_worker_holds_a_batch(harness, cause):
     assert harness.views.experiment(id)["state"] == ("cancelled" if cause == "cancel" else "failed")
     assert [trial["state"] for trial in harness.trials(id)[:4]] == ["stopped"] * 4
     assert batched.id not in harness.engine.worker_ids()
+
+
+def test_a_paused_trial_whose_checkpoint_was_dropped_trains_again_and_says_so(harness):
+    id = harness.create(limits={"trials": 9, "checkpoint_bytes": 100})
+    worker = harness.worker(id, lambda params, step: -step * params["x"])
+    while harness.views.experiment(id)["state"] == "running":
+        if worker.job or worker.ask():
+            worker.train(wanted=0)
+            harness.engine.tick(1)
+            held = [leader for leader in harness.leaders(id) if leader["checkpoint_step"]]
+            assert len(held) <= 2 and held[0]["rank"] == 1  # the leaders, by last and by best
+    (warning,) = harness.views.experiment(id)["warnings"]
+    assert "limits.checkpoint_bytes dropped" in warning
+    retrained = [
+        t for t in harness.trials(id) if "again from step 1" in harness.views.output(t["id"])
+    ]
+    assert retrained
+    for trial in retrained:
+        assert 0 in [a["start_step"] for a in harness.views.trial(trial["id"])["attempts"][1:]]
+        assert list(harness.metrics(id, trial["number"])) == list(range(1, trial["step"] + 1))
+
+
+def test_the_time_that_a_worker_waits_for_a_disk_counts_against_no_limit(harness):
+    id = harness.create(limits={"time": 20, "trial_time": 20})
+    worker = harness.worker(id)
+    worker.ask()
+    for _ in range(50):
+        harness.engine.heartbeat(worker.id, hindrance="the disk is full")
+        harness.engine.tick(1)
+    assert harness.engine.hindrance(id) == "waiting, as the disk is full"
+    harness.engine.tick(5)
+    assert harness.engine.hindrance(id) is None and worker.train()["jobs"]
+
+
+def test_workers_that_die_together_while_loading_do_not_fail_the_experiment(harness):
+    id = harness.create()
+    for state in ("running", "running", "failed"):
+        for worker in [harness.worker(id) for _ in range(4)]:
+            harness.engine.remove_worker(worker.id, "died", blame=True)
+        assert harness.views.experiment(id)["state"] == state

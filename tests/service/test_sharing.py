@@ -12,7 +12,6 @@ from rungway.service.cluster.sharing import Request, plan
 from rungway.service.cluster.turns import Turns
 from rungway.service.settings import read_settings
 
-
 CPU = Size(1, 0)
 
 

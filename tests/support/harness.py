@@ -18,9 +18,9 @@ class Harness:
     def __init__(self, url, folder):
         self.url = url
         self.storage = open_storage(str(folder))
-        self._open()
+        self.open()
 
-    def _open(self):
+    def open(self):
         self.database = Database(self.url)
         self.engine = Engine(Ledger(self.database.writer), self.storage, LEASE)
         self.views = Views(self.database, self.storage)
@@ -33,7 +33,7 @@ class Harness:
     def restart(self):
         """Forget all that is in memory. It also waits for pending deletions."""
         self.close()
-        self._open()
+        self.open()
 
     def create(self, **changes):
         return self.engine.create(spec(**changes))

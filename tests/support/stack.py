@@ -1,7 +1,7 @@
 """Runs the compose files with no Docker engine.
 
 Each container is a process tree with its own network, process ids and files, as a user that is not
-root. The project's image is stood in for by this environment, and PostgreSQL's by Debian's programs.
+root. This environment stands in for the project's image, and Debian's programs for PostgreSQL's.
 """
 
 import contextlib
@@ -314,4 +314,6 @@ class Stack(Api):
         return done.stdout
 
     def close(self):
+        for name in self.published:  # pytest shows this if the test failed.
+            print(name, self.containers[name].log.read_text()[-6000:], sep="\n", file=sys.stderr)
         self._cleanup.close()

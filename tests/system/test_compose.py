@@ -68,15 +68,6 @@ def test_the_stack_serves_a_search_from_post_to_checkpoint(machine, tmp_path):
         assert any((e.get("experiment"), e.get("state")) == (id, "finished") for e in logged)
 
 
-DEMAND = """
-import ray
-from ray.autoscaler.v2.sdk import get_cluster_status
-ray.init("auto")
-asked = get_cluster_status("127.0.0.1:6379").resource_demands.cluster_constraint_demand
-print(sum(each.count for demand in asked for each in demand.bundles_by_count))
-"""
-
-
 def test_no_fault_loses_work(machine):
     with contextlib.closing(Chaos(seed=1)) as chaos:
         stack = chaos.stack
@@ -92,7 +83,8 @@ def test_no_fault_loses_work(machine):
 
         # A node joins for the trial that did not fit, and the autoscaler was told of all seven.
         eventually(lambda: len(runs()) == 6)
-        assert stack.containers["ray"].execute("python", "-c", DEMAND).stdout.split()[-1] == "7"
+        asked = "{'CPU': 1.0}: 7 from request_resources"
+        eventually(lambda: asked in stack.containers["ray"].execute("ray", "status").stdout, 30)
         newcomer = stack.add("worker")
         newcomer.start()
         eventually(lambda: len(runs()) == 7)

@@ -1,0 +1,56 @@
+"""One active service to a PostgreSQL database, whatever happens to its connection."""
+
+import psycopg
+import pytest
+from harness import LEASE, Harness
+
+from rungway.service.errors import DatabaseInUse, Unavailable
+from rungway.service.store.database import Database
+
+pytestmark = pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+
+
+def cut_off(database_url):
+    with psycopg.connect(database_url, autocommit=True) as other:
+        other.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND pid != pg_backend_pid()"
+        )
+
+
+def test_an_outage_stops_every_clock_and_says_why(harness, database_url):
+    id = harness.create(limits={"time": 10 * LEASE})
+    worker = harness.worker(id)
+    worker.ask()
+    cut_off(database_url)
+    request = worker.last_request()
+    for attempt in (lambda: worker.send(request), lambda: harness.engine.tick(20 * LEASE)):
+        with pytest.raises(Unavailable):
+            attempt()
+    assert "the database is not available" in harness.engine.hindrance(id)
+    harness.engine.probe()
+    harness.engine.tick(LEASE)
+    assert worker.send(request)["jobs"] and harness.engine.hindrance(id) is None
+    assert list(harness.metrics(id, 0)) == [1]
+
+
+def test_a_service_that_was_replaced_never_writes_again(harness, database_url, tmp_path):
+    with pytest.raises(DatabaseInUse):
+        Database(database_url)
+    id = harness.create()
+    worker = harness.worker(id)
+    worker.ask()
+    cut_off(database_url)
+    Harness(database_url, tmp_path / "files").close()  # It has gone again, and the lock is free.
+    for _ in range(2):
+        with pytest.raises(Unavailable):
+            harness.engine.probe()
+    with pytest.raises(Unavailable, match="taken the database over"):
+        worker.train()
+    assert harness.database.is_deposed and harness.metrics(id, 0) == {}
+
+
+def test_a_silent_service_loses_its_lock(database_url):
+    silent = Database(database_url, idle_seconds=1)
+    Database(database_url).close()
+    silent.close()
