@@ -114,7 +114,9 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         return wire.Code(id=digest, files=files)
 
     @router.post(
-        "/code", status_code=201, openapi_extra={"requestBody": binary("application/x-tar")}
+        "/code",
+        status_code=201,
+        openapi_extra={"requestBody": binary("application/x-tar", "application/octet-stream")},
     )
     async def upload_code(request: Request) -> wire.Code:
         """Store a .tar or .tar.gz of a trial's code. A spec names its `id` as `code`."""

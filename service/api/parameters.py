@@ -38,5 +38,9 @@ def document_body(schema: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": kinds}}
 
 
-def binary(media_type: str) -> dict[str, Any]:
-    return {"content": {media_type: {"schema": {"type": "string", "format": "binary"}}}}
+def binary(*media_types: str) -> dict[str, Any]:
+    return {
+        "content": {
+            kind: {"schema": {"type": "string", "format": "binary"}} for kind in media_types
+        }
+    }

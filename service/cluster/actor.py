@@ -61,13 +61,13 @@ class Actor(Slot):
                 self._idle_since, self._occupancy = time.monotonic(), self._vacancy
                 self._changed.notify_all()
 
-    def watch(self) -> str:
-        """As `run` returns. An earlier call, whose driver must be dead, gives up its thread."""
+    def watch(self) -> str | None:
+        """As `run` returns; or None, as soon as a later driver watches."""
         with self._changed:
             own = self._watches = self._watches + 1
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._occupancy.worker is None or own != self._watches)
-            return self._cause
+            return self._cause if own == self._watches else None
 
     def _leave_when_forgotten(self, group: PlacementGroup | None) -> None:
         while self._occupancy.worker or time.monotonic() - self._idle_since < _FORGOTTEN_SECONDS:

@@ -180,6 +180,9 @@ class Slots:
         if error := answer.exception():
             self._discard(slot, f"{who}died with its Ray actor\n{error}", error)
             return
+        if answer.result() is None:  # Another service has taken over, and the slot is its now.
+            self._slots.remove(slot)
+            return
         slot.causes.append(who + answer.result())
         if len(slot.causes) == len(slot.actors) and slot.worker:
             self._notify(

@@ -39,6 +39,7 @@ class Dispatch:
         lease_seconds: float,
         on_proposal: Callable[[], None],
     ) -> None:
+        ledger.allow_long_pause()
         self.search = make_search(spec)
         self.retention = Retention(ledger, row.id, spec)
         self._ledger = ledger

@@ -144,6 +144,7 @@ class Engine:
             with self._ledger.transaction():
                 earlier = idempotency_key and self._ledger.experiment_with_key(idempotency_key)
                 if not earlier:
+                    self._ledger.allow_long_pause()
                     recalled = recall_earlier(self._ledger, spec)
                     self._ledger.add(row)
                     if recalled:

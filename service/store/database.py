@@ -171,8 +171,7 @@ def _limit_silence(connection: Any, seconds: float) -> None:
     milliseconds = round(1000 * seconds)
     for name, value in {
         "idle_session_timeout": milliseconds,
-        # Folding a large experiment happens inside a transaction.
-        "idle_in_transaction_session_timeout": 10 * milliseconds,
+        "idle_in_transaction_session_timeout": milliseconds,
         "tcp_user_timeout": milliseconds,
         "tcp_keepalives_idle": round(seconds / 2),
         "tcp_keepalives_interval": min(1, milliseconds),

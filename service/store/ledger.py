@@ -90,6 +90,11 @@ class Ledger:
             self.outage = f"the database is not available: {str(error.orig).splitlines()[0]}"
             raise Unavailable(self.outage) from None
 
+    def allow_long_pause(self) -> None:
+        """Keep the lock though this transaction computes for minutes, as a fold may."""
+        if self._connection.dialect.name == "postgresql":
+            self._execute(sa.text("SET LOCAL idle_in_transaction_session_timeout = '10min'"))
+
     def probe(self) -> None:
         """Keeps the lock, notices an outage, or ends one. It is a transaction of its own."""
         write = deployment.update().values(probes=deployment.c.probes + 1)

@@ -1,5 +1,9 @@
-"""Schemathesis against a real service of the test's own, on each database."""
+"""Schemathesis against a real service of the test's own, on each database.
 
+FUZZ_PHASES=coverage,fuzzing adds its boundary cases, which take minutes.
+"""
+
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -39,7 +43,10 @@ def test_no_request_gives_a_server_error(database_url, tmp_path):
             )
         )
         options = ["--checks=not_a_server_error", "--max-examples=15", "--seed=1", "--no-color"]
-        options += ["--phases=coverage,fuzzing", "--suppress-health-check=all"]
+        options += [
+            f"--phases={os.environ.get('FUZZ_PHASES', 'fuzzing')}",
+            "--suppress-health-check=all",
+        ]
         command = [Path(sys.executable).with_name("schemathesis"), "run", *options]
         run = subprocess.run(
             [*command, f"{server.url}/openapi.json"],

@@ -315,5 +315,11 @@ class Stack(Api):
 
     def close(self):
         for name in self.published:  # pytest shows this if the test failed.
-            print(name, self.containers[name].log.read_text()[-6000:], sep="\n", file=sys.stderr)
+            lines = self.containers[name].log.read_text().splitlines()[-60:]
+            print(
+                name,
+                *(line[:400] for line in lines if "cluster has" not in line),
+                sep="\n",
+                file=sys.stderr,
+            )
         self._cleanup.close()
