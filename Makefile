@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+SCRIPT ?= speed
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
@@ -22,7 +23,7 @@ wheel-check: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(PIP) --editable '.[bench]'
-	$(BIN)/python benchmarks/speed.py $(ONLY)
+	$(BIN)/python benchmarks/$(SCRIPT).py $(ONLY)
 
 # What the tests of the compose files run in place of Docker and of the storage's image.
 tools:

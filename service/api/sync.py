@@ -94,7 +94,7 @@ class SyncRoute:
 
     async def _sync(self, worker: str, request: SyncRequest) -> SyncAnswer:
         if request["updates"] or not request["wanted"]:
-            return await self._call(worker, request)
+            return self._engine.sync_if_quiet(worker, request) or await self._call(worker, request)
         with self._waiters.listen(self._engine.experiment_of(worker)) as news:
             answer = await self._call(worker, request)
             if not answer["jobs"] and not answer["retire"]:

@@ -240,6 +240,17 @@ class Engine:
             self.counts["reports"] += sum(len(update["reports"]) for update in request["updates"])
             return answer
 
+    def sync_if_quiet(self, id: str, request: SyncRequest) -> SyncAnswer | None:
+        """Most calls of a large search. With no lock, it can at worst hold an order back a call."""
+        worker = self._worker(id)
+        experiment = self._cache.get(worker.experiment)
+        if worker.retiring or self._draining or not experiment:
+            return None
+        if not experiment.has_nothing_to_say(id, request):
+            return None
+        worker.hear(0, None)
+        return SyncAnswer(jobs=[], orders=[], retire=False)
+
     def sync_unless_busy(self, id: str, request: SyncRequest) -> SyncAnswer | None:
         """As `sync`, for a caller that must not wait for another's transaction."""
         if not self._lock.acquire(blocking=False):

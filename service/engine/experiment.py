@@ -153,6 +153,14 @@ class Experiment:
             self._ledger.save(worker)
         return answer
 
+    def has_nothing_to_say(self, id: str, request: SyncRequest) -> bool:
+        """Whether a call only shows that its job goes on, and may. It needs no transaction."""
+        if len(request["updates"]) != 1 or request["wanted"] or "broken" in request:
+            return False
+        (update,) = request["updates"]
+        has_news = update["reports"] or update["output"] or "ending" in update
+        return not has_news and self._hands_out_work and bool(self.dispatch.attempt_for(id, update))
+
     def _jobs(self, worker: str, wanted: int, in_memory: set[int]) -> list[Job]:
         dispatch = self.dispatch
         # A trial that was promoted on arrival goes on where it is, even on a retiring worker.

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,7 +14,7 @@ from rungway.trainers.parallel.network import Exchange, Message
 from rungway.trainers.parallel.piece import Pass, Piece, Stash, Tape
 from rungway.trainers.parallel.placement import Part, links, parts
 from rungway.trainers.parallel.planning import PiecePlan
-from rungway.trainers.parallel.schedule import Action, follower, timetable
+from rungway.trainers.parallel.schedule import Action, Slot, follower, timetable
 
 _SENDS_IN_FLIGHT = 4
 
@@ -78,7 +78,7 @@ class Pipeline:
 
     def run(self, job: Job, micros: Sequence[Micro], trains: bool) -> None:
         layout = self._layout
-        for _, _, action in timetable(layout, len(micros), trains):
+        for action in self._in_own_order(timetable(layout, len(micros), trains)):
             micro, result = micros[action.micro], None
             if (action.piece, action.direction) in self._pieces:
                 result = self._compute(job, action, micro, trains)
@@ -86,6 +86,21 @@ class Pipeline:
                 self._transfer(action, target, micro, result)
         while self._sending:
             self._sending.popleft().wait()
+
+    def _in_own_order(self, slots: Sequence[Slot]) -> Iterator[Action]:
+        """Asks for the next input before computing, so that it can arrive meanwhile.
+
+        That keeps the order of messages only where stages have one rank, and NCCL would block.
+        """
+        is_early = self._layout.width == len(self._layout.stages) and self._device.type == "cpu"
+        held: list[Action] = []
+        for _, _, action in slots:
+            if is_early and (action.piece, action.direction) in self._pieces:
+                yield from held
+                held = [action]
+            else:
+                yield action
+        yield from held
 
     def _own_samples(self, micro: Micro) -> range:
         return shares(len(micro.indices), self._layout.data)[self._seat.replica]
