@@ -71,10 +71,12 @@ class PretendRay:
 
 def serve(env: dict[str, str], workers: int, urls: Any, launches: Any, exits: Any) -> None:
     from rungway.service.cluster.allocator import Allocator
+    from rungway.service.daemon import SWITCH_SECONDS
     from rungway.service.server import Server, listen
     from rungway.service.settings import read_settings
 
     logging.basicConfig()
+    sys.setswitchinterval(SWITCH_SECONDS)
     settings, ray = read_settings(env), PretendRay(workers, launches)
     server = Server(settings, "token", listen("127.0.0.1", 0))
     Allocator(server.engine, ray, settings, server.url, "").start()

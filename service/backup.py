@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -29,7 +30,7 @@ _MANIFEST = "backup.json"
 _HOLD_SECONDS = 600
 _ROWS_AT_ONCE = 1000
 # A restored service must not take the Ray actors of the one that was backed up for its own.
-_NOT_COPIED = ("alembic_version", "deployment")
+_NOT_COPIED = ("alembic_version", "deployment", "deleted")
 _CHECKPOINT_COLUMNS = ("checkpoint", "best_checkpoint")
 
 
@@ -48,7 +49,9 @@ def _holding(storage: Storage) -> Iterator[None]:
 
     def renew() -> None:
         keys.append(f"{HOLDS}/{int(time.time() + _HOLD_SECONDS)}-{secrets.token_hex(4)}")
-        storage.write(f"{keys[-1]}/held", b"by a backup")
+        # A full disk is when a backup is wanted most. What is deleted meanwhile is reported.
+        with contextlib.suppress(OSError):
+            storage.write(f"{keys[-1]}/held", b"by a backup")
 
     def keep_renewing() -> None:
         while not done.wait(_HOLD_SECONDS / 3):
@@ -86,7 +89,7 @@ def back_up(settings: Settings, target: Path) -> list[str]:
             "format": _FORMAT,
             "schema": schema,
             "rows": rows,
-            "files": sorted(keys - {*missing}),
+            "files": {key: _size(draft / "files" / key) for key in sorted(keys - {*missing})},
         }
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         os.sync()
@@ -124,13 +127,27 @@ def _fetch(storage: Storage, key: str, target: Path) -> bool:
     return True
 
 
-def restore(settings: Settings, source: Path) -> int:
-    """Into a database with no experiments, in one transaction. Returns how many it now has."""
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+
+
+def _read_manifest(source: Path) -> dict[str, Any]:
     if not (source / _MANIFEST).is_file():
         raise StartupError(f"{source} is not a backup: it has no {_MANIFEST}")
-    manifest = json.loads((source / _MANIFEST).read_bytes())
-    if manifest["format"] > _FORMAT:
+    manifest: dict[str, Any] = json.loads((source / _MANIFEST).read_bytes())
+    if isinstance(manifest, dict) and manifest.get("format", 0) > _FORMAT:
         raise StartupError("a newer Rungway wrote this backup; upgrade")
+    if not (isinstance(manifest, dict) and manifest.keys() >= {"schema", "rows", "files"}):
+        raise StartupError(f"the backup is damaged: {_MANIFEST} is not whole")
+    for key, size in manifest["files"].items():
+        if _size(source / "files" / key) != size:
+            raise StartupError(f"the backup is damaged: files/{key} is missing or not whole")
+    return manifest
+
+
+def restore(settings: Settings, source: Path, replaces_files: bool = False) -> int:
+    """Into a database with no experiments, in one transaction. Returns how many it now has."""
+    manifest = _read_manifest(source)
     storage, database = storage_of(settings), Database(settings.database_url, migrates=False)
     connection = database.writer
     with contextlib.closing(database), database.changing_schema():
@@ -145,6 +162,14 @@ def restore(settings: Settings, source: Path) -> int:
                 sa.text(f"SELECT setval({sequence}, max(position)) FROM experiments")
             )
         migrate(connection)
+        # Later checkpoints would clash with those to come, and may be a live service's.
+        for id in connection.execute(sa.select(tables.experiments.c.id)).scalars():
+            if storage.names(checkpoint_key(id)) and not replaces_files:
+                raise StartupError(
+                    f"the storage has checkpoints of {id} already. Restore into another, or, if no "
+                    "service needs them, add --replace-files"
+                )
+            storage.delete(checkpoint_key(id))
         for key in manifest["files"]:
             _store(storage, key, source / "files" / key)
         storage.sync()
@@ -175,9 +200,6 @@ def _read_table(connection: sa.Connection, table: sa.Table, folder: Path) -> int
 def _store(storage: Storage, key: str, source: Path) -> None:
     if key.startswith(code_key("")):
         storage.write(key, source.read_bytes())
-    elif not source.is_dir():
-        raise StartupError(f"the backup is damaged: {source} is missing")
     else:
-        storage.delete(key)
         with storage.writing(key) as folder:
             shutil.copytree(source, folder, dirs_exist_ok=True)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("rungway.service.daemon")
 
 HOME_IS_HELD = 75  # an exit code
+SWITCH_SECONDS = 0.0005
 _DRAIN_SECONDS = 5
 
 
@@ -42,6 +43,8 @@ def serve(
     on_ready: Callable[[str], None] = lambda url: None,
 ) -> None:
     _configure_logs(settings)
+    # After each round trip to PostgreSQL, the writer must win Python's lock back from the routes.
+    sys.setswitchinterval(SWITCH_SECONDS)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
@@ -91,6 +94,7 @@ def _serve_term(
             server = cleanup.enter_context(Server(settings, token, listener.dup(), database))
             if not embedded:
                 server.engine.drive_all()
+                server.engine.sweep_all()
         except Unavailable:
             cluster.stop()
             return True

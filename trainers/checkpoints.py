@@ -5,51 +5,42 @@ The manifest is a stored format; docs/trials.md describes it.
 
 import contextlib
 import io
+import operator
 import os
 import pickle
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rungway import caps
 from rungway.protocol import Checkpoint, Job
-from rungway.storage import Storage, checkpoint_key, checkpoint_prefix, passing_fault
+from rungway.storage import Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers import randomness
 from rungway.trainers.inheritance import Settings
 
 MANIFEST = ".rungway.pkl"
 _FORMAT = 1
-_LONGEST_WAIT_SECONDS = 15
-
-_T = TypeVar("_T")
 
 
 class Checkpoints:
     """One experiment's part of the storage."""
 
     def __init__(
-        self, storage: Storage, experiment: str, wait: Callable[[str, float], None] | None = None
+        self,
+        storage: Storage,
+        experiment: str,
+        insist: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
-        """With `wait`, which takes a cause and seconds, a full disk or an outage is waited out."""
+        """`insist` runs each read and write. A worker's waits out a full disk or an outage."""
         self._storage = storage
         self._experiment = experiment
-        self._wait = wait
-
-    def _insist(self, action: Callable[[], _T]) -> _T:
-        seconds = 1
-        while True:
-            try:
-                return action()
-            except Exception as error:
-                if not (self._wait and (cause := passing_fault(error))):
-                    raise
-            self._wait(cause, seconds)
-            seconds = min(2 * seconds, _LONGEST_WAIT_SECONDS)
+        self._insist = insist
 
     def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
-        return self._insist(lambda: self._write(job, step, write))
+        saved: Checkpoint = self._insist(lambda: self._write(job, step, write))
+        return saved
 
     def _write(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
         name = f"{checkpoint_prefix(job['trial'], job['attempt'])}step{step}"

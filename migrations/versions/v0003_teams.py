@@ -24,6 +24,7 @@ def upgrade() -> None:
         sa.Column("read_only", sa.Boolean(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
     )
+    op.create_table("deleted", sa.Column("id", sa.Text(), primary_key=True))
     deployment = op.create_table(
         "deployment",
         sa.Column("id", sa.Text(), primary_key=True),

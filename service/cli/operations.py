@@ -61,6 +61,8 @@ def list_tokens(as_json: _AsJson = False) -> None:
 @_tokens.command()
 def revoke(name: _Name) -> None:
     """End a token at once. Its experiments go on."""
+    if not name:
+        raise CommandError("name a token; see `rungway token list`")
     _call("DELETE", f"/tokens/{quote(name, safe='')}")
 
 
@@ -96,7 +98,15 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> Non
 
 
 @app.command()
-def restore(folder: Annotated[Path, typer.Argument(help="What `backup` made.")]) -> None:
+def restore(
+    folder: Annotated[Path, typer.Argument(help="What `backup` made.")],
+    replace_files: Annotated[
+        bool,
+        typer.Option(
+            "--replace-files", help="Delete these experiments' checkpoints from the storage first."
+        ),
+    ] = False,
+) -> None:
     """Fill a new database and the storage from a backup. No service may be running."""
     from rungway.service import backup
     from rungway.service.cli.text import say
@@ -106,4 +116,4 @@ def restore(folder: Annotated[Path, typer.Argument(help="What `backup` made.")])
     with _on_the_stores("restore"):
         settings = read_settings()
         Home(settings.home)
-        say(f"Restored {backup.restore(settings, folder)} experiments")
+        say(f"Restored {backup.restore(settings, folder, replace_files)} experiments")

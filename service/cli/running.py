@@ -121,14 +121,18 @@ class _Follower:
         if self._id is None:
             tell("Interrupted before the experiment began.")
             return
+        is_paused = False
         with contextlib.suppress(KeyboardInterrupt, Unreachable, Refused):
             if client := self._client:
                 experiment = client.command(self._id, "pause")
+                is_paused = True
                 tell("Pausing: trials save at the end of their step. Ctrl-C again skips the wait.")
                 deadline = time.monotonic() + _SAVE_SECONDS
                 while experiment["counts"]["running"] and time.monotonic() < deadline:
                     time.sleep(0.05)
                     experiment = client.experiment(self._id)
+        if not is_paused and self._service.is_remote:
+            tell(f"It could not be paused, and may train on; try `rungway pause {self._id}`.")
         tell(f"Interrupted. To go on, run the same command, or `rungway resume {self._id} --wait`.")
 
 

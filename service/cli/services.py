@@ -96,6 +96,7 @@ class WorkingService:
                 with home.log.open("rb") as log:
                     log.seek(self._log_start)
                     cause = log.read()[-2000:].decode(errors="replace").strip()
+                cause = cause or f"it could not log why; is the disk of {home.folder} full?"
                 raise StartupError(f"the embedded service stopped: {cause}")
 
     def close(self) -> None:

@@ -179,7 +179,10 @@ class Allocator:
             and claim.experiment not in served
             and self.overview.can_hold(request.size, request.ranks)
         }
-        self._turns.tick(seconds, served, shut_out)
+        running = {
+            c.experiment for c in claims if any(w.ready and not w.retiring for w in c.workers)
+        }
+        self._turns.tick(seconds, running, served - running, shut_out)
 
     def _launch(self, claim: Claim, spot: Spot) -> None:
         is_detached = bool(self._settings.ray_address)

@@ -11,7 +11,7 @@ class Turns:
         self._queue: list[str] = []
         self._waited: dict[str, float] = {}
         self._has_run: set[str] = set()
-        self._turns_left: dict[int, float] = {}  # seconds, at each priority
+        self._turns: dict[int, tuple[str, float]] = {}  # by priority: whose, and the seconds left
 
     def order(self, experiments: Iterable[str]) -> list[str]:
         """New ones join the back."""
@@ -21,17 +21,28 @@ class Turns:
         return self._queue
 
     def tick(
-        self, seconds: float, served: Container[str], shut_out: Mapping[str, tuple[int, float]]
+        self,
+        seconds: float,
+        running: set[str],
+        due_to_run: Container[str],
+        shut_out: Mapping[str, tuple[int, float]],
     ) -> None:
-        """`shut_out` have work and no worker. Each is given with its priority and weight."""
-        self._has_run.update(id for id in self._queue if id in served)
-        self._turns_left = {p: left - seconds for p, left in self._turns_left.items() if left > 0}
+        """`due_to_run` wait only for other workers to leave, which does not use up a turn.
+
+        `shut_out` have work and no room. Each is given with its priority and weight.
+        """
+        self._has_run |= running
+        self._turns = {
+            priority: (id, left if id in due_to_run else left - seconds)
+            for priority, (id, left) in self._turns.items()
+            if left > 0 and id in self._queue
+        }
         self._waited = {id: self._waited.get(id, 0) + seconds for id in shut_out}
         for id in sorted(shut_out, key=lambda id: -self._waited[id] * shut_out[id][1]):
             priority, weight = shut_out[id]
             due = self._turn_seconds / weight
             due = due if id in self._has_run else min(due, _FIRST_WAIT_SECONDS)
-            if priority not in self._turns_left and self._waited[id] >= due:
+            if priority not in self._turns and self._waited[id] >= due:
                 self._queue.remove(id)
                 self._queue.insert(0, id)
-                self._waited[id], self._turns_left[priority] = 0, self._turn_seconds
+                self._waited[id], self._turns[priority] = 0, (id, self._turn_seconds)

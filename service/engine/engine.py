@@ -82,6 +82,8 @@ class Engine:
                     yield experiment
                     experiment.settle()
             except (Refusal, SpecError):
+                if id not in self._driven and not self._workers_of(id):
+                    self._cache.pop(id, None)
                 raise
             except BaseException:
                 self._cache.pop(id, None)  # It may be ahead of the database.
@@ -182,7 +184,7 @@ class Engine:
                 for worker in list(experiment.workers):
                     experiment.remove_worker(worker, "was ended with its experiment", blame=False)
             with self._ledger.transaction():
-                self._ledger.remove(experiment.row)
+                self._ledger.delete_experiment(experiment.row)
         self._janitor.delete(id)
 
     def drive_all(self) -> None:
@@ -195,6 +197,11 @@ class Engine:
                 *(w.experiment for w in self._workers.values()),
             ]:
                 self._drive(id)
+
+    def sweep_all(self) -> None:
+        """For the deletions that an earlier service did not live to make."""
+        with self._transaction():
+            for id in self._ledger.experiment_ids():
                 self.sweep(id)
 
     def _drive(self, id: str) -> None:
@@ -338,6 +345,8 @@ class Engine:
     def sweep(self, id: str) -> None:
         def unneeded(names: list[str]) -> list[str]:
             with self._transaction():
+                if not names:
+                    self._ledger.forget(id)
                 named = self._ledger.checkpoint_names(id)
                 held = self._ledger.open_attempts(id)
             growing = tuple(checkpoint_prefix(attempt.trial, attempt.number) for attempt in held)

@@ -15,6 +15,7 @@ _log = logging.getLogger(__name__)
 _Chore = TypeVar("_Chore")
 
 _ROUND_SECONDS = 1.0  # Waking for each file would slow the workers' calls.
+_SWEEPS_A_ROUND = 50
 
 
 class Janitor:
@@ -45,7 +46,11 @@ class Janitor:
             is_last = self._closing.wait(_ROUND_SECONDS)
             # What meets an outage stays in its queue for the next round.
             with contextlib.suppress(StorageUnavailable, Unavailable):
-                _work_off(self._sweeps, len(self._sweeps), lambda sweep: self._survey(*sweep))
+                _work_off(
+                    self._sweeps,
+                    min(len(self._sweeps), _SWEEPS_A_ROUND),
+                    lambda sweep: self._survey(*sweep),
+                )
             with contextlib.suppress(OSError):
                 # Counted first: a backup that begins later has no need of these.
                 if (count := len(self._obsolete)) and not self._is_held():

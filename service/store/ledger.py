@@ -24,6 +24,7 @@ from rungway.service.store.statements import RowStatements, insert, update
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
+    deleted,
     deployment,
     donors,
     events,
@@ -121,6 +122,18 @@ class Ledger:
 
     def experiment_with_key(self, key: str) -> ExperimentRow | None:
         return next(iter(self._find(ExperimentRow, experiments.c.idempotency_key == key)), None)
+
+    def delete_experiment(self, row: ExperimentRow) -> None:
+        self.remove(row)
+        self._execute(deleted.insert().values(id=row.id))
+
+    def experiment_ids(self) -> list[str]:
+        """With those that were deleted, until `forget` is told that their files are gone."""
+        query = sa.union_all(sa.select(experiments.c.id), sa.select(deleted.c.id))
+        return list(self._execute(query).scalars())
+
+    def forget(self, id: str) -> None:
+        self._execute(deleted.delete().where(deleted.c.id == id))
 
     def running_experiments(self) -> list[str]:
         running = sa.select(experiments.c.id).where(experiments.c.state == "running")

@@ -190,6 +190,9 @@ tokens = Table(
     _required("created_at", Double),
 )
 
+# Experiments whose files may still be in the storage.
+deleted = Table("deleted", metadata, Column("id", Text, primary_key=True))
+
 # One row. `id` marks this database's actors on Ray, and `holder` the service that became active
 # last. `probes` is counted up to find out whether writing works again.
 deployment = Table(

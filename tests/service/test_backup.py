@@ -77,10 +77,38 @@ def test_a_restore_that_cannot_be_whole_changes_nothing(harness, tmp_path):
             (lambda folder: (folder / "backup.json").unlink(), "is not a backup"),
             (lambda folder: (folder / "tables/results.jsonl").write_text(""), "rows of results"),
             (lambda folder: shutil.rmtree(folder / "files"), "is missing"),
+            (lambda folder: next(folder.rglob("weights")).write_text(""), "not whole"),
+            (lambda folder: (folder / "backup.json").write_text("{}"), "not whole"),
             (newer, "newer Rungway"),
         ]
     ):
         damage(copy := shutil.copytree(saved, tmp_path / f"copy{number}"))
         with pytest.raises(StartupError, match=cause):
             backup.restore(fresh, copy)
+    assert not (tmp_path / "new").exists()
     assert backup.restore(fresh, saved) == 1
+
+
+def test_a_restore_beside_later_checkpoints_needs_leave_to_replace_them(harness, tmp_path):
+    id = harness.create()
+    backup.back_up(settings_for(harness.url, harness.storage.url), tmp_path / "saved")
+    harness.finish(id)
+    same_files = settings_for(f"sqlite:///{tmp_path}/new.db", harness.storage.url)
+    with pytest.raises(StartupError, match="--replace-files"):
+        backup.restore(same_files, tmp_path / "saved")
+    assert harness.checkpoints(id)
+    backup.restore(same_files, tmp_path / "saved", replaces_files=True)
+    restored = Harness(same_files.database_url, harness.storage.url)
+    assert restored.finish(id)["counts"]["failed"] == 0
+    restored.close()
+
+
+def test_deletions_that_a_backup_held_up_are_made_after_a_restart(harness):
+    id = harness.create()
+    harness.finish(id)
+    with backup._holding(harness.storage):
+        harness.engine.delete(id)
+        harness.restart()
+    assert harness.checkpoints(id)
+    harness.engine.sweep_all()
+    eventually(lambda: not harness.checkpoints(id), 10)

@@ -115,9 +115,21 @@ def test_a_gang_that_needs_the_whole_cluster_takes_turns_with_endless_small_tria
         made = plan(tuple(wishes[id] for id in order), (("n0", Size(4, 0)),))
         served = {order[index] for index in made.served}
         served_for.update(served)
-        turns.tick(1, served, dict.fromkeys(wishes.keys() - served, (0, 1)))
+        turns.tick(1, served, (), dict.fromkeys(wishes.keys() - served, (0, 1)))
         assert second < 11 or served_for["gang"]
     assert all(2400 <= seconds <= 3600 for seconds in served_for.values())
+
+
+def test_a_turn_begins_only_when_the_others_have_left_and_ends_with_its_holder():
+    turns, wish = Turns(600), (0, 1)
+    turns.order(["small", "gang"])
+    turns.tick(10, {"small"}, (), {"gang": wish})
+    for _ in range(7200):  # The small search's commands cannot yield.
+        assert turns.order(["small", "gang"]) == ["gang", "small"]
+        turns.tick(1, set(), {"gang"}, {"small": wish})
+    turns.order(["small", "next"])
+    turns.tick(10, {"small"}, (), {"next": wish})
+    assert turns.order(["small", "next"]) == ["next", "small"]
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,20 @@ class Transpose(nn.Module):
         return x.transpose(1, 2)
 
 
+class Looping(nn.Module):
+    """Calls a Sequential's layers itself, and has a weight that is computed from two others."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2 * 29 * 25, 6), nn.Linear(6, 6))
+        self.head = nn.utils.weight_norm(nn.Linear(6, 5))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = functional.normalize(layer(x.flatten(1)).relu() + 0.1)
+        return self.head(x)
+
+
 def segmenter():
     return nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.ReLU(), nn.Conv2d(3, 5, 3, padding=1))
 
@@ -104,6 +118,7 @@ MODELS = {
     "convnet": convnet,
     "fancy": Fancy,
     "mlp": mlp,
+    "looping": Looping,
     "segmenter": segmenter,
     "resnet": lambda: build_model("resnet", {"depth": 8, "width": 2}, (2, 29, 25), 5),
     "alexnet": lambda: build_model("alexnet", {"width": 1, "dropout": 0}, (2, 29, 25), 5),

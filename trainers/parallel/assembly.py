@@ -10,7 +10,7 @@ from rungway.trainers.parallel.blocks import Precision
 from rungway.trainers.parallel.gradients import Holding
 from rungway.trainers.parallel.halos import Grid
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.network import Ranks, make_groups, own_rank
+from rungway.trainers.parallel.network import Ranks, everyone, make_groups, own_rank, summed
 from rungway.trainers.parallel.normalization import MirroredAverages
 from rungway.trainers.parallel.piece import Piece
 from rungway.trainers.parallel.pipeline import Pipeline
@@ -40,6 +40,8 @@ class Share:
         clip_norm: float | None,
     ) -> None:
         self._layout, self._plans = layout, plans
+        # NCCL needs every rank in a group's first operation, and a pipeline's would be a pair's.
+        summed(torch.zeros(1, device=device), everyone())
         self._seat = seat = layout.seat_of(own_rank())
         names, blocks = Names(model), blocks_for(model, layout)
         self._runs = [nn.Sequential(*(blocks[at] for at in plan.blocks)) for plan in plans]
@@ -62,7 +64,12 @@ class Share:
         for weight in (weight for weight in names.weights if weight not in held):
             weight.data = weight.data.new_empty(0)
 
-        splitter = Splitter(model, self._lanes())
+        looped = {
+            run.get_submodule(name)
+            for run, plan in zip(self._runs, plans, strict=True)
+            for name in plan.looped
+        }
+        splitter = Splitter(model, self._lanes(), looped)
         for kept in self.blocks if layout.tensor > 1 else ():
             splitter.split(kept)
         self.blocks.to(device)
@@ -154,12 +161,10 @@ class Share:
             seat, plan = layout.seat_of(rank), self._plans[piece]
             positions = layout.positions(piece, direction)
             tiles = tuple(layout.rank_at(seat._replace(position=at)) for at in positions)
-            everyone = layout.across_replicas(positions, seat.lane)
+            sharers = layout.across_replicas(positions, seat.lane)
             # Once a tiled piece has gathered its images, all its ranks hold the same samples.
-            apart = (
-                layout.across_replicas([seat.position], seat.lane) if plan.is_tiled else everyone
-            )
-            return tiles * plan.is_tiled, everyone * plan.normalizes, apart * plan.normalizes
+            apart = layout.across_replicas([seat.position], seat.lane) if plan.is_tiled else sharers
+            return tiles * plan.is_tiled, sharers * plan.normalizes, apart * plan.normalizes
 
         every = [
             circles(piece, direction, rank)

@@ -2,17 +2,18 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.normalization import BatchNorm
+from rungway.trainers.parallel.seeding import seed_at
+from rungway.trainers.parallel.watching import Watch
 
 Precision = Callable[[torch.device], AbstractContextManager[Any]]
 _CORNER_PIXELS = 128
@@ -54,20 +55,9 @@ class Finding:
     normalizes: bool
     mixes_samples: bool
     has_other_state: bool
-
-
-class _Watch(TorchFunctionMode):
-    saw_batch_norm = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        self.saw_batch_norm |= func is nn.functional.batch_norm
-        return func(*args, **kwargs or {})
+    has_strange_weights: bool  # that it reaches without owning them
+    norm_fault: str | None  # why ranks could not share its BatchNorms' statistics
+    looped: frozenset[str]
 
 
 def flow_of(value: Any, samples: int) -> Flow | None:
@@ -85,9 +75,14 @@ def _fresh(value: Any) -> Any:
     return {k: _fresh(v) for k, v in value.items()} if type(value) is dict else value
 
 
-def _stand_in(block: nn.Module, device: torch.device) -> nn.Module:
+def stand_in_for(block: nn.Module, device: torch.device) -> nn.Module:
     """A copy that shares the weights' memory, so that trying it out changes nothing."""
-    shared = {id(w): nn.Parameter(w.data, w.requires_grad) for w in block.parameters()}
+    shared: dict[int, Tensor] = {
+        id(w): nn.Parameter(w.data, w.requires_grad) for w in block.parameters()
+    }
+    # A computed weight, as of weight_norm, cannot be copied with its graph.
+    kept = (value for module in block.modules() for value in vars(module).values())
+    shared |= {id(v): v.detach() for v in kept if isinstance(v, Tensor) and not v.is_leaf}
     return copy.deepcopy(block, shared).to(device)
 
 
@@ -121,7 +116,7 @@ def survey(
     findings, value, samples, device = [], inputs, len(inputs), inputs.device
 
     def run(block: nn.Module, given: Any) -> Any:
-        torch.manual_seed(0)
+        seed_at(device, 0)
         with precision(device):
             return block(_fresh(given))
 
@@ -135,27 +130,42 @@ def survey(
         return time.perf_counter() - began
 
     for original in blocks:
-        block = _stand_in(original, device).train()
+        block = stand_in_for(original, device).train()
         # Images are tiled because they do not fit, so the block is tried on a corner of them.
         shape, scale = _shape_if_a_corner_will_do(block, value) if is_tiled else None, 1.0
         if shape:
             value, scale = _corner(value), value.numel() / _corner(value).numel()
         before = _other_buffers(block)
         # Nothing is kept for a backward pass: a model may be split because that does not fit.
-        with _Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty):
+        watch = Watch()
+        seed_at(device, 0)
+        with watch.over(block), torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty):
             output = _fresh(run(block, value))
         has_other_state = not all(map(torch.equal, before, _other_buffers(block)))
         output = output[..., :1, :1].expand(shape) if shape else output
         flow = flow_of(output, samples)
         mixes = False
-        if flow and flow_of(value, samples) and (not watch.saw_batch_norm or _freeze(block)):
+        if flow and flow_of(value, samples) and (not watch.normalizes or _freeze(block)):
             with torch.no_grad():
                 alone, among = (run(block, batch)[0] for batch in (value[[0] * samples], value))
             mixes = _differ(alone, among)
         seconds = scale * min(seconds_for(block.train()) for _ in range(3)) if timed else 0
-        findings.append(Finding(flow, seconds, watch.saw_batch_norm, mixes, has_other_state))
+        original.zero_grad()  # A closure in the block reaches the original's weights.
+        is_strange = not watch.weights <= {*block.parameters(), *original.parameters()}
+        traits = (watch.normalizes, mixes, has_other_state, is_strange)
+        findings.append(
+            Finding(flow, seconds, *traits, _norm_fault(watch), frozenset(watch.looped))
+        )
         value = output
     return findings
+
+
+def _norm_fault(watch: Watch) -> str | None:
+    if watch.checkpoints_a_norm:
+        return "has a BatchNorm under torch.utils.checkpoint; use `recompute` in its place"
+    if watch.normalizes and watch.draws_a_branch:
+        return "may skip its BatchNorm at random, and ranks would differ; drop paths by a mask"
+    return None
 
 
 def _freeze(block: nn.Module) -> bool:
@@ -182,10 +192,10 @@ def check_chain(model: nn.Module, blocks: list[nn.Module], inputs: Tensor) -> No
         and not has_hooks
     ):
         return
-    stand_ins = _stand_in(nn.ModuleList([model, nn.Sequential(*blocks)]), inputs.device).train()
+    stand_ins = stand_in_for(nn.ModuleList([model, nn.Sequential(*blocks)]), inputs.device).train()
     outputs = []
     for stand_in in stand_ins.children():
-        torch.manual_seed(0)
+        seed_at(inputs.device, 0)
         try:
             outputs.append(stand_in(inputs.clone()))
         except (RuntimeError, TypeError, ValueError):

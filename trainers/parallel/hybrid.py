@@ -1,11 +1,13 @@
 """Training and validating a split model, a batch at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from rungway.trainers.parallel.assembly import Share
+from rungway.trainers.parallel.blocks import Flow
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.network import everyone, from_first, own_rank, summed, to_first
 from rungway.trainers.parallel.piece import Stash, Tape
@@ -14,7 +16,23 @@ from rungway.trainers.parallel.planning import PiecePlan, check_loss, make_plan
 from rungway.trainers.parallel.schedule import Action
 from rungway.trainers.parallel.task import Epoch, Task, Totals
 
-_LOSS_SAMPLES = 8
+_LOSS_SAMPLES = 64
+_LOSS_VALUES = 2**24
+
+
+def _plain(model: nn.Module) -> nn.Module:
+    """Without torch.compile's wrapper, whose names no checkpoint has."""
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise LayoutError("a lazy layer cannot be laid out; run the model once as you build it")
+    return getattr(model, "_orig_mod", model)
+
+
+def _some_targets(epoch: Epoch, output: Flow) -> Tensor:
+    """From all over the data, which may be sorted by class."""
+    count = min(_LOSS_SAMPLES, max(2, _LOSS_VALUES // math.prod(output.shape)))
+    indices = torch.cat(list(epoch.batches))
+    order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(0))
+    return torch.cat([epoch.load(index[None])[1] for index in indices[order[:count]]])
 
 
 def plan_for(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[PiecePlan]:
@@ -23,10 +41,10 @@ def plan_for(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list
     share = -(-len(indices) // (layout.microbatches * layout.data))
     inputs, _ = epoch.load(torch.cat([indices, indices])[: max(share, 2)])
     with torch.random.fork_rng(devices=[]):
-        plans = make_plan(model, layout, inputs, task.precision, task.device)
+        plans = make_plan(_plain(model), layout, inputs, task.precision, task.device)
         splits = layout.microbatches * layout.data * layout.stages[-1].ranks > 1
         if splits and not task.loss.is_built_in:
-            check_loss(task.loss, plans[-1].output, epoch.load(indices[:_LOSS_SAMPLES])[1])
+            check_loss(task.loss, plans[-1].output, _some_targets(epoch, plans[-1].output))
     return plans
 
 
@@ -57,6 +75,7 @@ class Hybrid:
 
     def __init__(self, model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> None:
         """Takes `model` apart. `epoch` gives it samples to try the model on."""
+        model = _plain(model)
         self.plans = _agreed_plan(model, layout, task, epoch)
         self.share = Share(
             model,

@@ -43,11 +43,11 @@ class _Normalize(torch.autograd.Function):
         input, weight, mean, variance = ctx.saved_tensors
         gain = torch.ones_like(mean) if weight is None else weight
         # As if the statistics were fixed; then what flows through them, summed over all ranks.
+        scale = torch.rsqrt(variance + ctx.eps)
         to_input, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
-            gradients[0], input, gain, mean, variance, None, None, False, ctx.eps, [True] * 3
+            gradients[0], input, gain, mean, variance, mean, scale, False, ctx.eps, [True] * 3
         )
         shift, stretch = summed(torch.stack([to_bias, to_weight]), ctx.group) / ctx.count
-        scale = torch.rsqrt(variance + ctx.eps)
         slope = gain * scale * scale * stretch
         offset = gain * scale * shift - slope * mean
         own = to_input[ctx.owned]
@@ -113,7 +113,8 @@ class SharedStatistics(TorchFunctionMode):
             tile = within(patch.grid.owned(patch.size)[at], patch.regions[at])
             local, group, owned = patch.local, self._of_tiles, (self._samples, *tile)  # type: ignore[assignment]
         mean, variance, count = statistics = _statistics(local[owned], group)
-        if local.device.type == "cpu" and count[0] < 2:  # On a GPU, asking would stall it.
+        # Reading the count stalls a GPU, so a rank that has enough values itself does not.
+        if local[owned].numel() < 2 * local.shape[1] and count[0] < 2:
             raise ValueError("BatchNorm got one value a channel; use fewer microbatches")
         if running_mean is not None and running_var is not None:
             running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)

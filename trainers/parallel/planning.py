@@ -1,6 +1,5 @@
 """From a model and a layout to the pieces that the ranks train, or to why they cannot."""
 
-import copy
 import functools
 import itertools
 import math
@@ -19,6 +18,7 @@ from rungway.trainers.parallel.blocks import (
     check_chain,
     flow_of,
     list_blocks,
+    stand_in_for,
     survey,
 )
 from rungway.trainers.parallel.boxes import whole, within
@@ -39,6 +39,8 @@ class PiecePlan:
     is_tiled: bool
     gives_tiles: bool
     normalizes: bool
+    looped: frozenset[str]
+    """The Sequentials in it, by name, whose layers `tensor` must not pair up."""
 
 
 def blocks_for(model: nn.Module, layout: Layout) -> list[nn.Module]:
@@ -92,10 +94,17 @@ def _check_blocks(
 ) -> None:
     splits_batches = layout.data > 1 or any(stage.ranks > 1 for stage in layout.stages)
     for at, finding in enumerate(findings):
-        if finding.mixes_samples and splits_batches:
+        if finding.has_strange_weights and len(blocks) > 1:
+            raise LayoutError(
+                f"{_name(blocks, at)} uses a weight that is not among its own parameters, so no "
+                "rank would train it; make it an attribute of that block"
+            )
+        if finding.norm_fault and splits_batches:
+            raise LayoutError(f"{_name(blocks, at)} {finding.norm_fault}")
+        if finding.mixes_samples and (splits_batches or layout.microbatches > 1):
             raise LayoutError(
                 f"{_name(blocks, at)} mixes the samples of a batch, other than by BatchNorm, so "
-                "the batch cannot be split; use only `layer` and `tensor`"
+                "the batch cannot be split; use only `layer` and `tensor`, and one micro-batch"
             )
         if finding.has_other_state and (splits_batches or layout.bidirectional):
             raise LayoutError(
@@ -192,7 +201,10 @@ def _plan_piece(
     )
     gives_tiles &= piece < layout.pieces - 1  # The loss is given whole samples.
     normalizes = any(findings[at].normalizes for at in span)
-    return PiecePlan(span, input, output, is_tiled, gives_tiles, normalizes)
+    looped = {
+        f"{n}.{name}".rstrip(".") for n, at in enumerate(span) for name in findings[at].looped
+    }
+    return PiecePlan(span, input, output, is_tiled, gives_tiles, normalizes, frozenset(looped))
 
 
 @torch.no_grad()
@@ -209,7 +221,7 @@ def _rehearse(
     for at in span:
         try:
             with precision(blank.device):
-                value = copy.deepcopy(blocks[at]).train()(value)
+                value = stand_in_for(blocks[at], blank.device).train()(value)
         except LayoutError as error:
             raise LayoutError(f"{_name(blocks, at)}: {error}") from None
         except (TypeError, AttributeError) as error:
@@ -228,7 +240,8 @@ def check_loss(loss: Callable[[Tensor, Tensor], Tensor], output: Flow, targets: 
     )
     parts = [float(loss(outputs[n : n + 1], targets[n : n + 1])) for n in range(len(targets))]
     together = float(loss(outputs, targets))
-    if abs(sum(parts) / len(parts) - together) > 1e-4 * max(map(abs, parts)):
+    is_mean = abs(sum(parts) / len(parts) - together) <= 1e-4 * max(map(abs, parts))
+    if math.isfinite(together) and not is_mean:
         raise LayoutError(
             "the loss of a batch is not the mean of its samples' losses, so the batch cannot be "
             "split; do not sum, and divide class weights by the batch's size"

@@ -1,8 +1,10 @@
 """Random numbers that depend on where they are drawn, so that no rank has state to save."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 
@@ -17,6 +19,8 @@ def seed_at(device: torch.device, *place: int) -> None:
     seed = hash(place) % 2**32  # The hash of whole numbers is the same in every process.
     torch.default_generator.manual_seed(seed)
     _generator(device).manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 @contextlib.contextmanager

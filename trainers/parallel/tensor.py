@@ -1,6 +1,7 @@
 """Tensor parallelism: Megatron's column and row layers, put in place of a model's own."""
 
 from collections import Counter
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rungway.trainers.parallel.boxes import shares
+from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.network import Group, summed
 from rungway.trainers.parallel.seeding import own_randomness
 
@@ -65,12 +67,17 @@ def _leave(part: Tensor, lanes: Lanes) -> Tensor:
 
 
 class _Split(nn.Module):
-    """It has no `weight`, so code that reads one fails, and cannot take a part for the whole."""
-
     def __init__(self, layer: nn.Linear, lanes: Lanes) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.matrix, self.offset, self.lanes = layer.weight, layer.bias, lanes
+
+    @property
+    def weight(self) -> Tensor:
+        raise LayoutError(
+            f"the model reads the weight of a Linear({self.in_features}, {self.out_features}), of "
+            "which `tensor` leaves each rank a part; keep that weight in a plain nn.Parameter"
+        )
 
 
 class _Columns(_Split):
@@ -181,7 +188,9 @@ class _Attention(nn.Module):
 class Splitter:
     """Splits what it knows to be safe. All else stays whole, and each lane computes it alike."""
 
-    def __init__(self, model: nn.Module, lanes: Lanes) -> None:
+    def __init__(self, model: nn.Module, lanes: Lanes, looped: Container[nn.Module] = ()) -> None:
+        """`looped` are Sequentials whose layers the model calls one by one."""
+        self._looped = looped
         self.shards: dict[nn.Parameter, Shard] = {}
         self._lanes = lanes
         uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
@@ -198,11 +207,11 @@ class Splitter:
 
     def split(self, parent: nn.Module) -> None:
         """Replace the layers below `parent`."""
-        if type(parent) is nn.Sequential:
+        # The fast path would read the weights, and bypass the layers that stand in for them.
+        torch.backends.mha.set_fastpath_enabled(False)
+        if type(parent) is nn.Sequential and parent not in self._looped:
             self._pair_up(parent, list(parent._modules))
         elif type(parent) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer):
-            # The fast path would read the weights, and bypass the layers that stand in for them.
-            torch.backends.mha.set_fastpath_enabled(False)
             activation = parent.activation
             if activation in (functional.relu, functional.gelu) or type(activation) in _BY_ELEMENT:
                 self._pair_up(parent, ["linear1", "dropout", "linear2"])

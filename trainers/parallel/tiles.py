@@ -44,8 +44,9 @@ class Tile:
 
     ndim = 4
 
-    def __init__(self, patch: Patch) -> None:
+    def __init__(self, patch: Patch, is_view: bool = False) -> None:
         self.patch = patch
+        self.is_view = is_view
 
     @property
     def shape(self) -> torch.Size:
@@ -79,7 +80,9 @@ class Tile:
         if not is_plain or any(part.start or part.stop is not None for part in parts[2:]):
             raise _refusal("indexing")
         narrowed = self.patch._replace(local=self.patch.local[:, parts[1]])
-        return Tile(windows.subsample(narrowed, (parts[2].step or 1, parts[3].step or 1)))
+        return Tile(
+            windows.subsample(narrowed, (parts[2].step or 1, parts[3].step or 1)), is_view=True
+        )
 
     @classmethod
     def __torch_function__(
@@ -129,6 +132,8 @@ def _apply(
     # A tile's storage is never changed, as a halo may have been saved with it.
     if not isinstance(args[0], Tile):
         raise _refusal(f"{name} on a whole tensor")
+    if args[0].is_view:
+        raise _refusal(f"{name} in place on a slice")
     options = {key: value for key, value in kwargs.items() if key != "inplace"}
     args[0].patch = _dispatch(name.removesuffix("_"), func, args, options).patch
     return args[0]
@@ -141,6 +146,8 @@ def _dispatch(
         return _by_pixel(func, args, kwargs)
     at = _ALONG_CHANNELS.get(name, 1)
     dim = args[at] if len(args) > at else kwargs.get("dim")
+    if name in ("chunk", "split") and dim in (1, -3):
+        return tuple(Tile(part.patch, is_view=True) for part in _by_pixel(func, args, kwargs))
     if name in _ALONG_CHANNELS and dim in (1, -3):
         return _by_pixel(func, args, kwargs)
     if not args or not isinstance(first := args[0], Tile):

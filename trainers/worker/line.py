@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from rungway.connection import Connection, Refused, Unreachable, Waiting
 from rungway.protocol import Launch
+from rungway.storage import StorageUnavailable
 
 _T = TypeVar("_T")
 
@@ -33,7 +34,10 @@ class Line:
     def fetch_code(self) -> bytes:
         def download() -> bytes:
             buffer = io.BytesIO()
-            self._connection.download(f"{self._path}/code", buffer)
+            try:
+                self._connection.download(f"{self._path}/code", buffer)
+            except Waiting as error:
+                raise StorageUnavailable(str(error)) from None
             return buffer.getvalue()
 
         return _insist(download)

@@ -34,13 +34,13 @@ def work(launch: Launch, scratch: Path) -> None:
     is_follower = "place" in launch and launch["place"]["rank"] > 0
     link = None if is_follower else Link(launch, storage, patience)
     crew = meeting.lead(launch, link) if link else meeting.follow(launch, line)
-    checkpoints = Checkpoints(storage, launch["experiment"], patience.wait)
+    checkpoints = Checkpoints(storage, launch["experiment"], patience.insist)
     context = Context(
         spec, checkpoints, link or Silence(), scratch, launch["checkpoint_seconds"], crew
     )
     error = None
     try:
-        runner, workspace = _load(context, line)
+        runner, workspace = _load(context, line, patience)
     except (Exception, SystemExit) as raised:
         if patience.wait_for_room():
             return
@@ -53,11 +53,13 @@ def work(launch: Launch, scratch: Path) -> None:
     _take_jobs(link, context, runner, workspace, patience)
 
 
-def _load(context: Context, line: Line) -> tuple[Runner, Workspace]:
+def _load(context: Context, line: Line, patience: Patience) -> tuple[Runner, Workspace]:
     spec = context.spec
     require_secrets(spec)
     workspace = Workspace(
-        context.scratch, line.fetch_code() if "code" in spec else None, spec["inputs"]
+        context.scratch,
+        patience.insist(line.fetch_code) if "code" in spec else None,
+        spec["inputs"],
     )
     workspace.reset()
     sys.path.insert(0, str(workspace.folder))

@@ -4,40 +4,72 @@ import contextlib
 import shutil
 import socket
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 from urllib.parse import urlencode
 
 from rungway import caps
 from rungway.connection import Connection, Refused, Unreachable
 from rungway.protocol import Launch
+from rungway.storage import passing_fault
+
+_T = TypeVar("_T")
 
 _LEAST_ROOM = caps.MIB
+_LONGEST_PAUSE_SECONDS = 15
 
 
 class Patience:
     def __init__(self, launch: Launch) -> None:
-        self._connection = Connection(launch["url"], launch["token"], launch["lease_seconds"] / 4)
-        self._path = f"/workers/{launch['worker']}/heartbeat"
-        self._rank = launch["place"]["rank"] if "place" in launch else 0
+        self._launch = launch
         self._scratch = launch["scratch"] or tempfile.gettempdir()
 
-    def close(self) -> None:
-        self._connection.close()
-
-    def wait(self, cause: str, seconds: float) -> None:
+    @contextlib.contextmanager
+    def _telling(self, cause: str) -> Iterator[None]:
+        """From a thread, since one try at a store that is cut off can take minutes."""
+        launch, done = self._launch, threading.Event()
+        rank = launch["place"]["rank"] if "place" in launch else 0
         told = f"{cause[:400]} (on {socket.gethostname()})"
-        query = urlencode({"rank": self._rank, "hindrance": told}, errors="replace")
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            with contextlib.suppress(Refused, Unreachable):
-                self._connection.call("POST", f"{self._path}?{query}")
-            time.sleep(1)
+        query = urlencode({"rank": rank, "hindrance": told}, errors="replace")
+
+        def tell() -> None:
+            connection = Connection(launch["url"], launch["token"], launch["lease_seconds"] / 4)
+            while not done.is_set():
+                with contextlib.suppress(Refused, Unreachable):
+                    connection.call("POST", f"/workers/{launch['worker']}/heartbeat?{query}")
+                done.wait(1)
+            connection.close()
+
+        threading.Thread(target=tell, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def insist(self, action: Callable[[], _T]) -> _T:
+        pause = 0
+        with contextlib.ExitStack() as waiting:
+            while True:
+                try:
+                    return action()
+                except Exception as error:
+                    if not (cause := passing_fault(error)):
+                        raise
+                if not pause:
+                    waiting.enter_context(self._telling(cause))
+                pause = min(2 * pause or 1, _LONGEST_PAUSE_SECONDS)
+                time.sleep(pause)
 
     def wait_for_room(self, unless: Callable[[], bool] = lambda: False) -> bool:
         """On the disk that trials work on. Says whether it had to wait."""
-        has_waited = False
-        while shutil.disk_usage(self._scratch).free < _LEAST_ROOM and not unless():
-            self.wait(f"the disk of {self._scratch} is full", 1)
-            has_waited = True
-        return has_waited
+        if not self._is_full():
+            return False
+        with self._telling(f"the disk of {self._scratch} is full"):
+            while self._is_full() and not unless():
+                time.sleep(1)
+        return True
+
+    def _is_full(self) -> bool:
+        return shutil.disk_usage(self._scratch).free < _LEAST_ROOM

@@ -82,9 +82,7 @@ class Slot:
         env = trial_environment(spec, os.environ, launch["storage_url"])
         if "place" in launch and spec["resources"]["gpus"]:
             env["CUDA_VISIBLE_DEVICES"] = launch["place"]["devices"]
-        patience = Patience(launch)
-        with contextlib.closing(patience):
-            patience.wait_for_room(unless=lambda: self._stopped == launch["worker"])
+        Patience(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
         process = self._take_spare(env, _preloads(spec))
         with scratch_folder(launch["scratch"]) as scratch:
             self._running = (launch["worker"], process.tree)

@@ -38,6 +38,7 @@ ADAM = {"optimizer": "adamw", "lr": 0.01, "weight_decay": 0.1}
         ("convnet", {"stages": HY_FI[1:], "microbatches": 4, "bidirectional": True}),
         ("convnet", {"stages": [{"ranks": 3}, HY_FI[1]], "cuts": [3]}),
         ("mlp", {"tensor": 4}),
+        ("looping", {"tensor": 2}),
         ("transformer", {"tensor": 3}),
         ("listed", {"tensor": 2, "layer": 2, "microbatches": 2}),
         ("tied", {"layer": 3, "data": 2, "microbatches": 2, "recompute": True}),

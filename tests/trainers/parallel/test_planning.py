@@ -10,11 +10,12 @@ from ranks import on_ranks
 from splitting import Case, Fancy, convnet, mlp, plan, sharded_by_torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from rungway.trainers.parallel.hybrid import plan_for
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.schedule import Action, timetable
-from rungway.trainers.parallel.task import Epoch
+from rungway.trainers.parallel.task import Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
 
 
@@ -43,6 +44,15 @@ def around(*layers):
     return nn.Sequential(
         nn.Conv2d(2, 2, 1), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 5)
     )
+
+
+STRAY = nn.Parameter(torch.ones(()))
+
+
+def normed(function):
+    block = Do(function)
+    block.norm = nn.BatchNorm2d(2)
+    return block
 
 
 def twice(layer):
@@ -76,6 +86,24 @@ def twice(layer):
             {"layer": 2, "cuts": [2]},
             "no cut can follow block 1",
         ),
+        (around(Do(lambda _, x: x - x.mean(0))), {"microbatches": 2}, "mixes the samples"),
+        (
+            around(Do(lambda _, x: x[:, :1].sigmoid_().repeat(1, 2, 1, 1))),
+            {"spatial": 2},
+            "in place on a slice",
+        ),
+        (around(Do(lambda _, x: x * STRAY)), {"layer": 2}, "not among its own parameters"),
+        (
+            around(normed(lambda m, x: checkpoint(m.norm, x, use_reentrant=False))),
+            {"data": 2},
+            "use `recompute`",
+        ),
+        (
+            around(normed(lambda m, x: m.norm(x) if torch.rand(()) < 0.99 else x)),
+            {"data": 2},
+            "skip its BatchNorm",
+        ),
+        (around(nn.LazyConv2d(2, 1)), {"data": 2}, "a lazy layer"),
         (around(), {"tensor": 6}, "no layer can be split 6 ways"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,6 +120,17 @@ def test_a_loss_that_is_no_mean_is_refused():
     with pytest.raises(LayoutError, match="not the mean"):
         plan(mlp(), {"data": 2}, summed)
     assert plan(mlp(), {"data": 2}, nn.CrossEntropyLoss(label_smoothing=0.1))
+
+
+def test_class_weights_are_refused_though_the_data_is_sorted_by_class():
+    case, labels = Case("mlp", {"data": 2}), torch.arange(500) // 100
+    model, task, epoch = case.build()
+    epoch = Epoch(
+        torch.arange(500).split(8), lambda at, load=epoch.load: (load(at % 19)[0], labels[at])
+    )
+    loss = Loss(nn.CrossEntropyLoss(torch.arange(1.0, 6).double()))
+    with pytest.raises(LayoutError, match="not the mean"):
+        plan_for(model, case.layout, Task(loss, task.make_optimizer, task.device), epoch)
 
 
 def test_large_images_are_planned_on_a_corner_and_get_their_true_shapes():

@@ -1,0 +1,74 @@
+"""What a block does in one forward pass that a split could not reproduce."""
+
+import contextlib
+import random
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+_READS_A_NUMBER = (Tensor.__bool__, Tensor.item)
+
+
+def _host_generators() -> tuple[object, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+class Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.normalizes = False
+        self.checkpoints_a_norm = False
+        self.draws_a_branch = False
+        self.weights: set[nn.Parameter] = set()
+        self.looped: set[str] = set()
+        """The Sequentials whose layers were called one by one, with unknown code between."""
+        self._reads_a_number = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is nn.functional.batch_norm:
+            self.normalizes = True
+            callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+            self.checkpoints_a_norm |= "torch.utils.checkpoint" in callers
+        self._reads_a_number |= func in _READS_A_NUMBER
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.requires_grad:
+            given = tree_leaves([args, dict(kwargs or {})])
+            self.weights.update(w for w in given if isinstance(w, nn.Parameter) and w.requires_grad)
+        return result
+
+    @contextlib.contextmanager
+    def over(self, block: nn.Module) -> Iterator[None]:
+        """torch's generator must have been seeded already."""
+        running: set[str] = set()
+
+        def follow(name: str, chain: nn.Sequential) -> Iterator[Any]:
+            def note(*_: object) -> None:
+                self.looped |= {name} - running
+
+            yield chain.register_forward_pre_hook(lambda *_: running.add(name))
+            yield chain.register_forward_hook(lambda *_: running.discard(name))
+            for layer in (layer for layer in chain if isinstance(layer, nn.Linear)):
+                yield layer.register_forward_pre_hook(note)
+
+        chains = [(name, m) for name, m in block.named_modules() if type(m) is nn.Sequential]
+        hooks = [hook for name, chain in chains for hook in follow(name, chain)]
+        on_host, in_torch = _host_generators(), torch.get_rng_state()
+        with self:
+            yield
+        has_drawn = not in_torch.equal(torch.get_rng_state())
+        self.draws_a_branch = on_host != _host_generators() or (has_drawn and self._reads_a_number)
+        for hook in hooks:
+            hook.remove()
