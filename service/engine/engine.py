@@ -27,6 +27,7 @@ from rungway.storage import Storage, checkpoint_prefix, code_key
 _log = logging.getLogger(__name__)
 
 _FALSE_STARTS = 3
+_QUIET_CALLS_A_SECOND = 100  # of all workers together, as far as their leases allow
 
 
 @dataclass(frozen=True)
@@ -256,7 +257,8 @@ class Engine:
         if not experiment.has_nothing_to_say(id, request):
             return None
         worker.hear(0, None)
-        return SyncAnswer(jobs=[], orders=[], retire=False)
+        seconds = min(len(self._workers) / _QUIET_CALLS_A_SECOND, self._lease_seconds / 6)
+        return SyncAnswer(jobs=[], orders=[], retire=False, quiet_seconds=seconds)
 
     def sync_unless_busy(self, id: str, request: SyncRequest) -> SyncAnswer | None:
         """As `sync`, for a caller that must not wait for another's transaction."""

@@ -20,7 +20,7 @@ from rungway.service.store.rows import (
     TrialRow,
     WorkerRow,
 )
-from rungway.service.store.statements import RowStatements, insert, update
+from rungway.service.store.statements import Outbox, RowStatements, insert, update
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
@@ -58,9 +58,9 @@ class Ledger:
         self.outage: str | None = None
         """Why nothing can be written. Until `probe` succeeds, nothing is tried."""
         self._connection = connection
-        self._execute = connection.execute
+        self._outbox = outbox = Outbox(connection)
         self._rows = {
-            kind: RowStatements(connection, table, kind, keys, fixed)
+            kind: RowStatements(outbox, table, kind, keys, fixed)
             for kind, table, keys, fixed in (
                 (ExperimentRow, experiments, ["id"], ["idempotency_key"]),
                 (TrialRow, trials, ["experiment", "number"], ["params"]),
@@ -70,10 +70,10 @@ class Ledger:
                 (TokenRow, tokens, ["name"], []),
             )
         }
-        self._stop_trial = update(connection, trials, ["experiment", "number"], ["state", "reason"])
-        self._insert_results = insert(connection, results)
-        self._insert_events = insert(connection, events)
-        self._insert_output = insert(connection, output)
+        self._stop_trial = update(outbox, trials, ["experiment", "number"], ["state", "reason"])
+        self._insert_results = insert(outbox, results)
+        self._insert_events = insert(outbox, events)
+        self._insert_output = insert(outbox, output)
 
     @contextmanager
     def transaction(self, is_probe: bool = False) -> Iterator[None]:
@@ -81,7 +81,9 @@ class Ledger:
             raise Unavailable(self.outage)
         try:
             with self._connection.begin():
+                self._outbox.discard()
                 yield
+                self._outbox.flush()
         except Unavailable as error:
             self.outage = str(error)
             raise
@@ -90,6 +92,12 @@ class Ledger:
                 raise
             self.outage = f"the database is not available: {str(error.orig).splitlines()[0]}"
             raise Unavailable(self.outage) from None
+
+    def _execute(
+        self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
+    ) -> sa.CursorResult[*tuple[Any, ...]]:
+        self._outbox.flush()
+        return self._connection.execute(statement, parameters)
 
     def allow_long_pause(self) -> None:
         """Keep the lock though this transaction computes for minutes, as a fold may."""

@@ -3,6 +3,7 @@
 Building and binding a statement through SQLAlchemy costs several times what SQLite takes to run it.
 """
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
@@ -10,14 +11,46 @@ from typing import Any
 
 import sqlalchemy as sa
 
+_MOST_ROWS_HELD = 16  # For more, a prepared statement beats a saved round trip.
+
+
+class Outbox:
+    """Sends a transaction's writes to PostgreSQL together, as a round trip costs more than each."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self.dialect = connection.dialect
+        self._connection = connection
+        self._held: list[tuple[str, Any]] = []
+
+    def put(self, sql: str, rows: list[Any]) -> None:
+        if self.dialect.name == "postgresql" and len(rows) <= _MOST_ROWS_HELD:
+            self._held += [(sql, row) for row in rows]
+        else:
+            self.flush()
+            self._connection.exec_driver_sql(sql, rows)
+
+    def flush(self) -> None:
+        """Before any other statement, and before the commit."""
+        if self._held:
+            from psycopg import ClientCursor  # SQLite's users never pay for this import.
+
+            driver: Any = self._connection.connection.driver_connection
+            with contextlib.closing(ClientCursor(driver)) as binder:
+                script = ";".join(binder.mogrify(sql, row) for sql, row in self._held)
+            self._held = []
+            self._connection.exec_driver_sql(script, execution_options={"no_parameters": True})
+
+    def discard(self) -> None:
+        self._held = []
+
 
 class Write:
     """An INSERT, UPDATE or DELETE whose parameters are the columns' names after an underscore."""
 
-    def __init__(self, connection: sa.Connection, statement: Any) -> None:
-        compiled = statement.compile(dialect=connection.dialect)
+    def __init__(self, outbox: Outbox, statement: Any) -> None:
+        compiled = statement.compile(dialect=outbox.dialect)
         columns = statement.table.c
-        self._connection = connection
+        self._outbox = outbox
         self._sql = str(compiled)
         self._is_positional = compiled.positional
         self._parameters = [
@@ -26,7 +59,7 @@ class Write:
         ]
 
     def __call__(self, *rows: Mapping[str, Any]) -> None:
-        self._connection.exec_driver_sql(self._sql, [self._bind(row) for row in rows])
+        self._outbox.put(self._sql, [self._bind(row) for row in rows])
 
     def _bind(self, row: Mapping[str, Any]) -> Any:
         values = {
@@ -36,20 +69,18 @@ class Write:
         return tuple(values.values()) if self._is_positional else values
 
 
-def insert(connection: sa.Connection, table: sa.Table, names: Sequence[str] = ()) -> Write:
+def insert(outbox: Outbox, table: sa.Table, names: Sequence[str] = ()) -> Write:
     values: dict[str, Any] = {name: sa.bindparam(f"_{name}") for name in names or table.c.keys()}
-    return Write(connection, table.insert().inline().values(values))
+    return Write(outbox, table.insert().inline().values(values))
 
 
 def _matches(table: sa.Table, keys: Sequence[str]) -> list[sa.ColumnElement[bool]]:
     return [table.c[key] == sa.bindparam(f"_{key}") for key in keys]
 
 
-def update(
-    connection: sa.Connection, table: sa.Table, keys: Sequence[str], names: Sequence[str]
-) -> Write:
+def update(outbox: Outbox, table: sa.Table, keys: Sequence[str], names: Sequence[str]) -> Write:
     values: dict[str, Any] = {name: sa.bindparam(f"_{name}") for name in names}
-    return Write(connection, table.update().where(*_matches(table, keys)).values(values))
+    return Write(outbox, table.update().where(*_matches(table, keys)).values(values))
 
 
 class RowStatements:
@@ -57,7 +88,7 @@ class RowStatements:
 
     def __init__(
         self,
-        connection: sa.Connection,
+        outbox: Outbox,
         table: sa.Table,
         kind: Any,
         keys: Sequence[str],
@@ -65,10 +96,8 @@ class RowStatements:
     ) -> None:
         names = [field.name for field in dataclasses.fields(kind)]
         matches = _matches(table, keys)
-        self.insert = insert(connection, table, names)
-        self.update = update(
-            connection, table, keys, [n for n in names if n not in (*keys, *fixed)]
-        )
-        self.delete = Write(connection, table.delete().where(*matches))
+        self.insert = insert(outbox, table, names)
+        self.update = update(outbox, table, keys, [n for n in names if n not in (*keys, *fixed)])
+        self.delete = Write(outbox, table.delete().where(*matches))
         self.select = sa.select(*(table.c[name] for name in names))
         self.select_one = self.select.where(*matches)

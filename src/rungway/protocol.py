@@ -124,3 +124,5 @@ class SyncAnswer(TypedDict):
     jobs: list[Job]
     orders: list[Order]
     retire: bool
+    quiet_seconds: NotRequired[float]
+    """How long to wait before the next call that has no news."""

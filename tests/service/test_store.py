@@ -109,3 +109,16 @@ def test_deleting_removes_rows_and_files(harness):
             read()
     assert not harness.checkpoints(id)
     assert len(harness.checkpoints(other)) == len(harness.trials(other)) == 9
+
+
+def test_any_text_and_number_comes_back_as_it_was_sent(harness):
+    text = "'); DROP TABLE trials; -- 100% %s %(x)s $1 \\ \\' é\U0001f600"
+    id = harness.create(name=text, space={"x": 0.1 + 0.2, "words": text})
+    worker = harness.worker(id)
+    worker.ask()
+    metrics = {"loss": 5e-324, text: 1.7976931348623157e308}
+    worker.call([{"step": 1, "metrics": metrics}], output=text)
+    (leader,) = harness.leaders(id)
+    assert (leader["value"], leader["metrics"]) == (5e-324, metrics)
+    assert leader["params"] == {"x": 0.1 + 0.2, "words": text}
+    assert harness.views.output(f"{id}-0") == harness.views.experiment(id)["name"] == text

@@ -17,7 +17,9 @@ from rungway.trainers.worker.patience import Patience
 
 _REPORT_SECONDS = 0.1
 _SLOW_BATCH_SECONDS = 0.25
-_HEARTBEAT_SECONDS = 0.5  # also the longest that a pause takes to arrive
+_HEARTBEAT_SECONDS = (
+    0.5  # also the time that a pause takes to arrive; a large cluster asks for more
+)
 _REPORTS_PER_CALL = 1000
 
 
@@ -40,6 +42,7 @@ class Link:
         self._storage = storage
         self._patience = patience
         self._sequence = 0
+        self._quiet_seconds = _HEARTBEAT_SECONDS
         self._called_at = self._began_at = time.monotonic()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
 
@@ -117,7 +120,7 @@ class Link:
                 if self._upcoming or self._ended:
                     patience = _SLOW_BATCH_SECONDS
                 else:
-                    patience = _REPORT_SECONDS / 2 if self._reports else _HEARTBEAT_SECONDS
+                    patience = _REPORT_SECONDS / 2 if self._reports else self._quiet_seconds
                 if time.monotonic() - self._called_at >= patience:
                     self._send_news()
 
@@ -160,6 +163,9 @@ class Link:
             request["broken"] = broken
         answer: SyncAnswer = self._line.call("POST", "sync", request)
         self._called_at = time.monotonic()
+        self._quiet_seconds = max(
+            answer.get("quiet_seconds", self._quiet_seconds), _HEARTBEAT_SECONDS
+        )
         return answer
 
 
