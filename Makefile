@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -rs
+	$(BIN)/pytest -q -rs --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

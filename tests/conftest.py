@@ -8,6 +8,11 @@ hypothesis.settings.register_profile("rungway", derandomize=True, deadline=None,
 hypothesis.settings.load_profile("rungway")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that `make test`'s two processes end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("system", "parallel"))
+
+
 @pytest.fixture(scope="session")
 def postgres():
     server = Postgres()
