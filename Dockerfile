@@ -12,7 +12,7 @@ RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/r
 
 COPY --from=chrislusf/seaweedfs:4.18 /usr/bin/weed /usr/local/bin/
 
-RUN useradd --create-home --uid 1000 rungway && install -d -o rungway /data
+RUN useradd --create-home --uid 1000 rungway && install -d -o rungway /data /files
 USER rungway
 WORKDIR /home/rungway
 

@@ -4,7 +4,7 @@ SCRIPT ?= speed
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel-check bench tools lock
+.PHONY: demo test lint wheel-check bench tools lock .env
 
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
@@ -29,11 +29,11 @@ bench: $(VENV)/.installed
 tools:
 	micromamba create --quiet --yes --prefix ./.tools --channel conda-forge docker-compose seaweedfs=4.18
 
-# The secrets of docker-compose.yml.
+# The secrets of docker-compose.yml. Those that are there already stay.
 .env:
 	@umask 077; for name in RUNGWAY_TOKEN RAY_AUTH_TOKEN POSTGRES_PASSWORD STORAGE_SECRET; do \
-		echo "$$name=$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')"; \
-	done > $@
+		grep -qs "^$$name=" $@ || printf '\n%s\n' "$$name=$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')"; \
+	done >> $@
 
 # Pins what is installed now. torch loses its build tag, which differs between machines.
 lock:

@@ -47,7 +47,7 @@ services:
       -volume.max=0 -volume.preStopSeconds=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
     environment: *storage-keys
     volumes:
-      - files:/data
+      - objects:/data
     healthcheck:
       <<: *patience
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8333/healthz')"]
@@ -87,9 +87,12 @@ services:
       RUNGWAY_TOKEN: ${RUNGWAY_TOKEN:?run make .env}
       RUNGWAY_DATABASE_URL: postgresql://rungway:${POSTGRES_PASSWORD:?run make .env}@postgres/rungway
       RUNGWAY_STORAGE_URL: s3://rungway
+      RUNGWAY_FORMER_STORAGE_URL: /files
       RUNGWAY_ADVERTISE_URL: http://service:8642
       RUNGWAY_LOG_FORMAT: json
       RUNGWAY_LOG_LEVEL: info
+    volumes:
+      - files:/files:ro  # Where a stack without `storage` kept checkpoints; they are copied once.
     ports:
       - ${PUBLISH_ON:-127.0.0.1}:8642:8642
     stop_grace_period: 30s
@@ -104,3 +107,4 @@ services:
 volumes:
   database:
   files:
+  objects:

@@ -20,7 +20,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rungway.service.errors import StartupError
-from rungway.service.settings import Settings, storage_of
+from rungway.service.settings import Settings, storage_at
 from rungway.service.store import tables
 from rungway.service.store.database import Database, connect, migrate, parse_url, reading_engine
 from rungway.storage import HOLDS, Storage, checkpoint_key, code_key
@@ -69,7 +69,7 @@ def _holding(storage: Storage) -> Iterator[None]:
 
 def back_up(settings: Settings, target: Path) -> list[str]:
     """It may run beside the service. Returns the files that are named but missing."""
-    url, storage = parse_url(settings.database_url), storage_of(settings)
+    url, storage = parse_url(settings.database_url), storage_at(settings.storage_url)
     if target.exists():
         raise StartupError(f"{target} exists; name a new folder")
     if url.get_backend_name() == "sqlite" and not Path(url.database or "").exists():
@@ -148,7 +148,10 @@ def _read_manifest(source: Path) -> dict[str, Any]:
 def restore(settings: Settings, source: Path, replaces_files: bool = False) -> int:
     """Into a database with no experiments, in one transaction. Returns how many it now has."""
     manifest = _read_manifest(source)
-    storage, database = storage_of(settings), Database(settings.database_url, migrates=False)
+    storage, database = (
+        storage_at(settings.storage_url),
+        Database(settings.database_url, migrates=False),
+    )
     connection = database.writer
     with contextlib.closing(database), database.changing_schema():
         _clear(connection)

@@ -18,8 +18,9 @@ from typing import IO, TYPE_CHECKING
 
 from rungway.service.cluster.cluster import Cluster
 from rungway.service.errors import StartupError, Unavailable
+from rungway.service.former_storage import carry_over
 from rungway.service.home import Address, Home
-from rungway.service.settings import Settings, read_settings
+from rungway.service.settings import Settings, read_settings, storage_at
 
 if TYPE_CHECKING:
     from rungway.service.store.database import Database
@@ -57,6 +58,9 @@ def serve(
         from rungway.service.server import listen, open_database
         from rungway.service.standby import become_active
 
+        if former := settings.former_storage_url:
+            source = storage_at(former, "RUNGWAY_FORMER_STORAGE_URL")
+            carry_over(source, storage_at(settings.storage_url))
         listener = cleanup.enter_context(listen(host, port))
         database = (
             open_database(settings) if embedded else become_active(settings, listener, stopping)

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from rungway.service.api.app import create_app
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import StartupError, Unavailable
-from rungway.service.settings import Settings, storage_of
+from rungway.service.settings import Settings, storage_at
 from rungway.service.store.database import Database
 from rungway.service.store.ledger import Ledger
 from rungway.service.vitals import Vitals
@@ -76,7 +76,7 @@ class Server:
         self.database = database or open_database(settings)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.database.close)
-            storage = storage_of(settings)
+            storage = storage_at(settings.storage_url)
             self.engine = Engine(Ledger(self.database.writer), storage, settings.lease_seconds)
             cleanup.callback(self.engine.close)
             self.engine.release_attached_workers()

@@ -21,6 +21,7 @@ class Settings:
     lease_seconds: float = 30
     checkpoint_seconds: float = 60
     turn_seconds: float = 600
+    former_storage_url: str | None = None
     joins_ray: bool = False
     log_level: str = "warning"
     log_format: str = "text"
@@ -45,17 +46,18 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
             env, "RUNGWAY_CHECKPOINT_SECONDS", Settings.checkpoint_seconds, least=0
         ),
         turn_seconds=_seconds(env, "RUNGWAY_TURN_SECONDS", Settings.turn_seconds, least=1),
+        former_storage_url=env.get("RUNGWAY_FORMER_STORAGE_URL") or None,
         joins_ray=_choice(env, "RUNGWAY_JOIN_RAY", "false", "true") == "true",
         log_level=_choice(env, "RUNGWAY_LOG_LEVEL", "warning", "info", "error"),
         log_format=_choice(env, "RUNGWAY_LOG_FORMAT", "text", "json"),
     )
 
 
-def storage_of(settings: Settings) -> Storage:
+def storage_at(url: str, setting: str = "RUNGWAY_STORAGE_URL") -> Storage:
     try:
-        return open_storage(settings.storage_url)
+        return open_storage(url)
     except (ImportError, ValueError) as error:
-        raise StartupError(f"cannot use RUNGWAY_STORAGE_URL: {error}") from None
+        raise StartupError(f"cannot use {setting}: {error}") from None
 
 
 def _url(env: Mapping[str, str], name: str) -> str | None:

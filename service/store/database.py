@@ -96,7 +96,9 @@ class Database:
             with self.changing_schema():
                 migrate(self.writer)
                 claim = deployment.update().values(holder=holder).returning(deployment.c.id)
-                id: str = self.writer.execute(claim).scalar_one()
+                # A file lock is never lost, and a full disk must not keep readers out.
+                query = sa.select(deployment.c.id) if self.is_local else claim
+                id: str = self.writer.execute(query).scalar_one()
         except sa.exc.OperationalError as error:
             raise DatabaseUnreachable(f"cannot write to the database: {error.orig}") from None
         self._holder = holder

@@ -145,3 +145,9 @@ def test_any_value_is_accepted_for_good_or_refused_cleanly(key, value):
         with contextlib.suppress(SpecError):
             accepted = spec(**changes)
         assert accepted is None or parse_spec(accepted.as_json()).as_json() == accepted.as_json()
+
+
+def test_a_built_in_recipe_refuses_a_number_in_quotes():
+    recipe = {"trial": {"recipe": {"model": "mlp", "data": "digits"}}, "metric": "val_loss"}
+    with pytest.raises(SpecError, match=r"space\.batch_size: '128' is text"):
+        parse_spec(document(**recipe, space={"batch_size": "128", "activation": "tanh"}))

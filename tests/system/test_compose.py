@@ -27,13 +27,15 @@ def machine():
 
 
 def test_every_secret_is_generated_and_required(secrets):
-    lines = secrets.read_text().splitlines()
+    lines = secrets.read_text().split()
     assert len({line.partition("=")[2] for line in lines}) == 4 and min(map(len, lines)) > 48
     assert secrets.stat().st_mode & 0o077 == 0
     for left_out in lines:
         secrets.write_text("\n".join(line for line in lines if line != left_out))
         with pytest.raises(ValueError, match=left_out.partition("=")[0]):
             compose_config(secrets)
+    assert make_secrets(secrets.parent).read_text().split()[:-1] == lines[:-1]
+    assert compose_config(secrets)
 
 
 def test_each_container_is_checked_and_restarted_and_only_the_service_is_published(secrets):
@@ -52,6 +54,16 @@ def test_each_container_is_checked_and_restarted_and_only_the_service_is_publish
 
 def test_the_stack_serves_a_search_from_post_to_checkpoint(machine, tmp_path):
     with contextlib.closing(Stack(WORKER_CPUS="1")) as stack:
+        # As after an upgrade from a stack that kept its files in a folder.
+        service, old = stack.containers["service"], ROOT / "tests/migrations/stored/0001"
+        shutil.copytree(old / "files", stack.folder / "files", dirs_exist_ok=True)
+        service.kill()
+        eventually(lambda: service.log.read_text().count("is serving at") == 2)
+        (weights,) = (old / "files").glob("checkpoints/*/trial0*/model.pt")
+        path = f"rungway/{weights.relative_to(old / 'files')}"
+        read = f"import s3fs; print(s3fs.S3FileSystem().cat('{path}').hex())"
+        assert service.execute("python", "-c", read).stdout.strip() == weights.read_bytes().hex()
+
         spec = (ROOT / "examples/digits/spec.yaml").read_text()
         id = stack.api.post("/experiments", content=spec).raise_for_status().json()["id"]
         stack.api.patch(f"/experiments/{id}", json={"limits": {"trials": 9}}).raise_for_status()
@@ -61,7 +73,6 @@ def test_the_stack_serves_a_search_from_post_to_checkpoint(machine, tmp_path):
         assert (tmp_path / "best/model.pt").stat().st_size > 1000
         storage = f"http://{stack.containers['storage'].address}:8333/rungway"
         assert httpx.get(storage, trust_env=False).status_code == 403
-        service = stack.containers["service"]
         assert not service.execute("rungway", "backup", "/tmp/saved").returncode
         assert len(list(service.disk.glob("tmp/saved/files/checkpoints/*/*/model.pt"))) == 9
         logged = [json.loads(line) for line in service.log.read_text().splitlines() if "{" in line]

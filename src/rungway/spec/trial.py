@@ -33,6 +33,7 @@ DATA_PARAMETERS = {
     "image-folder": ("image_size",),
     "text": ("context",),
 }
+_WORDS = {"optimizer", "lr_schedule", "activation"}
 LOSSES = ("cross_entropy", "mse", "l1")
 
 
@@ -123,6 +124,10 @@ class TrialSpec(Section):
         return recipe is not None and ":" not in recipe.model + recipe.data + recipe.loss
 
 
+def _read_by(recipe: Recipe) -> tuple[str, ...]:
+    return TRAINER_PARAMETERS + MODEL_PARAMETERS[recipe.model] + DATA_PARAMETERS[recipe.data]
+
+
 def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[Fault]:
     for index, argument in enumerate(trial.command or []):
         field = f"trial.command.{index}"
@@ -136,6 +141,14 @@ def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[F
                     f"{name} has a `when`, so this argument can vanish and strand its flag; "
                     f'join them: "--{name}={{{name}}}"',
                 )
+    if trial.recipe and trial.is_built_in:
+        for key in sorted((space.keys() & _read_by(trial.recipe)) - _WORDS):
+            values = entry.values if isinstance(entry := space[key], ChoiceParameter) else []
+            if text := next((value for value in values if isinstance(value, str)), None):
+                yield Fault(
+                    f"space.{key}",
+                    f"{text!r} is text, which this recipe cannot use; remove its quotes",
+                )
     for key, known in (("optimizer", OPTIMIZERS), ("lr_schedule", LR_SCHEDULES)):
         if trial.recipe and isinstance(parameter := space.get(key), ChoiceParameter):
             for name in parameter.values:
@@ -146,8 +159,7 @@ def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[F
 def unread_parameters(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
     """Warnings for parameters that a wholly built-in recipe would search in vain."""
     if trial.recipe and trial.is_built_in:
-        read = TRAINER_PARAMETERS + MODEL_PARAMETERS[trial.recipe.model]
-        read += DATA_PARAMETERS[trial.recipe.data]
+        read = _read_by(trial.recipe)
         for name in space:
             if name not in read:
                 yield f"space.{name}: this recipe never reads it; {suggest(name, read)}"

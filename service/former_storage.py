@@ -1,0 +1,31 @@
+"""Carrying code and checkpoints over from a storage that the service used before."""
+
+import logging
+import shutil
+
+from rungway.service.errors import StartupError
+from rungway.storage import Storage, checkpoint_key, code_key
+
+_log = logging.getLogger(__name__)
+
+_DONE = "carried-over/done"
+
+
+def carry_over(former: Storage, present: Storage) -> None:
+    """Once. It changes nothing in the former one, and starts afresh if it was cut short."""
+    try:
+        archives, experiments = former.names(code_key("")), former.names("checkpoints")
+        if not (archives or experiments) or former.url == present.url or present.exists(_DONE):
+            return
+        _log.warning("copying code and checkpoints from %s", former.url)
+        for key in map(code_key, archives):
+            present.write(key, former.read(key))
+        for experiment in experiments:
+            for name in former.names(checkpoint_key(experiment)):
+                present.delete(key := checkpoint_key(experiment, name))
+                with former.reading(key) as source, present.writing(key) as target:
+                    shutil.copytree(source, target, dirs_exist_ok=True)
+        present.sync()
+        present.write(_DONE, former.url.encode())
+    except OSError as error:
+        raise StartupError(f"cannot copy from RUNGWAY_FORMER_STORAGE_URL: {error}") from None
