@@ -129,13 +129,13 @@ def run_workers(step_seconds: float, launches: Any, exits: Any, line: Any) -> No
 
 
 @contextlib.contextmanager
-def deployment(workers: int, step_seconds: float) -> Iterator[tuple[str, int, Any]]:
-    from postgres import Postgres
-
+def deployment(
+    workers: int, step_seconds: float, database_url: str = ""
+) -> Iterator[tuple[str, int, Any]]:
     urls, launches, exits = (_context.Queue() for _ in range(3))
     line, theirs = _context.Pipe()
-    with scratch() as folder, contextlib.closing(Postgres()) as postgres:
-        env = {"RUNGWAY_HOME": str(folder), "RUNGWAY_DATABASE_URL": postgres.new_database()}
+    with scratch() as folder:
+        env = {"RUNGWAY_HOME": str(folder), "RUNGWAY_DATABASE_URL": database_url}
         processes = [
             _context.Process(target=serve, args=[env, workers, urls, launches, exits]),
             _context.Process(target=run_workers, args=[step_seconds, launches, exits, theirs]),
@@ -152,7 +152,12 @@ def deployment(workers: int, step_seconds: float) -> Iterator[tuple[str, int, An
 def workers(
     count: int = 500, readers: int = 10, step_seconds: float = 5, seconds: int = 60
 ) -> None:
-    with deployment(count, step_seconds) as (url, _, take_calls):
+    from postgres import Postgres
+
+    with (
+        contextlib.closing(Postgres()) as postgres,
+        deployment(count, step_seconds, postgres.new_database()) as (url, _, take_calls),
+    ):
         api = Connection(url, "token")
         created = api.call("POST", "/experiments", SPEC | {"limits": {"time": "24h"}})
         path = f"/experiments/{created['id']}"
@@ -218,7 +223,7 @@ def resident_megabytes(size: int, marks: tuple[int, ...]) -> Iterator[int]:
 def memory() -> None:
     marks = (10_000, 25_000, 50_000, 75_000, 100_000)
     print_table(
-        "The service's resident MB, by trials so far",
+        "The service's resident MB on SQLite, by trials so far",
         ["Experiments of", *(f"{mark:,}" for mark in marks)],
         ([f"{size:,} trials", *resident_megabytes(size, marks)] for size in (2500, 100_000)),
     )
