@@ -88,9 +88,14 @@ def test_no_fault_loses_work(machine):
         def runs():
             return {entry["run"] for entry in chaos.ledger()}
 
+        def steps():
+            with contextlib.suppress(httpx.HTTPError):  # A killed service takes a moment to die.
+                return stack.experiment(id)["steps"]
+            return 0
+
         def trains_on():
-            steps = stack.experiment(id)["steps"]
-            eventually(lambda: stack.experiment(id)["steps"] > steps + 40)
+            before = eventually(steps)
+            eventually(lambda: steps() > before + 40)
 
         # A node joins for the trial that did not fit, and the autoscaler was told of all seven.
         eventually(lambda: len(runs()) == 6)
