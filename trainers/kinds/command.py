@@ -9,7 +9,8 @@ from rungway.trainers.checkpoints import copy_files
 from rungway.trainers.errors import LoadError
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_ranks import RankedProgram
-from rungway.trainers.kinds.report_lines import ReportLine, parse_line
+from rungway.trainers.kinds.patterns import PatternReader
+from rungway.trainers.kinds.report_lines import MarkedReader, ReportLine
 from rungway.trainers.metrics import MetricChecker, MetricError
 from rungway.wire import Metrics
 
@@ -51,6 +52,12 @@ class _Execution:
         self._resumable: bool = context.spec["trial"]["resumable"]
         self._checker = MetricChecker(context.spec["metric"])
         self._step = job["start_step"]
+        self._patterns: dict[str, str] = context.spec["trial"].get("metrics", {})
+        self._reader = (
+            PatternReader(self._patterns, context.spec["metric"], self._step)
+            if self._patterns
+            else MarkedReader()
+        )
         self._metrics: Metrics = {}  # of `_step`
         self._timed_from = (self._step, time.monotonic())
 
@@ -87,15 +94,24 @@ class _Execution:
     def _follow(self, process: RankedProgram) -> Job | None:
         channel = self._context.channel
         for line in process.lines():
-            if parsed := parse_line(line):
+            for parsed in self._reader.read(line):
                 self._take(parsed, process)
             if channel.order in ("pause", "drop") and self._step < self._last_step:
                 process.stop()
                 return channel.end(None, Ending(outcome="interrupted"))
-        last = self._last()
         if process.error:
-            return self._fail(last, process.error)
+            return self._fail(self._last(), process.error)
+        for parsed in self._reader.close():
+            self._take(parsed, process)
+        last = self._last()
         process.finish()
+        if last is None and self._patterns:
+            metric = self._context.spec["metric"]
+            error = (
+                f"{process.tail}\nno line of its output has a number where trial.metrics.{metric} "
+                f"({self._patterns[metric]}) expects one"
+            )
+            return channel.end(None, Ending(outcome="failed", error=error))
         if last is None and self._resumable:
             error = f"it exited without reporting step {self._step + 1}"
             return channel.end(None, Ending(outcome="failed", error=error))

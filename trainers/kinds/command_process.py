@@ -50,7 +50,7 @@ class CommandProcess:
             self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
             *whole, partial = re.split(rb"[\r\n]", partial + chunk)
             partial = partial[-_LONGEST_LINE:]
-            yield from (line.decode(errors="replace") for line in whole if b"rungway:" in line)
+            yield from (line.decode(errors="replace") for line in whole if line)
             yield ""
         yield partial.decode(errors="replace")
 

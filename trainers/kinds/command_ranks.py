@@ -60,10 +60,14 @@ class RankedProgram:
             abort("its program was killed")
 
     @property
+    def tail(self) -> str:
+        return self._process.tail
+
+    @property
     def error(self) -> str | None:
         if not (code := self._process.exit_code):
             return None
-        tail = self._process.tail
+        tail = self.tail
         last_words = f", after printing: {tail.splitlines()[-1][:300]}" if tail else ""
         return f"{tail}\nthe command {describe_exit(code)}{last_words}"
 

@@ -1,14 +1,15 @@
 """The lines by which a command reports: `rungway: step=3 val_loss=4.1e-1`."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rungway.trainers.metrics import MetricError
 
 _MARK = re.compile(r"rungway:")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-_PAIR = re.compile(rf"([^\s=,;]+)\s*=\s*({_NUMBER})(?:[,;]?\s+|[,;]?$|[,;](?=[^\W\d]))", re.I)
+NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+_PAIR = re.compile(rf"([^\s=,;]+)\s*=\s*({NUMBER})(?:[,;]?\s+|[,;]?$|[,;](?=[^\W\d]))", re.I)
 
 
 class ReportLine(NamedTuple):
@@ -16,9 +17,22 @@ class ReportLine(NamedTuple):
     values: dict[str, float]
 
 
+class MarkedReader:
+    def read(self, line: str) -> Iterator[ReportLine]:
+        if "rungway:" in line and (parsed := parse_line(line)):
+            yield parsed
+
+    def close(self) -> Iterator[ReportLine]:
+        return iter(())
+
+
+def without_colours(line: str) -> str:
+    return _COLOURS.sub("", line)
+
+
 def parse_line(line: str) -> ReportLine | None:
     """None for ordinary output. A line that starts like a report and is none is an error."""
-    line = _COLOURS.sub("", line).strip()
+    line = without_colours(line).strip()
     mark = _MARK.search(line)
     if mark is None:
         return None

@@ -266,6 +266,10 @@ def _faults(spec: Spec) -> Iterator[Fault]:
         yield Fault("sampler.options", "only a plugin takes options; remove them")
     if spec.keep_best and spec.trial.command:
         yield Fault("keep_best", "a command saves only where it stops; use a function or a recipe")
+    if spec.trial.metrics and spec.metric not in spec.trial.metrics.keys() - {"step"}:
+        yield Fault(
+            "trial.metrics", f"has no pattern for the spec's metric, {spec.metric}; add one"
+        )
     if recipe := spec.trial.recipe:
         reported = ["train_loss", "val_loss"] + ["val_accuracy"] * (
             recipe.loss not in ("mse", "l1")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from rungway import caps
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Section, Text, one_of
 from rungway.spec.space import ChoiceParameter, Parameter
@@ -64,6 +65,31 @@ def _not_one_string(command: object) -> object:
     return command
 
 
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(
+            f"is not a regular expression ({error}); put \\ before a plain ( or ["
+        ) from None
+    if "\b" in pattern:
+        raise ValueError('holds a backspace, as "\\b" is one in double quotes; use single quotes')
+    return pattern
+
+
+_Patterns = Annotated[
+    dict[
+        Annotated[str, Field(min_length=1, max_length=caps.METRIC_NAME_LENGTH)],
+        Annotated[
+            str,
+            Field(min_length=1, max_length=caps.PATTERN_LENGTH),
+            AfterValidator(_regular_expression),
+        ],
+    ],
+    Field(min_length=1, max_length=caps.METRICS_PER_TRIAL),
+]
+
+
 class Recipe(Section):
     model: Annotated[str, _function_or(*MODEL_PARAMETERS)] = Field(
         description=f"{', '.join(MODEL_PARAMETERS)} or module:function"
@@ -103,6 +129,7 @@ class TrialSpec(Section):
         None
     )
     resumable: bool = False
+    metrics: _Patterns | None = None
     recipe: Recipe | None = None
 
     @model_validator(mode="after")
@@ -111,6 +138,8 @@ class TrialSpec(Section):
             raise ValueError("needs exactly one of `function`, `command` and `recipe`")
         if self.resumable and self.command is None:
             raise ValueError("`resumable` goes with `command`; other trials resume without it")
+        if self.metrics and self.command is None:
+            raise ValueError("`metrics` reads a command's output; other trials report their own")
         return self
 
     @property
