@@ -13,6 +13,11 @@ def placeholders(argument: str) -> list[str]:
     return [match[2] for match in _PLACEHOLDER.finditer(argument) if match[2]]
 
 
+def escape(argument: str) -> str:
+    """So that `fill` gives it back as it is."""
+    return re.sub(rf"(?<!\$)\{{{NAME}\}}", r"{\g<0>}", argument)
+
+
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
