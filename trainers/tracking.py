@@ -36,6 +36,8 @@ def handle_for(thing: Any) -> Handle | None:
         if isinstance(thing, torch.Generator):
             return Handle(thing.get_state, thing.set_state)
         thing = _unwrapped(torch, thing)
+    if _is_estimator(thing) and not hasattr(thing, "state_dict"):
+        return Handle(lambda: thing, lambda saved: _put_fit(thing, saved))
     if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
         return None
     model = thing if torch and isinstance(thing, torch.nn.Module) else None
@@ -43,6 +45,22 @@ def handle_for(thing: Any) -> Handle | None:
         model is not None or hasattr(thing, "param_groups") or hasattr(thing, "gathers_itself")
     )
     return Handle(thing.state_dict, thing.load_state_dict, is_shared, model)
+
+
+def _is_estimator(thing: Any) -> bool:
+    base = sys.modules.get("sklearn.base")
+    return base is not None and isinstance(thing, base.BaseEstimator)
+
+
+def _put_fit(estimator: Any, saved: Any) -> None:
+    """Takes what was learnt, in a pipeline's steps too. A clone keeps its own parameters."""
+    own, theirs = ({"": each} | each.get_params(deep=True) for each in (estimator, saved))
+    for path, part in own.items():
+        if _is_estimator(part):
+            settings = part.get_params(deep=False)
+            vars(part).update({k: v for k, v in vars(theirs[path]).items() if k not in settings})
+        elif isinstance(part, sys.modules["numpy.random"].RandomState):
+            part.set_state(theirs[path].get_state())
 
 
 def sharding_of(thing: Any) -> str | None:

@@ -24,11 +24,11 @@ class Trial(ABC):
     world_size: int = 1
 
     @abstractmethod
-    def track(self, **objects: object) -> None:
+    def track(self, /, **objects: object) -> None:
         """Save these objects with every checkpoint, and restore them now if the trial resumes.
 
-        Each needs `state_dict` and `load_state_dict`, or is a random generator of Python, NumPy
-        or torch.
+        Each needs `state_dict` and `load_state_dict`, or is a scikit-learn estimator, or a random
+        generator of Python, NumPy or torch.
         """
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Trial(ABC):
         """
 
     @abstractmethod
-    def report(self, **metrics: SupportsFloat) -> None:
+    def report(self, /, **metrics: SupportsFloat) -> None:
         """Record metrics for the current step. Several reports within one step merge."""
 
     @property

@@ -86,7 +86,7 @@ class RunningTrial(Trial):
 
     # What the function calls
 
-    def track(self, **objects: object) -> None:
+    def track(self, /, **objects: object) -> None:
         for name, thing in objects.items():
             handle = handle_for(thing)
             if handle is None:
@@ -144,7 +144,7 @@ class RunningTrial(Trial):
                 self._close_step()
         self._is_looping, self._has_looped = False, True
 
-    def report(self, **metrics: SupportsFloat) -> None:
+    def report(self, /, **metrics: SupportsFloat) -> None:
         if self._is_over:
             raise Unwind
         if self.rank:
