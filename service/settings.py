@@ -36,9 +36,9 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
         home=home,
         database_url=env.get("RUNGWAY_DATABASE_URL") or f"sqlite:///{home / 'rungway.db'}",
         storage_url=env.get("RUNGWAY_STORAGE_URL") or str(home / "files"),
-        url=_url(env, "RUNGWAY_URL"),
+        url=service_urls(env.get("RUNGWAY_URL", ""), "RUNGWAY_URL"),
         token=token,
-        advertise_url=_url(env, "RUNGWAY_ADVERTISE_URL"),
+        advertise_url=service_urls(env.get("RUNGWAY_ADVERTISE_URL", ""), "RUNGWAY_ADVERTISE_URL"),
         # To Ray, "local" means a new cluster, which must be started as the embedded one is.
         ray_address=None if env.get("RAY_ADDRESS") in (None, "", "local") else env["RAY_ADDRESS"],
         lease_seconds=_seconds(env, "RUNGWAY_LEASE_SECONDS", Settings.lease_seconds, least=2),
@@ -60,9 +60,9 @@ def storage_at(url: str, setting: str = "RUNGWAY_STORAGE_URL") -> Storage:
         raise StartupError(f"cannot use {setting}: {error}") from None
 
 
-def _url(env: Mapping[str, str], name: str) -> str | None:
+def service_urls(text: str, name: str) -> str | None:
     """A service and its standbys are listed with commas between."""
-    urls = [url.strip().rstrip("/") for url in env.get(name, "").split(",") if url.strip()]
+    urls = [url.strip().rstrip("/") for url in text.split(",") if url.strip()]
     for url in urls:
         if not url.startswith(("http://", "https://")):
             raise StartupError(f"{name} must start with http:// or https://; it is {url!r}")

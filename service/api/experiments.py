@@ -88,6 +88,13 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     ) -> wire.Page[wire.TrialSummary]:
         return views.trials(id, limit, cursor, state)
 
+    @router.get("/experiments/{id}/records")
+    def list_records(
+        id: str, limit: Limit = 100, cursor: Cursor = None, history: bool = False
+    ) -> wire.Page[wire.Record]:
+        """Trials in full. With `history` each has its metrics by step, and a page may be short."""
+        return views.records(id, limit, cursor, history)
+
     @router.get("/experiments/{id}/leaderboard")
     def get_leaderboard(
         id: str,

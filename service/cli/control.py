@@ -1,24 +1,27 @@
 """The commands that start or change an experiment."""
 
-import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from rungway import wire
-from rungway.service.cli.client import Client
+from rungway.client import Client
 from rungway.service.cli.errors import BAD_INPUT, CommandError
+from rungway.service.cli.lookup import find
 from rungway.service.cli.results import no_service_hint
 from rungway.service.cli.running import follow
-from rungway.service.cli.services import connect
-from rungway.service.cli.text import say, tell
+from rungway.service.launch.services import connect
+from rungway.service.text import say, tell
 
 
 def submit(path: Path) -> None:
     from rungway.service.cli.specs import prepare
 
-    spec, code = prepare(path)
+    spec, code, _ = prepare(path)
     with connect() as client:
-        experiment = client.submit(spec.as_json(), code, uuid.uuid4().hex)
+        if code:
+            client.upload_code(code)
+        experiment = client.create(spec.as_json())
     say(experiment["id"])
     for warning in experiment["warnings"]:
         tell(f"Warning: {warning}")
@@ -26,8 +29,10 @@ def submit(path: Path) -> None:
         tell(no_service_hint(experiment["id"]))
 
 
-def command(reference: str, action: str, wait: bool = False) -> None:
-    _change(lambda client: client.command(client.find(reference)["id"], action), wait)
+def command(
+    reference: str, action: Literal["pause", "resume", "cancel"], wait: bool = False
+) -> None:
+    _change(lambda client: getattr(client, action)(find(client, reference)["id"]), wait)
 
 
 def _blocks(path: Path, required: str, optional: str, absent: object) -> dict[str, object]:
@@ -54,8 +59,7 @@ def extend(
     change |= _blocks(layout, "resources", "parallel", None) if layout else {}
 
     def amend(client: Client) -> wire.Experiment:
-        path = f"/experiments/{client.find(reference)['id']}"
-        experiment: wire.Experiment = client.connection.call("PATCH", path, change)
+        experiment = client.amend(find(client, reference)["id"], **change)
         if experiment["state"] in wire.ENDED:
             tell(
                 f"These limits leave no work. They are totals, and it has used "

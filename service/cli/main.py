@@ -15,20 +15,37 @@ from rungway.spec.errors import SpecError
 app = typer.Typer(
     help="Hyperparameter search: run a spec, read the leaderboard, take the best checkpoint.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _complete(incomplete: str) -> list[str]:
+    from rungway.service.cli.lookup import completions
+
+    return completions(incomplete)
+
+
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
-Which = Annotated[str, typer.Argument(help="An experiment's id, the start of it, or its name.")]
+Which = Annotated[
+    str,
+    typer.Argument(
+        help="An experiment's id, the start of it, or its name.", autocompletion=_complete
+    ),
+]
 WhichOrLatest = Annotated[
-    str | None, typer.Argument(help="An experiment's id or name; the newest if left out.")
+    str | None,
+    typer.Argument(
+        help="An experiment's id or name; the newest if left out.", autocompletion=_complete
+    ),
 ]
 Target = Annotated[
     str | None,
-    typer.Argument(help="A trial's id, or an experiment's id or name; the newest if left out."),
+    typer.Argument(
+        help="A trial's id, or an experiment's id or name; the newest if left out.",
+        autocompletion=_complete,
+    ),
 ]
 Number = Annotated[
     int | None, typer.Argument(min=0, help="A trial's number; the leader if left out.")
@@ -176,6 +193,41 @@ def checkpoint(
 
 
 @app.command()
+def export(
+    experiment: WhichOrLatest = None,
+    format: Annotated[
+        Literal["csv", "json", "tensorboard", "optuna"] | None,
+        typer.Option(help="By default, what the output's name says, or CSV."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A new file, or a folder for TensorBoard.")
+    ] = None,
+    history: Annotated[bool, typer.Option("--history", help="In CSV, a row per step.")] = False,
+) -> None:
+    """Write an experiment's trials for a spreadsheet, TensorBoard or Optuna."""
+    from rungway.service.cli import exchange
+
+    exchange.export(experiment, format, output, history)
+
+
+@app.command("import")
+def import_sweep(file: Annotated[Path, typer.Argument(help="A YAML or JSON file.")]) -> None:
+    """Print a W&B sweep, Katib Experiment, Determined config or NNI search space as a spec."""
+    from rungway.service.cli import exchange
+
+    exchange.import_sweep(file)
+
+
+@app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, for editors."""
+    from rungway.service.text import say_json
+    from rungway.spec.schema import spec_schema
+
+    say_json(spec_schema())
+
+
+@app.command()
 def pause(experiment: Which) -> None:
     """Pause an experiment; its trials save at the end of their step."""
     from rungway.service.cli import control
@@ -240,7 +292,7 @@ app.add_typer(operations.app)
 
 def main() -> None:
     from rungway.connection import Refused, Unreachable
-    from rungway.service.cli.text import tell
+    from rungway.service.text import tell
 
     try:
         app(prog_name="rungway")

@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rungway.service.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    from rungway.client import Client
 
 app = typer.Typer()
 _tokens = typer.Typer(
@@ -20,19 +22,18 @@ _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Name = Annotated[str, typer.Argument(help="Such as a user's; it is recorded as the owner.")]
 
 
-def _call(method: str, path: str, body: object = None) -> Any:
-    from rungway.service.cli.services import connect
+def _client() -> "Client":
+    from rungway.client import Client
 
-    with connect() as client:
-        return client.connection.call(method, path, body)
+    return Client(patience=0)
 
 
 @app.command()
 def cluster(as_json: _AsJson = False) -> None:
     """Show the nodes, who holds their CPUs and GPUs, and who waits."""
-    from rungway.service.cli.text import occupancy, say, say_json
+    from rungway.service.text import occupancy, say, say_json
 
-    found = _call("GET", "/cluster")
+    found = _client().cluster()
     say_json(found) if as_json else say(occupancy(found))
 
 
@@ -42,20 +43,21 @@ def create(
     read_only: Annotated[bool, typer.Option("--read-only", help="It can change nothing.")] = False,
 ) -> None:
     """Print a new token, once. Unless it is read-only, it can run code on the workers."""
-    print(_call("POST", "/tokens", {"name": name, "read_only": read_only})["token"])
+    print(_client().create_token(name, read_only=read_only)["token"])
 
 
 @_tokens.command("list")
 def list_tokens(as_json: _AsJson = False) -> None:
     """List the named tokens."""
-    from rungway.service.cli.text import date, say, say_json, table
+    from rungway.service.text import date, say, say_json, table
 
-    page = _call("GET", "/tokens")
+    tokens = _client().tokens()
     rows = [
-        [t["name"], "read" if t["read_only"] else "write", date(t["created_at"])]
-        for t in page["items"]
+        [t["name"], "read" if t["read_only"] else "write", date(t["created_at"])] for t in tokens
     ]
-    say_json(page) if as_json else say(table(["name", "access", "created"], rows))
+    say_json({"items": tokens, "next": None}) if as_json else say(
+        table(["name", "access", "created"], rows)
+    )
 
 
 @_tokens.command()
@@ -63,7 +65,7 @@ def revoke(name: _Name) -> None:
     """End a token at once. Its experiments go on."""
     if not name:
         raise CommandError("name a token; see `rungway token list`")
-    _call("DELETE", f"/tokens/{quote(name, safe='')}")
+    _client().revoke_token(name)
 
 
 @contextlib.contextmanager
@@ -86,8 +88,8 @@ def _on_the_stores(doing: str) -> Iterator[None]:
 def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> None:
     """Copy the database, code and checkpoints. The service may be running."""
     from rungway.service.backup import back_up
-    from rungway.service.cli.text import say, tell
     from rungway.service.settings import read_settings
+    from rungway.service.text import say, tell
 
     with _on_the_stores("backup"):
         missing = back_up(read_settings(), folder)
@@ -109,9 +111,9 @@ def restore(
 ) -> None:
     """Fill a new database and the storage from a backup. No service may be running."""
     from rungway.service import backup
-    from rungway.service.cli.text import say
     from rungway.service.home import Home
     from rungway.service.settings import read_settings
+    from rungway.service.text import say
 
     with _on_the_stores("restore"):
         settings = read_settings()

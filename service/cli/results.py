@@ -3,14 +3,15 @@
 import os
 import sys
 import tarfile
-import tempfile
 from pathlib import Path
+from typing import Literal
 
-from rungway import archive, wire
-from rungway.service.cli.client import Client
+from rungway import archive
 from rungway.service.cli.errors import BAD_INPUT, CommandError
-from rungway.service.cli.services import connect
-from rungway.service.cli.text import (
+from rungway.service.cli.lookup import find, find_trial
+from rungway.service.launch.follower import troubles
+from rungway.service.launch.services import connect
+from rungway.service.text import (
     date,
     inert,
     progress,
@@ -25,7 +26,7 @@ from rungway.service.cli.text import (
 
 def list_experiments(as_json: bool) -> None:
     with connect() as client:
-        experiments: list[wire.Experiment] = list(client.every("/experiments"))
+        experiments = list(client.experiments())
     if as_json:
         say_json({"items": experiments, "next": None})
         return
@@ -38,7 +39,7 @@ def list_experiments(as_json: bool) -> None:
 
 def status(reference: str | None, as_json: bool) -> None:
     with connect() as client:
-        experiment = client.find(reference)
+        experiment = find(client, reference)
         if as_json:
             say_json(experiment)
             return
@@ -48,7 +49,7 @@ def status(reference: str | None, as_json: bool) -> None:
             say(no_service_hint(id))
         elif experiment["reason"]:
             say(f"Reason: {experiment['reason']}")
-        for best in client.leaders(id, 1)["items"]:
+        for best in client.leaderboard(id, limit=1):
             value = f"{spec['metric']} {best['value']:.5g}"
             say(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
         for line in troubles(client, experiment):
@@ -59,31 +60,22 @@ def no_service_hint(id: str) -> str:
     return f"No service is running. To go on: `rungway resume {id} --wait`, or `rungway serve`"
 
 
-def troubles(client: Client, experiment: wire.Experiment) -> list[str]:
-    lines = [f"Warning: {warning}" for warning in experiment["warnings"]]
-    if count := experiment["counts"]["failed"]:
-        page = client.get(f"/experiments/{experiment['id']}/trials", state="failed", limit=3)
-        lines.append(f"{count} failed; `rungway logs TRIAL` shows more:")
-        lines += [f"  {trial['id']}: {trial['reason']}" for trial in page["items"]]
-    return lines
-
-
 def leaderboard(
-    reference: str | None, limit: int, by: str, step: int | None, as_json: bool
+    reference: str | None, limit: int, by: Literal["last", "best"], step: int | None, as_json: bool
 ) -> None:
     with connect() as client:
-        experiment = client.find(reference)
-        page = client.leaders(experiment["id"], limit, by=by, step=step)
+        experiment = find(client, reference)
+        items = client.leaderboard(experiment["id"], by=by, step=step, limit=limit + 1)
     if as_json:
-        say_json(page)
+        say_json({"items": items[:limit], "next": str(limit) if len(items) > limit else None})
     else:
-        say(standings(experiment, page["items"]))
+        say(standings(experiment, items[:limit]))
 
 
 def logs(reference: str | None, number: int | None) -> None:
     with connect() as client:
-        trial = client.trial(client.find_trial(reference, number))
-        output: str = client.get(f"/trials/{trial['id']}/logs")
+        trial = find_trial(client, reference, number)
+        output = client.logs(trial["id"])
     sys.stdout.write(inert(output.replace("\r", "\n")) if sys.stdout.isatty() else output)
     sys.stdout.flush()
     if trial["error"] and trial["error"] not in output:
@@ -92,9 +84,9 @@ def logs(reference: str | None, number: int | None) -> None:
 
 def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
     with connect() as client:
-        trial = client.trial(client.find_trial(reference, number))
+        trial = find_trial(client, reference, number)
         spec = client.experiment(trial["experiment_id"])["spec"]
-        line: list[wire.Ancestor] = list(client.every(f"/trials/{trial['id']}/lineage"))
+        line = client.lineage(trial["id"])
     if as_json:
         say_json({"items": line, "next": None})
         return
@@ -116,7 +108,7 @@ def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
 
 def checkpoint(reference: str | None, number: int | None, output: Path | None, best: bool) -> None:
     with connect() as client:
-        trial = client.trial(client.find_trial(reference, number, "best" if best else "last"))
+        trial = find_trial(client, reference, number, "best" if best else "last")
         stored = trial["best_checkpoint_url"] if best else trial["checkpoint_url"]
         # A trial that may train on will delete this checkpoint, so the user gets a copy.
         is_final = trial["state"] not in ("pending", "running", "paused")
@@ -124,14 +116,10 @@ def checkpoint(reference: str | None, number: int | None, output: Path | None, b
             say(stored)
             return
         folder = output or Path(trial["id"])
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise CommandError(f"{folder} is in the way; name a new folder with -o", BAD_INPUT)
-        with tempfile.TemporaryFile() as file:
-            client.download_checkpoint(trial["id"], best, file)
-            file.seek(0)
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                archive.extract(file, folder)
-            except (OSError, tarfile.TarError, archive.ArchiveError) as error:
-                raise CommandError(f"cannot write the checkpoint to {folder}: {error}") from None
+        try:
+            client.download_checkpoint(trial["id"], folder, best=best)
+        except FileExistsError as error:
+            raise CommandError(f"{error} with -o", BAD_INPUT) from None
+        except (OSError, tarfile.TarError, archive.ArchiveError) as error:
+            raise CommandError(f"cannot write the checkpoint to {folder}: {error}") from None
     say(str(folder.absolute()))

@@ -21,7 +21,7 @@ from rungway.search.simulator import (
 from rungway.search.summary import leaders
 from rungway.service.cli.errors import BAD_INPUT, CommandError
 from rungway.service.cli.specs import read_spec_document
-from rungway.service.cli.text import duration, say, say_json, table, tell
+from rungway.service.text import duration, say, say_json, table, tell
 from rungway.spec.fields import Seconds
 from rungway.wire import to_value
 

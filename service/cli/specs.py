@@ -1,24 +1,14 @@
 """Reading a spec file with its code, and the commands that need no service."""
 
-import hashlib
-import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from rungway import caps
 from rungway.archive import ArchiveError
 from rungway.protocol import Job, Shape
 from rungway.service.cli.errors import BAD_INPUT, CommandError
-from rungway.service.cli.text import say, say_json, table, tell
-from rungway.service.settings import read_settings
-from rungway.spec.document import read_document
-from rungway.spec.errors import Fault, SpecError
+from rungway.service.launch import submission
+from rungway.service.text import say, say_json, table, tell
 from rungway.spec.experiment import Spec, parse_spec
-
-
-class Submission(NamedTuple):
-    spec: Spec
-    code: bytes | None
 
 
 def read_spec(path: Path) -> Spec:
@@ -27,44 +17,20 @@ def read_spec(path: Path) -> Spec:
 
 def read_spec_document(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            raw = file.read(caps.SPEC_BYTES + 1)
+        return submission.read_file(path)
     except OSError as error:
         raise CommandError(f"cannot read the spec {path}: {error.strerror}", BAD_INPUT) from None
-    return read_document(raw, is_json=path.suffix.lower() == ".json")
 
 
-def prepare(path: Path) -> Submission:
-    """The spec with its paths made absolute, and an archive of the code beside it."""
-    spec, folder, settings = read_spec(path), path.parent.resolve(), read_settings()
-    document = spec.as_json()
-    is_local = not (settings.url or settings.ray_address)
-    left_out = {settings.home.resolve(), Path(settings.storage_url).resolve(), path.resolve()}
-
-    def locate(field: str, source: str) -> str:
-        if "://" in source:
-            return source
-        located = folder / os.path.expanduser(source)
-        if is_local and not located.exists():
-            raise SpecError(Fault(field, f"{located} does not exist; paths start at the spec"))
-        left_out.add(located.resolve())
-        return os.path.normpath(located)
-
-    document["inputs"] = {name: locate(f"inputs.{name}", to) for name, to in spec.inputs.items()}
-    recipe = document["trial"].get("recipe", {})
-    for key in recipe.keys() & {"data_dir", "data_file"}:
-        if recipe[key].partition("/")[0] not in spec.inputs:
-            recipe[key] = locate(f"trial.recipe.{key}", recipe[key])
-    code = None
-    if spec.code is None and not spec.trial.is_built_in:
-        from rungway.service.cli.code import pack_code
-
-        try:
-            code = pack_code(folder, left_out)
-        except (ArchiveError, OSError) as error:
-            raise CommandError(f"cannot upload the code: {error}", BAD_INPUT) from None
-        document["code"] = hashlib.sha256(code).hexdigest()
-    return Submission(parse_spec(document), code)
+def prepare(path: Path) -> submission.Submission:
+    try:
+        return submission.prepare(path)
+    except (ArchiveError, OSError) as error:
+        if isinstance(error, OSError) and error.filename == str(path):
+            raise CommandError(
+                f"cannot read the spec {path}: {error.strerror}", BAD_INPUT
+            ) from None
+        raise CommandError(f"cannot upload the code: {error}", BAD_INPUT) from None
 
 
 def plan(path: Path, as_json: bool) -> None:
@@ -89,7 +55,7 @@ def check(path: Path) -> None:
     from rungway.trainers.check import CheckFailed
     from rungway.trainers.check import check as check_trial
 
-    spec, code = prepare(path)
+    spec, code, _ = prepare(path)
     for warning in spec.warnings():
         tell(f"Warning: {warning}")
     proposal = make_proposer(spec).task()()

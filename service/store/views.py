@@ -1,5 +1,7 @@
 """What users read. These queries run beside the writer and never wait for it."""
 
+import collections
+import itertools
 import re
 import typing
 from collections.abc import Callable, Sequence
@@ -7,7 +9,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from rungway import wire
+from rungway import caps, wire
 from rungway.search.ordering import ByMetric
 from rungway.search.repeated import mean_metrics
 from rungway.service.errors import NotFound
@@ -134,10 +136,31 @@ class Views:
         with self._snapshot() as connection:
             row = _trial(connection, id)
             metric = _experiment(connection, row.experiment).spec["metric"]
-            shown = [attempts.c[name] for name in wire.Attempt.__annotations__]
-            query = sa.select(*shown).where(*rows_of(attempts, row)).order_by(attempts.c.number)
-            history = [dict(attempt) for attempt in connection.execute(query).mappings()]
+            tried = _by_trial(connection, attempts, wire.Attempt, "number", [row])
+        return self._detail(row, metric, tried[row.number])
 
+    def records(
+        self, id: str, limit: int, cursor: int | None = None, history: bool = False
+    ) -> wire.Page[wire.Record]:
+        query = trials.select().where(trials.c.experiment == id, trials.c.number >= (cursor or 0))
+        with self._snapshot() as connection:
+            metric = _experiment(connection, id).spec["metric"]
+            rows = connection.execute(query.order_by(trials.c.number).limit(limit + 1)).all()
+            if history:  # Long curves make a shorter page.
+                totals = itertools.accumulate(row.step - row.start_step for row in rows[:limit])
+                limit = max(sum(total <= caps.PAGE_STEPS for total in totals), 1)
+            page = rows[:limit]
+            tried = _by_trial(connection, attempts, wire.Attempt, "number", page)
+            curves = _by_trial(
+                connection, results, wire.StepMetrics, "step", page if history else []
+            )
+
+        def record(row: _Row) -> wire.Record:
+            return {**self._detail(row, metric, tried[row.number]), "history": curves[row.number]}
+
+        return _page(rows, limit, "number", record)
+
+    def _detail(self, row: _Row, metric: str, tried: list[wire.Attempt]) -> wire.TrialDetail:
         def locate(name: str | None) -> str | None:
             return name and self._storage.locate(checkpoint_key(row.experiment, name))
 
@@ -149,7 +172,7 @@ class Views:
             "checkpoint_url": locate(row.checkpoint),
             "best_checkpoint_step": row.best_checkpoint_step,
             "best_checkpoint_url": locate(row.best_checkpoint),
-            "attempts": typing.cast(list[wire.Attempt], history),
+            "attempts": tried,
         }
 
     def lineage(self, id: str, limit: int, cursor: int | None = None) -> wire.Page[wire.Ancestor]:
@@ -210,6 +233,26 @@ def _page(
 ) -> wire.Page[_Item]:
     following = str(getattr(rows[limit], key)) if len(rows) > limit else None
     return {"items": [convert(row) for row in rows[:limit]], "next": following}
+
+
+def _by_trial(
+    connection: sa.Connection,
+    table: sa.Table,
+    shape: type[_Item],
+    order: str,
+    owners: Sequence[_Row],
+) -> dict[int, list[_Item]]:
+    """The rows of trials that follow each other, with the columns that `shape` names."""
+    found: dict[int, list[Any]] = collections.defaultdict(list)
+    if owners:
+        names = list(shape.__annotations__)
+        query = sa.select(table.c.trial, *(table.c[name] for name in names)).where(
+            table.c.experiment == owners[0].experiment,
+            table.c.trial.between(owners[0].number, owners[-1].number),
+        )
+        for trial, *values in connection.execute(query.order_by(table.c.trial, table.c[order])):
+            found[trial].append(dict(zip(names, values, strict=True)))
+    return found
 
 
 def _experiment(connection: sa.Connection, id: str) -> _Row:

@@ -1,20 +1,48 @@
 """Rungway: hyperparameter search as a service. docs/api.md names the public surface."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from rungway.trial import Trial
 
-__all__ = ["Trial", "simulate"]
+__all__ = [
+    "Client",
+    "ExperimentFailed",
+    "Refused",
+    "Result",
+    "SpecError",
+    "Trial",
+    "Unreachable",
+    "run",
+    "simulate",
+]
 __version__ = "0.1.0"
 
+# Every worker imports this package, and none should pay for the rest.
+_HOMES = {
+    "Client": "rungway.client",
+    "ExperimentFailed": "rungway.result",
+    "Refused": "rungway.connection",
+    "Result": "rungway.result",
+    "SpecError": "rungway.spec.errors",
+    "Unreachable": "rungway.connection",
+    "run": "rungway.service.launch.run",
+    "simulate": "rungway.search.simulator",
+}
+
 if TYPE_CHECKING:
+    from rungway.client import Client
+    from rungway.connection import Refused, Unreachable
+    from rungway.result import ExperimentFailed, Result
     from rungway.search.simulator import simulate
+    from rungway.service.launch.run import run
+    from rungway.spec.errors import SpecError
 else:
 
     def __getattr__(name: str) -> object:
-        # Every worker imports this package, and none should pay for the schedulers.
-        if name != "simulate":
+        if name not in _HOMES:
             raise AttributeError(f"module 'rungway' has no attribute {name!r}")
-        from rungway.search.simulator import simulate
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
-        return simulate
+    def __dir__() -> list[str]:
+        return __all__

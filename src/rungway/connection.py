@@ -4,11 +4,12 @@ It uses `http.client` because workers and commands start often and call often: a
 costs a quarter of a second to import, and several times as much per call.
 """
 
+import contextlib
 import http.client
 import json
 import shutil
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -65,24 +66,41 @@ class Connection:
         parts = urlsplit(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else _PlainConnection
         self._http = kind(parts.netloc, timeout=self._timeout)
-        self._prefix = parts.path.rstrip("/") + API
+        self._root = parts.path.rstrip("/")
 
     def call(
-        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+        at_root: bool = False,
     ) -> Any:
         """Send bytes as they are and anything else as JSON. Only a JSON answer is parsed."""
         payload = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         return self._at_any_address(
-            lambda: self._exchange(method, path, payload, headers or {}, None)
+            lambda: self._exchange(method, path if at_root else API + path, payload, headers or {})
         )
 
     def download(self, path: str, into: IO[bytes]) -> None:
         def afresh() -> None:
             into.seek(0)
             into.truncate()
-            self._exchange("GET", path, None, {}, into)
+            response = self._exchange("GET", API + path, None, {}, streams=True)
+            with self._guard():
+                shutil.copyfileobj(response, into)
+                if response.length:  # Reading in parts does not notice a cut by itself.
+                    raise http.client.IncompleteRead(b"", response.length)
 
         self._at_any_address(afresh)
+
+    def lines(self, path: str) -> Iterator[str]:
+        """An answer's lines, as they arrive."""
+        response = self._at_any_address(
+            lambda: self._exchange("GET", API + path, None, {}, streams=True)
+        )
+        with self._guard():
+            yield from (line.decode() for line in response)
 
     def _at_any_address(self, exchange: Callable[[], Any]) -> Any:
         errors = []
@@ -99,25 +117,32 @@ class Connection:
     def close(self) -> None:
         self._http.close()
 
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()  # After Ctrl-C too: half an exchange would spoil the next one.
+            if isinstance(error, OSError | http.client.HTTPException):
+                raise Unreachable(f"no answer from {self.url}: {error}") from error
+            raise
+
     def _exchange(
         self,
         method: str,
         path: str,
         payload: bytes | None,
         headers: dict[str, str],
-        sink: IO[bytes] | None,
+        streams: bool = False,
     ) -> Any:
-        try:
-            self._http.request(method, self._prefix + path, payload, self._headers | headers)
+        with self._guard():
+            self._http.request(method, self._root + path, payload, self._headers | headers)
             response = self._http.getresponse()
-            if sink and response.status == 200:
-                return shutil.copyfileobj(response, sink)
+            if response.length is None and not response.chunked and not response.peek(1):
+                raise http.client.IncompleteRead(b"")  # It was cut within its head.
+            if streams and response.status == 200:
+                return response
             content = response.read()
-        except BaseException as error:
-            self.close()  # After Ctrl-C too: half an exchange would spoil the next one.
-            if isinstance(error, OSError | http.client.HTTPException):
-                raise Unreachable(f"no answer from {self.url}: {error}") from error
-            raise
         kind = response.getheader("Content-Type", "")
         if response.status < 300:
             return json.loads(content) if content and "json" in kind else content.decode()

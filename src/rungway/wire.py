@@ -116,6 +116,18 @@ class StepMetrics(TypedDict):
     metrics: Metrics
 
 
+class Record(TrialDetail):
+    history: list[StepMetrics]
+
+
+class Event(TypedDict):
+    """One of the server-sent events. Those of the kind `experiment` have no id."""
+
+    id: int | None
+    kind: str
+    data: dict[str, Any]
+
+
 class Rung(TypedDict):
     trials: int
     steps: int

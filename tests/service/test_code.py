@@ -3,9 +3,13 @@ import tarfile
 
 import pytest
 
-from rungway import caps
+from rungway import archive, caps
 from rungway.archive import ArchiveError
-from rungway.service.cli.code import pack_code
+from rungway.service.launch.code import files_in
+
+
+def pack_code(folder, left_out):
+    return archive.pack(files_in(folder, left_out))
 
 
 def packed(root, files, folder=".", left_out=()):

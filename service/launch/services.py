@@ -1,23 +1,18 @@
-"""Which service a command talks to: the one at RUNGWAY_URL, the home's, or one of its own."""
+"""Which service to talk to: the one at RUNGWAY_URL, the home's, or one of its own."""
 
 import contextlib
+import dataclasses
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 
-from rungway.service.cli.client import Client
+from rungway.client import Client, Reach
 from rungway.service.errors import StartupError
 from rungway.service.home import Home
-from rungway.service.settings import Settings, read_settings
+from rungway.service.settings import read_settings, service_urls
 
 _PATIENCE_SECONDS = 120
-
-
-def _remote(settings: Settings, url: str) -> Client:
-    if not settings.token and not (settings.home / "token").exists():
-        raise StartupError("RUNGWAY_URL is set, so set RUNGWAY_TOKEN to that service's token")
-    return Client(url, settings.token or Home(settings.home).token())
 
 
 def _tries(home: Home) -> Iterator[None]:
@@ -28,27 +23,56 @@ def _tries(home: Home) -> Iterator[None]:
     raise StartupError(f"a process holds {home.folder}, but does not serve; see {home.log}")
 
 
-@contextlib.contextmanager
-def connect() -> Iterator[Client]:
-    """For a short command. With no service, it serves itself from the home, with no workers."""
-    settings = read_settings()
-    if settings.url:
-        yield _remote(settings, settings.url)
-        return
-    home = Home(settings.home)
-    token = settings.token or home.token()
-    for _ in _tries(home):
-        if held := home.hold():
-            from rungway.service.server import Server, listen
+class Finder:
+    """Looks for the home's service at every call, since one may have come or gone."""
 
-            with held, Server(settings, token, listen("127.0.0.1", 0)) as server:
-                client = Client(server.url, token, has_workers=False)
-                with contextlib.closing(client.connection):
-                    yield client
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        settings = read_settings()
+        if token and not (token.strip().isascii() and token.strip().isprintable()):
+            raise ValueError("a token is printable ASCII")
+        self._settings = dataclasses.replace(
+            settings,
+            url=service_urls(url, "url") if url else settings.url,
+            token=token.strip() if token else settings.token,
+        )
+        self.is_remote = self._settings.url is not None
+        if self.is_remote and not self._settings.token and not (settings.home / "token").exists():
+            given = "a url was given, so give `token` or" if url else "RUNGWAY_URL is set, so"
+            raise StartupError(f"{given} set RUNGWAY_TOKEN to that service's token")
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[Reach]:
+        """With no service, it serves from the home for so long, with no workers."""
+        settings = self._settings
+        token = settings.token or Home(settings.home).token()
+        if settings.url:
+            yield Reach(settings.url, token)
             return
-        if address := home.address():
-            yield Client(address.url, token)
-            return
+        home = Home(settings.home)
+        for _ in _tries(home):
+            if held := home.hold():
+                from rungway.service.server import Server, listen
+
+                with held, Server(settings, token, listen("127.0.0.1", 0)) as server:
+                    yield Reach(server.url, token, has_workers=False)
+                return
+            if address := home.address():
+                yield Reach(address.url, token)
+                return
+
+
+class BriefClient(Client):
+    """For a command, which reports an outage at once."""
+
+    def __init__(self, reach: Reach) -> None:
+        super().__init__(reach.url, reach.token, patience=0)
+        self.has_workers = reach.has_workers
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[BriefClient]:
+    with Finder()() as reach, BriefClient(reach) as client:
+        yield client
 
 
 class WorkingService:
@@ -68,14 +92,14 @@ class WorkingService:
     def connect(self) -> Client:
         settings, home = self._settings, self._home
         if home is None:
-            return _remote(settings, settings.url or "")
+            return Client(patience=0)
         for _ in _tries(home):
             self._check_daemon(home)
             if self._daemon is None and (held := home.hold()):
                 held.close()
                 self._start_daemon(home)
             elif address := home.address():
-                return Client(address.url, settings.token or home.token())
+                return Client(address.url, settings.token or home.token(), patience=0)
         raise AssertionError("unreachable")
 
     def _start_daemon(self, home: Home) -> None:

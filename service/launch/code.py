@@ -19,11 +19,14 @@ _ALWAYS_IGNORED = (
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def pack_code(folder: Path, left_out: Collection[Path]) -> bytes:
+def files_in(
+    folder: Path, left_out: Collection[Path], only: Collection[str] | None = None
+) -> dict[str, Path]:
+    """By their names in the archive. `only` picks among the folder's own entries."""
     rules = [(folder, GitIgnoreSpec.from_lines(_ALWAYS_IGNORED)), *_inherited_rules(folder)]
     redirects = _redirect_targets()
     files: dict[str, Path] = {}
-    for count, path in enumerate(_walk(folder, rules, left_out, (folder,)), start=1):
+    for count, path in enumerate(_walk(folder, rules, left_out, (folder,), only), start=1):
         if count > caps.CODE_FILES:
             name, most = Counter(name.partition("/")[0] for name in files).most_common(1)[0]
             raise archive.ArchiveError(
@@ -33,7 +36,7 @@ def pack_code(folder: Path, left_out: Collection[Path]) -> bytes:
         status = path.stat()
         if path.is_file() and (status.st_dev, status.st_ino) not in redirects:
             files[path.relative_to(folder).as_posix()] = path
-    return archive.pack(files)
+    return files
 
 
 def _redirect_targets() -> set[tuple[int, int]]:
@@ -74,11 +77,15 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
 
 
 def _walk(
-    folder: Path, rules: _Rules, left_out: Collection[Path], above: tuple[Path, ...]
+    folder: Path,
+    rules: _Rules,
+    left_out: Collection[Path],
+    above: tuple[Path, ...],
+    only: Collection[str] | None = None,
 ) -> Iterator[Path]:
     """Follows links, so that shared code which is linked in travels too."""
     rules = rules + _rules_in(folder)
-    for path in folder.iterdir():
+    for path in folder.iterdir() if only is None else map(folder.joinpath, only):
         if not path.exists() or _is_ignored(path, rules) or (real := path.resolve()) in left_out:
             continue
         if not path.is_dir():

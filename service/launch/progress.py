@@ -1,11 +1,12 @@
 """Live progress, on standard error."""
 
+import importlib
 import sys
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rungway import wire
-from rungway.service.cli.text import inert, progress, standings, tell
+from rungway.service.text import inert, progress, standings, tell
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -13,11 +14,19 @@ if TYPE_CHECKING:
 _LINE_SECONDS = 5
 
 
+def _notebook_display() -> Any:
+    ipython = sys.modules.get("IPython")
+    is_notebook = ipython and hasattr(ipython.get_ipython(), "kernel")
+    return importlib.import_module("IPython.display") if is_notebook else None
+
+
 class Progress:
-    """A redrawn leaderboard on a terminal; elsewhere, a line now and then."""
+    """A redrawn leaderboard on a terminal or in a notebook; elsewhere, a line now and then."""
 
     def __init__(self) -> None:
         self._live: Live | None = None
+        self._notebook = _notebook_display()
+        self._cell: Any = None
         self._last = ""
         self._told_at = 0.0
         self._has_result = False
@@ -25,8 +34,9 @@ class Progress:
     def show(self, experiment: wire.Experiment, leaders: list[wire.Standing]) -> None:
         note = experiment["reason"] if experiment["state"] == "running" else experiment["state"]
         line = progress(experiment) + (f"; {note}" if note else "")
-        if sys.stderr.isatty():
-            self._draw(line + (f"\n{standings(experiment, leaders)}" if leaders else ""))
+        if self._notebook or sys.stderr.isatty():
+            draw = self._draw_in_notebook if self._notebook else self._draw
+            draw(line + (f"\n{standings(experiment, leaders)}" if leaders else ""))
             return
         if leaders:
             best = leaders[0]
@@ -39,6 +49,14 @@ class Progress:
             tell(line)
             self._last, self._told_at, self._has_result = line, time.monotonic(), bool(leaders)
 
+    def _draw_in_notebook(self, text: str) -> None:
+        shown = {"text/plain": inert(text)}
+        if self._cell is None:
+            self._cell = self._notebook.display(shown, raw=True, display_id=True)
+        elif text != self._last:
+            self._cell.update(shown, raw=True)
+        self._last = text
+
     def _draw(self, text: str) -> None:
         from rich.console import Console
         from rich.live import Live
@@ -50,6 +68,8 @@ class Progress:
         self._live.update(Text(inert(text), no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def close(self) -> None:
+        if self._cell:
+            self._draw_in_notebook("")
         if self._live:
             self._live.stop()
             self._live = None

@@ -1,0 +1,1 @@
+"""An experiment, in the formats of other tools."""

@@ -1,0 +1,330 @@
+"""The REST API, as methods. docs/python.md lists them."""
+
+import contextlib
+import itertools
+import json
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
+from urllib.parse import quote, urlencode
+
+from rungway import archive, caps, wire
+from rungway.connection import Connection, Refused, Unreachable
+
+_T = TypeVar("_T")
+
+SpecSource = Mapping[str, Any] | str | os.PathLike[str]
+_LONGEST_NAP = 2.0
+
+
+class Reach(NamedTuple):
+    url: str
+    token: str
+    has_workers: bool = True
+    """False for a home that was opened only to answer, as no service was running."""
+
+
+class Client:
+    """Threads may share one.
+
+    With no `url`, it finds the service as the commands do. A call that gets no answer is repeated
+    for `patience` seconds, and never takes effect twice.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        patience: float = 60,
+        timeout: float = 120,
+    ) -> None:
+        from rungway.service.launch.services import Finder
+
+        self._find = Finder(url, token)
+        self._patience, self._timeout = patience, timeout
+        self._idle: list[tuple[Reach, Connection]] = []
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Experiments
+
+    def submit(
+        self,
+        spec: SpecSource,
+        function: Callable[..., object] | None = None,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        key: str | None = None,
+    ) -> wire.Experiment:
+        """Upload the code and start the experiment. The arguments are those of `rungway.run`."""
+        from rungway.service.launch.submission import prepare
+
+        prepared = prepare(spec, function, folder, is_remote=self._find.is_remote)
+        if prepared.code:
+            self.upload_code(prepared.code)
+        return self.create(prepared.spec.as_json(), key=key)
+
+    def create(self, spec: Mapping[str, Any], *, key: str | None = None) -> wire.Experiment:
+        """Start a spec as it is, with no upload. The same `key` gives the same experiment."""
+        headers = {"Idempotency-Key": key or uuid.uuid4().hex}
+        return cast(wire.Experiment, self._call("POST", "/experiments", dict(spec), headers))
+
+    def upload_code(self, tar: bytes) -> wire.Code:
+        headers = {"Content-Type": "application/x-tar"}
+        return cast(wire.Code, self._call("POST", "/code", tar, headers))
+
+    def plan(self, spec: Mapping[str, Any]) -> wire.Plan:
+        return cast(wire.Plan, self._call("POST", "/plans", dict(spec)))
+
+    def experiments(
+        self, *, mine: bool = False, fingerprint: str | None = None, limit: int | None = None
+    ) -> Iterator[wire.Experiment]:
+        """Newest first."""
+        return self._every("/experiments", limit, mine=mine, fingerprint=fingerprint)
+
+    def experiment(self, id: str) -> wire.Experiment:
+        return cast(wire.Experiment, self._call("GET", _experiment(id)))
+
+    def amend(self, id: str, **changes: object) -> wire.Experiment:
+        """Such as `amend(id, limits={"trials": 100})`. Limits are totals."""
+        return cast(wire.Experiment, self._call("PATCH", _experiment(id), changes))
+
+    def pause(self, id: str) -> wire.Experiment:
+        return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/pause"))
+
+    def resume(self, id: str) -> wire.Experiment:
+        return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/resume"))
+
+    def cancel(self, id: str) -> wire.Experiment:
+        return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/cancel"))
+
+    def delete(self, id: str) -> None:
+        self._delete(_experiment(id))
+
+    def wait(self, id: str, timeout: float | None = None) -> wire.Experiment:
+        """Until it has finished, failed or been cancelled. Raises TimeoutError."""
+        began = time.monotonic()
+
+        def look(reach: Reach, connection: Connection) -> wire.Experiment:
+            experiment: wire.Experiment = connection.call("GET", _experiment(id))
+            if experiment["state"] not in wire.ENDED and not reach.has_workers:
+                raise RuntimeError(
+                    f"no service is running, so {id} cannot end; start `rungway serve`"
+                )
+            return experiment
+
+        while (experiment := self._insist(look))["state"] not in wire.ENDED:
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"{id} is still {experiment['state']} after {timeout} s")
+            time.sleep(min(max(waited / 20, 0.05), 1))
+        return experiment
+
+    def trials(
+        self, id: str, *, state: wire.TrialState | None = None, limit: int | None = None
+    ) -> Iterator[wire.TrialSummary]:
+        return self._every(f"{_experiment(id)}/trials", limit, state=state)
+
+    def records(self, id: str, *, history: bool = False) -> Iterator[wire.Record]:
+        """Every trial in full, in few calls."""
+        return self._every(f"{_experiment(id)}/records", None, history=history)
+
+    def leaderboard(
+        self,
+        id: str,
+        *,
+        by: Literal["last", "best"] = "last",
+        step: int | None = None,
+        limit: int | None = None,
+    ) -> list[wire.Standing]:
+        return list(self._every(f"{_experiment(id)}/leaderboard", limit, by=by, step=step))
+
+    def events(self, id: str, *, after: int | None = None) -> Iterator[wire.Event]:
+        """Until the experiment ends. A cut stream goes on where it was, with no gap or repeat."""
+        retries = self._retries()
+        while True:
+            path = f"{_experiment(id)}/events?cursor={0 if after is None else after + 1}"
+            try:
+                with self._find() as reach, contextlib.closing(self._connect(reach)) as connection:
+                    for event in _parse_events(connection.lines(path)):
+                        after = after if event["id"] is None else event["id"]
+                        yield event
+                        retries = self._retries()
+                        is_state = event["kind"] == "experiment"
+                        if is_state and (
+                            event["data"]["state"] in wire.ENDED or not reach.has_workers
+                        ):
+                            return
+                    raise Unreachable(f"{reach.url} ended the stream of events")
+            except Unreachable:
+                if not next(retries):
+                    raise
+
+    # Trials
+
+    def trial(self, id: str) -> wire.TrialDetail:
+        return cast(wire.TrialDetail, self._call("GET", _trial(id)))
+
+    def metrics(self, id: str) -> Iterator[wire.StepMetrics]:
+        return self._every(f"{_trial(id)}/metrics", None)
+
+    def lineage(self, id: str) -> list[wire.Ancestor]:
+        return list(self._every(f"{_trial(id)}/lineage", None))
+
+    def logs(self, id: str) -> str:
+        return cast(str, self._call("GET", f"{_trial(id)}/logs"))
+
+    def download_checkpoint(
+        self, id: str, folder: str | os.PathLike[str], *, best: bool = False
+    ) -> Path:
+        """Into a folder that is new or empty."""
+        target = Path(folder)
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise FileExistsError(f"{target} is in the way; name a new folder")
+        with tempfile.TemporaryFile() as file:
+            self._insist(lambda _, to: to.download(f"{_trial(id)}/checkpoint?best={best}", file))
+            file.seek(0)
+            target.mkdir(parents=True, exist_ok=True)
+            archive.extract(file, target)
+        return target.absolute()
+
+    # The service
+
+    def cluster(self) -> wire.Cluster:
+        return cast(wire.Cluster, self._call("GET", "/cluster"))
+
+    def create_token(self, name: str, *, read_only: bool = False) -> wire.NewToken:
+        """Tried only once, since a token whose answer was lost cannot be shown again."""
+        body = {"name": name, "read_only": read_only}
+        with self._find() as reach, contextlib.closing(self._connect(reach)) as connection:
+            return cast(wire.NewToken, connection.call("POST", "/tokens", body))
+
+    def tokens(self) -> list[wire.Token]:
+        return list(self._every("/tokens", None))
+
+    def revoke_token(self, name: str) -> None:
+        self._delete(f"/tokens/{_segment(name)}")
+
+    def is_ready(self) -> bool:
+        """Whether it can take work now. This does not wait."""
+        try:
+            with self._find() as reach, contextlib.closing(self._connect(reach)) as connection:
+                connection.call("GET", "/healthz?ready=true", at_root=True)
+        except Unreachable:
+            return False
+        return reach.has_workers
+
+    def service_metrics(self) -> str:
+        """In Prometheus's text format."""
+        return cast(str, self._insist(lambda _, to: to.call("GET", "/metrics", at_root=True)))
+
+    # Calling
+
+    def _every(self, path: str, most: int | None, **query: object) -> Iterator[Any]:
+        query["limit"] = min(most or caps.PAGE_ITEMS, caps.PAGE_ITEMS)
+
+        def items() -> Iterator[Any]:
+            while True:
+                given = {name: value for name, value in query.items() if value is not None}
+                page = self._call("GET", f"{path}?{urlencode(given)}")
+                yield from page["items"]
+                if page["next"] is None:
+                    return
+                query["cursor"] = page["next"]
+
+        return itertools.islice(items(), most)
+
+    def _delete(self, path: str) -> None:
+        tries = itertools.count()
+
+        def delete(_: Reach, connection: Connection) -> None:
+            is_repeat = next(tries) > 0
+            try:
+                connection.call("DELETE", path)
+            except Refused as refusal:
+                if refusal.status != 404 or not is_repeat:
+                    raise
+
+        self._insist(delete)
+
+    def _call(
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Any:
+        return self._insist(lambda _, connection: connection.call(method, path, body, headers))
+
+    def _insist(self, exchange: Callable[[Reach, Connection], _T]) -> _T:
+        retries = self._retries()
+        while True:
+            try:
+                with self._find() as reach, self._borrow(reach) as connection:
+                    return exchange(reach, connection)
+            except Unreachable:
+                if not next(retries):
+                    raise
+
+    def _retries(self) -> Iterator[bool]:
+        """Sleeps, and says whether to try again. The time counts from the first failure."""
+        deadline, nap = time.monotonic() + self._patience, 0.05
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(nap, left))
+            nap = min(nap * 2, _LONGEST_NAP)
+            yield True
+        yield False
+
+    def _connect(self, reach: Reach) -> Connection:
+        return Connection(reach.url, reach.token, self._timeout)
+
+    @contextlib.contextmanager
+    def _borrow(self, reach: Reach) -> Iterator[Connection]:
+        try:
+            former, connection = self._idle.pop()
+        except IndexError:
+            former, connection = reach, self._connect(reach)
+        if former != reach:
+            connection.close()
+            connection = self._connect(reach)
+        try:
+            yield connection
+        finally:
+            if not reach.has_workers:
+                connection.close()
+            self._idle.append((reach, connection))
+
+
+def _segment(name: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"an id or a name is text that is not empty, not {name!r:.60}")
+    return quote(name, safe="")
+
+
+def _experiment(id: str) -> str:
+    return f"/experiments/{_segment(id)}"
+
+
+def _trial(id: str) -> str:
+    return f"/trials/{_segment(id)}"
+
+
+def _parse_events(lines: Iterator[str]) -> Iterator[wire.Event]:
+    fields: dict[str, str] = {}
+    for line in lines:
+        if line != "\n":
+            name, _, value = line.rstrip("\n").partition(": ")
+            fields[name] = value
+        elif "data" in fields:
+            position = int(fields["id"]) if "id" in fields else None
+            yield wire.Event(id=position, kind=fields["event"], data=json.loads(fields["data"]))
+            fields = {}

@@ -1,0 +1,118 @@
+"""What a search found."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rungway import rows, wire
+from rungway.client import Client
+
+if TYPE_CHECKING:
+    import pandas
+
+    from rungway.trainers.checkpoints import SavedState
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The first of the leaderboard."""
+
+    trial_id: str
+    number: int
+    params: dict[str, Any]
+    step: int
+    value: float
+    metrics: dict[str, float]
+
+
+class Result:
+    """An experiment as it stood when this was made. Its methods read the service again."""
+
+    def __init__(self, id: str, client: Client | None = None) -> None:
+        self.id = id
+        self._client = client or Client()
+        self.experiment: wire.Experiment = self._client.experiment(id)
+        self._leaders = self._client.leaderboard(id, limit=1)
+
+    def __repr__(self) -> str:
+        name, state = self.experiment["name"], self.experiment["state"]
+        found = f"{name} ({self.id}), {state}, {self.experiment['trials']} trials"
+        if self._leaders:
+            metric, best = self.experiment["spec"]["metric"], self.best
+            found += f"; best {metric} {best.value:.5g} at step {best.step} with {best.params}"
+        return f"<Result of {found}>"
+
+    @property
+    def best(self) -> Winner:
+        if not self._leaders:
+            raise LookupError(f"no trial of experiment {self.id} has a result")
+        first = self._leaders[0]
+        metrics = {name: float(value) for name, value in first["metrics"].items()}
+        return Winner(
+            *(first["trial_id"], first["number"], first["params"]),
+            *(first["step"], first["value"], metrics),
+        )
+
+    def to_pandas(self, *, history: bool = False) -> "pandas.DataFrame":
+        """A row for each trial, best first; or with `history`, for each step of each trial."""
+        import pandas
+
+        table = rows.tabulate(self._client, self.experiment, history)
+        frame = pandas.DataFrame(table.rows, columns=table.columns)
+        return frame if history else frame.astype({"rank": "Int64", "parent": "Int64"})
+
+    def checkpoint(self, folder: str | os.PathLike[str], *, best_step: bool = False) -> Path:
+        """Copy the winner's files into a new folder."""
+        return self._client.download_checkpoint(self._source(best_step), folder, best=best_step)
+
+    def load(self, *, best_step: bool = False, **objects: object) -> None:
+        """Restore the winner's state into these, named as in `track`: `load(model=network)`.
+
+        With `best_step`, it is that of the best value ever reported, which needs `keep_best`.
+        """
+        from rungway.trainers.tracking import handle_for
+
+        if not objects:
+            raise TypeError("name what to restore, as in load(model=network)")
+        with self._saved(best_step, *objects) as saved:
+            for name, thing in objects.items():
+                if (handle := handle_for(thing)) is None:
+                    raise TypeError(f"a {type(thing).__name__} has no load_state_dict")
+                handle.put(saved.load(name))
+
+    def state(self, name: str = "model", *, best_step: bool = False) -> Any:
+        """What the winner saved under this name: a state dict, or a scikit-learn estimator."""
+        with self._saved(best_step, name) as saved:
+            return saved.load(name)
+
+    def _source(self, best_step: bool) -> str:
+        leaders = self._client.leaderboard(self.id, by="best", limit=1) if best_step else []
+        return leaders[0]["trial_id"] if leaders else self.best.trial_id
+
+    @contextlib.contextmanager
+    def _saved(self, best_step: bool, *names: str) -> Iterator["SavedState"]:
+        from rungway.trainers.checkpoints import MANIFEST, SavedState
+
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = self.checkpoint(scratch, best_step=best_step)
+            saved = SavedState(folder) if (folder / MANIFEST).exists() else None
+            tracked = saved.objects if saved else {}
+            if saved is None or not tracked.keys() >= set(names):
+                raise LookupError(
+                    f"the winner tracked {', '.join(tracked) or 'nothing'}, and not "
+                    f"{', '.join(n for n in names if n not in tracked)}; "
+                    "checkpoint(folder) copies all its files"
+                )
+            yield saved
+
+
+class ExperimentFailed(RuntimeError):
+    """It failed or was cancelled. `result` has what it found until then."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result

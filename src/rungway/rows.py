@@ -1,0 +1,63 @@
+"""An experiment as one table, for a data frame or a spreadsheet."""
+
+import math
+from typing import Any, NamedTuple
+
+from rungway import wire
+from rungway.client import Client
+
+_OF_A_TRIAL = ("rank", "number", "trial_id", "state", "step", "value")
+_AFTERWARDS = ("seconds", "origin", "parent", "reason")
+
+
+class Table(NamedTuple):
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+def tabulate(client: Client, experiment: wire.Experiment, history: bool) -> Table:
+    """Parameters and metrics have a prefix, so that no name can clash with another."""
+    records = list(client.records(experiment["id"], history=history))
+    if history:
+        first, last = ["number", "trial_id", "step"], []
+        rows = [
+            {"number": record["number"], "trial_id": record["id"], "step": report["step"]}
+            | _named(record["params"], report["metrics"])
+            for record in records
+            for report in record["history"]
+        ]
+    else:
+        first, last = list(_OF_A_TRIAL), list(_AFTERWARDS)
+        ranks = {
+            repeat["trial_id"]: standing["rank"]
+            for standing in client.leaderboard(experiment["id"])
+            for repeat in standing.get("repeats", [standing])
+        }
+        records.sort(key=lambda record: ranks.get(record["id"], math.inf))
+        rows = [_summary(record, ranks.get(record["id"])) for record in records]
+    names = dict.fromkeys(f"params.{name}" for name in experiment["spec"]["space"])
+    names |= dict.fromkeys(name for row in rows for name in row if "." in name)
+    columns = [*first, *sorted(names, key=lambda name: name.startswith("metrics.")), *last]
+    return Table(columns, [[row.get(column) for column in columns] for row in rows])
+
+
+def _summary(record: wire.Record, rank: int | None) -> dict[str, Any]:
+    parent, value = record["parent"], record["value"]
+    return {
+        "rank": rank,
+        "number": record["number"],
+        "trial_id": record["id"],
+        "state": record["state"],
+        "step": record["step"],
+        "value": None if value is None else float(value),
+        "seconds": sum(attempt["seconds"] for attempt in record["attempts"]),
+        "origin": record["origin"],
+        "parent": parent and int(parent.rpartition("-")[2]),
+        "reason": record["reason"],
+    } | _named(record["params"], record["metrics"])
+
+
+def _named(params: wire.Params, metrics: wire.Metrics) -> dict[str, Any]:
+    return {f"params.{name}": value for name, value in params.items()} | {
+        f"metrics.{name}": float(value) for name, value in metrics.items()
+    }

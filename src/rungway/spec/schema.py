@@ -1,0 +1,94 @@
+"""The spec's JSON Schema, for editors. It knows the shapes; `rungway plan` checks the rest."""
+
+from typing import Any
+
+from rungway.spec.experiment import Spec
+from rungway.spec.methods import SAMPLERS
+from rungway.spec.trial import DATA_PARAMETERS, LOSSES, MODEL_PARAMETERS
+
+_Schema = dict[str, Any]
+
+# pydantic leaves these under its own names when a validator stands before them.
+_BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+_ONE_OR_MORE = ("try_first", "forbid", "warm_start", "mutate")
+_BARE_SCHEDULERS = ("asha", "full", "hyperband", "bohb")
+_MEANINGS = {
+    "name": "a label, which commands accept in place of an id",
+    "mode": "whether the lowest or the highest value of the metric wins",
+    "limits": "when the search ends; it needs trials, steps or time",
+    "scheduler": "how far each trial trains",
+    "sampler": "which parameters are tried",
+    "resources": "what each trial gets",
+    "parallel": "how a recipe's model is split over its ranks",
+    "priority": "a higher one preempts lower ones",
+    "weight": "its share of the workers among equal priorities",
+    "seed": "fixes the sampler's draws, each trial's seed and the data seed",
+    "env": "variables for the trial",
+    "secrets": "names of variables that are passed on from the workers, and never stored",
+    "inputs": "paths or URLs that appear under these names in the trial's folder",
+    "keep_best": "also keep each trial's checkpoint from its best step",
+    "try_first": "parameter sets, whole or partial, that run before any sampled one",
+    "forbid": "tests of parameters that rule a configuration out",
+    "repeats": "run each configuration with this many seeds, and rank the mean",
+    "warm_start": "ids of earlier experiments whose results inform the sampler",
+    "code": "the id of an uploaded archive; run and submit fill it in",
+}
+
+
+def spec_schema() -> _Schema:
+    schema: _Schema = _standard(Spec.model_json_schema())
+    top, blocks = schema["properties"], schema["$defs"]
+    _allow_shorthands(top, blocks)
+    blocks["SamplerSpec"]["properties"]["name"]["examples"] = list(SAMPLERS)
+    for key, names in [("model", MODEL_PARAMETERS), ("data", DATA_PARAMETERS), ("loss", LOSSES)]:
+        blocks["Recipe"]["properties"][key]["examples"] = list(names)
+    for block in (schema, *blocks.values()):
+        for key, field in block["properties"].items():
+            if key in _ONE_OR_MORE:
+                _also(field, field["items"])
+            if key not in block.get("required", ()):
+                _also(field, {"type": "null"})
+    for key, meaning in _MEANINGS.items():
+        top[key]["description"] = meaning
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Rungway spec"}
+    return head | {"properties": top} | schema
+
+
+def _allow_shorthands(top: _Schema, blocks: _Schema) -> None:
+    _also(top["scheduler"], {"type": "string", "examples": list(_BARE_SCHEDULERS)})
+    _also(top["sampler"], {"type": "string", "examples": list(SAMPLERS)})
+    for name in ("FloatParameter", "IntParameter", "ChoiceParameter"):
+        blocks[name]["properties"]["when"]["additionalProperties"] = True
+    command = blocks["TrialSpec"]["properties"]["command"]["anyOf"][0]["items"]
+    for text in (
+        top["name"],
+        top["env"]["additionalProperties"],
+        top["warm_start"]["items"],
+        command,
+    ):
+        text["type"] = ["string", "number", "boolean"]
+
+
+def _also(field: _Schema, alternative: _Schema) -> None:
+    if "anyOf" not in field:
+        shape = {
+            key: field.pop(key) for key in list(field) if key not in ("description", "default")
+        }
+        field["anyOf"] = [shape]
+    if alternative not in field["anyOf"]:
+        field["anyOf"].append(alternative)
+
+
+def _standard(node: Any) -> Any:
+    if isinstance(node, list):
+        return list(map(_standard, node))
+    if not isinstance(node, dict):
+        return node
+    # A plugin's block also fits the built-in ones, so the choices are not exclusive.
+    kept = {
+        "anyOf" if key == "oneOf" else key: _standard(value)
+        for key, value in node.items()
+        if key != "title" and key not in _BOUNDS
+    }
+    kept |= {standard: node[own] for own, standard in _BOUNDS.items() if own in node}
+    return {key: value for key, value in kept.items() if value not in (2**53, -(2**53))}
