@@ -1,0 +1,274 @@
+"""Runs the docs' code blocks. A page's test unpacks them all, so a new one fails until it runs."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from specs import document
+
+import rungway
+from rungway.spec.document import read_document
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path.stem.lower(): path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+TORCH = """
+import rungway, torch
+from torch.nn.parallel import DistributedDataParallel
+Net = Network = lambda width=2: torch.nn.Linear(1, width)
+def validate(model): return model(torch.ones(1)).square().mean()
+def fit(model, optimizer, **shard):
+    optimizer.zero_grad()
+    validate(model).backward()
+    optimizer.step()
+"""
+PLAIN = """
+import os, random
+def main(trial):
+    trial.track(dice=random.Random())
+    for step in trial.steps():
+        trial.report(loss=random.random(), val_loss=random.random())
+"""
+
+
+def blocks(page):
+    return re.findall(r"^```\w*\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+class Reader:
+    """Someone who tries the docs in a folder of their own, beside a running service."""
+
+    def __init__(self, served, folder):
+        self.folder = folder
+        self.env = served.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        self.client = rungway.Client(served.service()["url"], (served.home / "token").read_text())
+        (folder / ".rungwayignore").write_text("examples")
+        (folder / "examples").symlink_to(ROOT / "examples")
+        self.write("train.py", PLAIN)
+
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+
+    def run(self, *command, **variables):
+        env = self.env | variables
+        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def shell(self, block, **variables):
+        return self.run("bash", "-e", "-O", "expand_aliases", "-c", block, **variables)
+
+    def python(self, block, **variables):
+        self.write("script.py", block)
+        return self.run(sys.executable, "script.py", **variables)
+
+    def search(self, *fragments, folder=None, **changes):
+        """Runs a small spec with these lines of YAML in it."""
+        spec = document(limits={"trials": 2}, max_steps=3)
+        for fragment in fragments:
+            spec |= read_document(fragment.encode())
+        id = self.client.submit(spec | changes, folder=folder or self.folder)["id"]
+        ended = self.client.wait(id, 200)
+        assert (ended["state"], ended["counts"]["failed"]) == ("finished", 0), ended["reason"]
+        return rungway.Result(id, self.client)
+
+
+@pytest.fixture
+def reader(served, tmp_path):
+    return Reader(served, tmp_path)
+
+
+def parse(*scripts):
+    for script in scripts:
+        subprocess.run(["bash", "-n", "-c", script], check=True)
+
+
+def test_every_page_is_tried_and_every_link_leads_somewhere():
+    assert [page for page in PAGES if blocks(page) and f"test_{page}" not in globals()] == []
+    for page in PAGES.values():
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in anchors, (page.name, name, anchor)
+
+
+def test_readme(reader):
+    first_screen, function, spec, commands = blocks("readme")
+    assert subprocess.check_output(
+        f"cd {ROOT}\n{first_screen.replace('make', 'make -n')}", shell=True
+    )
+    reader.write("train.py", TORCH + function)
+    reader.write("spec.yaml", spec)
+    assert Path(reader.shell(commands).splitlines()[-1], "model.pt").exists()
+
+
+def test_spec(reader):
+    whole, environment = blocks("spec")
+    assert reader.search(whole).experiment["trials"] == 60
+    (reader.folder / "data").mkdir()
+    reader.write("words", "a b")
+    environment = environment.replace("HF_TOKEN", "HUB_TOKEN")
+    reader.search(re.sub(r"https://[^\"]*", f"file://{reader.folder}/words", environment))
+
+
+def test_search(reader):
+    methods, population, steering, simulation, python = blocks("search")
+    space = {name: {"type": "float", "low": 1e-4, "high": 0.5} for name in ("lr", "dropout")}
+    reader.search(methods)
+    earlier = reader.search(population, space=space, limits={}, max_steps=6)
+    space |= {
+        "width": {"type": "choice", "values": [16, 256]},
+        "optimizer": {"type": "choice", "values": ["sgd", "adam"]},
+        "batch_size": 16,
+    }
+    steering = re.sub(r'"[0-9a-f]{10}"', f'"{earlier.id}"', steering)
+    reader.search(steering, space=space, limits={"trials": 6}, sampler="auto")
+    assert "trials" in reader.shell(simulation)
+    assert int(reader.python(f"import rungway\n{python}\nprint(len(reports))")) > 200
+
+
+def test_plugins(reader):
+    entry_points, methods, test = blocks("plugins")
+    (installed := reader.folder / "my_methods-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: my_methods\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text(
+        "".join(
+            f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in points.items())
+            for group, points in tomllib.loads(entry_points)["project"]["entry-points"].items()
+        )
+    )
+    shutil.copy(ROOT / "examples/plugin/my_methods.py", reader.folder)
+    spec = document() | read_document(methods.encode())
+    search = f"import rungway\nprint(len(rungway.simulate({spec}, lambda p: [(p['x'], 1)] * 9)))"
+    assert int(reader.python(f"{test}\ntest_my_methods()\n{search}")) > 9
+
+
+def test_trials(reader):
+    named, function, command, line, patterns, recipe, loading = blocks("trials")
+    reader.write("train.py", TORCH + function)
+    reader.search(named, metric="val_loss", space={"lr": 0.1, "width": 2})
+    reader.write("train.py", f"print({line!r})")
+    assert reader.search(command, metric="val_loss", space={"lr": 0.1}).best.value == 0.41
+    script = ROOT / "examples/script"
+    best = reader.search(
+        (script / "spec.yaml").read_text(), patterns, folder=script, limits={"trials": 2}
+    ).best
+    assert best.step == 9 and best.metrics["train_percent"] > best.value > 0.5
+    small = {"metric": "val_loss", "space": {"batch_size": 1024}, "max_steps": 1}
+    folder = reader.search(
+        recipe.replace("lenet, data: fashion-mnist", "mlp, data: digits"), **small
+    )
+    assert read_document(recipe.encode())["trial"] == example("fashion")["trial"]
+    folder.checkpoint(reader.folder / "best")
+    reader.python(f"import torch\nparams, folder = {{}}, 'best'\n{loading}")
+
+
+def example(name):
+    return read_document((ROOT / f"examples/{name}/spec.yaml").read_bytes())
+
+
+def test_parallel(reader):
+    four_ranks, seven_ranks, relayout, function = blocks("parallel")
+    # The tests of gangs run that example.
+    assert read_document(four_ranks.encode()).items() <= example("resnet").items()
+    reader.write("seven.json", json.dumps(example("resnet") | read_document(seven_ranks.encode())))
+    assert "Stage 2: blocks" in reader.shell("rungway check seven.json")
+    reader.write("train.py", TORCH + function)
+    id = reader.search(metric="val_loss", space={"lr": 0.1}, resources={"ranks": 2}).id
+    reader.write("other.yaml", "resources: {ranks: 3}")
+    reader.shell(relayout.replace("ID", id))
+    assert reader.client.experiment(id)["spec"]["resources"]["ranks"] == 3
+
+
+def test_python(reader):
+    search, client = blocks("python")
+    assert "/checkpoints/" in reader.python(f"{search}\nmodel.predict(x)\n{client}")
+    assert next(reader.client.experiments())["trials"] == 40
+    assert "Test accuracy: 0.9" in reader.run(sys.executable, "examples/sklearn/search.py")
+
+
+def test_frameworks(reader):
+    lightning, huggingface = blocks("frameworks")
+    stand_ins = """
+import lightning, pathlib, sys, torch, transformers
+from transformers import Trainer, TrainingArguments
+from examples.lightning.train import Classifier
+from local import Local
+
+train_loader = val_loader = torch.utils.data.DataLoader([(torch.ones(64), 1)])
+train = val = [dict.fromkeys(["input_ids", "labels"], [1, 2])]
+small = transformers.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1)
+load_model = lambda: transformers.GPT2LMHeadModel(small)
+
+def paused(name, metric):
+    (folder := pathlib.Path(name).absolute()).mkdir()
+    local = Local(folder, main, params={"lr": 0.1, "dropout": 0}, metric=metric, max_steps=3)
+    assert len(local.train(1, 3)) == 3, local.endings
+"""
+    script = f"{stand_ins}\n{lightning}\npaused('a', 'val_loss')\n"
+    script += f"{huggingface}\npaused('b', 'eval_loss')"
+    reader.python(script, PYTHONPATH=str(ROOT / "tests/support"), CUDA_VISIBLE_DEVICES="")
+
+
+def test_exchange(reader):
+    importing, exporting, editing = blocks("exchange")
+    sweep = {"program": "train.py", "method": "grid", "metric": {"name": "loss"}}
+    sweep["parameters"] = {"x": {"values": [2, 1, 3]}}
+    sweep["early_terminate"] = {"type": "hyperband", "max_iter": 3, "s": 1}
+    reader.write("sweep.yaml", json.dumps(sweep))
+    reader.write("train.py", "import sys\nfor _ in range(3): print('loss:', sys.argv[1][4:])")
+    reader.shell(importing + editing)
+    assert reader.search((reader.folder / "spec.yaml").read_text(), limits={}).best.value == 1
+    reader.shell(exporting)
+    assert {"trials.csv", "everything.json", "runs", "study.db"} <= set(os.listdir(reader.folder))
+
+
+def test_api(reader, served):
+    (script,) = blocks("api")
+    start, alias, post, get = script.splitlines()
+    assert start == "rungway serve &"  # It is running already, on another port.
+    alias = alias.replace("~/.rungway", str(served.home))
+
+    def call(line):
+        line = line.replace("http://127.0.0.1:8642", served.service()["url"])
+        return json.loads(reader.shell(f"{alias}\n{line}", no_proxy="*"))
+
+    id = call(post)["id"]
+    reader.client.cancel(id)
+    assert "items" in call(get.replace("ID", id))
+
+
+def test_sharing(reader):
+    reader.shell(*blocks("sharing"))
+    assert [token["name"] for token in reader.client.tokens()] == ["prometheus"]
+
+
+def test_operations(reader, tmp_path):
+    commands, under_docker = blocks("operations")
+    backup, restore = commands.splitlines()
+    reader.search()
+    reader.shell(backup)
+    assert "Restored" in reader.shell(restore, RUNGWAY_HOME=str(tmp_path / "new"))
+    parse(under_docker)
+
+
+def test_deployment():
+    scripts = blocks("deployment")
+    assert all("docker" in script or "RAY_ADDRESS" in script for script in scripts)
+    parse(*scripts)
+
+
+def test_running():
+    assert blocks("running")[0].startswith("pip install") and len(blocks("running")) == 1
+
+
+def test_architecture():
+    (diagram,) = blocks("architecture")
+    assert "──▶" in diagram
