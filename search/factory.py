@@ -85,8 +85,8 @@ def _make_explorer(spec: Spec) -> Explorer:
     return Bandit(_setup(spec), spec.scheduler)
 
 
-def make_search(spec: Spec) -> Search:
-    scheduler, proposer = make_scheduler(spec), make_proposer(spec)
+def make_search(spec: Spec, scheduler: Scheduler | None = None) -> Search:
+    scheduler, proposer = scheduler or make_scheduler(spec), make_proposer(spec)
     if isinstance(scheduler, Population):
         return EvolvingSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
     retrains = not spec.trial.can_pause and (scheduler.pauses or spec.repeats > 1)

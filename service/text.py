@@ -42,6 +42,13 @@ def _cell(value: object) -> str:
     return inert(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def dashboard_line(link: str, is_exposed: bool) -> str:
+    """Others may read a log, so it gets no pass to a service that they could reach."""
+    if is_exposed:
+        return f"Dashboard: {link.partition('?')[0]} (`rungway dashboard` signs in)"
+    return f"Dashboard: {link}"
+
+
 def date(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 

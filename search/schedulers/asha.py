@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rungway.search.events import Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.ladder import Ladder, LadderRung
+from rungway.search.schedulers.ladder import Cut, Ladder, LadderRung
 from rungway.search.setup import Setup
 from rungway.wire import Rung
 
@@ -34,8 +34,7 @@ class Asha(Scheduler):
         if self.pauses or result.trial not in self._ladder.waiting:
             return None
         rung, entry = self._ladder.waiting[result.trial]
-        # Rounded up: a stop is for good, and the first arrivals have nobody to beat.
-        kept = -(-len(rung) // self._eta)
+        kept = self._kept_for_good(rung)
         if rung.place(entry) <= kept:
             return Promoted(result.trial, self._ladder.next_stop(rung.step))
         return Stopped(result.trial, rung.describe(entry, kept))
@@ -55,6 +54,14 @@ class Asha(Scheduler):
     def _kept(self, rung: LadderRung) -> int:
         """In the end, the best goes on however few it beat."""
         return max(1, len(rung) // self._eta)
+
+    def _kept_for_good(self, rung: LadderRung) -> int:
+        """Rounded up: a stop is final, and the first arrivals have nobody to beat."""
+        return -(-len(rung) // self._eta)
+
+    def cuts(self) -> list[Cut]:
+        kept = self._kept if self.pauses else self._kept_for_good
+        return [rung.cut(kept(rung)) for rung in self._ladder.rungs.values() if rung.ranked]
 
     def standing(self, trial: int) -> str | None:
         if trial not in self._ladder.waiting:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.ladder import Ladder, LadderRung, steps_of
+from rungway.search.schedulers.ladder import Cut, Ladder, LadderRung, steps_of
 from rungway.search.setup import Setup
 from rungway.wire import Rung
 
@@ -108,6 +108,14 @@ class Hyperband(Scheduler):
         if outlook != "open":
             # Its losers only wait: extending the search would fill the bracket, and move its cuts.
             yield from self._filling.settle(may_stop=False)
+
+    def cuts(self) -> list[Cut]:
+        return [
+            rung.cut(bracket.kept(rung))
+            for bracket in dict.fromkeys(self._bracket_of.values())
+            for rung in bracket.rungs.values()
+            if rung.ranked
+        ]
 
     def standing(self, trial: int) -> str | None:
         bracket = self._bracket_of[trial]

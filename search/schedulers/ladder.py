@@ -1,6 +1,7 @@
 """Rungs: the trials that got to a step, ranked."""
 
 import bisect
+from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
@@ -9,6 +10,15 @@ from rungway.search.ordering import Ordering
 from rungway.wire import Rung
 
 Entry = tuple[float, int]  # a result's key and its trial; the earlier trial wins a tie
+
+
+class Cut(NamedTuple):
+    """At this step, the best `kept` go on, and `value` is that of the last of them."""
+
+    step: int
+    value: float
+    kept: int
+    of: int
 
 
 def steps_of(bracket: list[Rung]) -> int:
@@ -33,6 +43,10 @@ class Ranking:
 
     def place(self, entry: Entry) -> int:
         return self.ranked.index(entry) + 1
+
+    def cut(self, kept: int) -> Cut:
+        kept = min(kept, len(self.ranked))
+        return Cut(self.step, self.ranked[kept - 1][0], kept, len(self))
 
     def describe(self, entry: Entry, kept: int) -> str:
         """Such as "17th of 27 at step 3; the cut was 0.412"."""

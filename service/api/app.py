@@ -12,6 +12,9 @@ from rungway.protocol import SyncAnswer, SyncRequest
 from rungway.service.api import events, experiments, problems, sync, team, trials, workers
 from rungway.service.api.gate import Gate
 from rungway.service.api.metrics import Metrics, Timing
+from rungway.service.api.passes import Passes
+from rungway.service.dashboard import pages
+from rungway.service.dashboard import routes as dashboard
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unavailable
 from rungway.service.store.database import Database
@@ -47,6 +50,7 @@ def create_app(
 ) -> FastAPI:
     views = Views(database, storage, engine.hindrance)
     metrics = Metrics(engine, views, vitals)
+    passes = Passes(token, engine.tokens)
     app = _App(
         title="Rungway",
         version=rungway.__version__,
@@ -58,10 +62,12 @@ def create_app(
         workers.routes(engine, views, storage),
         experiments.routes(engine, views, storage),
         trials.routes(views, storage),
-        events.routes(engine, views, vitals),
-        team.routes(engine, vitals),
+        events.routes(passes, views, vitals),
+        team.routes(engine, passes, vitals),
+        dashboard.routes(database, views),
     ):
         app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)
+    app.include_router(pages.routes())
 
     @app.get("/healthz", openapi_extra={"security": []})
     async def health(ready: bool = False) -> wire.Health:
@@ -79,6 +85,6 @@ def create_app(
 
     problems.install(app)
     app.add_middleware(sync.SyncRoute, engine=engine, database_is_local=database.is_local)
-    app.add_middleware(Gate, token=token, engine=engine, is_sure=vitals.is_sure)
+    app.add_middleware(Gate, passes=passes, engine=engine, is_sure=vitals.is_sure)
     app.add_middleware(Timing, metrics=metrics)
     return app

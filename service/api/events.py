@@ -13,10 +13,9 @@ from sqlalchemy.exc import DBAPIError
 from starlette.concurrency import run_in_threadpool
 
 from rungway import caps, wire
-from rungway.service.api.parameters import Cursor, Who
-from rungway.service.engine.engine import Engine
+from rungway.service.api.parameters import Cursor
+from rungway.service.api.passes import Passes
 from rungway.service.errors import NotFound
-from rungway.service.store.rows import ADMIN
 from rungway.service.store.views import Views, trial_id
 from rungway.service.vitals import Vitals
 
@@ -36,12 +35,12 @@ def _frame(experiment: str, row: Any) -> str:
     return f"id: {row.position}\nevent: {row.kind}\ndata: {json.dumps(data)}\n\n"
 
 
-def routes(engine: Engine, views: Views, vitals: Vitals) -> APIRouter:
+def routes(passes: Passes, views: Views, vitals: Vitals) -> APIRouter:
     router = APIRouter(tags=["experiments"])
 
-    async def frames(id: str, start: int, token: str | None) -> AsyncIterator[str]:
+    async def frames(id: str, start: int, token: str) -> AsyncIterator[str]:
         told, spoke_at = None, time.monotonic()
-        while not vitals.is_stopping and (token is None or engine.tokens.caller(token)):
+        while not vitals.is_stopping and passes.caller(token):
             state, rows = await run_in_threadpool(views.events, id, start, caps.PAGE_ITEMS)
             text = "".join(_frame(id, row) for row in rows if row.kind != "recalled")
             start, is_current = start + len(rows), len(rows) < caps.PAGE_ITEMS
@@ -62,14 +61,13 @@ def routes(engine: Engine, views: Views, vitals: Vitals) -> APIRouter:
     def stream_events(
         id: str,
         request: Request,
-        caller: Who,
         cursor: Cursor = None,
         last_event_id: Annotated[int | None, Header(ge=0, lt=2**31 - 1)] = None,
     ) -> StreamingResponse:
         """All events after `Last-Event-ID`, or from `cursor` on, until the experiment ends."""
         views.events(id, 0, 0)  # An unknown experiment is refused before the stream begins.
         start = (cursor or 0) if last_event_id is None else last_event_id + 1
-        token = None if caller.name == ADMIN else request.headers["authorization"].split()[-1]
+        token = request.headers["authorization"].partition(" ")[2].strip()
 
         async def until_cut() -> AsyncIterator[str]:
             with contextlib.suppress(NotFound, DBAPIError):  # Asking again gives the cause.

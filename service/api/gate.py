@@ -1,6 +1,5 @@
 """Checks a request's token and size before anything reads its body."""
 
-import hmac
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
@@ -9,13 +8,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rungway import caps
+from rungway.service.api.passes import Passes
 from rungway.service.api.problems import problem
+from rungway.service.dashboard.pages import ASSETS
 from rungway.service.engine.engine import Engine
-from rungway.service.engine.tokens import Caller
-from rungway.service.store.rows import ADMIN
 from rungway.wire import API
 
-_OPEN = ("/healthz", "/openapi.json")
+_OPEN = ("/", "/healthz", "/openapi.json")
+_CHANGE_NOTHING = (f"{API}/plans", f"{API}/passes")
 _WORKERS = f"{API}/workers/"
 
 
@@ -23,16 +23,20 @@ class Gate:
     """Closed by default: a route that is added later needs the user's token."""
 
     def __init__(
-        self, app: ASGIApp, token: str, engine: Engine, is_sure: Callable[[], bool]
+        self, app: ASGIApp, passes: Passes, engine: Engine, is_sure: Callable[[], bool]
     ) -> None:
         """`is_sure`: whether this service has just seen that it is still the active one."""
         self._is_sure = is_sure
         self._app = app
-        self._token = token.encode()
+        self._passes = passes
         self._engine = engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in _OPEN:
+        if (
+            scope["type"] == "lifespan"
+            or scope["path"] in _OPEN
+            or scope["path"].startswith(ASSETS)
+        ):
             return await self._app(scope, receive, send)
         path, headers = scope["path"], Headers(scope=scope)
         if refusal := self._refusal(scope, headers.get("authorization", "")):
@@ -61,15 +65,18 @@ class Gate:
             )
         if path.startswith(_WORKERS):
             return self._refusal_of_worker(path.removeprefix(_WORKERS).partition("/")[0], token)
-        is_admin = hmac.compare_digest(token.encode(), self._token)
-        caller = scope["user"] = Caller(ADMIN) if is_admin else self._engine.tokens.caller(token)
+        caller = scope["user"] = self._passes.caller(token)
         if caller is None:
             return problem(
                 401, "this is not the service's token, or it was revoked; check RUNGWAY_TOKEN"
             )
-        if path.startswith(f"{API}/tokens") and not is_admin:
+        if path.startswith(f"{API}/tokens") and not self._passes.is_own_token(token):
             return problem(403, "only the service's own token may see, make or revoke tokens")
-        if caller.read_only and scope["method"] not in ("GET", "HEAD") and path != f"{API}/plans":
+        if (
+            caller.read_only
+            and scope["method"] not in ("GET", "HEAD")
+            and path not in _CHANGE_NOTHING
+        ):
             return problem(403, f"the token {caller.name!r} is read-only")
         return None
 

@@ -6,7 +6,10 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from rungway import wire
+from rungway.service.api.parameters import Who
+from rungway.service.api.passes import Passes
 from rungway.service.engine.engine import Engine
+from rungway.service.errors import Unauthorized
 from rungway.service.vitals import Vitals
 
 
@@ -16,13 +19,20 @@ class TokenRequest(BaseModel):
     read_only: bool = False
 
 
-def routes(engine: Engine, vitals: Vitals) -> APIRouter:
+def routes(engine: Engine, passes: Passes, vitals: Vitals) -> APIRouter:
     router = APIRouter(tags=["team"])
 
     @router.get("/cluster")
     def get_cluster() -> wire.Cluster:
         """The nodes, who holds their CPUs and GPUs, and who waits."""
         return vitals.overview().as_json()
+
+    @router.post("/passes", status_code=201)
+    def create_pass(caller: Who) -> wire.Pass:
+        """What the dashboard signs in with. It lasts a day, and ends when its token is revoked."""
+        if issued := passes.issue(caller):
+            return issued
+        raise Unauthorized("this token was revoked")
 
     @router.post("/tokens", status_code=201)
     def create_token(request: TokenRequest) -> wire.NewToken:

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -72,16 +73,30 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8642,
 ) -> None:
     """Run the service, and go on with every running experiment."""
+    from rungway.client import Client
+    from rungway.connection import Unreachable
     from rungway.service import daemon
     from rungway.service.settings import read_settings
+    from rungway.service.text import dashboard_line
 
     settings = read_settings()
     token = "RUNGWAY_TOKEN" if settings.token else settings.home / "token"
 
     def announce(url: str) -> None:
         print(f"Rungway is serving at {url}\nIts token is in {token}", flush=True)
+        with contextlib.suppress(Unreachable), Client(url, patience=0) as client:
+            is_exposed = host not in ("127.0.0.1", "localhost", "::1") and not sys.stdout.isatty()
+            print(dashboard_line(client.dashboard_link(), is_exposed), flush=True)
 
     daemon.serve(settings, host, port, on_ready=announce)
+
+
+@app.command()
+def dashboard() -> None:
+    """Print a link that signs in to the dashboard. With no service, keep one up until Ctrl-C."""
+    from rungway.service.cli import running
+
+    running.dashboard()
 
 
 @app.command()

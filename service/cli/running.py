@@ -1,4 +1,4 @@
-"""`rungway run`, and `--wait`."""
+"""The commands that need a service with workers: `run`, `dashboard`, and `--wait`."""
 
 import contextlib
 import signal
@@ -18,10 +18,24 @@ def run(path: Path, as_json: bool, new: bool) -> None:
     follow(starter(prepare(path), new, afresh="--new"), as_json)
 
 
-def follow(start: Start, as_json: bool) -> None:
+def dashboard() -> None:
+    _end_on_signals()
+    with contextlib.closing(WorkingService()) as service, contextlib.suppress(KeyboardInterrupt):
+        say(Follower(service).ask(Client.dashboard_link))
+        if service.is_embedded:
+            tell("The service stays up until Ctrl-C.")
+            while True:
+                signal.pause()
+
+
+def _end_on_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, signal.default_int_handler)
+
+
+def follow(start: Start, as_json: bool) -> None:
+    _end_on_signals()
     with contextlib.closing(WorkingService()) as service:
         follower = Follower(service)
         try:

@@ -36,6 +36,9 @@ class Tokens:
         row = self._by_hash.get(hash_token(token))
         return Caller(row.name, row.read_only) if row else None
 
+    def named(self, name: str) -> TokenRow | None:
+        return next((row for row in self._by_hash.values() if row.name == name), None)
+
     def listed(self) -> list[wire.Token]:
         return [_shown(row) for row in sorted(self._by_hash.values(), key=lambda row: row.name)]
 

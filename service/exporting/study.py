@@ -1,24 +1,19 @@
 """An Optuna study in SQLite, which optuna-dashboard opens."""
 
 import datetime
-import json
 from pathlib import Path
-from typing import Any
 
 import optuna
 import sqlalchemy as sa
 from optuna.distributions import (
     BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
 )
 from optuna.trial import FrozenTrial, TrialState
 
 from rungway import wire
 from rungway.client import Client
+from rungway.service.exporting.distributions import distributions_of, labelled
 from rungway.spec.experiment import load_spec
-from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, own_value
 
 # A trial that stopped short is pruned, so that Optuna's best is among the fully trained.
 _STATES = {"completed": TrialState.COMPLETE, "failed": TrialState.FAIL, "diverged": TrialState.FAIL}
@@ -29,11 +24,7 @@ def write(client: Client, experiment: wire.Experiment, path: Path) -> None:
         load_spec(experiment["spec"]),
         list(client.records(experiment["id"], history=True)),
     )
-    used: dict[str, list[Any]] = {}
-    for record in records:
-        for name, value in record["params"].items():
-            used.setdefault(name, []).append(value)
-    space = {name: _distribution(spec.parameters.get(name), seen) for name, seen in used.items()}
+    space = distributions_of(spec, (record["params"] for record in records))
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = optuna.storages.RDBStorage(
         sa.URL.create("sqlite", database=str(path)).render_as_string()
@@ -48,36 +39,6 @@ def write(client: Client, experiment: wire.Experiment, path: Path) -> None:
     study.set_user_attr("spec", experiment["spec"])
     study.add_trials(_trial(record, spec.metric, space, experiment) for record in records)
     storage.engine.dispose()
-
-
-def _distribution(parameter: Parameter | None, seen: list[Any]) -> BaseDistribution:
-    """The space may have been replaced since some trials were drawn, and they have to fit too."""
-    is_numeric = all(type(value) in (int, float) for value in seen)
-    if isinstance(parameter, ChoiceParameter) or not is_numeric:
-        listed = parameter.values if isinstance(parameter, ChoiceParameter) else []
-        distinct = {json.dumps(value): _label(value) for value in [*listed, *seen]}
-        return CategoricalDistribution(list(distinct.values()))
-    if parameter is None:
-        return FloatDistribution(min(seen), max(seen))
-    if not all(_holds(parameter, value) for value in seen):
-        low, high = min(parameter.low, *seen), max(parameter.high, *seen)
-        return FloatDistribution(low, high, log=parameter.log and low > 0)
-    if isinstance(parameter, IntParameter):
-        last = parameter.at(parameter.size - 1)
-        return IntDistribution(parameter.low, last, log=parameter.log, step=parameter.step)
-    return FloatDistribution(parameter.low, parameter.high, log=parameter.log)
-
-
-def _holds(parameter: Parameter, value: object) -> bool:
-    try:
-        own_value(parameter, value)
-    except ValueError:
-        return False
-    return True
-
-
-def _label(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list | dict) else value
 
 
 def _trial(
@@ -97,7 +58,7 @@ def _trial(
     trial = optuna.trial.create_trial(
         state=state,
         value=float(record["value"] or 0) if has_value else None,
-        params={name: _label(value) for name, value in record["params"].items()},
+        params=labelled(record["params"]),
         distributions={name: space[name] for name in record["params"]},
         intermediate_values=curve,
         user_attrs={

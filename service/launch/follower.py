@@ -1,6 +1,7 @@
 """Starting an experiment or going on with it, and following it to its end."""
 
 import contextlib
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from rungway.client import Client
 from rungway.connection import Refused, Unreachable
 from rungway.service.launch.progress import Progress
 from rungway.service.launch.services import WorkingService
-from rungway.service.text import progress, tell
+from rungway.service.text import dashboard_line, progress, tell
 
 if TYPE_CHECKING:
     from rungway.service.launch.submission import Submission
@@ -106,6 +107,7 @@ class Follower:
         id = self._id = experiment["id"]
         if not self._is_quiet:
             tell(f"Experiment {experiment['name']} ({id})")
+            self._tell_link(id)
         for warning in experiment["warnings"]:
             tell(f"Warning: {warning}")
         with contextlib.closing(Progress()) as display:
@@ -120,6 +122,12 @@ class Follower:
                 time.sleep(min(max((time.monotonic() - began) / 50, 0.03), 0.5))
                 experiment = self.ask(lambda client: client.experiment(id))
         return experiment
+
+    def _tell_link(self, id: str) -> None:
+        with contextlib.suppress(Refused):  # An older service has no dashboard.
+            link = self.ask(lambda client: client.dashboard_link(id))
+            is_exposed = self._service.is_remote and not sys.stderr.isatty()
+            tell(dashboard_line(link, is_exposed))
 
     def _interrupt(self) -> None:
         """Pause, so that nothing trains on unwatched, and give the trials a moment to save."""

@@ -89,6 +89,11 @@ class WorkingService:
     def is_remote(self) -> bool:
         return self._home is None
 
+    @property
+    def is_embedded(self) -> bool:
+        address = self._home and self._home.address()
+        return bool(address and address.embedded)
+
     def connect(self) -> Client:
         settings, home = self._settings, self._home
         if home is None:

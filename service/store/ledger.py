@@ -51,6 +51,17 @@ _EVENT_KINDS: dict[str, type[Event]] = {
 _EVENT_NAMES = {kind: name for name, kind in _EVENT_KINDS.items()}
 
 
+def _history(experiment: str) -> sa.Select[str, Any]:
+    query = sa.select(events.c.kind, events.c.data).where(events.c.experiment == experiment)
+    return query.order_by(events.c.position)
+
+
+def read_events(connection: sa.Connection, experiment: str) -> Iterator[Event]:
+    """As `Ledger.events`, beside the writer."""
+    for kind, data in connection.execute(_history(experiment)):
+        yield _EVENT_KINDS[kind](**data)
+
+
 class Ledger:
     """Not safe to share between threads. Every call belongs inside `transaction`."""
 
@@ -178,9 +189,7 @@ class Ledger:
         self._insert_events(*rows)
 
     def events(self, experiment: str) -> Iterator[Event]:
-        query = sa.select(events.c.kind, events.c.data).where(events.c.experiment == experiment)
-        for kind, data in self._execute(query.order_by(events.c.position)):
-            yield _EVENT_KINDS[kind](**data)
+        return (_EVENT_KINDS[kind](**data) for kind, data in self._execute(_history(experiment)))
 
     def add_results(
         self, trial: TrialRow, added: Sequence[tuple[int, Metrics, float | None]]

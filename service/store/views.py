@@ -74,6 +74,16 @@ class Views:
         with self._snapshot() as connection:
             return self._describe(connection, _experiment(connection, id))
 
+    def spec(self, id: str) -> dict[str, Any]:
+        with self._snapshot() as connection:
+            return dict(_experiment(connection, id).spec)
+
+    def lately_active(self, newest: int) -> list[str]:
+        ids = sa.select(experiments.c.id).order_by(experiments.c.position.desc())
+        with self._snapshot() as connection:
+            running = connection.execute(ids.where(experiments.c.state == "running").limit(100))
+            return [*running.scalars(), *connection.execute(ids.limit(newest)).scalars()]
+
     def _describe(self, connection: sa.Connection, row: _Row) -> wire.Experiment:
         described = _describe(connection, row)
         if row.state == "running":

@@ -218,6 +218,15 @@ class Client:
     def revoke_token(self, name: str) -> None:
         self._delete(f"/tokens/{_segment(name)}")
 
+    def dashboard_link(self, id: str | None = None) -> str:
+        """To an experiment, or to all. For a day, whoever opens it is signed in as this client."""
+
+        def link(_: Reach, connection: Connection) -> str:
+            issued: wire.Pass = connection.call("POST", "/passes")
+            return f"{connection.url}/#{_experiment(id) if id else '/'}?pass={issued['token']}"
+
+        return self._insist(link)
+
     def is_ready(self) -> bool:
         """Whether it can take work now. This does not wait."""
         try:

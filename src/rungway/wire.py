@@ -154,6 +154,15 @@ class NewToken(Token):
     token: str
 
 
+class Pass(TypedDict):
+    """It stands for a token until it expires, but cannot manage tokens."""
+
+    token: str
+    name: str
+    read_only: bool
+    expires_at: float
+
+
 class Node(TypedDict):
     id: str
     address: str

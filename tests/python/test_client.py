@@ -108,6 +108,7 @@ def test_every_route_has_a_method(served, client, proxy, tmp_path):
         client.download_checkpoint(best, tmp_path)
     assert client.plan(document())["brackets"][0][0] == {"trials": 9, "steps": 1}
     assert client.cluster()["nodes"] and client.is_ready()
+    assert client.dashboard_link(id).startswith(f"{proxy.url}/#/experiments/{id}?pass=")
     assert "rungway_" in client.service_metrics()
     reader = rungway.Client(proxy.url, client.create_token("ada", read_only=True)["token"])
     assert [token["name"] for token in client.tokens()] == ["ada"]
@@ -124,7 +125,7 @@ def test_every_route_has_a_method(served, client, proxy, tmp_path):
         (method, path)
         for path, methods in routes.items()
         for method in map(str.upper, methods)
-        if not path.startswith(f"{API}/workers")
+        if not path.startswith((f"{API}/workers", f"{API}/dashboard"))
         and not any(
             called == method and re.fullmatch(re.sub(r"\{\w+\}", "[^/]+", path), at)
             for called, at in proxy.requests

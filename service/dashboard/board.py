@@ -1,0 +1,93 @@
+"""An experiment's trials as one table, and their curves."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from typing_extensions import TypedDict
+
+from rungway import wire
+from rungway.service.store.ranking import ranked_configurations, repeat_results
+from rungway.service.store.tables import results, trials
+
+MOST_TRIALS = 20_000
+_POINTS = 300
+_PLAIN = ("number", "state", "step", "seconds", "origin", "parent", "start_step")
+
+
+class Curve(TypedDict):
+    number: int
+    steps: list[int]
+    values: list[wire.Value]
+
+
+def table(connection: sa.Connection, id: str, repeats: int) -> str:
+    """JSON rows, best first. Parameters and metrics are passed on as stored, which is far quicker.
+
+    A row is [[rank, mean score of its repeats, *_PLAIN], params, metrics].
+    """
+    query = sa.select(
+        *(trials.c[name] for name in _PLAIN),
+        *(sa.cast(trials.c[name], sa.Text) for name in ("params", "metrics")),
+    ).where(trials.c.experiment == id)
+    best_first = (trials.c.rank_step.desc(), trials.c.score, trials.c.number)
+    ranked = query.where(trials.c.score.is_not(None)).order_by(*best_first).limit(MOST_TRIALS)
+    rows = list(connection.execute(ranked))
+    places: dict[int, tuple[int, float | None]]
+    places = {row.number: (rank, None) for rank, row in enumerate(rows, start=1)}
+    others = query.where(trials.c.score.is_(None)).order_by(trials.c.number.desc())
+    rows += connection.execute(others.limit(max(MOST_TRIALS - len(rows), 1000)))
+    if repeats > 1:
+        places = _places_of_repeats(connection, id, repeats)
+        rows.sort(key=lambda row: places.get(row.number, (MOST_TRIALS * 100,))[0])
+    encode = json.JSONEncoder(separators=(",", ":")).encode
+    lines = (
+        f"[{encode([*places.get(row[0], (None, None)), *row[:-2]])},{row[-2]},{row[-1]}]"
+        for row in rows
+    )
+    return f"[{','.join(lines)}]"
+
+
+def _places_of_repeats(
+    connection: sa.Connection, id: str, repeats: int
+) -> dict[int, tuple[int, float | None]]:
+    members = repeat_results(id, repeats, False, None)
+    query = ranked_configurations(members, repeats).add_columns(sa.func.avg(members.c.score))
+    return {
+        configuration * repeats + repeat: (rank, mean)
+        for rank, (configuration, mean) in enumerate(connection.execute(query), start=1)
+        for repeat in range(repeats)
+    }
+
+
+def curves(connection: sa.Connection, id: str, numbers: Sequence[int], metric: str) -> list[Curve]:
+    """A long one is thinned evenly, and keeps its ends."""
+    same = (results.c.experiment == id, results.c.trial.in_(numbers))
+    numbered = (
+        sa.select(
+            results.c.trial,
+            results.c.step,
+            results.c.metrics,
+            sa.func.row_number()
+            .over(partition_by=results.c.trial, order_by=results.c.step)
+            .label("place"),
+            sa.func.count().over(partition_by=results.c.trial).label("total"),
+        )
+        .where(*same)
+        .subquery()
+    )
+    place, total = numbered.c.place, numbered.c.total
+    query = sa.select(numbered.c.trial, numbered.c.step, numbered.c.metrics).where(
+        sa.or_((total - place) % (total // _POINTS + 1) == 0, place == 1)
+    )
+    found: dict[int, list[tuple[int, Any]]] = defaultdict(list)
+    for number, step, metrics in connection.execute(query.order_by(numbered.c.step)):
+        if metric in metrics:
+            found[number].append((step, metrics[metric]))
+    return [
+        Curve(number=n, steps=[s for s, _ in found[n]], values=[v for _, v in found[n]])
+        for n in numbers
+        if n in found
+    ]

@@ -1,0 +1,92 @@
+"""The routes that the dashboard draws from. They are internal, and change with it."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from typing_extensions import TypedDict
+
+from rungway import caps, wire
+from rungway.search.cuts import cuts_after
+from rungway.service.api.parameters import Cursor
+from rungway.service.dashboard import board, importance, times
+from rungway.service.dashboard.outlook import Outlook, outlook_of
+from rungway.service.store.database import Database
+from rungway.service.store.ledger import read_events
+from rungway.service.store.views import Views
+from rungway.spec.experiment import load_spec
+
+PREFIX = "/dashboard"
+_LISTED = 50
+_Number = Annotated[int, Query(ge=0, lt=2**31)]
+
+
+class Overview(wire.Experiment, Outlook):
+    best: wire.Standing | None
+
+
+class Cut(TypedDict):
+    step: int
+    value: float
+    kept: int
+    of: int
+
+
+def routes(database: Database, views: Views) -> APIRouter:
+    router = APIRouter(prefix=PREFIX, tags=["dashboard"])
+
+    def overview(experiment: wire.Experiment) -> Overview:
+        best = next(iter(views.leaderboard(experiment["id"], 1)["items"]), None)
+        return {**experiment, **outlook_of(experiment), "best": best}
+
+    @router.get("/experiments")
+    def list_overviews(cursor: Cursor = None) -> wire.Page[Overview]:
+        page = views.experiments(_LISTED, cursor)
+        return {"items": [overview(each) for each in page["items"]], "next": page["next"]}
+
+    @router.get("/experiments/{id}")
+    def get_overview(id: str) -> Overview:
+        return overview(views.experiment(id))
+
+    @router.get("/experiments/{id}/table", response_model=list[list[object]])
+    def get_table(id: str) -> Response:
+        repeats = views.spec(id).get("repeats", 1)
+        with database.snapshot() as connection:
+            return Response(board.table(connection, id, repeats), media_type="application/json")
+
+    @router.get("/experiments/{id}/progress")
+    def get_progress(id: str) -> times.Progress:
+        steps = views.experiment(id)["steps"]
+        with database.snapshot() as connection:
+            return times.progress(connection, id, steps)
+
+    @router.get("/experiments/{id}/curves")
+    def get_curves(
+        id: str, metric: str, trial: Annotated[list[_Number], Query(max_length=300)]
+    ) -> list[board.Curve]:
+        views.spec(id)
+        with database.snapshot() as connection:
+            return board.curves(connection, id, trial, metric)
+
+    @router.get("/experiments/{id}/cuts")
+    def get_cuts(id: str) -> list[Cut]:
+        spec = load_spec(views.spec(id))
+        with database.snapshot() as connection:
+            found = cuts_after(spec, read_events(connection, id))
+        return [Cut(step=c.step, value=c.value, kept=c.kept, of=c.of) for c in found[-300:]]
+
+    @router.get("/experiments/{id}/importance")
+    def get_importance(
+        id: str, step: Annotated[int | None, Query(ge=1, le=caps.STEPS)] = None
+    ) -> importance.Importance:
+        spec = load_spec(views.spec(id))
+        with database.snapshot() as connection:
+            return importance.importance(connection, id, spec, step)
+
+    @router.get("/jobs")
+    def list_jobs(experiment: str | None = None) -> list[times.Job]:
+        """Of one experiment, or of the ten newest and all that hold or want workers."""
+        ids = [views.experiment(experiment)["id"]] if experiment else views.lately_active(10)
+        with database.snapshot() as connection:
+            return times.jobs(connection, ids)
+
+    return router

@@ -1,0 +1,118 @@
+// Pieces that several views use.
+
+import { h } from "./dom.js";
+import { duration } from "./format.js";
+
+/** @typedef {import("./dom.js").Child} Child */
+
+/** @param {string} state */
+export const badge = (state) => h("span.badge", { "data-state": state }, state);
+
+/** @param {string} title @param {Child} aside @param {...Child} body */
+export const card = (title, aside, ...body) =>
+  h("section.card", { key: title }, h("header", h("h2", title), h(".aside", aside)), body);
+
+/** @param {string} headline @param {...Child} more */
+export const empty = (headline, ...more) => h(".empty", h("strong", headline), h("p", more));
+
+/** @param {"error" | "warning" | "info"} kind @param {...Child} text */
+export const notice = (kind, ...text) => h(`p.notice.${kind}`, text);
+
+/** @param {string} label @param {Child} value @param {Child} [detail] */
+export const tile = (label, value, detail) =>
+  h(".tile", h("span.label", label), h("span.value", value), h("span.detail", detail));
+
+/** @param {string} label @param {number} share From 0 to 1. */
+export const meter = (label, share) =>
+  h(
+    ".meter",
+    { role: "progressbar", "aria-label": label, "aria-valuenow": Math.round(share * 100) },
+    h("", { style: `width: ${(Math.min(share, 1) * 100).toFixed(1)}%` }),
+  );
+
+/** @param {string} label @param {Child[]} head @param {Child[][]} rows Each starts with its key. */
+export const table = (label, head, rows) =>
+  scroller(
+    label,
+    h(
+      "thead",
+      h(
+        "tr",
+        head.map((name) => h("th", { scope: "col" }, name)),
+      ),
+    ),
+    h(
+      "tbody",
+      rows.map(([key, ...cells]) =>
+        h(
+          "tr",
+          { key },
+          cells.map((c) => h("td", c)),
+        ),
+      ),
+    ),
+  );
+
+/** A table that scrolls sideways, by keyboard too. @param {string} label @param {...Child} parts */
+export const scroller = (label, ...parts) =>
+  h(".scroller", { tabindex: 0, role: "region", "aria-label": label }, h("table", parts));
+
+/**
+ * @param {string} label
+ * @param {string[]} options
+ * @param {string} value
+ * @param {(v: string) => void} choose
+ */
+export const picker = (label, options, value, choose) =>
+  h(
+    "label.picker",
+    label,
+    h(
+      "select",
+      { value, "aria-label": label, onchange: (event) => choose(event.target.value) },
+      options.map((option) => h("option", { value: option }, option)),
+    ),
+  );
+
+/** @param {string} id @param {Child} [text] */
+export const trialLink = (id, text) =>
+  h("a", { href: `#/trials/${id}` }, text ?? `#${id.split("-")[1]}`);
+
+/** @param {{state: string, seconds_left: number | null}} experiment @returns {string} */
+export function timeLeft({ state, seconds_left: left }) {
+  if (left === null) return state === "running" ? "estimating…" : "–";
+  return `about ${duration(Math.max(left, 10))}`;
+}
+
+/**
+ * A modal form. It stays open, and shows why, if `submit` fails.
+ * @param {string} title @param {Child} fields @param {string} action
+ * @param {(values: FormData) => Promise<void>} submit
+ */
+export function ask(title, fields, action, submit) {
+  const problem = h("p.notice.error", { role: "alert", hidden: true });
+  const onsubmit = async (event) => {
+    event.preventDefault();
+    try {
+      await submit(new FormData(event.target));
+      dialog.close();
+    } catch (error) {
+      Object.assign(problem, { textContent: error.message, hidden: false });
+    }
+  };
+  const back = h("button", { type: "button", onclick: () => dialog.close() }, "Back");
+  const dialog = h(
+    "dialog",
+    { "aria-label": title, onclose: () => dialog.remove() },
+    h(
+      "form",
+      { onsubmit },
+      h("h2", title),
+      fields,
+      problem,
+      h(".actions", back, h("button.primary", action)),
+    ),
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+}

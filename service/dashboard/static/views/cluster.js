@@ -1,0 +1,72 @@
+// The nodes, who holds their CPUs and GPUs, and who waits.
+
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { show } from "../format.js";
+import { card, empty, meter, notice, table, trialLink } from "../parts.js";
+import * as timeline from "./timeline.js";
+
+export const load = () => Promise.all([get("/cluster"), timeline.load()]);
+
+/** @param {[{nodes: object[], waiting: object[], reason: string | null}, object[]]} data */
+export function render([{ nodes, waiting, reason }, jobs]) {
+  const waiters = waiting.map((w) => [
+    ...[w.experiment_id, experimentLink(w.experiment_id, w.name), w.owner, w.priority, w.weight],
+    ...[`${w.workers} of ${w.wanted}`, h("span.wraps", w.reason)],
+  ]);
+  const body = [
+    h(".title", h("h1", "Cluster")),
+    reason && notice("warning", reason),
+    nodes.length
+      ? h(".halves", { key: "nodes" }, nodes.map(node))
+      : card("Nodes", null, empty("No nodes")),
+    card(
+      "Waiting",
+      null,
+      waiters.length
+        ? table("Waiting", ["Experiment", "Owner", "Priority", "Weight", "Workers", "Why"], waiters)
+        : empty("Nobody waits"),
+    ),
+    timeline.render(jobs),
+  ];
+  return { title: "Cluster", body };
+}
+
+/** @param {string} id @param {string} [text] */
+const experimentLink = (id, text) => h("a", { href: `#/experiments/${id}` }, text ?? id);
+
+/** @param {{id: string, address: string, cpus: number, gpus: number, holders: object[]}} held */
+function node({ id, address, holders, ...size }) {
+  const usage = (kind, label) => {
+    const held = holders.reduce((total, holder) => total + holder[kind], 0);
+    return h(
+      ".usage",
+      h("span", label),
+      meter(label, held / size[kind]),
+      `${show(held, 3)} of ${size[kind]}`,
+    );
+  };
+  const rows = holders.map((holder) => [
+    `${holder.worker} ${holder.rank}`,
+    experimentLink(holder.experiment_id),
+    [
+      holder.trial_ids.length
+        ? holder.trial_ids.slice(0, 4).map((each) => [trialLink(each), " "])
+        : "idle",
+      holder.rank > 0 && `rank ${holder.rank}`,
+      holder.is_leaving && " (leaving)",
+    ],
+    holder.owner,
+    holder.cpus,
+    holder.gpus ? `${holder.gpus} on GPU ${holder.devices.join(", ")}` : "–",
+  ]);
+  return card(
+    `Node ${id.slice(0, 8)}`,
+    address,
+    size.cpus > 0 && usage("cpus", "CPUs"),
+    size.gpus > 0 && usage("gpus", "GPUs"),
+    rows.length
+      ? table(`Holders of ${address}`, ["Experiment", "Trial", "Owner", "CPUs", "GPUs"], rows)
+      : h("p.muted", "Free"),
+  );
+}

@@ -1,0 +1,54 @@
+// All experiments, newest first.
+
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { count, date, show } from "../format.js";
+import { badge, empty, meter, table, timeLeft } from "../parts.js";
+
+/** @param {import("../app.js").Place} place */
+export function load({ query }) {
+  return get(`/dashboard/experiments${query.has("from") ? `?cursor=${+query.get("from")}` : ""}`);
+}
+
+/** @param {{items: object[], next: string | null}} page */
+export function render({ items, next }) {
+  const head = ["Name", "State", "Progress", "Time left", "Best", "Method", "Owner", "Started"];
+  const start = h("a.button.primary", { href: "#/new" }, "New experiment");
+  const body = [
+    h(".title", h("h1", "Experiments"), h(".actions", start)),
+    h(
+      "section.card.flush",
+      items.length
+        ? table("Experiments", head, items.map(row))
+        : empty(
+            "No experiments yet",
+            "Start one here, or with ",
+            h("code", "rungway run spec.yaml"),
+            ".",
+          ),
+    ),
+    next && h("a.button", { href: `#/?from=${next}` }, "Older"),
+  ];
+  return { title: "Experiments", body };
+}
+
+/** @param {object} experiment */
+function row(experiment) {
+  const { id, name, state, spec, best, trials, counts, reason } = experiment;
+  const failures = counts.failed > 0 && h("span.bad", `, ${count(counts.failed)} failed`);
+  const limit = spec.limits.trials ? ` of ${count(spec.limits.trials)}` : "";
+  return [
+    id,
+    [h("a.name", { href: `#/experiments/${id}` }, name), h("small", id)],
+    [badge(state), reason && h("small.clipped", { title: reason }, reason)],
+    [
+      ["running", "paused"].includes(state) && meter(`Progress of ${name}`, experiment.progress),
+      h("small", `${count(trials)}${limit} trials`, failures),
+    ],
+    timeLeft(experiment),
+    [h("strong", show(best?.value)), h("small", spec.metric)],
+    spec.scheduler.name,
+    experiment.owner,
+    date(experiment.created_at),
+  ];
+}

@@ -1,0 +1,101 @@
+"""What happened when: the best value so far, and which worker ran what."""
+
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from typing_extensions import TypedDict
+
+from rungway.service.store.tables import attempts, results
+
+MOST_JOBS = 3000
+_EVERY_REPORT_UP_TO = 5000
+_LONGEST_LULL_SECONDS = 60
+_DOTS = 600
+
+
+class Progress(TypedDict):
+    """Each is (seconds, score, trial, step)."""
+
+    records: list[tuple[float, float, int, int]]
+    dots: list[tuple[float, float, int, int]]
+    end: float
+
+
+class Job(TypedDict):
+    experiment: str
+    trial: int
+    worker: str
+    start: float
+    seconds: float
+    start_step: int
+    end_step: int
+    outcome: str | None
+
+
+def progress(connection: sa.Connection, id: str, steps: int) -> Progress:
+    """Reports have no times, so they are spread over their job. Long lulls are left out.
+
+    In a large experiment, only the last report of each job counts.
+    """
+    job, report = attempts.c, results.c
+    own = report.step == job.end_step
+    if steps <= _EVERY_REPORT_UP_TO:
+        own = report.step <= job.end_step
+    joined = attempts.join(
+        results,
+        sa.and_(report.experiment == job.experiment, report.trial == job.trial, own),
+    )
+    columns = (job.started_at, job.seconds, job.start_step, job.end_step)
+    query = sa.select(*columns, report.score, report.trial, report.step).select_from(joined)
+    query = query.where(
+        job.experiment == id, report.step > job.known_step, report.score.is_not(None)
+    )
+    points, ends = [], []
+    skipped = busy_until = 0.0
+    for start, seconds, first, last, score, trial, step in connection.execute(
+        query.order_by(job.started_at)
+    ):
+        if start - busy_until > _LONGEST_LULL_SECONDS:
+            skipped += start - busy_until
+        busy_until = max(busy_until, start + seconds)
+        point = (
+            start - skipped + seconds * (step - first) / max(last - first, 1),
+            score,
+            trial,
+            step,
+        )
+        points.append(point)
+        if step == last:
+            ends.append(point)
+    records: list[tuple[float, float, int, int]] = []
+    for point in sorted(points):
+        if not records or point[1] < records[-1][1]:
+            records.append(point)
+    return Progress(records=records, dots=ends[:: len(ends) // _DOTS + 1], end=busy_until - skipped)
+
+
+def jobs(connection: sa.Connection, experiments: Sequence[str]) -> list[Job]:
+    """The latest, oldest first."""
+    query = attempts.select().where(attempts.c.experiment.in_(experiments))
+    newest = query.order_by(attempts.c.started_at.desc(), attempts.c.trial.desc()).limit(MOST_JOBS)
+    found, now = [], time.time()
+    free_at: dict[str, float] = {}
+    for row in reversed(connection.execute(newest).all()):
+        # The jobs of a batch are all handed out at once, and run in turn.
+        start = max(row.started_at, free_at.get(row.worker, 0))
+        seconds = row.seconds if row.outcome else max(now - start, 0)
+        free_at[row.worker] = start + seconds
+        found.append(
+            Job(
+                experiment=row.experiment,
+                trial=row.trial,
+                worker=row.worker,
+                start=start,
+                seconds=seconds,
+                start_step=row.start_step,
+                end_step=row.end_step,
+                outcome=row.outcome,
+            )
+        )
+    return found
