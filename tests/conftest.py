@@ -4,13 +4,15 @@ from harness import Harness
 from live import Live
 from postgres import Postgres
 
+_SLOW = ("system", "parallel", "docs", "python", "dashboard")
+
 hypothesis.settings.register_profile("rungway", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("rungway")
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that `make test`'s two processes end together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("system", "parallel"))
+    items.sort(key=lambda item: item.path.parent.name not in _SLOW)
 
 
 @pytest.fixture(scope="session")

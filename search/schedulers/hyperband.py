@@ -111,8 +111,8 @@ class Hyperband(Scheduler):
 
     def cuts(self) -> list[Cut]:
         return [
-            rung.cut(bracket.kept(rung))
-            for bracket in dict.fromkeys(self._bracket_of.values())
+            rung.cut(bracket.kept(rung))._replace(bracket=number)
+            for number, bracket in enumerate(dict.fromkeys(self._bracket_of.values()), start=1)
             for rung in bracket.rungs.values()
             if rung.ranked
         ]

@@ -19,6 +19,7 @@ class Cut(NamedTuple):
     value: float
     kept: int
     of: int
+    bracket: int | None = None
 
 
 def steps_of(bracket: list[Rung]) -> int:

@@ -26,9 +26,10 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         response: Response,
         caller: Who,
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+        code: Annotated[str | None, Query(description="Stands for the spec's `code`.")] = None,
     ) -> wire.Experiment:
         """Start an experiment. The same `Idempotency-Key` and spec give the same one again."""
-        spec = parse_spec(document)
+        spec = parse_spec(document | {"code": code} if code else document)
         if faults := [
             Fault(f"inputs.{name}", "must be a URL, or an absolute path on the workers")
             for name, source in spec.inputs.items()

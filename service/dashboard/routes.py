@@ -1,8 +1,9 @@
 """The routes that the dashboard draws from. They are internal, and change with it."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
 from rungway import caps, wire
@@ -13,6 +14,7 @@ from rungway.service.dashboard.outlook import Outlook, outlook_of
 from rungway.service.store.database import Database
 from rungway.service.store.ledger import read_events
 from rungway.service.store.views import Views
+from rungway.spec.document import write_document
 from rungway.spec.experiment import load_spec
 
 PREFIX = "/dashboard"
@@ -25,6 +27,7 @@ class Overview(wire.Experiment, Outlook):
 
 
 class Cut(TypedDict):
+    bracket: int | None
     step: int
     value: float
     kept: int
@@ -46,6 +49,11 @@ def routes(database: Database, views: Views) -> APIRouter:
     @router.get("/experiments/{id}")
     def get_overview(id: str) -> Overview:
         return overview(views.experiment(id))
+
+    @router.get("/experiments/{id}/spec", response_class=PlainTextResponse)
+    def get_spec(id: str) -> str:
+        """As text, since JavaScript would turn 1.0 into 1."""
+        return write_document(views.spec(id))
 
     @router.get("/experiments/{id}/table", response_model=list[list[object]])
     def get_table(id: str) -> Response:
@@ -72,7 +80,7 @@ def routes(database: Database, views: Views) -> APIRouter:
         spec = load_spec(views.spec(id))
         with database.snapshot() as connection:
             found = cuts_after(spec, read_events(connection, id))
-        return [Cut(step=c.step, value=c.value, kept=c.kept, of=c.of) for c in found[-300:]]
+        return [cast(Cut, cut._asdict()) for cut in found[-300:]]
 
     @router.get("/experiments/{id}/importance")
     def get_importance(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 from typing_extensions import TypedDict
 
-from rungway.service.store.tables import attempts, results
+from rungway.service.store.tables import attempts, experiments, results
 
 MOST_JOBS = 3000
 _EVERY_REPORT_UP_TO = 5000
@@ -24,6 +24,7 @@ class Progress(TypedDict):
 
 class Job(TypedDict):
     experiment: str
+    name: str
     trial: int
     worker: str
     start: float
@@ -75,9 +76,11 @@ def progress(connection: sa.Connection, id: str, steps: int) -> Progress:
     return Progress(records=records, dots=ends[:: len(ends) // _DOTS + 1], end=busy_until - skipped)
 
 
-def jobs(connection: sa.Connection, experiments: Sequence[str]) -> list[Job]:
+def jobs(connection: sa.Connection, ids: Sequence[str]) -> list[Job]:
     """The latest, oldest first."""
-    query = attempts.select().where(attempts.c.experiment.in_(experiments))
+    named = sa.select(experiments.c.id, experiments.c.spec).where(experiments.c.id.in_(ids))
+    names = {id: spec["name"] for id, spec in connection.execute(named)}
+    query = attempts.select().where(attempts.c.experiment.in_(ids))
     newest = query.order_by(attempts.c.started_at.desc(), attempts.c.trial.desc()).limit(MOST_JOBS)
     found, now = [], time.time()
     free_at: dict[str, float] = {}
@@ -89,6 +92,7 @@ def jobs(connection: sa.Connection, experiments: Sequence[str]) -> list[Job]:
         found.append(
             Job(
                 experiment=row.experiment,
+                name=names[row.experiment],
                 trial=row.trial,
                 worker=row.worker,
                 start=start,

@@ -3,7 +3,7 @@
 const STORED = "rungway.pass";
 
 export class Refusal extends Error {
-  /** @param {{status: number, detail: string, errors?: {field: string, message: string}[]}} problem */
+  /** @param {{status: number, detail: string, errors?: object[]}} problem */
   constructor({ status, detail, errors }) {
     super(detail);
     Object.assign(this, { status, errors });
@@ -45,6 +45,9 @@ export async function request(method, path, body, headers) {
 
 /** @param {string} path @returns {Promise<any>} */
 export const get = async (path) => (await request("GET", path)).json();
+
+/** @param {string} path @returns {Promise<string>} */
+export const getText = async (path) => (await request("GET", path)).text();
 
 /** @param {string} path @returns {Promise<any[]>} The items of all its pages. */
 export async function getAll(path) {

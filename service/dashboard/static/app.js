@@ -52,6 +52,7 @@ async function navigate() {
     await signIn(pass).catch(() => (memory.problem = "That link has expired."));
   }
   if (!isSame) document.querySelector("dialog")?.close();
+  document.body.ariaBusy = true;
   await refresh();
   if (!isSame && !isFirst && current.place === place) {
     if (!document.activeElement.closest(".tabs")) {
@@ -90,6 +91,7 @@ async function refresh() {
   }
   if (mine !== turn) return;
   if (error?.status === 401) signOut();
+  document.body.ariaBusy = false;
   Object.assign(shown, { error, data: error?.status < 500 ? undefined : data });
   // A large experiment is asked about less often, so that watching it does not slow it.
   const wait = Math.max(1000, 5 * (performance.now() - began));

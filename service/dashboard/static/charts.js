@@ -4,7 +4,8 @@ import { h } from "./dom.js";
 
 /**
  * @typedef {Record<string, any>} Colours The theme's, by name; also `series` and `ramp`.
- * @typedef {(colours: Colours) => {data: object[], layout?: object}} Figure
+ * @typedef {(range: {x: number[], y: number[]}) => void} Brush Hears of a box that was dragged.
+ * @typedef {(colours: Colours) => {data: object[], layout?: object, brush?: Brush}} Figure
  */
 
 const loaded = new Promise((resolve) => {
@@ -56,14 +57,21 @@ export async function drawCharts() {
   }
   const colours = themeColours();
   for (const node of document.querySelectorAll(".chart")) {
-    const { data, layout } = node.figure(colours);
+    const { data, layout, brush } = node.figure(colours);
+    node.brush = brush;
     const whole = { data, layout: themed(layout ?? {}, colours) };
     const text = JSON.stringify(whole);
     if (node.shown === text) continue;
     node.shown = text;
     Plotly.react(node, { ...whole, config: CONFIG });
-    if (!drawn.has(node)) node.on("plotly_click", openTrial);
+    if (drawn.has(node)) continue;
     drawn.add(node);
+    node.on("plotly_click", openTrial);
+    node.on("plotly_selected", (selected) => {
+      if (!selected?.range) return;
+      Plotly.relayout(node, { selections: [] });
+      node.brush(selected.range);
+    });
   }
 }
 
@@ -90,7 +98,7 @@ function themed(layout, colours) {
   const ticks = ({ type } = {}) => (type === "log" ? { minorloglabels: "complete" } : {});
   return {
     // The same revision keeps a zoom through updates.
-    uirevision: `${layout.yaxis?.title?.text} ${layout.yaxis?.type} ${layout.xaxis?.title?.text}`,
+    uirevision: `${location.hash} ${layout.xaxis?.title?.text}`,
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: colours.font, size: 12, color: colours.muted },

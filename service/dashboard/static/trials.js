@@ -11,7 +11,7 @@ import { count, own, show } from "./format.js";
  */
 
 const FIELDS = ["rank", "mean", "number", "state", "step", "seconds", "origin", "parent", "start"];
-const TERM = /([^\s<>=!]+)\s*(<=|>=|!=|=|<|>)\s*("[^"]*"|\S*)|\S+/g;
+const TERM = /("[^"]*"|[^\s<>=!]+)\s*(<=|>=|!=|=|<|>)\s*("[^"]*"|\S*)|\S+/g;
 const TESTS = {
   "=": (order) => order === 0,
   "!=": (order) => order !== 0,
@@ -79,24 +79,44 @@ function compare(one, other) {
  * @param {Board} board @param {string} text @returns {{rows: Row[], problem?: string}}
  */
 export function filtered({ rows, columns }, text) {
-  for (const [word, name, operator, given] of text.matchAll(TERM)) {
+  for (const [word, subject, operator, given] of text.matchAll(TERM)) {
     if (!operator) {
       const has = (row) =>
         columns.some(({ of }) => show(of(row)).toLowerCase().includes(word.toLowerCase()));
       rows = word === "and" ? rows : rows.filter(has);
       continue;
     }
-    const column = columns.find((c) => c.key === name) ?? columns.find((c) => c.name === name);
+    const name = unquoted(subject);
+    const column = named(columns, name);
     if (!column) return { rows, problem: `There is no column named ${name}.` };
-    const wanted = given.replace(/^=/, "").replace(/^"(.*)"$/, "$1");
+    const wanted = unquoted(given.replace(/^=/, ""));
     const holds = (value) => {
       if (typeof value === "number") return TESTS[operator](value - Number(wanted));
       const isEquality = operator === "=" || operator === "!=";
-      return value !== undefined && isEquality && TESTS[operator](show(value) === wanted ? 0 : 1);
+      return (
+        value !== undefined && isEquality && TESTS[operator](show(value, 17) === wanted ? 0 : 1)
+      );
     };
     if (wanted) rows = rows.filter((row) => holds(column.of(row)));
   }
   return { rows };
+}
+
+/** @param {string} text */
+const unquoted = (text) => text.replace(/^"(.*)"$/, "$1");
+
+/** @param {Column[]} columns @param {string} name */
+const named = (columns, name) =>
+  columns.find((column) => column.key === name) ?? columns.find((column) => column.name === name);
+
+/**
+ * A comparison as a user would type it.
+ * @param {Board} board @param {Column} column @param {string} operator @param {string} value
+ */
+export function term({ columns }, column, operator, value) {
+  const quoted = (text) => (/[\s<>=!]/.test(text) ? `"${text}"` : text);
+  const name = named(columns, column.name) === column ? column.name : column.key;
+  return `${quoted(name)}${operator}${quoted(value)}`;
 }
 
 /**

@@ -1,5 +1,6 @@
-"""From the bytes of a YAML or JSON file to plain values, within the limits on size."""
+"""From the bytes of a YAML or JSON file to plain values, within the limits on size, and back."""
 
+import io
 import json
 import math
 from typing import Any, NoReturn
@@ -8,6 +9,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.representer import SafeRepresenter
 
 from rungway import caps
 from rungway.spec.errors import Fault, SpecError
@@ -21,6 +23,17 @@ class _Constructor(SafeConstructor):
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+class _Representer(SafeRepresenter):
+    """Escapes what cannot be seen, which a text box or the reader might change."""
+
+    def represent_str(self, data: str) -> Any:
+        style = None if data.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Representer.add_representer(str, _Representer.represent_str)
 
 
 def read_document(raw: bytes, *, is_json: bool = False) -> dict[str, Any]:
@@ -50,6 +63,15 @@ def read_document(raw: bytes, *, is_json: bool = False) -> dict[str, Any]:
     if _check_plain(document, ()) > caps.SPEC_VALUES:
         _refuse(_TOO_MANY)
     return document
+
+
+def write_document(document: dict[str, Any]) -> str:
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.Representer = _Representer
+    writer.width = caps.SPEC_BYTES
+    writer.dump(document, text)
+    return text.getvalue()
 
 
 def _refuse(message: str, path: tuple[object, ...] = ()) -> NoReturn:

@@ -67,11 +67,26 @@ export function render({ board, metric, curves, cuts }, experiment, place) {
   const scale = ["linear", "log"].find((name) => name === place.query.get("scale"));
   const axes = axesOf(curves, metric, scale);
   const lit = chosen(place).length || 5;
+  const range = place.query.get("range") === "all" ? "all" : "leaders";
+  const marked = metric === experiment.spec.metric ? cuts : [];
+  if (range === "leaders") Object.assign(axes.yaxis, closeUp(curves, lit, marked, axes.yaxis.type));
   const figure = (colours) => drawing(curves, lit, cuts, axes, metric, experiment, colours);
+  const head = [
+    ...(cuts[0]?.bracket ? ["Bracket"] : []),
+    "Step",
+    "Arrived",
+    "Within the cut",
+    "The cut",
+  ];
   const rungs = cuts
     .slice(-30)
-    .map(({ step, value, kept, of }, at) => [
-      ...[at, count(step), count(of), count(kept), show(value)],
+    .map(({ bracket, step, value, kept, of }, at) => [
+      at,
+      ...(bracket ? [bracket] : []),
+      count(step),
+      count(of),
+      count(kept),
+      show(value),
     ]);
   return [
     card(
@@ -81,6 +96,7 @@ export function render({ board, metric, curves, cuts }, experiment, place) {
         picker("Scale", ["linear", "log"], axes.yaxis.type, (name) =>
           place.change({ scale: name }),
         ),
+        picker("Range", ["leaders", "all"], range, (name) => place.change({ range: name })),
         box,
       ],
       curves.length ? chart("Learning curves", 460, figure) : empty("No curves to show"),
@@ -91,9 +107,30 @@ export function render({ board, metric, curves, cuts }, experiment, place) {
       card(
         "Rungs",
         `A trial goes on if its ${experiment.spec.metric} is within the cut.`,
-        table("Rungs", ["Step", "Arrived", "Within the cut", "The cut"], rungs),
+        table("Rungs", head, rungs),
       ),
   ];
+}
+
+/**
+ * A range around the first `lit` curves and the cuts, since hopeless trials would flatten them.
+ * @param {Curve[]} curves @param {number} lit @param {{value: number}[]} cuts @param {string} scale
+ */
+function closeUp(curves, lit, cuts, scale) {
+  const span = (some) => {
+    const values = [...some.flatMap(({ values }) => values), ...cuts.map(({ value }) => value)];
+    const heights = values
+      .map((value) => (scale === "log" ? Math.log10(value) : value))
+      .filter(Number.isFinite);
+    return [
+      heights.reduce((a, b) => Math.min(a, b), Infinity),
+      heights.reduce((a, b) => Math.max(a, b), -Infinity),
+    ];
+  };
+  const [[low, high], [lowest, highest]] = [span(curves.slice(0, lit)), span(curves)];
+  const [room, edge] = [(high - low) * 0.6, (high - low) * 0.05];
+  if (!(room > 0)) return {};
+  return { range: [Math.max(low - room, lowest) - edge, Math.min(high + room, highest) + edge] };
 }
 
 /** The first `lit` curves have colours, and the rest share one grey trace, which draws faster. */

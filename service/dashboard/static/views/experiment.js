@@ -1,6 +1,6 @@
 // One experiment: its heading, its controls, and the tab that is open.
 
-import { Refusal, get, request, user } from "../api.js";
+import { Refusal, get, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
 import { count, date, duration, show } from "../format.js";
 import { ask, badge, card, meter, notice, tile, timeLeft, trialLink } from "../parts.js";
@@ -12,12 +12,12 @@ import * as parameters from "./parameters.js";
 import * as timeline from "./timeline.js";
 
 const spec = {
-  load: async () => null,
-  render: (_, { id, spec }) =>
+  load: ({ id }) => getText(`/dashboard/experiments/${id}/spec`),
+  render: (text, { id }) =>
     card(
       "The spec",
       h("a.button", { href: `#/new?like=${id}` }, "Start another like it"),
-      h("pre", { tabindex: 0 }, JSON.stringify(spec, null, 2)),
+      h("pre", { tabindex: 0 }, text),
     ),
 };
 const TABS = new Map(
@@ -56,7 +56,11 @@ export function render({ experiment, tab, data }, place) {
       "",
       { key: "notices" },
       place.memory.problem && notice("error", place.memory.problem),
-      reason && notice(state === "failed" ? "error" : "info", reason),
+      reason &&
+        notice(
+          state === "failed" ? "error" : "info",
+          reason.includes("\n") ? h("pre", reason) : reason,
+        ),
       experiment.warnings.map((warning) => notice("warning", warning)),
     ),
     tiles(experiment),
@@ -76,9 +80,9 @@ function tiles(experiment) {
     ".tiles",
     { key: "tiles" },
     tile(
-      `${spec.mode === "min" ? "Lowest" : "Highest"} ${spec.metric}`,
+      `The leader's ${spec.metric}`,
       show(best?.value),
-      best ? ["trial ", trialLink(best.trial_id), ` at step ${count(best.step)}`] : "no result yet",
+      best ? ["trial ", trialLink(best.trial_id), ` at step ${count(best.step)}`] : "no result",
     ),
     tile(
       "Trials",

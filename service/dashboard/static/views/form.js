@@ -1,6 +1,6 @@
 // A new experiment: its spec is checked, and its plan shown, as it is typed.
 
-import { get, getOnce, request, user } from "../api.js";
+import { getOnce, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
 import { count } from "../format.js";
 import { card, meter, notice, table } from "../parts.js";
@@ -21,10 +21,8 @@ limits: {trials: 27}
 /** @param {import("../app.js").Place} place */
 export async function load({ memory, query }) {
   if (memory.text === undefined) {
-    const earlier =
-      query.has("like") && (await get(`/experiments/${encodeURIComponent(query.get("like"))}`));
-    memory.text = earlier
-      ? JSON.stringify(earlier.spec, null, 2)
+    memory.text = query.has("like")
+      ? await getText(`/dashboard/experiments/${encodeURIComponent(query.get("like"))}/spec`)
       : (sessionStorage.getItem(DRAFT) ?? EXAMPLE);
   }
   const { text } = memory;
@@ -76,13 +74,11 @@ async function start(event, { memory, refresh }) {
   event.preventDefault();
   // One key for one text, so a second click or a lost answer starts no second experiment.
   memory.key ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
-  const [archive, headers] = [
-    new FormData(event.target).get("code"),
-    { "Idempotency-Key": memory.key },
-  ];
+  const headers = { "Idempotency-Key": memory.key };
+  const archive = new FormData(event.target).get("code");
   try {
     const code = archive.name && (await (await request("POST", "/code", archive)).json()).id;
-    const answer = await request("POST", "/experiments", withCode(memory.text, code), headers);
+    const answer = await request("POST", `/experiments?code=${code}`, memory.text, headers);
     location.hash = `#/experiments/${(await answer.json()).id}`;
   } catch (error) {
     memory.problem = error.message;
@@ -90,16 +86,7 @@ async function start(event, { memory, refresh }) {
   }
 }
 
-/** @param {string} text @param {string} code An archive's id, or nothing. @returns {string} */
-function withCode(text, code) {
-  if (!code) return text;
-  if (text.trimStart().startsWith("{")) return JSON.stringify({ ...JSON.parse(text), code });
-  return `${text.replace(/^code:.*/m, "")}\ncode: "${code}"\n`;
-}
-
-/**
- * @param {{brackets: {trials: number, steps: number}[][], total_steps: number, warnings: string[]}} plan
- */
+/** @param {{brackets: object[][], total_steps: number, warnings: string[]}} plan */
 function preview({ brackets, total_steps, warnings }) {
   const most = Math.max(...brackets.map((bracket) => bracket[0].trials));
   const rows = brackets.flatMap((bracket, number) =>

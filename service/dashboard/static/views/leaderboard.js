@@ -26,7 +26,7 @@ export function render([board, progress], experiment, place) {
     return card(
       "Leaderboard",
       null,
-      empty("No trials yet", "They appear here as workers take them."),
+      empty("No trials", experiment.state === "running" && "They appear as workers take them."),
     );
   }
   const { rows, box } = withFilter(place, board);

@@ -5,10 +5,14 @@ import { chart, plain, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
 import { count, own, show } from "../format.js";
 import { card, empty, meter, table } from "../parts.js";
-import { loadBoard, sample, versionOf, withFilter } from "../trials.js";
+import { loadBoard, sample, term, versionOf, withFilter } from "../trials.js";
 
 /**
- * @typedef {{name: string, ticks: [number, string][], at: (row: object) => number}} Axis From 0 to 1.
+ * @typedef {object} Axis Its heights run from 0 to 1.
+ * @property {string} name
+ * @property {[number, string][]} ticks
+ * @property {(row: object) => number} at
+ * @property {(low: number, high: number) => [string, string][]} between As a filter's comparisons.
  */
 
 const MOST = 1000;
@@ -19,7 +23,8 @@ const BANDS = [0.04, 0.12, 0.3, 0.6, 1];
 /** @param {object} experiment @param {import("../app.js").Place} place */
 export function load(experiment, { query }) {
   const step = Math.min(parseInt(query.get("step")), experiment.spec.max_steps);
-  const path = `/dashboard/experiments/${experiment.id}/importance${step > 0 ? `?step=${step}` : ""}`;
+  const search = step > 0 ? `?step=${step}` : "";
+  const path = `/dashboard/experiments/${experiment.id}/importance${search}`;
   return Promise.all([loadBoard(experiment), getOnce(path, versionOf(experiment))]);
 }
 
@@ -41,7 +46,14 @@ export function render([board, importance], { spec }, place) {
   ];
   const figure = (colours) => {
     const axes = columns.map((column) => axisOf(column, ranked, spec));
-    return coordinates(shown, axes, ranked.at(-1).rank, colours);
+    const brush = ({ x, y }) => {
+      const at = Math.min(Math.max(Math.round((x[0] + x[1]) / 2), 0), axes.length - 1);
+      const terms = axes[at]
+        .between(Math.min(...y), Math.max(...y))
+        .map((each) => term(board, columns[at], ...each));
+      place.change({ filter: [place.query.get("filter") ?? [], terms].flat().join(" ") });
+    };
+    return { ...coordinates(shown, axes, ranked.at(-1).rank, colours), brush };
   };
   return [
     card(
@@ -57,6 +69,7 @@ export function render([board, importance], { spec }, place) {
             ),
           )
         : empty("No results to show"),
+      shown.length > 0 && "Drag along an axis to filter. ",
       rows.length > MOST &&
         `These are the best ${MOST / 2} trials, and an even sample of the rest.`,
     ),
@@ -87,6 +100,12 @@ function axisOf({ key, name, of }, rows, spec) {
       name,
       ticks: [...ticks.map((label) => [heights.get(label), label]), ...absent],
       at: placed((value) => heights.get(show(value, 17))),
+      between: (from, to) => {
+        const isInside = (label) => from <= heights.get(label) && heights.get(label) <= to;
+        const inside = labels.filter(isInside);
+        if (inside.length < 2) return inside.map((label) => ["=", label]);
+        return labels.filter((label) => !isInside(label)).map((label) => ["!=", label]);
+      },
     };
   }
   const [low, high] = [Math.min, Math.max].map((end) => values.reduce((a, b) => end(a, b)));
@@ -95,11 +114,14 @@ function axisOf({ key, name, of }, rows, spec) {
   const position = (value) =>
     low === high ? 0.5 : (warp(value) - warp(low)) / (warp(high) - warp(low));
   const round = values.every(Number.isInteger) ? Math.round : Number;
-  const marks = [0, 0.25, 0.5, 0.75, 1].map((share) =>
-    round(unwarp(warp(low) + share * (warp(high) - warp(low)))),
-  );
+  const valueAt = (height) => unwarp(warp(low) + height * (warp(high) - warp(low)));
+  const marks = [0, 0.25, 0.5, 0.75, 1].map((height) => round(valueAt(height)));
+  const between = (from, to) => [
+    [">=", show(valueAt(from), 4)],
+    ["<=", show(valueAt(to), 4)],
+  ];
   const ticks = [...new Set(marks)].map((value) => [position(value), show(value, 3)]);
-  return { name, ticks: [...ticks, ...absent], at: placed(position) };
+  return { name, ticks: [...ticks, ...absent], at: placed(position), between };
 }
 
 /** Plotly's own kind needs WebGL and `eval`, so these are plain lines. */
@@ -150,7 +172,17 @@ function coordinates(rows, axes, ranks, colours) {
     range: [-0.2, axes.length - 0.55],
     gridcolor: colours.muted,
   };
-  return { data, layout: { annotations, xaxis, yaxis: { visible: false }, showlegend: true } };
+  return {
+    data,
+    layout: {
+      annotations,
+      xaxis,
+      yaxis: { visible: false },
+      showlegend: true,
+      dragmode: "select",
+      selectdirection: "d",
+    },
+  };
 }
 
 /** @param {{step: number, trials: number, shares: Record<string, number>}} importance */

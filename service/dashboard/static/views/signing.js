@@ -29,7 +29,13 @@ export function render(place) {
     h(
       "label",
       "Token",
-      h("input", { type: "password", name: "token", required: true, autofocus: true }),
+      h("input", {
+        type: "password",
+        name: "token",
+        required: true,
+        autocomplete: "current-password",
+        autofocus: true,
+      }),
     ),
     h("", { role: "alert" }, place.memory.problem && notice("error", place.memory.problem)),
     h("button.primary", "Sign in"),

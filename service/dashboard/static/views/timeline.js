@@ -1,7 +1,7 @@
 // Which worker ran what, and when it idled.
 
 import { get } from "../api.js";
-import { axis, chart } from "../charts.js";
+import { axis, chart, plain } from "../charts.js";
 import { count, date, duration, timeUnit } from "../format.js";
 import { card, empty } from "../parts.js";
 
@@ -66,13 +66,13 @@ function bars(lanes, experiment, colours) {
   };
   const work = [...groups].map(([name, own], at) => ({
     ...bar,
-    name: name === "reached" ? "reached its stop" : name,
+    name: experiment ? name.replace("reached", "reached its stop") : plain(own[0].name, 30),
     y: own.map((job) => job.lane),
     base: own.map((job) => (job.start - origin) / unit),
     x: own.map((job) => job.seconds / unit),
     text: own.map(
-      (j) =>
-        `#${j.trial}, step ${j.start_step} to ${j.end_step}, ${duration(j.seconds)}, ${j.outcome ?? "running"}`,
+      ({ trial, start_step, end_step, seconds }) =>
+        `#${trial}, step ${start_step} to ${end_step}, ${duration(seconds)}`,
     ),
     customdata: own.map((job) => `${job.experiment}-${job.trial}`),
     hoverinfo: "text",

@@ -1,6 +1,6 @@
 // One trial: why it stopped, its attempts, its output and its checkpoint.
 
-import { get, getOnce, request } from "../api.js";
+import { get, getOnce, getText, request } from "../api.js";
 import { h } from "../dom.js";
 import { asOnScreen, count, date, duration, show } from "../format.js";
 import { badge, card, empty, notice, table, trialLink } from "../parts.js";
@@ -17,12 +17,11 @@ export async function load({ parts: [id] }) {
   const { metric } = experiment.spec;
   const metrics = [...new Set([metric, ...Object.keys(trial.metrics)])].slice(0, MOST_CHARTS);
   const version = JSON.stringify([trial.step, trial.state, trial.metrics]);
-  const readLog = async (path) => (await request("GET", path)).text();
   const [log, ...curves] = await Promise.all([
     getOnce(
       `/trials/${id}/logs`,
       trial.state === "running" ? String(Date.now()) : version,
-      readLog,
+      getText,
     ),
     ...metrics.map((name) => loadCurves(experiment.id, version, [trial.number], name)),
   ]);
@@ -93,7 +92,7 @@ function why({ state, reason, step }, { max_steps }) {
 const output = (log) =>
   card(
     "Output",
-    log.length > LOG_CHARACTERS && "Its end. `rungway logs` prints all.",
+    log.length > LOG_CHARACTERS && ["Its end. ", h("code", "rungway logs"), " prints all."],
     log
       ? h(
           ".log",

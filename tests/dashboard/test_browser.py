@@ -1,0 +1,380 @@
+"""The dashboard in real Chromium. Any test fails at a script's error or an outside request."""
+
+import contextlib
+import io
+import json
+import re
+import tarfile
+
+import pydantic
+import pytest
+from chromium import chromium
+from live import eventually
+from playwright.sync_api import expect
+from rehearsal import TOKEN, Rehearsal
+from specs import document
+
+import rungway
+from rungway import wire
+
+UNIT = {"type": "float", "low": 0, "high": 1}
+TABS = ("leaderboard", "curves", "parameters", "compare", "family", "timeline", "spec")
+POPULATION = {"name": "pbt", "population": 6, "interval": 1, "mutate": ["x"]}
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(viewport={"width": 1280, "height": 1000}) as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error.stack or error.message))
+        page.on("dialog", lambda dialog: faults.append(dialog.message))
+        page.on("request", lambda r: "http://127.0.0.1:" in r.url or faults.append(r.url))
+        page.on(
+            "console",
+            lambda m: m.type != "error" or "Failed to load" in m.text or faults.append(m.text),
+        )
+        yield page
+    assert faults == []
+
+
+@pytest.fixture
+def service(tmp_path):
+    with contextlib.closing(Rehearsal(tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def visit(page, service):
+    def visit(path):
+        page.goto(f"{service.url}/#{path}")
+        settled(page)
+
+    page.goto(rungway.Client(service.url, TOKEN).dashboard_link())
+    expect(page.get_by_text("No experiments yet")).to_be_visible()
+    return visit
+
+
+def settled(page):
+    page.evaluate("new Promise(setTimeout)")  # By then it has heard of a new address.
+    expect(page.locator("body")).to_have_attribute("aria-busy", "false")
+    expect(page.locator(".chart:not(.js-plotly-plot)")).to_have_count(0)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def rows(page, table):
+    return page.get_by_role("region", name=table, exact=True).locator("tbody tr")
+
+
+def listed(page):
+    return rows(page, "Trials").get_by_role("link")
+
+
+def names(trials):
+    return [f"#{trial['number']}" for trial in trials]
+
+
+def traces(page, chart):
+    found = page.get_by_role("img", name=chart).evaluate("node => node.data")
+    return {trace.get("name", at): trace for at, trace in enumerate(found)}
+
+
+def test_the_links_that_commands_print_sign_in_to_real_training(page, live):
+    code = """
+    import pathlib, time
+    def main(trial):
+        for step in trial.steps():
+            print("step", step, flush=True)
+            while not pathlib.Path(trial.params["gates"], str(step)).exists():
+                time.sleep(0.05)
+            trial.report(loss=1 / step)
+    """
+    spec = live.project(
+        code, max_steps=2, space={"gates": str(live.folder)}, limits={"trials": 1}, name="gated"
+    )
+    service = live.serve()
+    page.goto(next(line for line in service.stdout if "Dashboard" in line).split()[1])
+    expect(page.get_by_text("No experiments yet")).to_be_visible()
+    assert "pass" not in page.url
+    button(page, "Sign out").click()
+
+    run = live.start("run", spec)
+    page.goto(next(line for line in run.stderr if "Dashboard" in line).split()[1])
+    expect(page.get_by_role("heading", level=1)).to_have_text("gated running")
+    page.get_by_role("link", name="Cluster").click()
+    rows(page, "Holders of 127.0.0.1").get_by_role("link", name="#0").click()
+    output = page.get_by_role("region", name="Output")
+    expect(output).to_have_text("step 1")
+    (live.folder / "1").touch()
+    expect(output).to_contain_text("step 2")
+    (live.folder / "2").touch()
+    expect(page.get_by_text("It trained all 2 steps.")).to_be_visible()
+    live.outcome(run)
+    button(page, "Sign out").click()
+    page.goto(live.cli("dashboard").stdout.strip())
+    expect(rows(page, "Experiments")).to_contain_text("finished")
+
+
+def test_a_token_signs_in_with_its_rights_until_it_is_revoked(page, service):
+    id = service.create()
+    token = service.api.post("/tokens", json={"name": "wall", "read_only": True}).json()["token"]
+    page.goto(f"{service.url}/#/experiments/{id}?pass=pass~admin~1~00")
+    expect(page.get_by_text("That link has expired.")).to_be_visible()
+    page.get_by_label("Token").fill("wröng")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("no such token")).to_be_visible()
+    page.get_by_label("Token").fill(f" {token} ")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", level=1)).to_have_text("experiment running")
+    expect(button(page, "Pause")).to_have_count(0)
+    assert token not in page.evaluate("JSON.stringify(localStorage)")
+    service.api.delete("/tokens/wall")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
+
+
+def test_it_follows_a_search_through_an_outage(page, service, visit):
+    id = service.create()
+    visit(f"/experiments/{id}")
+    expect(page.get_by_text("No trials")).to_be_visible()
+    worker = service.worker(id)
+    worker.ask(), worker.train(wanted=0)
+    page.get_by_label("Choose trial 0").focus()
+    expect(page.locator(".tiles")).to_contain_text(re.compile("Time left.*about"))
+    service.close()
+    expect(page.get_by_text("The service does not answer.")).to_be_visible()
+    expect(listed(page)).to_have_text(["#0"])
+    service.open()
+    service.finish(id)
+    expect(listed(page)).to_have_text(names(service.leaders(id)))
+    expect(page.get_by_text("The service does not answer.")).to_have_count(0)
+    expect(page.get_by_label("Choose trial 0")).to_be_focused()
+    best = service.leaders(id)[0]["value"]
+    eventually(lambda: traces(page, "The best value over time")[1]["y"][-1] == best)
+
+
+def test_the_leaderboard_sorts_filters_and_compares_and_the_address_keeps_it(page, service, visit):
+    space = {"x": UNIT, "kind": {"type": "choice", "values": ["a b", "c"]}}
+    id = service.finished(space=space, limits={"trials": 70})
+    leaders = service.leaders(id)
+    visit(f"/experiments/{id}")
+    expect(listed(page)).to_have_text(names(leaders[:50]))
+    button(page, "Next").click()
+    expect(listed(page)).to_have_text(names(leaders[50:]))
+    page.get_by_label("Filter trials").fill("y > 1")
+    expect(page.get_by_text("There is no column named y.")).to_be_visible()
+    page.get_by_label("Filter trials").fill('x >= 2e-1 kind = "a b" stopped')
+    button(page, "x").click(click_count=2)
+    kept = [
+        each
+        for each in sorted(leaders, key=lambda each: -each["params"]["x"])
+        if each["params"]["x"] >= 0.2
+        and (each["params"]["kind"], each["state"]) == ("a b", "stopped")
+    ]
+    for each in kept[:2]:
+        page.get_by_label(f"Choose trial {each['number']}", exact=True).check()
+    page.reload()
+    expect(listed(page)).to_have_text(names(kept))
+    page.get_by_role("link", name="Compare 2").click()
+    compared = page.get_by_role("region", name="Side by side").get_by_role("link")
+    expect(compared).to_have_text(names(kept[:2]))
+    settled(page)
+    assert list(traces(page, "loss by step")) == names(kept[:2])
+    page.go_back()
+    expect(listed(page)).to_have_text(names(kept))
+
+
+def test_the_charts_hold_the_searchs_numbers(page, service, visit):
+    id = service.finished(space={"x": UNIT, "y": UNIT}, limits={"trials": 27})
+    leaders = service.leaders(id)
+    visit(f"/experiments/{id}/curves")
+    drawn, curve = traces(page, "Learning curves"), service.metrics(id, leaders[0]["number"])
+    assert drawn[names(leaders)[0]]["y"] == [metrics["loss"] for metrics in curve.values()]
+    assert drawn["cut"]["x"] == [1, 3]
+    assert drawn["cut"]["y"][0] == sorted(each["params"]["x"] for each in leaders)[8] + 1
+
+    visit(f"/experiments/{id}/parameters")
+    expect(rows(page, "Importance").locator("td:first-child")).to_have_text(["x", "y"])
+    axis = page.locator(".xgrid").first.bounding_box()
+    page.mouse.move(axis["x"] - 10, axis["y"] + axis["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(axis["x"] + 10, axis["y"] + 5, steps=5)
+    page.mouse.up()
+    expect(page.get_by_label("Filter trials")).to_have_value(re.compile(r"x>=0\.[45]\d* x<="))
+    expect(page.get_by_text(re.compile(r"1\d of 27 trials"))).to_be_visible()
+
+    visit(f"/experiments/{id}/timeline")
+    attempts = sum(len(record["attempts"]) for record in records(service, id))
+    bars = traces(page, "Jobs by worker")
+    assert len(bars["reached its stop"]["x"]) + len(bars["completed"]["x"]) == attempts
+
+
+def records(service, id):
+    return service.api.get(f"/experiments/{id}/records").json()["items"]
+
+
+def test_a_population_shows_its_tree_and_the_winners_schedule(page, service, visit):
+    id = service.finished(scheduler=POPULATION, limits={})
+    winner = service.leaders(id)[0]
+    line = service.api.get(f"/trials/{winner['trial_id']}/lineage").json()["items"]
+    assert len(line) > 1
+    visit(f"/experiments/{id}/family")
+    expect(rows(page, "The winner's schedule").get_by_role("link")).to_have_text(names(line))
+    assert traces(page, "The winner's x")[0]["y"][::2] == [each["params"]["x"] for each in line]
+    ends = traces(page, "The family tree")[2]["customdata"]
+    assert sorted(ends) == sorted(trial["id"] for trial in service.trials(id))
+    end = page.locator(".point").first.bounding_box()
+    page.mouse.move(end["x"] + end["width"] / 2, end["y"] + end["height"] / 2)
+    expect(page.locator(".hovertext")).to_contain_text(names([winner]))
+    page.mouse.down(), page.mouse.up()
+    expect(page.get_by_text("a clone of")).to_be_visible()
+
+
+def test_the_form_checks_previews_and_starts_a_spec_with_its_code(page, service, visit):
+    visit("/new")
+    expect(rows(page, "The plan")).to_have_count(4)
+    editor = page.get_by_label("Spec, in YAML or JSON")
+    editor.fill(json.dumps(document(mod="max")))
+    expect(page.get_by_text("did you mean 'mode'")).to_be_visible()
+    expect(button(page, "Start")).to_be_disabled()
+    editor.fill(json.dumps(document(space={"x": UNIT, "share": 1.0}, seed=2**31 - 1)))
+    expect(rows(page, "The plan")).to_have_text(["119", "33", "91"])
+
+    def attach(content):
+        file = {"name": "code.tar", "mimeType": "application/x-tar", "buffer": content}
+        page.get_by_label("Your code").set_input_files(file)
+
+    attach(b"not an archive")
+    button(page, "Start").click()
+    expect(page.locator("form .error")).to_contain_text("archive")
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+        tar.addfile(tarfile.TarInfo("train.py"))
+    attach(archive.getvalue())
+    button(page, "Start").dblclick()
+    page.get_by_role("link", name="Spec", exact=True).click()
+    page.get_by_role("link", name="Start another like it").click()
+    button(page, "Start").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("experiment running")
+    copy, first = (each["spec"] for each in service.api.get("/experiments").json()["items"])
+    assert repr(copy) == repr(first) and first["code"] and repr(first["space"]["share"]) == "1.0"
+
+
+def test_the_controls_and_themes_work_by_keyboard_alone(page, service, visit):
+    def press(text):
+        for _ in range(60):
+            if page.evaluate("document.activeElement.textContent") == text:
+                return page.keyboard.press("Enter")
+            page.keyboard.press("Tab")
+        pytest.fail(f"Tab never reaches {text}")
+
+    def shows(state):
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"mine {state}")
+        assert service.views.experiment(id)["state"] == state
+
+    id = service.finished(name="mine")
+    expect(rows(page, "Experiments")).to_have_count(1)
+    press("mine")
+    shows("finished")
+    page.keyboard.press("/")
+    expect(page.get_by_label("Filter trials")).to_be_focused()
+    press("Extend")
+    page.keyboard.press("Control+a"), page.keyboard.type("many\n")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("limits.trials")
+    page.keyboard.press("Control+a"), page.keyboard.type("12\n")
+    shows("running")
+    assert service.views.experiment(id)["spec"]["limits"]["trials"] == 12
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    press("Pause"), shows("paused")
+    press("Resume"), shows("running")
+    press("Cancel"), press("Back"), shows("running")
+    press("Cancel"), press("Cancel it"), shows("cancelled")
+
+    body, light, dark = page.locator("body"), "rgb(245, 246, 249)", "rgb(15, 17, 24)"
+    expect(body).to_have_css("background-color", light)
+    page.emulate_media(color_scheme="dark")
+    expect(body).to_have_css("background-color", dark)
+    press("Use light theme")
+    page.reload()
+    expect(button(page, "Use dark theme")).to_be_visible()
+    expect(body).to_have_css("background-color", light)
+
+
+def test_a_trials_page_says_why_and_gives_its_checkpoint(page, service, visit):
+    id = service.finished()
+    last = service.leaders(id)[-1]["trial_id"]
+    visit(f"/trials/{last}")
+    expect(page.locator(".notice")).to_contain_text("9th of 9 at step 1; the cut was")
+    expect(rows(page, "Attempts")).to_contain_text(["0 to 1"])
+    visit(f"/trials/{service.leaders(id)[0]['trial_id']}")
+    with page.expect_download() as download:
+        button(page, "Download the latest").click()
+    with tarfile.open(download.value.path()) as saved:
+        assert saved.extractfile("weights").read() == b"9"
+
+
+def test_users_text_stays_text_in_every_view(page, service, visit):
+    markup = '<a href="x">%{y}</a>'
+    space = {
+        "x": UNIT,
+        "constructor": {"type": "choice", "values": [markup, [1]]},
+    }
+    name = "<img src=x onerror=alert(1)>"
+    id = service.create(name=name, space=space, scheduler=POPULATION, limits={})
+    worker = service.worker(id)
+    worker.ask()
+    worker.call([{"step": 1, "metrics": {"loss": 1, markup: 2, "__proto__": 3}}])
+    worker.call(output=f"10%\r\x1b[32m{name}\x1b[0m\n")
+    worker.call(ending={"outcome": "failed", "error": f"Traceback\nValueError: {markup}"})
+    service.finish(id)
+
+    views = [f"/experiments/{id}/{tab}?trials=0,1&metric={markup}" for tab in TABS]
+    for path in ["/", "/cluster", *views, f"/trials/{id}-0"]:
+        visit(path)
+        expect(page.locator("main")).to_contain_text(name)
+        expect(page.locator("main :is(img, b, script, svg a, a[href=x])")).to_have_count(0)
+    expect(page.get_by_role("region", name="Output")).to_have_text(name)
+    expect(page.locator("pre").first).to_contain_text(f"ValueError: {markup}")
+    visit(f"/experiments/{id}/curves?metric={markup}")
+    expect(page.locator(".ytitle")).to_have_text(markup)
+    visit(f"/experiments/{id}/parameters")
+    expect(page.locator(".annotation", has_text=markup[:15])).to_have_count(1)
+
+
+def test_empty_failed_and_missing_things_say_so_and_fit_a_phone(page, service, visit):
+    page.set_viewport_size({"width": 380, "height": 700})
+    untried, failed = service.create(), service.finished(lambda *_: float("nan"))
+    for id in (untried, failed):
+        for tab in TABS:
+            visit(f"/experiments/{id}/{tab}")
+            expect(page.locator(".tabs ~ .card").first).to_be_visible()
+            assert page.evaluate("document.documentElement.scrollWidth") == 380, tab
+    expect(page.locator(".notice.error")).to_have_text(service.views.experiment(failed)["reason"])
+    for path in ("/no", "/experiments/no", f"/experiments/{id}/no", f"/trials/{id}-99"):
+        visit(path)
+        expect(page.get_by_text("Not found")).to_be_visible()
+
+
+def test_the_cluster_shows_who_holds_its_gpus_and_who_waits(page, service, visit):
+    first, second = service.create(), service.create(name="urgent")
+    holder = {"worker": "w", "rank": 0, "experiment_id": first, "owner": "ada", "cpus": 2}
+    holder |= {"trial_ids": [], "gpus": 2, "devices": ["1", "3"], "is_leaving": True}
+    waiter = {"experiment_id": second, "name": "urgent", "owner": "admin", "priority": 5}
+    waiter |= {"weight": 1, "workers": 0, "wanted": 3, "reason": "waiting for its turn"}
+    node = {"id": "n", "address": "a", "cpus": 8, "gpus": 4, "holders": [holder]}
+    # No GPU is at hand, so this one answer is made up, in the shape that the route declares.
+    cluster = {"nodes": [node], "waiting": [waiter], "reason": None}
+    pydantic.TypeAdapter(wire.Cluster).validate_python(cluster, extra="forbid")
+    page.route("**/api/v1/cluster", lambda route: route.fulfill(json=cluster))
+    visit("/cluster")
+    expect(page.get_by_role("progressbar", name="GPUs")).to_have_attribute("aria-valuenow", "50")
+    expect(rows(page, "Holders of a")).to_contain_text(re.compile("leaving.*ada.*2 on GPU 1, 3"))
+    expect(rows(page, "Waiting")).to_contain_text(re.compile("urgent.*0 of 3.*for its turn"))
