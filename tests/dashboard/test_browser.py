@@ -9,7 +9,6 @@ import tarfile
 import pydantic
 import pytest
 from chromium import chromium
-from live import eventually
 from playwright.sync_api import expect
 from rehearsal import TOKEN, Rehearsal
 from specs import document
@@ -159,7 +158,11 @@ def test_it_follows_a_search_through_an_outage(page, service, visit):
     expect(page.get_by_text("The service does not answer.")).to_have_count(0)
     expect(page.get_by_label("Choose trial 0")).to_be_focused()
     best = service.leaders(id)[0]["value"]
-    eventually(lambda: traces(page, "The best value over time")[1]["y"][-1] == best)
+    expect(
+        page.get_by_role("img", name=f"The best loss over time: {best:.3f}"[:-1])
+    ).to_be_visible()
+    page.locator(".progress circle").last.click()
+    expect(page.get_by_text("It trained all 9 steps.")).to_be_visible()
 
 
 def test_the_leaderboard_sorts_filters_and_compares_and_the_address_keeps_it(page, service, visit):

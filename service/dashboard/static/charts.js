@@ -8,10 +8,7 @@ import { h } from "./dom.js";
  * @typedef {(colours: Colours) => {data: object[], layout?: object, brush?: Brush}} Figure
  */
 
-const loaded = new Promise((resolve) => {
-  if (window.Plotly) resolve();
-  document.getElementById("plotly").addEventListener("load", resolve);
-});
+let loading;
 const drawn = new Set();
 const CONFIG = { responsive: true, displayModeBar: false, showTips: false };
 
@@ -49,9 +46,19 @@ export function scaleFor(values) {
 /** @param {string} text @param {object} [more] */
 export const axis = (text, more) => ({ title: { text: plain(text), standoff: 8 }, ...more });
 
+/** Only once a view needs it, as it blocks the page for a second. @returns {Promise<boolean>} */
+const loadPlotly = () =>
+  new Promise((resolve) => {
+    const [onload, onerror] = [() => resolve(true), () => resolve(false)];
+    document.head.append(h("script", { src: "assets/plotly.js", onload, onerror }));
+  });
+
 /** Brings every chart on the page up to date, and frees those that have left it. */
 export async function drawCharts() {
-  await loaded;
+  if (document.querySelector(".chart") && !(await (loading ??= loadPlotly()))) {
+    loading = undefined;
+    return;
+  }
   for (const node of drawn) {
     if (!node.isConnected && drawn.delete(node)) Plotly.purge(node);
   }

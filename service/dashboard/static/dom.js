@@ -5,14 +5,16 @@
 const PROPERTIES = ["value", "checked"];
 
 /**
- * @param {string} selector A tag, then classes: "td.number".
+ * @param {string} selector A tag, then classes: "td.number". One of SVG is "svg:path".
  * @param {Record<string, any> | Child} [attributes] `key` gives it an identity among its siblings.
  * @param {...Child} children
  * @returns {HTMLElement}
  */
 export function h(selector, attributes, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const node = document.createElement(tag || "div");
+  const node = tag.startsWith("svg:")
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag.slice(4))
+    : document.createElement(tag || "div");
   if (classes.length) node.className = classes.join(" ");
   node.own = {};
   if (attributes?.constructor !== Object) [attributes, children] = [{}, [attributes, children]];

@@ -1,11 +1,11 @@
 // The best value over time, and the trials as a table.
 
 import { getOnce } from "../api.js";
-import { axis, chart, plain, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
-import { count, duration, show, timeUnit } from "../format.js";
+import { count, duration, show } from "../format.js";
 import { badge, card, empty, notice, scroller, trialLink } from "../parts.js";
 import { chosen, loadBoard, sorted, versionOf, withFilter } from "../trials.js";
+import * as overTime from "./progress.js";
 
 const PAGE = 50;
 
@@ -32,14 +32,7 @@ export function render([board, progress], experiment, place) {
   const { rows, box } = withFilter(place, board);
   const omitted = experiment.trials - board.rows.length;
   return [
-    progress.records.length > 0 &&
-      card(
-        "Best over time",
-        "At any step. Each dot is the end of a job.",
-        chart("The best value over time", 220, (colours) =>
-          overTime(progress, experiment, colours),
-        ),
-      ),
+    progress.records.length > 0 && overTime.render(progress, experiment),
     card(
       "Leaderboard",
       box,
@@ -48,42 +41,6 @@ export function render([board, progress], experiment, place) {
       rows.length ? standings(rows, board.columns, experiment, place) : empty("No trial matches"),
     ),
   ];
-}
-
-/**
- * @param {object} progress
- * @param {object} experiment
- * @param {import("../charts.js").Colours} colours
- */
-function overTime({ records, dots, end }, { id, spec }, colours) {
-  const [unit, unitName] = timeUnit(end);
-  const value = ([, score]) => (spec.mode === "min" ? score : -score);
-  const trace = (points) => ({
-    x: points.map(([seconds]) => seconds / unit),
-    y: points.map(value),
-    text: points.map((p) => `#${p[2]} at step ${p[3]}: ${plain(spec.metric)} ${show(value(p))}`),
-    customdata: points.map(([, , number]) => `${id}-${number}`),
-    hoverinfo: "text",
-  });
-  // The worst few would flatten all the rest.
-  const scores = dots.map(([, score]) => score).sort((a, b) => a - b);
-  const worst = Math.max(scores[Math.floor(scores.length * 0.9)] ?? Infinity, records[0][1]);
-  const near = dots.filter(([, score]) => score <= worst);
-  const last = [Math.max(end, records.at(-1)[0]), ...records.at(-1).slice(1)];
-  return {
-    data: [
-      { ...trace(near), mode: "markers", marker: { color: colours.faint, size: 5 } },
-      {
-        ...trace([...records, last]),
-        mode: "lines",
-        line: { color: colours.accent, shape: "hv", width: 2.5 },
-      },
-    ],
-    layout: {
-      xaxis: axis(unitName, { rangemode: "tozero" }),
-      yaxis: axis(spec.metric, { type: scaleFor([...near, ...records].map(value)) }),
-    },
-  };
 }
 
 /**

@@ -17,8 +17,8 @@ import { loadBoard, sample, term, versionOf, withFilter } from "../trials.js";
 
 const MOST = 1000;
 const ABSENT = -0.1;
-// The shares of the leaderboard that each colour reaches, best first.
-const BANDS = [0.04, 0.12, 0.3, 0.6, 1];
+// The shares of the leaders that each colour reaches, best first.
+const BANDS = [0.04, 0.12, 0.3, 0.6];
 
 /** @param {object} experiment @param {import("../app.js").Place} place */
 export function load(experiment, { query }) {
@@ -126,7 +126,8 @@ function axisOf({ key, name, of }, rows, spec) {
 
 /** Plotly's own kind needs WebGL and `eval`, so these are plain lines. */
 function coordinates(rows, axes, ranks, colours) {
-  const bandOf = ({ rank }) => BANDS.findIndex((share) => rank <= Math.ceil(share * ranks));
+  const reaches = BANDS.map((share) => Math.ceil(share * Math.min(ranks, MOST / 4)));
+  const bandOf = ({ rank }) => reaches.filter((reach) => reach < rank).length;
   const bands = Map.groupBy(rows, bandOf);
   const data = [...bands.keys()]
     .sort()
@@ -135,7 +136,7 @@ function coordinates(rows, axes, ranks, colours) {
       const along = (of) =>
         bands.get(band).flatMap((row) => [...axes.map((a, at) => of(row, a, at)), null]);
       return {
-        name: band < 4 ? `best ${BANDS[band] * 100}%` : "the rest",
+        name: band < 4 ? `best ${reaches[band]}` : "the rest",
         legendrank: band,
         x: along((row, axis, at) => at),
         y: along((row, axis) => axis.at(row)),
