@@ -73,7 +73,7 @@ class _WatchedTrial(RunningTrial):
     def _note_variables(self, frame: FrameType) -> None:
         for name, value in frame.f_locals.items():
             handle = handle_for(value)
-            if handle:
+            if handle and not isinstance(value, dict):
                 self._recording.stateful.add(name)
             if handle or isinstance(value, int | float | list | dict) or hasattr(value, "shape"):
                 self._recording.variables[name] = _digest(handle.get() if handle else value)
@@ -147,6 +147,8 @@ class _Check:
         for step, metrics in straight.metrics.items():
             say(f"Step {step}: " + ", ".join(f"{name}={value}" for name, value in metrics.items()))
         assert straight.ending
+        if "warning" in straight.ending:
+            say(f"Warning: {straight.ending['warning']}")
         if straight.ending["outcome"] == "diverged":
             raise CheckFailed("The trial diverged, so nothing can be compared; try another `seed`.")
         early = [metrics for step, metrics in straight.metrics.items() if step <= first]
@@ -166,12 +168,14 @@ class _Check:
                 + (f"Not saved: {', '.join(unsaved)}. " if unsaved else "")
                 + "Use trial.track(...) or trial.checkpoint_dir."
             )
-        return self._compare(straight, self.train(second, paused.checkpoint), second)
+        return self._compare(straight, self.train(second, paused.checkpoint), second, say)
 
-    def _compare(self, straight: _Recording, resumed: _Recording, step: int) -> str:
+    def _compare(
+        self, straight: _Recording, resumed: _Recording, step: int, say: Callable[[str], None]
+    ) -> str:
         metrics, variables = _differences(straight, resumed, step)
         noisy: set[str] = set()
-        if metrics or variables & straight.stateful:
+        if metrics or variables:
             # What differs between two straight runs, such as a timing, is no fault of the pause.
             noisy, restless = _differences(straight, self.train(step), step)
             metrics, variables = metrics - noisy, variables - restless
@@ -186,6 +190,11 @@ class _Check:
                 lines.append(f"Not saved: {', '.join(sorted(lost))}.")
             where = "with trial.track" if self._function else "in RUNGWAY_CHECKPOINT_DIR"
             raise CheckFailed("\n".join([*lines, f"Save all that training changes {where}."]))
+        if variables:
+            say(
+                f"Warning: a pause resets {', '.join(sorted(variables))}. If a report or an early "
+                "stop depends on such a value, keep it in a dict, and pass that to trial.track."
+            )
         if self._spec["metric"] in noisy:
             return "The trial runs, but two straight runs differ, so a resume cannot be compared."
         return "The trial runs, and gives the same numbers after a pause."

@@ -28,6 +28,10 @@ def _is_schedule(thing: Any) -> bool:
     return not any(getattr(leaf, "ndim", 0) for leaf in tree_leaves(thing.state_dict()))
 
 
+def is_optimizer_or_schedule(thing: Any) -> bool:
+    return _is_optimizer(thing) or _is_schedule(thing)
+
+
 def settings_of(thing: Any) -> Settings | None:
     """Of an optimizer or a learning-rate schedule that has not been restored or stepped yet."""
     if _is_optimizer(thing):

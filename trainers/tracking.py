@@ -1,10 +1,13 @@
 """How the state of an object is taken out, and put back."""
 
+import numbers
 import random
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+# A list or a model in a dict would come back as a copy, which other variables do not see.
+_PLAIN = (numbers.Number, str, type(None))
 _SHARDING = {
     *("DTensor", "ShardedTensor", "FlatParameter"),
     *("FSDPModule", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"),
@@ -26,6 +29,8 @@ def handle_for(thing: Any) -> Handle | None:
         return None
     if isinstance(thing, random.Random):
         return Handle(thing.getstate, thing.setstate)
+    if type(thing) is dict and all(isinstance(v, _PLAIN) for v in thing.values()):
+        return Handle(thing.copy, lambda saved: _put_entries(thing, saved))
     if numpy_random := sys.modules.get("numpy.random"):
         if isinstance(thing, numpy_random.RandomState):
             return Handle(thing.get_state, thing.set_state)
@@ -45,6 +50,11 @@ def handle_for(thing: Any) -> Handle | None:
         model is not None or hasattr(thing, "param_groups") or hasattr(thing, "gathers_itself")
     )
     return Handle(thing.state_dict, thing.load_state_dict, is_shared, model)
+
+
+def _put_entries(own: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    own.clear()
+    own.update(saved)
 
 
 def _is_estimator(thing: Any) -> bool:

@@ -17,7 +17,7 @@ from rungway.service.text import say, tell
 def submit(path: Path) -> None:
     from rungway.service.cli.specs import prepare
 
-    spec, code, _ = prepare(path)
+    spec, code, *_ = prepare(path)
     with connect() as client:
         if code:
             client.upload_code(code)

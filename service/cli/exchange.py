@@ -46,6 +46,8 @@ def import_sweep(path: Path) -> None:
 def export(
     reference: str | None, format: Format | None, output: Path | None, history: bool
 ) -> None:
+    if output and output.parts[:1] == ("sqlite:",):
+        raise CommandError("-o takes a file's name, such as study.db, not a URL", BAD_INPUT)
     format = format or (_BY_SUFFIX.get(output.suffix.lower()) if output else "csv")
     if format is None:
         raise CommandError(f"the name {output} does not tell the format; add --format", BAD_INPUT)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
+import rungway
 from rungway.service.cli import operations
 from rungway.service.cli.errors import BAD_INPUT, FAILED, CommandError
 from rungway.service.errors import StartupError, Unavailable
@@ -20,6 +21,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(rungway.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _complete(incomplete: str) -> list[str]:

@@ -59,3 +59,5 @@ def _print_outcome(client: Client, experiment: wire.Experiment, as_json: bool) -
     if leaders:
         say(standings(experiment, leaders))
         say(f"Best checkpoint: {location or 'none, as the trial saved nothing'}")
+        if not location and "command" in experiment["spec"]["trial"]:
+            tell("To keep a command's files, have it write them into {checkpoint_dir}.")

@@ -55,7 +55,7 @@ def check(path: Path) -> None:
     from rungway.trainers.check import CheckFailed
     from rungway.trainers.check import check as check_trial
 
-    spec, code, _ = prepare(path)
+    spec, code, *_ = prepare(path)
     for warning in spec.warnings():
         tell(f"Warning: {warning}")
     proposal = make_proposer(spec).task()()

@@ -18,6 +18,7 @@ from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.spec.experiment import Spec
 
+_MOST_WARNINGS = 20
 _RETRAINING = (
     "limits.checkpoint_bytes dropped checkpoints of trials that were promoted later, so "
     "they trained again from step 1"
@@ -140,10 +141,14 @@ class Dispatch:
     def _assign(self, trial: TrialRow, worker: str, in_memory: set[int]) -> Job:
         attempt = Attempt.open(self._ledger, self._spec, trial, worker, trial.number in in_memory)
         self.attempts[trial.number] = attempt
-        if trial.is_stripped and _RETRAINING not in self._row.warnings:
-            self._row.warnings = [*self._row.warnings, _RETRAINING]
+        if trial.is_stripped:
+            self._warn(_RETRAINING)
         ancestor = self._ancestors.get(trial.number, trial.number)
         return attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._row.warnings and len(self._row.warnings) < _MOST_WARNINGS:
+            self._row.warnings = [*self._row.warnings, warning]
 
     def held_by(self, worker: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.row.worker == worker]
@@ -168,6 +173,8 @@ class Dispatch:
         trial, outcome, error = attempt.trial, ending["outcome"], ending.get("error", "")
         if outcome in ("reached", "completed") and self._spec.metric not in trial.metrics:
             outcome, error = "failed", self._never_reported(trial)
+        if "warning" in ending:
+            self._warn(storable(ending["warning"])[:500])
         self._release(attempt, outcome, ending.get("seconds", math.inf))
         if outcome == "interrupted":
             self._requeue(trial, None)

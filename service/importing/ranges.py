@@ -75,6 +75,12 @@ def log_multiples(draft: Draft, field: str, low: float, high: float, q: float) -
         return span(low, high, log=True)
     points = (low * (high / low) ** (k / (_LOG_MULTIPLES - 1)) for k in range(_LOG_MULTIPLES))
     values = sorted({nearest(point, q) for point in points})
+    if (
+        len(every := range(int(values[0]), int(values[-1]) + 1, int(q))[: _LOG_MULTIPLES + 1])
+        <= _LOG_MULTIPLES
+    ):
+        draft.change(field, f"is an even choice of all {len(every)} multiples of {q}")
+        return choice(list(every))
     draft.change(field, f"is a choice of {len(values)} multiples of {q}, spread on a log scale")
     return choice(values)
 

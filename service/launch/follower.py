@@ -5,6 +5,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from os.path import getmtime
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rungway import wire
@@ -49,14 +50,27 @@ def starter(submission: "Submission", new: bool, afresh: str) -> Start:
         created = client.create(document, key=key)
         for other in [] if new else client.experiments(mine=True, limit=5):
             is_unfinished = other["id"] != created["id"] and other["state"] not in wire.ENDED
-            if is_unfinished and other["name"] == spec.name:
+            if is_unfinished and (change := _change_since(other, submission)):
                 tell(
-                    f"The spec or the code differs from that of {other['id']}, so this starts "
-                    f"afresh. `rungway resume {other['id']} --wait` goes on with the old one."
+                    f"{change} since {other['id']} began, so this starts afresh. "
+                    f"`rungway resume {other['id']} --wait` goes on with the old one."
                 )
         return created
 
     return start
+
+
+def _change_since(other: wire.Experiment, submission: "Submission") -> str | None:
+    """None if the other seems to be unrelated."""
+    spec = submission.spec
+    if _work(other["spec"]) == _work(spec.as_json()):
+        files = submission.files.items()
+        newer = [n for n, path in files if path.is_file() and getmtime(path) > other["created_at"]]
+        named = f" ({', '.join(newer[:3])}; .rungwayignore can leave files out)" if newer else ""
+        return f"The uploaded files have changed{named}"
+    is_named = spec.name != type(spec).model_fields["name"].default
+    is_related = other["name"] == spec.name and (is_named or other["spec"].get("code") == spec.code)
+    return "The spec or the code has changed" if is_related else None
 
 
 def _claim(spec: dict[str, Any]) -> dict[str, object]:

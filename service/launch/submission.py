@@ -29,6 +29,7 @@ class Submission(NamedTuple):
     code: bytes | None
     is_pickled: bool = False
     """Then equal work may have unequal code, and the name of its module tells work apart."""
+    files: Mapping[str, Path] = {}
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -45,8 +46,13 @@ def prepare(
     is_remote: bool = False,
 ) -> Submission:
     """The spec with its paths made absolute, and its code."""
+    if callable(source):
+        raise TypeError("the spec comes first, and then the function: run(spec, function)")
     path = None if isinstance(source, Mapping) else Path(source)
     given = dict(source) if isinstance(source, Mapping) else read_file(Path(source))
+    if path and "space" not in given and given.keys() & {"parameters", "apiVersion", "searcher"}:
+        mend = f"convert it with `rungway import {path} > spec.yaml`"
+        raise SpecError(Fault("spec", f"has no `space`, and looks like another tool's; {mend}"))
     if function is not None:
         if not callable(function):
             raise TypeError(f"`function` must be a function, not {function!r:.60}")
@@ -74,7 +80,7 @@ def prepare(
         files = own_modules(base, _named_modules(document), left_out)
     code = _pack_with(functions, files, document) if functions else archive.pack(files)
     document["code"] = hashlib.sha256(code).hexdigest()
-    return Submission(parse_spec(document), code, bool(functions))
+    return Submission(parse_spec(document), code, bool(functions), files)
 
 
 def _plain(value: Any, field: str, functions: dict[str, Callable[..., object]]) -> object:

@@ -82,6 +82,8 @@ class Ending(TypedDict):
     seconds: NotRequired[float]
     step_seconds: NotRequired[float]
     error: NotRequired[str]
+    warning: NotRequired[str]
+    """For the whole experiment, so it names no trial."""
 
 
 class Update(TypedDict):

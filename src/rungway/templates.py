@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
+CHECKPOINT_DIR = "checkpoint_dir"  # a placeholder too, unless a parameter has that name
 NAME = r"[^\W\d][\w.\-/]*"
 # `{{name}}` is an escape and `${name}` belongs to a shell. Other braces, as in JSON, are plain.
 _PLACEHOLDER = re.compile(rf"\{{(\{{{NAME}\}})\}}|(?<!\$)\{{({NAME})\}}")

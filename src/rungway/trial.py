@@ -1,7 +1,7 @@
 """What a training function is handed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -27,8 +27,8 @@ class Trial(ABC):
     def track(self, /, **objects: object) -> None:
         """Save these objects with every checkpoint, and restore them now if the trial resumes.
 
-        Each needs `state_dict` and `load_state_dict`, or is a scikit-learn estimator, or a random
-        generator of Python, NumPy or torch.
+        Each needs `state_dict` and `load_state_dict`, or is a scikit-learn estimator, a random
+        generator of Python, NumPy or torch, or a dict of numbers and text.
         """
 
     @abstractmethod
@@ -40,8 +40,10 @@ class Trial(ABC):
         """
 
     @abstractmethod
-    def report(self, /, **metrics: SupportsFloat) -> None:
-        """Record metrics for the current step. Several reports within one step merge."""
+    def report(
+        self, values: Mapping[str, SupportsFloat] | None = None, /, **metrics: SupportsFloat
+    ) -> None:
+        """Record metrics for the current step, by name or as a dict. Those of a step merge."""
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import nbclient
 import nbformat
@@ -18,6 +19,8 @@ from specs import document
 
 import rungway
 from rungway import caps
+from rungway.service.launch.follower import starter
+from rungway.service.launch.submission import prepare
 
 SCRIPT = """
     import dataclasses, sys, time
@@ -199,3 +202,21 @@ def test_a_function_is_named_by_its_work_alone(tmp_path):
         for seed in "12"
     )
     assert one == other and len(set(one)) == 6
+
+
+def test_a_fresh_start_names_the_new_file_and_no_unrelated_search(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RUNGWAY_HOME", str(tmp_path / "home"))
+    (folder := tmp_path / "project").mkdir()
+    (folder / "train.py").write_text("def main(trial): pass")
+
+    def start(**changes):
+        with rungway.Client() as client:
+            starter(prepare(document(**changes), folder=folder), False, "--new")(client)
+        return capsys.readouterr().err
+
+    assert start() == ""
+    (folder / "trials.csv").write_text("rank")
+    os.utime(folder / "trials.csv", (time.time() + 1,) * 2)
+    assert "have changed (trials.csv; .rungwayignore" in start()
+    (folder / "train.py").write_text("def other(trial): pass")
+    assert start(metric="other") == ""

@@ -354,3 +354,14 @@ def test_workers_that_die_together_while_loading_do_not_fail_the_experiment(harn
         for worker in [harness.worker(id) for _ in range(4)]:
             harness.engine.remove_worker(worker.id, "died", blame=True)
         assert harness.views.experiment(id)["state"] == state
+
+
+def test_a_workers_warning_is_shown_once_and_outlasts_a_restart(harness):
+    id = harness.create()
+    worker = harness.worker(id)
+    worker.ask()
+    for _ in range(2):
+        worker.call(worker.reports(1), {"outcome": "reached", "warning": "mind\0"}, wanted=1)
+    harness.restart()
+    (warning,) = harness.views.experiment(id)["warnings"]
+    assert warning.startswith("mind") and "\0" not in warning

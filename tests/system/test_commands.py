@@ -13,6 +13,7 @@ import pytest
 from live import eventually
 from postgres import free_port
 
+import rungway
 from rungway.service.cluster.cluster import driver_environment
 from rungway.service.settings import read_settings
 
@@ -108,6 +109,12 @@ def test_a_bad_spec_exits_2_and_starts_nothing(live, command):
     assert refused.stdout == "" and not live.home.exists()
 
 
+def test_another_tools_file_is_pointed_to_import(live):
+    (live.folder / "sweep.yaml").write_text("method: grid\nparameters: {x: {values: [1]}}")
+    assert "rungway import sweep.yaml" in live.cli("run", "sweep.yaml", code=2).stderr
+    assert live.cli("--version").stdout.strip() == rungway.__version__
+
+
 def test_a_bad_setting_is_named(live):
     spec = live.project(TRAIN)
     refused = live.cli("run", spec, code=1, RUNGWAY_DATABASE_URL="mysql://db")
@@ -138,10 +145,17 @@ def test_every_example_has_a_plan_and_no_warning(live, example):
             1,
             "Not saved: best",
         ),
+        (
+            TRAIN.replace("for step", "best = 0\n        for step").replace(
+                "print(", "best += 1; print("
+            ),
+            0,
+            "a pause resets best",
+        ),
         (TRAIN.replace("loss=", "los="), 1, "reported los, but not loss"),
         (TRAIN.replace("+= 1", "/= 0"), 1, "ZeroDivisionError"),
     ],
-    ids=["sound", "timing", "nothing", "object", "number", "typo", "raises"],
+    ids=["sound", "timing", "nothing", "object", "number", "latent", "typo", "raises"],
 )
 def test_check(live, code, exit_code, words):
     checked = live.cli("check", live.project(code), code=exit_code)

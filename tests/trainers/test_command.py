@@ -81,6 +81,24 @@ def test_a_stopped_commands_child_that_ignores_sigterm_is_gone(tmp_path):
 def test_a_command_is_stopped_past_max_steps(tmp_path):
     local = shell(tmp_path, "while true; do echo rungway: loss=1; done", max_steps=3)
     assert (list(local.train(3)), local.outcomes) == ([1, 2, 3], ["completed"])
+    assert "more steps than max_steps" in local.endings[-1]["warning"]
+
+
+@pytest.mark.parametrize(
+    ("then", "is_kept"),
+    [("touch $0/model", True), ("echo loss 8; sleep 99", False), ("sleep 99", False)],
+)
+def test_an_unchanged_script_may_print_a_summary_and_then_save(
+    tmp_path, monkeypatch, then, is_kept
+):
+    if then == "sleep 99":
+        monkeypatch.setattr("rungway.trainers.kinds.command._WINDING_UP_SECONDS", 0.2)
+    script = f"echo loss 1; echo loss 2; echo best loss 1; sleep 0.1; {then}"
+    trial = {"command": ["sh", "-c", script, "{checkpoint_dir}"], "metrics": {"loss": "loss"}}
+    local = Local(tmp_path, trial=trial, max_steps=2)
+    assert (local.train(2), local.outcomes) == ({1: {"loss": 1}, 2: {"loss": 2}}, ["completed"])
+    assert "warning" in local.endings[-1]
+    assert bool(local.saved and (local.checkpoint / "model").exists()) == is_kept
 
 
 RESUMABLE = """

@@ -175,6 +175,12 @@ def test_a_failure_after_the_loop_keeps_the_weights(tmp_path):
     ("main", "cause"),
     [
         (lambda trial: trial.track(history=[]), "cannot track history: a list has no state_dict"),
+        (lambda trial: trial.track(parts={"a": torch.nn.ReLU()}), "cannot track parts"),
+        (lambda trial: trial.track(torch.nn.ReLU()), "name what you track"),
+        (lambda trial: trial.report(0.3, 1), "name what you report"),
+        (lambda trial: trial.suggest_float("x", 0, 1), "no suggest_float; put the range in"),
+        (lambda trial: trial.should_prune(), "no should_prune; trial.steps"),
+        (lambda trial: 0.3, "returns is not read"),
         (lambda trial: trial.report(loss="0.3"), "loss must be one number"),
         (lambda trial: trial.report(loss=torch.ones(2)), "loss must be one number"),
         (lambda trial: trial.report(**{f"m{n}": 0 for n in range(101)}), "up to 100 metrics"),
@@ -202,3 +208,36 @@ def test_a_compiled_model_is_saved_under_its_plain_names(tmp_path):
     local = Local(tmp_path, main)
     local.train(1)
     assert list(torch.load(local.checkpoint / "model.pt")) == ["weight", "bias"]
+
+
+def test_a_tracked_dict_keeps_the_best_so_far_through_a_pause(tmp_path):
+    def main(trial):
+        kept = {"best": float("inf")}
+        trial.track(kept=kept)
+        for step in trial.steps():
+            kept["best"] = min(kept["best"], abs(step - 2))
+            trial.report({"val/step": step}, loss=kept["best"])
+
+    local = Local(tmp_path, main)
+    assert local.train(3, 9)[9] == {"val/step": 9, "loss": 0}
+    assert not any("warning" in ending for ending in local.endings)
+
+
+def _loops_by_itself(trial):
+    for epoch in range(3):
+        trial.report(loss=epoch)
+
+
+def _forgets_its_model(trial):
+    trial.track(optimizer=torch.optim.SGD(torch.nn.Linear(1, 1).parameters()))
+    for _ in trial.steps():
+        trial.report(loss=1)
+
+
+@pytest.mark.parametrize(
+    ("main", "words"), [(_loops_by_itself, "in trial.steps()"), (_forgets_its_model, "no model")]
+)
+def test_a_slip_that_would_spoil_the_search_in_silence_is_warned_of(tmp_path, main, words):
+    local = Local(tmp_path, main)
+    local.train(1)
+    assert words in local.endings[-1]["warning"]

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from typing import NoReturn
 
 from rungway.protocol import Ending, Job, Outcome, Report
 from rungway.templates import placeholders
@@ -13,6 +14,13 @@ from rungway.trainers.kinds.patterns import PatternReader
 from rungway.trainers.kinds.report_lines import MarkedReader, ReportLine
 from rungway.trainers.metrics import MetricChecker, MetricError
 from rungway.wire import Metrics
+
+_WINDING_UP_SECONDS = 30
+_PAST_THE_END = (
+    "the command reported more steps than max_steps, and the later ones were not counted. If it "
+    "trains longer, raise max_steps; if it also prints the metric before or after training, make "
+    "its pattern in trial.metrics skip those lines"
+)
 
 
 class CommandRunner:
@@ -59,6 +67,7 @@ class _Execution:
             else MarkedReader()
         )
         self._metrics: Metrics = {}  # of `_step`
+        self._overran_at: float | None = None
         self._timed_from = (self._step, time.monotonic())
 
     def run(self) -> Job | None:
@@ -96,6 +105,8 @@ class _Execution:
         for line in process.lines():
             for parsed in self._reader.read(line):
                 self._take(parsed, process)
+            if self._overran_at and time.monotonic() - self._overran_at > _WINDING_UP_SECONDS:
+                self._cut_short(process)
             if channel.order in ("pause", "drop") and self._step < self._last_step:
                 process.stop()
                 return channel.end(None, Ending(outcome="interrupted"))
@@ -129,8 +140,11 @@ class _Execution:
         step = line.step or self._step + 1
         self._check_order(step)
         if step > self._last_step:
-            process.stop()
-            raise _Over(channel.end(self._last(), self._ending("completed")))
+            self._overran_at = self._overran_at or time.monotonic()
+            # In an unchanged script, one more may be a summary, with the model still to be saved.
+            if self._patterns and step == self._last_step + 1:
+                return
+            self._cut_short(process)
         metrics = self._checker.clean(line.values)
         if step > self._step and self._step >= self._job["stop_step"]:
             self._pass_rungs(None)
@@ -146,6 +160,10 @@ class _Execution:
             self._pass_rungs(report)
         else:
             channel.report(report)
+
+    def _cut_short(self, process: RankedProgram) -> NoReturn:
+        process.stop()
+        raise _Over(self._context.channel.end(self._last(), self._ending("completed")))
 
     def _check_order(self, step: int) -> None:
         start = self._job["start_step"]
@@ -179,4 +197,7 @@ class _Execution:
     def _ending(self, outcome: Outcome) -> Ending:
         first_step, since = self._timed_from
         seconds = (time.monotonic() - since) / max(self._step - first_step, 1)
-        return Ending(outcome=outcome, step_seconds=seconds)
+        ending = Ending(outcome=outcome, step_seconds=seconds)
+        if self._overran_at:
+            ending["warning"] = _PAST_THE_END
+        return ending

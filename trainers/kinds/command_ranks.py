@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from rungway.processes import describe_exit
 from rungway.protocol import Job
-from rungway.templates import fill
+from rungway.templates import CHECKPOINT_DIR, fill
 from rungway.trainers.checkpoints import copy_files
 from rungway.trainers.gang.saving import PooledFolder
 from rungway.trainers.kinds.base import Context
@@ -44,7 +44,8 @@ class RankedProgram:
         if self._crew.size > 1:
             self._pooled = PooledFolder(self.folder)
             env["MASTER_PORT"] = str(self._crew.agree(_free_port() if self._crew.rank == 0 else 0))
-        command = fill(context.spec["trial"]["command"], job["params"])
+        own = {} if CHECKPOINT_DIR in context.spec["space"] else {CHECKPOINT_DIR: str(self.folder)}
+        command = fill(context.spec["trial"]["command"], own | job["params"])
         self._process = CommandProcess(command, env | {"PYTHONUNBUFFERED": "1"})
 
     def lines(self) -> Iterator[str]:

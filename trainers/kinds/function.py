@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NoReturn, SupportsFloat
 
@@ -12,7 +12,14 @@ from rungway.protocol import Ending, Job, Outcome, Report
 from rungway.trainers import randomness
 from rungway.trainers.checkpoints import SavedState, write_state
 from rungway.trainers.gang.saving import PooledFolder, own_states
-from rungway.trainers.inheritance import Settings, inherit, reconcile, settings_of
+from rungway.trainers.inheritance import (
+    Settings,
+    inherit,
+    is_optimizer_or_schedule,
+    reconcile,
+    settings_of,
+)
+from rungway.trainers.kinds import habits
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.metrics import MetricChecker
@@ -39,12 +46,13 @@ class FunctionRunner:
             try:
                 trial.begin(cleanup)
                 try:
-                    self._function(trial)
+                    trial.refuse_as_result(self._function(trial))
                 except SystemExit as leaving:
                     if leaving.code not in (0, None):
                         raise
                 trial.complete()
             except (Exception, SystemExit) as error:
+                habits.explain(error)
                 self.is_spent = not trial.fail(describe(error), not _spoils_the_process(error))
         return trial.next_job
 
@@ -80,19 +88,24 @@ class RunningTrial(Trial):
         self._best = job["best_value"]
         self._step = 0  # the step that is open; 0 before the loop
         self._metrics: Metrics = {}
+        self._reports_outside = 0  # of the objective, before the loop
+        self._optimizing: list[bool] = []  # for each tracked object, whether that is all it does
         self._is_looping = self._has_looped = self._is_over = self._has_diverged = False
         self._timed_from = (job["start_step"], time.monotonic())
         self._saved_at = time.monotonic()
 
     # What the function calls
 
-    def track(self, /, **objects: object) -> None:
+    def track(self, /, *unnamed: object, **objects: object) -> None:
+        if unnamed:
+            raise TypeError("name what you track, as in trial.track(model=model, optimizer=adam)")
         for name, thing in objects.items():
             handle = handle_for(thing)
             if handle is None:
                 raise TypeError(
                     f"cannot track {name}: a {type(thing).__name__} has no state_dict and "
-                    "load_state_dict. Give it both, or save it under trial.checkpoint_dir"
+                    "load_state_dict. Give it both, put numbers in a dict of their own, or save it "
+                    "under trial.checkpoint_dir"
                 )
             if sharding := sharding_of(thing):
                 raise TypeError(
@@ -115,6 +128,8 @@ class RunningTrial(Trial):
                     handle.put(self._state_for(name, thing, self._saved))
                 elif not self._is_looping:
                     raise ValueError(f"{name} is tracked now, but was not when the trial was saved")
+            if is_new:
+                self._optimizing.append(is_optimizer_or_schedule(thing))
             self.tracked[name] = handle
         reconcile(self._inheritors)
 
@@ -144,12 +159,18 @@ class RunningTrial(Trial):
                 self._close_step()
         self._is_looping, self._has_looped = False, True
 
-    def report(self, /, **metrics: SupportsFloat) -> None:
+    def report(self, /, *unnamed: object, **metrics: object) -> None:
         if self._is_over:
             raise Unwind
         if self.rank:
             return
+        objective = self._context.spec["metric"]
+        for values in unnamed:
+            if not isinstance(values, Mapping | None):
+                raise TypeError(f"name what you report, as in trial.report({{{objective!r}: 0.3}})")
+            metrics = {str(name): value for name, value in (values or {}).items()} | metrics
         cleaned = self._checker.clean(metrics)
+        self._reports_outside += self._step == 0 and objective in cleaned
         if self._saved and self._step == 0:
             return  # The set-up is repeating itself; this joined step 1 the first time.
         if not self._has_diverged:
@@ -181,6 +202,12 @@ class RunningTrial(Trial):
         if self.world_size > 1 or (self._saved and self._saved.has_own_files):
             _ = self.checkpoint_dir
         randomness.seed_everything(self.seed)
+
+    def refuse_as_result(self, returned: object) -> None:
+        has_nothing = not (self._step or self._saved or self._metrics or self.rank)
+        if has_nothing and isinstance(returned, SupportsFloat):
+            call = f"trial.report({{{self._context.spec['metric']!r}: value}})"
+            raise TypeError(f"what the function returns is not read; call {call}")
 
     def complete(self) -> None:
         if not self._is_over:
@@ -273,7 +300,12 @@ class RunningTrial(Trial):
     def _ending(self, outcome: Outcome) -> Ending:
         first_step, since = self._timed_from
         steps = max(self._step - first_step, 1)
-        return Ending(outcome=outcome, step_seconds=(time.monotonic() - since) / steps)
+        ending = Ending(outcome=outcome, step_seconds=(time.monotonic() - since) / steps)
+        if self._step == 0 and self._reports_outside > 1 and self.max_steps > 1:
+            ending["warning"] = habits.OWN_LOOP
+        elif self._optimizing and all(self._optimizing) and not self._has_files:
+            ending["warning"] = habits.NO_MODEL
+        return ending
 
     def _leave(self, outcome: Outcome, last: Report) -> NoReturn:
         ending = self._ending(outcome)

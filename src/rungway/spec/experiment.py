@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
@@ -112,6 +112,12 @@ class Spec(Section):
     """An experiment, as docs/spec.md describes it."""
 
     reserved = ("objectives", "constraints", "pack")
+    spelt: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("n_trials", "num_samples", "trials"), "`limits: {trials: N}`"),
+        "direction": "`mode: min` or `mode: max`",
+        "timeout": "`limits: {time: 30m}`",
+        "parameters": "`space`; `rungway import` converts the sweeps of other tools",
+    }
     name: Annotated[Text, Field(min_length=1, max_length=200)] = "experiment"
     metric: str = Field(
         description="the reported metric to optimise, such as val_loss",
@@ -181,6 +187,13 @@ class Spec(Section):
             found.append(
                 f"warm_start has no effect: the {self.sampler.name} sampler does not learn"
             )
+        if not any(isinstance(entry, Parameter) for entry in self.space.values()):
+            found += [
+                f"space.{name} is one constant, a list; to search, write {{type: choice, values: "
+                "[...]} or {type: float, low: ..., high: ...}"
+                for name, entry in self.space.items()
+                if isinstance(entry, list)
+            ][:3]
         if self.mode == "min" and re.search(r"(^|[_/])(accuracy|acc|auc|f1)$", self.metric):
             found.append(f"mode is min, so the lowest {self.metric} wins; you may want `mode: max`")
         return found

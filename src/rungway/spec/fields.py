@@ -29,6 +29,9 @@ class Section(BaseModel):
     elsewhere: ClassVar[dict[str, str]] = {}
     """Keys of this block's alternatives, each with the names of those that take it."""
 
+    spelt: ClassVar[dict[str, str]] = {}
+    """Other tools' keys, each with ours."""
+
     @model_validator(mode="wrap")
     @classmethod
     def _reword_errors(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
@@ -64,6 +67,8 @@ class Section(BaseModel):
                 return f"{UNSUPPORTED}; remove it"
             case "extra_forbidden" if owners := cls.elsewhere.get(str(details["loc"][-1])):
                 return f"belongs to {owners}; remove it, or change the name"
+            case "extra_forbidden" if ours := cls.spelt.get(str(details["loc"][-1])):
+                return f"is not a known key; use {ours}"
             case "extra_forbidden":
                 return f"is not a known key; {suggest(details['loc'][-1], cls.model_fields)}"
             case "model_type":

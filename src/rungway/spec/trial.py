@@ -10,7 +10,7 @@ from rungway import caps
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Section, Text, one_of
 from rungway.spec.space import ChoiceParameter, Parameter
-from rungway.templates import placeholders
+from rungway.templates import CHECKPOINT_DIR, placeholders
 
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
 LR_SCHEDULES = ("constant", "cosine", "linear", "step")
@@ -161,6 +161,8 @@ def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[F
     for index, argument in enumerate(trial.command or []):
         field = f"trial.command.{index}"
         for name in placeholders(argument):
+            if name == CHECKPOINT_DIR and name not in space:
+                continue
             if name not in space:
                 mend = f"{suggest(name, space)} (write {{{{{name}}}}} for plain braces)"
                 yield Fault(field, f"{{{name}}} is not a parameter; {mend}")
