@@ -1,6 +1,7 @@
 """The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -325,6 +326,8 @@ def main() -> None:
     from rungway.connection import Refused, Unreachable
     from rungway.service.text import tell
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A spec or a CSV is UTF-8 in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         app(prog_name="rungway")
     except SpecError as error:

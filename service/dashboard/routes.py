@@ -53,7 +53,11 @@ def routes(database: Database, views: Views) -> APIRouter:
     @router.get("/experiments/{id}/spec", response_class=PlainTextResponse)
     def get_spec(id: str) -> str:
         """As text, since JavaScript would turn 1.0 into 1."""
-        return write_document(views.spec(id))
+        spec = views.spec(id)
+        for entry in spec["space"].values():
+            if isinstance(entry, dict) and entry.get("when") == {}:
+                del entry["when"]  # Without it, a parameter takes one line.
+        return write_document(spec)
 
     @router.get("/experiments/{id}/table", response_model=list[list[object]])
     def get_table(id: str) -> Response:
