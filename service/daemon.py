@@ -30,6 +30,7 @@ _log = logging.getLogger("rungway.service.daemon")
 HOME_IS_HELD = 75  # an exit code
 SWITCH_SECONDS = 0.0005
 _DRAIN_SECONDS = 5
+_LINGER_SECONDS = 3  # for an open dashboard to see how the last search ended
 
 
 class HomeIsHeld(StartupError):
@@ -116,7 +117,12 @@ def _serve_term(
         _log.info("serving at %s", server.url, extra={"url": server.url})
         on_ready(server.url)
 
-        while not stopping.wait(0.1) and not (embedded and not home.is_attended()):
+        needed_at = time.monotonic()
+        while not stopping.wait(0.1):
+            if not embedded or home.is_attended():
+                needed_at = time.monotonic()
+            elif time.monotonic() > min(server.vitals.watched_at, needed_at) + _LINGER_SECONDS:
+                break
             if allocator.failure:
                 raise StartupError(allocator.failure)
             if database.is_deposed:

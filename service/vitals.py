@@ -1,6 +1,7 @@
 """What a running service knows of its own state, and the thread that keeps its database lock."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ _PROBE_SECONDS = 1.0
 class Vitals:
     def __init__(self, engine: Engine, database_is_local: bool) -> None:
         self.is_stopping = False
+        self.watched_at = -math.inf
+        """When a dashboard last asked."""
         self.overview: Callable[[], Overview] = lambda: Overview("no service is running")
         self._engine = engine
         self._database_is_local = database_is_local

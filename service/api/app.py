@@ -64,7 +64,7 @@ def create_app(
         trials.routes(views, storage),
         events.routes(passes, views, vitals),
         team.routes(engine, passes, vitals),
-        dashboard.routes(database, views),
+        dashboard.routes(database, views, vitals),
     ):
         app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)
     app.include_router(pages.routes())

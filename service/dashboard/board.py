@@ -1,6 +1,7 @@
 """An experiment's trials as one table, and their curves."""
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing_extensions import TypedDict
 
 from rungway import wire
 from rungway.service.store.ranking import ranked_configurations, repeat_results
-from rungway.service.store.tables import results, trials
+from rungway.service.store.tables import attempts, results, trials
 
 MOST_TRIALS = 20_000
 _POINTS = 300
@@ -28,8 +29,16 @@ def table(connection: sa.Connection, id: str, repeats: int) -> str:
 
     A row is [[rank, mean score of its repeats, *_PLAIN], params, metrics].
     """
+    is_open = (
+        attempts.c.experiment == id,
+        attempts.c.trial == trials.c.number,
+        attempts.c.outcome.is_(None),
+    )
+    ongoing = sa.select(time.time() - sa.func.min(attempts.c.started_at)).where(*is_open)
+    unsettled = sa.case((trials.c.state == "running", ongoing.scalar_subquery()))
+    own = {"seconds": trials.c.seconds + sa.func.coalesce(unsettled, 0)}
     query = sa.select(
-        *(trials.c[name] for name in _PLAIN),
+        *(own.get(name, trials.c[name]) for name in _PLAIN),
         *(sa.cast(trials.c[name], sa.Text) for name in ("params", "metrics")),
     ).where(trials.c.experiment == id)
     best_first = (trials.c.rank_step.desc(), trials.c.score, trials.c.number)

@@ -9,7 +9,7 @@ from rungway.service.store.ranking import ranked_trials
 from rungway.service.store.tables import trials
 from rungway.spec.experiment import Spec
 
-_FEWEST, _ENOUGH, _MOST = 5, 30, 2000
+_FEWEST, _ENOUGH, _MOST = 5, 100, 2000
 
 
 class Importance(TypedDict):
@@ -42,16 +42,21 @@ def importance(connection: sa.Connection, id: str, spec: Spec, step: int | None)
     )
     if varied := [name for name, distribution in space.items() if not distribution.single()]:
         with warnings.catch_warnings(action="ignore"):
-            shares = optuna.importance.get_param_importances(study, params=varied)
+            # In a small search, Optuna's tenth is so few results that noise looks decisive.
+            good = min(max(30 / len(rows), 0.1), 0.4)
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=good)
+            shares = optuna.importance.get_param_importances(
+                study, evaluator=evaluator, params=varied
+            )
         found["shares"] = {name: float(share) for name, share in shares.items()}
     return found
 
 
 def _well_tried_step(connection: sa.Connection, id: str) -> int:
-    """The furthest step that enough trials got to, or else that half of them did."""
+    """The furthest step that enough trials got to, or else that nearly all did."""
     query = sa.select(trials.c.step).where(trials.c.experiment == id, trials.c.score.is_not(None))
     steps: list[int] = list(
         connection.execute(query.order_by(trials.c.step.desc()).limit(2 * _ENOUGH)).scalars()
     )
-    place = min(max(len(steps) // 2, _FEWEST), len(steps))
+    place = min(max(len(steps) * 9 // 10, 1), _ENOUGH)
     return steps[place - 1] if steps else 1

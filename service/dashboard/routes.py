@@ -1,8 +1,9 @@
 """The routes that the dashboard draws from. They are internal, and change with it."""
 
+import time
 from typing import Annotated, cast
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
@@ -14,6 +15,7 @@ from rungway.service.dashboard.outlook import Outlook, outlook_of
 from rungway.service.store.database import Database
 from rungway.service.store.ledger import read_events
 from rungway.service.store.views import Views
+from rungway.service.vitals import Vitals
 from rungway.spec.document import write_document
 from rungway.spec.experiment import load_spec
 
@@ -34,8 +36,11 @@ class Cut(TypedDict):
     of: int
 
 
-def routes(database: Database, views: Views) -> APIRouter:
-    router = APIRouter(prefix=PREFIX, tags=["dashboard"])
+def routes(database: Database, views: Views, vitals: Vitals) -> APIRouter:
+    def note_watcher() -> None:
+        vitals.watched_at = time.monotonic()
+
+    router = APIRouter(prefix=PREFIX, tags=["dashboard"], dependencies=[Depends(note_watcher)])
 
     def overview(experiment: wire.Experiment) -> Overview:
         best = next(iter(views.leaderboard(experiment["id"], 1)["items"]), None)

@@ -101,11 +101,11 @@ def test_the_links_that_commands_print_sign_in_to_real_training(page, live):
     spec = live.project(
         code, max_steps=2, space={"gates": str(live.folder)}, limits={"trials": 1}, name="gated"
     )
-    service = live.serve()
-    page.goto(next(line for line in service.stdout if "Dashboard" in line).split()[1])
+    keeper = live.start("dashboard")
+    page.goto(keeper.stdout.readline().strip())
     expect(page.get_by_text("No experiments yet")).to_be_visible()
-    assert "pass" not in page.url
     button(page, "Sign out").click()
+    live.attach()
 
     run = live.start("run", spec)
     page.goto(next(line for line in run.stderr if "Dashboard" in line).split()[1])
@@ -119,9 +119,17 @@ def test_the_links_that_commands_print_sign_in_to_real_training(page, live):
     (live.folder / "2").touch()
     expect(page.get_by_text("It trained all 2 steps.")).to_be_visible()
     live.outcome(run)
-    button(page, "Sign out").click()
-    page.goto(live.cli("dashboard").stdout.strip())
+    live.get("/dashboard/experiments")
+    keeper.terminate()
+    page.wait_for_timeout(500)
+    assert live.get("/dashboard/experiments")["items"], "it stays a moment for an open page"
+    live.outcome(keeper)
+    expect(page.get_by_text("prints a new link")).to_be_visible()
+
+    printed = next(line for line in live.serve().stdout if "Dashboard" in line)
+    page.goto(printed.split()[1])
     expect(rows(page, "Experiments")).to_contain_text("finished")
+    assert "pass" not in page.url
 
 
 def test_a_token_signs_in_with_its_rights_until_it_is_revoked(page, service):
@@ -173,6 +181,10 @@ def test_the_leaderboard_sorts_filters_and_compares_and_the_address_keeps_it(pag
     expect(listed(page)).to_have_text(names(leaders[:50]))
     button(page, "Next").click()
     expect(listed(page)).to_have_text(names(leaders[50:]))
+    shown = rows(page, "Trials").first.locator("td").nth(6).inner_text()
+    for text in (f"x = {shown}", names(leaders)[50], f"trial = {names(leaders)[50]}"):
+        page.get_by_label("Filter trials").fill(text)
+        expect(listed(page)).to_have_text(names(leaders[50:51]))
     page.get_by_label("Filter trials").fill("y > 1")
     expect(page.get_by_text("There is no column named y.")).to_be_visible()
     page.get_by_label("Filter trials").fill('x >= 2e-1 kind = "a b" stopped')
@@ -207,18 +219,37 @@ def test_the_charts_hold_the_searchs_numbers(page, service, visit):
 
     visit(f"/experiments/{id}/parameters")
     expect(rows(page, "Importance").locator("td:first-child")).to_have_text(["x", "y"])
+    page.get_by_label("Filter trials").fill("x < 2")
     axis = page.locator(".xgrid").first.bounding_box()
     page.mouse.move(axis["x"] - 10, axis["y"] + axis["height"] / 2)
     page.mouse.down()
     page.mouse.move(axis["x"] + 10, axis["y"] + 5, steps=5)
     page.mouse.up()
-    expect(page.get_by_label("Filter trials")).to_have_value(re.compile(r"x>=0\.[45]\d* x<="))
+    expect(page.get_by_label("Filter trials")).to_have_value(re.compile(r"^x>=0\.[45]\d* x<="))
     expect(page.get_by_text(re.compile(r"1\d of 27 trials"))).to_be_visible()
 
     visit(f"/experiments/{id}/timeline")
     attempts = sum(len(record["attempts"]) for record in records(service, id))
     bars = traces(page, "Jobs by worker")
     assert len(bars["reached its stop"]["x"]) + len(bars["completed"]["x"]) == attempts
+
+
+def test_a_zoom_outlasts_live_updates(page, service, visit):
+    id = service.create()
+    worker = service.worker(id)
+    worker.ask(), worker.train(), worker.train()
+    visit(f"/experiments/{id}/curves")
+    plot, chart = page.locator(".nsewdrag").bounding_box(), page.locator(".chart")
+    page.mouse.move(plot["x"] + 100, plot["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(plot["x"] + 400, plot["y"] + 200, steps=5)
+    page.mouse.up()
+    page.wait_for_timeout(100)
+    zoomed = chart.evaluate("node => node.layout.yaxis.range")
+    for _ in range(9):
+        worker.train()
+    expect(page.locator(".legendtext", has_text="others")).to_be_visible()
+    assert chart.evaluate("node => node.layout.yaxis.range") == zoomed
 
 
 def records(service, id):
@@ -292,6 +323,9 @@ def test_the_controls_and_themes_work_by_keyboard_alone(page, service, visit):
     press("Extend")
     page.keyboard.press("Control+a"), page.keyboard.type("many\n")
     expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("limits.trials")
+    page.keyboard.press("Control+a"), page.keyboard.type("4\n")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("the old ones stay")
+    assert service.views.experiment(id)["spec"]["limits"]["trials"] == 9
     page.keyboard.press("Control+a"), page.keyboard.type("12\n")
     shows("running")
     assert service.views.experiment(id)["spec"]["limits"]["trials"] == 12

@@ -97,7 +97,7 @@ def test_importance_finds_what_matters_at_one_step(service):
     found = read(service, id, "importance", step=1)
     assert found["trials"] == 60 and found["shares"].keys() == {"x", "noise", "kind"}
     assert found["shares"]["x"] > 0.7
-    assert read(service, id, "importance")["trials"] >= 20
+    assert read(service, id, "importance")["trials"] == 60
     assert read(service, service.create(), "importance")["shares"] == {}
 
 
@@ -117,6 +117,8 @@ def test_progress_and_time_left_follow_the_work(service):
     worker.ask(), time.sleep(0.05), worker.train()
     seen = read(service, id)
     assert seen["progress"] == 0.25 and seen["seconds_left"] == pytest.approx(3 * seen["seconds"])
+    time.sleep(0.05)
+    assert all(fields[5] >= 0.05 for fields, _, _ in read(service, id, "table")[1:])
     first, second = service.api.get("/dashboard/jobs").json()
     assert (first["outcome"], second["outcome"]) == ("completed", None)
     assert second["start"] >= first["start"] + first["seconds"] > first["start"]

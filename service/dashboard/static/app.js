@@ -49,7 +49,7 @@ async function navigate() {
   if (pass) {
     write({ pass: null });
     // Whether the link is spent or the service is away, the view's own call will say so.
-    await signIn(pass).catch(() => (memory.problem = "That link has expired."));
+    await signIn(pass).catch(() => user() || (memory.problem = "That link has expired."));
   }
   if (!isSame) document.querySelector("dialog")?.close();
   document.body.ariaBusy = true;
@@ -57,7 +57,7 @@ async function navigate() {
   if (!isSame && !isFirst && current.place === place) {
     if (!document.activeElement.closest(".tabs")) {
       document.querySelector("main").focus({ preventScroll: true });
-      scrollTo(0, 0);
+      scrollTo(0, history.state?.scrolled ?? 0);
     }
   }
 }
@@ -122,21 +122,21 @@ function draw() {
       { id: "app" },
       h("button.skip", { onclick: skip }, "Skip to the content"),
       header(),
-      h(
-        "main",
-        { tabindex: -1 },
-        h(
-          "",
-          { role: "alert" },
-          isStale && notice("warning", current.error.message, " This is the last that it said."),
-        ),
-        body,
-      ),
+      h("main", { tabindex: -1 }, h("", { role: "alert" }, isStale && outage(current.error)), body),
     ),
   );
   // The page is painted first, as charts take longer.
   requestAnimationFrame(() => setTimeout(drawCharts));
 }
+
+/** @param {Error} error */
+const outage = (error) =>
+  notice(
+    "warning",
+    `${error.message} What follows may be out of date. If its run has ended, `,
+    h("code", "rungway dashboard"),
+    " prints a new link.",
+  );
 
 function header() {
   const { path } = current.place;
@@ -175,6 +175,7 @@ function setTheme(wanted) {
 
 prefersDark.addEventListener("change", () => (setTheme(), draw()));
 addEventListener("hashchange", navigate);
+addEventListener("click", () => history.replaceState({ scrolled: scrollY }, ""), true);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 addEventListener("keydown", (event) => {
   const filter = document.querySelector("input[type=search]");

@@ -9,6 +9,7 @@ import { h } from "./dom.js";
  */
 
 let loading;
+let opening;
 const drawn = new Set();
 const CONFIG = { responsive: true, displayModeBar: false, showTips: false };
 
@@ -74,9 +75,11 @@ export async function drawCharts() {
     if (drawn.has(node)) continue;
     drawn.add(node);
     node.on("plotly_click", openTrial);
+    node.on("plotly_doubleclick", () => clearTimeout(opening));
     node.on("plotly_selected", (selected) => {
       if (!selected?.range) return;
       Plotly.relayout(node, { selections: [] });
+      document.activeElement.blur(); // A box that is being typed in is not updated.
       node.brush(selected.range);
     });
   }
@@ -84,7 +87,10 @@ export async function drawCharts() {
 
 /** @param {{points: {customdata?: string}[]}} click */
 function openTrial({ points: [point] }) {
-  if (point?.customdata) location.hash = `#/trials/${point.customdata}`;
+  clearTimeout(opening);
+  // It may be the first half of a double click, which undoes a zoom.
+  if (point?.customdata)
+    opening = setTimeout(() => (location.hash = `#/trials/${point.customdata}`), 300);
 }
 
 /** @returns {Colours} */

@@ -13,6 +13,9 @@ export function show(value, digits = 5) {
 /** @param {number} number @returns {string} */
 export const count = (number) => number.toLocaleString("en");
 
+/** @param {number} number @param {string} noun @returns {string} */
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
 /** @param {number} seconds @returns {string} */
 export function duration(seconds) {
   if (seconds < 9.95) return `${seconds.toFixed(seconds < 0.995 ? 2 : 1)} s`;

@@ -2,7 +2,7 @@
 
 import { get, getOnce } from "./api.js";
 import { h } from "./dom.js";
-import { count, own, show } from "./format.js";
+import { count, counted, own, show } from "./format.js";
 
 /**
  * @typedef {Record<string, any>} Row
@@ -11,7 +11,7 @@ import { count, own, show } from "./format.js";
  */
 
 const FIELDS = ["rank", "mean", "number", "state", "step", "seconds", "origin", "parent", "start"];
-const TERM = /("[^"]*"|[^\s<>=!]+)\s*(<=|>=|!=|=|<|>)\s*("[^"]*"|\S*)|\S+/g;
+const TERM = /("[^"]*"|[^\s<>=!]+)\s*(<=|>=|!=|=|<|>)\s*("[^"]*"|\S*)|"[^"]*"|\S+/g;
 const TESTS = {
   "=": (order) => order === 0,
   "!=": (order) => order !== 0,
@@ -81,8 +81,11 @@ function compare(one, other) {
 export function filtered({ rows, columns }, text) {
   for (const [word, subject, operator, given] of text.matchAll(TERM)) {
     if (!operator) {
+      const sought = unquoted(word).toLowerCase();
       const has = (row) =>
-        columns.some(({ of }) => show(of(row)).toLowerCase().includes(word.toLowerCase()));
+        /^#\d+$/.test(word)
+          ? `#${row.number}` === word
+          : columns.some(({ of }) => show(of(row)).toLowerCase().includes(sought));
       rows = word === "and" ? rows : rows.filter(has);
       continue;
     }
@@ -91,11 +94,11 @@ export function filtered({ rows, columns }, text) {
     if (!column) return { rows, problem: `There is no column named ${name}.` };
     const wanted = unquoted(given.replace(/^=/, ""));
     const holds = (value) => {
-      if (typeof value === "number") return TESTS[operator](value - Number(wanted));
       const isEquality = operator === "=" || operator === "!=";
-      return (
-        value !== undefined && isEquality && TESTS[operator](show(value, 17) === wanted ? 0 : 1)
-      );
+      if (isEquality && [show(value), show(value, 17)].includes(wanted)) return operator === "=";
+      if (typeof value === "number")
+        return TESTS[operator](value - Number(wanted.replace("#", "")));
+      return operator === "!=";
     };
     if (wanted) rows = rows.filter((row) => holds(column.of(row)));
   }
@@ -110,13 +113,20 @@ const named = (columns, name) =>
   columns.find((column) => column.key === name) ?? columns.find((column) => column.name === name);
 
 /**
- * A comparison as a user would type it.
- * @param {Board} board @param {Column} column @param {string} operator @param {string} value
+ * The filter with these comparisons in place of the column's earlier ones.
+ * @param {Board} board
+ * @param {string} text
+ * @param {Column} column
+ * @param {[operator: string, value: string][]} comparisons
  */
-export function term({ columns }, column, operator, value) {
+export function refiltered({ columns }, text, column, comparisons) {
   const quoted = (text) => (/[\s<>=!]/.test(text) ? `"${text}"` : text);
   const name = named(columns, column.name) === column ? column.name : column.key;
-  return `${quoted(name)}${operator}${quoted(value)}`;
+  const others = [...text.matchAll(TERM)].filter(
+    ([, subject]) => !subject || named(columns, unquoted(subject)) !== column,
+  );
+  const own = comparisons.map(([operator, value]) => `${quoted(name)}${operator}${quoted(value)}`);
+  return [...others.map(([whole]) => whole), ...own].join(" ");
 }
 
 /**
@@ -163,7 +173,7 @@ export function withFilter(place, board) {
     spellcheck: "false",
     oninput: (event) => place.change({ filter: event.target.value, page: null }),
   });
-  const tally = `${value ? `${count(rows.length)} of ` : ""}${count(board.rows.length)} trials`;
+  const tally = `${value ? `${count(rows.length)} of ` : ""}${counted(board.rows.length, "trial")}`;
   const status = h(problem ? "span.bad" : "span", { role: "status" }, problem ?? tally);
   return { rows, box: h(".filter", status, input) };
 }

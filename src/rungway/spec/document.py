@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 from typing import Any, NoReturn
 
 from ruamel.yaml import YAML, events
@@ -26,10 +27,10 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 
 class _Representer(SafeRepresenter):
-    """Escapes what cannot be seen, which a text box or the reader might change."""
+    """Quotes all but plain words, since some bare text would not read back the same."""
 
     def represent_str(self, data: str) -> Any:
-        style = None if data.isprintable() else '"'
+        style = None if re.fullmatch(r"\w[\w./-]*", data) else '"'
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
 

@@ -14,11 +14,16 @@ export function render([{ nodes, waiting, reason }, jobs]) {
     ...[w.experiment_id, experimentLink(w.experiment_id, w.name), w.owner, w.priority, w.weight],
     ...[`${w.workers} of ${w.wanted}`, h("span.wraps", w.reason)],
   ]);
+  const names = new Map(jobs.map((job) => [job.experiment, job.name]));
   const body = [
     h(".title", h("h1", "Cluster")),
     reason && notice("warning", reason),
     nodes.length
-      ? h(".halves", { key: "nodes" }, nodes.map(node))
+      ? h(
+          ".halves",
+          { key: "nodes" },
+          nodes.map((each) => node(each, names)),
+        )
       : card("Nodes", null, empty("No nodes")),
     card(
       "Waiting",
@@ -35,8 +40,11 @@ export function render([{ nodes, waiting, reason }, jobs]) {
 /** @param {string} id @param {string} [text] */
 const experimentLink = (id, text) => h("a", { href: `#/experiments/${id}` }, text ?? id);
 
-/** @param {{id: string, address: string, cpus: number, gpus: number, holders: object[]}} held */
-function node({ id, address, holders, ...size }) {
+/**
+ * @param {{id: string, address: string, cpus: number, gpus: number, holders: object[]}} held
+ * @param {Map<string, string>} names Of experiments.
+ */
+function node({ id, address, holders, ...size }, names) {
   const usage = (kind, label) => {
     const held = holders.reduce((total, holder) => total + holder[kind], 0);
     return h(
@@ -48,7 +56,7 @@ function node({ id, address, holders, ...size }) {
   };
   const rows = holders.map((holder) => [
     `${holder.worker} ${holder.rank}`,
-    experimentLink(holder.experiment_id),
+    experimentLink(holder.experiment_id, names.get(holder.experiment_id)),
     [
       holder.trial_ids.length
         ? holder.trial_ids.slice(0, 4).map((each) => [trialLink(each), " "])

@@ -9,6 +9,7 @@ import { chosen, filtered, loadBoard, sample, versionOf, withFilter } from "../t
 /** @typedef {{number: number, steps: number[], values: (number | string)[]}} Curve */
 
 const MOST = 200;
+const RANGES = ["leaders", "all"];
 
 /**
  * @param {string} id
@@ -66,8 +67,10 @@ export function render({ board, metric, curves, cuts }, experiment, place) {
   const { rows, box } = withFilter(place, board);
   const scale = ["linear", "log"].find((name) => name === place.query.get("scale"));
   const axes = axesOf(curves, metric, scale);
-  const lit = chosen(place).length || 5;
-  const range = place.query.get("range") === "all" ? "all" : "leaders";
+  const lit = Math.min(chosen(place).length || 5, 8);
+  const range =
+    RANGES.find((name) => name === place.query.get("range")) ??
+    RANGES[experiment.spec.scheduler.population ? 1 : 0];
   const marked = metric === experiment.spec.metric ? cuts : [];
   if (range === "leaders") Object.assign(axes.yaxis, closeUp(curves, lit, marked, axes.yaxis.type));
   const figure = (colours) => drawing(curves, lit, cuts, axes, metric, experiment, colours);
@@ -96,7 +99,7 @@ export function render({ board, metric, curves, cuts }, experiment, place) {
         picker("Scale", ["linear", "log"], axes.yaxis.type, (name) =>
           place.change({ scale: name }),
         ),
-        picker("Range", ["leaders", "all"], range, (name) => place.change({ range: name })),
+        picker("Range", RANGES, range, (name) => place.change({ range: name })),
         box,
       ],
       curves.length ? chart("Learning curves", 460, figure) : empty("No curves to show"),
@@ -117,25 +120,31 @@ export function render({ board, metric, curves, cuts }, experiment, place) {
  * @param {Curve[]} curves @param {number} lit @param {{value: number}[]} cuts @param {string} scale
  */
 function closeUp(curves, lit, cuts, scale) {
-  const span = (some) => {
-    const values = [...some.flatMap(({ values }) => values), ...cuts.map(({ value }) => value)];
-    const heights = values
-      .map((value) => (scale === "log" ? Math.log10(value) : value))
-      .filter(Number.isFinite);
-    return [
-      heights.reduce((a, b) => Math.min(a, b), Infinity),
-      heights.reduce((a, b) => Math.max(a, b), -Infinity),
-    ];
+  const [warp, unwarp] = scale === "log" ? [Math.log, Math.exp] : [Number, Number];
+  const heights = [
+    ...curves.slice(0, lit).flatMap(({ values }) => values),
+    ...cuts.map(({ value }) => value),
+  ]
+    .map((value) => warp(value))
+    .filter(Number.isFinite);
+  const [low, high] = [Math.min(...heights), Math.max(...heights)];
+  const room = (high - low) * 0.6;
+  const all = curves
+    .flatMap(({ values }) => values.map((value) => warp(value)))
+    .filter(Number.isFinite);
+  const highest = all.reduce((a, b) => Math.max(a, b), high) + room / 10;
+  const lowest = all.reduce((a, b) => Math.min(a, b), low) - room / 10;
+  // Unlike a range, these bounds leave the user's zoom alone as they change.
+  const bounds = {
+    clipmin: unwarp(Math.max(low - room, lowest)),
+    clipmax: unwarp(Math.min(high + room, highest)),
   };
-  const [[low, high], [lowest, highest]] = [span(curves.slice(0, lit)), span(curves)];
-  const [room, edge] = [(high - low) * 0.6, (high - low) * 0.05];
-  if (!(room > 0)) return {};
-  return { range: [Math.max(low - room, lowest) - edge, Math.min(high + room, highest) + edge] };
+  return room > 0 ? { autorangeoptions: bounds } : {};
 }
 
 /** The first `lit` curves have colours, and the rest share one grey trace, which draws faster. */
 function drawing(curves, lit, cuts, axes, metric, { id, spec }, colours) {
-  const rest = curves.slice(Math.min(lit, 8)).map((curve) => line(id, curve, colours.faint, 1));
+  const rest = curves.slice(lit).map((curve) => line(id, curve, colours.faint, 1));
   const joined = (key) => rest.flatMap((trace) => [...trace[key], null]);
   const grey = {
     ...rest[0],
@@ -144,9 +153,7 @@ function drawing(curves, lit, cuts, axes, metric, { id, spec }, colours) {
     mode: joined("x").length > 3000 ? "lines" : "lines+markers",
     opacity: 0.7,
   };
-  const leaders = curves
-    .slice(0, Math.min(lit, 8))
-    .map((c, at) => line(id, c, colours.series[at], 2.2));
+  const leaders = curves.slice(0, lit).map((c, at) => line(id, c, colours.series[at], 2.2));
   const marks = {
     name: "cut",
     x: cuts.map(({ step }) => step),

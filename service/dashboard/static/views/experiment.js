@@ -26,7 +26,7 @@ const TABS = new Map(
 const LIMITS = {
   trials: "Trials",
   steps: "Steps",
-  time: "Time, such as 2h",
+  time: "Time, in seconds or as in 2h",
   concurrent: "Trials at once",
 };
 
@@ -106,7 +106,7 @@ function tiles(experiment) {
 /** The filter and the ticked trials carry over. @param {object} experiment @param {string} open */
 function tabs({ id, spec }, open, { query }) {
   const kept = new URLSearchParams(
-    [...query].filter(([key]) => ["filter", "trials"].includes(key)),
+    [...query].filter(([key]) => ["filter", "trials", "sort"].includes(key)),
   );
   const links = [...TABS.keys()]
     .filter((tab) => tab !== "family" || spec.scheduler.population)
@@ -140,17 +140,21 @@ function controls(experiment, { memory, refresh }) {
   const warning = () => h("p", "It ends for good, and cannot be extended. Its results stay.");
   const cancel = () => ask("Cancel this experiment?", warning(), "Cancel it", () => send("cancel"));
   const isLive = ["running", "paused"].includes(state);
+  const { scheduler, limits } = experiment.spec;
+  const isSpent = state === "finished" && scheduler.population && !limits.steps && !limits.time;
   return [
     isLive &&
       h("button", { key: "toggle", onclick: toggle }, state === "running" ? "Pause" : "Resume"),
     state !== "cancelled" &&
+      !isSpent &&
       h("button", { key: "extend", onclick: () => extend(experiment, refresh) }, "Extend"),
     isLive && h("button.danger", { key: "cancel", onclick: cancel }, "Cancel"),
   ];
 }
 
 /** @param {object} experiment @param {() => Promise<void>} refresh */
-function extend({ id, spec }, refresh) {
+function extend({ id, spec, state }, refresh) {
+  const hadEnded = !["running", "paused"].includes(state);
   const offered = Object.entries(LIMITS).filter(
     ([name]) => name !== "trials" || !spec.scheduler.population,
   );
@@ -166,11 +170,12 @@ function extend({ id, spec }, refresh) {
     const limits = Object.fromEntries(
       [...values].map(([name, text]) => [name, text.trim() || null]),
     );
-    const { state } = await (
-      await request("PATCH", `/experiments/${id}`, JSON.stringify({ limits }))
-    ).json();
+    const amend = async (limits) =>
+      (await request("PATCH", `/experiments/${id}`, JSON.stringify({ limits }))).json();
+    if (!["running", "paused"].includes((await amend(limits)).state) && hadEnded) {
+      await amend(Object.fromEntries(offered.map(([name]) => [name, spec.limits[name] ?? null])));
+      throw new Error("These limits leave it no more work, so the old ones stay.");
+    }
     await refresh();
-    if (!["running", "paused"].includes(state))
-      throw new Error("These limits leave it no more work.");
   });
 }

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count, date, show } from "../format.js";
+import { count, counted, date, show } from "../format.js";
 import { badge, empty, meter, table, timeLeft } from "../parts.js";
 
 /** @param {import("../app.js").Place} place */
@@ -36,14 +36,15 @@ export function render({ items, next }) {
 function row(experiment) {
   const { id, name, state, spec, best, trials, counts, reason } = experiment;
   const failures = counts.failed > 0 && h("span.bad", `, ${count(counts.failed)} failed`);
-  const limit = spec.limits.trials ? ` of ${count(spec.limits.trials)}` : "";
+  const limit = spec.limits.trials;
+  const tally = `${limit ? `${count(trials)} of ` : ""}${counted(limit ?? trials, "trial")}`;
   return [
     id,
     [h("a.name", { href: `#/experiments/${id}` }, name), h("small", id)],
     [badge(state), reason && h("small.clipped", { title: reason }, reason)],
     [
       ["running", "paused"].includes(state) && meter(`Progress of ${name}`, experiment.progress),
-      h("small", `${count(trials)}${limit} trials`, failures),
+      h("small", tally, failures),
     ],
     timeLeft(experiment),
     [h("strong", show(best?.value)), h("small", spec.metric)],

@@ -21,9 +21,11 @@ limits: {trials: 27}
 /** @param {import("../app.js").Place} place */
 export async function load({ memory, query }) {
   if (memory.text === undefined) {
-    memory.text = query.has("like")
-      ? await getText(`/dashboard/experiments/${encodeURIComponent(query.get("like"))}/spec`)
-      : (sessionStorage.getItem(DRAFT) ?? EXAMPLE);
+    const like = encodeURIComponent(query.get("like") ?? "");
+    memory.draft = `${DRAFT}.${like}`;
+    memory.text =
+      sessionStorage.getItem(memory.draft) ??
+      (like ? await getText(`/dashboard/experiments/${like}/spec`) : EXAMPLE);
   }
   const { text } = memory;
   return getOnce("/plans", text, async (path) => {
@@ -43,7 +45,7 @@ export async function load({ memory, query }) {
 export function render({ plan, faults }, place) {
   const { memory } = place;
   const oninput = (event) => {
-    sessionStorage.setItem(DRAFT, (memory.text = event.target.value));
+    sessionStorage.setItem(memory.draft, (memory.text = event.target.value));
     memory.key = memory.problem = undefined;
     clearTimeout(memory.typing);
     memory.typing = setTimeout(place.refresh, 250);

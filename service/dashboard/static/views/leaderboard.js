@@ -76,10 +76,14 @@ function standings(rows, columns, { id }, place) {
   const turn = (text, to) =>
     h(
       "button",
-      { key: text, disabled: to < 1 || to > pages, onclick: () => place.change({ page: to }) },
+      {
+        key: text,
+        "aria-disabled": String(to < 1 || to > pages),
+        onclick: () => place.change({ page: to }),
+      },
       text,
     );
-  const compare = `#/experiments/${id}/compare?trials=${ticked}`;
+  const compare = `#/experiments/${id}/compare?${place.query}`;
   return [
     scroller(
       "Trials",

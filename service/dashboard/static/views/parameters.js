@@ -5,7 +5,7 @@ import { chart, plain, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
 import { count, own, show } from "../format.js";
 import { card, empty, meter, table } from "../parts.js";
-import { loadBoard, sample, term, versionOf, withFilter } from "../trials.js";
+import { loadBoard, refiltered, sample, versionOf, withFilter } from "../trials.js";
 
 /**
  * @typedef {object} Axis Its heights run from 0 to 1.
@@ -48,10 +48,10 @@ export function render([board, importance], { spec }, place) {
     const axes = columns.map((column) => axisOf(column, ranked, spec));
     const brush = ({ x, y }) => {
       const at = Math.min(Math.max(Math.round((x[0] + x[1]) / 2), 0), axes.length - 1);
-      const terms = axes[at]
-        .between(Math.min(...y), Math.max(...y))
-        .map((each) => term(board, columns[at], ...each));
-      place.change({ filter: [place.query.get("filter") ?? [], terms].flat().join(" ") });
+      const [low, high] = [Math.min(...y), Math.max(...y)];
+      const comparisons = high < 0 ? [["=", show(undefined)]] : axes[at].between(low, high);
+      const earlier = place.query.get("filter") ?? "";
+      place.change({ filter: refiltered(board, earlier, columns[at], comparisons) });
     };
     return { ...coordinates(shown, axes, ranked.at(-1).rank, colours), brush };
   };

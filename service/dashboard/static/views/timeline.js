@@ -80,7 +80,7 @@ function bars(lanes, experiment, colours) {
       color: experiment
         ? (byOutcome[name] ?? colours.bad)
         : colours.series[at % colours.series.length],
-      line: { color: colours.card, width: jobs.length > 600 ? 0 : 0.5 },
+      line: { color: colours.card, width: jobs.length > 200 ? 0 : 0.5 },
     },
   }));
   const yaxis = {

@@ -13,7 +13,7 @@ const LOG_CHARACTERS = 200_000;
 /** @param {import("../app.js").Place} place */
 export async function load({ parts: [id] }) {
   const trial = await get(`/trials/${id}`);
-  const experiment = await get(`/experiments/${trial.experiment_id}`);
+  const experiment = await get(`/dashboard/experiments/${trial.experiment_id}`);
   const { metric } = experiment.spec;
   const metrics = [...new Set([metric, ...Object.keys(trial.metrics)])].slice(0, MOST_CHARTS);
   const version = JSON.stringify([trial.step, trial.state, trial.metrics]);
@@ -62,7 +62,7 @@ export function render({ trial, experiment, metrics, curves, log }, place) {
       ".halves",
       { key: "values" },
       pairs("Parameters", trial.params, 17),
-      pairs(`Metrics at step ${trial.step}`, trial.metrics),
+      pairs("Latest metrics", trial.metrics),
     ),
     metricCharts(experiment.id, metrics, curves, [trial.number]),
     output(log),
@@ -76,7 +76,7 @@ export function render({ trial, experiment, metrics, curves, log }, place) {
 function why({ state, reason, step }, { max_steps }) {
   const at = `step ${count(step)} of ${count(max_steps)}`;
   const stories = {
-    pending: `It waits for a worker, at ${at}`,
+    pending: `It waits to go on from ${at}`,
     running: `It has trained to ${at}`,
     paused: `It waits at ${at}, and may be promoted`,
     completed:
