@@ -9,8 +9,9 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
 
+# Three processes suit two cores, as the tests of faults mostly wait.
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -rs --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -rs --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import signal
+
 import hypothesis
 import pytest
 from harness import Harness
@@ -6,12 +8,15 @@ from postgres import Postgres
 
 _SLOW = ("system", "parallel", "docs", "python", "dashboard")
 
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 hypothesis.settings.register_profile("rungway", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("rungway")
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that `make test`'s two processes end together."""
+    """The slowest files go first, so that `make test`'s processes end together."""
     items.sort(key=lambda item: item.path.parent.name not in _SLOW)
 
 

@@ -68,7 +68,8 @@ def test_named_tokens_own_experiments_are_hashed_and_can_be_revoked(start):
         for path, methods in paths.items():
             for method in methods.keys() - {"get"} if "/workers/" not in path else []:
                 url = server.url + path.format(id=created["id"], name="ada")
-                assert wall.request(method, url).status_code == 403 or path.endswith("/plans")
+                is_harmless = path.endswith(("/plans", "/passes"))
+                assert (wall.request(method, url).status_code == 403) != is_harmless
         assert ada.post("/tokens", json={"name": "more"}).status_code == 403
         for name, status in (("ada", 409), ("admin", 409), ("a b", 422), ("", 422), ("a\n", 422)):
             assert admin.post("/tokens", json={"name": name}).status_code == status
