@@ -19,7 +19,11 @@ def read_spec_document(path: Path) -> dict[str, Any]:
     try:
         return submission.read_file(path)
     except OSError as error:
-        raise CommandError(f"cannot read the spec {path}: {error.strerror}", BAD_INPUT) from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> CommandError:
+    return CommandError(f"cannot read the spec {path}: {error.strerror}", BAD_INPUT)
 
 
 def prepare(path: Path) -> submission.Submission:
@@ -27,9 +31,7 @@ def prepare(path: Path) -> submission.Submission:
         return submission.prepare(path)
     except (ArchiveError, OSError) as error:
         if isinstance(error, OSError) and error.filename == str(path):
-            raise CommandError(
-                f"cannot read the spec {path}: {error.strerror}", BAD_INPUT
-            ) from None
+            raise _unreadable(path, error) from None
         raise CommandError(f"cannot upload the code: {error}", BAD_INPUT) from None
 
 

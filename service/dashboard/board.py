@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from typing_extensions import TypedDict
 
 from rungway import wire
-from rungway.service.store.ranking import ranked_configurations, repeat_results
+from rungway.service.store.ranking import ranked_configurations, ranked_trials, repeat_results
 from rungway.service.store.tables import attempts, results, trials
 
 MOST_TRIALS = 20_000
@@ -37,16 +37,16 @@ def table(connection: sa.Connection, id: str, repeats: int) -> str:
     ongoing = sa.select(time.time() - sa.func.min(attempts.c.started_at)).where(*is_open)
     unsettled = sa.case((trials.c.state == "running", ongoing.scalar_subquery()))
     own = {"seconds": trials.c.seconds + sa.func.coalesce(unsettled, 0)}
-    query = sa.select(
+    columns = (
         *(own.get(name, trials.c[name]) for name in _PLAIN),
         *(sa.cast(trials.c[name], sa.Text) for name in ("params", "metrics")),
-    ).where(trials.c.experiment == id)
-    best_first = (trials.c.rank_step.desc(), trials.c.score, trials.c.number)
-    ranked = query.where(trials.c.score.is_not(None)).order_by(*best_first).limit(MOST_TRIALS)
+    )
+    ranked = ranked_trials(id).with_only_columns(*columns).limit(MOST_TRIALS)
     rows = list(connection.execute(ranked))
     places: dict[int, tuple[int, float | None]]
     places = {row.number: (rank, None) for rank, row in enumerate(rows, start=1)}
-    others = query.where(trials.c.score.is_(None)).order_by(trials.c.number.desc())
+    others = sa.select(*columns).where(trials.c.experiment == id, trials.c.score.is_(None))
+    others = others.order_by(trials.c.number.desc())
     rows += connection.execute(others.limit(max(MOST_TRIALS - len(rows), 1000)))
     if repeats > 1:
         places = _places_of_repeats(connection, id, repeats)

@@ -1,5 +1,6 @@
 """Serves the dashboard's files. They hold no data, so they need no token."""
 
+import functools
 import importlib.util
 from pathlib import Path
 
@@ -27,6 +28,7 @@ _HEADERS = {
 }
 
 
+@functools.cache
 def _files() -> dict[str, Path]:
     files = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*.*")}
     plotly = importlib.util.find_spec("plotly")

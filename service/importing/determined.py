@@ -9,7 +9,6 @@ from rungway.service.importing.source import Source
 from rungway.templates import as_text, escape
 
 _LAUNCHER = re.compile(r"python3?\s+-m\s+determined\.launch\.\w+\s+(?:(?:\S+\s+)*?--\s+)?")
-_MOST_POINTS = 1000
 
 
 def convert(config: Source) -> Draft:
@@ -87,8 +86,8 @@ def _entry(draft: Draft, block: Source) -> object:
     low, high = block.number("minval"), block.number("maxval")
     points = [low, high]
     if is_grid := draft.spec["sampler"] == "grid":
-        if (count := round(block.positive("count"))) > _MOST_POINTS:
-            block.refuse("count", f"is over {_MOST_POINTS}, the most that a choice holds")
+        if (count := round(block.positive("count"))) > ranges.MOST_LISTED:
+            block.refuse("count", f"is over {ranges.MOST_LISTED}, the most that a choice holds")
         shares = [k / (count - 1) for k in range(count)] if count > 1 else [0.5]
         points = [ranges.tidy(low + (high - low) * share) for share in shares]
     if kind == "log":

@@ -17,7 +17,6 @@ _NUMBERS = {
     "lognormal": ("mu", "sigma"),
     "qlognormal": ("mu", "sigma", "q"),
 }
-_MOST_LISTED = 1000
 
 
 def is_parameter(value: object) -> bool:
@@ -72,7 +71,7 @@ def _numeric(draft: Draft, block: Source) -> ranges.Entry:
     entry = ranges.multiples(low, high, q)
     if low <= entry["low"] and entry["high"] <= high:
         return entry
-    if (count := round((entry["high"] - entry["low"]) / q) + 1) > _MOST_LISTED:
+    if (count := round((entry["high"] - entry["low"]) / q) + 1) > ranges.MOST_LISTED:
         draft.change(block.path, f"leaves out the bounds that are no multiple of {q}")
         first, last = entry["low"], entry["high"]
         return ranges.multiples(first + q * (first < low), last - q * (last > high), q)

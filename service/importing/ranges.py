@@ -11,7 +11,7 @@ from rungway.spec.space import same
 
 Entry = dict[str, Any]
 
-_MOST_LISTED = 1000
+MOST_LISTED = 1000
 _LOG_MULTIPLES = 24
 
 
@@ -25,10 +25,10 @@ def choice(values: Iterable[object]) -> Entry:
 
 def listed(draft: Draft, field: str, values: list[Any]) -> Entry:
     distinct: list[object] = []
-    for value in values[: _MOST_LISTED + 1]:
+    for value in values[: MOST_LISTED + 1]:
         if not any(same(value, known) for known in distinct):
             distinct.append(value)
-    if len(values) > _MOST_LISTED:
+    if len(values) > MOST_LISTED:
         return choice(values)  # Checking the spec names the limit.
     if len(distinct) < len(values):
         draft.change(field, "a value that is listed twice counts once")
@@ -75,12 +75,10 @@ def log_multiples(draft: Draft, field: str, low: float, high: float, q: float) -
         return span(low, high, log=True)
     points = (low * (high / low) ** (k / (_LOG_MULTIPLES - 1)) for k in range(_LOG_MULTIPLES))
     values = sorted({nearest(point, q) for point in points})
-    if (
-        len(every := range(int(values[0]), int(values[-1]) + 1, int(q))[: _LOG_MULTIPLES + 1])
-        <= _LOG_MULTIPLES
-    ):
+    if values[-1] - values[0] < _LOG_MULTIPLES * q:
+        every = range(int(values[0]), int(values[-1]) + 1, int(q))
         draft.change(field, f"is an even choice of all {len(every)} multiples of {q}")
-        return choice(list(every))
+        return choice(every)
     draft.change(field, f"is a choice of {len(values)} multiples of {q}, spread on a log scale")
     return choice(values)
 

@@ -38,6 +38,12 @@ export const plain = (text, most = 60) =>
     (letter) => `&#${letter.charCodeAt(0)};`,
   );
 
+/** @param {number[]} values Too many, perhaps, to spread into a call. @returns {number[]} */
+export const extent = (values) => [
+  values.reduce((a, b) => Math.min(a, b), Infinity),
+  values.reduce((a, b) => Math.max(a, b), -Infinity),
+];
+
 /** Linear, unless the values span orders of magnitude. @param {number[]} values */
 export function scaleFor(values) {
   const finite = values.filter(Number.isFinite).sort((a, b) => a - b);

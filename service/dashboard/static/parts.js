@@ -78,6 +78,9 @@ export const picker = (label, options, value, choose) =>
 export const trialLink = (id, text) =>
   h("a", { href: `#/trials/${id}` }, text ?? `#${id.split("-")[1]}`);
 
+/** @param {{state: string}} experiment */
+export const isLive = ({ state }) => ["running", "paused"].includes(state);
+
 /** @param {{state: string, seconds_left: number | null}} experiment @returns {string} */
 export function timeLeft({ state, seconds_left: left }) {
   if (left === null) return state === "running" ? "estimating…" : "–";

@@ -8,7 +8,7 @@ import { chosen, loadBoard, versionOf } from "../trials.js";
 import { axesOf, line, loadCurves } from "./curves.js";
 
 const MOST_TRIALS = 8;
-const MOST_CHARTS = 6;
+export const MOST_CHARTS = 6;
 
 /** @param {object} experiment @param {import("../app.js").Place} place */
 export async function load(experiment, place) {

@@ -1,7 +1,7 @@
 // Learning curves, with the rungs and their cuts.
 
 import { getOnce } from "../api.js";
-import { axis, chart, plain, scaleFor } from "../charts.js";
+import { axis, chart, extent, plain, scaleFor } from "../charts.js";
 import { count, show } from "../format.js";
 import { card, empty, picker, table } from "../parts.js";
 import { chosen, filtered, loadBoard, sample, versionOf, withFilter } from "../trials.js";
@@ -121,23 +121,16 @@ export function render({ board, metric, curves, cuts }, experiment, place) {
  */
 function closeUp(curves, lit, cuts, scale) {
   const [warp, unwarp] = scale === "log" ? [Math.log, Math.exp] : [Number, Number];
-  const heights = [
-    ...curves.slice(0, lit).flatMap(({ values }) => values),
-    ...cuts.map(({ value }) => value),
-  ]
-    .map((value) => warp(value))
-    .filter(Number.isFinite);
-  const [low, high] = [Math.min(...heights), Math.max(...heights)];
+  const span = (some) => {
+    const values = [...some.flatMap(({ values }) => values), ...cuts.map(({ value }) => value)];
+    return extent(values.map((value) => warp(value)).filter(Number.isFinite));
+  };
+  const [[low, high], [lowest, highest]] = [span(curves.slice(0, lit)), span(curves)];
   const room = (high - low) * 0.6;
-  const all = curves
-    .flatMap(({ values }) => values.map((value) => warp(value)))
-    .filter(Number.isFinite);
-  const highest = all.reduce((a, b) => Math.max(a, b), high) + room / 10;
-  const lowest = all.reduce((a, b) => Math.min(a, b), low) - room / 10;
   // Unlike a range, these bounds leave the user's zoom alone as they change.
   const bounds = {
-    clipmin: unwarp(Math.max(low - room, lowest)),
-    clipmax: unwarp(Math.min(high + room, highest)),
+    clipmin: unwarp(Math.max(low - room, lowest - room / 10)),
+    clipmax: unwarp(Math.min(high + room, highest + room / 10)),
   };
   return room > 0 ? { autorangeoptions: bounds } : {};
 }

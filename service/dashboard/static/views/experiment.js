@@ -3,7 +3,7 @@
 import { Refusal, get, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
 import { count, date, duration, show } from "../format.js";
-import { ask, badge, card, meter, notice, tile, timeLeft, trialLink } from "../parts.js";
+import { ask, badge, card, isLive, meter, notice, tile, timeLeft, trialLink } from "../parts.js";
 import * as compare from "./compare.js";
 import * as curves from "./curves.js";
 import * as family from "./family.js";
@@ -72,10 +72,9 @@ export function render({ experiment, tab, data }, place) {
 
 /** @param {object} experiment */
 function tiles(experiment) {
-  const { best, spec, counts, trials, steps, seconds, state } = experiment;
+  const { best, spec, counts, trials, steps, seconds } = experiment;
   const outOf = (limit, format = count) => limit && h("span.muted", ` / ${format(limit)}`);
   const states = Object.entries(counts).filter(([, number]) => number);
-  const isLive = ["running", "paused"].includes(state);
   return h(
     ".tiles",
     { key: "tiles" },
@@ -94,7 +93,7 @@ function tiles(experiment) {
       [count(steps), outOf(spec.limits.steps)],
       `${count(spec.max_steps)} in a full training`,
     ),
-    isLive
+    isLive(experiment)
       ? tile("Time left", timeLeft(experiment), [
           meter("Progress", experiment.progress),
           `${duration(seconds)} so far`,
@@ -139,22 +138,21 @@ function controls(experiment, { memory, refresh }) {
   };
   const warning = () => h("p", "It ends for good, and cannot be extended. Its results stay.");
   const cancel = () => ask("Cancel this experiment?", warning(), "Cancel it", () => send("cancel"));
-  const isLive = ["running", "paused"].includes(state);
   const { scheduler, limits } = experiment.spec;
   const isSpent = state === "finished" && scheduler.population && !limits.steps && !limits.time;
   return [
-    isLive &&
+    isLive(experiment) &&
       h("button", { key: "toggle", onclick: toggle }, state === "running" ? "Pause" : "Resume"),
     state !== "cancelled" &&
       !isSpent &&
       h("button", { key: "extend", onclick: () => extend(experiment, refresh) }, "Extend"),
-    isLive && h("button.danger", { key: "cancel", onclick: cancel }, "Cancel"),
+    isLive(experiment) && h("button.danger", { key: "cancel", onclick: cancel }, "Cancel"),
   ];
 }
 
 /** @param {object} experiment @param {() => Promise<void>} refresh */
-function extend({ id, spec, state }, refresh) {
-  const hadEnded = !["running", "paused"].includes(state);
+function extend(experiment, refresh) {
+  const { id, spec } = experiment;
   const offered = Object.entries(LIMITS).filter(
     ([name]) => name !== "trials" || !spec.scheduler.population,
   );
@@ -172,7 +170,7 @@ function extend({ id, spec, state }, refresh) {
     );
     const amend = async (limits) =>
       (await request("PATCH", `/experiments/${id}`, JSON.stringify({ limits }))).json();
-    if (!["running", "paused"].includes((await amend(limits)).state) && hadEnded) {
+    if (!isLive(await amend(limits)) && !isLive(experiment)) {
       await amend(Object.fromEntries(offered.map(([name]) => [name, spec.limits[name] ?? null])));
       throw new Error("These limits leave it no more work, so the old ones stay.");
     }

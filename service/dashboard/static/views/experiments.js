@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { count, counted, date, show } from "../format.js";
-import { badge, empty, meter, table, timeLeft } from "../parts.js";
+import { badge, empty, isLive, meter, table, timeLeft } from "../parts.js";
 
 /** @param {import("../app.js").Place} place */
 export function load({ query }) {
@@ -43,7 +43,7 @@ function row(experiment) {
     [h("a.name", { href: `#/experiments/${id}` }, name), h("small", id)],
     [badge(state), reason && h("small.clipped", { title: reason }, reason)],
     [
-      ["running", "paused"].includes(state) && meter(`Progress of ${name}`, experiment.progress),
+      isLive(experiment) && meter(`Progress of ${name}`, experiment.progress),
       h("small", tally, failures),
     ],
     timeLeft(experiment),

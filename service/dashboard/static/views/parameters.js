@@ -1,7 +1,7 @@
 // Parallel coordinates, and how much each parameter matters.
 
 import { getOnce } from "../api.js";
-import { chart, plain, scaleFor } from "../charts.js";
+import { chart, extent, plain, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
 import { count, own, show } from "../format.js";
 import { card, empty, meter, table } from "../parts.js";
@@ -108,7 +108,7 @@ function axisOf({ key, name, of }, rows, spec) {
       },
     };
   }
-  const [low, high] = [Math.min, Math.max].map((end) => values.reduce((a, b) => end(a, b)));
+  const [low, high] = extent(values);
   const isLog = low > 0 && (entry ? entry.log : scaleFor([low, high]) === "log");
   const [warp, unwarp] = isLog ? [Math.log, Math.exp] : [Number, Number];
   const position = (value) =>

@@ -1,7 +1,7 @@
 // The best value over time. It is plain SVG: this is the first view, and Plotly takes a second to
 // load.
 
-import { scaleFor } from "../charts.js";
+import { extent, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
 import { show, timeUnit } from "../format.js";
 import { card } from "../parts.js";
@@ -19,7 +19,7 @@ export function render({ records, dots, end }, { id, spec }) {
   const values = near.map(value);
   const [unit, unitName] = timeUnit(end);
   const across = scale(0, Math.max(end, records.at(-1)[0]) / unit, false);
-  const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
+  const [low, high] = extent(values);
   const up = scale(low, high, scaleFor(values) === "log");
   const x = ([seconds]) => across.at(seconds / unit).toFixed(2);
   const y = (point) => (100 - up.at(value(point))).toFixed(2);

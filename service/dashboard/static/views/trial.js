@@ -4,10 +4,9 @@ import { get, getOnce, getText, request } from "../api.js";
 import { h } from "../dom.js";
 import { asOnScreen, count, date, duration, show } from "../format.js";
 import { badge, card, empty, notice, table, trialLink } from "../parts.js";
-import { metricCharts } from "./compare.js";
+import { MOST_CHARTS, metricCharts } from "./compare.js";
 import { loadCurves } from "./curves.js";
 
-const MOST_CHARTS = 6;
 const LOG_CHARACTERS = 200_000;
 
 /** @param {import("../app.js").Place} place */
