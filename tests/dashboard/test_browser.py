@@ -64,7 +64,26 @@ def visit(page, service):
 def settled(page):
     page.evaluate("new Promise(setTimeout)")  # By then it has heard of a new address.
     expect(page.locator("body")).to_have_attribute("aria-busy", "false")
-    expect(page.locator(".chart:not(.js-plotly-plot)")).to_have_count(0)
+    # A chart's revision starts with the address that it was drawn for.
+    poll(
+        page,
+        """[...document.querySelectorAll(".chart")].every(
+            (node) => node.layout?.uirevision.startsWith(`${location.hash} `))""",
+    )
+
+
+def poll(page, expression):
+    """Its first true value. Playwright's own wait needs `eval`, which the page forbids."""
+    for _ in range(600):
+        if value := page.evaluate(expression):
+            return value
+        page.wait_for_timeout(50)
+    pytest.fail(f"never true: {expression}")
+
+
+def box(page, selector):
+    """Found and measured in one go, as a chart that is drawn again replaces its parts."""
+    return poll(page, f"document.querySelector({selector!r})?.getBoundingClientRect().toJSON()")
 
 
 def button(page, name):
@@ -220,7 +239,8 @@ def test_the_charts_hold_the_searchs_numbers(page, service, visit):
     visit(f"/experiments/{id}/parameters")
     expect(rows(page, "Importance").locator("td:first-child")).to_have_text(["x", "y"])
     page.get_by_label("Filter trials").fill("x < 2")
-    axis = page.locator(".xgrid").first.bounding_box()
+    settled(page)
+    axis = box(page, ".xgrid")
     page.mouse.move(axis["x"] - 10, axis["y"] + axis["height"] / 2)
     page.mouse.down()
     page.mouse.move(axis["x"] + 10, axis["y"] + 5, steps=5)
@@ -239,12 +259,12 @@ def test_a_zoom_outlasts_live_updates(page, service, visit):
     worker = service.worker(id)
     worker.ask(), worker.train(), worker.train()
     visit(f"/experiments/{id}/curves")
-    plot, chart = page.locator(".nsewdrag").bounding_box(), page.locator(".chart")
+    plot, chart = box(page, ".nsewdrag"), page.locator(".chart")
     page.mouse.move(plot["x"] + 100, plot["y"] + 50)
     page.mouse.down()
     page.mouse.move(plot["x"] + 400, plot["y"] + 200, steps=5)
     page.mouse.up()
-    page.wait_for_timeout(100)
+    poll(page, 'document.querySelector(".chart").layout.yaxis.autorange === false')
     zoomed = chart.evaluate("node => node.layout.yaxis.range")
     for _ in range(9):
         worker.train()
@@ -266,7 +286,7 @@ def test_a_population_shows_its_tree_and_the_winners_schedule(page, service, vis
     assert traces(page, "The winner's x")[0]["y"][::2] == [each["params"]["x"] for each in line]
     ends = traces(page, "The family tree")[2]["customdata"]
     assert sorted(ends) == sorted(trial["id"] for trial in service.trials(id))
-    end = page.locator(".point").first.bounding_box()
+    end = box(page, ".point")
     page.mouse.move(end["x"] + end["width"] / 2, end["y"] + end["height"] / 2)
     expect(page.locator(".hovertext")).to_contain_text(names([winner]))
     page.mouse.down(), page.mouse.up()
