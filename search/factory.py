@@ -20,7 +20,14 @@ from rungway.search.schedulers.population import Population
 from rungway.search.search import Search
 from rungway.search.setup import Setup
 from rungway.spec.experiment import Spec
-from rungway.spec.methods import AshaSpec, HyperbandSpec, Pb2Spec, PbtSpec, PluginSpec
+from rungway.spec.methods import (
+    BLIND_SAMPLERS,
+    AshaSpec,
+    HyperbandSpec,
+    Pb2Spec,
+    PbtSpec,
+    PluginSpec,
+)
 
 # By name, so that NumPy is imported only for a sampler that needs it.
 _SAMPLERS = {
@@ -65,6 +72,10 @@ def _sampler_name(spec: Spec) -> str:
         return "kde"
     is_classic = spec.scheduler.name in ("hyperband", "pbt", "pb2")
     return "random" if is_classic and not spec.warm_start else "forest"
+
+
+def sampler_learns(spec: Spec) -> bool:
+    return _sampler_name(spec) not in BLIND_SAMPLERS
 
 
 def make_proposer(spec: Spec) -> Proposer:

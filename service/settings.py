@@ -21,6 +21,7 @@ class Settings:
     lease_seconds: float = 30
     checkpoint_seconds: float = 60
     turn_seconds: float = 600
+    data_cache_bytes: float | None = None
     former_storage_url: str | None = None
     joins_ray: bool = False
     log_level: str = "warning"
@@ -46,6 +47,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
             env, "RUNGWAY_CHECKPOINT_SECONDS", Settings.checkpoint_seconds, least=0
         ),
         turn_seconds=_seconds(env, "RUNGWAY_TURN_SECONDS", Settings.turn_seconds, least=1),
+        data_cache_bytes=_bytes(env, "RUNGWAY_DATA_CACHE_BYTES"),
         former_storage_url=env.get("RUNGWAY_FORMER_STORAGE_URL") or None,
         joins_ray=_choice(env, "RUNGWAY_JOIN_RAY", "false", "true") == "true",
         log_level=_choice(env, "RUNGWAY_LOG_LEVEL", "warning", "info", "error"),
@@ -76,6 +78,17 @@ def _choice(env: Mapping[str, str], name: str, default: str, *others: str) -> st
             f"{name} must be one of {', '.join([default, *others])}; it is {chosen!r}"
         )
     return chosen
+
+
+def _bytes(env: Mapping[str, str], name: str) -> float | None:
+    if not (text := env.get(name, "").strip()):
+        return None
+    from rungway.spec.fields import parse_bytes  # pydantic is slow to import.
+
+    try:
+        return float(parse_bytes(text))
+    except ValueError as error:
+        raise StartupError(f"{name}: {error}") from None
 
 
 def _seconds(env: Mapping[str, str], name: str, default: float, least: float) -> float:

@@ -14,6 +14,8 @@ from typing import Any
 from rungway.protocol import Action, Ending, Job, Report
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.data.cache import DataCache
+from rungway.trainers.data.shelf import Shelf
 from rungway.trainers.errors import LoadError
 from rungway.trainers.gang import meeting
 from rungway.trainers.kinds.base import Context
@@ -24,7 +26,6 @@ from rungway.trainers.kinds.loading import describe
 from rungway.trainers.tracking import handle_for
 from rungway.trainers.worker.environment import require_secrets, trial_environment
 from rungway.trainers.worker.workspace import Workspace
-from rungway.trial import Trial
 from rungway.wire import Metrics
 
 
@@ -102,9 +103,10 @@ class _Check:
         self._pause_at = pause_at
         self._checkpoints = Checkpoints(open_storage(str(scratch)), "check")
         self._attempts = 0
-        self._function: Callable[[Trial], object] | None = None
+        self._data = DataCache(Shelf(scratch / "data"), "check")
+        self._function: Callable[[RunningTrial], object] | None = None
         if "command" not in spec["trial"]:
-            self._function = load_function(spec["trial"])
+            self._function = load_function(spec["trial"], self._data)
 
     def train(self, stop_step: int, checkpoint: str | None = None) -> _Recording:
         self._attempts += 1
@@ -112,7 +114,7 @@ class _Check:
         job["attempt"], job["stop_step"] = self._attempts, stop_step
         job["checkpoint"], job["start_step"] = checkpoint, self._pause_at if checkpoint else 0
         recording = _Recording()
-        context = Context(self._spec, self._checkpoints, recording, self._scratch)
+        context = Context(self._spec, self._checkpoints, recording, self._scratch, self._data)
         self._workspace.reset()
         if self._function:
             trial = _WatchedTrial(context, job, recording, watched=self._pause_at + 1)
@@ -131,8 +133,10 @@ class _Check:
         if "recipe" in trial and (ranks > 1 or "parallel" in self._spec):
             from rungway.trainers.recipes.training import RecipeTrainer
 
-            context = Context(self._spec, self._checkpoints, _Recording(), self._scratch)
-            split = RecipeTrainer(trial["recipe"], self._spec.get("parallel"))
+            context = Context(
+                self._spec, self._checkpoints, _Recording(), self._scratch, self._data
+            )
+            split = RecipeTrainer(trial["recipe"], self._data, self._spec.get("parallel"))
             for line in split.describe_layout(RunningTrial(context, self._job), ranks):
                 say(line)
         elif ranks > 1:

@@ -24,6 +24,10 @@ MANIFEST = ".rungway.pkl"
 _FORMAT = 1
 
 
+def checkpoint_name(job: Job, step: int) -> str:
+    return f"{checkpoint_prefix(job['trial'], job['attempt'])}step{step}"
+
+
 class Checkpoints:
     """One experiment's part of the storage."""
 
@@ -43,7 +47,7 @@ class Checkpoints:
         return saved
 
     def _write(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
-        name = f"{checkpoint_prefix(job['trial'], job['attempt'])}step{step}"
+        name = checkpoint_name(job, step)
         with self._storage.writing(checkpoint_key(self._experiment, name)) as folder:
             write(folder)
             size = sum(
@@ -91,8 +95,9 @@ def write_state(
             raise ValueError(f"{files[name]} in checkpoint_dir clashes with track({name}=...)")
         with _EagerFile(io.FileIO(folder / files[name], "w")) as file:
             (torch.save if torch else pickle.dump)(state, file)
-    manifest = {"format": _FORMAT, "objects": files, "random": randomness.capture()}
+    manifest: dict[str, Any] = {"format": _FORMAT, "objects": files}
     manifest |= {key: value for key, value in extras.items() if value}
+    manifest["random"] = extras.get("random") or randomness.capture()
     (folder / MANIFEST).write_bytes(pickle.dumps(manifest))
 
 

@@ -1,10 +1,11 @@
 """The global random generators of Python, NumPy and torch. Neither library is loaded for it."""
 
+import contextlib
 import importlib
 import importlib.util
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -57,6 +58,18 @@ def seed_everything(seed: int) -> None:
         sys.meta_path.insert(0, _on_import)
 
 
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """What follows the block draws as if it had not run."""
+    state, own_seed = capture(), _on_import.seed
+    seed_everything(seed)
+    try:
+        yield
+    finally:
+        seed_everything(own_seed)  # For a library that the block imported.
+        restore(state)
+
+
 def capture() -> dict[str, Any]:
     state: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
@@ -67,6 +80,13 @@ def capture() -> dict[str, Any]:
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()
     return state
+
+
+def positions() -> tuple[object, ...]:
+    """Differs once any of the host's generators has drawn."""
+    state = capture()
+    _, words, *position = state.get("numpy", (None, b""))
+    return state["python"], state.get("torch"), bytes(words), position
 
 
 def restore(state: dict[str, Any]) -> None:

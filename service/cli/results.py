@@ -52,6 +52,8 @@ def status(reference: str | None, as_json: bool) -> None:
         for best in client.leaderboard(id, limit=1):
             value = f"{spec['metric']} {best['value']:.5g}"
             say(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
+        if packing := experiment.get("packing"):
+            say(f"Packing: {packing}")
         for line in troubles(client, experiment):
             say(line)
 

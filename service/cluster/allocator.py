@@ -200,6 +200,8 @@ class Allocator:
             lease_seconds=self._settings.lease_seconds,
             checkpoint_seconds=self._settings.checkpoint_seconds,
         )
+        if self._settings.data_cache_bytes is not None:
+            launch["data_cache_bytes"] = self._settings.data_cache_bytes
         shape, berths = shape_of(claim.spec), [(node, "") for node in spot]
         self._postings[worker] = Placed(
             kind="placed", worker=worker, experiment=claim.experiment, shape=shape, berths=berths

@@ -47,7 +47,8 @@ def progress(connection: sa.Connection, id: str, steps: int) -> Progress:
         results,
         sa.and_(report.experiment == job.experiment, report.trial == job.trial, own),
     )
-    columns = (job.started_at, job.seconds, job.start_step, job.end_step)
+    held = sa.func.coalesce(job.held_seconds, job.seconds)
+    columns = (job.started_at, held, job.start_step, job.end_step)
     query = sa.select(*columns, report.score, report.trial, report.step).select_from(joined)
     query = query.where(
         job.experiment == id, report.step > job.known_step, report.score.is_not(None)
@@ -85,7 +86,7 @@ def jobs(connection: sa.Connection, ids: Sequence[str]) -> list[Job]:
     found, now = [], time.time()
     free_at: dict[str, float] = {}
     for row in reversed(connection.execute(newest).all()):
-        # The jobs of a batch are all handed out at once, and run in turn.
+        # The jobs of a batch or a pack are held at once. Each is drawn as its share of that time.
         start = max(row.started_at, free_at.get(row.worker, 0))
         seconds = row.seconds if row.outcome else max(now - start, 0)
         free_at[row.worker] = start + seconds

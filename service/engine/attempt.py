@@ -177,8 +177,9 @@ class Attempt:
         if outcome == "lost":
             self.row.seconds = max(self.row.seconds, self.age)
         else:
-            # In a batch, a job's own time is only a part of the time that it was held.
-            self.row.seconds = max(0, min(self._elapsed(), own_seconds))
+            # In a batch or a pack, a job's own time is only a part of the time that it was held.
+            self.row.held_seconds = self._elapsed()
+            self.row.seconds = max(0, min(self.row.held_seconds, own_seconds))
             self.trial.seconds += self.row.seconds
         self._ledger.save(self.row)
 

@@ -7,18 +7,18 @@ from typing import Literal
 
 from rungway import caps
 from rungway.protocol import Ending, Job, Update
-from rungway.search.events import Event, Opened, Result, Stopped
+from rungway.search.events import Event, Opened, Promoted, Result, Stopped
 from rungway.search.factory import make_search
 from rungway.search.schedulers.base import Move
 from rungway.search.search import Decision, Open
 from rungway.service.engine.attempt import Attempt, storable
 from rungway.service.engine.proposals import Proposals
 from rungway.service.engine.retention import Retention
+from rungway.service.engine.seating import Seating
 from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.spec.experiment import Spec
 
-_MOST_WARNINGS = 20
 _RETRAINING = (
     "limits.checkpoint_bytes dropped checkpoints of trials that were promoted later, so "
     "they trained again from step 1"
@@ -43,6 +43,7 @@ class Dispatch:
         ledger.allow_long_pause()
         self.search = make_search(spec)
         self.retention = Retention(ledger, row.id, spec)
+        self.seating = Seating(spec)
         self._ledger = ledger
         self._row = row
         self._spec = spec
@@ -117,6 +118,14 @@ class Dispatch:
             trial = self._ledger.trial(self._row.id, decision.trial)
         return self._assign(trial, worker, in_memory)
 
+    def queue_promotions(self, count: int, seconds_left: float) -> None:
+        """Until so many trials wait for a worker. Only then is it known how many are to share."""
+        while len(self.queue) < count:
+            decision = self.search.decide(seconds_left)
+            if self.search.tally.fault or not isinstance(decision, Promoted | Stopped):
+                return
+            self._carry_out(decision)
+
     def _open(self, decision: Open) -> TrialRow:
         proposal = self._proposals.upcoming().result() if decision.needs_proposal else None
         opened = self.search.open(decision, proposal)
@@ -142,13 +151,9 @@ class Dispatch:
         attempt = Attempt.open(self._ledger, self._spec, trial, worker, trial.number in in_memory)
         self.attempts[trial.number] = attempt
         if trial.is_stripped:
-            self._warn(_RETRAINING)
+            self._row.warn(_RETRAINING)
         ancestor = self._ancestors.get(trial.number, trial.number)
         return attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor)
-
-    def _warn(self, warning: str) -> None:
-        if warning not in self._row.warnings and len(self._row.warnings) < _MOST_WARNINGS:
-            self._row.warnings = [*self._row.warnings, warning]
 
     def held_by(self, worker: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.row.worker == worker]
@@ -174,8 +179,13 @@ class Dispatch:
         if outcome in ("reached", "completed") and self._spec.metric not in trial.metrics:
             outcome, error = "failed", self._never_reported(trial)
         if "warning" in ending:
-            self._warn(storable(ending["warning"])[:500])
+            self._row.warn(storable(ending["warning"])[:500])
         self._release(attempt, outcome, ending.get("seconds", math.inf))
+        if "data_seconds" in ending:
+            waited = max(0, min(attempt.row.seconds, ending["data_seconds"]))
+            trial.data_seconds = (trial.data_seconds or 0) + waited
+            self._row.data_seconds += waited
+            self._row.job_seconds += attempt.row.seconds
         if outcome == "interrupted":
             self._requeue(trial, None)
         else:
@@ -216,6 +226,7 @@ class Dispatch:
         is_saved = trial.checkpoint_step == step and trial.checkpoint_size > 0
         result = Result(trial.number, step, outcome, trial.metrics, step_seconds, is_saved)
         trial.losses = 0
+        self.seating.clear(trial.number)
         trial.state = "paused" if outcome == "reached" else outcome
         if outcome == "completed":
             trial.rank_step = self._spec.max_steps

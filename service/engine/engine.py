@@ -361,8 +361,8 @@ class Engine:
             row = experiment.row
             if row.state == "running":
                 row.reason = waiting_for
-            if warning and warning not in row.warnings:
-                row.warnings = [*row.warnings, warning]
+            if warning:
+                row.warn(warning)
 
     def tick(self, seconds: float, blames: bool = True) -> None:
         """Let so much time pass: for leases, `trial_time` and `limits.time`."""

@@ -1,5 +1,6 @@
 """One experiment's life: its state, its clock, its workers' calls, and how it ends."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Container, Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 from rungway import caps
 from rungway.protocol import Action, Ending, Job, Order, SyncAnswer, SyncRequest
-from rungway.service.engine.attempt import storable
+from rungway.service.engine.attempt import Attempt, storable
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
 from rungway.service.errors import Conflict, Invalid
 from rungway.service.store.ledger import Ledger
@@ -16,6 +17,7 @@ from rungway.spec.experiment import amend, load_spec
 from rungway.wire import ENDED, ExperimentState
 
 _CLOCK_SAVE_SECONDS = 1.0
+_NEWS = {"broken", "packing"}
 
 
 class Experiment:
@@ -38,6 +40,7 @@ class Experiment:
         self.dispatch = self._fold()
         self._stored = dataclasses.replace(row)
         self._unsaved_seconds = 0.0
+        self._idle: set[str] = set()  # the workers whose last call found them no job
 
     def _fold(self) -> Dispatch:
         return Dispatch(self._ledger, self.row, self.spec, self._lease_seconds, self._on_proposal)
@@ -92,7 +95,11 @@ class Experiment:
         if self._hands_out_work:
             room = dispatch.search.room_for_trials(self._seconds_left)
             more = len(dispatch.queue) + max(room, int(self.has_work and not dispatch.queue))
-        return int(min(len(dispatch.attempts) + more, self.spec.limits.concurrent or 10**6))
+        return int(min(len(dispatch.attempts) + more, self._most_at_once))
+
+    @property
+    def _most_at_once(self) -> int:
+        return self.spec.limits.concurrent or 10**6
 
     def add_worker(self, worker: WorkerRow) -> None:
         self._ledger.add(worker)
@@ -101,8 +108,11 @@ class Experiment:
     def remove_worker(self, id: str, cause: str, blame: bool) -> None:
         held = self.dispatch.held_by(id)
         for attempt in held:
-            # Of a batch, none is blamed: each is retried alone, and the culprit shows itself.
+            # Of several, none is blamed: they are retried apart, and the culprit shows itself.
             self.dispatch.lose(attempt, cause, blame and len(held) == 1)
+        if blame and self.dispatch.seating.allows_packs:
+            self.dispatch.seating.suspect([attempt.row.trial for attempt in held])
+        self._idle.discard(id)
         if worker := self.workers.pop(id, None):
             self._ledger.remove(worker)
 
@@ -122,8 +132,9 @@ class Experiment:
 
         orders, in_memory, wrote = [], set(), False
         # A delayed copy of an idle call can be given a job that the worker never hears of.
+        heard = {attempt for attempt, _ in paired}
         for unheard in dispatch.held_by(id):
-            if all(attempt is not unheard for attempt, _ in paired):
+            if unheard not in heard:
                 dispatch.end(unheard, Ending(outcome="interrupted"))
         for attempt, update in paired:
             if attempt is None:
@@ -135,18 +146,24 @@ class Experiment:
                 wrote = True
                 if attempt.row.outcome == "reached":
                     in_memory.add(update["trial"])
+        if "packing" in request:
+            self.row.packing = storable(request["packing"])[:500]
         if "broken" in request and self.row.state == "running":
             self.fail(f"the trial's code could not be loaded:\n{request['broken']}")
         if self.row.state == "running" and self._cannot_go_on:
             self._conclude()
 
         pauses = draining or not self._hands_out_work
-        for held in dispatch.held_by(id) if pauses or retiring else []:
+        for held in dispatch.held_by(id) if pauses or retiring else self._surplus(id):
             action: Action = "pause" if pauses else "yield"
             orders.append(Order(trial=held.row.trial, attempt=held.row.number, action=action))
-        jobs = [] if pauses else self._jobs(id, 0 if retiring else request["wanted"], in_memory)
-        unneeded = retiring or draining or self.row.state != "running"
-        answer = SyncAnswer(jobs=jobs, orders=orders, retire=unneeded and not dispatch.held_by(id))
+        answer = SyncAnswer(jobs=[], orders=orders, retire=False)
+        if not pauses:
+            wanted = 0 if retiring else request["wanted"]
+            self._hand_out(answer, id, wanted, in_memory, request.get("is_pack", False))
+        is_empty, jobs = not dispatch.held_by(id), answer["jobs"]
+        answer["retire"] = is_empty and (retiring or draining or self.row.state != "running")
+        (self._idle.add if is_empty and not answer["retire"] else self._idle.discard)(id)
         # A call that changed nothing is safe to repeat as it is, so it costs no write.
         if (wrote or jobs) and id in self.workers:
             worker.sequence, worker.answer = request["sequence"], answer
@@ -155,33 +172,73 @@ class Experiment:
 
     def has_nothing_to_say(self, id: str, request: SyncRequest) -> bool:
         """Whether a call only shows that its job goes on, and may. It needs no transaction."""
-        if len(request["updates"]) != 1 or request["wanted"] or "broken" in request:
+        if len(request["updates"]) != 1 or request["wanted"] or request.keys() & _NEWS:
             return False
         (update,) = request["updates"]
         has_news = update["reports"] or update["output"] or "ending" in update
         return not has_news and self._hands_out_work and bool(self.dispatch.attempt_for(id, update))
 
-    def _jobs(self, worker: str, wanted: int, in_memory: set[int]) -> list[Job]:
-        dispatch = self.dispatch
+    def _hand_out(
+        self, answer: SyncAnswer, worker: str, wanted: int, in_memory: set[int], is_pack: bool
+    ) -> None:
+        dispatch, jobs = self.dispatch, answer["jobs"]
         # A trial that was promoted on arrival goes on where it is, even on a retiring worker.
-        jobs = [
+        jobs += [
             dispatch.requeued_job(trial, worker, in_memory)
             for trial in in_memory
             if trial in dispatch.queue
         ]
-        if dispatch.queue or not self._allows_batches:
-            wanted = min(wanted, 1)
-        while len(jobs) < wanted and self._is_below_concurrency:
-            try:
-                job = dispatch.next_job(worker, self._seconds_left, in_memory)
-            except SamplerFailed:
-                break  # `settle` meets it again, and ends the experiment.
-            if job is None:
-                break
-            jobs.append(job)
+        with contextlib.suppress(
+            SamplerFailed
+        ):  # `settle` meets it again, and ends the experiment.
+            if is_pack:
+                self._fill_pack(answer, worker, wanted, in_memory)
+            else:
+                is_batch = self._allows_batches and not dispatch.queue
+                self._add_jobs(jobs, worker, wanted if is_batch else min(wanted, 1), in_memory)
         if jobs:
             self.row.reason = None  # It waits no longer.
-        return jobs
+        if jobs and dispatch.seating.allows_packs:
+            room = dispatch.seating.room(self._share, (job["trial"] for job in jobs))
+            for job in jobs:
+                job["room"] = room
+
+    def _add_jobs(self, jobs: list[Job], worker: str, wanted: int, in_memory: set[int]) -> bool:
+        """Says whether it stopped for want of a job."""
+        while len(jobs) < wanted and self._is_below_concurrency:
+            if (job := self.dispatch.next_job(worker, self._seconds_left, in_memory)) is None:
+                return True
+            jobs.append(job)
+        return False
+
+    @property
+    def _share(self) -> int:
+        dispatch = self.dispatch
+        return dispatch.seating.share(self.demand, len(self.workers) or 1, dispatch.search.opened)
+
+    def _fill_pack(self, answer: SyncAnswer, worker: str, wanted: int, in_memory: set[int]) -> None:
+        dispatch, seating, jobs = self.dispatch, self.dispatch.seating, answer["jobs"]
+        for trial in in_memory:
+            seating.park(trial, worker)
+        held = [attempt.row.trial for attempt in dispatch.held_by(worker)]
+        staying = len(held) - len(jobs)
+        most = seating.share(self._most_at_once, len(self.workers), dispatch.search.opened)
+        takers = len(self._idle | {worker})
+        dispatch.queue_promotions(min(wanted, most - len(held)) * takers, self._seconds_left)
+        room = min(seating.room(self._share, held), staying + wanted)
+        for trial in seating.in_turn(dispatch.queue, worker, self.workers):
+            room = seating.room(room, [trial])
+            if staying + len(jobs) >= room or not self._is_below_concurrency:
+                return
+            jobs.append(dispatch.requeued_job(trial, worker, in_memory))
+        if self._add_jobs(jobs, worker, room - staying, in_memory):
+            answer["has_more"] = dispatch.next_decision(self._seconds_left) is not None
+
+    def _surplus(self, worker: str) -> list[Attempt]:
+        """What a pack should give up for a worker that has nothing to do."""
+        if not (self._idle - {worker} and self.dispatch.seating.allows_packs):
+            return []
+        return self.dispatch.held_by(worker)[self._share :]
 
     @property
     def _allows_batches(self) -> bool:
@@ -198,7 +255,7 @@ class Experiment:
 
     @property
     def _is_below_concurrency(self) -> bool:
-        return len(self.dispatch.attempts) < (self.spec.limits.concurrent or math.inf)
+        return len(self.dispatch.attempts) < self._most_at_once
 
     # What users ask for
 

@@ -9,6 +9,8 @@ from rungway.wire import ExperimentState, Metrics, Params, TrialState
 ADMIN = "admin"
 """The name of the service's own token."""
 
+_MOST_WARNINGS = 20
+
 
 @dataclass
 class ExperimentRow:
@@ -23,6 +25,13 @@ class ExperimentRow:
     reason: str | None = None
     seconds: float = 0
     repeated_steps: int = 0  # trained again by trials that had saved nothing
+    packing: str | None = None  # in the words of the worker that last spoke of it
+    data_seconds: float = 0
+    job_seconds: float = 0  # of the jobs that timed their wait for data
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+            self.warnings = [*self.warnings, warning]
 
 
 @dataclass
@@ -53,6 +62,7 @@ class TrialRow:
     seconds: float = 0
     output_size: int = 0
     is_stripped: bool = False  # limits.checkpoint_bytes took its checkpoint
+    data_seconds: float | None = None
 
     @property
     def checkpoints(self) -> set[str]:
@@ -71,6 +81,7 @@ class AttemptRow:
     started_at: float
     seconds: float = 0
     outcome: str | None = None
+    held_seconds: float | None = None  # more than `seconds`, if it shared its worker
 
 
 @dataclass

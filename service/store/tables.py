@@ -64,6 +64,9 @@ experiments = Table(
     _required("repeated_steps", BigInteger),
     _required("created_at", Double),
     Column("owner", Text, nullable=False, server_default="admin"),
+    Column("packing", Text),
+    Column("data_seconds", Double, nullable=False, server_default="0"),
+    Column("job_seconds", Double, nullable=False, server_default="0"),
 )
 
 # A `score` is the metric with its sign turned so that lower is better; null cannot be ranked.
@@ -96,6 +99,7 @@ trials = Table(
     _required("seconds", Double),
     _required("output_size", BigInteger),
     Column("is_stripped", Boolean, nullable=False, server_default="0"),
+    Column("data_seconds", Double),
     Index("trials_by_state", "experiment", "state", "step", "start_step"),
     Index("trials_by_best", "experiment", "best_score", "number"),
 )
@@ -119,6 +123,7 @@ attempts = Table(
     _required("started_at", Double),
     _required("seconds", Double),
     Column("outcome", Text),
+    Column("held_seconds", Double),
     Index(
         "one_owner_per_trial",
         "experiment",

@@ -35,6 +35,9 @@ from rungway.storage import Storage, checkpoint_key
 _Item = TypeVar("_Item")
 _Row = sa.Row[*tuple[Any, ...]]
 
+_STALLED_SHARE = 0.3
+_STALLED_SECONDS = 5  # Less is only the first load of a short search.
+
 
 def trial_id(experiment: str, number: int) -> str:
     return f"{experiment}-{number}"
@@ -178,6 +181,7 @@ class Views:
             **_summarize(row, metric),
             "metrics": row.metrics,
             "error": row.error,
+            "data_wait": _share(row.data_seconds, row.seconds),
             "checkpoint_step": row.checkpoint_step,
             "checkpoint_url": locate(row.checkpoint),
             "best_checkpoint_step": row.best_checkpoint_step,
@@ -318,6 +322,12 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
             f"{row.repeated_steps:,} steps were trained again by trials that had saved nothing; "
             "use trial.track or trial.checkpoint_dir, or `resumable: true` for a command"
         )
+    data_wait = _share(row.data_seconds, row.job_seconds)
+    if data_wait and data_wait >= _STALLED_SHARE and row.data_seconds >= _STALLED_SECONDS:
+        warnings.append(
+            f"trials wait for data {data_wait:.0%} of their time; let it be cached (tensors, or a "
+            "data set with `cacheable = True`), or raise a recipe's parameter loader_workers"
+        )
     return wire.Experiment(
         id=row.id,
         name=row.spec["name"],
@@ -331,7 +341,13 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
         seconds=row.seconds,
         created_at=row.created_at,
         owner=row.owner,
+        packing=row.packing,
+        data_wait=data_wait,
     )
+
+
+def _share(part: float | None, whole: float) -> float | None:
+    return part / whole if part is not None and whole else None
 
 
 def _summarize(row: _Row, metric: str) -> wire.TrialSummary:

@@ -42,6 +42,7 @@ class Launch(TypedDict):
     scratch: str | None
     lease_seconds: float
     checkpoint_seconds: float
+    data_cache_bytes: NotRequired[float]
     place: NotRequired[Place]
 
 
@@ -66,6 +67,8 @@ class Job(TypedDict):
     resources: Shape
     inherited: NotRequired[bool]
     """Whether the checkpoint is a parent's, which had other parameters."""
+    room: NotRequired[int]
+    """How many jobs this worker could hold now, if it packed them."""
 
 
 class Report(TypedDict):
@@ -81,6 +84,8 @@ class Ending(TypedDict):
     outcome: Outcome
     seconds: NotRequired[float]
     step_seconds: NotRequired[float]
+    data_seconds: NotRequired[float]
+    """The part of `seconds` that it waited for data."""
     error: NotRequired[str]
     warning: NotRequired[str]
     """For the whole experiment, so it names no trial."""
@@ -106,6 +111,10 @@ class SyncRequest(TypedDict):
     updates: list[Update]
     wanted: int
     broken: NotRequired[str]
+    is_pack: NotRequired[bool]
+    """Whether it trains the `wanted` jobs at once, beside those that it holds."""
+    packing: NotRequired[str]
+    """How it packs its trials, or why it does not."""
 
 
 Action = Literal["pause", "yield", "drop"]
@@ -128,3 +137,5 @@ class SyncAnswer(TypedDict):
     retire: bool
     quiet_seconds: NotRequired[float]
     """How long to wait before the next call that has no news."""
+    has_more: NotRequired[bool]
+    """A pack got fewer jobs than it wanted only because the sampler is still at work."""

@@ -1,9 +1,11 @@
 """What a training function is handed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, TypeVar
+
+_Data = TypeVar("_Data")
 
 
 class Trial(ABC):
@@ -44,6 +46,13 @@ class Trial(ABC):
         self, values: Mapping[str, SupportsFloat] | None = None, /, **metrics: SupportsFloat
     ) -> None:
         """Record metrics for the current step, by name or as a dict. Those of a step merge."""
+
+    def data(self, load: Callable[[dict[str, Any]], _Data], /) -> _Data:
+        """What `load(params)` returns under `data_seed`, from one copy that a node's workers share.
+
+        It is kept if it is made of arrays, tensor data sets and data sets that are `cacheable`.
+        """
+        return load(self.params)
 
     @property
     @abstractmethod

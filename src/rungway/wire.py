@@ -45,6 +45,8 @@ class Experiment(TypedDict):
     seconds: float
     created_at: float
     owner: str
+    packing: str | None
+    data_wait: float | None
 
 
 class TrialSummary(TypedDict):
@@ -79,6 +81,7 @@ class TrialDetail(TrialSummary):
     best_checkpoint_step: int | None
     best_checkpoint_url: str | None
     attempts: list[Attempt]
+    data_wait: float | None
 
 
 class Ancestor(TypedDict):

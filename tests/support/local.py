@@ -4,9 +4,16 @@ from specs import spec
 
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.data.cache import DataCache
+from rungway.trainers.data.shelf import Shelf
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.function import FunctionRunner
+
+
+def cache(folder, cap=None, experiment="e"):
+    folder.mkdir(parents=True, exist_ok=True)
+    return DataCache(Shelf(folder / "shelf", cap), experiment)
 
 
 class Local:
@@ -20,9 +27,8 @@ class Local:
         self.attempts = 0
         self.inherited = None
         self.folder = folder / "checkpoints" / "e"
-        context = Context(
-            self.spec, Checkpoints(open_storage(str(folder)), "e"), self, folder, checkpoint_seconds
-        )
+        checkpoints = Checkpoints(open_storage(str(folder)), "e")
+        context = Context(self.spec, checkpoints, self, folder, cache(folder), checkpoint_seconds)
         self.runner = FunctionRunner(context, function) if function else load_runner(context)
         self.forget()
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from local import Local
+from local import Local, cache
 from PIL import Image
 
 from rungway.trainers.errors import LoadError
@@ -43,7 +43,8 @@ def test_a_language_model_cannot_see_ahead(model):
 def test_a_text_reads_alike_however_it_was_saved(tmp_path):
     def read(content):
         (tmp_path / "text").write_bytes(content)
-        return read_built_in("text", str(tmp_path / "text"))(0, {"context": 8})[0].tensors[0]
+        own = cache(tmp_path, experiment=str(content))
+        return read_built_in("text", str(tmp_path / "text"), own)(0, {"context": 8})[0].tensors[0]
 
     assert read(TEXT.replace("\n", "\r\n").encode("utf-8-sig")).equal(read(TEXT.encode()))
     for content in (TEXT.encode("latin-1"), TEXT.encode("utf-16"), "a b".encode("utf-16-le")):
@@ -81,13 +82,13 @@ def test_alexnet_fits_any_image(side):
 def test_an_image_folder_may_bring_its_own_split_and_names_a_bad_file(tmp_path):
     paint(tmp_path / "train", 3)
     paint(tmp_path / "val", 2)
+    training, validation = read_built_in("image-folder", str(tmp_path), cache(tmp_path))(0, {})
+    assert (len(training), len(validation), training.classes) == (6, 4, ["blue", "red"])
     (tmp_path / "val/red/broken.png").write_text("no image")
-    training, validation = read_built_in("image-folder", str(tmp_path))(0, {})
-    assert (len(training), len(validation), training.classes) == (6, 5, ["blue", "red"])
     with pytest.raises(ValueError, match=r"broken\.png"):
-        validation[4]
+        read_built_in("image-folder", str(tmp_path), cache(tmp_path))(1, {})
     with pytest.raises(LoadError, match="two or more classes"):
-        read_built_in("image-folder", str(tmp_path / "train/red"))
+        read_built_in("image-folder", str(tmp_path / "train/red"), cache(tmp_path))
 
 
 @pytest.mark.parametrize(

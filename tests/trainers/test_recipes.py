@@ -3,7 +3,7 @@ import struct
 
 import pytest
 import torch
-from local import Local
+from local import Local, cache
 from postgres import need
 
 from rungway.spec.trial import OPTIMIZERS
@@ -41,7 +41,7 @@ def test_the_winner_loads_with_plain_torch_and_scores_what_was_reported(tmp_path
     reported = local.train(3)[3]["val_accuracy"]
     model = build_model("mlp", params, (1, 8, 8), 10).eval()
     model.load_state_dict(torch.load(local.checkpoint / "model.pt"))
-    images, labels = read_built_in("digits", None)(22, {})[1].tensors
+    images, labels = read_built_in("digits", None, cache(tmp_path))(22, {})[1][:]
     assert reported == (model(images).argmax(1) == labels).sum().item() / len(labels) > 0.8
 
 
@@ -79,12 +79,12 @@ def test_fashion_mnist_from_debian(tmp_path):
 
 def test_fashion_mnist_from_a_folder(tmp_path):
     with pytest.raises(LoadError, match=r"trial\.recipe\.data_dir"):
-        read_built_in("fashion-mnist", str(tmp_path))
+        read_built_in("fashion-mnist", str(tmp_path), cache(tmp_path))
     images = struct.pack(">4I", 0x803, 6, 2, 2) + bytes([255] * 24)
     (tmp_path / "train-images-idx3-ubyte").write_bytes(images)
     (tmp_path / "train-labels-idx1-ubyte").write_bytes(
         struct.pack(">2I", 0x801, 6) + bytes(range(6))
     )
-    training, validation = read_built_in("fashion-mnist", str(tmp_path))(0, {})
-    assert torch.equal(training.tensors[0], torch.ones(5, 1, 2, 2))
-    assert sorted(training.tensors[1].tolist() + validation.tensors[1].tolist()) == list(range(6))
+    training, validation = read_built_in("fashion-mnist", str(tmp_path), cache(tmp_path))(0, {})
+    assert torch.equal(training[:][0], torch.ones(5, 1, 2, 2))
+    assert sorted(training[:][1].tolist() + validation[:][1].tolist()) == list(range(6))

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from rungway.protocol import Action, Ending, Job, Report
 from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.data.cache import DataCache
 from rungway.trainers.gang.crew import Crew
 
 
@@ -28,6 +29,7 @@ class Context:
     checkpoints: Checkpoints
     channel: Channel
     scratch: Path
+    data: DataCache
     checkpoint_seconds: float = math.inf
     crew: Crew = field(default_factory=Crew)
 

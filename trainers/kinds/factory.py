@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from rungway.trainers.data.cache import DataCache
 from rungway.trainers.errors import LoadError
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.command import CommandRunner
-from rungway.trainers.kinds.function import FunctionRunner
+from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import resolve
-from rungway.trial import Trial
 
 
 def load_runner(context: Context) -> Runner:
@@ -18,18 +18,18 @@ def load_runner(context: Context) -> Runner:
     trial = context.spec["trial"]
     if "command" in trial:
         return CommandRunner(context)
-    return FunctionRunner(context, load_function(trial, context.spec.get("parallel")))
+    return FunctionRunner(context, load_function(trial, context.data, context.spec.get("parallel")))
 
 
 def load_function(
-    trial: dict[str, Any], parallel: dict[str, Any] | None = None
-) -> Callable[[Trial], object]:
+    trial: dict[str, Any], data: DataCache, parallel: dict[str, Any] | None = None
+) -> Callable[[RunningTrial], object]:
     if "recipe" in trial:
         if importlib.util.find_spec("torch") is None:
             raise LoadError("a recipe needs torch on the workers: pip install torch")
         from rungway.trainers.recipes.training import RecipeTrainer
 
-        return RecipeTrainer(trial["recipe"], parallel)
+        return RecipeTrainer(trial["recipe"], data, parallel)
     function = resolve(trial["function"])
     try:
         inspect.signature(function).bind(None)

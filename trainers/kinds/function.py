@@ -6,11 +6,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NoReturn, SupportsFloat
+from typing import Any, NoReturn, SupportsFloat, TypeVar
 
-from rungway.protocol import Ending, Job, Outcome, Report
+from rungway.protocol import Checkpoint, Ending, Job, Outcome, Report
 from rungway.trainers import randomness
 from rungway.trainers.checkpoints import SavedState, write_state
+from rungway.trainers.data.cache import identity_of
 from rungway.trainers.gang.saving import PooledFolder, own_states
 from rungway.trainers.inheritance import (
     Settings,
@@ -25,7 +26,9 @@ from rungway.trainers.kinds.loading import describe
 from rungway.trainers.metrics import MetricChecker
 from rungway.trainers.tracking import Handle, handle_for, sharding_of
 from rungway.trial import Trial
-from rungway.wire import Metrics
+from rungway.wire import Metrics, Params
+
+_Data = TypeVar("_Data")
 
 
 class Unwind(BaseException):
@@ -33,10 +36,10 @@ class Unwind(BaseException):
 
 
 class FunctionRunner:
-    def __init__(self, context: Context, function: Callable[[Trial], object]) -> None:
+    def __init__(self, context: Context, function: Callable[["RunningTrial"], object]) -> None:
         self.is_spent = False
         self._context = context
-        self._function = function
+        self.function = function
 
     def run(self, job: Job) -> Job | None:
         return self.drive(RunningTrial(self._context, job))
@@ -46,18 +49,18 @@ class FunctionRunner:
             try:
                 trial.begin(cleanup)
                 try:
-                    trial.refuse_as_result(self._function(trial))
+                    trial.refuse_as_result(self.function(trial))
                 except SystemExit as leaving:
                     if leaving.code not in (0, None):
                         raise
                 trial.complete()
             except (Exception, SystemExit) as error:
                 habits.explain(error)
-                self.is_spent = not trial.fail(describe(error), not _spoils_the_process(error))
+                self.is_spent = not trial.fail(describe(error), not spoils_the_process(error))
         return trial.next_job
 
 
-def _spoils_the_process(error: BaseException) -> bool:
+def spoils_the_process(error: BaseException) -> bool:
     """After these, memory may stay held, or the device's context may be dead."""
     is_device_error = isinstance(error, RuntimeError) and "CUDA" in str(error)
     return is_device_error or "MemoryError" in type(error).__name__
@@ -88,6 +91,7 @@ class RunningTrial(Trial):
         self._best = job["best_value"]
         self._step = 0  # the step that is open; 0 before the loop
         self._metrics: Metrics = {}
+        self._data_seconds: float | None = None  # in this job
         self._reports_outside = 0  # of the objective, before the loop
         self._optimizing: list[bool] = []  # for each tracked object, whether that is all it does
         self._is_looping = self._has_looped = self._is_over = self._has_diverged = False
@@ -192,12 +196,20 @@ class RunningTrial(Trial):
                 self._pooled = PooledFolder(self._own_files)
         return self._own_files
 
+    def data(self, load: Callable[[Params], _Data], /) -> _Data:
+        began = time.perf_counter()
+        data: _Data = self._context.data.fetch(load, identity_of(load), self.params, self.data_seed)
+        self.wait_for_data(time.perf_counter() - began)
+        return data
+
     # What the runner calls
+
+    def wait_for_data(self, seconds: float) -> None:
+        self._data_seconds = (self._data_seconds or 0) + seconds
 
     def begin(self, cleanup: contextlib.ExitStack) -> None:
         if name := self._job["checkpoint"]:
-            folder = cleanup.enter_context(self._context.checkpoints.open(name))
-            self._saved = SavedState(folder, self.rank)
+            self._saved = self._open(name, cleanup)
         # Its files, and other ranks', belong in the next checkpoint, asked for or not.
         if self.world_size > 1 or (self._saved and self._saved.has_own_files):
             _ = self.checkpoint_dir
@@ -284,14 +296,18 @@ class RunningTrial(Trial):
         if self._pooled:
             self._pooled.pool(self._crew)
         if (states or self._has_files) and not self.rank:
-            report["checkpoint"] = self._context.checkpoints.save(
-                self._job,
-                report["step"],
-                lambda folder: write_state(folder, states, self._own_files, extras),
-            )
+            report["checkpoint"] = self._save(report["step"], states, extras)
         self._crew.agree(None)  # A long wait for the storage would time a collective out.
         self._saved_at = time.monotonic()
         return report
+
+    def _open(self, name: str, cleanup: contextlib.ExitStack) -> SavedState:
+        return SavedState(cleanup.enter_context(self._context.checkpoints.open(name)), self.rank)
+
+    def _save(self, step: int, states: dict[str, Any], extras: dict[str, Any]) -> Checkpoint:
+        return self._context.checkpoints.save(
+            self._job, step, lambda folder: write_state(folder, states, self._own_files, extras)
+        )
 
     @property
     def _has_files(self) -> bool:
@@ -301,6 +317,8 @@ class RunningTrial(Trial):
         first_step, since = self._timed_from
         steps = max(self._step - first_step, 1)
         ending = Ending(outcome=outcome, step_seconds=(time.monotonic() - since) / steps)
+        if self._data_seconds is not None:
+            ending["data_seconds"], self._data_seconds = self._data_seconds, 0
         if self._step == 0 and self._reports_outside > 1 and self.max_steps > 1:
             ending["warning"] = habits.OWN_LOOP
         elif self._optimizing and all(self._optimizing) and not self._has_files:

@@ -1,7 +1,7 @@
 """What is to be trained, whatever the layout."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +76,17 @@ class Epoch:
     """From indices to inputs and targets, on the host, and the same on every rank."""
     seed: tuple[int, ...] = ()
     before_update: Callable[[int], None] = lambda batch: None
+    stream: Callable[[torch.device], Iterator[tuple[Tensor, Tensor]]] | None = None
+    """A quicker way than `load` to get all the batches in turn."""
+
+    @property
+    def samples(self) -> int:
+        return sum(map(len, self.batches))
+
+    def on(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        if self.stream:
+            return self.stream(device)
+        return ((x.to(device), y.to(device)) for x, y in map(self.load, self.batches))
 
 
 class Totals(NamedTuple):

@@ -1,52 +1,67 @@
-"""The built-in data sets. A worker reads each once, and keeps it for all its trials."""
+"""The built-in data sets. One worker of a node reads each, for all of them."""
 
 import functools
 import gzip
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
+from rungway.trainers.data.cache import DataCache
 from rungway.trainers.errors import LoadError
+from rungway.trainers.recipes.sources import Decoder
 from rungway.trainers.recipes.text import passages, read_text
+from rungway.wire import Params
 
 DEBIAN_FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
-Split = tuple[TensorDataset, TensorDataset]
+Split = tuple[Subset[Any], Subset[Any]]
+
+DECODERS: dict[str, tuple[Decoder, Decoder]] = {
+    "text": (torch.Tensor.long, torch.Tensor.long),
+    "image-folder": (lambda pixels: pixels / 255, lambda labels: labels),
+}
 
 
-def read_built_in(name: str, path: str | None) -> Callable[[int, Mapping[str, Any]], Any]:
+def read_built_in(name: str, path: str | None, cache: DataCache) -> Callable[[int, Params], Any]:
     """Read a data set now. The result splits it, given the data seed and a trial's parameters."""
+
+    def shared(read: Callable[[], Any]) -> Any:
+        return cache.fetch(lambda _: read(), (name, path), {}, 0)
+
     if name == "text":
-        text = read_text(Path(str(path)))
-        return lambda _, params: passages(text, params.get("context", 64))
+        text = shared(lambda: read_text(Path(str(path))))
+        cut_up = functools.lru_cache(4, typed=True)(functools.partial(passages, text))
+        return lambda _, params: cut_up(params.get("context", 64))
     if name == "image-folder":
         from rungway.trainers.recipes.images import ImageFolder  # Only this needs Pillow.
 
         folder = ImageFolder(Path(str(path)).resolve())
-        return lambda seed, params: folder.split(seed, params.get("image_size", 64))
+        return lambda seed, params: cache.fetch(
+            lambda own: folder.split(seed, own.get("image_size", 64)),
+            (name, path),
+            params,
+            seed,
+            reuse=True,
+        )
     if name == "digits":
-        split = _splitter(*_digits(), held_out=1 / 5)
+        split = _splitter(TensorDataset(*shared(_digits)), held_out=1 / 5)
     else:
         # The test images stay untouched, for a final score that the search has not tuned on.
-        split = _splitter(*_fashion_mnist(Path(path or DEBIAN_FASHION_MNIST)), held_out=1 / 6)
+        tensors = shared(lambda: _fashion_mnist(Path(path or DEBIAN_FASHION_MNIST)))
+        split = _splitter(TensorDataset(*tensors), held_out=1 / 6)
     return lambda seed, _: split(seed)
 
 
-def _splitter(
-    images: torch.Tensor, labels: torch.Tensor, held_out: float
-) -> Callable[[int], Split]:
+def _splitter(whole: TensorDataset, held_out: float) -> Callable[[int], Split]:
     @functools.lru_cache(maxsize=1)
     def split(seed: int) -> Split:
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-        count = max(1, round(len(labels) * held_out))
-        train, validation = (
-            TensorDataset(images[part], labels[part]) for part in (order[count:], order[:count])
-        )
-        return train, validation
+        order = torch.randperm(len(whole), generator=torch.Generator().manual_seed(seed)).tolist()
+        count = max(1, round(len(whole) * held_out))
+        return Subset(whole, order[count:]), Subset(whole, order[:count])
 
     return split
 

@@ -24,6 +24,7 @@ class Images:
     files: _Labelled
     classes: list[str]
     size: int
+    cacheable = True
 
     def __len__(self) -> int:
         return len(self.files)
@@ -38,7 +39,7 @@ class Images:
                 square = ImageOps.fit(image.convert("RGB"), (self.size, self.size))
         except (OSError, Image.DecompressionBombError) as error:
             raise ValueError(f"cannot read the image {path}: {error}") from None
-        return torch.from_numpy(np.array(square)).permute(2, 0, 1) / 255, label
+        return torch.from_numpy(np.array(square)).permute(2, 0, 1), label
 
 
 def _visible(paths: Iterator[Path], below: Path) -> list[Path]:

@@ -1,5 +1,7 @@
 """A recipe's optimizer and learning-rate schedule, from the trial's parameters."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -23,10 +25,14 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
+def optimizer_name(params: Mapping[str, Any]) -> str:
+    return str(params.get("optimizer", "adam")).lower()
+
+
 def build_optimizer(
     weights: Iterable[nn.Parameter], params: Mapping[str, Any]
 ) -> torch.optim.Optimizer:
-    name = str(params.get("optimizer", "adam")).lower()
+    name = optimizer_name(params)
     read = ["lr", "weight_decay"] + ["momentum"] * (name in ("sgd", "rmsprop"))
     options = {key: params[key] for key in read if key in params}
     # As a group, which may be empty: a stage need not have weights.
@@ -43,3 +49,19 @@ def rate_factor(params: Mapping[str, Any], max_steps: int, start: float, end: fl
         return float(min(end / warmup, 1))
     name = str(params.get("lr_schedule") or "constant").lower()
     return _DECAYS[name]((start - warmup) / (max_steps - warmup))
+
+
+def rate_factors(
+    params: Mapping[str, Any], max_steps: int, step: int, batches: int
+) -> tuple[float, ...]:
+    """For each update of one step. The members of a pack mostly ask for the same."""
+    return _factors(params.get("lr_schedule"), params.get("warmup_steps"), max_steps, step, batches)
+
+
+@functools.lru_cache(64)
+def _factors(
+    schedule: str | None, warmup: float | None, max_steps: int, step: int, batches: int
+) -> tuple[float, ...]:
+    params = {"lr_schedule": schedule, "warmup_steps": warmup}
+    marks = [step - 1 + done / batches for done in range(batches + 1)]
+    return tuple(rate_factor(params, max_steps, *span) for span in itertools.pairwise(marks))

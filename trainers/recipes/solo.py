@@ -1,5 +1,7 @@
 """Training a whole model in one process."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -15,33 +17,36 @@ class Solo:
     def close(self) -> None:
         """It holds nothing but the model."""
 
-    def _forward(self, epoch: Epoch, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inputs, targets = (part.to(self._task.device) for part in epoch.load(indices))
+    def _forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with self._task.precision(self._task.device):
             outputs = self.model(inputs)
-        return self._task.loss(outputs, targets), outputs, targets
+        return self._task.loss(outputs, targets), outputs
 
-    def train(self, epoch: Epoch) -> Totals:
+    def updates(self, epoch: Epoch) -> Iterator[Tensor]:
+        """Trains, and after each batch yields the sum of the losses so far, without waiting."""
         self.model.train()
         total = torch.zeros((), dtype=torch.float64, device=self._task.device)
-        for batch, indices in enumerate(epoch.batches):
-            loss, _, _ = self._forward(epoch, indices)
+        for batch, (inputs, targets) in enumerate(epoch.on(self._task.device)):
+            loss, _ = self._forward(inputs, targets)
             self.optimizer.zero_grad()
             torch.autograd.backward(loss)
             if self._task.clip_norm:
                 nn.utils.clip_grad_norm_(self.model.parameters(), self._task.clip_norm)
             epoch.before_update(batch)
             self.optimizer.step()
-            total.add_(loss.detach(), alpha=len(indices))
-        return Totals(float(total) / sum(map(len, epoch.batches)))
+            yield total.add_(loss.detach(), alpha=len(inputs))
+
+    def train(self, epoch: Epoch) -> Totals:
+        *_, total = self.updates(epoch)
+        return Totals(float(total) / epoch.samples)
 
     @torch.no_grad()
     def validate(self, epoch: Epoch) -> Totals:
         self.model.eval()
         sums = torch.zeros(3, dtype=torch.float64, device=self._task.device)
-        for indices in epoch.batches:
-            loss, outputs, targets = self._forward(epoch, indices)
-            sums[0].add_(loss, alpha=len(indices))
+        for inputs, targets in epoch.on(self._task.device):
+            loss, outputs = self._forward(inputs, targets)
+            sums[0].add_(loss, alpha=len(inputs))
             sums[1:] += self._task.loss.hits(outputs, targets)
         total, hits, labels = sums.tolist()
-        return Totals(total / sum(map(len, epoch.batches)), hits, labels)
+        return Totals(total / epoch.samples, hits, labels)

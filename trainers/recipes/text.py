@@ -11,13 +11,6 @@ from rungway.trainers.errors import LoadError
 _HELD_OUT = 0.1
 
 
-class Passages(TensorDataset):
-    classes = range(256)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return tuple(tensor[index].long() for tensor in self.tensors)
-
-
 def read_text(path: Path) -> Tensor:
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -31,7 +24,7 @@ def read_text(path: Path) -> Tensor:
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
-def passages(text: Tensor, context: int) -> tuple[Passages, Passages]:
+def passages(text: Tensor, context: int) -> tuple[TensorDataset, TensorDataset]:
     """The end of the text validates. A random split would put neighbours on both sides."""
     if not isinstance(context, int) or context < 1:
         raise ValueError(f"context must be a whole number of 1 or more, not {context!r}")
@@ -41,9 +34,11 @@ def passages(text: Tensor, context: int) -> tuple[Passages, Passages]:
         raise ValueError(
             f"the text has {len(text)} bytes, but a context of {context} needs {needed}"
         )
-    training, validation = (
-        part.unfold(0, context + 1, context) for part in (text[:cut], text[cut:])
-    )
-    return Passages(training[:, :-1], training[:, 1:]), Passages(
-        validation[:, :-1], validation[:, 1:]
-    )
+    return _cut_up(text[:cut], context), _cut_up(text[cut:], context)
+
+
+def _cut_up(text: Tensor, context: int) -> TensorDataset:
+    rows = text.unfold(0, context + 1, context)
+    dataset = TensorDataset(rows[:, :-1], rows[:, 1:])
+    vars(dataset)["classes"] = range(256)
+    return dataset

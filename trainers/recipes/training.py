@@ -1,64 +1,77 @@
 """Supervised training, an epoch a step, written as an ordinary function trial."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo  # The first optimizer would import it, and slow the first trial by seconds.
 from torch import nn
 
+from rungway.trainers import randomness
+from rungway.trainers.data.cache import DataCache
+from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.parallel.hybrid import Hybrid, plan_for
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task
-from rungway.trainers.randomness import seed_everything
+from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task, Totals
 from rungway.trainers.recipes.batches import Batches
-from rungway.trainers.recipes.datasets import read_built_in
+from rungway.trainers.recipes.data import RecipeData
 from rungway.trainers.recipes.models import build_model
-from rungway.trainers.recipes.optimization import build_optimizer, rate_factor
+from rungway.trainers.recipes.optimization import build_optimizer, optimizer_name, rate_factors
 from rungway.trainers.recipes.solo import Solo
 from rungway.trial import Trial
 
 
-class _Materials(NamedTuple):
+class Materials(NamedTuple):
     model: nn.Module  # whole, on the host
     task: Task
     training: Batches
     validation: Batches
+    optimizer: str
 
 
 class RecipeTrainer:
     def __init__(
-        self, recipe: Mapping[str, Any], parallel: Mapping[str, Any] | None = None
+        self, recipe: Mapping[str, Any], cache: DataCache, parallel: Mapping[str, Any] | None = None
     ) -> None:
-        model, data, loss = recipe["model"], recipe["data"], recipe["loss"]
+        model, loss = recipe["model"], recipe["loss"]
         self._parallel = parallel
         self._model_name = model
         self._own_model = resolve(model) if ":" in model else None
         self._loss = Loss(resolve(loss) if ":" in loss else LOSSES[loss])
-        self._data: Callable[[Trial], Any]
-        if ":" in data:
-            load = resolve(data)
-            self._data = lambda trial: load(trial.params)
-        else:
-            split = read_built_in(data, recipe.get("data_file") or recipe.get("data_dir"))
-            self._data = lambda trial: split(trial.data_seed, trial.params)
         self._dtype = torch.float64 if recipe["precision"] == "float64" else torch.float32
         self._is_mixed = recipe["precision"] == "bfloat16"
+        self._data = RecipeData(recipe, cache, self._dtype)
+        self._waited = 0.0
+        self._previewed: tuple[int, Materials, dict[str, Any]] | None = None
 
-    def _materials(self, trial: Trial) -> _Materials:
-        seed_everything(trial.data_seed)
-        pair = self._data(trial)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError("the recipe's data function must return (training, validation)")
-        size = trial.params.get("batch_size", 128)
-        training, validation = (Batches(part, size, self._dtype) for part in pair)
+    def preview(self, trial: Trial) -> Materials:
+        """Those of the next job, which then gets these same ones: nothing is built twice."""
+        materials = self.materials(trial)
+        self._previewed = trial.number, materials, randomness.capture()
+        return materials
+
+    def take_wait(self, materials: Materials) -> float:
+        """The seconds spent on data since the last call."""
+        waited, self._waited = self._waited, 0
+        return waited + materials.training.take_wait() + materials.validation.take_wait()
+
+    def materials(self, trial: Trial) -> Materials:
+        previewed, self._previewed = self._previewed, None
+        if previewed and previewed[0] == trial.number:
+            randomness.restore(previewed[2])
+            return previewed[1]
+        began = time.perf_counter()
+        training, validation = self._data.batches(trial.data_seed, trial.params)
+        self._waited += time.perf_counter() - began
         shape = None if self._own_model else training.model_shape()
 
-        seed_everything(trial.seed)
+        randomness.seed_everything(trial.seed)
         if self._own_model:
             model = self._own_model(trial.params)
         else:
@@ -75,45 +88,56 @@ class RecipeTrainer:
         task = Task(
             self._loss, make_optimizer, torch.device(trial.device), clip_norm, self._is_mixed
         )
-        return _Materials(model.to(self._dtype), task, training, validation)
+        return Materials(
+            model.to(self._dtype), task, training, validation, optimizer_name(trial.params)
+        )
 
-    def describe_layout(self, trial: Trial, ranks: int) -> Iterator[str]:
+    def describe_layout(self, trial: RunningTrial, ranks: int) -> Iterator[str]:
         """What each stage would train. It needs only this process, and meets every refusal."""
         layout = Layout.of(self._parallel, ranks)
-        model, task, training, _ = self._materials(trial)
+        model, task, training, *_ = self.materials(trial)
         for piece, plan in enumerate(plan_for(model, layout, task, training.in_order())):
             stage, blocks = layout.stage_of(piece), f"blocks {plan.blocks[0]} to {plan.blocks[-1]}"
             split = "tiles of the image" if plan.is_tiled else "shares of the batch"
             how = f", in {stage.ranks} {split}" if stage.ranks > 1 else ""
             yield f"Stage {piece % len(layout.stages)}: {blocks}{how}"
 
-    def __call__(self, trial: Trial) -> None:
-        model, task, training, validation = self._materials(trial)
+    def __call__(self, trial: RunningTrial) -> None:
+        model, task, training, validation, _ = materials = self.materials(trial)
         learner: Solo | Hybrid
         if trial.world_size == 1 and self._parallel is None:
             learner = Solo(model, task)
         else:
             layout = Layout.of(self._parallel, trial.world_size)
             learner = Hybrid(model, layout, task, training.in_order())
-        with contextlib.closing(learner):
+        with contextlib.ExitStack() as cleanup:
+            for held in (learner, training.source, validation.source):
+                cleanup.callback(held.close)
             rate = learner.optimizer.param_groups[0]["lr"]
             trial.track(model=learner.model, optimizer=learner.optimizer)
             for step in trial.steps():
-                epoch = _scheduled(training.shuffled(trial.seed, step), trial, step, learner, rate)
-                trained, tested = learner.train(epoch), learner.validate(validation.in_order())
-                trial.report(train_loss=trained.loss, val_loss=tested.loss)
-                if tested.labels:
-                    # NaN outputs still have an argmax, and would pass for a poor accuracy.
-                    is_finite = math.isfinite(tested.loss)
-                    trial.report(
-                        val_accuracy=tested.hits / tested.labels if is_finite else math.nan
-                    )
+                trained = learner.train(scheduled(training, trial, step, learner, rate))
+                tested = learner.validate(validation.in_order())
+                trial.wait_for_data(self.take_wait(materials))
+                trial.report(epoch_metrics(trained, tested))
 
 
-def _scheduled(epoch: Epoch, trial: Trial, step: int, learner: Solo | Hybrid, rate: float) -> Epoch:
+def scheduled(
+    training: Batches, trial: Trial, step: int, learner: Solo | Hybrid, rate: float
+) -> Epoch:
+    epoch = training.shuffled(trial.seed, step)
+    factors = rate_factors(trial.params, trial.max_steps, step, len(epoch.batches))
+
     def set_rate(batch: int) -> None:
-        start, end = (step - 1 + done / len(epoch.batches) for done in (batch, batch + 1))
-        factor = rate_factor(trial.params, trial.max_steps, start, end)
-        learner.optimizer.param_groups[0]["lr"] = rate * factor
+        learner.optimizer.param_groups[0]["lr"] = rate * factors[batch]
 
-    return Epoch(epoch.batches, epoch.load, epoch.seed, set_rate)
+    return dataclasses.replace(epoch, before_update=set_rate)
+
+
+def epoch_metrics(trained: Totals, tested: Totals) -> dict[str, float]:
+    metrics = {"train_loss": trained.loss, "val_loss": tested.loss}
+    if tested.labels:
+        # NaN outputs still have an argmax, and would pass for a poor accuracy.
+        is_finite = math.isfinite(tested.loss)
+        metrics["val_accuracy"] = tested.hits / tested.labels if is_finite else math.nan
+    return metrics

@@ -1,62 +1,52 @@
 """A worker's line to the service."""
 
+import contextlib
 import math
-import os
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from rungway import caps
-from rungway.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, SyncRequest, Update
+from rungway.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, Update
 from rungway.storage import Storage
-from rungway.trainers.worker.environment import Redactor
-from rungway.trainers.worker.line import Line, abort
-from rungway.trainers.worker.output import Output
+from rungway.trainers.worker.caller import Caller, unbegun
 from rungway.trainers.worker.pace import Pace
 from rungway.trainers.worker.patience import Patience
 
 _REPORT_SECONDS = 0.1
 _SLOW_BATCH_SECONDS = 0.25
-_HEARTBEAT_SECONDS = (
-    0.5  # also the time that a pause takes to arrive; a large cluster asks for more
-)
 _REPORTS_PER_CALL = 1000
 
 
 class Link:
-    """One call is in flight at a time, and is repeated until it is answered."""
+    """For one job at a time."""
 
     def __init__(self, launch: Launch, storage: Storage, patience: Patience) -> None:
         self.order: Action | None = None
-        self.retired = False
-        self._line = Line(launch)
+        self.caller = Caller(launch, storage)
         self._one_job_only = launch["spec"]["resources"]["fresh_process"]
-        self._redact = Redactor(launch["spec"]["secrets"], os.environ)
-        self._output = Output(os.dup(1), self._redact)
         self._calling = threading.RLock()
         self._reports: deque[Report] = deque()
         self._job: Job | None = None
         self._upcoming: deque[Job] = deque()
         self._ended: list[Update] = []  # not yet told to the service
         self._pace = Pace()
-        self._storage = storage
         self._patience = patience
-        self._sequence = 0
-        self._quiet_seconds = _HEARTBEAT_SECONDS
-        self._called_at = self._began_at = time.monotonic()
+        self._began_at = time.monotonic()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
 
     def give_up(self, error: str) -> None:
         """Say that the trial's code cannot be loaded."""
         with self._calling:
-            text = self._presentable(self._output.take(final=True) + error)
-            self._sync([], wanted=0, broken=text)
+            text = self.caller.presentable(self.caller.output.take(final=True) + error)
+            self.caller.sync([], wanted=0, broken=text)
 
     def wait_for_job(self) -> Job | None:
         """None once the worker is no longer needed."""
-        while not self.retired and self._job is None:
+        while not self.caller.retired and self._job is None:
             with self._calling:
-                self._accept(self._sync([], wanted=1))
+                self._accept(self.caller.sync([], wanted=1))
                 self._begin_next()
         return self._job
 
@@ -70,7 +60,7 @@ class Link:
         if ending["outcome"] == "failed" and self._patience.wait_for_room():
             last, ending = None, Ending(outcome="interrupted")  # The full disk is the likely cause.
         if "error" in ending:
-            ending["error"] = self._presentable(ending["error"])
+            ending["error"] = self.caller.presentable(ending["error"])
         more &= not self._one_job_only
         with self._calling:
             while len(self._reports) > _REPORTS_PER_CALL // 2:
@@ -86,8 +76,8 @@ class Link:
             self._pace.note(ending["seconds"] if can_wait else math.inf)
             if not (self._upcoming and more and can_wait and ending["outcome"] != "interrupted"):
                 wanted = self._pace.next_batch() if more else 0
-                self._accept(self._sync(self._settled(), wanted), in_memory=update["trial"])
-            self.retired |= not more
+                self._accept(self.caller.sync(self._settled(), wanted), in_memory=update["trial"])
+            self.caller.retired |= not more
             return self._begin_next()
 
     def fail_job(self, trial: int, error: str) -> bool:
@@ -100,13 +90,18 @@ class Link:
         self.end(None, Ending(outcome="failed", error=error), more=False)
         return True
 
-    def _presentable(self, error: str) -> str:
-        # A file's name that is not UTF-8 brings in characters that strict JSON cannot hold.
-        return self._redact(error).encode(errors="backslashreplace").decode()[-caps.ERROR_LENGTH :]
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[Caller]:
+        """For a pack, which takes over the job that is about to begin, and ends it."""
+        with self._calling:
+            if self._upcoming or self._ended:
+                self._send_news()
+            self._job = None
+            yield self.caller
 
     def _accept(self, answer: SyncAnswer, in_memory: int | None = None) -> None:
         self._upcoming.extend(sorted(answer["jobs"], key=lambda job: job["trial"] != in_memory))
-        self.retired |= answer["retire"]
+        self.caller.retired |= answer["retire"]
 
     def _begin_next(self) -> Job | None:
         self._job = self._upcoming.popleft() if self._upcoming else None
@@ -120,24 +115,18 @@ class Link:
                 if self._upcoming or self._ended:
                     patience = _SLOW_BATCH_SECONDS
                 else:
-                    patience = _REPORT_SECONDS / 2 if self._reports else self._quiet_seconds
-                if time.monotonic() - self._called_at >= patience:
+                    patience = _REPORT_SECONDS / 2 if self._reports else self.caller.quiet_seconds
+                if self.caller.silence >= patience:
                     self._send_news()
 
     def _send_news(self) -> None:
         running = [self._update(final=False)] if self._job else []
-        answer = self._sync(self._settled() + running, wanted=0)
+        answer = self.caller.sync(self._settled() + running, wanted=0)
         self.order = next((order["action"] for order in answer["orders"]), None)
 
     def _settled(self) -> list[Update]:
         """The jobs that have ended, and those not yet begun, which go back for other workers."""
-        returned = Ending(outcome="interrupted", seconds=0)
-        updates = self._ended + [
-            Update(
-                trial=job["trial"], attempt=job["attempt"], reports=[], output="", ending=returned
-            )
-            for job in self._upcoming
-        ]
+        updates = self._ended + [unbegun(job) for job in self._upcoming]
         self._ended = []
         self._upcoming.clear()
         return updates
@@ -149,24 +138,8 @@ class Link:
             trial=self._job["trial"],
             attempt=self._job["attempt"],
             reports=[self._reports.popleft() for _ in range(count)],
-            output=self._output.take(final),
+            output=self.caller.output.take(final),
         )
-
-    def _sync(self, updates: list[Update], wanted: int, broken: str | None = None) -> SyncAnswer:
-        try:
-            self._storage.sync()  # The database must never name a checkpoint that could be lost.
-        except OSError as error:
-            abort(f"a checkpoint could not be written: {error}")
-        self._sequence += 1
-        request = SyncRequest(sequence=self._sequence, updates=updates, wanted=wanted)
-        if broken is not None:
-            request["broken"] = broken
-        answer: SyncAnswer = self._line.call("POST", "sync", request)
-        self._called_at = time.monotonic()
-        self._quiet_seconds = max(
-            answer.get("quiet_seconds", self._quiet_seconds), _HEARTBEAT_SECONDS
-        )
-        return answer
 
 
 def _is_small(update: Update) -> bool:

@@ -7,11 +7,14 @@ import importlib
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from rungway.protocol import Ending, Launch
+from rungway.protocol import Ending, Job, Launch
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.data.cache import DataCache
+from rungway.trainers.data.shelf import Shelf, node_folder
 from rungway.trainers.gang import meeting
 from rungway.trainers.gang.crew import linger
 from rungway.trainers.gang.follower import Silence
@@ -35,9 +38,9 @@ def work(launch: Launch, scratch: Path) -> None:
     link = None if is_follower else Link(launch, storage, patience)
     crew = meeting.lead(launch, link) if link else meeting.follow(launch, line)
     checkpoints = Checkpoints(storage, launch["experiment"], patience.insist)
-    context = Context(
-        spec, checkpoints, link or Silence(), scratch, launch["checkpoint_seconds"], crew
-    )
+    shelf = Shelf(node_folder(scratch), launch.get("data_cache_bytes"))
+    data, interval = DataCache(shelf, launch["experiment"]), launch["checkpoint_seconds"]
+    context = Context(spec, checkpoints, link or Silence(), scratch, data, interval, crew)
     error = None
     try:
         runner, workspace = _load(context, line, patience)
@@ -78,13 +81,13 @@ def _take_jobs(
     link: Link | None, context: Context, runner: Runner, workspace: Workspace, patience: Patience
 ) -> None:
     gc.freeze()  # The collector need not walk what was imported, time after time.
-    residents, crew = _children(), context.crew
+    residents, crew, pack = _children(), context.crew, _packing(link, context, runner)
     while job := crew.agree(link and link.wait_for_job()):
         patience.wait_for_room()
         workspace.reset()
         if _needs_process_group(context):
             meeting.join_process_group(crew, job["resources"]["gpus"])
-        following = runner.run(job)
+        following = None if pack(job) else runner.run(job)
         _free_device_memory()
         is_spent = runner.is_spent or bool(_children() - residents)
         # A spent rank 0 may have left the others in a collective, so it does not wait for them.
@@ -95,6 +98,14 @@ def _take_jobs(
             if following:
                 link.end(None, Ending(outcome="interrupted"), more=False)
             return
+
+
+def _packing(link: Link | None, context: Context, runner: Runner) -> Callable[[Job], bool]:
+    if not (link and "recipe" in context.spec["trial"]):
+        return lambda job: False
+    from rungway.trainers.packs.packer import Packer  # It loads torch.
+
+    return Packer(context, runner, link).take_over
 
 
 def _children() -> set[int]:

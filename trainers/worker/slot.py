@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,6 +22,7 @@ from rungway import caps
 from rungway.connection import Connection, Refused, Unreachable
 from rungway.processes import ProcessTree, describe_exit
 from rungway.protocol import Launch
+from rungway.trainers.data.shelf import Shelf, node_folder
 from rungway.trainers.worker.environment import Redactor, trial_environment
 from rungway.trainers.worker.patience import Patience
 from rungway.trainers.worker.scratch import scratch_folder
@@ -63,9 +65,7 @@ def _preloads(spec: dict[str, Any]) -> list[str]:
     recipe = spec["trial"].get("recipe")
     if recipe is None:
         return []
-    return ["rungway.trainers.recipes.training"] + ["sklearn.datasets"] * (
-        recipe["data"] == "digits"
-    )
+    return ["rungway.trainers.packs.packer"] + ["sklearn.datasets"] * (recipe["data"] == "digits")
 
 
 class Slot:
@@ -85,6 +85,7 @@ class Slot:
         Patience(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
         process = self._take_spare(env, _preloads(spec))
         with scratch_folder(launch["scratch"]) as scratch:
+            Shelf(node_folder(Path(scratch))).sweep()
             self._running = (launch["worker"], process.tree)
             try:
                 if self._stopped != launch["worker"]:

@@ -18,12 +18,14 @@ from rungway.spec.fields import (
     Count,
     Integer,
     Number,
+    OneOrMore,
     Seconds,
     Section,
     Text,
     one_of,
 )
 from rungway.spec.methods import (
+    BLIND_SAMPLERS,
     SAMPLERS,
     STORED,
     AshaSpec,
@@ -96,22 +98,37 @@ def _digest(code: str) -> str:
 
 
 _Variable = Annotated[str, AfterValidator(_variable)]
-_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _Rules = Annotated[
     list[Annotated[str, Field(max_length=caps.RULE_LENGTH)]],
     Field(max_length=caps.RULES),
-    _OneOrMore,
+    OneOrMore,
 ]
 # Stored only when they are set, so that specs from before them keep their fingerprints.
-_SPARSE_KEYS = ("try_first", "forbid", "repeats", "warm_start", "priority", "weight")
+_SPARSE_KEYS = ("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack")
 _Priority = Annotated[Integer, Field(ge=-1_000_000, le=1_000_000)]
 _Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
+
+
+def _pack_setting(given: Any) -> Any:
+    is_count = type(given) is int and 1 <= given <= caps.PACK
+    if not (is_count or given is False or given == "auto"):
+        raise ValueError(
+            f"must be auto, false, or the most trials at once, from 1 to {caps.PACK}; "
+            f"got {repr(given)[:60]}"
+        )
+    return given
+
+
+_Pack = Annotated[
+    Literal["auto", False] | Annotated[int, Field(ge=1, le=caps.PACK)],
+    BeforeValidator(_pack_setting),
+]
 
 
 class Spec(Section):
     """An experiment, as docs/spec.md describes it."""
 
-    reserved = ("objectives", "constraints", "pack")
+    reserved = ("objectives", "constraints")
     spelt: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("n_trials", "num_samples", "trials"), "`limits: {trials: N}`"),
         "direction": "`mode: min` or `mode: max`",
@@ -137,6 +154,7 @@ class Spec(Section):
     sampler: SamplerBlock = Field(default_factory=SamplerSpec)
     resources: Resources = Field(default_factory=Resources)
     parallel: ParallelBlock | None = None
+    pack: _Pack = "auto"
     priority: _Priority = 0
     weight: _Weight = 1.0
     seed: Integer = 0
@@ -146,12 +164,12 @@ class Spec(Section):
         Annotated[str, AfterValidator(_file_name)], Annotated[str, Field(min_length=1)]
     ] = Field(default_factory=dict)
     keep_best: bool = False
-    try_first: Annotated[list[dict[str, Any]], Field(max_length=caps.TRY_FIRST), _OneOrMore] = (
-        Field(default_factory=list)
+    try_first: Annotated[list[dict[str, Any]], Field(max_length=caps.TRY_FIRST), OneOrMore] = Field(
+        default_factory=list
     )
     forbid: _Rules = Field(default_factory=list)
     repeats: Annotated[Count, Field(le=caps.REPEATS)] = 1
-    warm_start: Annotated[list[Text], Field(max_length=caps.WARM_STARTS), _OneOrMore] = Field(
+    warm_start: Annotated[list[Text], Field(max_length=caps.WARM_STARTS), OneOrMore] = Field(
         default_factory=list
     )
     code: Annotated[str, AfterValidator(_digest)] | None = None
@@ -163,6 +181,24 @@ class Spec(Section):
     @cached_property
     def configurations(self) -> Space:
         return Space(self.parameters, [Rule(text, self.parameters) for text in self.forbid])
+
+    @property
+    def why_not_packed(self) -> str | None:
+        if not self.trial.recipe:
+            return "only a recipe's trials can be packed"
+        if self.resources.ranks > 1 or self.parallel:
+            return "a model that is split over ranks cannot be packed"
+        if self.resources.fresh_process:
+            return "resources.fresh_process gives each job a process of its own"
+        if self.limits.trial_time:
+            return "limits.trial_time cannot tell which trial of a pack hangs"
+        return None
+
+    @property
+    def most_packed(self) -> int:
+        if self.why_not_packed:
+            return 1
+        return caps.PACK if self.pack == "auto" else max(self.pack, 1)
 
     def as_json(self) -> dict[str, Any]:
         """The spec with its defaults filled in, so that a later default cannot change it."""
@@ -183,7 +219,7 @@ class Spec(Section):
             found.append(f"limits.trials counts every repeat, so only {whole} trials will run")
         if trials and trials // self.repeats < len(self.try_first):
             found.append("limits.trials is too low for all of try_first")
-        if self.warm_start and self.sampler.name in ("random", "grid", "qmc"):
+        if self.warm_start and self.sampler.name in BLIND_SAMPLERS:
             found.append(
                 f"warm_start has no effect: the {self.sampler.name} sampler does not learn"
             )
@@ -271,6 +307,8 @@ def _faults(spec: Spec) -> Iterator[Fault]:
     yield from _budget_faults(spec)
     if spec.parallel:
         yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)
+    if spec.pack != "auto" and spec.pack > 1 and spec.why_not_packed:
+        yield Fault("pack", f"{spec.why_not_packed}; remove `pack`")
     if spec.sampler.name == "grid":
         for name, parameter in spec.parameters.items():
             if parameter.size is None:

@@ -99,7 +99,7 @@ def _scalar_as_text(value: object) -> object:
     return as_text(value) if isinstance(value, int | float) else value
 
 
-def _with_units(units: dict[str, int], example: str) -> Callable[[object], object]:
+def _with_units(units: dict[str, int], example: str) -> Callable[[object], Any]:
     term = r"(\d+(?:\.\d+)?)\s*([a-z]*)\s*"
 
     def parse(value: object) -> object:
@@ -131,6 +131,9 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 
+parse_bytes = _with_units(_BYTES, "500MB or 20GiB")
+
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Integer = Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_not_boolean)]
@@ -143,5 +146,5 @@ Seconds = Annotated[
 Bytes = Annotated[
     float,
     Field(gt=0),
-    BeforeValidator(_with_units(_BYTES, "500MB or 20GiB"), json_schema_input_type=float | str),
+    BeforeValidator(parse_bytes, json_schema_input_type=float | str),
 ]

@@ -15,6 +15,7 @@ from rungway.spec.trial import DATA_PARAMETERS, MODEL_PARAMETERS, TrialSpec
 
 SCHEDULER_PLUGINS = "rungway.schedulers"
 SAMPLER_PLUGINS = "rungway.samplers"
+BLIND_SAMPLERS = ("random", "grid", "qmc")
 SAMPLERS = ("auto", "forest", "random", "grid", "qmc", "tpe", "gp", "cmaes", "kde")
 STORED = "stored"
 """The validation context of a spec that was accepted before, perhaps with other packages."""

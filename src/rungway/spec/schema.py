@@ -10,7 +10,7 @@ _Schema = dict[str, Any]
 
 # pydantic leaves these under its own names when a validator stands before them.
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
-_ONE_OR_MORE = ("try_first", "forbid", "warm_start", "mutate")
+_ONE_OR_MORE = ("try_first", "forbid", "warm_start", "mutate", "augment")
 _BARE_SCHEDULERS = ("asha", "full", "hyperband", "bohb")
 _MEANINGS = {
     "name": "a label, which commands accept in place of an id",
@@ -20,6 +20,7 @@ _MEANINGS = {
     "sampler": "which parameters are tried",
     "resources": "what each trial gets",
     "parallel": "how a recipe's model is split over its ranks",
+    "pack": "the most trials of a recipe that one worker trains at once; auto measures",
     "priority": "a higher one preempts lower ones",
     "weight": "its share of the workers among equal priorities",
     "seed": "fixes the sampler's draws, each trial's seed and the data seed",

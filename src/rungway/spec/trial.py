@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rungway import caps
 from rungway.spec.errors import Fault, suggest
-from rungway.spec.fields import Section, Text, one_of
+from rungway.spec.fields import OneOrMore, Section, Text, one_of
 from rungway.spec.space import ChoiceParameter, Parameter
 from rungway.templates import CHECKPOINT_DIR, placeholders
 
@@ -16,7 +16,7 @@ OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
 LR_SCHEDULES = ("constant", "cosine", "linear", "step")
 TRAINER_PARAMETERS = (
     *("optimizer", "lr", "momentum", "weight_decay", "batch_size"),
-    *("clip_norm", "lr_schedule", "warmup_steps"),
+    *("clip_norm", "lr_schedule", "warmup_steps", "loader_workers"),
 )
 MODEL_PARAMETERS = {
     "mlp": ("width", "depth", "dropout", "activation"),
@@ -90,6 +90,9 @@ _Patterns = Annotated[
 ]
 
 
+_Augmentation = Annotated[Literal["flip", "crop"], one_of("flip", "crop")]
+
+
 class Recipe(Section):
     model: Annotated[str, _function_or(*MODEL_PARAMETERS)] = Field(
         description=f"{', '.join(MODEL_PARAMETERS)} or module:function"
@@ -103,6 +106,7 @@ class Recipe(Section):
     precision: Annotated[
         Literal["float32", "bfloat16", "float64"], one_of("float32", "bfloat16", "float64")
     ] = "float32"
+    augment: Annotated[list[_Augmentation], OneOrMore] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -115,6 +119,8 @@ class Recipe(Section):
             raise ValueError("image-folder needs `data_dir`, with a folder in it for each class")
         if (self.data == "text") != (self.data_file is not None):
             raise ValueError("`data: text` and `data_file`, the text's path, go together")
+        if self.augment and self.data == "text":
+            raise ValueError("`augment` is for images, not text")
         is_language = self.model in LANGUAGE_MODELS
         if ":" not in self.model + self.data and is_language != (self.data == "text"):
             raise ValueError(

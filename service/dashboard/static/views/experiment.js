@@ -61,6 +61,7 @@ export function render({ experiment, tab, data }, place) {
           state === "failed" ? "error" : "info",
           reason.includes("\n") ? h("pre", reason) : reason,
         ),
+      experiment.packing && h("p.muted", `Packing: ${experiment.packing}`),
       experiment.warnings.map((warning) => notice("warning", warning)),
     ),
     tiles(experiment),

@@ -52,6 +52,7 @@ export function render({ trial, experiment, metrics, curves, log }, place) {
           h("a", { href: `#/experiments/${experiment.id}` }, experiment.name),
           " · ",
           origin,
+          trial.data_wait !== null && ` · waited for data ${Math.round(100 * trial.data_wait)}%`,
         ),
       ),
     ),

@@ -1,0 +1,1 @@
+"""Training many trials of a recipe at once, in one worker."""

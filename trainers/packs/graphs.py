@@ -1,0 +1,81 @@
+"""CUDA graphs and streams. On a CPU, all that is here steps aside."""
+
+import contextlib
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+Step = Callable[..., None]
+"""Takes tensors, and changes others in place. What it does must not depend on their values."""
+
+_EAGER_CALLS = 2  # Libraries set themselves up in these, which a graph cannot record.
+_MOST_GRAPHS = 16
+
+
+def rows_for(members: int, device: torch.device) -> int:
+    """A graph has a fixed size. With few sizes, members come and go without a new one."""
+    if device.type != "cuda":
+        return members
+    grain = 2 ** max(members.bit_length() - 3, 0)
+    return int(-(-members // grain) * grain)
+
+
+class Graphs:
+    """Those of one stack. They never run at once, so they share their memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.is_on = device.type == "cuda"
+        self._calls: Counter[Hashable] = Counter()
+        self._graphs: OrderedDict[Hashable, tuple[Callable[[], object], list[Tensor]]] = (
+            OrderedDict()
+        )
+        self._pool: tuple[int, int] | None = None
+
+    def run(self, name: Hashable, step: Step, arguments: Sequence[Tensor]) -> None:
+        """`name` must differ between steps that do different things with equal shapes."""
+        if not self.is_on:
+            return step(*arguments)
+        key = (name, *(argument.shape for argument in arguments))
+        self._calls[key] += 1
+        if self._calls[key] <= _EAGER_CALLS:
+            return step(*arguments)
+        if key not in self._graphs:
+            fixed = [argument.clone() for argument in arguments]
+            self._graphs[key] = self._capture(step, fixed), fixed
+            if len(self._graphs) > _MOST_GRAPHS:
+                self._graphs.popitem(last=False)
+        self._graphs.move_to_end(key)
+        replay, fixed = self._graphs[key]
+        for place, argument in zip(fixed, arguments, strict=True):
+            place.copy_(argument)
+        replay()
+        return None
+
+    def _capture(self, step: Step, fixed: list[Tensor]) -> Callable[[], object]:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # cuBLAS has a workspace for each stream, which graphs that run at once must not share.
+        own = None if stream == torch.cuda.default_stream() else stream
+        # Another thread may be copying a checkpoint off the device.
+        with torch.cuda.graph(graph, self._pool, own, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            step(*fixed)
+        self._pool = graph.pool()
+        return graph.replay
+
+
+class Lane:
+    """A stream of one's own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def catch_up(self) -> None:
+        """With what was copied to the device outside of it."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            yield

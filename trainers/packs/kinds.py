@@ -1,0 +1,93 @@
+"""Which trials can share a stack, and the proof that a stack computes what their model does."""
+
+import copy
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from rungway.trainers.packs.dropout import limits_and_scales
+from rungway.trainers.packs.shapes import Tape, Unfusable, shape_of, tensors_of
+from rungway.trainers.packs.stack import Masks, Stack
+from rungway.trainers.recipes.solo import Solo
+from rungway.trainers.recipes.training import Materials
+
+_SAMPLES = 8
+# Its own model, its row, and their optimizer's moments; and gradients, as they come and as a row.
+_COPIES_OF_WEIGHTS = 8
+
+
+class Fit(NamedTuple):
+    kind: Hashable
+    """Equal for trials that can share a stack."""
+    dropout_rates: list[float]
+    bytes: int
+    """An estimate of the memory that it takes in a pack."""
+    refusal: str | None = None
+
+
+def fit_of(materials: Materials) -> Fit:
+    """After a refusal, the model may no longer be as it was built."""
+    model, task, training, validation, _ = materials
+    try:
+        if not (training.source.is_lasting and validation.source.is_lasting):
+            raise Unfusable("its data is not cached, so each trial reads its own")
+        if any(map(nn.parameter.is_lazy, tensors_of(model).values())):
+            raise Unfusable("it has lazy layers")
+        shape = shape_of(model, training.sample(2)[0])
+    except Unfusable as refusal:
+        return Fit(object(), [], 0, str(refusal))
+    weights = sum(tensor.nbytes for tensor in tensors_of(model).values())
+    size = _COPIES_OF_WEIGHTS * weights + 2 * shape.sample_bytes * training.size
+    kind = (shape.digest, materials.optimizer, bool(task.clip_norm), training.source, training.size)
+    return Fit(kind, shape.dropout_rates, size)
+
+
+def proven_stack(materials: Materials, fit: Fit) -> Stack:
+    """An empty stack, once it has given the model's own gradient on a few samples."""
+    model, task, training, *_ = materials
+    inputs, targets = (part.to(task.device) for part in training.sample(_SAMPLES))
+    try:
+        plain = Solo(copy.deepcopy(model), task)
+        plain.model.train().zero_grad()
+        with task.precision(task.device), Tape([inputs, *tensors_of(plain.model).values()]):
+            outputs = plain.model(inputs)
+        loss = task.loss(outputs, targets)
+        if _has_own_backward(loss):
+            raise Unfusable("it has a backward pass of its own, in an autograd.Function")
+        torch.autograd.backward(loss)
+        grads = {n: w.grad for n, w in plain.model.named_parameters() if w.grad is not None}
+        stack = Stack(model, task, list(grads))
+        stack.seat([Solo(copy.deepcopy(model), task) for _ in range(2)])
+        stack.begin(training=True)
+        limits, scales = limits_and_scales([fit.dropout_rates] * 2)
+        masks = Masks((False,) * len(fit.dropout_rates), torch.zeros(2), limits, scales)
+        _, fused = stack.gradients(torch.stack([inputs] * 2), torch.stack([targets] * 2), masks)
+        _compare(fused[0], torch.cat([grad.reshape(-1) for grad in grads.values()]), task.is_mixed)
+        stack.begin(training=False)
+        stack.test(inputs, targets)
+    except (Unfusable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = (str(error) or repr(error)).splitlines()[0].partition(". ")[0][:200]
+        raise Unfusable(f"torch's vmap cannot run it ({cause})") from None
+    stack.seat([])
+    return stack
+
+
+def _has_own_backward(loss: Tensor) -> bool:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return any(isinstance(node, BackwardCFunction) for node in seen)
+
+
+def _compare(fused: Tensor, plain: Tensor, is_mixed: bool) -> None:
+    # A GPU's convolutions round float32 to ten bits.
+    tolerance = 0.2 if is_mixed else 1e-8 if plain.dtype == torch.float64 else 2e-2
+    if torch.dist(fused, plain) > tolerance * torch.linalg.vector_norm(plain):
+        raise Unfusable("its gradient differs under torch's vmap")

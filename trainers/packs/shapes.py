@@ -1,0 +1,118 @@
+"""Which models compute the same thing, so that one of them can stand for all in a stack.
+
+Equal shapes of weights do not show that: an activation, a constant or a branch may differ. So a
+model is run on two samples, and every call to torch is written down.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rungway.trainers import effects, randomness
+from rungway.trainers.packs.dropout import as_dropout
+
+
+class Unfusable(Exception):
+    """Completes the sentence "The model cannot be fused, as ..."."""
+
+
+class Shape(NamedTuple):
+    digest: bytes
+    dropout_rates: list[float]
+    """At each place, in the order of the calls. Members may differ in these."""
+    sample_bytes: int
+    """Of all that a forward pass computes from one sample."""
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+class Tape(TorchFunctionMode):
+    """It also leaves dropout out."""
+
+    def __init__(self, known: Sequence[Tensor] = ()) -> None:
+        self.calls: list[object] = []
+        self.dropout_rates: list[float] = []
+        self.bytes = 0
+        self._seen = {id(tensor): (at, tensor) for at, tensor in enumerate(known)}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if dropout := as_dropout(func, args, kwargs or {}):
+            if dropout.is_on and not 0 <= dropout.rate <= 1:
+                raise Unfusable(f"a dropout rate is {dropout.rate}")
+            self.dropout_rates += [dropout.rate] * dropout.is_on
+            self.calls.append((self._word(dropout.values), dropout[2:]))
+            return dropout.values
+        name = getattr(func, "__self__", func)  # For a property, the method is new each time.
+        self.calls.append((repr(name), func.__name__, self._word(args), self._word(kwargs)))
+        result = func(*args, **(kwargs or {}))
+        for part in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(part, Tensor) and id(part) not in self._seen:
+                self._seen[id(part)] = len(self._seen), part
+                self.bytes += part.numel() * part.element_size()
+        return result
+
+    def _word(self, argument: Any) -> object:
+        if isinstance(argument, tuple | list):
+            return type(argument).__name__, [self._word(part) for part in argument]
+        if isinstance(argument, dict):
+            return [(key, self._word(part)) for key, part in argument.items()]
+        if isinstance(argument, Tensor):
+            if id(argument) in self._seen:
+                return "#", self._seen[id(argument)][0]
+            if argument.requires_grad:
+                raise Unfusable("it learns a tensor that is not among its parameters")
+            argument = argument.cpu().double().numpy()
+        if isinstance(argument, np.ndarray):  # A constant, which must be the same in all members.
+            return argument.shape, hashlib.sha256(argument.tobytes()).digest()
+        return argument
+
+    def place_of(self, outputs: object) -> object:
+        return self._word(outputs)
+
+
+def shape_of(model: nn.Module, inputs: Tensor) -> Shape:
+    """The model is left as it was, unless this raises `Unfusable`."""
+    tensors = tensors_of(model)
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    modules = list(model.modules())
+    if any(m._backward_hooks or m._backward_pre_hooks for m in modules) or any(
+        weight._backward_hooks for weight in tensors.values()
+    ):
+        raise Unfusable("it has backward hooks")
+    marks, generators = [effects.marks_of(vars(m)) for m in modules], randomness.positions()
+    modes = [module.training for module in modules]
+    training, testing = (Tape([inputs, *tensors.values()]) for _ in range(2))
+    try:
+        for tape in (training, testing):
+            model.train(tape is training)
+            with torch.no_grad(), tape:
+                outputs = model(inputs)
+            tape.calls.append(tape.place_of(outputs))
+    except Unfusable:
+        raise
+    except Exception as error:
+        raise Unfusable(f"it fails on two samples ({error!r})") from None
+    for module, mode, before in zip(modules, modes, marks, strict=True):
+        module.training = mode
+        if changed := effects.changed(before, vars(module)):
+            raise Unfusable(f"its forward pass sets {type(module).__name__}.{changed[0]}")
+    if randomness.positions() != generators or any(testing.dropout_rates):
+        raise Unfusable("it draws random numbers other than by plain dropout in training")
+    for buffer, before_value in buffers:
+        buffer.copy_(before_value)
+    layout = [(name, t.shape, t.dtype, t.requires_grad) for name, t in tensors.items()]
+    digest = hashlib.sha256(repr((layout, training.calls, testing.calls)).encode()).digest()
+    return Shape(digest, training.dropout_rates, training.bytes // len(inputs))

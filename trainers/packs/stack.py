@@ -1,0 +1,204 @@
+"""Models of one shape, fused: their weights are rows of one matrix, and `vmap` trains them all."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from rungway.trainers.packs import graphs
+from rungway.trainers.packs.dropout import Noise, OwnDropout
+from rungway.trainers.packs.optimizers import Rule, Settings
+from rungway.trainers.packs.shapes import tensors_of
+from rungway.trainers.parallel.task import Task
+from rungway.trainers.recipes.solo import Solo
+
+_Tensors = dict[str, Tensor]
+_WEIGHTS, _GRADS, _SUMS = " weights", " grads", " sums"  # No tensor of a model has such a name.
+
+
+class Masks(NamedTuple):
+    """What decides each member's dropout in one batch."""
+
+    is_used: tuple[bool, ...]
+    keys: Tensor
+    limits: Tensor
+    scales: Tensor
+
+
+class Stack:
+    """Members fill the first rows. One that leaves makes way for the last; nothing else moves."""
+
+    def __init__(self, model: nn.Module, task: Task, learnt: Sequence[str]) -> None:
+        """`learnt` are the parameters that get a gradient. torch's optimizers skip the others."""
+        self.device = task.device
+        self.seated: list[Solo] = []
+        self.updates: list[int] = []
+        """How many each member's optimizer has made."""
+        self._model = copy.deepcopy(model).to(task.device)
+        self._task = task
+        self.rule = Rule(task.make_optimizer([]), bool(task.clip_norm))
+        self._noise = Noise()
+        self._graphs = graphs.Graphs(task.device)
+        tensors = tensors_of(self._model)
+        ends = list(itertools.accumulate(tensors[name].numel() for name in learnt))
+        self._spans = {
+            name: (slice(end - tensors[name].numel(), end), tensors[name].shape)
+            for name, end in zip(learnt, ends, strict=True)
+        }
+        self._fixed = [name for name in tensors if name not in self._spans]
+        self._moments = [f" {name}" for name in self.rule.moments]
+        flat = tensors[learnt[0]].detach().new_zeros(0, ends[-1])
+        self.dtype = flat.dtype
+        self._tables = dict.fromkeys([_WEIGHTS, _GRADS, *self._moments], flat)
+        self._tables[_SUMS] = flat.new_zeros(0, 4, dtype=torch.float64)
+        for name in self._fixed:
+            self._tables[name] = tensors[name].detach().new_zeros(0, *tensors[name].shape)
+
+    @property
+    def rows(self) -> int:
+        """Those that are computed. Any past the members hold leftovers."""
+        return graphs.rows_for(len(self.seated), self.device)
+
+    # Members
+
+    def seat(self, members: Sequence[Solo]) -> None:
+        """Exactly these. Any other is dropped, without its progress."""
+        wanted, present = set(members), set(self.seated)
+        for row in reversed(range(len(self.seated))):
+            if self.seated[row] not in wanted:
+                self._vacate(row)
+        if (rows := graphs.rows_for(len(members), self.device)) > len(self._tables[_WEIGHTS]):
+            self._allocate(2 ** (rows - 1).bit_length())
+        for member in members:
+            if member not in present:
+                self._read(member)
+
+    def release(self) -> None:
+        """Drop all members, and free the memory."""
+        self.seated, self.updates = [], []
+        if len(self._tables[_WEIGHTS]):
+            self._allocate(0)
+
+    def _vacate(self, row: int) -> None:
+        last = len(self.seated) - 1
+        if row < last:
+            for table in self._tables.values():
+                table[row] = table[last]
+        self.seated[row], self.updates[row] = self.seated[last], self.updates[last]
+        del self.seated[last], self.updates[last]
+
+    def _allocate(self, rows: int) -> None:
+        self._graphs, kept = graphs.Graphs(self.device), len(self.seated)  # They hold addresses.
+        for name, table in self._tables.items():
+            self._tables[name] = table.new_zeros(rows, *table.shape[1:])
+            self._tables[name][:kept] = table[:kept]
+
+    def _parts(self, table: str, rows: int | slice) -> _Tensors:
+        matrix = self._tables[table][rows]
+        return {
+            name: matrix[..., span].view(matrix.shape[:-1] + shape)
+            for name, (span, shape) in self._spans.items()
+        }
+
+    def _kept_moments(self, member: Solo) -> list[str]:
+        """torch keeps no velocity without momentum."""
+        has_momentum = member.optimizer.param_groups[0].get("momentum")
+        return [name for name in self.rule.moments if name != "momentum_buffer" or has_momentum]
+
+    @torch.no_grad()
+    def _read(self, member: Solo) -> None:
+        row, own = len(self.seated), tensors_of(member.model)
+        states = [member.optimizer.state.get(own[name], {}) for name in self._spans]
+        torch.cat([own[name].reshape(-1) for name in self._spans], out=self._tables[_WEIGHTS][row])
+        for name in self._fixed:
+            self._tables[name][row] = own[name]
+        for moment in self.rule.moments:
+            matrix = self._tables[f" {moment}"]
+            if states[0].get(moment) is None:
+                matrix[row] = 0
+            else:
+                torch.cat([state[moment].reshape(-1) for state in states], out=matrix[row])
+        self.seated.append(member)
+        self.updates.append(int(states[0].get("step", 0)))
+
+    @torch.no_grad()
+    def write_back(self, member: Solo) -> None:
+        """Bring a member's own model and optimizer up to date."""
+        row, own = self.seated.index(member), tensors_of(member.model)
+        for name, value in self._parts(_WEIGHTS, row).items():
+            own[name].copy_(value)
+        for name in self._fixed:
+            own[name].copy_(self._tables[name][row])
+        states = member.optimizer.state
+        for name in self._spans if self.rule.counts_updates else ():
+            states[own[name]]["step"] = torch.tensor(float(self.updates[row]))
+        for moment in self._kept_moments(member):
+            for name, value in self._parts(f" {moment}", row).items():
+                states[own[name]][moment] = value.clone()
+
+    # Computing
+
+    def _others(self) -> _Tensors:
+        return {name: self._tables[name][: self.rows] for name in self._fixed}
+
+    def _outputs(self, tensors: _Tensors, inputs: Tensor) -> Tensor:
+        with self._task.precision(self.device):
+            outputs: Tensor = functional_call(self._model, tensors, (inputs,))
+        return outputs
+
+    def gradients(self, inputs: Tensor, targets: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
+        """Each row's loss on its own batch, and its gradient."""
+
+        def forward(tensors: _Tensors, own_inputs: Tensor, *own_masks: Tensor) -> Tensor:
+            with OwnDropout(self._noise, masks.is_used, *own_masks):
+                return self._outputs(tensors, own_inputs)
+
+        rows = slice(self.rows)
+        weights = self._parts(_WEIGHTS, rows)
+        leaves = [weight.requires_grad_() for weight in weights.values()]
+        outputs = vmap(forward)(weights | self._others(), inputs, *masks[1:])
+        losses = vmap(self._task.loss)(outputs, targets)
+        grads = torch.autograd.grad(losses.sum(), leaves)
+        for place, grad in zip(self._parts(_GRADS, rows).values(), grads, strict=True):
+            place.copy_(grad)
+        return losses.detach(), self._tables[_GRADS][rows]
+
+    def train(self, inputs: Tensor, targets: Tensor, settings: Tensor, masks: Masks) -> None:
+        """One update. It adds to the sums, and waits for nothing."""
+
+        def step(inputs: Tensor, targets: Tensor, settings: Tensor, *drawn: Tensor) -> None:
+            losses, grads = self.gradients(inputs, targets, Masks(masks.is_used, *drawn))
+            weights, *moments = (self._tables[n][: self.rows] for n in [_WEIGHTS, *self._moments])
+            self.rule.update(weights, grads, moments, Settings(*settings))
+            self._tables[_SUMS][: self.rows, 0].add_(losses, alpha=inputs.shape[1])
+
+        self._graphs.run(masks.is_used, step, [inputs, targets, settings, *masks[1:]])
+
+    def test(self, inputs: Tensor, targets: Tensor) -> None:
+        """All members on the same batch."""
+
+        def score(tensors: _Tensors, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            outputs = self._outputs(tensors, inputs)
+            return self._task.loss(outputs, targets), self._task.loss.hits(outputs, targets)
+
+        @torch.no_grad()
+        def step(inputs: Tensor, targets: Tensor) -> None:
+            tensors = self._parts(_WEIGHTS, slice(self.rows)) | self._others()
+            losses, hits = vmap(score, (0, None, None))(tensors, inputs, targets)
+            self._tables[_SUMS][: self.rows, 1].add_(losses, alpha=len(inputs))
+            self._tables[_SUMS][: self.rows, 2:].add_(hits)
+
+        self._graphs.run(("test", self.rows), step, [inputs, targets])
+
+    def begin(self, *, training: bool) -> None:
+        self._model.train(training)
+        if training:
+            self._tables[_SUMS].zero_()
+
+    def sums(self) -> Iterator[list[float]]:
+        """For each member: training loss and validation loss, times the samples; hits; labels."""
+        return iter(self._tables[_SUMS][: len(self.seated)].tolist())
