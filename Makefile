@@ -4,7 +4,7 @@ SCRIPT ?= speed
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel-check bench tools lock .env
+.PHONY: demo test lint wheel-check bench gpu tools lock .env
 
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
@@ -25,6 +25,12 @@ wheel-check: $(VENV)/.installed
 bench: $(VENV)/.installed
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python benchmarks/$(SCRIPT).py $(ONLY)
+
+# All that needs a GPU: its tests, and then the benchmark of packs.
+gpu: $(VENV)/.installed
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+	$(BIN)/pytest -q -k gpu tests/trainers
+	$(MAKE) bench SCRIPT=packs ONLY=searches
 
 # What the tests of the compose files run in place of Docker and of the storage's image.
 tools:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import os
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +12,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+
+def _seed_torch(torch: ModuleType, seed: int) -> None:
+    # For each kind of device that is not in use, `manual_seed` spends time on a stack trace.
+    has_no_device = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and sys.platform == "linux"
+    (torch.default_generator if has_no_device else torch).manual_seed(seed)
+
+
 _SEEDERS: dict[str, Callable[[ModuleType, int], object]] = {
     "numpy.random": lambda module, seed: module.seed(seed),
-    "torch": lambda module, seed: module.manual_seed(seed),
+    "torch": _seed_torch,
 }
 
 

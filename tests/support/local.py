@@ -22,6 +22,7 @@ class Local:
     def __init__(self, folder, function=None, checkpoint_seconds=60, params=None, **changes):
         self.spec = spec(**changes).as_json()
         self.params = {"x": 0.5} if params is None else params
+        self.seeds = 11, 22
         self.order = None
         self.promotions = []
         self.attempts = 0
@@ -41,8 +42,8 @@ class Local:
             "trial": 0,
             "attempt": self.attempts,
             "params": dict(self.params),
-            "seed": 11,
-            "data_seed": 22,
+            "seed": self.seeds[0],
+            "data_seed": self.seeds[1],
             "checkpoint": self.saved and self.saved["checkpoint"]["name"],
             "start_step": self.saved["step"] if self.saved else 0,
             "stop_step": stop_step,

@@ -5,6 +5,8 @@ import tempfile
 import threading
 import time
 
+import torch
+from harness import Harness
 from local import cache
 
 from rungway.trainers.checkpoints import Checkpoints
@@ -53,3 +55,62 @@ class InProcessWorker:
         finally:
             self.is_done = True
         return self.harness.views.experiment(self.experiment)
+
+
+SPACE = {"lr": {"type": "float", "low": 0.001, "high": 0.03}, "batch_size": 8}
+
+
+def choice(*values):
+    return {"type": "choice", "values": list(values)}
+
+
+def recipe(**options):
+    own = {"model": "packed_nets:Net", "data": "packed_nets:pictures", "precision": "float64"}
+    return {"recipe": own | options}
+
+
+class Searches:
+    """Small searches of a recipe, each on one worker."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.harness = Harness(f"sqlite:///{folder}/rungway.db", folder / "files")
+
+    def create(self, space=None, **changes):
+        spec = {"metric": "val_loss", "max_steps": 3, "scheduler": "full", "trial": recipe()}
+        spec |= {"limits": {"trials": 6}, "space": SPACE | (space or {}), "pack": 4}
+        return self.harness.create(**spec | changes)
+
+    def worker(self, id, **options):
+        return InProcessWorker(self.harness, id, self.folder, **options)
+
+    def run(self, space=None, **changes):
+        self.latest = self.worker(self.create(space, **changes))
+        return self.latest.work()
+
+    def records(self, experiment):
+        return self.harness.views.records(experiment["id"], 1000, history=True)["items"]
+
+    def numbers(self, experiment):
+        """Each trial's curve, and its weights and its optimizer's state at the end."""
+        found = {}
+        for record in self.records(experiment):
+            own = found[record["number"]] = {e["step"]: e["metrics"] for e in record["history"]}
+            if record["state"] == "completed":
+                folder = record["checkpoint_url"]
+                own["model"] = dict(torch.load(f"{folder}/model.pt", "cpu"))
+                own["optimizer"] = torch.load(f"{folder}/optimizer.pt", "cpu")["state"]
+        return found
+
+    def assert_as_unpacked(self, space=None, tolerance=1e-10, **changes):
+        packed = self.run(space, **changes)
+        assert self.latest.most_held > 1, packed["packing"]
+        assert_close(self.numbers(packed), self.unpacked(space, **changes), tolerance)
+        return packed
+
+    def unpacked(self, space=None, **changes):
+        return self.numbers(self.run(space, **changes | {"pack": False}))
+
+
+def assert_close(one, other, tolerance=1e-10):
+    torch.testing.assert_close(one, other, rtol=0, atol=tolerance)

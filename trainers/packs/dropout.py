@@ -1,13 +1,12 @@
 """Dropout in a stack: each member at its own rates, and from its own seed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 # With the dimensions of the batches whose whole channels it drops.
 _KINDS: dict[object, int | None] = {
@@ -62,7 +61,7 @@ class Noise:
         return key * factors + offsets
 
 
-class OwnDropout(TorchFunctionMode):
+class OwnDropout:
     """For one forward pass, inside `vmap`. `is_used` says at which places any member drops."""
 
     def __init__(
@@ -72,16 +71,7 @@ class OwnDropout(TorchFunctionMode):
         self._key, self._limits, self._scales = key, limits, scales
         self._place = -1
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        call = as_dropout(func, args, kwargs or {})
-        if call is None:
-            return func(*args, **(kwargs or {}))
+    def apply(self, call: Call) -> Tensor:
         self._place += call.is_on
         if not (call.is_on and self._is_used[self._place]):
             return call.values

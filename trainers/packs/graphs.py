@@ -14,6 +14,10 @@ _EAGER_CALLS = 2  # Libraries set themselves up in these, which a graph cannot r
 _MOST_GRAPHS = 16
 
 
+def runs_side_by_side(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def rows_for(members: int, device: torch.device) -> int:
     """A graph has a fixed size. With few sizes, members come and go without a new one."""
     if device.type != "cuda":

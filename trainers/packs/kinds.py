@@ -1,5 +1,6 @@
 """Which trials can share a stack, and the proof that a stack computes what their model does."""
 
+import contextlib
 import copy
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from rungway.trainers.packs.dropout import limits_and_scales
-from rungway.trainers.packs.shapes import Tape, Unfusable, shape_of, tensors_of
+from rungway.trainers.packs.shapes import Tape, Unfusable, refuse_hooks, shape_of, tensors_of
 from rungway.trainers.packs.stack import Masks, Stack
 from rungway.trainers.recipes.solo import Solo
 from rungway.trainers.recipes.training import Materials
@@ -28,17 +29,20 @@ class Fit(NamedTuple):
     refusal: str | None = None
 
 
-def fit_of(materials: Materials) -> Fit:
-    """After a refusal, the model may no longer be as it was built."""
+def fit_of(materials: Materials, *, on_a_copy: bool = False) -> Fit:
+    """After a refusal, the model that was tried may no longer be as it was built."""
     model, task, training, validation, _ = materials
     try:
         if not (training.source.is_lasting and validation.source.is_lasting):
             raise Unfusable("its data is not cached, so each trial reads its own")
         if any(map(nn.parameter.is_lazy, tensors_of(model).values())):
             raise Unfusable("it has lazy layers")
-        shape = shape_of(model, training.sample(2)[0])
+        refuse_hooks(model)
+        shape = shape_of(copy.deepcopy(model) if on_a_copy else model, training.sample(2)[0])
     except Unfusable as refusal:
         return Fit(object(), [], 0, str(refusal))
+    except Exception as error:
+        return Fit(object(), [], 0, f"it cannot be tried on two samples ({error!r:.200})")
     weights = sum(tensor.nbytes for tensor in tensors_of(model).values())
     size = _COPIES_OF_WEIGHTS * weights + 2 * shape.sample_bytes * training.size
     kind = (shape.digest, materials.optimizer, bool(task.clip_norm), training.source, training.size)
@@ -49,17 +53,18 @@ def proven_stack(materials: Materials, fit: Fit) -> Stack:
     """An empty stack, once it has given the model's own gradient on a few samples."""
     model, task, training, *_ = materials
     inputs, targets = (part.to(task.device) for part in training.sample(_SAMPLES))
-    try:
-        plain = Solo(copy.deepcopy(model), task)
-        plain.model.train().zero_grad()
-        with task.precision(task.device), Tape([inputs, *tensors_of(plain.model).values()]):
-            outputs = plain.model(inputs)
-        loss = task.loss(outputs, targets)
-        if _has_own_backward(loss):
-            raise Unfusable("it has a backward pass of its own, in an autograd.Function")
-        torch.autograd.backward(loss)
-        grads = {n: w.grad for n, w in plain.model.named_parameters() if w.grad is not None}
-        stack = Stack(model, task, list(grads))
+    plain = copy.deepcopy(model).to(task.device).train()
+    plain.zero_grad()
+    with task.precision(task.device), Tape([inputs, *tensors_of(plain).values()]):
+        outputs = plain(inputs)
+    loss = task.loss(outputs, targets)
+    if _has_own_backward(loss):
+        raise Unfusable("it has a backward pass of its own, in an autograd.Function")
+    torch.autograd.backward(loss)
+    grads = {name: own.grad for name, own in plain.named_parameters() if own.grad is not None}
+
+    def prove(transposes: bool) -> Stack:
+        stack = Stack(model, task, list(grads), transposes)
         stack.seat([Solo(copy.deepcopy(model), task) for _ in range(2)])
         stack.begin(training=True)
         limits, scales = limits_and_scales([fit.dropout_rates] * 2)
@@ -68,13 +73,18 @@ def proven_stack(materials: Materials, fit: Fit) -> Stack:
         _compare(fused[0], torch.cat([grad.reshape(-1) for grad in grads.values()]), task.is_mixed)
         stack.begin(training=False)
         stack.test(inputs, targets)
+        stack.release()
+        return stack
+
+    with contextlib.suppress(Exception):  # A model may rely on the layout, as `view` does.
+        return prove(transposes=True)
+    try:
+        return prove(transposes=False)
     except (Unfusable, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = (str(error) or repr(error)).splitlines()[0].partition(". ")[0][:200]
         raise Unfusable(f"torch's vmap cannot run it ({cause})") from None
-    stack.seat([])
-    return stack
 
 
 def _has_own_backward(loss: Tensor) -> bool:

@@ -11,6 +11,7 @@ from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import spoils_the_process
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.packs import rounds
+from rungway.trainers.packs.graphs import runs_side_by_side
 from rungway.trainers.packs.member import Member
 from rungway.trainers.packs.parking import Parking
 from rungway.trainers.packs.rounds import Unit
@@ -40,7 +41,7 @@ class Pack:
         self._link = link
         self._stacks = stacks
         self._review = review
-        self._is_on_gpu = stacks.device.type == "cuda"
+        self._is_on_gpu = runs_side_by_side(stacks.device)
         parked = _PARKED_SHARE * stacks.memory
         self._parking = Parking(parked if self._is_on_gpu else min(parked, _MOST_PARKED_ON_HOST))
         self._memory = stacks.memory - 2 * parked

@@ -1,7 +1,5 @@
 """Decides whether a worker packs its recipe's trials, and how many."""
 
-import copy
-
 import torch
 
 from rungway.protocol import Job
@@ -28,15 +26,19 @@ class Packer:
         self._link = link
         self._setting = context.spec.get("pack", "auto")
         self._stacks: Stacks | None = None
+        self._widest_room = 1  # in which it has chosen not to pack
         self._speed: Speed | None = None
         self._size: int | None = None  # until the first model has been looked at
 
     def take_over(self, job: Job) -> bool:
         """Says whether it trained this job, and all that came after it while packing paid."""
         room = job.get("room", 1)
-        if self._size is None and room > 1:
+        if room <= self._widest_room:
+            return False
+        self._widest_room = room
+        if self._size is None:
             self._decide(job)
-        if not (self._size and self._stacks and min(self._size, room) > 1):
+        if not (self._size and self._size > 1 and self._stacks):
             return False
         review = None
         if speed := self._speed:
@@ -67,17 +69,14 @@ class Packer:
         try:
             materials = self._trainer.preview(trial)
         except (Exception, SystemExit):
+            self._widest_room = 1
             return  # The job meets it again, and fails with it.
         self._size = self._size_for(materials, torch.device(trial.device))
 
     def _size_for(self, materials: Materials, device: torch.device) -> int:
         spec, is_auto = self._context.spec, self._setting == "auto"
         self._stacks = Stacks(device, free_memory(spec["resources"]), measures=is_auto)
-        try:
-            fit = fit_of(materials._replace(model=copy.deepcopy(materials.model)))
-        except Exception as error:
-            self._say(f"off, as the model cannot be copied ({error!r:.200})")
-            return 1
+        fit = fit_of(materials, on_a_copy=True)
         kind = None if fit.refusal else self._stacks.study(materials, fit)
         refusal = kind.refusal if kind else fit.refusal
         if refusal and (is_auto or device.type == "cpu"):

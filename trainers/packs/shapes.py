@@ -53,10 +53,10 @@ class Tape(TorchFunctionMode):
             if dropout.is_on and not 0 <= dropout.rate <= 1:
                 raise Unfusable(f"a dropout rate is {dropout.rate}")
             self.dropout_rates += [dropout.rate] * dropout.is_on
-            self.calls.append((self._word(dropout.values), dropout[2:]))
+            self.calls.append((self.word(dropout.values), dropout[2:]))
             return dropout.values
         name = getattr(func, "__self__", func)  # For a property, the method is new each time.
-        self.calls.append((repr(name), func.__name__, self._word(args), self._word(kwargs)))
+        self.calls.append((repr(name), func.__name__, self.word(args), self.word(kwargs)))
         result = func(*args, **(kwargs or {}))
         for part in result if isinstance(result, tuple | list) else [result]:
             if isinstance(part, Tensor) and id(part) not in self._seen:
@@ -64,11 +64,11 @@ class Tape(TorchFunctionMode):
                 self.bytes += part.numel() * part.element_size()
         return result
 
-    def _word(self, argument: Any) -> object:
+    def word(self, argument: Any) -> object:
         if isinstance(argument, tuple | list):
-            return type(argument).__name__, [self._word(part) for part in argument]
+            return type(argument).__name__, [self.word(part) for part in argument]
         if isinstance(argument, dict):
-            return [(key, self._word(part)) for key, part in argument.items()]
+            return [(key, self.word(part)) for key, part in argument.items()]
         if isinstance(argument, Tensor):
             if id(argument) in self._seen:
                 return "#", self._seen[id(argument)][0]
@@ -79,32 +79,29 @@ class Tape(TorchFunctionMode):
             return argument.shape, hashlib.sha256(argument.tobytes()).digest()
         return argument
 
-    def place_of(self, outputs: object) -> object:
-        return self._word(outputs)
+
+def refuse_hooks(model: nn.Module) -> None:
+    hooks = [[part._backward_hooks, part._backward_pre_hooks] for part in model.modules()]
+    hooks += [
+        [each._backward_hooks, each._post_accumulate_grad_hooks] for each in model.parameters()
+    ]
+    if any(map(any, hooks)):
+        raise Unfusable("it has backward hooks")
 
 
 def shape_of(model: nn.Module, inputs: Tensor) -> Shape:
-    """The model is left as it was, unless this raises `Unfusable`."""
+    """The model is left as it was, unless this raises."""
     tensors = tensors_of(model)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     modules = list(model.modules())
-    if any(m._backward_hooks or m._backward_pre_hooks for m in modules) or any(
-        weight._backward_hooks for weight in tensors.values()
-    ):
-        raise Unfusable("it has backward hooks")
     marks, generators = [effects.marks_of(vars(m)) for m in modules], randomness.positions()
     modes = [module.training for module in modules]
     training, testing = (Tape([inputs, *tensors.values()]) for _ in range(2))
-    try:
-        for tape in (training, testing):
-            model.train(tape is training)
-            with torch.no_grad(), tape:
-                outputs = model(inputs)
-            tape.calls.append(tape.place_of(outputs))
-    except Unfusable:
-        raise
-    except Exception as error:
-        raise Unfusable(f"it fails on two samples ({error!r})") from None
+    for tape in (training, testing):
+        model.train(tape is training)
+        with torch.no_grad(), tape:
+            outputs = model(inputs)
+        tape.calls.append(tape.word(outputs))
     for module, mode, before in zip(modules, modes, marks, strict=True):
         module.training = mode
         if changed := effects.changed(before, vars(module)):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rungway.trainers.packs import graphs
+from rungway.trainers.packs import fusing, graphs
 from rungway.trainers.packs.dropout import Noise, OwnDropout
 from rungway.trainers.packs.optimizers import Rule, Settings
 from rungway.trainers.packs.shapes import tensors_of
@@ -32,7 +33,9 @@ class Masks(NamedTuple):
 class Stack:
     """Members fill the first rows. One that leaves makes way for the last; nothing else moves."""
 
-    def __init__(self, model: nn.Module, task: Task, learnt: Sequence[str]) -> None:
+    def __init__(
+        self, model: nn.Module, task: Task, learnt: Sequence[str], transposes: bool
+    ) -> None:
         """`learnt` are the parameters that get a gradient. torch's optimizers skip the others."""
         self.device = task.device
         self.seated: list[Solo] = []
@@ -40,6 +43,7 @@ class Stack:
         """How many each member's optimizer has made."""
         self._model = copy.deepcopy(model).to(task.device)
         self._task = task
+        self._transposes = transposes
         self.rule = Rule(task.make_optimizer([]), bool(task.clip_norm))
         self._noise = Noise()
         self._graphs = graphs.Graphs(task.device)
@@ -145,8 +149,12 @@ class Stack:
     def _others(self) -> _Tensors:
         return {name: self._tables[name][: self.rows] for name in self._fixed}
 
-    def _outputs(self, tensors: _Tensors, inputs: Tensor) -> Tensor:
-        with self._task.precision(self.device):
+    def _outputs(
+        self, tensors: _Tensors, inputs: Tensor, dropout: OwnDropout | None = None
+    ) -> Tensor:
+        # vmap would run any other kernel of attention member by member.
+        attention, rules = sdpa_kernel(SDPBackend.MATH), fusing.Fusing(dropout, self._transposes)
+        with self._task.precision(self.device), attention, rules:
             outputs: Tensor = functional_call(self._model, tensors, (inputs,))
         return outputs
 
@@ -154,14 +162,15 @@ class Stack:
         """Each row's loss on its own batch, and its gradient."""
 
         def forward(tensors: _Tensors, own_inputs: Tensor, *own_masks: Tensor) -> Tensor:
-            with OwnDropout(self._noise, masks.is_used, *own_masks):
-                return self._outputs(tensors, own_inputs)
+            return self._outputs(
+                tensors, own_inputs, OwnDropout(self._noise, masks.is_used, *own_masks)
+            )
 
         rows = slice(self.rows)
         weights = self._parts(_WEIGHTS, rows)
         leaves = [weight.requires_grad_() for weight in weights.values()]
         outputs = vmap(forward)(weights | self._others(), inputs, *masks[1:])
-        losses = vmap(self._task.loss)(outputs, targets)
+        losses = fusing.losses(self._task.loss, outputs, targets)
         grads = torch.autograd.grad(losses.sum(), leaves)
         for place, grad in zip(self._parts(_GRADS, rows).values(), grads, strict=True):
             place.copy_(grad)
@@ -181,16 +190,14 @@ class Stack:
     def test(self, inputs: Tensor, targets: Tensor) -> None:
         """All members on the same batch."""
 
-        def score(tensors: _Tensors, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            outputs = self._outputs(tensors, inputs)
-            return self._task.loss(outputs, targets), self._task.loss.hits(outputs, targets)
-
         @torch.no_grad()
         def step(inputs: Tensor, targets: Tensor) -> None:
             tensors = self._parts(_WEIGHTS, slice(self.rows)) | self._others()
-            losses, hits = vmap(score, (0, None, None))(tensors, inputs, targets)
+            outputs = vmap(self._outputs, (0, None))(tensors, inputs)
+            targets = targets.expand(self.rows, *targets.shape)
+            losses = fusing.losses(self._task.loss, outputs, targets)
             self._tables[_SUMS][: self.rows, 1].add_(losses, alpha=len(inputs))
-            self._tables[_SUMS][: self.rows, 2:].add_(hits)
+            self._tables[_SUMS][: self.rows, 2:].add_(fusing.hits(outputs, targets))
 
         self._graphs.run(("test", self.rows), step, [inputs, targets])
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_IGNORED = -100  # cross_entropy's mark for padding
+IGNORED = -100  # cross_entropy's mark for padding
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": nn.functional.cross_entropy,
     # Left to broadcast, outputs of (n, 1) against targets of (n,) would give a wrong loss.
@@ -32,24 +32,24 @@ class Loss:
     def is_built_in(self) -> bool:
         return self.function in LOSSES.values()
 
-    def _has_labels(self, targets: Tensor) -> bool:
+    def has_labels(self, targets: Tensor) -> bool:
         return self.function is nn.functional.cross_entropy and not targets.is_floating_point()
 
     def may_ignore(self, targets: Tensor) -> bool:
         """Sequences and maps of labels may be padded."""
-        return self._has_labels(targets) and targets.ndim > 1
+        return self.has_labels(targets) and targets.ndim > 1
 
     def counted_share(self, targets: Tensor) -> float:
-        if not self._has_labels(targets):
+        if not self.has_labels(targets):
             return 1
-        return int((targets != _IGNORED).sum()) / targets.numel()
+        return int((targets != IGNORED).sum()) / targets.numel()
 
     @staticmethod
     def hits(outputs: Tensor, targets: Tensor) -> Tensor:
         """How many class labels are right, and how many there are."""
         if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
             return outputs.new_zeros(2, dtype=torch.int64)
-        return torch.stack([(outputs.argmax(1) == targets).sum(), (targets != _IGNORED).sum()])
+        return torch.stack([(outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum()])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,112 @@
+"""A recipe's search on Ray Tune, at its best. It reads a job as JSON, and prints its figures.
+
+Actors are reused, the data waits on the device, results travel in buffers, and nothing is logged or
+saved: Tune does not buffer a trial that ends with a checkpoint.
+"""
+
+import functools
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from ray import tune
+from torch.nn.functional import cross_entropy
+
+from rungway.trainers.data.cache import DataCache
+from rungway.trainers.data.shelf import Shelf
+from rungway.trainers.recipes.datasets import read_built_in
+from rungway.trainers.recipes.models import build_model
+
+
+@functools.cache
+def preloaded(name: str, path: str | None, seed: int, device: str) -> list[torch.Tensor]:
+    with tempfile.TemporaryDirectory() as folder:
+        split = read_built_in(name, path, DataCache(Shelf(Path(folder), cap=0), "tune"))
+        return [tensor.to(device) for part in split(seed, {}) for tensor in part[:]]
+
+
+class Training(tune.Trainable):
+    def setup(self, config: dict[str, Any], job: dict[str, Any]) -> None:
+        torch.set_num_threads(1)
+        self.job, recipe = job, job["recipe"]
+        self.data = preloaded(recipe["data"], recipe.get("data_dir"), job["seed"], job["device"])
+        self.reset_config(config)
+
+    def reset_config(self, config: dict[str, Any]) -> bool:
+        params, shape = config["params"], self.data[0].shape[1:]
+        self.size = params["batch_size"]
+        self.model = build_model(self.job["recipe"]["model"], params, shape, 10)
+        self.model.to(self.job["device"])
+        settings = {name: params[name] for name in ("lr", "momentum", "weight_decay")}
+        self.optimizer = torch.optim.SGD(self.model.parameters(), fused=True, **settings)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        count = self.job["epochs_a_report"]
+        accuracies, epochs = [self.epoch() for _ in range(count)], (self.iteration + 1) * count
+        is_done = epochs == self.job["max_steps"]
+        return {"val_accuracy": accuracies[-1], "epochs": epochs, "done": is_done}
+
+    def epoch(self) -> float:
+        images, labels, held_images, held_labels = self.data
+        self.model.train()
+        for batch in torch.randperm(len(labels), device=labels.device).split(self.size):
+            self.optimizer.zero_grad()
+            scores = self.model(images.index_select(0, batch))
+            cross_entropy(scores, labels.index_select(0, batch)).backward()
+            self.optimizer.step()
+        self.model.eval()
+        with torch.no_grad():
+            scores = torch.cat([self.model(part) for part in held_images.split(1024)])
+        return (scores.argmax(1) == held_labels).float().mean().item()
+
+
+class Watcher(tune.Callback):
+    def __init__(self, goal: float) -> None:
+        self.goal, self.reached_at = goal, None
+
+    def on_trial_result(self, *arguments: Any, result: dict[str, Any], **details: Any) -> None:
+        if self.reached_at is None and result["val_accuracy"] >= self.goal:
+            self.reached_at = time.time()
+
+
+def main(job: dict[str, Any], folder: str) -> None:
+    os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
+    os.environ["TUNE_RESULT_BUFFER_LENGTH"] = str(job["max_steps"])
+    os.environ["TUNE_RESULT_BUFFER_MAX_TIME_S"] = "1"
+    os.environ["TUNE_GLOBAL_CHECKPOINT_S"] = "3600"
+    ray.init("local", include_dashboard=False, _temp_dir=folder)
+    watcher, configurations = Watcher(job["goal"]), job.pop("configurations")
+    began = time.time()
+    results = tune.Tuner(
+        tune.with_resources(tune.with_parameters(Training, job=job), job["resources"]),
+        param_space={"params": tune.grid_search(configurations)},
+        tune_config=tune.TuneConfig(metric="val_accuracy", mode="max", reuse_actors=True),
+        run_config=tune.RunConfig(
+            storage_path=folder,
+            verbose=0,
+            failure_config=tune.FailureConfig(fail_fast=True),
+            callbacks=[watcher],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    ).fit()
+    assert not results.errors, results.errors[0]
+    figures = {
+        "seconds": time.time() - began,
+        "steps": sum(result.metrics["epochs"] for result in results),
+        "best": results.get_best_result().metrics["val_accuracy"],
+        "to_goal": watcher.reached_at and watcher.reached_at - began,
+    }
+    Path(folder, "figures.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    from recipe_on_tune import main  # Actors must find `preloaded` by name, to keep its cache.
+
+    main(json.loads(Path(sys.argv[1], "job.json").read_text()), sys.argv[1])

@@ -1,0 +1,51 @@
+"""Packs and the data cache, in real workers."""
+
+import collections
+
+from live import eventually
+
+NETS = """
+import os, pathlib, signal, torch
+
+def load(params):
+    with open(params["calls"], "a") as calls:
+        calls.write("loaded\\n")
+    inputs = torch.randn(40, 3)
+    return [torch.utils.data.TensorDataset(inputs, inputs.sum(1))] * 2
+
+def build(params):
+    print("building with", params["lr"])
+    if params["lr"] == 0.012 and not (once := pathlib.Path(params["calls"] + "-killed")).exists():
+        once.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return torch.nn.Linear(3, 1)
+"""
+
+
+def test_packs_share_one_copy_of_the_data_and_survive_a_kill(live):
+    live.serve()
+    space = {"lr": {"type": "choice", "values": [n / 1000 for n in range(1, 25)]}}
+    spec = {
+        "files": {"nets.py": NETS},
+        "trial": {"recipe": {"model": "nets:build", "data": "nets:load", "loss": "mse"}},
+        "space": space | {"calls": str(live.folder / "calls"), "batch_size": 8},
+        "sampler": "grid",
+        "scheduler": "full",
+        "metric": "val_loss",
+        "limits": {"retries": 0},
+    }
+    id = live.submit(**spec, pack=6, try_first=[{"lr": n / 1000} for n in range(8, 13)])
+    eventually(
+        lambda: any("rungway-data" in m.path for w in live.workers() for m in w.memory_maps())
+    )
+    assert live.ended(id)["counts"]["completed"] == 24
+    assert (live.folder / "calls").read_text() == "loaded\n"
+    records = live.get(f"/experiments/{id}/records", history=True)["items"]
+    outcomes = collections.Counter(a["outcome"] for record in records for a in record["attempts"])
+    assert outcomes["lost"] > 1
+    for record in records:
+        assert [each["step"] for each in record["history"]] == list(range(1, 10))
+        assert set(live.logs(record["id"]).splitlines()) == {
+            f"building with {record['params']['lr']}"
+        }
+    assert "Packing: up to 6 trials" in live.cli("status").stdout

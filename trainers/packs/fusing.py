@@ -1,0 +1,60 @@
+"""What a stack computes otherwise than `vmap` would."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import vmap
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from rungway.trainers.packs.dropout import OwnDropout, as_dropout
+from rungway.trainers.parallel.task import IGNORED, Loss
+
+
+class Fusing(TorchFunctionMode):
+    """For one forward pass, inside `vmap`."""
+
+    def __init__(self, dropout: OwnDropout | None, transposes: bool) -> None:
+        """`transposes`: a linear layer's outputs lie in memory with the samples last.
+
+        Then the weights' gradients need no transposing, and sums over a few features or classes
+        run along whole vectors. For a small network that halves the time.
+        """
+        self._dropout = dropout
+        self._transposes = transposes
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is functional.linear and self._transposes and len(args) == 3:
+            inputs, weight, bias = args
+            if inputs.ndim == weight.ndim == 2:
+                outputs = weight @ inputs.mT
+                return (outputs if bias is None else outputs.add_(bias[:, None])).mT
+        if self._dropout and (call := as_dropout(func, args, kwargs or {})):
+            return self._dropout.apply(call)
+        return func(*args, **(kwargs or {}))
+
+
+def losses(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+    """Each member's. Both are (member, sample, ...)."""
+    if not (loss.has_labels(targets) and outputs.ndim == targets.ndim + 1):
+        each: Tensor = vmap(loss)(outputs, targets)
+        return each
+    scores = outputs.float() if outputs.dtype == torch.bfloat16 else outputs
+    each = functional.cross_entropy(scores.movedim(2, 1), targets.long(), reduction="none")
+    return each.flatten(1).sum(1) / (targets != IGNORED).flatten(1).sum(1)
+
+
+def hits(outputs: Tensor, targets: Tensor) -> Tensor:
+    """As `Loss.hits`, for each member. `max` is several times as quick as `argmax` here."""
+    if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
+        return outputs.new_zeros(len(outputs), 2)
+    counted = torch.stack([outputs.movedim(2, 1).max(1).indices == targets, targets != IGNORED], 1)
+    return counted.flatten(2).sum(2)
