@@ -174,6 +174,19 @@ def example(name):
     return read_document((ROOT / f"examples/{name}/spec.yaml").read_bytes())
 
 
+def test_packs(reader):
+    space = {"lr": {"type": "float", "low": 0.001, "high": 0.1}}
+    limits = {"trials": 2 * os.cpu_count()}
+    packed = reader.search(*blocks("packs"), metric="val_loss", space=space, limits=limits)
+    assert packed.experiment["packing"].startswith("up to 64")
+
+
+def test_data(reader):
+    (function,) = blocks("data")
+    reader.write("train.py", f"import torch\n{function}")
+    assert reader.search(space={"size": 2}).experiment["data_wait"] > 0
+
+
 def test_parallel(reader):
     four_ranks, seven_ranks, relayout, function = blocks("parallel")
     # The tests of gangs run that example.

@@ -81,7 +81,9 @@ class Tape(TorchFunctionMode):
 
 
 def refuse_hooks(model: nn.Module) -> None:
-    hooks = [[part._backward_hooks, part._backward_pre_hooks] for part in model.modules()]
+    hooks: list[Any] = [
+        [part._backward_hooks, part._backward_pre_hooks] for part in model.modules()
+    ]
     hooks += [
         [each._backward_hooks, each._post_accumulate_grad_hooks] for each in model.parameters()
     ]

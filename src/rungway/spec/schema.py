@@ -46,7 +46,7 @@ def spec_schema() -> _Schema:
     for block in (schema, *blocks.values()):
         for key, field in block["properties"].items():
             if key in _ONE_OR_MORE:
-                _also(field, field["items"])
+                _also(field, field.get("anyOf", [field])[0]["items"])
             if key not in block.get("required", ()):
                 _also(field, {"type": "null"})
     for key, meaning in _MEANINGS.items():
