@@ -1,28 +1,131 @@
-"""Noticing that a call changed more than it returned."""
+"""Noticing that users' code changes, or reads, more than its arguments."""
 
-from collections.abc import Mapping
+import argparse
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Container, Iterable, Mapping
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-_MOST_ITEMS = 1000
+_MOST_ITEMS = 200
+_DEPTH = 3
+_OURS = ("rungway", "torch", "")
+
+Marks = dict[str, object]
 
 
-def marks_of(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Differs after a variable was set, or an item of a dict, list or set in it."""
-    return {name: _mark(value) for name, value in variables.items() if not name.startswith("__")}
+def marks_of(variables: Mapping[str, Any], may_change: Container[int] = ()) -> Marks:
+    """Differs after a variable was set, or a part of it. `may_change` are the ids of tensors."""
+    home = variables.get("__name__")
+    return {
+        name: _mark(_attributes(value) if _is_class_of(value, home) else value, _DEPTH, may_change)
+        for name, value in list(variables.items())
+        if not name.startswith("__")
+    }
 
 
-def _mark(value: Any) -> object:
-    if isinstance(value, int | float | str):
+def _is_class_of(value: object, module: object) -> bool:
+    return isinstance(value, type) and value.__module__ == module
+
+
+def _attributes(thing: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(thing).items() if not name.startswith("__")}
+
+
+def _holds_settings(value: object) -> bool:
+    """The standard library's objects, such as loggers, change all the time and to no effect."""
+    is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_record = hasattr(value, "__dict__") and not (is_standard or callable(value))
+    return is_record or isinstance(value, SimpleNamespace | argparse.Namespace)
+
+
+def _mark(value: Any, depth: int, may_change: Container[int] | None) -> object:
+    """Without `may_change` it holds no address, and so is the same in every process."""
+    if isinstance(value, int | float | str | os.PathLike | None):
         return repr(value)
-    if not isinstance(value, dict | list | set):
-        return id(value)
-    if not 0 < len(value) <= _MOST_ITEMS:
-        return len(value)
-    return tuple(map(id, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict | list | tuple | set):
+        if not (depth and 0 < len(value) <= _MOST_ITEMS):
+            return len(value)
+        parts = value.values() if isinstance(value, dict) else value
+        return [_mark(part, depth - 1, may_change) for part in list(parts)]
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        if may_change is None or value.is_inference():
+            return None
+        return id(value), id(value) in may_change or value._version
+    if depth and _holds_settings(value):
+        return _mark(_attributes(value), depth, may_change)
+    return None if may_change is None else id(value)
 
 
-def changed(before: Mapping[str, Any], variables: Mapping[str, Any]) -> list[str]:
-    after = marks_of(variables)
+def changed(before: Marks, after: Marks) -> list[str]:
     return sorted(
         name for name in before.keys() | after.keys() if before.get(name) != after.get(name)
     )
+
+
+def _unwrapped(function: Any) -> Any:
+    function = function.func if isinstance(function, functools.partial) else function
+    return inspect.unwrap(function) if callable(function) else function
+
+
+class Project:
+    """The variables of some functions' modules, and of the user's other modules beside them."""
+
+    def __init__(self, functions: Iterable[object]) -> None:
+        homes = (getattr(_unwrapped(function), "__globals__", {}) for function in functions)
+        self._homes = [own for own in homes if own.get("__name__", "").split(".")[0] not in _OURS]
+
+    def marks(self) -> dict[str, Marks]:
+        roots = frozenset(_root(own) for own in self._homes if "__file__" in own)
+        spaces = [*self._homes, *map(vars, _modules_under(roots, len(sys.modules)))]
+        named = {own.get("__name__", ""): own for own in spaces}
+        return {name: marks_of(own) for name, own in named.items()}
+
+    def changes_since(self, before: Mapping[str, Marks]) -> list[str]:
+        """A module that was imported in the meantime is no change."""
+        after = self.marks()
+        both = sorted(before.keys() & after.keys())
+        return [f"{own}.{name}" for own in both for name in changed(before[own], after[own])]
+
+
+def _root(variables: Mapping[str, Any]) -> str:
+    root = str(variables["__file__"]).removesuffix(f"{os.sep}__init__.py")
+    for _ in variables["__name__"].split("."):
+        root = os.path.dirname(root)
+    return root + os.sep
+
+
+@functools.lru_cache(4)
+def _modules_under(roots: frozenset[str], modules_so_far: int) -> list[ModuleType]:
+    def is_own(name: str, module: ModuleType) -> bool:
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        is_library = "-packages" in file or name.partition(".")[0] == "rungway"
+        return file.startswith(tuple(roots)) and not is_library
+
+    return [module for name, module in list(sys.modules.items()) if is_own(name, module)]
+
+
+def settings_read_by(function: object, seen: set[int] | None = None) -> list[object]:
+    """The plain values of the global variables that it names, or its module's functions do."""
+    seen = set() if seen is None else seen
+    function = _unwrapped(function)
+    if not isinstance(function, FunctionType) or id(function) in seen:
+        return []
+    seen.add(id(function))
+    names, variables = sorted(_names_in(function.__code__)), function.__globals__
+    found: list[object] = []
+    for value in (variables[name] for name in names if name in variables):
+        if isinstance(value, ModuleType | type):
+            found += [_mark(vars(value)[name], 1, None) for name in names if name in vars(value)]
+        elif getattr(_unwrapped(value), "__globals__", None) is variables:
+            found += settings_read_by(value, seen)
+        else:
+            found.append(_mark(value, _DEPTH, None))
+    return found
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)

@@ -1,5 +1,7 @@
 """Users' models and data, for the tests of packs."""
 
+import types
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -30,6 +32,22 @@ def huber(outputs, targets):
     return functional.smooth_l1_loss(outputs[:, 0], targets)
 
 
+SETTINGS = types.SimpleNamespace(smoothing=0)
+
+
+def smoothed(outputs, targets):
+    return functional.cross_entropy(outputs, targets, label_smoothing=SETTINGS.smoothing)
+
+
+def sets_smoothing(params):
+    SETTINGS.smoothing = params["smoothing"]
+    return Net(params)
+
+
+def padded(params):
+    return nn.Sequential(nn.Embedding(5, 3, padding_idx=0), nn.Conv1d(4, 5, 2, padding=1))
+
+
 class Reversed(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda values: values.clone())
@@ -52,6 +70,8 @@ class Net(nn.Module):
             self.unused, self.frozen = nn.Linear(1, 1), nn.Linear(8, 8).requires_grad_(False)
             self.tied, self.twin = nn.Linear(8, 8), nn.Linear(8, 8)
             self.twin.weight = self.tied.weight
+        self.state, self.tally = types.SimpleNamespace(calls=0), torch.zeros(())
+        self.mean = nn.Parameter(torch.zeros(8), requires_grad=False)
         if self.trait == "hooked":
             self.first.weight.register_hook(lambda grad: 2 * grad)
 
@@ -73,5 +93,20 @@ class Net(nn.Module):
                 hidden = Reversed.apply(hidden)
             case "fails late" if len(inputs) == 3:  # Only the last batch has three samples.
                 raise ValueError("a short batch")
-        hidden = torch.tanh(self.scale * hidden + self.shift.to(hidden.device))
+            case "freezes" | "thaws":
+                with torch.set_grad_enabled(torch.is_grad_enabled() and self.trait == "thaws"):
+                    hidden = 2 * hidden
+            case "hooks late" if hidden.requires_grad:
+                hidden.register_hook(lambda grad: 2 * grad)
+            case "counts within":
+                self.state.calls += 1
+                hidden = hidden / self.state.calls
+            case "counts in a tensor":
+                hidden = hidden / self.tally.add_(1).clone()
+            case "averages":
+                self.mean.mul_(0.9).add_(0.1 * hidden.detach().mean(0))
+                hidden = hidden - self.mean
+            case "shifts":
+                hidden = hidden + self.shift.to(hidden.device)
+        hidden = torch.tanh(self.scale * hidden)
         return self.last(functional.dropout(hidden, self.rate, self.training))

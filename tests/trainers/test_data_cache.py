@@ -5,14 +5,17 @@ import json
 import os
 import random
 import threading
+import types
 
 import numpy as np
+import packed_nets
 import pytest
 import torch
 from local import Local, cache
 from torch.utils.data import Subset, TensorDataset
 
 from rungway.trainers.data import shelf
+from rungway.trainers.data.cache import identity_of
 from rungway.trainers.errors import LoadError
 from rungway.trainers.recipes.augmentation import augment, draw_augmentations
 from rungway.trainers.recipes.batches import Batches
@@ -51,7 +54,11 @@ def test_arrays_come_back_equal_and_a_change_stays_with_who_made_it(tmp_path):
     def load(params):
         whole = TensorDataset(torch.rand(6, 2).T, torch.ones(2, dtype=torch.bfloat16))
         arrays = [np.arange(6.0).reshape(2, 3).T, np.zeros(0), np.array(["ab"]), np.array(2)]
-        return {"parts": (Subset(whole, [1]), whole), "arrays": arrays, "n": torch.tensor(3)}
+        return {
+            "parts": (Subset(whole, [1]), whole),
+            "arrays": arrays,
+            "n": torch.full((1, 2), 3)[:, 1],
+        }
 
     state, expected = torch.get_rng_state(), cache(tmp_path, cap=0).fetch(load, "load", {}, 7)
     first = cache(tmp_path).fetch(load, "load", {}, 7)
@@ -111,21 +118,38 @@ def test_a_data_set_that_opts_in_is_decoded_once_if_it_fits(tmp_path):
         cache(tmp_path).fetch(lambda _: Ragged(), "", {}, 0)
 
 
-VOCABULARY = {"size": None}
+VOCABULARY = types.SimpleNamespace(size=None)
 
 
 def test_a_loader_that_tells_the_model_something_still_does(tmp_path):
     def by_variable(params):
-        VOCABULARY["size"] = 9
+        VOCABULARY.size = 9
+        return params.get("case")
 
     def by_parameter(params):
         params["classes"] = 4
 
     for _ in range(2):
-        VOCABULARY["size"], params = None, {}
+        VOCABULARY.size, params = None, {}
         cache(tmp_path).fetch(by_variable, "a", params, 0)
+        cache(tmp_path).fetch(by_variable, "a", {"case": 2}, 0)
         cache(tmp_path).fetch(by_parameter, "b", params, 0)
-        assert (VOCABULARY, params) == ({"size": 9}, {"classes": 4})
+        assert (VOCABULARY, params) == (types.SimpleNamespace(size=9), {"classes": 4})
+    VOCABULARY.size = None
+    assert cache(tmp_path).fetch(by_variable, "a", {"case": 2}, 0) == 2 and VOCABULARY.size == 9
+
+
+def test_the_key_holds_the_global_settings_that_a_loader_names(monkeypatch):
+    before = identity_of(packed_nets.smoothed), identity_of(packed_nets.pictures)
+    monkeypatch.setattr(packed_nets.SETTINGS, "smoothing", 0.7)
+    assert identity_of(packed_nets.smoothed) != before[0]
+    assert identity_of(packed_nets.pictures) == before[1]
+
+
+def test_what_cannot_be_pickled_is_loaded_by_each_worker(tmp_path):
+    dataset = TensorDataset(torch.ones(1))
+    dataset.vocabulary = lambda: 0
+    assert loads(tmp_path, lambda _: dataset, {}, {}) == 2
 
 
 def test_the_cap_evicts_only_what_nobody_uses(tmp_path, monkeypatch):

@@ -45,7 +45,8 @@ class Image(pickle.Pickler):
         for offset, array in self._arrays.values():
             file.seek(offset)
             if hasattr(array, "numpy"):
-                file.write(array.contiguous().view(-1).view(sys.modules["torch"].uint8).numpy())
+                flat = array.contiguous().as_strided([array.numel()], [1])
+                file.write(flat.view(sys.modules["torch"].uint8).numpy())
             else:
                 file.write(array.ravel().view("uint8"))
         file.seek(self._end)

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,8 +20,14 @@ _REMEMBERED = 4
 class _Entry(NamedTuple):
     held: tuple[Any] | None
     """None tells the other workers that each must run the loader itself."""
+
+
+class _Habits(NamedTuple):
+    """What a loader has been seen to do, by any worker of the node."""
+
+    patterns: tuple[Reads, ...] = ()
     has_effects: bool = False
-    """Whether the loader also set its module's variables, or the parameters."""
+    """Whether it also set the parameters, or variables of the user's modules."""
 
 
 class DataCache:
@@ -30,7 +36,7 @@ class DataCache:
     def __init__(self, shelf: Shelf, experiment: str) -> None:
         self._shelf = shelf
         self._experiment = experiment
-        self._patterns: dict[str, list[Reads]] = {}  # what each loader has been seen to read
+        self._habits: defaultdict[str, _Habits] = defaultdict(_Habits)
         self._remembered: OrderedDict[str, _Entry] = OrderedDict()
 
     def fetch(
@@ -47,14 +53,14 @@ class DataCache:
         while entry is None:
             turn = self._names(family, params)[:1]
             with self._shelf.alone(*turn or [family]):
-                self._patterns[family] = self._shelf.get(family) or self._patterns.get(family, [])
+                self._habits[family] = self._shelf.get(family) or self._habits[family]
                 entry = self._find(family, params, reuse)
                 # Else the loader's first run has just shown which workers need not wait.
                 if entry is None and turn == self._names(family, params)[:1]:
                     return self._load(load, family, params, seed, reuse)
         if entry.held is None:
             return _run(load, params, seed)
-        if entry.has_effects:
+        if self._habits[family].has_effects:
             _run(load, params, seed)
         return entry.held[0]
 
@@ -62,7 +68,7 @@ class DataCache:
         return any(entry.held and entry.held[0] is fetched for entry in self._remembered.values())
 
     def _names(self, family: str, params: Params) -> list[str]:
-        return [_name(family, params, reads) for reads in self._patterns.get(family, ())]
+        return [_name(family, params, reads) for reads in self._habits[family].patterns]
 
     def _find(self, family: str, params: Params, reuse: bool) -> _Entry | None:
         for name in self._names(family, params):
@@ -79,12 +85,12 @@ class DataCache:
                 self._remembered.popitem(last=False)
 
     def _load(self, load: Loader, family: str, params: Params, seed: int, reuse: bool) -> Any:
-        watched, variables = WatchedParams(params), getattr(load, "__globals__", {})
-        before = effects.marks_of(variables)
+        watched, project = WatchedParams(params), effects.Project([load])
+        before = project.marks()
         with randomness.seeded(seed):
             loaded = load(watched)
-            has_effects = bool(effects.changed(before, variables)) or watched.unwatched() != params
-            entry = _Entry(held_form(loaded, self._shelf.cap), has_effects)
+            has_effects = bool(project.changes_since(before)) or watched.unwatched() != params
+            entry = _Entry(held_form(loaded, self._shelf.cap))
         name = _name(family, params, watched.reads)
         params.clear()
         params.update(watched.unwatched())
@@ -93,25 +99,27 @@ class DataCache:
         else:
             self._shelf.put(name, _Entry(None))
         self._remember(name, entry, reuse)
-        if watched.reads not in (patterns := self._patterns[family]):
-            patterns.append(watched.reads)
-        self._shelf.put(family, patterns)
+        known = self._habits[family]
+        patterns = tuple(dict.fromkeys([*known.patterns, watched.reads]))
+        self._habits[family] = _Habits(patterns, has_effects or known.has_effects)
+        self._shelf.put(family, self._habits[family])
         return entry.held[0] if entry.held else loaded
 
 
 def identity_of(load: Loader) -> bytes:
-    """A function's name, or else its code and all that it has captured."""
+    """Its name, or else its code and all that it has captured; and the settings that it reads."""
     import cloudpickle  # Few trials need it.
 
     if not callable(load):
         raise TypeError("trial.data takes the function that loads the data, not the data itself")
     try:
-        return hashlib.sha256(cloudpickle.dumps(load, pickle.HIGHEST_PROTOCOL)).digest()
+        pickled = cloudpickle.dumps(load, pickle.HIGHEST_PROTOCOL)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"trial.data cannot tell what its loader depends on ({error}); give it a function that "
             "takes the parameters, and uses neither the trial nor an open file from outside"
         ) from None
+    return hashlib.sha256(pickled + repr(effects.settings_read_by(load)).encode()).digest()
 
 
 def _run(load: Loader, params: Params, seed: int) -> Any:

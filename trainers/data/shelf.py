@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import pickle
 import shutil
 import time
 import zlib
@@ -58,9 +59,10 @@ class Shelf:
             return arrays.read(file)
 
     def put(self, name: str, value: object) -> bool:
-        """Says whether there was room for it, under the cap and on the disk."""
-        image, draft = arrays.Image(value), self._folder / f"{name}.{os.getpid()}"
+        """Says whether it could be pickled, and had room under the cap and on the disk."""
+        draft = self._folder / f"{name}.{os.getpid()}"
         try:
+            image = arrays.Image(value)
             with contextlib.ExitStack() as cleanup:
                 with self.alone(_LOCKS):
                     if not self._make_room(image.size):
@@ -72,7 +74,7 @@ class Shelf:
                 file.flush()
                 os.fsync(file.fileno())
                 draft.replace(self._folder / name)
-        except OSError:
+        except (OSError, pickle.PicklingError, AttributeError, TypeError):
             draft.unlink(missing_ok=True)
             return False
         return True

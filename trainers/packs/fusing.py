@@ -37,6 +37,11 @@ class Fusing(TorchFunctionMode):
             if inputs.ndim == weight.ndim == 2:
                 outputs = weight @ inputs.mT
                 return (outputs if bias is None else outputs.add_(bias[:, None])).mT
+        if func is functional.embedding and kwargs and kwargs["padding_idx"] is not None:
+            # vmap joins the members' tables, and would spare only the first one's padding.
+            vectors = func(*args, **{**kwargs, "padding_idx": None})
+            is_padding = args[0] == kwargs["padding_idx"] % len(args[1])
+            return torch.where(is_padding[..., None], vectors.detach(), vectors)
         if self._dropout and (call := as_dropout(func, args, kwargs or {})):
             return self._dropout.apply(call)
         return func(*args, **(kwargs or {}))

@@ -1,6 +1,7 @@
 """CUDA graphs and streams. On a CPU, all that is here steps aside."""
 
 import contextlib
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
@@ -47,7 +48,14 @@ class Graphs:
             return step(*arguments)
         if key not in self._graphs:
             fixed = [argument.clone() for argument in arguments]
-            self._graphs[key] = self._capture(step, fixed), fixed
+            try:
+                self._graphs[key] = self._capture(step, fixed), fixed
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # As when a model copies a constant from the host.
+                print(f"This model trains without a CUDA graph: {error}", file=sys.stderr)
+                self.is_on = False
+                return step(*arguments)
             if len(self._graphs) > _MOST_GRAPHS:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)
@@ -62,8 +70,11 @@ class Graphs:
         # cuBLAS has a workspace for each stream, which graphs that run at once must not share.
         own = None if stream == torch.cuda.default_stream() else stream
         # Another thread may be copying a checkpoint off the device.
-        with torch.cuda.graph(graph, self._pool, own, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            step(*fixed)
+        try:
+            with torch.cuda.graph(graph, self._pool, own, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+                step(*fixed)
+        finally:
+            torch.cuda.set_stream(stream)  # A failed capture may leave its own in place.
         self._pool = graph.pool()
         return graph.replay
 

@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from rungway.trainers.packs.dropout import limits_and_scales
 from rungway.trainers.packs.shapes import Tape, Unfusable, refuse_hooks, shape_of, tensors_of
 from rungway.trainers.packs.stack import Masks, Stack
+from rungway.trainers.parallel.task import Task
 from rungway.trainers.recipes.solo import Solo
 from rungway.trainers.recipes.training import Materials
 
@@ -50,29 +51,29 @@ def fit_of(materials: Materials, *, on_a_copy: bool = False) -> Fit:
 
 
 def proven_stack(materials: Materials, fit: Fit) -> Stack:
-    """An empty stack, once it has given the model's own gradient on a few samples."""
+    """An empty stack, once two rows with other weights and samples have matched the model's own."""
     model, task, training, *_ = materials
-    inputs, targets = (part.to(task.device) for part in training.sample(_SAMPLES))
-    plain = copy.deepcopy(model).to(task.device).train()
-    plain.zero_grad()
-    with task.precision(task.device), Tape([inputs, *tensors_of(plain).values()]):
-        outputs = plain(inputs)
-    loss = task.loss(outputs, targets)
-    if _has_own_backward(loss):
-        raise Unfusable("it has a backward pass of its own, in an autograd.Function")
-    torch.autograd.backward(loss)
-    grads = {name: own.grad for name, own in plain.named_parameters() if own.grad is not None}
+    inputs, targets = (
+        torch.stack([part[::2], part[1::2]]).to(task.device)
+        for part in training.sample(2 * _SAMPLES)
+    )
+    models = [copy.deepcopy(model).to(task.device) for _ in range(2)]
+    for weight in models[1].parameters():
+        weight.detach().mul_(0.9)
+    own = [_plain(copy.deepcopy(models[row]), task, inputs, targets, row) for row in range(2)]
 
     def prove(transposes: bool) -> Stack:
-        stack = Stack(model, task, list(grads), transposes)
-        stack.seat([Solo(copy.deepcopy(model), task) for _ in range(2)])
+        stack = Stack(model, task, list(own[0].grads), transposes)
+        stack.seat([Solo(each, task) for each in models])
         stack.begin(training=True)
         limits, scales = limits_and_scales([fit.dropout_rates] * 2)
         masks = Masks((False,) * len(fit.dropout_rates), torch.zeros(2), limits, scales)
-        _, fused = stack.gradients(torch.stack([inputs] * 2), torch.stack([targets] * 2), masks)
-        _compare(fused[0], torch.cat([grad.reshape(-1) for grad in grads.values()]), task.is_mixed)
+        _, grads = stack.gradients(inputs, targets, masks)
         stack.begin(training=False)
-        stack.test(inputs, targets)
+        stack.test(inputs[0], targets[0])
+        for plain, fused, sums in zip(own, grads, stack.sums(), strict=True):
+            _compare(fused, torch.cat([grad.reshape(-1) for grad in plain.grads.values()]), task)
+            _compare(plain.tested.new_tensor(sums[1] / _SAMPLES), plain.tested, task)
         stack.release()
         return stack
 
@@ -87,6 +88,26 @@ def proven_stack(materials: Materials, fit: Fit) -> Stack:
         raise Unfusable(f"torch's vmap cannot run it ({cause})") from None
 
 
+class _Plain(NamedTuple):
+    grads: dict[str, Tensor]
+    tested: Tensor
+
+
+def _plain(model: nn.Module, task: Task, inputs: Tensor, targets: Tensor, row: int) -> _Plain:
+    own_inputs = inputs[row]
+    model.train().zero_grad()
+    with task.precision(task.device), Tape([own_inputs, *tensors_of(model).values()]):
+        outputs = model(own_inputs)
+    loss = task.loss(outputs, targets[row])
+    if _has_own_backward(loss):
+        raise Unfusable("it has a backward pass of its own, in an autograd.Function")
+    torch.autograd.backward(loss)
+    with torch.no_grad(), task.precision(task.device):
+        outputs = model.eval()(inputs[0])
+    grads = {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
+    return _Plain(grads, task.loss(outputs, targets[0]))
+
+
 def _has_own_backward(loss: Tensor) -> bool:
     waiting, seen = [loss.grad_fn], set()
     while waiting:
@@ -96,8 +117,8 @@ def _has_own_backward(loss: Tensor) -> bool:
     return any(isinstance(node, BackwardCFunction) for node in seen)
 
 
-def _compare(fused: Tensor, plain: Tensor, is_mixed: bool) -> None:
+def _compare(fused: Tensor, plain: Tensor, task: Task) -> None:
     # A GPU's convolutions round float32 to ten bits.
-    tolerance = 0.2 if is_mixed else 1e-8 if plain.dtype == torch.float64 else 2e-2
+    tolerance = 0.2 if task.is_mixed else 1e-8 if plain.dtype == torch.float64 else 2e-2
     if torch.dist(fused, plain) > tolerance * torch.linalg.vector_norm(plain):
-        raise Unfusable("its gradient differs under torch's vmap")
+        raise Unfusable("its numbers differ under torch's vmap")

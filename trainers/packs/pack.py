@@ -47,6 +47,7 @@ class Pack:
         self._memory = stacks.memory - 2 * parked
         self._ceiling = float("inf")
         self._members: list[Member] = []
+        self._settings = trainer.project.marks()
 
     def run(self) -> None:
         """Until the worker is no longer needed, or should go on unpacked."""
@@ -75,7 +76,9 @@ class Pack:
             member.prepare()
         except (Exception, SystemExit) as error:
             self._mishap([member], None, error)
+            self._check_settings()
         else:
+            self._check_settings()
             self._members.append(member)
             if member.fit.refusal:
                 self._say(f"some trials cannot be fused, as {member.fit.refusal}")
@@ -83,6 +86,14 @@ class Pack:
                 self._limit(len(self._members), "as memory holds no more")
         seat.add_output(self._link.caller.output.take(final=True))
         seat.seconds += time.perf_counter() - began
+
+    def _check_settings(self) -> None:
+        """If building a model sets a global variable, the other members may not train under it."""
+        project = self._trainer.project
+        if not self._members:
+            self._settings = project.marks()
+        elif changes := project.changes_since(self._settings):
+            self._limit(0, f"as building a trial changes {changes[0]}, which all would share")
 
     # A round
 

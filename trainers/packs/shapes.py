@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from rungway.trainers import effects, randomness
 from rungway.trainers.packs.dropout import as_dropout
 
+_HOOKS = "it has backward hooks"
+
 
 class Unfusable(Exception):
     """Completes the sentence "The model cannot be fused, as ..."."""
@@ -55,12 +57,15 @@ class Tape(TorchFunctionMode):
             self.dropout_rates += [dropout.rate] * dropout.is_on
             self.calls.append((self.word(dropout.values), dropout[2:]))
             return dropout.values
+        if func is Tensor.register_hook:
+            raise Unfusable(_HOOKS)
         name = getattr(func, "__self__", func)  # For a property, the method is new each time.
         self.calls.append((repr(name), func.__name__, self.word(args), self.word(kwargs)))
         result = func(*args, **(kwargs or {}))
         for part in result if isinstance(result, tuple | list) else [result]:
             if isinstance(part, Tensor) and id(part) not in self._seen:
                 self._seen[id(part)] = len(self._seen), part
+                self.calls.append(part.requires_grad)
                 self.bytes += part.numel() * part.element_size()
         return result
 
@@ -73,7 +78,7 @@ class Tape(TorchFunctionMode):
             if id(argument) in self._seen:
                 return "#", self._seen[id(argument)][0]
             if argument.requires_grad:
-                raise Unfusable("it learns a tensor that is not among its parameters")
+                raise Unfusable("it learns a tensor that is no parameter, or has its own backward")
             argument = argument.cpu().double().numpy()
         if isinstance(argument, np.ndarray):  # A constant, which must be the same in all members.
             return argument.shape, hashlib.sha256(argument.tobytes()).digest()
@@ -88,30 +93,34 @@ def refuse_hooks(model: nn.Module) -> None:
         [each._backward_hooks, each._post_accumulate_grad_hooks] for each in model.parameters()
     ]
     if any(map(any, hooks)):
-        raise Unfusable("it has backward hooks")
+        raise Unfusable(_HOOKS)
 
 
 def shape_of(model: nn.Module, inputs: Tensor) -> Shape:
     """The model is left as it was, unless this raises."""
     tensors = tensors_of(model)
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors.values()]
+    registered = set(map(id, tensors.values()))
     modules = list(model.modules())
-    marks, generators = [effects.marks_of(vars(m)) for m in modules], randomness.positions()
+    marks, generators = (
+        [effects.marks_of(vars(m), registered) for m in modules],
+        randomness.positions(),
+    )
     modes = [module.training for module in modules]
     training, testing = (Tape([inputs, *tensors.values()]) for _ in range(2))
     for tape in (training, testing):
         model.train(tape is training)
-        with torch.no_grad(), tape:
+        with torch.set_grad_enabled(tape is training), tape:
             outputs = model(inputs)
         tape.calls.append(tape.word(outputs))
     for module, mode, before in zip(modules, modes, marks, strict=True):
         module.training = mode
-        if changed := effects.changed(before, vars(module)):
+        if changed := effects.changed(before, effects.marks_of(vars(module), registered)):
             raise Unfusable(f"its forward pass sets {type(module).__name__}.{changed[0]}")
     if randomness.positions() != generators or any(testing.dropout_rates):
         raise Unfusable("it draws random numbers other than by plain dropout in training")
-    for buffer, before_value in buffers:
-        buffer.copy_(before_value)
+    for tensor, value in saved:
+        tensor.copy_(value)
     layout = [(name, t.shape, t.dtype, t.requires_grad) for name, t in tensors.items()]
     digest = hashlib.sha256(repr((layout, training.calls, testing.calls)).encode()).digest()
     return Shape(digest, training.dropout_rates, training.bytes // len(inputs))

@@ -20,8 +20,9 @@ class RecipeData:
     def __init__(self, recipe: Mapping[str, Any], cache: DataCache, dtype: torch.dtype) -> None:
         name = recipe["data"]
         self._load: Callable[[int, Params], Any]
-        if ":" in name:
-            fetch = functools.partial(cache.fetch, resolve(name), name, reuse=True)
+        self.own_loader = resolve(name) if ":" in name else None
+        if self.own_loader:
+            fetch = functools.partial(cache.fetch, self.own_loader, name, reuse=True)
             self._load = lambda seed, params: fetch(params, seed)
         else:
             path = recipe.get("data_file") or recipe.get("data_dir")
@@ -36,7 +37,9 @@ class RecipeData:
         """Trials with the same tables get the same sources, and so one copy on a device."""
         pair = self._load(seed, params)
         sources = next((own for known, own in self._kept if known is pair), None)
-        training, validation = sources or self._sources(pair, params.get("loader_workers"))
+        # A user's data set may hold threads or open files, which do not survive a fork.
+        processes = params.get("loader_workers", torch.get_num_threads() * self._is_built_in)
+        training, validation = sources or self._sources(pair, processes)
         size = params.get("batch_size", 128)
         return (
             Batches(training, size, self._dtype, self._augmentations),
@@ -46,7 +49,7 @@ class RecipeData:
     def _sources(self, pair: Any, processes: Any) -> list[Table | Stream]:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError("the recipe's data function must return (training, validation)")
-        if processes is not None and not (isinstance(processes, int) and processes >= 0):
+        if not (isinstance(processes, int) and processes >= 0):
             raise ValueError(f"loader_workers must be a whole number, 0 or more; got {processes!r}")
         sources = [source_of(part, self._decoders, processes) for part in pair]
         # What is not cached is new for every job, and would only pile up here.

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,12 +16,11 @@ Decoder = Callable[[Tensor], Tensor]
 
 _NOT_PAIRS = "each item of the recipe's data must be a pair: (input, target)"
 _SHARE_OF_DEVICE = 1 / 3
-_WORTH_A_PROCESS_SECONDS = 0.5
 _BATCHES_AHEAD = 4
 
 
 def source_of(
-    dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int | None
+    dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int
 ) -> "Table | Stream":
     if not hasattr(dataset, "__getitem__") or not len(dataset):
         raise ValueError("the recipe's data must be two map-style data sets, neither empty")
@@ -103,9 +101,8 @@ class Stream(Dataset[Pair]):
     device = torch.device("cpu")
 
     def __init__(
-        self, dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int | None
+        self, dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int
     ) -> None:
-        """Without a number of `processes`, the time that the first batch takes decides."""
         self._dataset = dataset
         self._decoders = decoders
         self._processes = processes
@@ -151,13 +148,6 @@ class Stream(Dataset[Pair]):
         self, indices: Tensor, size: int, seed: tuple[int, ...], device: torch.device
     ) -> Iterator[Pair]:
         self._requests[:] = [(batch.tolist(), seed) for batch in torch.split(indices, size)]
-        if self._processes is None:
-            began = time.perf_counter()
-            inputs, targets = self[self._requests.pop(0)]
-            is_slow = (time.perf_counter() - began) * len(self._requests) > _WORTH_A_PROCESS_SECONDS
-            # One at most: several would move each other's place in a file that is already open.
-            self._processes = int(is_slow and inputs.is_cpu)
-            yield inputs.to(device), targets.to(device)
         pairs = self._ahead(device) if self._processes else map(self.__getitem__, self._requests)
         for inputs, targets in pairs:
             yield inputs.to(device, non_blocking=True), targets.to(device, non_blocking=True)
@@ -168,7 +158,7 @@ class Stream(Dataset[Pair]):
                 self,
                 batch_size=None,
                 sampler=self._requests,
-                num_workers=self._processes or 0,
+                num_workers=self._processes,
                 multiprocessing_context="fork",
                 persistent_workers=True,
                 prefetch_factor=_BATCHES_AHEAD,

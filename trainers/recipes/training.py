@@ -14,6 +14,7 @@ from torch import nn
 
 from rungway.trainers import randomness
 from rungway.trainers.data.cache import DataCache
+from rungway.trainers.effects import Project
 from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.parallel.hybrid import Hybrid, plan_for
@@ -47,6 +48,7 @@ class RecipeTrainer:
         self._dtype = torch.float64 if recipe["precision"] == "float64" else torch.float32
         self._is_mixed = recipe["precision"] == "bfloat16"
         self._data = RecipeData(recipe, cache, self._dtype)
+        self.project = Project([self._own_model, self._loss.function, self._data.own_loader])
         self._waited = 0.0
         self._previewed: tuple[int, Materials, dict[str, Any]] | None = None
 

@@ -17,6 +17,9 @@ from rungway.trainers.packs.stack import Stack
     ("trait", "options", "reason"),
     [
         ("counts", {}, "its forward pass sets Net.calls"),
+        ("counts within", {}, "its forward pass sets Net.state"),
+        ("counts in a tensor", {}, "its forward pass sets Net.tally"),
+        ("hooks late", {}, "backward hooks"),
         ("noisy", {}, "it draws random numbers"),
         (
             "branches",

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from rungway.search.seeds import derive_seed
 from rungway.spec.trial import OPTIMIZERS
-from rungway.trainers.packs import graphs
+from rungway.trainers.packs import fusing, graphs
 from rungway.trainers.packs.dropout import Call, Noise, OwnDropout, limits_and_scales
 
 SETTINGS = {
@@ -35,6 +35,8 @@ def test_each_has_its_own_settings(searches, fused, optimizer):
         ({"data": "packed_nets:numbers", "loss": "packed_nets:huber"}, {}),
         ({}, {"trait": "odd weights", "weight_decay": 0.1}),
         ({}, {"trait": "views"}),
+        ({}, {"trait": "averages"}),
+        ({"model": "packed_nets:padded", "data": "packed_nets:tokens"}, {}),
     ],
     ids=str,
 )
@@ -55,7 +57,8 @@ def test_lower_precisions_differ_by_rounding(searches, fused, precision, toleran
     "differences",
     [
         {"scale": choice(1, 2)},
-        {"shift": choice(0, 1)},
+        {"shift": choice(0, 1), "trait": choice("plain", "shifts")},
+        {"trait": choice("plain", "freezes", "thaws")},
         {"batch_size": choice(8, 16)},
         {"optimizer": choice("sgd", "adam")},
         {"trait": choice("plain", "counts", "noisy", "branches", "reverses", "hooked")},
@@ -65,6 +68,18 @@ def test_lower_precisions_differ_by_rounding(searches, fused, precision, toleran
 def test_models_with_equal_weights_that_compute_otherwise_are_kept_apart(searches, differences):
     space, limits = {"trait": "plain"} | differences, {"trials": 16}
     searches.assert_as_unpacked(space, pack=16, limits=limits, try_first={"trait": "plain"})
+
+
+def test_trials_that_would_share_a_global_setting_are_not_packed(searches):
+    trial = recipe(model="packed_nets:sets_smoothing", loss="packed_nets:smoothed")
+    ended = searches.assert_as_unpacked({"smoothing": choice(0, 0.1, 0.2)}, trial=trial)
+    assert ended["packing"].startswith("off, as building a trial changes packed_nets.SETTINGS")
+
+
+def test_a_proof_catches_a_rule_that_is_right_only_in_the_first_row(searches, monkeypatch):
+    monkeypatch.setattr(fusing.Fusing, "__torch_function__", lambda _, f, __, a, k={}: f(*a, **k))
+    ended = searches.run(trial=recipe(model="packed_nets:padded", data="packed_nets:tokens"))
+    assert "its numbers differ under torch's vmap" in ended["packing"]
 
 
 def test_promotions_change_no_number_and_need_no_file(searches, fused, monkeypatch):
@@ -165,3 +180,9 @@ def test_a_recorded_step_can_be_replayed_with_spare_rows(searches, monkeypatch):
     assert graphs.rows_for(9, None) == 10
     assert_close(searches.numbers(searches.run(space, **changes)), eager)
     assert len(captured) == 4, "one for each size of batch, whoever comes and goes"
+
+    def refuse(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(graphs.Graphs, "_capture", refuse)
+    assert_close(searches.numbers(searches.run(space, **changes)), eager)

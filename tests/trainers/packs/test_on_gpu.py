@@ -15,7 +15,7 @@ GPU = {"resources": {"gpus": 1}, "max_steps": 5}
     ("options", "space"),
     [
         ({}, {"optimizer": choice("sgd", "adamw", "rmsprop"), "clip_norm": 1}),
-        ({}, {"trait": choice("plain", "branches"), "scale": choice(1, 2)}),
+        ({}, {"trait": choice("plain", "branches", "shifts"), "scale": choice(1, 2)}),
         ({"model": "lenet", "augment": "crop"}, {"width": choice(4, 8), "optimizer": "sgd"}),
         ({"model": "resnet"}, {"depth": 8, "width": 2, "optimizer": "sgd"}),
     ],
