@@ -9,7 +9,6 @@ import functools
 import json
 import math
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -207,29 +206,32 @@ def searches() -> None:
 
 
 def auto() -> None:
-    shapes = {"width": {"type": "int", "low": 32, "high": 256}}
-    wide = Workload("mlp", "fashion-mnist", {"width": 256, "depth": 1}, 40, 4)
+    widths = {"width": {"type": "int", "low": 32, "high": 256}}
+    small = Workload("mlp", "digits", {"width": 32, "depth": 1}, 2500, 27)
     specs = {
-        "MLP 784-256-10": wide.spec(),
+        "MLP 784-256-10": Workload(
+            "mlp", "fashion-mnist", {"width": 256, "depth": 1}, 32, 4
+        ).spec(),
         "LeNet": Workload("lenet", "fashion-mnist", {}, 8, 2).spec(),
-        "MLPs of 225 widths, ASHA": Workload("mlp", "digits", shapes, 2000, 27).spec(
-            scheduler="asha", sampler="auto"
-        ),
-        "MLP 64-32-10, ASHA": Workload("mlp", "digits", {"width": 32, "depth": 1}, 3000, 27).spec(
-            scheduler="asha", sampler="auto"
-        ),
+        "MLPs of 225 widths": Workload("mlp", "digits", widths, 150, 27).spec(),
+        "MLP 64-32-10, ASHA and the default sampler": small.spec(scheduler="asha", sampler="auto"),
     }
     rows = []
     for name, spec in specs.items():
         # In the order A B B A, a steady drift in the machine's speed hits both alike.
         runs = [on_rungway(spec | {"pack": pack}) for pack in ("auto", False, False, "auto")]
-        packed, plain = (
-            statistics.fmean(run.seconds for run in pair) for pair in (runs[::3], runs[1:3])
-        )
+        packed, plain = (sum(run.seconds for run in pair) for pair in (runs[::3], runs[1:3]))
         times = ", ".join(f"{run.seconds:.0f}" for run in runs)
-        rows.append([name, times, f"{packed / plain:.2f}", runs[0].details[0]["packing"]])
+        steps = ", ".join(f"{run.steps}" for run in runs)
+        rows.append([name, times, steps, f"{packed / plain:.2f}", runs[0].details[0]["packing"]])
         print(*rows[-1], sep="; ", flush=True)
-    header = ["Search", "Seconds: auto, false, false, auto", "Time, auto over false", "Packing"]
+    header = [
+        "Search",
+        "Seconds: auto, false, false, auto",
+        "Steps",
+        "Time over false's",
+        "Packing",
+    ]
     print_table("`pack: auto` beside `pack: false`", header, rows)
 
 
