@@ -117,6 +117,7 @@ def on_tune(workload: Workload, configurations: list[Any], actors: int, once: bo
         "seed": derive_seed(0, "data"),
         "device": DEVICE,
         "goal": GOAL,
+        "actors": actors,
         "epochs_a_report": workload.max_steps if once else 1,
         "resources": {"cpu": 1, "gpu": math.floor(1000 / actors) / 1000 * (DEVICE == "cuda")},
     }
@@ -213,7 +214,7 @@ def auto() -> None:
             "mlp", "fashion-mnist", {"width": 256, "depth": 1}, 32, 4
         ).spec(),
         "LeNet": Workload("lenet", "fashion-mnist", {}, 8, 2).spec(),
-        "MLPs of 225 widths": Workload("mlp", "digits", widths, 150, 27).spec(),
+        "MLPs of 225 widths": Workload("mlp", "digits", widths, 240, 27).spec(),
         "MLP 64-32-10, ASHA and the default sampler": small.spec(scheduler="asha", sampler="auto"),
     }
     rows = []

@@ -79,8 +79,10 @@ class Watcher(tune.Callback):
 def main(job: dict[str, Any], folder: str) -> None:
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_RESULT_BUFFER_LENGTH"] = str(job["max_steps"])
-    os.environ["TUNE_RESULT_BUFFER_MAX_TIME_S"] = "1"
+    os.environ["TUNE_RESULT_BUFFER_MIN_TIME_S"] = "1"
     os.environ["TUNE_GLOBAL_CHECKPOINT_S"] = "3600"
+    # By default it stages 200 trials, and walks through them at every event.
+    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(job["actors"])
     ray.init("local", include_dashboard=False, _temp_dir=folder)
     watcher, configurations = Watcher(job["goal"]), job.pop("configurations")
     began = time.time()

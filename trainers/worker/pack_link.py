@@ -13,6 +13,7 @@ from rungway.trainers.worker.line import abort
 from rungway.trainers.worker.seat import Seat
 
 _REPORT_SECONDS = 0.25
+_ROWS_A_SECOND = 128  # Each call rewrites a row for every job, so a wide pack calls less often.
 _SAMPLER_SECONDS = 0.001
 _REPORTS_PER_CALL = 20_000
 _OUTPUT_PER_CALL = 2 * caps.MIB
@@ -68,7 +69,7 @@ class PackLink:
         try:
             while not self._is_over:
                 if self._seats:  # With none, the service holds the call open.
-                    self._wake.wait(_REPORT_SECONDS)
+                    self._wake.wait(min(max(len(self._seats) / _ROWS_A_SECOND, _REPORT_SECONDS), 1))
                 self._wake.clear()
                 self._call_if_due()
         except BaseException:
