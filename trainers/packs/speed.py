@@ -45,13 +45,14 @@ class Speed:
 
 def _quickest(updates: Iterator[object], device: torch.device) -> float:
     """After the batches that set things up: one, and on a GPU those up to the graph's capture."""
-    times = []
+    # Workers measure while others start. The thread's own clock leaves out their turns on its core.
+    times, clock = [], time.thread_time if device.type == "cpu" else time.perf_counter
     for _ in range(_TIMED_BATCHES + (4 if device.type == "cuda" else 1)):
-        began = time.perf_counter()
+        began = clock()
         next(updates)
         if device.type == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append(max(clock() - began, 1e-6))
         if device.type == "cpu" and len(times) > 1 and min(times) > _BUSY_SECONDS:
             break
     return min(times)
