@@ -214,7 +214,7 @@ def auto() -> None:
             "mlp", "fashion-mnist", {"width": 256, "depth": 1}, 32, 4
         ).spec(),
         "LeNet": Workload("lenet", "fashion-mnist", {}, 8, 2).spec(),
-        "MLPs of 225 widths": Workload("mlp", "digits", widths, 240, 27).spec(),
+        "MLPs of 225 widths": Workload("mlp", "digits", widths, 150, 27).spec(),
         "MLP 64-32-10, ASHA and the default sampler": small.spec(scheduler="asha", sampler="auto"),
     }
     rows = []

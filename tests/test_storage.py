@@ -2,8 +2,10 @@ import os
 import uuid
 
 import pytest
+from live import eventually
 
-from rungway.storage import open_storage
+from rungway.service.engine.janitor import Janitor
+from rungway.storage import StorageUnavailable, open_storage
 
 
 @pytest.fixture(params=["folder", "fsspec"])
@@ -46,3 +48,18 @@ def test_a_checkpoint_that_fails_half_way_is_removed(storage):
         (folder / "weights").write_text("half")
         raise OSError("the disk is full")
     assert storage.names("e") == []
+
+
+def test_a_deletion_that_keeps_failing_holds_up_no_other(tmp_path, monkeypatch):
+    storage, deleted = open_storage(str(tmp_path)), []
+
+    def delete(key):
+        if key.endswith("stuck"):
+            raise StorageUnavailable("the storage is not available")
+        deleted.append(key)
+
+    monkeypatch.setattr(storage, "delete", delete)
+    janitor = Janitor(storage)
+    janitor.delete("e", "stuck"), janitor.delete("e", "next")
+    assert eventually(lambda: deleted, 30) == ["checkpoints/e/next"]
+    janitor.close()

@@ -71,6 +71,7 @@ def _work_off(queue: deque[_Chore], count: int, do: Callable[[_Chore], None]) ->
         try:
             do(queue[0])
         except (StorageUnavailable, Unavailable):
+            queue.append(queue.popleft())  # One that keeps failing must not hold the rest up.
             raise
         except Exception:
             _log.exception("could not delete old checkpoints")

@@ -47,7 +47,7 @@ def audit(chaos):
             tally["attempts lost"] += sum(a["outcome"] == "lost" for a in detail["attempts"])
             tally["trials"] += 1
     breaches += [f"{key} changed" for key, shown in chaos.seen.items() if stored.get(key) != shown]
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120  # Files are deleted one by one, which is slow under load.
     while (leaks := list(_leaks(stack))) and time.monotonic() < deadline:
         time.sleep(1)
     return breaches + leaks, tally | Counter(searches=len(ended), reports=len(stored))

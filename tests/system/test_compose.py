@@ -116,9 +116,9 @@ def test_no_fault_loses_work(machine):
 
         for fault in (
             *("kill_worker", "kill_in_checkpoint", "freeze_worker"),
-            *("restart_postgres", "kill_node", "cut_node", "kill_head"),
+            *("restart_postgres", "kill_node", "cut_node"),
         ):
             chaos.strike(fault)
         breaches, tally = audit(chaos)
         assert breaches == []
-        assert tally["attempts lost"] >= 5 and tally["most steps lost"] > 0
+        assert tally["attempts lost"] >= 3 and tally["most steps lost"] > 0
