@@ -196,6 +196,14 @@ def test_a_function_gets_it_by_one_call_that_knows_what_its_loader_captured(tmp_
         assert mend in local.error
 
 
+def test_a_subset_counts_from_the_end_but_never_wraps_past_it():
+    whole = TensorDataset(torch.arange(3), torch.arange(3))
+    source = source_of(Subset(whole, [-1, 3]), None, 0)
+    assert source.take(torch.tensor([0]))[0].tolist() == [2]
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        source.take(torch.tensor([1]))
+
+
 def test_processes_read_ahead_and_change_no_number():
     def epochs(processes):
         batches = Batches(source_of(Noisy(), None, processes), 4, torch.float32)

@@ -26,7 +26,8 @@ def source_of(
         raise ValueError("the recipe's data must be two map-style data sets, neither empty")
     whole, rows = dataset, None
     while type(whole) is Subset:
-        own = torch.as_tensor(whole.indices, dtype=torch.int64) % len(whole.dataset)  # type: ignore[arg-type]
+        own = torch.as_tensor(whole.indices, dtype=torch.int64)
+        own = own + (own < 0) * len(whole.dataset)  # type: ignore[arg-type]
         whole, rows = whole.dataset, own if rows is None else own[rows]
     if type(whole) is TensorDataset:
         return Table(whole.tensors, rows, decoders, getattr(dataset, "classes", None))
