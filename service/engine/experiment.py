@@ -163,7 +163,10 @@ class Experiment:
             self._hand_out(answer, id, wanted, in_memory, request.get("is_pack", False))
         is_empty, jobs = not dispatch.held_by(id), answer["jobs"]
         answer["retire"] = is_empty and (retiring or draining or self.row.state != "running")
-        (self._idle.add if is_empty and not answer["retire"] else self._idle.discard)(id)
+        if is_empty and not answer["retire"]:
+            self._idle.add(id)
+        else:
+            self._idle.discard(id)
         # A call that changed nothing is safe to repeat as it is, so it costs no write.
         if (wrote or jobs) and id in self.workers:
             worker.sequence, worker.answer = request["sequence"], answer
@@ -188,9 +191,8 @@ class Experiment:
             for trial in in_memory
             if trial in dispatch.queue
         ]
-        with contextlib.suppress(
-            SamplerFailed
-        ):  # `settle` meets it again, and ends the experiment.
+        # `settle` meets a sampler's failure again, and ends the experiment.
+        with contextlib.suppress(SamplerFailed):
             if is_pack:
                 self._fill_pack(answer, worker, wanted, in_memory)
             else:

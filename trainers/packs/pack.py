@@ -68,10 +68,8 @@ class Pack:
         if seat.order or len(self._members) >= self._link.size:
             seat.end(None, Ending(outcome="interrupted"))
             return
-        began, member = (
-            time.perf_counter(),
-            Member(self._context, seat, self._parking, self._trainer),
-        )
+        began = time.perf_counter()
+        member = Member(self._context, seat, self._parking, self._trainer)
         try:
             member.prepare()
         except (Exception, SystemExit) as error:
@@ -81,7 +79,7 @@ class Pack:
             self._check_settings()
             self._members.append(member)
             if member.fit.refusal:
-                self._say(f"some trials cannot be fused, as {member.fit.refusal}")
+                self._say_unfused(member.fit.refusal)
             if sum(each.fit.bytes for each in self._members) + member.fit.bytes > self._memory:
                 self._limit(len(self._members), "as memory holds no more")
         seat.add_output(self._link.caller.output.take(final=True))
@@ -132,7 +130,7 @@ class Pack:
         if kind is None and (not self._review or self._review.may_gain(len(alike))):
             kind = self._stacks.study_if_affordable(first.materials, first.fit)
             if kind and kind.refusal:
-                self._say(f"some trials cannot be fused, as {kind.refusal}")
+                self._say_unfused(kind.refusal)
         if kind is None or kind.refusal or not kind.stack:
             return None
         return (
@@ -189,6 +187,9 @@ class Pack:
     def _say(self, packing: str) -> None:
         self._link.caller.packing = packing
 
+    def _say_unfused(self, refusal: str) -> None:
+        self._say(f"some trials cannot be fused, as {refusal}")
+
     def _limit(self, size: int, why: str) -> None:
         self._ceiling = min(self._ceiling, size)
         if size < self._link.size:
@@ -213,7 +214,7 @@ class Pack:
             raise error  # The service takes the pack apart, to find the culprit.
         elif kind:
             kind.refusal = f"it failed in a stack ({error!r:.200})"
-            self._say(f"some trials cannot be fused, as {kind.refusal}")
+            self._say_unfused(kind.refusal)
         else:
             members[0].fail(describe(error), more=True)
             return

@@ -53,12 +53,12 @@ def _epoch(unit: Unit, takes_turns: bool) -> Generator[None, None, list[Outcome]
         Lesson(m.seed, m.step, m.max_steps, m.params, m.rate, m.fit.dropout_rates)
         for m in unit.members
     ]
-    *_, training, validation, _ = first.materials
+    training, validation = first.materials.training, first.materials.validation
     return (yield from fused_epoch(unit.stack, lessons, training, validation))
 
 
 def _alone(member: Member, takes_turns: bool) -> Generator[None, None, list[Outcome]]:
-    solo, (*_, training, validation, _) = member.solo, member.materials
+    solo, training, validation = member.solo, member.materials.training, member.materials.validation
     epoch = scheduled(training, member, member.step, solo, member.rate)
     updates = solo.updates(epoch)
     for _ in epoch.batches[1:] if takes_turns else ():

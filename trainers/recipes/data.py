@@ -27,7 +27,7 @@ class RecipeData:
         else:
             path = recipe.get("data_file") or recipe.get("data_dir")
             self._load = read_built_in(name, path, cache)
-        self._cache, self._is_built_in = cache, ":" not in name
+        self._cache = cache
         self._decoders = DECODERS.get(name)
         self._augmentations = recipe.get("augment", ())
         self._dtype = dtype
@@ -38,7 +38,7 @@ class RecipeData:
         pair = self._load(seed, params)
         sources = next((own for known, own in self._kept if known is pair), None)
         # A user's data set may hold threads or open files, which do not survive a fork.
-        processes = params.get("loader_workers", torch.get_num_threads() * self._is_built_in)
+        processes = params.get("loader_workers", 0 if self.own_loader else torch.get_num_threads())
         training, validation = sources or self._sources(pair, processes)
         size = params.get("batch_size", 128)
         return (
@@ -53,7 +53,7 @@ class RecipeData:
             raise ValueError(f"loader_workers must be a whole number, 0 or more; got {processes!r}")
         sources = [source_of(part, self._decoders, processes) for part in pair]
         # What is not cached is new for every job, and would only pile up here.
-        is_lasting = self._is_built_in or self._cache.remembers(pair)
+        is_lasting = not self.own_loader or self._cache.remembers(pair)
         if is_lasting and all(isinstance(source, Table) for source in sources):
             for source in sources:
                 source.is_lasting = True
