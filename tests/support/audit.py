@@ -48,7 +48,7 @@ def audit(chaos):
             tally["trials"] += 1
     breaches += [f"{key} changed" for key, shown in chaos.seen.items() if stored.get(key) != shown]
     deadline = time.monotonic() + 120  # Files are deleted one by one, which is slow under load.
-    while (leaks := list(_leaks(stack))) and time.monotonic() < deadline:
+    while (leaks := list(_leaks(stack, chaos.ledger()))) and time.monotonic() < deadline:
         time.sleep(1)
     return breaches + leaks, tally | Counter(searches=len(ended), reports=len(stored))
 
@@ -80,7 +80,7 @@ def _trial_breaches(trial, results, runs, windows, tally):
         yield "an attempt is still open"
 
 
-def _leaks(stack):
+def _leaks(stack, ledger):
     env = stack.services["service"]["environment"]
     url = env["RUNGWAY_DATABASE_URL"].replace(
         "@postgres", f"@{stack.containers['postgres'].address}"
@@ -100,6 +100,7 @@ def _leaks(stack):
         workers = container.processes("trainers.worker.main")
         if any(p.cwd() != "/" or "ray::" not in " ".join(p.parent().cmdline()) for p in workers):
             yield f"a worker was left running on {name}"
-        yield from (
-            f"{path} was left behind" for path in container.disk.glob("tmp/rungway-worker-*")
-        )
+        # What a node's death leaves on its disk, the next worker on that node removes.
+        if any(e["host"] == name and e["time"] > container.last_death for e in ledger):
+            folders = container.disk.glob("tmp/rungway-worker-*")
+            yield from (f"{path} was left behind" for path in folders)

@@ -99,6 +99,7 @@ class Container:
         self.log = stack.folder / f"{name}.log"
         self._stack, self._cable = stack, f"cable{number}"
         self._process, self._is_wanted = None, False
+        self.last_death = 0.0
         self._holder = subprocess.Popen(
             ["unshare", "--net", "sh", "-c", "echo; exec cat"],
             stdin=subprocess.PIPE,
@@ -182,6 +183,7 @@ class Container:
                     stderr=log,
                 )
             self._process.wait()
+            self.last_death = time.time() + 1  # Its processes outlive it by a moment.
             self._is_wanted &= self.service["restart"] == "unless-stopped"
             time.sleep(0.5)
 

@@ -1,7 +1,9 @@
 """Packs and the data cache, in real workers."""
 
 import collections
+import contextlib
 
+import psutil
 from live import eventually
 
 NETS = """
@@ -22,6 +24,12 @@ def build(params):
 """
 
 
+def maps_the_cache(worker):
+    with contextlib.suppress(psutil.NoSuchProcess):  # One of them kills itself.
+        return any("rungway-data" in mapped.path for mapped in worker.memory_maps())
+    return False
+
+
 def test_packs_share_one_copy_of_the_data_and_survive_a_kill(live):
     live.serve()
     space = {"lr": {"type": "choice", "values": [n / 1000 for n in range(1, 25)]}}
@@ -35,9 +43,7 @@ def test_packs_share_one_copy_of_the_data_and_survive_a_kill(live):
         "limits": {"retries": 0},
     }
     id = live.submit(**spec, pack=6, try_first=[{"lr": n / 1000} for n in range(8, 13)])
-    eventually(
-        lambda: any("rungway-data" in m.path for w in live.workers() for m in w.memory_maps())
-    )
+    eventually(lambda: any(map(maps_the_cache, live.workers())))
     assert live.ended(id)["counts"]["completed"] == 24
     assert (live.folder / "calls").read_text() == "loaded\n"
     records = live.get(f"/experiments/{id}/records", history=True)["items"]

@@ -21,13 +21,15 @@ def _lock(folder: Path | str, how: int, cleanup: contextlib.ExitStack) -> None:
 def scratch_folder(base: str | None) -> Iterator[str]:
     for other in Path(base or tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
-            if (other / "locked").exists():  # Else its owner is still about to lock it.
-                _lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB, cleanup)
-                shutil.rmtree(other)
-    with contextlib.ExitStack() as cleanup:
-        folder = cleanup.enter_context(
-            tempfile.TemporaryDirectory(prefix=_PREFIX, dir=base, ignore_cleanup_errors=True)
-        )
-        _lock(folder, fcntl.LOCK_EX, cleanup)
-        Path(folder, "locked").touch()
-        yield folder
+            _lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB, cleanup)
+            shutil.rmtree(other)
+    while True:  # Until it is locked, another worker may sweep the new folder away.
+        with contextlib.ExitStack() as cleanup:
+            folder = cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix=_PREFIX, dir=base, ignore_cleanup_errors=True)
+            )
+            with contextlib.suppress(FileNotFoundError):
+                _lock(folder, fcntl.LOCK_EX, cleanup)
+            if os.path.exists(folder):
+                yield folder
+                return
