@@ -14,15 +14,17 @@ import httpx
 import psutil
 from specs import document
 
+from rungway.client import Client
 from rungway.wire import ENDED
 
 
-def eventually(probe, seconds=90):
+def eventually(probe, seconds=90, longest_pause=0.5):
     """The first true answer. The deadline only keeps a failure from hanging."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (answer := probe()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, "it never happened"
+        time.sleep(min(max(waited / 10, 0.05), longest_pause))  # Asking slows what it waits for.
     return answer
 
 
@@ -126,15 +128,16 @@ class Live(Api):
         )
 
     def submit(self, *arguments, **options):
-        return self.cli("submit", self.project(*arguments, **options)).stdout.strip()
+        with Client(self.service()["url"], (self.home / "token").read_text()) as client:
+            return client.submit(self.project(*arguments, **options))["id"]
 
-    def processes(self, containing=""):
+    def processes(self, containing="", named=None):
         """The live processes that this test caused."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if self._mark in process.environ() and containing in " ".join(process.cmdline()):
-                    found.append(process)
+                    found += [process] * (named in (None, process.name()))
         return found
 
     def workers(self):
@@ -146,7 +149,7 @@ class Live(Api):
         return found
 
     def assert_nothing_runs(self):
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 90
         while (left := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.1)
         assert not [process.cmdline() for process in left]

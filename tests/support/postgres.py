@@ -1,7 +1,9 @@
 """A throwaway PostgreSQL server, from the binaries that Debian's package installs."""
 
+import contextlib
 import glob
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -19,8 +21,11 @@ def need(present, what):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the range that the system hands out, so that it stays free; above Ray's workers'."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Postgres:

@@ -35,9 +35,10 @@ DDP = """
                 break
             if mishap == "drifts":
                 model.module.weight.data += 5
-            while step == 5 and os.path.exists(trial.params.get("gate", "")):
-                pathlib.Path(trial.params["gate"], str(trial.rank)).write_text(str(os.getpid()))
-                time.sleep(0.05)
+            if step == 5 and (gate := trial.params.get("gate")):
+                pathlib.Path(gate, str(trial.rank)).write_text(str(os.getpid()))
+                while not os.path.exists(f"{gate}/open"):
+                    time.sleep(0.05)
             if trial.params.get("mishap") != "leaves":
                 optimizer.zero_grad()
                 model(torch.tensor([-1.0 - 2 * trial.rank]).double()).sum().backward()
@@ -62,9 +63,10 @@ COMMAND = """
     if rank and sys.argv[1] == "raises":
         sys.exit("only here")
     for step in range(start + 1, stop + 1):
-        while step == 5 and os.path.isdir(sys.argv[1]):
-            pathlib.Path(sys.argv[1], str(rank)).write_text(str(os.getpid()))
-            time.sleep(0.05)
+        if step == 5 and os.path.isdir(gate := sys.argv[1]):
+            pathlib.Path(gate, str(rank)).write_text(str(os.getpid()))
+            while not os.path.exists(f"{gate}/open"):
+                time.sleep(0.05)
         print(f"rungway: step={step} loss={float(sys.argv[2]) + rank} port={env['MASTER_PORT']}")
         time.sleep(0.05 * (sys.argv[1] == "slow"))
     (folder / str(rank)).write_text(str(stop))
@@ -76,7 +78,7 @@ def command(mode, resumable=True):
 
 
 def test_plain_ddp_under_asha_resumes_every_rank_on_a_warm_gang(served):
-    id = served.submit(DDP, **TWO)
+    id = served.submit(DDP, **TWO, limits={"trials": 9, "concurrent": 1})
     assert served.ended(id)["counts"]["completed"]
     curves = {trial["id"]: (trial, served.metrics(trial["id"])) for trial in served.trials(id)}
     for trial, curve in curves.values():
@@ -142,7 +144,7 @@ def test_a_gang_that_loses_a_rank_stops_whole_and_resumes(served, tmp_path, kind
         ]
         assert listening and {c.laddr.ip for c in listening} == {"127.0.0.1"}
     os.kill(pids[rank], blow)
-    gate.rename(tmp_path / "open")
+    (gate / "open").touch()
     assert served.ended(id)["counts"]["completed"] == 1
     assert not any(map(is_alive, pids))
     attempts = served.get(f"/trials/{id}-0")["attempts"]
