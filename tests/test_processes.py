@@ -34,7 +34,10 @@ def test_the_tree_dies_when_its_owner_is_killed():
             sys.executable,
             "-c",
             "import os, sys; from rungway.processes import ProcessTree\n"
-            "ProcessTree([sys.executable, '-c', sys.argv[1]], os.environ).root.wait()",
+            "from subprocess import PIPE\n"
+            "tree = ProcessTree([sys.executable, '-c', sys.argv[1]], os.environ, stdout=PIPE)\n"
+            "os.write(1, tree.root.stdout.readline())\n"  # Only now does the guard know the group.
+            "tree.root.wait()",
             FAMILY,
         ],
         stdout=subprocess.PIPE,
@@ -43,4 +46,4 @@ def test_the_tree_dies_when_its_owner_is_killed():
     assert len(pids) == 3 and all(map(is_alive, pids))
     owner.kill()
     owner.wait()
-    eventually(lambda: not any(map(is_alive, pids)), 20)
+    eventually(lambda: not any(map(is_alive, pids)))

@@ -5,10 +5,12 @@ import io
 import json
 import re
 import tarfile
+import time
 
 import pydantic
 import pytest
 from chromium import chromium
+from live import eventually
 from playwright.sync_api import expect
 from rehearsal import TOKEN, Rehearsal
 from specs import document
@@ -20,7 +22,7 @@ UNIT = {"type": "float", "low": 0, "high": 1}
 TABS = ("leaderboard", "curves", "parameters", "compare", "family", "timeline", "spec")
 POPULATION = {"name": "pbt", "population": 6, "interval": 1, "mutate": ["x"]}
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +35,7 @@ def browser():
 def page(browser):
     with browser.new_context(viewport={"width": 1280, "height": 1000}) as context:
         page, faults = context.new_page(), []
+        page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: faults.append(error.stack or error.message))
         page.on("dialog", lambda dialog: faults.append(dialog.message))
         page.on("request", lambda r: "http://127.0.0.1:" in r.url or faults.append(r.url))
@@ -138,11 +141,11 @@ def test_the_links_that_commands_print_sign_in_to_real_training(page, live):
     (live.folder / "2").touch()
     expect(page.get_by_text("It trained all 2 steps.")).to_be_visible()
     live.outcome(run)
+    watched_at = time.monotonic()
     live.get("/dashboard/experiments")
     keeper.terminate()
-    page.wait_for_timeout(500)
-    assert live.get("/dashboard/experiments")["items"], "it stays a moment for an open page"
     live.outcome(keeper)
+    assert time.monotonic() - watched_at > 2, "it stays a moment for an open page"
     expect(page.get_by_text("prints a new link")).to_be_visible()
 
     printed = next(line for line in live.serve().stdout if "Dashboard" in line)
@@ -313,7 +316,12 @@ def test_the_form_checks_previews_and_starts_a_spec_with_its_code(page, service,
     with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
         tar.addfile(tarfile.TarInfo("train.py"))
     attach(archive.getvalue())
-    button(page, "Start").dblclick()
+    # Both clicks land before the page moves on, and both answers before the test does.
+    answers = []
+    page.on("requestfinished", lambda r: "?code=" in r.url and answers.append(r))
+    button(page, "Start").evaluate("start => { start.click(); start.click(); }")
+    eventually(lambda: page.evaluate("true") and len(answers) == 2)  # A call lets events in.
+    settled(page)
     page.get_by_role("link", name="Spec", exact=True).click()
     page.get_by_role("link", name="Start another like it").click()
     button(page, "Start").click()

@@ -87,11 +87,12 @@ def finished(served):
 
 
 def test_every_route_has_a_method(served, client, proxy, tmp_path):
-    id = client.submit(served.project(TRAIN, name="mine"))["id"]
+    # Nothing trains until it is amended to fit.
+    id = client.submit(served.project(TRAIN, name="mine", resources={"cpus": 999}))["id"]
     assert client.pause(id)["state"] == "paused"
     with pytest.raises(TimeoutError, match="still paused"):
         client.wait(id, timeout=0)
-    assert client.amend(id, limits={"trials": 3})["spec"]["limits"]["trials"] == 3
+    assert client.amend(id, limits={"trials": 3}, resources={})["spec"]["limits"]["trials"] == 3
     assert client.resume(id)["state"] == "running"
     events = list(client.events(id))
     assert [event["kind"] for event in events].count("opened") == 3

@@ -23,7 +23,7 @@ from rungway.service.launch.follower import starter
 from rungway.service.launch.submission import prepare
 
 SCRIPT = """
-    import dataclasses, sys, time
+    import dataclasses, os, time
     import numpy, torch, rungway
     from helpers.maths import slope
 
@@ -49,7 +49,7 @@ SCRIPT = """
         optimizer = torch.optim.SGD(model.parameters(), lr=trial.params["lr"])
         trial.track(model=model, optimizer=optimizer)
         for step in trial.steps():
-            time.sleep(late.NAP * ("set" in kinds))
+            time.sleep("set" in kinds and not os.path.exists(late.HURRY))
             optimizer.zero_grad()
             (model(x) - slope * x).square().mean().backward()
             optimizer.step()
@@ -83,7 +83,8 @@ def here(served, monkeypatch, tmp_path):
 
 
 def test_an_interrupted_script_goes_on_and_loads_its_winner(live):
-    files = {"helpers/__init__.py": "", "helpers/maths.py": "slope = 3", "late.py": "NAP = 0.1"}
+    files = {"helpers/__init__.py": "", "helpers/maths.py": "slope = 3"}
+    files["late.py"] = f"HURRY = '{live.folder}/hurry'"
     folder = live.project(SCRIPT, files).parent
     with (folder / "data.bin").open("wb") as data:
         data.truncate(2 * caps.CODE_BYTES)
@@ -97,6 +98,7 @@ def test_an_interrupted_script_goes_on_and_loads_its_winner(live):
     (experiment,) = eventually(lambda: [e for e in live.get("/experiments")["items"] if e["steps"]])
     first.send_signal(signal.SIGINT)
     assert "Interrupted. To go on" in live.outcome(first, -signal.SIGINT).stderr
+    (live.folder / "hurry").touch()
     (folder / "results.txt").write_text("Files that are not code change nothing.")
     second = live.outcome(start())
     assert "Going on with an interrupted run" in second.stderr and "Finished" in second.stderr
@@ -106,11 +108,12 @@ def test_an_interrupted_script_goes_on_and_loads_its_winner(live):
 
 def test_a_notebook_shows_progress_and_the_lines_of_a_traceback(served, here):
     cells = [
-        "import rungway, time\noffset = 10",
-        """
+        "import os, rungway, time\noffset = 10",
+        f"""
         def train(trial):
             for step in trial.steps():
-                time.sleep(0.05)
+                while step == 9 and not os.path.exists("{here}/seen"):
+                    time.sleep(0.05)
                 trial.report(loss=offset + 1 / trial.params["x"])
         """,
         f"spec = {document(space={'x': {'type': 'int', 'low': 1, 'high': 9}})}",
@@ -123,12 +126,14 @@ def test_a_notebook_shows_progress_and_the_lines_of_a_traceback(served, here):
 
     class Watching(nbclient.NotebookClient):
         def process_message(self, message, cell, index):
-            if message["msg_type"] == "update_display_data":
+            if message["msg_type"] in ("display_data", "update_display_data"):
                 shown.append((index, message["content"]["data"]["text/plain"]))
+                if "rank  trial" in shown[-1][1]:
+                    (here / "seen").touch()
             return super().process_message(message, cell, index)
 
     notebook = nbformat.v4.new_notebook(cells=sources)
-    Watching(notebook, allow_errors=True).execute(env=os.environ | served.env)
+    Watching(notebook, allow_errors=True, iopub_timeout=60).execute(env=os.environ | served.env)
     first, second, failure = (cell.outputs[-1] for cell in notebook.cells[3:])
     assert [float(each.data["text/plain"]) for each in (first, second)] == [10 + 1 / 9, 20 + 1 / 9]
     assert any("rank  trial" in text for index, text in shown if index == 3)

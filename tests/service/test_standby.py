@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 from harness import LEASE, Harness
+from live import eventually
 
 from rungway.service.errors import DatabaseInUse, Unavailable
 from rungway.service.store.database import Database
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.parametrize("database_url", ["postgresql"], indirect=Tr
 def cut_off(database_url):
     with psycopg.connect(database_url, autocommit=True) as other:
         other.execute(
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity "
             "WHERE datname = current_database() AND pid != pg_backend_pid()"
         )
 
@@ -51,6 +52,12 @@ def test_a_service_that_was_replaced_never_writes_again(harness, database_url, t
 
 
 def test_a_silent_service_loses_its_lock(database_url):
-    silent = Database(database_url, idle_seconds=1)
+    silent = Database(database_url, idle_seconds=8)  # A pause while it migrates is silence too.
+    locks = (
+        "SELECT 1 FROM pg_locks JOIN pg_database ON oid = database "
+        "WHERE locktype = 'advisory' AND datname = current_database()"
+    )
+    with psycopg.connect(database_url, autocommit=True) as other:
+        eventually(lambda: not other.execute(locks).fetchall())
     Database(database_url).close()
     silent.close()

@@ -4,9 +4,11 @@ import functools
 import time
 from collections import Counter, defaultdict
 
+import psutil
 import psycopg
 from chaos import CHECKPOINT_SECONDS
 from chaos_trial import STEP_SECONDS, link
+from live import is_alive
 
 # One interval; the step that ends it; and the next, while that checkpoint's report is on its way.
 MOST_STEPS_LOST = round(CHECKPOINT_SECONDS / STEP_SECONDS) + 2
@@ -80,6 +82,16 @@ def _trial_breaches(trial, results, runs, windows, tally):
         yield "an attempt is still open"
 
 
+def _is_left_running(worker):
+    """A spare process waits in the root folder, for as long as its actor stays."""
+    try:
+        return worker.cwd() != "/" or "ray::" not in " ".join(
+            psutil.Process(worker.ppid()).cmdline()
+        )
+    except psutil.NoSuchProcess:
+        return is_alive(worker.pid)
+
+
 def _leaks(stack, ledger):
     env = stack.services["service"]["environment"]
     url = env["RUNGWAY_DATABASE_URL"].replace(
@@ -96,9 +108,7 @@ def _leaks(stack, ledger):
     yield from (f"the checkpoint {name} is missing" for name in named - kept)
     yield from (f"the checkpoint {name} was left behind" for name in kept - named)
     for name, container in stack.containers.items():
-        # A spare process waits in the root folder, for as long as its actor stays.
-        workers = container.processes("trainers.worker.main")
-        if any(p.cwd() != "/" or "ray::" not in " ".join(p.parent().cmdline()) for p in workers):
+        if any(map(_is_left_running, container.processes("trainers.worker.main"))):
             yield f"a worker was left running on {name}"
         # What a node's death leaves on its disk, the next worker on that node removes.
         if any(e["host"] == name and e["time"] > container.last_death for e in ledger):

@@ -147,7 +147,7 @@ class Chaos:
                             return process
             return None
 
-        return eventually(find, seconds)
+        return eventually(find, seconds, longest_pause=0.05)
 
     def _hit_a_worker(self, kind, blow, delay=0.0):
         states = eventually(self._progress, 180)

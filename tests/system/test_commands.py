@@ -19,7 +19,7 @@ from rungway.service.settings import read_settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TRAIN = """
-    import time
+    import os, time
 
     class Weights:
         steps = 0
@@ -30,7 +30,7 @@ TRAIN = """
         weights = Weights()
         trial.track(weights=weights)
         for step in trial.steps():
-            time.sleep(trial.params.get("nap", 0))
+            time.sleep(not os.path.exists(trial.params.get("slow_until", "/")))
             weights.steps += 1
             print("at step", step)
             trial.report(loss=trial.params.get("x", 0) + 1 / weights.steps)
@@ -40,7 +40,9 @@ TRAIN = """
 def test_run_then_read_and_extend_with_no_service(live):
     spec = live.project(TRAIN, name="[bold]mine\x1b[2J")
     board = json.loads(live.cli("run", spec, "--json").stdout)
-    assert not live.processes("rungway")
+    # The guards outlive what they guard by a moment.
+    assert not live.processes("rungway.service") + live.processes("rungway.trainers")
+    live.assert_nothing_runs()
     winner = board["items"][0]
     id = winner["trial_id"].partition("-")[0]
     assert (len(board["items"]), winner["rank"], winner["step"]) == (9, 1, 9)
@@ -65,7 +67,8 @@ def test_run_then_read_and_extend_with_no_service(live):
 
 
 def test_ctrl_c_leaves_nothing_running_and_the_same_command_goes_on(live):
-    spec = live.project(TRAIN, space={"nap": 0.1}, scheduler="full", max_steps=60)
+    hurry = live.folder / "hurry"
+    spec = live.project(TRAIN, space={"slow_until": str(hurry)}, scheduler="full", max_steps=60)
     bystander = live.cli("submit", live.project(TRAIN)).stdout.strip()
     run = live.start("run", spec)
     live.attach()
@@ -75,6 +78,7 @@ def test_ctrl_c_leaves_nothing_running_and_the_same_command_goes_on(live):
     assert not live.processes("ray")
     live.assert_nothing_runs()
 
+    hurry.touch()
     assert "Going on" in live.cli("run", spec).stderr
     assert live.cli("logs", id).stdout.splitlines() == [f"at step {n}" for n in range(1, 61)]
     assert json.loads(live.cli("status", bystander, "--json").stdout)["trials"] == 0

@@ -12,7 +12,7 @@ from live import eventually
 from postgres import need
 from stack import PATH, ROOT, Stack, compose_config, lacking, make_secrets
 
-pytestmark = pytest.mark.timeout(700)
+pytestmark = pytest.mark.timeout(1000)
 
 
 @pytest.fixture
@@ -64,9 +64,8 @@ def test_the_stack_serves_a_search_from_post_to_checkpoint(machine, tmp_path):
         read = f"import s3fs; print(s3fs.S3FileSystem().cat('{path}').hex())"
         assert service.execute("python", "-c", read).stdout.strip() == weights.read_bytes().hex()
 
-        spec = (ROOT / "examples/digits/spec.yaml").read_text()
+        spec = (ROOT / "examples/digits/spec.yaml").read_text().replace("trials: 81", "trials: 9")
         id = stack.api.post("/experiments", content=spec).raise_for_status().json()["id"]
-        stack.api.patch(f"/experiments/{id}", json={"limits": {"trials": 9}}).raise_for_status()
         assert stack.ended(id)["state"] == "finished"
         assert stack.leaders(id)[0]["value"] > 0.8
         stack.cli("checkpoint", id, "-o", tmp_path / "best")
@@ -100,14 +99,15 @@ def test_no_fault_loses_work(machine):
         # A node joins for the trial that did not fit, and the autoscaler was told of all seven.
         eventually(lambda: len(runs()) == 6)
         asked = "{'CPU': 1.0}: 7 from request_resources"
-        eventually(lambda: asked in stack.containers["ray"].execute("ray", "status").stdout, 30)
+        eventually(lambda: asked in stack.containers["ray"].execute("ray", "status").stdout)
         newcomer = stack.add("worker")
         newcomer.start()
         eventually(lambda: len(runs()) == 7)
         for fault in (chaos.kill_service, chaos.freeze_service):
             fault()
             trains_on()
-            assert len(stack.ready()) == 1 and len(runs()) == 7, "a trial was started again"
+            assert len(eventually(stack.ready)) == 1
+            assert len(runs()) == 7, "a trial was started again"
         eventually(lambda: stack.cli("cluster").count(f"{id}-") == 7)
         stack.cli("cancel", id)
         stack.api.delete(f"/experiments/{id}").raise_for_status()

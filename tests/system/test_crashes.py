@@ -12,7 +12,8 @@ import pytest
 from live import eventually, is_alive
 from ray._private.utils import get_num_cpus
 
-# Each step is written in a ledger of the trial's own, which no crash can take back.
+# Each step is written in a ledger of the trial's own, which no crash can take back. At the
+# ledger's limit the trial waits, so that a search cannot run away from a test that is slow.
 TRAIN = """
     import os, random, time
 
@@ -20,6 +21,11 @@ TRAIN = """
         value = 0.0
         def state_dict(self): return self.value
         def load_state_dict(self, value): self.value = value
+
+    def is_at_limit(ledger):
+        with open(ledger) as lines:
+            limit = ledger + ".limit"
+            return os.path.exists(limit) and len(list(lines)) >= os.path.getsize(limit)
 
     def main(trial):
         total = Total()
@@ -30,6 +36,8 @@ TRAIN = """
             total.value += random.random() / 50
             with open(os.environ["LEDGER"], "a") as ledger:
                 print(trial.number, step, started, time.time(), file=ledger)
+            while is_at_limit(os.environ["LEDGER"]):
+                time.sleep(0.05)
             trial.report(loss=(trial.params["x"] - 0.3) ** 2 + total.value / step)
 """
 
@@ -38,14 +46,21 @@ def entries(ledger):
     return [line.split() for line in ledger.read_text().splitlines()] if ledger.exists() else []
 
 
+def limit(ledger, count=10_000):
+    """The limit is a file's size, which changes in one go."""
+    with ledger.with_suffix(".limit").open("a") as file:
+        file.truncate(count)
+
+
 def victim(live, name):
     if name == "service":
         return psutil.Process(live.service()["pid"])
     if name in ("worker", "actor"):
         (worker,) = eventually(live.workers)
         return worker if name == "worker" else worker.parent()
-    driver = live.processes("rungway.service.cluster.driver")[0]
-    return driver if name == "driver" else next(c for c in driver.children() if c.name() == name)
+    if name == "driver":
+        return live.processes("rungway.service.cluster.driver")[0]
+    return live.processes(named=name)[0]
 
 
 def history(live, id):
@@ -62,12 +77,18 @@ def test_kills_at_any_moment_change_no_trial_and_no_rank(live, database_url):
     ledger = live.folder / "ledger"
     spec = live.project(TRAIN, env={"LEDGER": str(ledger)}, **changes)
     victims = ["worker", "service", "actor", "gcs_server", "run", "raylet", "driver", "worker"]
+    if database_url.startswith("postgresql"):  # To the database, Ray's deaths are lost workers.
+        victims = ["run", "service", "worker", "actor"]
     moments = random.Random(database_url[:6])
 
+    limit(ledger, 1)
     run = live.start("run", spec, "--json")
-    for name in victims:
-        due = len(entries(ledger)) + moments.randint(9, 12)
-        eventually(lambda due=due: len(entries(ledger)) >= due)
+    for at, name in enumerate(victims):
+        # Every second kill finds the trial waiting at the limit, and so is sure to hit a job.
+        due = len(entries(ledger)) + moments.randint(7, 9)
+        limit(ledger, due if at % 2 else due + 3)
+        eventually(lambda due=due: len(entries(ledger)) >= due, longest_pause=0.05)
+        worker = victim(live, "worker")
         time.sleep(moments.random() / 20)
         if name == "run":
             run.kill()
@@ -75,7 +96,9 @@ def test_kills_at_any_moment_change_no_trial_and_no_rank(live, database_url):
             live.assert_nothing_runs()
             run = live.start("run", spec, "--json")
         else:
-            victim(live, name).kill()
+            (worker if name == "worker" else victim(live, name)).kill()
+        eventually(lambda worker=worker: not is_alive(worker.pid))
+    limit(ledger)
     id = json.loads(live.outcome(run).stdout)["items"][0]["trial_id"].partition("-")[0]
     live.assert_nothing_runs()
 
@@ -84,14 +107,13 @@ def test_kills_at_any_moment_change_no_trial_and_no_rank(live, database_url):
     live.ended(calm)
     assert history(live, id) == history(live, calm)
     attempts = [a for t in live.trials(id) for a in live.get(f"/trials/{t['id']}")["attempts"]]
-    assert sum(attempt["outcome"] == "lost" for attempt in attempts) >= len(victims) - 3
+    assert sum(attempt["outcome"] == "lost" for attempt in attempts) >= len(victims) // 2
     redone = len(entries(ledger)) - live.experiment(id)["steps"]
     assert 0 <= redone <= len(victims) * 6, "a kill costs at most the job that it hits"
-    assert len(os.listdir(live.home / "files/checkpoints" / id)) == 50
+    eventually(lambda: len(os.listdir(live.home / "files/checkpoints" / id)) == 50)
 
 
-def test_no_kill_leaves_a_commands_children_behind(live, database_url):
-    live.env["RUNGWAY_DATABASE_URL"] = database_url
+def test_no_kill_leaves_a_commands_children_behind(live):
     script = "trap '' TERM; sleep 7001 & setsid sleep 7001 & echo rungway: loss=1; wait"
     live.serve()
     live.submit(
@@ -101,12 +123,12 @@ def test_no_kill_leaves_a_commands_children_behind(live, database_url):
     )
 
     def sleepers():
-        return {process for process in live.processes("sleep 7001") if process.name() == "sleep"}
+        return set(live.processes("sleep 7001", named="sleep"))
 
     for name in ("worker", "actor", "raylet", "service"):
         old = eventually(lambda: len(found := sleepers()) == 2 and found)
         victim(live, name).kill()
-        eventually(lambda old=old: old.isdisjoint(sleepers()), 30)
+        eventually(lambda old=old: old.isdisjoint(sleepers()))
     live.assert_nothing_runs()
 
     # With the guards killed too, the next start has to find what is left.
@@ -115,6 +137,7 @@ def test_no_kill_leaves_a_commands_children_behind(live, database_url):
     for process in [
         *live.processes("rungway-guard"),
         victim(live, "worker"),
+        victim(live, "driver"),  # It would take Ray down by itself.
         victim(live, "service"),
     ]:
         process.suspend()
@@ -136,9 +159,12 @@ def test_two_runs_share_one_home_and_never_book_a_device_twice(live, database_ur
         live.project(TRAIN, env={"LEDGER": str(ledger)}, resources=whole_machine, seed=seed)
         for seed in (1, 2)
     ]
+    limit(ledger, 1)
     runs = [live.start("run", spec, "--json") for spec in specs]
-    eventually(lambda: entries(ledger))
+    live.attach()
+    eventually(lambda: entries(ledger) and len(live.get("/experiments")["items"]) == 2)
     assert len(live.processes("rungway.service.cluster.driver")) == 1
+    limit(ledger)
     for run in runs:
         assert len(json.loads(live.outcome(run).stdout)["items"]) == 9
     spans = sorted((float(start), float(end)) for _, _, start, end in entries(ledger))
@@ -150,8 +176,10 @@ def test_two_runs_share_one_home_and_never_book_a_device_twice(live, database_ur
 def test_trials_train_on_through_a_restart_of_postgresql(live, database_url, postgres):
     live.env["RUNGWAY_DATABASE_URL"] = database_url
     ledger = live.folder / "ledger"
+    limit(ledger, 60)
     run = live.start("run", live.project(TRAIN, env={"LEDGER": str(ledger)}, scheduler="full"))
     eventually(lambda: len(entries(ledger)) > 10)
     postgres.restart()
+    limit(ledger)
     assert "9 completed), 81 steps" in live.outcome(run).stderr
     assert len(entries(ledger)) == 81

@@ -7,7 +7,9 @@ import psutil
 from live import eventually
 
 NETS = """
-import os, pathlib, signal, torch
+import contextlib, os, signal, time, torch
+
+BUILT = set()
 
 def load(params):
     with open(params["calls"], "a") as calls:
@@ -17,15 +19,19 @@ def load(params):
 
 def build(params):
     print("building with", params["lr"])
-    if params["lr"] == 0.012 and not (once := pathlib.Path(params["calls"] + "-killed")).exists():
-        once.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+    BUILT.add(params["lr"])
+    if len(BUILT) == 3:  # By now it holds a pack, whichever trials it was given.
+        while not os.path.exists(params["calls"] + "-seen"):
+            time.sleep(0.05)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(params["calls"] + "-killed")
+            os.kill(os.getpid(), signal.SIGKILL)
     return torch.nn.Linear(3, 1)
 """
 
 
 def maps_the_cache(worker):
-    with contextlib.suppress(psutil.NoSuchProcess):  # One of them kills itself.
+    with contextlib.suppress(psutil.NoSuchProcess):
         return any("rungway-data" in mapped.path for mapped in worker.memory_maps())
     return False
 
@@ -42,8 +48,9 @@ def test_packs_share_one_copy_of_the_data_and_survive_a_kill(live):
         "metric": "val_loss",
         "limits": {"retries": 0},
     }
-    id = live.submit(**spec, pack=6, try_first=[{"lr": n / 1000} for n in range(8, 13)])
+    id = live.submit(**spec, pack=6)
     eventually(lambda: any(map(maps_the_cache, live.workers())))
+    (live.folder / "calls-seen").touch()
     assert live.ended(id)["counts"]["completed"] == 24
     assert (live.folder / "calls").read_text() == "loaded\n"
     records = live.get(f"/experiments/{id}/records", history=True)["items"]

@@ -112,7 +112,7 @@ def test_a_full_disk_pauses_work_until_there_is_room(tmp_path, setting, cause):
     live = Live(
         tmp_path,
         RUNGWAY_CHECKPOINT_SECONDS="0.1",
-        RUNGWAY_LEASE_SECONDS="3",
+        RUNGWAY_LEASE_SECONDS="8",
         **{setting: str(disk)},
     )
     try:
@@ -126,7 +126,7 @@ def test_a_full_disk_pauses_work_until_there_is_room(tmp_path, setting, cause):
                 return cause in trial.reason()
 
             eventually(is_waiting)
-            for _ in range(4):  # for longer than a lease
+            for _ in range(9):  # for longer than a lease
                 time.sleep(1)
                 eventually(is_waiting)
         (disk / "filler").unlink()

@@ -1,5 +1,6 @@
 """Real trials on one real service with embedded Ray."""
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -22,6 +23,7 @@ COUNTING = """
         trial.track(total=total)
         for step in trial.steps():
             time.sleep(trial.params.get("nap", 0))
+            time.sleep(not os.path.exists(trial.params.get("slow_until", "/")))
             total.value += random.random()
             print("trial", trial.number, "step", step)
             trial.report(loss=trial.params["x"] + 1 / step, total=total.value, pid=os.getpid())
@@ -55,10 +57,13 @@ def test_asha_on_warm_workers_gives_the_numbers_of_straight_training(served):
 
 def test_everything_listens_on_loopback_only(served):
     served.ended(served.submit(COUNTING, limits={"trials": 1}))
+    connections = []
+    for process in served.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):  # The worker is on its way out.
+            connections += process.net_connections("tcp")
     addresses = {
         ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
-        for process in served.processes()
-        for connection in process.net_connections("tcp")
+        for connection in connections
         if connection.status == psutil.CONN_LISTEN
     }
     assert addresses and all(address.is_loopback for address in addresses)
@@ -110,33 +115,40 @@ def test_env_secrets_inputs_threads_and_a_private_folder(served):
 
 def test_failures_keep_their_cause_and_do_not_stop_the_others(served):
     code = """
-        import ctypes, time
+        import ctypes
         def main(trial):
             for step in trial.steps():
                 match trial.params["fate"]:
                     case "raise": {}["missing"]
                     case "crash": print("last words"); ctypes.string_at(0)
-                    case "hang": time.sleep(600)
                     case "nan": trial.report(loss=float("nan"))
                     case "typo": trial.report(los=1)
                     case "fine": trial.report(loss=1)
     """
-    fates = ["raise", "crash", "hang", "nan", "typo", "fine"]
+    fates = ["raise", "crash", "nan", "typo", "fine"]
     id = served.submit(
         code,
         space={"fate": {"type": "choice", "values": fates}},
         sampler="grid",
-        limits={"trial_time": 5},
+        limits={"concurrent": 2},
     )
     assert served.ended(id)["state"] == "finished"
     trials = {fate: served.get(f"/trials/{id}-{number}") for number, fate in enumerate(fates)}
-    states = ["failed", "failed", "failed", "diverged", "failed", "completed"]
+    states = ["failed", "failed", "diverged", "failed", "completed"]
     assert [trial["state"] for trial in trials.values()] == states
     assert '{}["missing"]' in trials["raise"]["error"]
     assert "signal 11" in trials["crash"]["reason"] and "last words" in trials["crash"]["error"]
     assert len(trials["crash"]["attempts"]) == 3
-    assert "trial_time" in trials["hang"]["reason"]
     assert "it reported los" in trials["typo"]["reason"]
+    eventually(lambda: not served.workers())
+
+
+def test_a_hang_fails_its_trial_and_the_next_gets_a_worker(served):
+    code = "import time\ndef main(trial): time.sleep(600)"
+    id = served.submit(code, limits={"trials": 2, "concurrent": 1, "trial_time": 1})
+    served.ended(id)
+    reasons = [(trial["state"], trial["reason"]) for trial in served.trials(id)]
+    assert reasons == [("failed", "it ran past limits.trial_time (1 s)")] * 2
     eventually(lambda: not served.workers())
 
 
@@ -176,7 +188,7 @@ def test_a_function_that_saves_nothing_retrains_and_status_says_so(served):
                 done += 1
                 trial.report(loss=trial.number, done=done)
     """
-    id = served.submit(code)
+    id = served.submit(code, limits={"trials": 9, "concurrent": 1})
     served.ended(id)
     assert [metrics["done"] for metrics in served.metrics(f"{id}-0").values()] == list(range(1, 10))
     assert "were trained again" in served.cli("status", id).stdout
@@ -192,13 +204,14 @@ def test_fresh_process(served):
 
 def test_a_functions_leftover_child_is_gone_before_the_next_trial(served, tmp_path):
     code = f"""
-        import pathlib, psutil, subprocess
+        import contextlib, pathlib, psutil, subprocess
         def main(trial):
             note = pathlib.Path("{tmp_path}/pid")
-            pid = int(note.read_text()) if note.exists() else None
-            alive = pid and psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"
+            alive = False
+            with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
+                alive = psutil.Process(int(note.read_text())).status() != "zombie"
             note.write_text(str(subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 300"]).pid))
-            trial.report(loss=bool(alive))
+            trial.report(loss=alive)
     """
     id = served.submit(code, limits={"trials": 3, "concurrent": 1})
     served.ended(id)
@@ -212,10 +225,10 @@ def test_a_request_beyond_the_cluster_says_why_it_waits_and_blocks_nobody(served
     served.cli("cancel", greedy)
 
 
-def test_pause_frees_the_workers_and_resume_redoes_nothing(served):
+def test_pause_frees_the_workers_and_resume_redoes_nothing(served, tmp_path):
     id = served.submit(
         COUNTING,
-        space={"x": UNIT, "nap": 0.05},
+        space={"x": UNIT, "slow_until": str(tmp_path / "hurry")},
         scheduler="full",
         max_steps=100,
         limits={"trials": 1},
@@ -224,6 +237,7 @@ def test_pause_frees_the_workers_and_resume_redoes_nothing(served):
     assert "paused" in served.cli("pause", id).stdout
     (pid,) = pids(served, id)
     eventually(lambda: not is_alive(int(pid)))
+    (tmp_path / "hurry").touch()
     served.cli("resume", id, "--wait")
     first, second = served.get(f"/trials/{id}-0")["attempts"]
     assert 0 < first["end_step"] == second["start_step"] < second["end_step"] == 100
@@ -231,25 +245,25 @@ def test_pause_frees_the_workers_and_resume_redoes_nothing(served):
 
 def test_cancel_kills_a_trial_in_mid_step(served):
     id = served.submit(trial={"command": ["sleep", "4321"]}, limits={"trials": 1})
-    eventually(lambda: served.processes("4321"))
+    eventually(lambda: served.processes("sleep 4321"))
     served.cli("cancel", id)
-    eventually(lambda: not served.processes("4321"))
+    eventually(lambda: not served.processes("sleep 4321"))
     assert served.trials(id)[0]["state"] == "stopped"
 
 
 def test_the_time_limit_ends_with_a_fully_trained_winner(served):
-    ended = served.ended(served.submit(COUNTING, space={"x": UNIT, "nap": 0.1}, limits={"time": 8}))
+    id = served.submit(COUNTING, space={"x": UNIT, "nap": 0.1}, limits={"time": 15})
+    ended = served.ended(id)
     assert ended["state"] == "finished" and ended["trials"] > 3
-    assert served.leaders(ended["id"])[0]["step"] == 9
+    assert served.leaders(id)[0]["step"] == 9
 
 
 def test_a_native_call_longer_than_the_lease_is_not_a_freeze(served):
-    code = """
-        import ctypes, time
+    code = f"""
+        import itertools, time
         def main(trial):
-            started = time.process_time()
-            sum(range(3 * 10**7))
-            sum(range(int(3 * 10**7 * 7 / (time.process_time() - started))))  # It holds the lock.
+            end = time.monotonic() + {served.env["RUNGWAY_LEASE_SECONDS"]} + 3
+            sum(itertools.takewhile(end.__gt__, iter(time.monotonic, None)))  # It holds the lock.
             trial.report(loss=1)
     """
     id = served.submit(code, limits={"trials": 1, "retries": 0})
@@ -257,10 +271,10 @@ def test_a_native_call_longer_than_the_lease_is_not_a_freeze(served):
 
 
 @pytest.mark.parametrize("frozen", ["worker", "worker and actor"])
-def test_a_frozen_worker_loses_its_trial_and_writes_nothing_more(served, frozen):
+def test_a_frozen_worker_loses_its_trial_and_writes_nothing_more(served, tmp_path, frozen):
     id = served.submit(
         COUNTING,
-        space={"x": UNIT, "nap": 0.05},
+        space={"x": UNIT, "slow_until": str(tmp_path / "hurry")},
         scheduler="full",
         max_steps=60,
         limits={"trials": 1},
@@ -272,9 +286,10 @@ def test_a_frozen_worker_loses_its_trial_and_writes_nothing_more(served, frozen)
         victim.send_signal(signal.SIGSTOP)
     eventually(lambda: served.get(f"/trials/{id}-0")["attempts"][0]["outcome"] == "lost")
     before = served.metrics(f"{id}-0")
-    for victim in victims if frozen == "worker" else []:
-        if is_alive(victim.pid):
-            os.kill(victim.pid, signal.SIGCONT)
+    (tmp_path / "hurry").touch()
+    if frozen == "worker":
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.resume()
     assert served.ended(id)["state"] == "finished"
     after = served.metrics(f"{id}-0")
     assert list(after) == list(range(1, 61))

@@ -1,8 +1,27 @@
+import threading
+
 import pytest
 import torch
 from packing import Searches
 
 from rungway.trainers.packs.stack import Stack
+from rungway.trainers.worker.pack_link import PackLink
+
+
+@pytest.fixture(autouse=True)
+def patient_packs(monkeypatch):
+    """A pack that waits for jobs waits until they come, so that no delay changes its size."""
+    exchange = PackLink.exchange
+
+    def patiently(link, patience):
+        waiting = threading.Thread(target=exchange, args=[link, patience and 60], daemon=True)
+        waiting.start()
+        while (
+            waiting.is_alive() and link._thread.is_alive()
+        ):  # A link that is over answers no more.
+            waiting.join(0.01)
+
+    monkeypatch.setattr(PackLink, "exchange", patiently)
 
 
 @pytest.fixture
