@@ -7,9 +7,10 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from rungway import caps
 from rungway.search.events import Event, Opened, Promoted, Result
 from rungway.search.factory import make_search
 from rungway.search.proposer import Proposal
@@ -21,6 +22,7 @@ from rungway.wire import Params, to_value
 
 Curve = Callable[..., Iterable[tuple[float, float]]]
 _Outcome = Literal["reached", "completed", "diverged", "failed", "lost"]
+_REGROUP_SECONDS = 10  # for new gangs to start, and to lay their models out
 
 
 class SimulationError(RuntimeError):
@@ -42,6 +44,7 @@ class Conditions:
     seconds: float = math.inf
     stragglers: float = 0
     losses: float = 0
+    speedup: float = 1.5
 
     def __post_init__(self) -> None:
         if type(self.workers) is not int or self.workers < 1:
@@ -52,6 +55,8 @@ class Conditions:
             raise ValueError(f"stragglers must be 0 or more, not {self.stragglers!r}")
         if not 0 <= self.losses < 1:
             raise ValueError(f"losses is a chance from 0 to below 1, not {self.losses!r}")
+        if not 1 <= self.speedup <= 2:
+            raise ValueError(f"speedup is a factor from 1 to 2, not {self.speedup!r}")
 
 
 @dataclass
@@ -76,14 +81,16 @@ def simulate(
     *,
     stragglers: float = 0,
     losses: float = 0,
+    speedup: float = Conditions.speedup,
 ) -> list[Report]:
     """Run `spec`'s own scheduler and sampler, and return every report in order of time.
 
     `curve(params)` gives one `(value, seconds)` pair for each step. The simulation ends with the
     search, or is cut off at `seconds`. `stragglers` slows each job by a factor of 1 + |z|, where z
     is normal with that standard deviation. `losses` is the chance that a step loses its worker.
+    With a range of ranks, a worker has the fewest, and twice the ranks are `speedup` times as fast.
     """
-    conditions = Conditions(workers, seconds, stragglers, losses)
+    conditions = Conditions(workers, seconds, stragglers, losses, speedup)
     return Simulation(simulated_spec(spec, conditions), curve, conditions).run().reports
 
 
@@ -115,6 +122,7 @@ class Simulation:
         self._trials: dict[int, _Trial] = {}
         self._running: list[tuple[float, int, _Outcome, float | None]] = []
         self._queue: deque[int] = deque()
+        self._width = 1.0  # the workers that each job has
         self.last_error: Exception | None = None
 
     def run(self) -> "Simulation":
@@ -122,7 +130,12 @@ class Simulation:
             while len(self._running) < self._workers and self._start_job():
                 self._check()
             self._check()
-            if not self._running or self._running[0][0] > self._end:
+            self._choose_width()
+            if not self._running:
+                break
+            until = min(self._running[0][0], self._end)
+            self.busy_seconds += (until - self.now) * len(self._running) * self._width
+            if self._running[0][0] > self._end:
                 break
             self.now, number, outcome, step_seconds = heapq.heappop(self._running)
             self._finish_job(number, outcome, step_seconds)
@@ -132,8 +145,34 @@ class Simulation:
         results = [event for event in self.events if isinstance(event, Result)]
         if results and not self._running and not any(result.is_valid for result in results):
             raise self._failure("no trial gave a valid result")
-        self.reports.sort(key=lambda report: report.time)
+        self.reports = sorted(
+            (report for report in self.reports if report.time <= self._end), key=lambda r: r.time
+        )
         return self
+
+    def _slowness(self, width: float) -> float:
+        return math.pow(self._conditions.speedup, -math.log2(width))
+
+    def _choose_width(self) -> None:
+        """As the service does: wider if enough of a job is left, and narrower at once."""
+        least, *wider = self.spec.resources.widths
+        if not (wider and self._running):
+            return
+        room = least * self._conditions.workers / len(self._running)
+        width = max(ranks for ranks in (least, *wider) if ranks <= room) / least
+        left = min(max(self._running)[0], self._deadline) - self.now
+        if width == self._width or (width > self._width and left < caps.WIDEN_SECONDS):
+            return
+        factor, self._width = self._slowness(width) / self._slowness(self._width), width
+
+        def moved(time: float) -> float:
+            return self.now + _REGROUP_SECONDS + (time - self.now) * factor
+
+        self._running = sorted((moved(job[0]), *job[1:]) for job in self._running)
+        self.reports = [
+            replace(report, time=moved(report.time)) if report.time > self.now else report
+            for report in self.reports
+        ]
 
     def _check(self) -> None:
         tally = self.search.tally
@@ -200,6 +239,7 @@ class Simulation:
         trial, stop_step = self._trials[number], self.search.underway[number]
         start = trial.step if in_place or self.spec.trial.can_pause else 0
         slowness = 1 + abs(self._luck.gauss(0, self._conditions.stragglers))
+        slowness *= self._slowness(self._width)
         outcome: _Outcome = "completed" if stop_step == self.spec.max_steps else "reached"
         time, steps = self.now, 0
         for step in range(start + 1, stop_step + 1):
@@ -224,14 +264,12 @@ class Simulation:
                 break
             if step > trial.reported:
                 trial.reported, trial.value = step, value
-                if time <= self._end:
-                    self.reports.append(Report(time, number, step, value, trial.params))
+                self.reports.append(Report(time, number, step, value, trial.params))
             if not math.isfinite(value):
                 outcome = "diverged"
                 break
         elapsed = time - self.now
         trial.seconds += elapsed * (outcome != "lost")
-        self.busy_seconds += min(time, self._end) - self.now
         heapq.heappush(self._running, (time, number, outcome, elapsed / steps if steps else None))
 
     def _finish_job(self, number: int, outcome: _Outcome, step_seconds: float | None) -> None:

@@ -23,7 +23,7 @@ from rungway.service.errors import StartupError
 from rungway.service.settings import Settings, storage_at
 from rungway.service.store import tables
 from rungway.service.store.database import Database, connect, migrate, parse_url, reading_engine
-from rungway.storage import HOLDS, Storage, checkpoint_key, code_key
+from rungway.storage import HOLDS, PROFILES, Storage, checkpoint_key, code_key
 
 _FORMAT = 1
 _MANIFEST = "backup.json"
@@ -31,6 +31,7 @@ _HOLD_SECONDS = 600
 _ROWS_AT_ONCE = 1000
 # A restored service must not take the Ray actors of the one that was backed up for its own.
 _NOT_COPIED = ("alembic_version", "deployment", "deleted")
+_TUNED = f"{PROFILES}/collectives"  # The other profiles are measured again as they are needed.
 _CHECKPOINT_COLUMNS = ("checkpoint", "best_checkpoint")
 
 
@@ -84,6 +85,7 @@ def back_up(settings: Settings, target: Path) -> list[str]:
             schema = connection.execute(sa.text("SELECT version_num FROM alembic_version")).scalar()
             rows, keys = _write_tables(connection, draft / "tables")
         engine.dispose()
+        keys |= {f"{_TUNED}/{name}" for name in storage.names(_TUNED) if name.endswith(".json")}
         missing = [key for key in sorted(keys) if not _fetch(storage, key, draft / "files" / key)]
         manifest = {
             "format": _FORMAT,
@@ -114,10 +116,14 @@ def _write_tables(connection: sa.Connection, folder: Path) -> tuple[dict[str, in
     return counts, keys
 
 
+def _is_one_file(key: str) -> bool:
+    return key.startswith((code_key(""), _TUNED))
+
+
 def _fetch(storage: Storage, key: str, target: Path) -> bool:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        if key.startswith(code_key("")):
+        if _is_one_file(key):
             target.write_bytes(storage.read(key))
         else:
             with storage.reading(key) as folder:
@@ -201,7 +207,7 @@ def _read_table(connection: sa.Connection, table: sa.Table, folder: Path) -> int
 
 
 def _store(storage: Storage, key: str, source: Path) -> None:
-    if key.startswith(code_key("")):
+    if _is_one_file(key):
         storage.write(key, source.read_bytes())
     else:
         with storage.writing(key) as folder:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from rungway import caps
 from rungway.service.errors import StartupError
 from rungway.storage import Storage, open_storage
 
@@ -21,6 +22,7 @@ class Settings:
     lease_seconds: float = 30
     checkpoint_seconds: float = 60
     turn_seconds: float = 600
+    widen_seconds: float = caps.WIDEN_SECONDS
     data_cache_bytes: float | None = None
     former_storage_url: str | None = None
     joins_ray: bool = False
@@ -47,6 +49,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
             env, "RUNGWAY_CHECKPOINT_SECONDS", Settings.checkpoint_seconds, least=0
         ),
         turn_seconds=_seconds(env, "RUNGWAY_TURN_SECONDS", Settings.turn_seconds, least=1),
+        widen_seconds=_seconds(env, "RUNGWAY_WIDEN_SECONDS", Settings.widen_seconds, least=1),
         data_cache_bytes=_bytes(env, "RUNGWAY_DATA_CACHE_BYTES"),
         former_storage_url=env.get("RUNGWAY_FORMER_STORAGE_URL") or None,
         joins_ray=_choice(env, "RUNGWAY_JOIN_RAY", "false", "true") == "true",

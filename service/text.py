@@ -59,6 +59,14 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
+def byte_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} GiB"
+
+
 def searched_names(spec: dict[str, Any]) -> list[str]:
     return [name for name, entry in spec["space"].items() if isinstance(entry, dict)]
 

@@ -1,5 +1,6 @@
 """`rungway check`: train two steps straight, then again with a pause, and compare."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -9,10 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rungway.protocol import Action, Ending, Job, Report
-from rungway.storage import open_storage
+from rungway.storage import Storage, open_storage
 from rungway.trainers.checkpoints import Checkpoints
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.data.shelf import Shelf
@@ -23,10 +24,14 @@ from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.factory import load_function
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.profiles import Profiles
 from rungway.trainers.tracking import handle_for
 from rungway.trainers.worker.environment import require_secrets, trial_environment
 from rungway.trainers.worker.workspace import Workspace
-from rungway.wire import Metrics
+from rungway.wire import LayoutRanking, Metrics
+
+if TYPE_CHECKING:
+    from rungway.trainers.recipes.training import RecipeTrainer
 
 
 class CheckFailed(Exception):
@@ -127,17 +132,20 @@ class _Check:
             raise CheckFailed(f"The {'resumed ' if checkpoint else ''}trial failed: {cause}")
         return recording
 
+    def split_recipe(self, profiles: Profiles) -> tuple["RecipeTrainer", RunningTrial]:
+        spec = self._spec
+        recipe: Any = load_function(spec["trial"], self._data, spec.get("parallel"))
+        context = Context(
+            spec, self._checkpoints, _Recording(), self._scratch, self._data, profiles=profiles
+        )
+        return recipe, RunningTrial(context, self._job)
+
     def prepare_ranks(self, say: Callable[[str], None]) -> None:
         """A recipe's layout is tried on its model. Other code runs as a gang of one."""
         ranks, trial = self._spec["resources"]["ranks"], self._spec["trial"]
         if "recipe" in trial and (ranks > 1 or "parallel" in self._spec):
-            from rungway.trainers.recipes.training import RecipeTrainer
-
-            context = Context(
-                self._spec, self._checkpoints, _Recording(), self._scratch, self._data
-            )
-            split = RecipeTrainer(trial["recipe"], self._data, self._spec.get("parallel"))
-            for line in split.describe_layout(RunningTrial(context, self._job), ranks):
+            recipe, first = self.split_recipe(Profiles())
+            for line in recipe.describe_layout(first, ranks):
                 say(line)
         elif ranks > 1:
             meeting.stand_alone(joins="function" in trial)
@@ -214,7 +222,27 @@ def _differences(one: _Recording, other: _Recording, step: int) -> tuple[set[str
 def check(
     spec: dict[str, Any], job: Job, source: Path, code: bytes | None, say: Callable[[str], None]
 ) -> str:
-    """Returns the good news, or raises `CheckFailed`. It takes over this process's environment."""
+    """Returns the good news, or raises `CheckFailed`."""
+    with _loaded(spec, job, source, code) as checker:
+        checker.prepare_ranks(say)
+        return checker.verdict(say)
+
+
+def rank_layouts(
+    spec: dict[str, Any], job: Job, source: Path, code: bytes | None, storage: Storage | None
+) -> LayoutRanking:
+    """For `rungway plan`, whose output the user's code must not print into."""
+    with contextlib.redirect_stdout(sys.stderr), _loaded(spec, job, source, code) as checker:
+        recipe, trial = checker.split_recipe(Profiles(storage))
+        try:
+            return recipe.rank_layouts(trial, spec["resources"]["ranks"])
+        except (Exception, SystemExit) as error:
+            raise CheckFailed(describe(error).strip()) from None
+
+
+@contextlib.contextmanager
+def _loaded(spec: dict[str, Any], job: Job, source: Path, code: bytes | None) -> Iterator[_Check]:
+    """It takes over this process's environment."""
     env = trial_environment(spec, os.environ)
     kept = {name: value for name, value in os.environ.items() if name.startswith(("TERM", "PY"))}
     os.environ.clear()
@@ -231,8 +259,7 @@ def check(
         except (Exception, SystemExit) as error:
             raise CheckFailed(f"The trial's code could not be loaded:\n{describe(error)}") from None
         try:
-            checker.prepare_ranks(say)
-            return checker.verdict(say)
+            yield checker
         except LoadError as error:
             raise CheckFailed(str(error)) from None
         finally:

@@ -39,7 +39,7 @@ class Checkpoints:
     ) -> None:
         """`insist` runs each read and write. A worker's waits out a full disk or an outage."""
         self._storage = storage
-        self._experiment = experiment
+        self.experiment = experiment
         self._insist = insist
 
     def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
@@ -48,7 +48,7 @@ class Checkpoints:
 
     def _write(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
         name = checkpoint_name(job, step)
-        with self._storage.writing(checkpoint_key(self._experiment, name)) as folder:
+        with self._storage.writing(checkpoint_key(self.experiment, name)) as folder:
             write(folder)
             size = sum(
                 os.path.getsize(os.path.join(parent, file))
@@ -59,7 +59,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Path]:
-        key = checkpoint_key(self._experiment, name)
+        key = checkpoint_key(self.experiment, name)
         with contextlib.ExitStack() as cleanup:
             yield self._insist(lambda: cleanup.enter_context(self._storage.reading(key)))
 

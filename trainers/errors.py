@@ -1,2 +1,6 @@
 class LoadError(Exception):
     """The trial cannot run at all; the message says why, and needs no traceback."""
+
+
+class TryAgain(Exception):
+    """The job cannot go on in this process, but can in a new one. The message says why."""

@@ -153,14 +153,14 @@ def simulate(
     seconds: Annotated[str | None, typer.Option(help="Cut it off then: 3600, or 1h.")] = None,
     stragglers: Annotated[float, typer.Option(help="The spread of each job's slowdown.")] = 0,
     losses: Annotated[float, typer.Option(help="The chance that a step loses its worker.")] = 0,
+    speedup: Annotated[float, typer.Option(help="From twice the ranks, in a range.")] = 1.5,
     as_json: Annotated[bool, typer.Option("--json", help="Print every report as JSON.")] = False,
 ) -> None:
     """Run a spec's search on made-up learning curves, in simulated time."""
     from rungway.service.cli import simulation
 
-    simulation.simulate(
-        spec, curve, as_json, seconds, workers=workers, stragglers=stragglers, losses=losses
-    )
+    given = {"workers": workers, "stragglers": stragglers, "losses": losses, "speedup": speedup}
+    simulation.simulate(spec, curve, as_json, seconds, **given)
 
 
 @app.command("list")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rungway import caps
 from rungway.service.cli.errors import CommandError
 
 if TYPE_CHECKING:
@@ -35,6 +36,22 @@ def cluster(as_json: _AsJson = False) -> None:
 
     found = _client().cluster()
     say_json(found) if as_json else say(occupancy(found))
+
+
+@app.command()
+def tune_collectives(
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=2, max=caps.RANKS, help="The most; by default one a CPU, up to 8."),
+    ] = None,
+    cpus: Annotated[float | None, typer.Option(min=0.01, help="Of each rank.")] = None,
+    largest: Annotated[str, typer.Option(help="The largest message.")] = "16MiB",
+    as_json: _AsJson = False,
+) -> None:
+    """Measure on the workers which all-reduce and broadcast are quickest, and use those."""
+    from rungway.service.cli import tuning
+
+    tuning.tune(ranks, cpus, largest, as_json)
 
 
 @_tokens.command()

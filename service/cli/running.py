@@ -19,7 +19,7 @@ def run(path: Path, as_json: bool, new: bool) -> None:
 
 
 def dashboard() -> None:
-    _end_on_signals()
+    end_on_signals()
     with contextlib.closing(WorkingService()) as service, contextlib.suppress(KeyboardInterrupt):
         say(Follower(service).ask(Client.dashboard_link))
         if service.is_embedded:
@@ -28,14 +28,14 @@ def dashboard() -> None:
                 signal.pause()
 
 
-def _end_on_signals() -> None:
+def end_on_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, signal.default_int_handler)
 
 
 def follow(start: Start, as_json: bool) -> None:
-    _end_on_signals()
+    end_on_signals()
     with contextlib.closing(WorkingService()) as service:
         follower = Follower(service)
         try:

@@ -5,10 +5,13 @@ from typing import Any
 
 from rungway.archive import ArchiveError
 from rungway.protocol import Job, Shape
+from rungway.service.cli import layouts
 from rungway.service.cli.errors import BAD_INPUT, CommandError
 from rungway.service.launch import submission
+from rungway.service.settings import read_settings, storage_at
 from rungway.service.text import say, say_json, table, tell
 from rungway.spec.experiment import Spec, parse_spec
+from rungway.wire import LayoutRanking
 
 
 def read_spec(path: Path) -> Spec:
@@ -38,31 +41,46 @@ def prepare(path: Path) -> submission.Submission:
 def plan(path: Path, as_json: bool) -> None:
     from rungway.search.plan import make_plan
 
-    planned = make_plan(read_spec(path))
+    spec = read_spec(path)
+    planned = make_plan(spec)
+    ranking = _rank_layouts(path, planned["warnings"]) if spec.plans_its_layout else None
     if as_json:
-        return say_json(planned)
+        return say_json({**planned, "layouts": ranking} if ranking else planned)
     for number, bracket in enumerate(planned["brackets"], start=1):
         if len(planned["brackets"]) > 1:
             say(f"Bracket {number}")
         say(table(["trials", "to step"], ([rung["trials"], rung["steps"]] for rung in bracket)))
     say(f"About {planned['total_steps']:,} steps in all.")
+    if ranking:
+        say("\n" + layouts.describe(ranking))
     for warning in planned["warnings"]:
         tell(f"Warning: {warning}")
     return None
 
 
-def check(path: Path) -> None:
+def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
+    """The rest of the plan holds where the model cannot be built, as on a laptop with no GPU."""
+    from rungway.trainers.check import CheckFailed, rank_layouts
+
+    settings = read_settings()
+    storage = None if settings.url else storage_at(settings.storage_url)
+    spec, code, *_ = prepare(path)
+    widest, source = spec.on_ranks(spec.resources.widths[-1]), path.parent.resolve()
+    tell("Profiling the first trial's model.")
+    try:
+        return rank_layouts(widest, _first_job(spec), source, code, storage)
+    except CheckFailed as failure:
+        warnings.append(f"the layouts cannot be ranked here: {str(failure).splitlines()[-1]}")
+        return None
+
+
+def _first_job(spec: Spec) -> Job:
     from rungway.search.factory import make_proposer
     from rungway.search.seeds import derive_seed
-    from rungway.trainers.check import CheckFailed
-    from rungway.trainers.check import check as check_trial
 
-    spec, code, *_ = prepare(path)
-    for warning in spec.warnings():
-        tell(f"Warning: {warning}")
     proposal = make_proposer(spec).task()()
     assert proposal, "a valid spec has a configuration"
-    job = Job(
+    return Job(
         trial=0,
         attempt=1,
         params=proposal.params,
@@ -75,8 +93,18 @@ def check(path: Path) -> None:
         lease_seconds=0,
         resources=Shape(cpus=spec.resources.cpus, gpus=spec.resources.gpus),
     )
+
+
+def check(path: Path) -> None:
+    from rungway.trainers.check import CheckFailed
+    from rungway.trainers.check import check as check_trial
+
+    spec, code, *_ = prepare(path)
+    for warning in spec.warnings():
+        tell(f"Warning: {warning}")
+    job, widest = _first_job(spec), spec.on_ranks(spec.resources.widths[-1])
     say("Trial 0: " + ", ".join(f"{name}={value}" for name, value in job["params"].items()))
     try:
-        say(check_trial(spec.as_json(), job, path.parent.resolve(), code, say))
+        say(check_trial(widest, job, path.parent.resolve(), code, say))
     except CheckFailed as failure:
         raise CommandError(str(failure)) from None

@@ -9,7 +9,7 @@ from rungway.service.cluster.cluster import Cluster
 from rungway.service.cluster.messages import Adopt, Notice, Placed, Start, Stop, Want
 from rungway.service.cluster.overview import Overview, size_of
 from rungway.service.cluster.room import Size, Spot
-from rungway.service.cluster.sharing import Request, plan
+from rungway.service.cluster.sharing import Request, has_room_for, plan
 from rungway.service.cluster.turns import Turns
 from rungway.service.engine.attempt import shape_of
 from rungway.service.engine.engine import Claim, Engine
@@ -44,6 +44,7 @@ class Allocator:
         self._failed_starts = 0
         self._restart_at: float | None = None
         self._turns = Turns(settings.turn_seconds)
+        self._widths: dict[str, int] = {}  # the ranks of each experiment's workers
         self._want: Want | None = None
         self._postings: dict[
             str, Placed
@@ -148,17 +149,37 @@ class Allocator:
     def _spot(self, worker: str) -> Spot:
         return tuple(node for node, _ in self._postings[worker]["berths"])
 
-    def _request(self, claim: Claim) -> Request:
-        spec, size = claim.spec, size_of(claim)
-        staying = [worker.id for worker in claim.workers if not worker.retiring]
-        leaving = sum(worker.retiring and worker.id in claim.trials for worker in claim.workers)
+    def _need(self, claim: Claim, demand: int, ranks: int) -> Request:
+        size = size_of(claim)
         # Capped, so that the request, and with it the plan, seldom changes.
         most = int(sum(node["cpus"] for node in self._nodes) / size.cpus) + 1
-        demand = min(max(claim.demand - leaving, 0), most)
+        return Request(
+            size, min(max(demand, 0), most), ranks, claim.spec.priority, claim.spec.weight
+        )
+
+    def _request(self, claim: Claim) -> Request:
+        ranks = self._widths[claim.experiment]
+        staying = [w.id for w in claim.workers if not w.retiring and w.ranks == ranks]
+        leaving = sum(w.id not in staying and w.id in claim.trials for w in claim.workers)
         held = tuple((worker, self._spot(worker)) for worker in staying)
-        return Request(size, demand, spec.resources.ranks, spec.priority, spec.weight, held)
+        return self._need(claim, claim.demand - leaving, ranks)._replace(held=held)
+
+    def _choose_widths(self, claims: list[Claim]) -> None:
+        """Only what would be idle, with every experiment at its narrowest, goes to wider gangs."""
+        needs = [self._need(c, c.demand, c.spec.resources.widths[0]) for c in claims]
+        earlier, self._widths, sizes = self._widths, {}, tuple(self.overview.sizes.items())
+        for index, claim in enumerate(claims):
+            least, *wider = claim.spec.resources.widths
+            # After a restart, its workers say what it was.
+            now = earlier.get(claim.experiment) or max([least, *(w.ranks for w in claim.workers)])
+            most = claim.widest if claim.longest_job >= self._settings.widen_seconds else now
+            allowed = (ranks for ranks in reversed(wider) if ranks <= min(most, claim.widest))
+            ranks = next((n for n in allowed if has_room_for(tuple(needs), sizes, index, n)), least)
+            self._widths[claim.experiment] = ranks
+            needs[index] = needs[index]._replace(ranks=ranks)
 
     def _rebalance(self, claims: list[Claim], seconds: float) -> None:
+        self._choose_widths(claims)
         requests = tuple(map(self._request, claims))
         staying = {worker for request in requests for worker, _ in request.held}
         leaving = tuple(
@@ -186,8 +207,8 @@ class Allocator:
 
     def _launch(self, claim: Claim, spot: Spot) -> None:
         is_detached = bool(self._settings.ray_address)
-        worker, token, spec = self._engine.enlist(claim.experiment, is_detached)
-        if spec["resources"] != claim.spec.resources.model_dump():
+        worker, token, spec = self._engine.enlist(claim.experiment, is_detached, len(spot))
+        if spec["resources"] != claim.spec.on_ranks(len(spot))["resources"]:
             return  # It was amended just now. The next round finds this worker absent.
         launch = Launch(
             worker=worker,
@@ -212,7 +233,7 @@ class Allocator:
         if not self._settings.ray_address:
             return
         ranks = [
-            (shape_of(c.spec), min(c.demand * c.spec.resources.ranks, _MOST_RANKS_WANTED))
+            (shape_of(c.spec), min(c.demand * c.spec.resources.widths[0], _MOST_RANKS_WANTED))
             for c in claims
         ]
         if (want := Want(kind="want", ranks=ranks)) != self._want:

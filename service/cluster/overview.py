@@ -38,7 +38,7 @@ class Overview:
             return self.trouble
         if any(worker.placed for worker in claim.workers):
             return "waiting for a worker to load the code"
-        size, ranks = size_of(claim), claim.spec.resources.ranks
+        size, ranks = size_of(claim), claim.spec.resources.widths[0]
         need = f"cpus: {size.cpus:g}, gpus: {size.gpus:g}"
         need = f"{ranks} ranks, each with {need}" if ranks > 1 else need
         if claim.workers:

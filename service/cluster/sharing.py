@@ -51,6 +51,16 @@ def _deal(requests: tuple[Request, ...], nodes: Mapping[str, Size]) -> list[int]
     return order
 
 
+@functools.lru_cache(maxsize=64)
+def has_room_for(
+    requests: tuple[Request, ...], sizes: tuple[tuple[str, Size], ...], index: int, ranks: int
+) -> bool:
+    """Whether all the workers of one request could be so wide, at no cost to any other."""
+    wider = (*requests[:index], requests[index]._replace(ranks=ranks), *requests[index + 1 :])
+    before, after = (Counter(_deal(each, dict(sizes))) for each in (requests, wider))
+    return after == before and after[index] == requests[index].demand
+
+
 @functools.lru_cache(maxsize=1)
 def plan(
     requests: tuple[Request, ...],

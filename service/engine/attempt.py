@@ -76,6 +76,7 @@ class Attempt:
             lease_seconds=lease_seconds,
             resources=shape_of(spec),
             inherited=trial.parent is not None and trial.checkpoint_step == trial.start_step,
+            losses=trial.losses,
         )
 
     def check(self, update: Update) -> None:

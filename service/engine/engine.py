@@ -40,6 +40,8 @@ class Claim:
     demand: int
     workers: list[Worker]
     trials: dict[str, list[int]]  # that each busy worker holds
+    widest: int
+    longest_job: float
 
 
 class Engine:
@@ -283,22 +285,26 @@ class Engine:
         row, demand = experiment.row, 0 if self._draining else experiment.demand
         workers = self._workers_of(row.id)
         workers.sort(key=lambda w: (w.id not in trials, not w.ready, not w.placed))
-        return Claim(row.id, row.owner, experiment.spec, demand, workers, trials)
+        outlook = experiment.widening.ceiling, experiment.longest_job
+        return Claim(row.id, row.owner, experiment.spec, demand, workers, trials, *outlook)
 
     def worker_ids(self) -> set[str]:
         with self._lock:
             return set(self._workers)
 
-    def enlist(self, id: str, is_detached: bool = False) -> tuple[str, str, dict[str, Any]]:
-        """A new worker for an experiment: its id, its token, and the spec."""
+    def enlist(
+        self, id: str, is_detached: bool = False, ranks: int | None = None
+    ) -> tuple[str, str, dict[str, Any]]:
+        """A new worker for an experiment: its id, its token, and the spec as it is to see it."""
         token = secrets.token_urlsafe(24)
         row = WorkerRow(f"w{secrets.token_hex(6)}", id, hash_token(token), is_detached=is_detached)
         with self._changing(id) as experiment:
-            row.ranks = experiment.spec.resources.ranks
+            widths = experiment.spec.resources.widths
+            row.ranks = ranks if ranks in widths else widths[0]
             experiment.add_worker(row)
             self._workers[row.id] = Worker.of(row, has_started=False)
             self._workers[row.id].false_starts = self._false_starts.get(id, 0)
-        return row.id, token, experiment.row.spec
+        return row.id, token, experiment.spec.on_ranks(row.ranks)
 
     def release_attached_workers(self) -> None:
         """Those that cannot outlive their service. Their trials go back in the queue."""

@@ -7,13 +7,15 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from rungway import caps
-from rungway.protocol import Action, Ending, Job, Order, SyncAnswer, SyncRequest
+from rungway.protocol import Action, Ending, Job, Order, SyncAnswer, SyncRequest, Update
 from rungway.service.engine.attempt import Attempt, storable
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
+from rungway.service.engine.widening import Widening
 from rungway.service.errors import Conflict, Invalid
 from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, WorkerRow
 from rungway.spec.experiment import amend, load_spec
+from rungway.spec.methods import PopulationSpec
 from rungway.wire import ENDED, ExperimentState
 
 _CLOCK_SAVE_SECONDS = 1.0
@@ -38,6 +40,7 @@ class Experiment:
         self._lease_seconds = lease_seconds
         self._on_proposal = on_proposal
         self.dispatch = self._fold()
+        self.widening = Widening(self.spec, row.warn)
         self._stored = dataclasses.replace(row)
         self._unsaved_seconds = 0.0
         self._idle: set[str] = set()  # the workers whose last call found them no job
@@ -71,6 +74,7 @@ class Experiment:
         if self._unsaved_seconds >= _CLOCK_SAVE_SECONDS:
             self._save_clock()
             dispatch.retention.drop_spares(dispatch.search.seated)
+        self.widening.watch((a, self._ranks_of(a)) for a in dispatch.attempts.values())
         for attempt in list(dispatch.attempts.values()):
             attempt.age += 0 if attempt.row.worker in hindered else seconds
             if limits.trial_time and attempt.trial.seconds + attempt.age > limits.trial_time:
@@ -98,6 +102,26 @@ class Experiment:
         return int(min(len(dispatch.attempts) + more, self._most_at_once))
 
     @property
+    def longest_job(self) -> float:
+        """The seconds that it has left, if more ranks could shorten it. A member's jobs are one."""
+        if self.widening.ceiling == self.widening.least:
+            return 0
+        search, is_member = self.dispatch.search, isinstance(self.spec.scheduler, PopulationSpec)
+        left = (
+            self.widening.seconds_left(
+                attempt,
+                self._ranks_of(attempt),
+                self.spec.max_steps if is_member else search.underway[trial],
+                search.tally.step_seconds,
+            )
+            for trial, attempt in self.dispatch.attempts.items()
+        )
+        return min(max(left, default=0), self._seconds_left)
+
+    def _ranks_of(self, attempt: Attempt) -> int:
+        return self.workers[attempt.row.worker].ranks
+
+    @property
     def _most_at_once(self) -> int:
         return self.spec.limits.concurrent or 10**6
 
@@ -107,6 +131,9 @@ class Experiment:
 
     def remove_worker(self, id: str, cause: str, blame: bool) -> None:
         held = self.dispatch.held_by(id)
+        if blame and id in self.workers:
+            summary = storable(cause).partition("\n")[0]
+            blame = not self.widening.fall_back(self.workers[id].ranks, f"a worker {summary}")
         for attempt in held:
             # Of several, none is blamed: they are retried apart, and the culprit shows itself.
             self.dispatch.lose(attempt, cause, blame and len(held) == 1)
@@ -142,14 +169,16 @@ class Experiment:
                     Order(trial=update["trial"], attempt=update["attempt"], action="drop")
                 )
             elif update["reports"] or update["output"] or "ending" in update:
-                dispatch.apply(attempt, update)
+                dispatch.apply(attempt, self._excused(update, worker.ranks))
                 wrote = True
                 if attempt.row.outcome == "reached":
                     in_memory.add(update["trial"])
         if "packing" in request:
             self.row.packing = storable(request["packing"])[:500]
-        if "broken" in request and self.row.state == "running":
+        is_broken = "broken" in request and self.row.state == "running"
+        if is_broken and not self.widening.fall_back(worker.ranks, storable(request["broken"])):
             self.fail(f"the trial's code could not be loaded:\n{request['broken']}")
+        retiring |= worker.ranks > self.widening.ceiling
         if self.row.state == "running" and self._cannot_go_on:
             self._conclude()
 
@@ -172,6 +201,18 @@ class Experiment:
             worker.sequence, worker.answer = request["sequence"], answer
             self._ledger.save(worker)
         return answer
+
+    def _excused(self, update: Update, ranks: int) -> Update:
+        """A trial that fails on ranks that it did not need goes on without them."""
+        ending = update.get("ending")
+        has_failed = ending and ending["outcome"] == "failed"
+        if (
+            ending
+            and has_failed
+            and self.widening.fall_back(ranks, storable(ending.get("error", "")))
+        ):
+            return update | {"ending": Ending(outcome="interrupted")}
+        return update
 
     def has_nothing_to_say(self, id: str, request: SyncRequest) -> bool:
         """Whether a call only shows that its job goes on, and may. It needs no transaction."""
@@ -200,7 +241,7 @@ class Experiment:
                 self._add_jobs(jobs, worker, wanted if is_batch else min(wanted, 1), in_memory)
         if jobs:
             self.row.reason = None  # It waits no longer.
-        if jobs and dispatch.seating.allows_packs:
+        if jobs and dispatch.seating.allows_packs and self.workers[worker].ranks == 1:
             room = dispatch.seating.room(self._share, (job["trial"] for job in jobs))
             for job in jobs:
                 job["room"] = room
@@ -277,6 +318,8 @@ class Experiment:
         """Change the limits or the space. An ended experiment goes on, if that leaves it work."""
         self._require("changed", "running", "paused", "finished", "failed")
         spec = amend(self.spec, change)
+        if spec.resources != self.spec.resources:
+            self.widening = Widening(spec, self.row.warn)
         kept = [warning for warning in self.row.warnings if warning not in self.spec.warnings()]
         self.spec, self.row.spec, self.row.warnings = spec, spec.as_json(), spec.warnings() + kept
         ages = {number: attempt.age for number, attempt in self.dispatch.attempts.items()}

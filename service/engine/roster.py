@@ -47,15 +47,19 @@ class Worker:
             silences=[0] * row.ranks,
         )
 
+    @property
+    def ranks(self) -> int:
+        return len(self.silences)
+
     def hear(self, rank: int, hindrance: str | None) -> None:
-        if rank < len(self.silences):
+        if rank < self.ranks:
             self.silences[rank] = 0
         if hindrance:
             self.hindrance, self._hindrance_age = hindrance, 0
 
     def tick(self, seconds: float, lease_seconds: float) -> str | None:
         """If it is overdue, returns what completes the sentence "The worker ..."."""
-        for rank in range(len(self.silences)):
+        for rank in range(self.ranks):
             self.silences[rank] += seconds
         self._hindrance_age += seconds
         if self._hindrance_age > _HINDRANCE_SECONDS:
@@ -63,7 +67,7 @@ class Worker:
             self._age += seconds
         if (longest := max(self.silences)) > lease_seconds:
             cause = f"was silent past its lease of {lease_seconds:g} s"
-            is_gang = len(self.silences) > 1
+            is_gang = self.ranks > 1
             return f"lost rank {self.silences.index(longest)}, which {cause}" if is_gang else cause
         if not self.ready and self._age > _LOADING_SECONDS:
             return f"was still loading after {_LOADING_SECONDS // 60} minutes"

@@ -10,6 +10,7 @@ PARAMETERS = 256
 STEPS = 1_000_000_000
 TOKENS = 1000
 RANKS = 1024
+WIDEN_SECONDS = 30  # with less of a job left, more ranks would not repay their start
 MICROBATCHES = 1024
 PACK = 1024
 POPULATION = 1000

@@ -6,6 +6,9 @@ from typing_extensions import TypedDict
 
 from rungway.wire import Metrics, Params
 
+TUNING_REPORT = "report.json"
+"""What the trial behind `rungway tune-collectives` leaves in its checkpoint."""
+
 
 class Shape(TypedDict):
     cpus: float
@@ -69,6 +72,8 @@ class Job(TypedDict):
     """Whether the checkpoint is a parent's, which had other parameters."""
     room: NotRequired[int]
     """How many jobs this worker could hold now, if it packed them."""
+    losses: NotRequired[int]
+    """How many workers have died on it since its checkpoint, perhaps for lack of memory."""
 
 
 class Report(TypedDict):

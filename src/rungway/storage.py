@@ -14,6 +14,7 @@ from pathlib import Path
 
 HOLDS = "holds"
 """While a backup keeps a hold in this folder, no checkpoint is deleted."""
+PROFILES = "profiles"
 
 
 class StorageUnavailable(OSError):

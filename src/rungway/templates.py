@@ -30,3 +30,8 @@ def fill(command: Sequence[str], params: Mapping[str, object]) -> list[str]:
         for argument in command
         if all(name in params for name in placeholders(argument))
     ]
+
+
+def as_yaml(block: Mapping[str, object]) -> str:
+    """A block of numbers, words and flags, as it would stand on one line of a spec."""
+    return "{" + ", ".join(f"{key}: {str(value).lower()}" for key, value in block.items()) + "}"

@@ -136,6 +136,30 @@ class Rung(TypedDict):
     steps: int
 
 
+class RankedLayout(TypedDict):
+    parallel: dict[str, Any]
+    seconds: float
+    """Predicted, for one update."""
+    measured: float | None
+    memory: int
+    """Predicted, in bytes: the peak of its fullest rank."""
+    computing: float
+    talking: float
+    """These two are shares of `seconds`. For the rest, a rank waits."""
+
+
+class RefusedLayout(TypedDict):
+    what: str
+    why: str
+
+
+class LayoutRanking(TypedDict):
+    ranks: int
+    valid: int
+    layouts: list[RankedLayout]
+    refusals: list[RefusedLayout]
+
+
 class Plan(TypedDict):
     brackets: list[list[Rung]]
     total_steps: int

@@ -4,6 +4,8 @@ import os
 import time
 from typing import NoReturn, TypeVar
 
+from rungway.protocol import Ending
+
 _T = TypeVar("_T")
 
 _LINGER_SECONDS = 20
@@ -27,7 +29,7 @@ class Crew:
         """Whether `agree` would return at once."""
         return True
 
-    def fail(self, trial: int, error: str, is_early: bool) -> bool:
+    def fail(self, trial: int, ending: Ending, is_early: bool) -> bool:
         """This rank's code has failed. Says whether the ranks are fit for another job.
 
         `is_early`: whether it had yet to begin training, so that no collective is half done.

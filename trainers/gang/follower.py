@@ -61,8 +61,8 @@ class Follower(Crew):
     def has_word(self, seconds: float = 0) -> bool:
         return self._line.poll(seconds)
 
-    def fail(self, trial: int, error: str, is_early: bool) -> bool:
-        self._send("failure", (trial, error))
+    def fail(self, trial: int, ending: Ending, is_early: bool) -> bool:
+        self._send("failure", (trial, ending))
         return True
 
 

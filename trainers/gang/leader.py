@@ -10,6 +10,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 from typing import Any, TypeVar
 
+from rungway.protocol import Ending
 from rungway.trainers.gang.crew import Crew, linger
 
 _T = TypeVar("_T")
@@ -25,7 +26,7 @@ class Leader(Crew):
         host: str,
         secret: bytes,
         announce: Callable[[int], None],
-        fail_job: Callable[[int, str], bool],
+        fail_job: Callable[[int, Ending], bool],
     ) -> None:
         """`announce` publishes the port. `fail_job` ends a trial's job, if it is still running."""
         self.size = size
@@ -55,7 +56,7 @@ class Leader(Crew):
     def gather(self, value: _T) -> list[_T]:
         return [value, *(inbox.get() for inbox in self._inboxes[1:])]
 
-    def fail(self, trial: int, error: str, is_early: bool) -> bool:
+    def fail(self, trial: int, ending: Ending, is_early: bool) -> bool:
         def have_all() -> bool:
             return list(self._failed.values()).count(trial) == self.size
 
@@ -85,7 +86,7 @@ class Leader(Crew):
             else:
                 self._inboxes[rank].put(content)
 
-    def _hear_of_failure(self, rank: int, trial: int, error: str) -> None:
+    def _hear_of_failure(self, rank: int, trial: int, ending: Ending) -> None:
         """Rank 0 may be waiting for that rank in a collective, so this thread ends the job."""
 
         def is_explained() -> bool:
@@ -96,6 +97,7 @@ class Leader(Crew):
             self._changed.notify_all()
             if self._changed.wait_for(is_explained, _SETTLE_SECONDS):
                 return
-        *trace, cause = error.strip().splitlines() or ["it gave no cause"]
-        if self._fail_job(trial, "\n".join([*trace, f"rank {rank}: {cause}"])):
+        *trace, cause = ending["error"].strip().splitlines() or ["it gave no cause"]
+        ending["error"] = "\n".join([*trace, f"rank {rank}: {cause}"])
+        if self._fail_job(trial, ending):
             os._exit(0)

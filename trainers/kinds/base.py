@@ -9,6 +9,7 @@ from rungway.protocol import Action, Ending, Job, Report
 from rungway.trainers.checkpoints import Checkpoints
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.gang.crew import Crew
+from rungway.trainers.profiles import Profiles
 
 
 class Channel(Protocol):
@@ -32,6 +33,7 @@ class Context:
     data: DataCache
     checkpoint_seconds: float = math.inf
     crew: Crew = field(default_factory=Crew)
+    profiles: Profiles = field(default_factory=Profiles)
 
 
 class Runner(Protocol):

@@ -91,8 +91,8 @@ class _Execution:
             process.stop()
 
     def _fail(self, last: Report | None, error: str) -> Job | None:
-        self.is_spent = not self._context.crew.fail(self._job["trial"], error, is_early=False)
         ending = Ending(outcome="failed", error=error)
+        self.is_spent = not self._context.crew.fail(self._job["trial"], ending, is_early=False)
         return self._context.channel.end(last, ending, more=not self.is_spent)
 
     @property

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from rungway.processes import describe_exit
-from rungway.protocol import Job
+from rungway.protocol import Ending, Job
 from rungway.templates import CHECKPOINT_DIR, fill
 from rungway.trainers.checkpoints import copy_files
 from rungway.trainers.gang.saving import PooledFolder
@@ -97,7 +97,8 @@ class RankedProgram:
         if may_finish is None and self.error and crew.has_word(0.2):
             may_finish = crew.agree(False)
         if self.error and may_finish is not False:
-            crew.fail(self._job["trial"], self.error, is_early=False)
+            ending = Ending(outcome="failed", error=self.error)
+            crew.fail(self._job["trial"], ending, is_early=False)
             while crew.agree(False):  # Rank 0 ends the gang, unless the job has ended already.
                 pass
         elif may_finish or (may_finish is None and crew.agree(False)):

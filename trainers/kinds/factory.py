@@ -22,7 +22,7 @@ def load_runner(context: Context) -> Runner:
 
 
 def load_function(
-    trial: dict[str, Any], data: DataCache, parallel: dict[str, Any] | None = None
+    trial: dict[str, Any], data: DataCache, parallel: dict[str, Any] | str | None = None
 ) -> Callable[[RunningTrial], object]:
     if "recipe" in trial:
         if importlib.util.find_spec("torch") is None:

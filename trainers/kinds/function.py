@@ -12,6 +12,7 @@ from rungway.protocol import Checkpoint, Ending, Job, Outcome, Report
 from rungway.trainers import randomness
 from rungway.trainers.checkpoints import SavedState, write_state
 from rungway.trainers.data.cache import identity_of
+from rungway.trainers.errors import TryAgain
 from rungway.trainers.gang.saving import PooledFolder, own_states
 from rungway.trainers.inheritance import (
     Settings,
@@ -54,6 +55,9 @@ class FunctionRunner:
                     if leaving.code not in (0, None):
                         raise
                 trial.complete()
+            except TryAgain as again:
+                self.is_spent = True
+                trial.give_back(again)
             except (Exception, SystemExit) as error:
                 habits.explain(error)
                 self.is_spent = not trial.fail(describe(error), not spoils_the_process(error))
@@ -79,6 +83,8 @@ class RunningTrial(Trial):
         self.rank, self.world_size = context.crew.rank, context.crew.size
         self.tracked: dict[str, Handle] = {}
         self.next_job: Job | None = None
+        self.profiles, self.losses = context.profiles, job.get("losses", 0)
+        self.experiment, self.gpus = context.checkpoints.experiment, job["resources"]["gpus"]
         self._context = context
         self._crew = context.crew
         self._job = job
@@ -229,20 +235,25 @@ class RunningTrial(Trial):
 
     def fail(self, error: str, more: bool) -> bool:
         """Says whether this process can take another job."""
+        return self._break_off(Ending(outcome="failed", error=error), more)
+
+    def give_back(self, again: TryAgain) -> None:
+        error = describe(again.__cause__ or again)
+        self._break_off(Ending(outcome="interrupted", error=error, warning=str(again)), more=False)
+
+    def _break_off(self, ending: Ending, more: bool) -> bool:
         if self._is_over:
             return more
-        more &= self._crew.fail(self.number, error, is_early=self._step == 0)
+        more &= self._crew.fail(self.number, ending, is_early=self._step == 0)
         if not self.rank:
-            print(error, file=sys.stderr, end="")
+            print(ending["error"], file=sys.stderr, end="")
         last = self._take_report() if self._metrics else None
         if last and self._has_looped and self.world_size == 1:
             # Only the code after the loop failed, so the weights are whole.
             with contextlib.suppress(Exception):
                 last = self._with_checkpoint(last)
         self._is_over = True
-        self.next_job = self._context.channel.end(
-            last, Ending(outcome="failed", error=error), more=more
-        )
+        self.next_job = self._context.channel.end(last, ending, more=more)
         return more
 
     # Between steps

@@ -10,12 +10,13 @@ from rungway.protocol import Ending
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import spoils_the_process
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.memory import is_out_of_memory
 from rungway.trainers.packs import rounds
 from rungway.trainers.packs.graphs import runs_side_by_side
 from rungway.trainers.packs.member import Member
 from rungway.trainers.packs.parking import Parking
 from rungway.trainers.packs.rounds import Unit
-from rungway.trainers.packs.sizing import Review, is_out_of_memory
+from rungway.trainers.packs.sizing import Review
 from rungway.trainers.packs.stacks import Kind, Stacks
 from rungway.trainers.recipes.training import RecipeTrainer, epoch_metrics
 from rungway.trainers.worker.pack_link import PackLink

@@ -26,11 +26,6 @@ def free_memory(resources: Mapping[str, Any]) -> float:
     return 0.5 * psutil.virtual_memory().available * share
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    is_refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return is_refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def longest_round(spec: Mapping[str, Any]) -> float:
     """No member's step ends before the round does. Under a time limit, some must reach the end."""
     limit = spec["limits"].get("time", float("inf")) * _SHARE_OF_TIME_LIMIT / spec["max_steps"]

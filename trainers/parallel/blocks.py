@@ -1,6 +1,7 @@
 """A model as a chain of blocks, and a trial run that shows how each one behaves."""
 
 import copy
+import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -42,6 +43,11 @@ class Flow:
     shape: tuple[int, ...]  # of one sample
     dtype: torch.dtype
     needs_gradient: bool
+
+    @property
+    def size(self) -> int:
+        """Of one sample, in bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_image(self) -> bool:

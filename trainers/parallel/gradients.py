@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from rungway import caps
+from rungway.trainers.collectives.communicator import Communicator, Wait
 from rungway.trainers.parallel.network import Group, Ranks
 
 _FIRST_BUCKET_BYTES = caps.MIB  # small, so that sending starts early
-_BUCKET_BYTES = 4 * caps.MIB
+BUCKET_BYTES = 4 * caps.MIB
 
 
 class Holding(NamedTuple):
@@ -25,7 +25,7 @@ class Holding(NamedTuple):
 
 
 class _Bucket:
-    def __init__(self, weights: list[nn.Parameter], group: Group) -> None:
+    def __init__(self, weights: list[nn.Parameter], group: Communicator) -> None:
         self.weights = weights
         self.missing = len(weights)
         self._group = group
@@ -34,7 +34,7 @@ class _Bucket:
         self._flat = weights[0].new_zeros(sum(sizes) + len(weights))
         *parts, self._flags = torch.split(self._flat, [*sizes, len(weights)])
         self._views = {w: part.view(w.shape) for w, part in zip(weights, parts, strict=True)}
-        self.work: Any = None
+        self.work: Wait | None = None
 
     def take(self, weight: nn.Parameter) -> None:
         view = self._views[weight]
@@ -50,10 +50,11 @@ class _Bucket:
             self.take(weight)
             if weight.grad is None:
                 self._flags[index] = 0
-        self.work = dist.all_reduce(self._flat, group=self._group, async_op=True)
+        self.work = self._group.start("all_reduce", self._flat)
 
     def wait(self) -> None:
-        self.work.wait()
+        assert self.work
+        self.work()
         for index, weight in enumerate(self.weights):
             # A weight that no rank used keeps no gradient, and the optimizer leaves it alone.
             if weight.grad is None and self._flags[index]:
@@ -68,7 +69,7 @@ def _bucketed(weights: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
     for weight in reversed(weights):
         if bucket and (size >= limit or weight.dtype != bucket[0].dtype):
             yield bucket
-            bucket, size, limit = [], 0, _BUCKET_BYTES
+            bucket, size, limit = [], 0, BUCKET_BYTES
         bucket.append(weight)
         size += weight.numel() * weight.element_size()
     yield bucket
@@ -83,7 +84,9 @@ class Reducer:
         self._buckets: list[_Bucket] = []
         self._early: dict[int, list[_Bucket]] = {}
         self._hooks: list[Any] = []
-        for holding in (h for h in holdings if h.group is not None):
+        for holding in holdings:
+            if holding.group is None:
+                continue
             buckets = [_Bucket(weights, holding.group) for weights in _bucketed(holding.weights)]
             self._buckets += buckets
             if holding.piece is not None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rungway.trainers.parallel.assembly import Share
 from rungway.trainers.parallel.blocks import Flow
 from rungway.trainers.parallel.layout import Layout, LayoutError
-from rungway.trainers.parallel.network import everyone, from_first, own_rank, summed, to_first
+from rungway.trainers.parallel.network import everyone, on_first, own_rank, summed, to_first
 from rungway.trainers.parallel.piece import Stash, Tape
 from rungway.trainers.parallel.pipeline import Micro
 from rungway.trainers.parallel.planning import PiecePlan, check_loss, make_plan
@@ -20,7 +20,7 @@ _LOSS_SAMPLES = 64
 _LOSS_VALUES = 2**24
 
 
-def _plain(model: nn.Module) -> nn.Module:
+def uncompiled(model: nn.Module) -> nn.Module:
     """Without torch.compile's wrapper, whose names no checkpoint has."""
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise LayoutError("a lazy layer cannot be laid out; run the model once as you build it")
@@ -41,33 +41,31 @@ def plan_for(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list
     share = -(-len(indices) // (layout.microbatches * layout.data))
     inputs, _ = epoch.load(torch.cat([indices, indices])[: max(share, 2)])
     with torch.random.fork_rng(devices=[]):
-        plans = make_plan(_plain(model), layout, inputs, task.precision, task.device)
-        splits = layout.microbatches * layout.data * layout.stages[-1].ranks > 1
-        if splits and not task.loss.is_built_in:
-            check_loss(task.loss, plans[-1].output, _some_targets(epoch, plans[-1].output))
+        plans = make_plan(uncompiled(model), layout, inputs, task.precision, task.device)
+        if layout.splits_the_loss:
+            require_a_mean(task, epoch, plans[-1].output)
     return plans
 
 
+def require_a_mean(task: Task, epoch: Epoch, output: Flow) -> None:
+    if not task.loss.is_built_in:
+        check_loss(task.loss, output, _some_targets(epoch, output))
+
+
 def _agreed_plan(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[PiecePlan]:
-    """Timings differ, so rank 0 plans for all. If it cannot, all ranks fail alike."""
+    """Timings differ, so rank 0 plans for all."""
     with torch.no_grad():
         sizes = to_first(sum(float(weight.abs().sum()) for weight in model.parameters()))
-    try:
-        plans = None
-        if own_rank() == 0:
-            if max(sizes) - min(sizes) > 1e-5 * max(sizes):
-                raise LayoutError(
-                    "the ranks built different weights; the model function must draw only from "
-                    "the global random generators, or seed its own"
-                )
-            plans = plan_for(model, layout, task, epoch)
-    except Exception:
-        from_first(None)
-        raise
-    agreed: list[PiecePlan] | None = from_first(plans)
-    if agreed is None:
-        raise LayoutError("rank 0 could not lay the model out")
-    return agreed
+
+    def plan() -> list[PiecePlan]:
+        if max(sizes) - min(sizes) > 1e-5 * max(sizes):
+            raise LayoutError(
+                "the ranks built different weights; the model function must draw only from "
+                "the global random generators, or seed its own"
+            )
+        return plan_for(model, layout, task, epoch)
+
+    return on_first(plan)
 
 
 class Hybrid:
@@ -75,7 +73,7 @@ class Hybrid:
 
     def __init__(self, model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> None:
         """Takes `model` apart. `epoch` gives it samples to try the model on."""
-        model = _plain(model)
+        model = uncompiled(model)
         self.plans = _agreed_plan(model, layout, task, epoch)
         self.share = Share(
             model,

@@ -42,9 +42,9 @@ class Layout:
     lists_stages: bool = False
 
     @classmethod
-    def of(cls, parallel: Mapping[str, Any] | None, ranks: int) -> "Layout":
-        """From a spec's checked `parallel` block. With none, every rank is a data replica."""
-        block = dict(parallel or {"data": ranks})
+    def of(cls, parallel: Mapping[str, Any], ranks: int) -> "Layout":
+        """From a spec's checked `parallel` block."""
+        block = dict(parallel)
         layer, spatial = block.pop("layer", 1), block.pop("spatial", 1)
         listed = [Stage(s["ranks"], s["split"] == "image") for s in block.pop("stages", [])]
         if block.pop("halo", "layer") == "fused":
@@ -70,6 +70,10 @@ class Layout:
     @property
     def pieces(self) -> int:
         return len(self.stages) * self.chunks
+
+    @property
+    def splits_the_loss(self) -> bool:
+        return self.microbatches * self.data * self.stages[-1].ranks > 1
 
     @property
     def directions(self) -> range:

@@ -1,20 +1,36 @@
 """Process groups and messages between ranks."""
 
-import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rungway.trainers.collectives.communicator import Communicator
+from rungway.trainers.collectives.profile import Profile, Span
+
+_T = TypeVar("_T")
+
 Ranks = tuple[int, ...]
-Group = dist.ProcessGroup | None
+Group = Communicator | None
 """None stands for a group of one, which has nothing to exchange."""
 
-_made: "weakref.WeakKeyDictionary[object, dict[tuple[str, Ranks], Any]]" = (
-    weakref.WeakKeyDictionary()
-)
+
+@dataclass
+class _World:
+    """What is kept from trial to trial, for as long as the process group lasts."""
+
+    everyone: Communicator
+    groups: dict[tuple[str, Ranks], Group] = field(default_factory=dict)
+    profiles: Mapping[Span, Profile] = field(default_factory=dict)
+
+
+@functools.lru_cache(maxsize=1)
+def _world(group: Any) -> _World:
+    return _World(Communicator(group))
 
 
 def own_rank() -> int:
@@ -26,29 +42,47 @@ def world_size() -> int:
 
 
 def everyone() -> Group:
-    return dist.group.WORLD if world_size() > 1 else None
+    return _world(dist.group.WORLD).everyone if world_size() > 1 else None
+
+
+def follow_profiles(profiles: Mapping[Span, Profile]) -> None:
+    """Every rank must pass the same ones. They hold for the groups that are made later too."""
+    if world_size() > 1 and profiles != (world := _world(dist.group.WORLD)).profiles:
+        world.profiles = profiles
+        for group in filter(None, [world.everyone, *world.groups.values()]):
+            group.follow(profiles)
 
 
 def make_groups(purpose: str, wanted: Iterable[Ranks]) -> dict[Ranks, Group]:
     """Every rank must ask for the same groups. They are kept for the trials that follow.
 
-    Each purpose has its own, because the operations on one group must come in one order.
+    Each purpose has its own, because the operations on one group must come in one order. A rank
+    gets None for those that it is not in.
     """
     groups: dict[Ranks, Group] = {}
     for ranks in sorted(set(wanted)):
         groups[ranks] = None
         if len(ranks) > 1:
-            made = _made.setdefault(dist.group.WORLD, {})
-            if (purpose, ranks) not in made:
-                made[purpose, ranks] = dist.new_group(list(ranks))
-            groups[ranks] = made[purpose, ranks]
+            world = _world(dist.group.WORLD)
+            if (purpose, ranks) not in world.groups:
+                world.groups[purpose, ranks] = _new_group(ranks, world.profiles)
+            groups[ranks] = world.groups[purpose, ranks]
     return groups
+
+
+def _new_group(ranks: Ranks, profiles: Mapping[Span, Profile]) -> Group:
+    group = dist.new_group(list(ranks))
+    if own_rank() not in ranks:
+        return None
+    communicator = Communicator(group)
+    communicator.follow(profiles)
+    return communicator
 
 
 def summed(tensor: Tensor, group: Group) -> Tensor:
     """Adds up in place."""
     if group is not None:
-        dist.all_reduce(tensor, group=group)
+        group.all_reduce(tensor)
     return tensor
 
 
@@ -97,12 +131,25 @@ class Exchange:
         return [message.tensor.to(self._device) for message in self._received]
 
 
-def from_first(value: Any) -> Any:
+def from_first(value: _T) -> _T:
     """Rank 0's value, on every rank."""
     holder = [value]
     if world_size() > 1:
         dist.broadcast_object_list(holder, device=_object_device())
     return holder[0]
+
+
+def on_first(work: Callable[[], _T]) -> _T:
+    """Rank 0 does it for all. If it cannot, all ranks fail together."""
+    try:
+        results = [work()] if own_rank() == 0 else []
+    except Exception:
+        from_first([])
+        raise
+    results = from_first(results)
+    if not results:
+        raise RuntimeError("rank 0 has failed")
+    return results[0]
 
 
 def to_first(value: Any) -> list[Any]:

@@ -43,7 +43,7 @@ class Tape:
     output: Tensor
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     _on_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     return found
@@ -58,11 +58,11 @@ def _on_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return tree_map(on_leaf, value)
 
 
-def _as_leaves(value: Any) -> Any:
+def as_leaves(value: Any) -> Any:
     return _on_tensors(value, lambda t: t.detach().requires_grad_(t.is_floating_point()))
 
 
-def _changeable(value: Any) -> Any:
+def changeable(value: Any) -> Any:
     """A block may work in place, which a leaf forbids and a saved input must not suffer."""
     return Tile(value.patch) if isinstance(value, Tile) else _on_tensors(value, Tensor.clone)
 
@@ -98,14 +98,14 @@ class Piece:
             for at in indices[:-1]:
                 skipped.append((at, value))
                 with torch.no_grad():
-                    value = _as_leaves(self._run(range(at, at + 1), _changeable(value), details))
+                    value = as_leaves(self._run(range(at, at + 1), changeable(value), details))
             indices = indices[-1:]
         is_leaf = bool(skipped) or input.requires_grad
-        output = self._run(indices, _changeable(value) if is_leaf else value, details)
+        output = self._run(indices, changeable(value) if is_leaf else value, details)
         return Tape(details, skipped, value, self._owned(output, details.part))
 
     def _run(self, indices: range, value: Any, details: Pass) -> Any:
-        device = _tensors(value)[0].device
+        device = tensors_in(value)[0].device
         shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self.plan.normalizes and self._statistics[0] is not None:
             shared = SharedStatistics(
@@ -148,10 +148,10 @@ class Piece:
         while tape.skipped:
             at, earlier = tape.skipped.pop()
             buffers = [(buffer, buffer.clone()) for buffer in self.blocks[at].buffers()]
-            again = self._run(range(at, at + 1), _changeable(earlier), tape.details)
+            again = self._run(range(at, at + 1), changeable(earlier), tape.details)
             pairs = [
                 (output, leaf.grad)
-                for output, leaf in zip(_tensors(again), _tensors(entry), strict=True)
+                for output, leaf in zip(tensors_in(again), tensors_in(entry), strict=True)
                 if output.requires_grad and leaf.grad is not None
             ]
             if pairs:
@@ -159,4 +159,4 @@ class Piece:
             for buffer, before in buffers:  # Running statistics count each micro-batch once.
                 buffer.data.copy_(before)
             entry = earlier
-        return _tensors(entry)[0].grad
+        return tensors_in(entry)[0].grad

@@ -1,10 +1,10 @@
 """From a model and a layout to the pieces that the ranks train, or to why they cannot."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ from rungway.trainers.parallel.tiles import Tile
 _timings: dict[str, list[float]] = {}  # by model and input, so that a resume is cut as before
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class PiecePlan:
     blocks: range
     input: Flow
@@ -68,14 +68,20 @@ def make_plan(
     findings = survey(blocks, inputs if must_time else inputs[:2], precision, must_time, is_tiled)
     if must_time:
         _timings[key] = [finding.seconds for finding in findings]
-    flows = [flow_of(inputs, len(inputs)), *(finding.output for finding in findings)]
-    if flows[-1] is None:
-        raise LayoutError("the model must return one tensor, with the samples first")
-    _check_blocks(model, blocks, findings, layout)
+    flows = check_blocks(model, blocks, inputs, findings, layout)
     if layout.pieces > 1 and layout.cuts is None:
-        cuts = _balance(_timings[key], flows, layout)
-    else:
-        cuts = layout.cuts or ()
+        layout = dataclasses.replace(layout, cuts=balance(_timings[key], flows, layout))
+    return plan_pieces(blocks, findings, flows, layout, precision)
+
+
+def plan_pieces(
+    blocks: list[nn.Module],
+    findings: list[Finding],
+    flows: list[Flow | None],
+    layout: Layout,
+    precision: Precision,
+) -> list[PiecePlan]:
+    cuts = layout.cuts or ()
     plans = [
         _plan_piece(piece, range(start, stop), blocks, findings, flows, layout, precision)
         for piece, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(blocks)]))
@@ -89,9 +95,16 @@ def _name(blocks: list[nn.Module], at: int) -> str:
     return f"block {at} ({kind})" if len(blocks) > 1 else f"the model ({kind})"
 
 
-def _check_blocks(
-    model: nn.Module, blocks: list[nn.Module], findings: list[Finding], layout: Layout
-) -> None:
+def check_blocks(
+    model: nn.Module,
+    blocks: list[nn.Module],
+    inputs: Tensor,
+    findings: list[Finding],
+    layout: Layout,
+) -> list[Flow | None]:
+    """Returns what goes into each block, and out of the last."""
+    if findings[-1].output is None:
+        raise LayoutError("the model must return one tensor, with the samples first")
     splits_batches = layout.data > 1 or any(stage.ranks > 1 for stage in layout.stages)
     for at, finding in enumerate(findings):
         if finding.has_strange_weights and len(blocks) > 1:
@@ -123,6 +136,7 @@ def _check_blocks(
                 f"no layer can be split {layout.tensor} ways by `tensor`: it needs an nn.Linear "
                 "or an nn.MultiheadAttention with as many outputs or heads, and no tied weights"
             )
+    return [flow_of(inputs, len(inputs)), *(finding.output for finding in findings)]
 
 
 def _check_sharing(pieces: list[list[nn.Module]], layout: Layout) -> None:
@@ -139,7 +153,7 @@ def _check_sharing(pieces: list[list[nn.Module]], layout: Layout) -> None:
             raise LayoutError("two stages use the same BatchNorm; set `cuts` to keep it in one")
 
 
-def _balance(seconds: list[float], flows: list[Flow | None], layout: Layout) -> tuple[int, ...]:
+def balance(seconds: list[float], flows: list[Flow | None], layout: Layout) -> tuple[int, ...]:
     """The cuts that make the slowest piece the quickest."""
     elapsed = [0.0, *itertools.accumulate(seconds)]
     places = [at for at in range(1, len(seconds)) if flows[at]]

@@ -28,7 +28,7 @@ def follower(action: Action, pieces: int) -> Action | None:
     return action._replace(piece=piece) if 0 <= piece < pieces else None
 
 
-def _prerequisite(action: Action, pieces: int) -> Action | None:
+def prerequisite(action: Action, pieces: int) -> Action | None:
     if action.kind == "forward":
         return action._replace(piece=action.piece - 1) if action.piece else None
     if action.piece == pieces - 1:
@@ -79,7 +79,7 @@ def timetable(
     slots = []
 
     def start_of(action: Action) -> float:
-        ready_at = ended.get(_prerequisite(action, layout.pieces), float("inf"))
+        ready_at = ended.get(prerequisite(action, layout.pieces), float("inf"))
         return max(
             ready_at, *(free_at[at] for at in layout.positions(action.piece, action.direction))
         )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from rungway.trainers.parallel.gradients import Holding, Reducer
@@ -71,11 +70,12 @@ class Updater:
 
     @torch.no_grad()
     def _share_updates(self) -> None:
-        works = [
-            dist.broadcast(weight.data, rank, holding.group, async_op=True)
+        waits = [
+            holding.group.start("broadcast", weight.data, holding.ranks.index(rank))
             for holding, dealt in self._dealt
+            if holding.group
             for rank, weights in dealt.items()
             for weight in weights
         ]
-        for work in works:
-            work.wait()
+        for wait in waits:
+            wait()

@@ -12,20 +12,27 @@ import torch
 import torch._dynamo  # The first optimizer would import it, and slow the first trial by seconds.
 from torch import nn
 
+from rungway.templates import as_yaml
 from rungway.trainers import randomness
+from rungway.trainers.collectives.profile import Profile, Span, stored_profiles
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.effects import Project
 from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.kinds.loading import resolve
+from rungway.trainers.layouts.planner import Circumstances, Planner, valid_layouts
+from rungway.trainers.memory import is_out_of_memory
 from rungway.trainers.parallel.hybrid import Hybrid, plan_for
 from rungway.trainers.parallel.layout import Layout
+from rungway.trainers.parallel.network import follow_profiles, on_first
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task, Totals
+from rungway.trainers.profiles import hardware
 from rungway.trainers.recipes.batches import Batches
 from rungway.trainers.recipes.data import RecipeData
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.optimization import build_optimizer, optimizer_name, rate_factors
 from rungway.trainers.recipes.solo import Solo
 from rungway.trial import Trial
+from rungway.wire import LayoutRanking
 
 
 class Materials(NamedTuple):
@@ -38,7 +45,10 @@ class Materials(NamedTuple):
 
 class RecipeTrainer:
     def __init__(
-        self, recipe: Mapping[str, Any], cache: DataCache, parallel: Mapping[str, Any] | None = None
+        self,
+        recipe: Mapping[str, Any],
+        cache: DataCache,
+        parallel: Mapping[str, Any] | str | None = None,
     ) -> None:
         model, loss = recipe["model"], recipe["loss"]
         self._parallel = parallel
@@ -94,9 +104,18 @@ class RecipeTrainer:
             model.to(self._dtype), task, training, validation, optimizer_name(trial.params)
         )
 
+    def rank_layouts(self, trial: RunningTrial, ranks: int) -> LayoutRanking:
+        """What `parallel: auto` would choose from. It needs only this process."""
+        collectives = stored_profiles(trial.profiles, hardware())
+        return _planner(trial, self.materials(trial), ranks, collectives).preview()
+
     def describe_layout(self, trial: RunningTrial, ranks: int) -> Iterator[str]:
         """What each stage would train. It needs only this process, and meets every refusal."""
-        layout = Layout.of(self._parallel, ranks)
+        block = self._parallel
+        if not isinstance(block, Mapping):
+            block = valid_layouts(self.rank_layouts(trial, ranks))[0]["parallel"]
+            yield f"parallel: auto expects the most of {as_yaml(block)}; `rungway plan` says why."
+        layout = Layout.of(block, ranks)
         model, task, training, *_ = self.materials(trial)
         for piece, plan in enumerate(plan_for(model, layout, task, training.in_order())):
             stage, blocks = layout.stage_of(piece), f"blocks {plan.blocks[0]} to {plan.blocks[-1]}"
@@ -105,13 +124,30 @@ class RecipeTrainer:
             yield f"Stage {piece % len(layout.stages)}: {blocks}{how}"
 
     def __call__(self, trial: RunningTrial) -> None:
-        model, task, training, validation, _ = materials = self.materials(trial)
-        learner: Solo | Hybrid
+        materials = self.materials(trial)
         if trial.world_size == 1 and self._parallel is None:
+            return self._train(trial, materials, None)
+        collectives = on_first(lambda: stored_profiles(trial.profiles, hardware()))
+        follow_profiles(collectives)
+        if isinstance(self._parallel, Mapping):
+            return self._train(trial, materials, self._parallel)
+        planner = _planner(trial, materials, trial.world_size, collectives)
+        try:
+            return self._train(trial, materials, planner.choose(trial.losses))
+        except Exception as error:
+            if is_out_of_memory(error) and (again := planner.after_running_out()):
+                raise again from error
+            raise
+
+    def _train(
+        self, trial: RunningTrial, materials: Materials, block: Mapping[str, Any] | None
+    ) -> None:
+        model, task, training, validation, _ = materials
+        learner: Solo | Hybrid
+        if block is None:
             learner = Solo(model, task)
         else:
-            layout = Layout.of(self._parallel, trial.world_size)
-            learner = Hybrid(model, layout, task, training.in_order())
+            learner = Hybrid(model, Layout.of(block, trial.world_size), task, training.in_order())
         with contextlib.ExitStack() as cleanup:
             for held in (learner, training.source, validation.source):
                 cleanup.callback(held.close)
@@ -122,6 +158,15 @@ class RecipeTrainer:
                 tested = learner.validate(validation.in_order())
                 trial.wait_for_data(self.take_wait(materials))
                 trial.report(epoch_metrics(trained, tested))
+
+
+def _planner(
+    trial: RunningTrial, materials: Materials, ranks: int, collectives: Mapping[Span, Profile]
+) -> Planner:
+    epoch = materials.training.in_order()
+    updates = trial.max_steps * len(epoch.batches)
+    facts = Circumstances(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
+    return Planner(materials.model, materials.task, epoch, ranks, facts)
 
 
 def scheduled(

@@ -80,14 +80,14 @@ class Link:
             self.caller.retired |= not more
             return self._begin_next()
 
-    def fail_job(self, trial: int, error: str) -> bool:
+    def fail_job(self, trial: int, ending: Ending) -> bool:
         """From another thread: end this trial's job, if it is still running, and take no other."""
         self._calling.acquire()
         if self._job is None or self._job["trial"] != trial:
             self._calling.release()
             return False
         # The lock stays held, so that the training thread can say nothing more.
-        self.end(None, Ending(outcome="failed", error=error), more=False)
+        self.end(None, ending, more=False)
         return True
 
     @contextlib.contextmanager

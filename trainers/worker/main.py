@@ -21,6 +21,7 @@ from rungway.trainers.gang.follower import Silence
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.profiles import Profiles
 from rungway.trainers.worker.environment import require_secrets
 from rungway.trainers.worker.line import Line
 from rungway.trainers.worker.link import Link
@@ -40,7 +41,8 @@ def work(launch: Launch, scratch: Path) -> None:
     checkpoints = Checkpoints(storage, launch["experiment"], patience.insist)
     shelf = Shelf(node_folder(scratch), launch.get("data_cache_bytes"))
     data, interval = DataCache(shelf, launch["experiment"]), launch["checkpoint_seconds"]
-    context = Context(spec, checkpoints, link or Silence(), scratch, data, interval, crew)
+    channel, profiles = link or Silence(), Profiles(storage, patience.insist)
+    context = Context(spec, checkpoints, channel, scratch, data, interval, crew, profiles)
     error = None
     try:
         runner, workspace = _load(context, line, patience)

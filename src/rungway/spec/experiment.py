@@ -35,7 +35,7 @@ from rungway.spec.methods import (
     SchedulerBlock,
     scheduler_faults,
 )
-from rungway.spec.parallel import ParallelBlock, parallel_faults
+from rungway.spec.parallel import ParallelBlock, ParallelSpec, RankRange, Ranks, parallel_faults
 from rungway.spec.rules import Rule
 from rungway.spec.space import Entry, Parameter, as_parameter, space_faults
 from rungway.spec.trial import TrialSpec, trial_faults, unread_parameters
@@ -71,10 +71,18 @@ _Share = Annotated[Number, Field(le=100_000), AfterValidator(_whole_above_one)]
 
 
 class Resources(Section):
-    ranks: Annotated[Count, Field(le=caps.RANKS)] = 1
+    ranks: Ranks = 1
     cpus: Annotated[Number, Field(ge=0.01, le=100_000)] = 1.0
     gpus: Annotated[_Share, Field(ge=0)] = 0.0
     fresh_process: bool = False
+
+    @property
+    def widths(self) -> list[int]:
+        """The numbers of ranks that a trial may have: `min`, its doublings, and `max`."""
+        if not isinstance(self.ranks, RankRange):
+            return [self.ranks]
+        least, most = self.ranks.min, self.ranks.max
+        return sorted({min(least << bits, most) for bits in range(most.bit_length() + 1)})
 
 
 def _variable(name: str) -> str:
@@ -186,7 +194,7 @@ class Spec(Section):
     def why_not_packed(self) -> str | None:
         if not self.trial.recipe:
             return "only a recipe's trials can be packed"
-        if self.resources.ranks > 1 or self.parallel:
+        if self.resources.widths[0] > 1 or isinstance(self.parallel, ParallelSpec):
             return "a model that is split over ranks cannot be packed"
         if self.resources.fresh_process:
             return "resources.fresh_process gives each job a process of its own"
@@ -200,6 +208,17 @@ class Spec(Section):
             return 1
         return caps.PACK if self.pack == "auto" else max(self.pack, 1)
 
+    @property
+    def plans_its_layout(self) -> bool:
+        is_implied = self.parallel is None and self.resources.widths[-1] > 1
+        return bool(self.trial.recipe) and (is_implied or self.parallel == "auto")
+
+    def on_ranks(self, ranks: int) -> dict[str, Any]:
+        """As a worker of that width gets it."""
+        document = self.as_json()
+        document["resources"]["ranks"] = ranks
+        return document | ({"parallel": "auto"} if self.plans_its_layout else {})
+
     def as_json(self) -> dict[str, Any]:
         """The spec with its defaults filled in, so that a later default cannot change it."""
         document = self.model_dump(mode="json", exclude_none=True)
@@ -210,7 +229,7 @@ class Spec(Section):
 
     def warnings(self) -> list[str]:
         found = list(unread_parameters(self.trial, self.parameters))
-        found += self.parallel.warnings() if self.parallel else []
+        found += self.parallel.warnings() if isinstance(self.parallel, ParallelSpec) else []
         if self.limits.steps and self.limits.steps < self.max_steps * self.repeats:
             needed = "max_steps" + " times repeats" * (self.repeats > 1)
             found.append(f"limits.steps is below {needed}, so no trial can be fully trained")
@@ -305,8 +324,7 @@ def _faults(spec: Spec) -> Iterator[Fault]:
     yield from trial_faults(spec.trial, spec.parameters)
     yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
     yield from _budget_faults(spec)
-    if spec.parallel:
-        yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)
+    yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)
     if spec.pack != "auto" and spec.pack > 1 and spec.why_not_packed:
         yield Fault("pack", f"{spec.why_not_packed}; remove `pack`")
     if spec.sampler.name == "grid":

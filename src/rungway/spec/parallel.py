@@ -1,14 +1,14 @@
-"""The `parallel` block: how a recipe's model is split over its ranks."""
+"""A trial's ranks, and the `parallel` block: how a recipe's model is split over them."""
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from rungway import caps
 from rungway.spec.errors import Fault
-from rungway.spec.fields import UNSUPPORTED, Count, Section, one_of
+from rungway.spec.fields import Count, Section, one_of
 from rungway.spec.space import ChoiceParameter, Parameter
 from rungway.spec.trial import IMAGE_MODELS, TrialSpec
 
@@ -62,22 +62,41 @@ class ParallelSpec(Section):
             yield "parallel.microbatches is 1, so only one stage works at a time"
 
 
-def _not_auto(block: object) -> object:
-    if block == "auto":
-        raise ValueError(
-            f"'auto' {UNSUPPORTED}; give degrees, or leave it out for data parallelism"
-        )
-    return block
+ParallelBlock = Annotated[
+    Annotated[Literal["auto"], one_of("auto"), Tag("<auto>")]
+    | Annotated[ParallelSpec, Tag("<degrees>")],
+    Discriminator(lambda block: "<auto>" if isinstance(block, str) else "<degrees>"),
+]
 
 
-ParallelBlock = Annotated[ParallelSpec, BeforeValidator(_not_auto)]
+class RankRange(Section):
+    min: _Degree = 1
+    max: _Degree = Field(description="the most ranks that a trial may get")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); swap them")
+        return self
+
+
+Ranks = Annotated[
+    Annotated[_Degree, Tag("<count>")] | Annotated[RankRange, Tag("<range>")],
+    Discriminator(lambda ranks: "<range>" if isinstance(ranks, dict | RankRange) else "<count>"),
+]
 
 
 def parallel_faults(
-    block: ParallelSpec, ranks: int, trial: TrialSpec, space: Mapping[str, Parameter]
+    block: ParallelBlock | None, ranks: Ranks, trial: TrialSpec, space: Mapping[str, Parameter]
 ) -> Iterator[Fault]:
-    if trial.recipe is None:
+    if isinstance(ranks, RankRange) and trial.command:
+        yield Fault("resources.ranks", "a command cannot move in mid-job; give one number")
+    if block and trial.recipe is None:
         yield Fault("parallel", "only a recipe is split by Rungway; other trials split themselves")
+    if not (trial.recipe and isinstance(block, ParallelSpec)):
+        return
+    if isinstance(ranks, RankRange):
+        yield Fault("parallel", "degrees fit one number of ranks; for a range, use `auto`")
         return
     if block.stages and (block.layer or block.spatial):
         yield Fault("parallel.stages", "takes the place of `layer` and `spatial`; remove those")

@@ -1,0 +1,1 @@
+"""`parallel: auto`: predicts every layout, tries the best few, and remembers the ranking."""

@@ -1,0 +1,65 @@
+"""How much memory a device has left, how much some work takes, and running out of it."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+_MARK = "rungway: mark"
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    is_refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def room_for_a_rank(device: torch.device, gpus: float) -> float:
+    """In bytes. The ranks of a host have equal parts of its memory."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        return min(free + torch.cuda.memory_reserved(), total * gpus)
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # With no limit, the file says "max".
+        used = re.findall(r"^(?:anon|shmem) (\d+)", (_CGROUP / "memory.stat").read_text(), re.M)
+        available = min(available, int((_CGROUP / "memory.max").read_text()) - sum(map(int, used)))
+    return available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@dataclass
+class Use:
+    """Bytes that torch's allocator gave out within a block, known once that has ended."""
+
+    peak: int = 0
+    at_mark: int = 0
+
+    @staticmethod
+    def mark() -> None:
+        with torch.autograd.profiler.record_function(_MARK):
+            pass
+
+
+@contextlib.contextmanager
+def tracing(device: torch.device) -> Iterator[Use]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints each start and stop.
+    use = Use()
+    profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
+    with profiler:
+        yield use
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [
+        event.nbytes() * (event.device_type().name.lower() == device.type)
+        if event.name() == "[memory]"
+        else 0
+        for event in events
+    ]
+    for event, held in zip(events, itertools.accumulate(changes), strict=True):
+        use.peak = max(use.peak, held)
+        use.at_mark = held if event.name() == _MARK else use.at_mark
