@@ -29,6 +29,7 @@ from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.pipeline import Span
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
+from rungway.trainers.recipes.optimization import build_optimizer
 from rungway.trainers.recipes.solo import Solo
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +37,7 @@ sys.path.append(str(ROOT / "tests/support"))
 from ranks import on_ranks  # noqa: E402
 
 MIB = 2**20
-SGD = functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+SGD = functools.partial(build_optimizer, params={"optimizer": "sgd", "lr": 0.01, "momentum": 0.9})
 TASK = Task(Loss(LOSSES["cross_entropy"]), SGD, torch.device("cpu"))
 Step = Callable[[], object]
 

@@ -94,7 +94,7 @@ def _run(follower: Follower, resources: dict[str, float], sizes: list[int]) -> l
         while (found := follower.ask(lambda c: c.experiment(id)))["state"] not in wire.ENDED:
             at = min(found["steps"], len(sizes) - 1)
             doing = (
-                f"{at + 1}/{len(sizes)}: {byte_size(sizes[at])} on 2 to {resources['ranks']} ranks"
+                f"{at + 1}/{len(sizes)}: {byte_size(sizes[at])} on up to {resources['ranks']} ranks"
             )
             line = found["reason"] or (doing if found["counts"]["running"] else told)
             if line != told:

@@ -9,8 +9,9 @@ from rungway.service.cluster.cluster import Cluster
 from rungway.service.cluster.messages import Adopt, Notice, Placed, Start, Stop, Want
 from rungway.service.cluster.overview import Overview, size_of
 from rungway.service.cluster.room import Size, Spot
-from rungway.service.cluster.sharing import Request, has_room_for, plan
+from rungway.service.cluster.sharing import Request, plan
 from rungway.service.cluster.turns import Turns
+from rungway.service.cluster.widths import Widths
 from rungway.service.engine.attempt import shape_of
 from rungway.service.engine.engine import Claim, Engine
 from rungway.service.errors import Unavailable
@@ -44,7 +45,7 @@ class Allocator:
         self._failed_starts = 0
         self._restart_at: float | None = None
         self._turns = Turns(settings.turn_seconds)
-        self._widths: dict[str, int] = {}  # the ranks of each experiment's workers
+        self._widths = Widths(settings.widen_seconds)
         self._want: Want | None = None
         self._postings: dict[
             str, Placed
@@ -157,37 +158,23 @@ class Allocator:
             size, min(max(demand, 0), most), ranks, claim.spec.priority, claim.spec.weight
         )
 
-    def _request(self, claim: Claim) -> Request:
-        ranks = self._widths[claim.experiment]
+    def _request(self, claim: Claim, ranks: int) -> Request:
         staying = [w.id for w in claim.workers if not w.retiring and w.ranks == ranks]
         leaving = sum(w.id not in staying and w.id in claim.trials for w in claim.workers)
         held = tuple((worker, self._spot(worker)) for worker in staying)
         return self._need(claim, claim.demand - leaving, ranks)._replace(held=held)
 
-    def _choose_widths(self, claims: list[Claim]) -> None:
-        """Only what would be idle, with every experiment at its narrowest, goes to wider gangs."""
-        needs = [self._need(c, c.demand, c.spec.resources.widths[0]) for c in claims]
-        earlier, self._widths, sizes = self._widths, {}, tuple(self.overview.sizes.items())
-        for index, claim in enumerate(claims):
-            least, *wider = claim.spec.resources.widths
-            # After a restart, its workers say what it was.
-            now = earlier.get(claim.experiment) or max([least, *(w.ranks for w in claim.workers)])
-            most = claim.widest if claim.longest_job >= self._settings.widen_seconds else now
-            allowed = (ranks for ranks in reversed(wider) if ranks <= min(most, claim.widest))
-            ranks = next((n for n in allowed if has_room_for(tuple(needs), sizes, index, n)), least)
-            self._widths[claim.experiment] = ranks
-            needs[index] = needs[index]._replace(ranks=ranks)
-
     def _rebalance(self, claims: list[Claim], seconds: float) -> None:
-        self._choose_widths(claims)
-        requests = tuple(map(self._request, claims))
+        sizes = tuple(self.overview.sizes.items())
+        narrowest = [self._need(c, c.demand, c.spec.resources.widths[0]) for c in claims]
+        requests = tuple(map(self._request, claims, self._widths.choose(claims, narrowest, sizes)))
         staying = {worker for request in requests for worker, _ in request.held}
         leaving = tuple(
             (Size(**posting["shape"]), self._spot(worker))
             for worker, posting in self._postings.items()
             if worker not in staying
         )
-        made = plan(requests, tuple(self.overview.sizes.items()), leaving)
+        made = plan(requests, sizes, leaving)
         for worker in (w for claim in claims for w in claim.workers if w.id not in made.kept):
             self._engine.retire(worker)
         for index, spot in made.launches:

@@ -52,6 +52,20 @@ def test_stragglers_and_lost_workers_cost_time_and_no_results(trouble):
     assert sorted((r.number, r.step) for r in troubled) == sorted((r.number, r.step) for r in calm)
 
 
+def test_the_last_trial_is_wider_once_that_pays():
+    def times(step_seconds, **changes):
+        def lengths(params):
+            return [(1, step_seconds)] * params["steps"]
+
+        space = {"steps": {"type": "choice", "values": [1, 9]}}
+        spec = BARE | {"space": space, "scheduler": "full", "sampler": "grid"} | changes
+        return [report.time for report in rungway.simulate(spec, lengths, 2, speedup=2)][-1]
+
+    widening = {"resources": {"ranks": {"min": 1, "max": 8}}}
+    assert (times(100), times(100, **widening)) == (900, 100 + 10 + 800 / 2)
+    assert times(3) == times(3, **widening) == 27
+
+
 def test_a_command_that_cannot_resume_is_retrained_under_hyperband():
     changes = {"scheduler": "hyperband", "limits": {"trials": 9}}
     paused, retrained = (
@@ -83,7 +97,8 @@ def test_a_bad_curve_is_explained(bad_curve, cause):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"workers": 0}, {"seconds": math.nan}, {"losses": 1}, {"stragglers": -1}]
+    "bad",
+    [{"workers": 0}, {"seconds": math.nan}, {"losses": 1}, {"stragglers": -1}, {"speedup": 3}],
 )
 def test_bad_conditions_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):

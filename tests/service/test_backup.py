@@ -9,6 +9,7 @@ from live import eventually
 from rungway.service import backup
 from rungway.service.errors import StartupError
 from rungway.service.settings import read_settings
+from rungway.trainers.profiles import Profiles
 
 
 def settings_for(url, files):
@@ -23,6 +24,7 @@ def test_a_backup_of_a_live_search_goes_on_in_either_database(
     token = harness.engine.tokens.create("ada", False)["token"]
     worker = harness.worker(id)
     worker.ask(), worker.train(), worker.call(worker.reports(4, save=True), output="so far")
+    Profiles(harness.storage).write("collectives", "a machine", "its profile")
     fetch = backup._fetch
 
     def fetch_late(*arguments):
@@ -44,6 +46,7 @@ def test_a_backup_of_a_live_search_goes_on_in_either_database(
     assert restored.database.deployment != harness.database.deployment
     assert restored.engine.tokens.caller(token).name == "ada"
     assert restored.views.output(f"{id}-1") == "so far"
+    assert Profiles(restored.storage).read("collectives", "a machine") == "its profile"
     assert restored.metrics(id, 0) == harness.metrics(id, 0)
     assert restored.checkpoints(id) == {"trial0-attempt1-step9", "trial1-attempt1-step4"}
     heir = restored.worker(id)

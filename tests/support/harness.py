@@ -38,8 +38,8 @@ class Harness:
     def create(self, **changes):
         return self.engine.create(spec(**changes))
 
-    def worker(self, experiment, curve=curve):
-        return FakeWorker(self, experiment, curve)
+    def worker(self, experiment, curve=curve, ranks=None):
+        return FakeWorker(self, experiment, curve, ranks)
 
     def finish(self, experiment, curve=curve):
         worker = self.worker(experiment, curve)
@@ -65,11 +65,11 @@ class Harness:
 
 
 class FakeWorker:
-    def __init__(self, harness, experiment, curve):
+    def __init__(self, harness, experiment, curve, ranks=None):
         self.harness = harness
         self.experiment = experiment
         self.curve = curve
-        self.id, self.token, self.spec = harness.engine.enlist(experiment)
+        self.id, self.token, self.spec = harness.engine.enlist(experiment, ranks=ranks)
         self.sequence = 0
         self.job = None
         self.step = 0

@@ -9,6 +9,7 @@ from rungway.trainers.data.shelf import Shelf
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.function import FunctionRunner
+from rungway.trainers.profiles import Profiles
 
 
 def cache(folder, cap=None, experiment="e"):
@@ -28,8 +29,18 @@ class Local:
         self.attempts = 0
         self.inherited = None
         self.folder = folder / "checkpoints" / "e"
-        checkpoints = Checkpoints(open_storage(str(folder)), "e")
-        context = Context(self.spec, checkpoints, self, folder, cache(folder), checkpoint_seconds)
+        storage = open_storage(str(folder))
+        context = Context(
+            *(
+                self.spec,
+                Checkpoints(storage, "e"),
+                self,
+                folder,
+                cache(folder),
+                checkpoint_seconds,
+            ),
+            profiles=Profiles(storage),
+        )
         self.runner = FunctionRunner(context, function) if function else load_runner(context)
         self.forget()
 

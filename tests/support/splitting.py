@@ -179,7 +179,7 @@ def plan(model, parallel, loss=functional.cross_entropy):
     return plan_for(model.double(), case.layout, task, epoch)
 
 
-def _split(case, epochs, saved):
+def train_split(case, epochs, saved):
     model, task, epoch = case.build()
     hybrid = Hybrid(model, case.layout, task, epoch)
     if saved:
@@ -197,7 +197,7 @@ def _split(case, epochs, saved):
 
 
 def split(case, epochs=2, saved=None):
-    return on_ranks(case.layout.ranks, _split, case, epochs, saved)
+    return on_ranks(case.layout.ranks, train_split, case, epochs, saved)
 
 
 def micro_losses(model, epoch, batch, count):

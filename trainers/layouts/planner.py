@@ -55,7 +55,7 @@ class Planner:
     def _describe(self) -> str:
         """All that a ranking depends on. Rates, such as dropout's, are not among it."""
         task, inputs = self._task, self._epoch.load(self._epoch.batches[0][:1])[0]
-        optimizer = task.make_optimizer([])
+        optimizer = task.make_optimizer(list(self._model.parameters())[:1])
         facts = [
             [type(module).__qualname__ for module in self._model.modules()],
             [(w.shape, w.dtype, w.requires_grad) for w in self._model.parameters()],

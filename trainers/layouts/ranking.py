@@ -167,7 +167,7 @@ class Ranker:
         need = 3 * max(flow.size for flow in flows if flow) / math.prod(variant.grid)
         costs = Costs([], {})
         for wanted in (min(max(2, most // 4), 8), most):
-            samples = min(wanted, int(self._room / 2 / need))
+            samples = int(min(wanted, self._room / 2 / need))
             if samples < 2 or samples in costs.by_samples:
                 continue
             try:

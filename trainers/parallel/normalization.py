@@ -62,10 +62,9 @@ def _statistics(owned: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
     dtype = torch.promote_types(owned.dtype, torch.float32)
     moments = owned.new_zeros((3, owned.shape[1]), dtype=torch.float64)
     if count := owned.numel() // owned.shape[1]:
-        dims = [0, *range(2, owned.ndim)]
-        variance, mean = (
-            part.double() for part in torch.var_mean(owned.to(dtype), dims, correction=0)
-        )
+        # On a CPU, `var_mean` takes three times as long.
+        found = torch.batch_norm_update_stats(owned.to(dtype).contiguous(), None, None, 0.0)
+        mean, variance = (part.double() for part in found)
         moments = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
     counts, sums, squares = summed(moments, group)
     mean = sums / counts

@@ -1,0 +1,102 @@
+"""A range of ranks, with the real engine and the allocator's choice of widths."""
+
+import pytest
+
+from rungway.service.cluster.room import Size
+from rungway.service.cluster.sharing import Request
+from rungway.service.cluster.widths import Widths
+
+pytestmark = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+
+RANGE = {"resources": {"ranks": {"min": 1, "max": 6}}, "scheduler": "full", "max_steps": 100}
+
+
+def widths(harness, chooser, cpus=8):
+    harness.engine.tick(0)
+    claims = harness.engine.claims()
+    needs = [Request(Size(1, 0), claim.demand) for claim in claims]
+    return chooser.choose(claims, needs, (("node", Size(cpus, 0)),))
+
+
+def begin(harness, id, ranks=None):
+    worker = harness.worker(id, ranks=ranks)
+    while not worker.ask():
+        pass
+    return worker
+
+
+def pace(harness, workers, seconds, steps):
+    for _ in range(steps):
+        harness.engine.tick(seconds)
+        for worker in workers:
+            worker.call(worker.reports(worker.step + 1, save=True))
+        harness.engine.tick(0)
+
+
+def regrouped(harness, worker, ranks):
+    worker.call(ending={"outcome": "interrupted"})
+    harness.engine.remove_worker(worker.id, "has left", blame=False)
+    return begin(harness, worker.experiment, ranks)
+
+
+def test_the_last_trials_get_what_is_idle_and_give_it_back(harness):
+    id, chooser = harness.create(**RANGE, limits={"trials": 5}), Widths(30)
+    workers = [begin(harness, id) for _ in range(5)]
+    pace(harness, workers, 1, 2)
+    found = []
+    for worker in workers[:4]:
+        found += widths(harness, chooser)
+        worker.train(wanted=0)
+    assert [*found, *widths(harness, chooser)] == [1, 2, 2, 4, 6]
+    harness.create(limits={"trials": 3}, scheduler="full")
+    assert widths(harness, chooser) == [4, 1]
+    harness.engine.amend(id, {"limits": {"trials": 50}})
+    assert widths(harness, chooser) == [1, 1]
+
+
+def test_a_job_that_ends_soon_stays_as_wide_as_it_is(harness):
+    id, chooser = harness.create(**RANGE, limits={"trials": 1}), Widths(30)
+    worker = begin(harness, id)
+    pace(harness, [worker], 0.25, 2)
+    assert widths(harness, chooser) == [1]
+    pace(harness, [worker], 2, 2)
+    assert widths(harness, chooser, cpus=2) == [2]
+    worker = regrouped(harness, worker, 2)
+    assert worker.spec["resources"]["ranks"] == 2
+    pace(harness, [worker], 0.1, 2)
+    assert widths(harness, chooser) == widths(harness, Widths(30)) == [2]
+
+
+@pytest.mark.parametrize(("seconds", "width"), [(1, 6), (2, 2), (3, 1)])
+def test_ranks_that_do_not_help_are_not_added_to(harness, seconds, width):
+    id = harness.create(**RANGE, limits={"trials": 1})
+    worker = begin(harness, id)
+    pace(harness, [worker], 2, 2)
+    worker = regrouped(harness, worker, 2)
+    pace(harness, [worker], 20, 1)  # It plans its layout.
+    pace(harness, [worker], seconds, 3)
+    assert widths(harness, Widths(30)) == [width]
+    assert bool(harness.views.experiment(id)["warnings"]) == (width == 1)
+
+
+@pytest.mark.parametrize("mishap", ["fails", "dies", "cannot load"])
+def test_trouble_on_more_ranks_costs_the_trial_nothing(harness, mishap):
+    id = harness.create(**RANGE, limits={"trials": 1, "retries": 0})
+    worker = begin(harness, id)
+    pace(harness, [worker], 2, 2)
+    wide = regrouped(harness, worker, 4)
+    if mishap == "fails":
+        answer = wide.call(ending={"outcome": "failed", "error": "trace\nthe cause"}, wanted=1)
+        assert answer["retire"] and not answer["jobs"]
+    elif mishap == "dies":
+        harness.engine.remove_worker(wide.id, "died of the cause", blame=True)
+    else:
+        wide.send(wide.request() | {"updates": [], "broken": "the cause"})
+    (warning,) = harness.views.experiment(id)["warnings"]
+    assert "from 4 ranks to 1" in warning and warning.endswith("the cause")
+    narrow = begin(harness, id)
+    assert narrow.job["start_step"] == 2
+    pace(harness, [narrow], 2, 2)
+    assert widths(harness, Widths(30)) == [1]
+    narrow.call(ending={"outcome": "failed", "error": "its own fault"})
+    assert harness.trials(id)[0]["state"] == "failed"
