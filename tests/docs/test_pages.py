@@ -187,6 +187,12 @@ def test_data(reader):
     assert reader.search(space={"size": 2}).experiment["data_wait"] > 0
 
 
+def test_collectives(reader):
+    (command,) = blocks("collectives")
+    # The tests of measuring run it.
+    assert "--largest" in reader.shell(f"{command.strip()} --help")
+
+
 def test_parallel(reader):
     four_ranks, seven_ranks, relayout, function = blocks("parallel")
     # The tests of gangs run that example.
