@@ -7,9 +7,7 @@ import psutil
 from live import eventually
 
 NETS = """
-import contextlib, os, signal, time, torch
-
-BUILT = set()
+import contextlib, glob, os, signal, time, torch
 
 def load(params):
     with open(params["calls"], "a") as calls:
@@ -19,8 +17,9 @@ def load(params):
 
 def build(params):
     print("building with", params["lr"])
-    BUILT.add(params["lr"])
-    if len(BUILT) == 3:  # By now it holds a pack, whichever trials it was given.
+    built = f"{params['calls']}-{os.getpid()}-"  # A global that changes would end the pack.
+    os.makedirs(f"{built}{params['lr']}", exist_ok=True)
+    if len(glob.glob(built + "*")) == 3:  # By now it holds a pack, whichever trials it was given.
         while not os.path.exists(params["calls"] + "-seen"):
             time.sleep(0.05)
         with contextlib.suppress(FileExistsError):

@@ -50,7 +50,7 @@ class Planner:
         # Rank 0's, as other ranks may be on other hardware.
         self._shape: str = on_first(self._describe)
         self._on_trial: RankedLayout | None = None
-        self._has_smaller = False
+        self._has_successor = False
 
     def _describe(self) -> str:
         """All that a ranking depends on. Rates, such as dropout's, are not among it."""
@@ -85,13 +85,13 @@ class Planner:
         with randomness.seeded(0):
             overflow = on_first(lambda: self._profiles.read("overflows", self._overflow_subject))
             if self._ranks == 1 and not (overflow or losses):
-                self._has_smaller = True
+                self._has_successor = True
                 return None
             room = min(to_first(self._room), default=0)
             ranking = on_first(self._recall) or self._rank(room, overflow)
-        layouts = valid_layouts(ranking)
+        layouts = _others(valid_layouts(ranking), overflow)
         chosen = on_first(lambda: _pick(layouts, _limit(layouts, room, overflow), losses))
-        self._put_on_trial(chosen, layouts)
+        self._put_on_trial(chosen, layouts, overflow)
         if own_rank() == 0:
             seconds = chosen["measured"] or chosen["seconds"]
             how = "measured" if chosen["measured"] else "predicted"
@@ -103,19 +103,21 @@ class Planner:
 
     def after_running_out(self) -> TryAgain | None:
         """On any rank. This experiment's trials of this shape then start in less memory."""
-        if not self._has_smaller:
+        if not self._has_successor:
             return None
-        memory = self._on_trial["memory"] if self._on_trial else None
-        self._profiles.write("overflows", self._overflow_subject, {"memory": memory})
-        return TryAgain("a trial ran out of memory, and went on with a layout that needs less")
+        overflow = self._on_trial or {"memory": None, "parallel": None}
+        self._profiles.write("overflows", self._overflow_subject, overflow)
+        return TryAgain("a trial ran out of memory, and went on with another layout")
 
     @property
     def _overflow_subject(self) -> str:
         return f"{self._circumstances.experiment} {self._shape}"
 
-    def _put_on_trial(self, layout: RankedLayout, among: list[RankedLayout]) -> None:
+    def _put_on_trial(self, layout: RankedLayout, among: list[RankedLayout], overflow: Any) -> None:
+        """Predictions err, so even the smallest layout gets one successor."""
         self._on_trial = layout
-        self._has_smaller = any(other["memory"] < layout["memory"] for other in among)
+        has_smaller = any(other["memory"] < layout["memory"] for other in among)
+        self._has_successor = has_smaller or (overflow is None and len(among) > 1)
 
     def _recall(self) -> LayoutRanking | None:
         ranking: LayoutRanking | None = self._profiles.read("layouts", self._shape)
@@ -140,10 +142,10 @@ class Planner:
         if not (layouts := ranking["layouts"]):
             return ranking
         limit = on_first(lambda: _limit(layouts, room, overflow))
-        fitting = [each for each in layouts if each["memory"] <= limit]
+        fitting = [each for each in _others(layouts, overflow) if each["memory"] <= limit]
         tried = tryouts.finalists(fitting, self._circumstances.updates) if world_size() > 1 else []
         for layout, updates in tried * tryouts.PASSES:
-            self._put_on_trial(layout, layouts)
+            self._put_on_trial(layout, layouts, overflow)
             seconds = tryouts.seconds_an_update(
                 self._model, layout["parallel"], self._task, self._epoch, updates
             )
@@ -171,6 +173,12 @@ def _abridged(ranking: LayoutRanking) -> LayoutRanking:
         if all(layout["memory"] < other["memory"] for other in kept):
             kept.append(layout)
     return {**ranking, "layouts": kept}
+
+
+def _others(layouts: list[RankedLayout], overflow: Any) -> list[RankedLayout]:
+    """Without the one that ran out of memory, unless it is the only one."""
+    failed = overflow and overflow["parallel"]
+    return [each for each in layouts if each["parallel"] != failed] or layouts
 
 
 def _limit(layouts: list[RankedLayout], room: float, overflow: Any) -> float:
