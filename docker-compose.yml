@@ -89,6 +89,7 @@ services:
       RUNGWAY_STORAGE_URL: s3://rungway
       RUNGWAY_FORMER_STORAGE_URL: /files
       RUNGWAY_ADVERTISE_URL: http://service:8642
+      RUNGWAY_PRICES: ${RUNGWAY_PRICES:-}
       RUNGWAY_LOG_FORMAT: json
       RUNGWAY_LOG_LEVEL: info
     volumes:

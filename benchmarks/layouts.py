@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -154,8 +155,13 @@ def widening() -> None:
             with scratch() as folder:
                 file = folder / "spec.yaml"
                 file.write_text(json.dumps(spec | {"seed": seed, "resources": {"ranks": ranks}}))
-                began, env = time.perf_counter(), environment(folder)
-                subprocess.run([RUNGWAY, "run", file], env=env, capture_output=True, check=True)
+                run = partial(
+                    subprocess.run, env=environment(folder), capture_output=True, check=True
+                )
+                if ranks != 1:
+                    run([RUNGWAY, "tune-collectives", "--ranks", "2"])
+                began = time.perf_counter()
+                run([RUNGWAY, "run", file])
                 own.append(time.perf_counter() - began)
     print_table(
         "ASHA on a ResNet-14, on two cores: seconds of `rungway run`, seed by seed",

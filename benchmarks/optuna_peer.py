@@ -12,7 +12,7 @@ from rungway.search.simulator import Report
 _STOPS = (1, 3, 9, 27, STEPS)  # The pruners act nowhere else, so only these are reported.
 
 
-def _suggest(trial: optuna.Trial, name: str, entry: dict[str, Any]) -> float:
+def suggest(trial: optuna.Trial, name: str, entry: dict[str, Any]) -> float:
     suggest = trial.suggest_int if entry["type"] == "int" else trial.suggest_float
     return suggest(name, entry["low"], entry["high"], log=entry["log"])
 
@@ -45,7 +45,7 @@ def run_optuna(
 
     def start(now: float) -> None:
         trial = study.ask()
-        params = {name: _suggest(trial, name, entry) for name, entry in task.space.items()}
+        params = {name: suggest(trial, name, entry) for name, entry in task.space.items()}
         train(now, trial, task.curve(params), 0)
 
     for _ in range(workers):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rungway.search.events import Event
 from rungway.search.factory import make_ordering, make_scheduler, make_search
+from rungway.search.ordering import is_feasible
 from rungway.search.schedulers.asha import Asha
 from rungway.search.schedulers.hyperband import Hyperband
 from rungway.search.schedulers.ladder import Cut
@@ -12,8 +13,8 @@ from rungway.spec.methods import AshaSpec, HyperbandSpec, SamplerSpec
 
 
 def cuts_after(spec: Spec, events: Iterable[Event]) -> list[Cut]:
-    """Hyperband has one for each bracket at a rung. Other schedulers have none."""
-    if not isinstance(spec.scheduler, AshaSpec | HyperbandSpec):
+    """Hyperband has one for each bracket at a rung. Other schedulers, and fronts, have none."""
+    if not isinstance(spec.scheduler, AshaSpec | HyperbandSpec) or len(spec.goals.objectives) > 1:
         return []
     scheduler = make_scheduler(spec)
     assert isinstance(scheduler, Asha | Hyperband)
@@ -21,4 +22,5 @@ def cuts_after(spec: Spec, events: Iterable[Event]) -> list[Cut]:
     for event in events:
         search.observe(event)
     sign = make_ordering(spec).sign
-    return [cut._replace(value=sign * cut.value) for cut in scheduler.cuts()]
+    cuts = (cut for cut in scheduler.cuts() if is_feasible(cut.value))
+    return [cut._replace(value=sign * cut.value) for cut in cuts]

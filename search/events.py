@@ -45,6 +45,8 @@ class Result:
     step_seconds: float | None = None
     is_saved: bool = False
     """Whether a checkpoint holds this very step."""
+    cost: float = 0
+    """Of all the trial's attempts so far."""
 
     @property
     def is_valid(self) -> bool:

@@ -58,24 +58,31 @@ class EvolvingSearch(LimitedSearch):
             # If another member went first, the next chance would come an interval later.
             interval = self._population.next_stop(leader, 0)
             delay = interval * self._tally.step_seconds
-            is_short_of_steps = spare_steps < interval
+            is_short_of_steps = spare_steps < interval or self._leaves_no_money(leader, interval)
             is_late = self._is_tight(self._seconds_to_finish(leader) + delay, seconds_left)
             if (is_short_of_steps or is_late) and leader not in self.underway:
                 return self._promote(leader)
             if is_short_of_steps:
                 return None
+        elif self._is_short_of_money():
+            return None
         move = self._population.next_move(takes_new=not self._tally.space_is_exhausted)
         if isinstance(move, Refill):
             stop_step = self._stop_within_steps(self.opened, move.step)
             return Open(self.opened, stop_step, move.parent is None, move.parent, move.step)
         return self._promote(move.trial) if isinstance(move, Promoted) else move
 
+    def _leaves_no_money(self, leader: int, steps: int) -> bool:
+        """Whether so many steps of another member would keep the leader from finishing."""
+        own = (self._max_steps - self._alive[leader].charged) * self._purse.step_cost(leader)
+        return self._cost_left() < own + steps * self._purse.step_cost()
+
     def _leader_in_reach(self, seconds_left: float) -> int | None:
         """The most advanced member, while none has finished and it still can."""
         if (
             self._tally.completed
             or not self._alive
-            or not (self._limits.steps or self._limits.time)
+            or not (self._limits.steps or self._limits.time or self._limits.cost)
         ):
             return None
 
@@ -99,7 +106,12 @@ class EvolvingSearch(LimitedSearch):
     def closed_by(self, seconds_left: float = math.inf) -> str | None:
         if self._steps_left() < self._population.next_stop(0, 0):
             return "limits.steps"
+        if self._is_short_of_money():
+            return "limits.cost"
         return None if self._population.idle_seats else "scheduler.population"
+
+    def _is_short_of_money(self) -> bool:
+        return self._cost_left() < self._population.next_stop(0, 0) * self._purse.step_cost()
 
     def room_for_trials(self, seconds_left: float = math.inf) -> float:
         return 0 if self.closed_by(seconds_left) else self._population.idle_seats

@@ -9,7 +9,7 @@ from rungway.search.explorers.base import Explorer
 from rungway.search.explorers.perturbation import Perturbation
 from rungway.search.guards import GuardedScheduler, load_sampler
 from rungway.search.limited import LimitedSearch
-from rungway.search.ordering import ByMetric
+from rungway.search.ordering import Ordering
 from rungway.search.proposer import Proposer
 from rungway.search.repeated import RepeatedSearch
 from rungway.search.schedulers.asha import Asha
@@ -38,16 +38,19 @@ _SAMPLERS = {
     "tpe": "optuna_models:TpeSampler",
     "gp": "optuna_models:GpSampler",
     "cmaes": "cmaes:CmaesSampler",
+    "nsga2": "optuna_models:Nsga2Sampler",
     "qmc": "qmc:QmcSampler",
 }
+_FIRST_PHASE = 30  # trials, where `limits.trials` does not give half of all
 
 
-def make_ordering(spec: Spec) -> ByMetric:
-    return ByMetric(spec.metric, spec.mode)
+def make_ordering(spec: Spec) -> Ordering:
+    return Ordering(spec.goals)
 
 
-def _setup(spec: Spec, options: Mapping[str, Any] | None = None) -> Setup:
-    return Setup(spec.configurations, make_ordering(spec), spec.max_steps, spec.seed, options or {})
+def _setup(spec: Spec, options: Mapping[str, Any] | None = None, first_phase: int = 0) -> Setup:
+    ordering = Ordering(spec.goals, first_phase)
+    return Setup(spec.configurations, ordering, spec.max_steps, spec.seed, options or {})
 
 
 def make_scheduler(spec: Spec) -> Scheduler:
@@ -79,7 +82,8 @@ def sampler_learns(spec: Spec) -> bool:
 
 
 def make_proposer(spec: Spec) -> Proposer:
-    name, setup = _sampler_name(spec), _setup(spec, spec.sampler.options)
+    first_phase = (spec.limits.per_repeat(spec.repeats).trials or 2 * _FIRST_PHASE) // 2
+    name, setup = _sampler_name(spec), _setup(spec, spec.sampler.options, first_phase)
     if name in _SAMPLERS:
         sampler = pkgutil.resolve_name(f"rungway.search.samplers.{_SAMPLERS[name]}")(setup)
     else:

@@ -14,6 +14,7 @@ from sortedcontainers import SortedList
 
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
 from rungway.search.proposer import Proposer
+from rungway.search.purse import Purse
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
 from rungway.search.search import Decision, Open, Search, Tally
 from rungway.spec.experiment import Limits
@@ -48,6 +49,7 @@ class LimitedSearch(Search):
         self._max_steps = scheduler.setup.max_steps
         self._tally = Tally(not scheduler.pauses and scheduler.next_stop(0, 0) < self._max_steps)
         self._charged = 0
+        self._purse = Purse(limits.cost)
         self._has_result = False
         self._alive: dict[int, Progress] = {}
         self._waiting: SortedList[tuple[int, float, int]] = SortedList()
@@ -81,6 +83,7 @@ class LimitedSearch(Search):
 
     def _record(self, result: Result, progress: Progress) -> None:
         del self.underway[result.trial]
+        self._purse.record(result, result.step - (0 if self._retrains else progress.step))
         progress.step = result.step
         self._charge(progress, result.step)
         if result.step_seconds is not None:
@@ -119,13 +122,13 @@ class LimitedSearch(Search):
         return self._next_best(seconds_left)
 
     def _next_best(self, seconds_left: float) -> Promoted | None:
-        """The best waiting trial goes on if no winner is in sight, or time would go unused."""
+        """The best waiting trial goes on if no winner is in sight, or a budget would go unused."""
         if not self._waiting:
             return None
         trial = self._waiting[0][2]
         is_last_hope = not (self._tally.completed or self.underway)
-        has_time = self.closed_by(seconds_left) == "limits.time"
-        if not (is_last_hope or (has_time and self._can_finish(trial, seconds_left))):
+        has_spare = self.closed_by(seconds_left) in ("limits.time", "limits.cost")
+        if not (is_last_hope or (has_spare and self._can_finish(trial, seconds_left))):
             return None
         return self._promote(trial)
 
@@ -158,7 +161,7 @@ class LimitedSearch(Search):
             return "limits.steps"
         if self._is_short_of_time(seconds_left):
             return "limits.time"
-        return None
+        return "limits.cost" if self._is_short_of_money() else None
 
     def room_for_trials(self, seconds_left: float = math.inf) -> float:
         if self.closed_by(seconds_left):
@@ -190,7 +193,25 @@ class LimitedSearch(Search):
         return (
             self._max_steps - progress.step <= self._steps_left()
             and self._seconds_to_finish(trial) <= seconds_left
+            and self._cost_to_finish(trial) <= self._cost_left()
         )
+
+    def _cost_to_finish(self, trial: int) -> float:
+        return self._steps_to_finish(trial, self._alive[trial].step) * self._purse.step_cost(trial)
+
+    def _cost_left(self) -> float:
+        owed = ((t, self._alive[t].charged - self._alive[t].step) for t in self.underway)
+        return self._purse.left(owed)
+
+    def _is_short_of_money(self) -> bool:
+        if not self._limits.cost:
+            return False
+        left, needed = self._cost_left(), self._scheduler.reserve * self._purse.step_cost()
+        if self._waiting:
+            leaders = self._cost_to_finish(self._waiting[0][2])
+            if leaders <= left or not self._tally.completed:
+                needed = max(needed, leaders + self._purse.step_cost())
+        return left < needed
 
     def _is_short_of_time(self, seconds_left: float) -> bool:
         if seconds_left == math.inf or not self._recent_step_seconds:

@@ -102,8 +102,9 @@ class RepeatedSearch(Search):
     def _merge(self, number: int, group: _Group) -> Result:
         results = [group.results[trial] for trial in self._members(number)]
         step = math.ceil(statistics.mean(result.step for result in results))
+        cost = sum(result.cost for result in results)
         if casualty := next((result for result in results if not result.is_valid), None):
-            return Result(number, step, casualty.outcome, {})
+            return Result(number, step, casualty.outcome, {}, cost=cost)
         timings = [result.step_seconds for result in results if result.step_seconds is not None]
         turns = math.ceil(self._repeats / self._most_at_once)
         return Result(
@@ -112,6 +113,7 @@ class RepeatedSearch(Search):
             "reached" if group.waiting else "completed",
             mean_metrics([result.metrics for result in results]),
             max(timings) * turns if timings else None,
+            cost=cost,
         )
 
     def decide(self, seconds_left: float = math.inf) -> Decision | None:

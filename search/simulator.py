@@ -18,9 +18,10 @@ from rungway.search.search import Open
 from rungway.search.seeds import derive_generator, derive_seed
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, parse_spec
+from rungway.usage import DEFAULT_PRICES, hourly_price
 from rungway.wire import Params, to_value
 
-Curve = Callable[..., Iterable[tuple[float, float]]]
+Curve = Callable[..., Iterable[tuple[float | Mapping[str, float], float]]]
 _Outcome = Literal["reached", "completed", "diverged", "failed", "lost"]
 _REGROUP_SECONDS = 10  # for new gangs to start, and to lay their models out
 
@@ -36,6 +37,7 @@ class Report:
     step: int
     value: float
     params: Params
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,16 @@ class _Trial:
     ancestor: int
     step: int  # where its next job starts
     reported: int
-    value: float = math.nan
+    price: float  # of a second
+    metrics: dict[str, float] = field(default_factory=dict)
     seconds: float = 0
+    cost: float = 0
+    clocks: dict[int, tuple[float, float]] = field(
+        default_factory=dict
+    )  # seconds and cost, by step
     losses: int = 0
-    pairs: list[tuple[float, float]] = field(default_factory=list)  # drawn so far
-    rest: Iterable[tuple[float, float]] | None = None
+    pairs: list[Any] = field(default_factory=list)  # drawn so far
+    rest: Iterable[Any] | None = None
 
 
 def simulate(
@@ -85,9 +92,10 @@ def simulate(
 ) -> list[Report]:
     """Run `spec`'s own scheduler and sampler, and return every report in order of time.
 
-    `curve(params)` gives one `(value, seconds)` pair for each step. The simulation ends with the
-    search, or is cut off at `seconds`. `stragglers` slows each job by a factor of 1 + |z|, where z
-    is normal with that standard deviation. `losses` is the chance that a step loses its worker.
+    `curve(params)` gives one `(value, seconds)` pair for each step; the value may be a dict of
+    metrics. The simulation ends with the search, or is cut off at `seconds`. `stragglers` slows
+    each job by a factor of 1 + |z|, where z is normal with that standard deviation. `losses` is the
+    chance that a step loses its worker.
     With a range of ranks, a worker has the fewest, and twice the ranks are `speedup` times as fast.
     """
     conditions = Conditions(workers, seconds, stragglers, losses, speedup)
@@ -115,9 +123,13 @@ class Simulation:
         self._curve = curve
         self._extras = inspect.signature(curve).parameters.keys() & {"seed", "inherited"}
         self._conditions = conditions
+        self._measured = spec.measures(("seconds", "cost"))
+        self._wanted = [name for name in spec.goals.names if name not in self._measured]
+        self._held = None if spec.apply else spec.under({}).resources
         self._workers = min(conditions.workers, spec.limits.concurrent or conditions.workers)
         self._deadline = spec.limits.time or math.inf
         self._end = min(conditions.seconds, self._deadline)
+        self._money = spec.limits.cost or math.inf
         self._luck: random.Random = derive_generator(spec.seed, "simulation")
         self._trials: dict[int, _Trial] = {}
         self._running: list[tuple[float, int, _Outcome, float | None]] = []
@@ -134,6 +146,7 @@ class Simulation:
             if not self._running:
                 break
             until = min(self._running[0][0], self._end)
+            until = self._spend(until) if self.spec.limits.cost else until
             self.busy_seconds += (until - self.now) * len(self._running) * self._width
             if self._running[0][0] > self._end:
                 break
@@ -149,6 +162,14 @@ class Simulation:
             (report for report in self.reports if report.time <= self._end), key=lambda r: r.time
         )
         return self
+
+    def _spend(self, until: float) -> float:
+        """As the service does, it cuts the search off when the money runs out."""
+        burn = self._width * sum(self._trials[job[1]].price for job in self._running)
+        if (broke_at := self.now + self._money / burn) < until:
+            until = self._end = broke_at
+        self._money -= (until - self.now) * burn
+        return until
 
     def _slowness(self, width: float) -> float:
         return math.pow(self._conditions.speedup, -math.log2(width))
@@ -217,15 +238,20 @@ class Simulation:
     def _open(self, opened: Opened) -> None:
         self._observe(opened)
         start = opened.start_step
-        trial = _Trial(opened.params, [], opened.trial, start, start)
+        held = self._held or self.spec.under(self.spec.setting_of(opened.params)).resources
+        price = held.widths[0] * hourly_price(DEFAULT_PRICES, held.cpus, held.gpus, None) / 3600
+        trial = _Trial(opened.params, [], opened.trial, start, start, price)
         if opened.parent is not None:
             parent = self._trials[opened.parent]
-            trial.ancestor = parent.ancestor
+            trial.ancestor, trial.clocks = (
+                parent.ancestor,
+                {start: parent.clocks.get(start, (0, 0))},
+            )
             trial.inherited = parent.inherited + [parent.params] * (start - len(parent.inherited))
         self._trials[opened.trial] = trial
         self._train(opened.trial, in_place=False)
 
-    def _pair(self, trial: _Trial, step: int) -> tuple[float, float] | None:
+    def _pair(self, trial: _Trial, step: int) -> Any:
         """None once the curve has ended. Raises what the curve raises."""
         if trial.rest is None:
             seed = derive_seed(self.spec.seed, "trial", trial.ancestor)
@@ -251,7 +277,7 @@ class Simulation:
             if pair is None:
                 outcome = "completed" if trial.reported > len(trial.inherited) else "failed"
                 break
-            value, seconds = _checked(pair, step)
+            metrics, seconds = self._checked(pair, step)
             time, steps = time + seconds * slowness, steps + 1
             if trial.seconds + time - self.now > (self.spec.limits.trial_time or math.inf):
                 time, outcome = (
@@ -263,14 +289,40 @@ class Simulation:
                 outcome = "lost"
                 break
             if step > trial.reported:
-                trial.reported, trial.value = step, value
-                self.reports.append(Report(time, number, step, value, trial.params))
-            if not math.isfinite(value):
+                trial.reported = step
+                trial.metrics = self._accounted(trial, step, seconds * slowness) | metrics
+                value = trial.metrics[self.spec.metric]
+                self.reports.append(Report(time, number, step, value, trial.params, trial.metrics))
+            if self.spec.goals.diverged(metrics):
                 outcome = "diverged"
                 break
         elapsed = time - self.now
         trial.seconds += elapsed * (outcome != "lost")
+        trial.cost += elapsed * trial.price * self._width
         heapq.heappush(self._running, (time, number, outcome, elapsed / steps if steps else None))
+
+    def _checked(self, pair: Any, step: int) -> tuple[dict[str, float], float]:
+        try:
+            value, seconds = pair
+            named = value if isinstance(value, Mapping) else {(*self._wanted, "value")[0]: value}
+            metrics, seconds = {name: float(each) for name, each in named.items()}, float(seconds)
+        except (TypeError, ValueError):
+            message = f"a curve gives (value, seconds) pairs, but step {step} is {pair!r:.60}"
+            raise SimulationError(message) from None
+        if not 0 < seconds < math.inf:
+            message = f"a step takes more than 0 seconds, but step {step} takes {seconds}"
+            raise SimulationError(message)
+        if missing := [name for name in self._wanted if name not in metrics]:
+            raise SimulationError(f"step {step} has no {missing[0]}; give a dict as its value")
+        return metrics, seconds
+
+    def _accounted(self, trial: _Trial, step: int, seconds: float) -> dict[str, float]:
+        if not self._measured:
+            return {}
+        before = trial.clocks.get(step - 1, (0, 0))
+        trial.clocks[step] = before[0] + seconds, before[1] + seconds * trial.price * self._width
+        totals = dict(zip(("seconds", "cost"), trial.clocks[step], strict=True))
+        return {name: totals[name] for name in self._measured}
 
     def _finish_job(self, number: int, outcome: _Outcome, step_seconds: float | None) -> None:
         trial = self._trials[number]
@@ -281,8 +333,8 @@ class Simulation:
                 return
             outcome = "failed"
         trial.step, trial.losses = trial.reported, 0
-        metrics = {self.spec.metric: to_value(trial.value)}
-        result = Result(number, trial.step, outcome, metrics, step_seconds, is_saved=True)
+        metrics = {name: to_value(value) for name, value in trial.metrics.items()}
+        result = Result(number, trial.step, outcome, metrics, step_seconds, True, trial.cost)
         self._observe(result)
         if outcome != "reached":
             trial.pairs, trial.rest = [], ()
@@ -291,14 +343,3 @@ class Simulation:
             self._observe(verdict)
         if isinstance(verdict, Promoted):
             self._train(verdict.trial, in_place=verdict.trial == number)
-
-
-def _checked(pair: Any, step: int) -> tuple[float, float]:
-    try:
-        value, seconds = map(float, pair)
-    except (TypeError, ValueError):
-        message = f"a curve gives (value, seconds) pairs, but step {step} is {pair!r:.60}"
-        raise SimulationError(message) from None
-    if not 0 < seconds < math.inf:
-        raise SimulationError(f"a step takes more than 0 seconds, but step {step} takes {seconds}")
-    return value, seconds

@@ -1,12 +1,12 @@
 """The leaderboard of a simulation."""
 
 import dataclasses
-import math
 import statistics
 from collections import defaultdict
 
 from rungway.search.events import Result
 from rungway.search.factory import make_ordering
+from rungway.search.placings import arrange
 from rungway.search.simulator import Report, Simulation
 
 
@@ -20,10 +20,10 @@ def leaders(run: Simulation) -> list[Report]:
     groups: dict[int, list[int]] = defaultdict(list)
     for trial, curve in curves.items():
         is_casualty = outcomes.get(trial) in ("failed", "diverged")
-        if not is_casualty and math.isfinite(curve[-1].value):
+        if not is_casualty and spec.goals.admits(curve[-1].metrics):
             groups[trial // spec.repeats].append(trial)
 
-    ranked = []
+    ranked, names = [], spec.goals.names
     for group in (group for group in groups.values() if len(group) == spec.repeats):
         step = min(
             spec.max_steps if outcomes.get(trial) == "completed" else curves[trial][-1].step
@@ -32,5 +32,8 @@ def leaders(run: Simulation) -> list[Report]:
         there = [next(r for r in reversed(curves[trial]) if r.step <= step) for trial in group]
         best = min(there, key=lambda report: sign * report.value)
         mean = statistics.fmean(report.value for report in there)
-        ranked.append((-step, sign * mean, best.number, dataclasses.replace(best, value=mean)))
-    return [entry[-1] for entry in sorted(ranked)]
+        metrics = {name: statistics.fmean(r.metrics[name] for r in there) for name in names}
+        ranked.append((step, dataclasses.replace(best, value=mean, metrics=metrics)))
+    ranked.sort(key=lambda pair: (-pair[0], sign * pair[1].value, pair[1].number))
+    order = arrange(spec.goals, [(step, report.metrics) for step, report in ranked])
+    return [ranked[at][1] for at, _ in order]

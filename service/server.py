@@ -77,7 +77,9 @@ class Server:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.database.close)
             storage = storage_at(settings.storage_url)
-            self.engine = Engine(Ledger(self.database.writer), storage, settings.lease_seconds)
+            self.engine = Engine(
+                Ledger(self.database.writer), storage, settings.lease_seconds, settings.prices
+            )
             cleanup.callback(self.engine.close)
             self.engine.release_attached_workers()
             self.engine.excuse_silences()

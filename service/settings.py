@@ -1,13 +1,15 @@
 """Settings, from the environment. docs/running.md lists them."""
 
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rungway import caps
 from rungway.service.errors import StartupError
 from rungway.storage import Storage, open_storage
+from rungway.usage import DEFAULT_PRICES, Prices
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Settings:
     turn_seconds: float = 600
     widen_seconds: float = caps.WIDEN_SECONDS
     data_cache_bytes: float | None = None
+    prices: Prices = field(default_factory=lambda: DEFAULT_PRICES)
+    powercap_dir: str | None = None
     former_storage_url: str | None = None
     joins_ray: bool = False
     log_level: str = "warning"
@@ -51,6 +55,8 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
         turn_seconds=_seconds(env, "RUNGWAY_TURN_SECONDS", Settings.turn_seconds, least=1),
         widen_seconds=_seconds(env, "RUNGWAY_WIDEN_SECONDS", Settings.widen_seconds, least=1),
         data_cache_bytes=_bytes(env, "RUNGWAY_DATA_CACHE_BYTES"),
+        prices=_prices(env.get("RUNGWAY_PRICES", "")),
+        powercap_dir=env.get("RUNGWAY_POWERCAP_DIR") or None,
         former_storage_url=env.get("RUNGWAY_FORMER_STORAGE_URL") or None,
         joins_ray=_choice(env, "RUNGWAY_JOIN_RAY", "false", "true") == "true",
         log_level=_choice(env, "RUNGWAY_LOG_LEVEL", "warning", "info", "error"),
@@ -81,6 +87,21 @@ def _choice(env: Mapping[str, str], name: str, default: str, *others: str) -> st
             f"{name} must be one of {', '.join([default, *others])}; it is {chosen!r}"
         )
     return chosen
+
+
+def _prices(text: str) -> Prices:
+    prices = {}
+    for entry in filter(str.strip, text.split(",")):
+        match = re.fullmatch(r"\s*([^\s=]+)\s*=\s*(\d{0,12}\.?\d{1,12}(e-\d+)?)\s*", entry)
+        if not match:
+            raise StartupError(
+                "RUNGWAY_PRICES lists the price of an hour of each kind, as in "
+                f"cpu=0.04,gpu=1.5,H100=4; {entry.strip()!r} is not such a pair"
+            )
+        prices[match[1].lower()] = float(match[2])
+    if prices and not prices.keys() >= DEFAULT_PRICES.keys():
+        raise StartupError("RUNGWAY_PRICES needs a price for `cpu` and for `gpu`, which may be 0")
+    return prices or DEFAULT_PRICES
 
 
 def _bytes(env: Mapping[str, str], name: str) -> float | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rungway import wire
+from rungway.goals import Goals
 from rungway.templates import as_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -71,19 +72,48 @@ def searched_names(spec: dict[str, Any]) -> list[str]:
     return [name for name, entry in spec["space"].items() if isinstance(entry, dict)]
 
 
-def standings(experiment: wire.Experiment, items: Sequence[wire.Standing]) -> str:
+def standings(
+    experiment: wire.Experiment, items: Sequence[wire.Standing], asked: Sequence[str] = ()
+) -> str:
+    """`asked` are more metrics to show."""
     if not items:
         return "No trial has a result."
     spec = experiment["spec"]
-    searched = searched_names(spec)
+    searched, (first, *others) = (
+        searched_names(spec),
+        dict.fromkeys([*Goals.of(spec).names, *asked]),
+    )
+    places = ["rank", "front"] if "front" in items[0] else ["rank"]
     return table(
-        ["rank", "trial", "step", spec["metric"], *searched],
+        [*places, "trial", "step", first, *others, *searched],
         (
-            [item["rank"], item["trial_id"], item["step"], item["value"]]
+            [*map(dict(item).get, places), item["trial_id"], item["step"], item["value"]]
+            + [(item["usage"] | item["metrics"]).get(name, "-") for name in others]
             + [item["params"].get(name, "-") for name in searched]
             for item in items
         ),
     )
+
+
+def board(experiment: wire.Experiment, page: wire.Leaderboard, asked: Sequence[str] = ()) -> str:
+    if note := page.get("note"):
+        return f"{note[0].upper()}{note[1:]}."
+    text = standings(experiment, page["items"], asked)
+    if pareto := page.get("pareto"):
+        reference = ", ".join(f"{name} {value:.4g}" for name, value in pareto["reference"].items())
+        text += (
+            f"\nPareto front: {len(pareto['front'])} at step {pareto['front'][0]['step']}, with "
+            f"its knee at {pareto['knee']}. "
+            f"Hypervolume: {pareto['hypervolume']:.4g}, from {reference}."
+        )
+    return text
+
+
+def spent(usage: wire.Usage) -> str:
+    parts = [f"cost {usage['cost']:.4g}", f"{usage.get('cpu_seconds', 0):,.0f} CPU s"]
+    parts += [f"{usage['gpu_seconds']:,.0f} GPU s"] if usage["gpu_seconds"] else []
+    parts += [f"{usage['energy'] / 3600:.4g} Wh"] if "energy" in usage else []
+    return ", ".join(parts)
 
 
 def progress(experiment: wire.Experiment) -> str:
@@ -98,6 +128,11 @@ def progress(experiment: wire.Experiment) -> str:
         f"{experiment['trials']}{out_of('trials')} trials{f' ({counts})' if counts else ''}, "
         f"{experiment['steps']}{out_of('steps')} steps, "
         + (f"{time}/{duration(limits['time'])}" if "time" in limits else time)
+        + (
+            f", cost {experiment['usage'].get('cost', 0):.3g}{out_of('cost')}"
+            if "cost" in limits
+            else ""
+        )
     )
 
 

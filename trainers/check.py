@@ -28,6 +28,7 @@ from rungway.trainers.profiles import Profiles
 from rungway.trainers.tracking import handle_for
 from rungway.trainers.worker.environment import require_secrets, trial_environment
 from rungway.trainers.worker.workspace import Workspace
+from rungway.usage import USAGE_METRICS, measured
 from rungway.wire import LayoutRanking, Metrics
 
 if TYPE_CHECKING:
@@ -165,7 +166,8 @@ class _Check:
             raise CheckFailed("The trial diverged, so nothing can be compared; try another `seed`.")
         early = [metrics for step, metrics in straight.metrics.items() if step <= first]
         reported = {name for metrics in early or straight.metrics.values() for name in metrics}
-        if metric not in reported and self._spec["scheduler"]["name"] != "full":
+        is_supplied = metric in measured(self._spec, USAGE_METRICS)
+        if metric not in reported and not is_supplied and self._spec["scheduler"]["name"] != "full":
             names = ", ".join(sorted(reported)) or "nothing"
             raise CheckFailed(f"By step {first} the trial reported {names}, but not {metric}.")
         if "command" in self._spec["trial"] and not self._spec["trial"]["resumable"]:

@@ -6,10 +6,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from sortedcontainers import SortedList
-
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result
-from rungway.search.ordering import Ordering
+from rungway.search.ordering import Ordering, Ranks, SortedRanks
 from rungway.wire import Params
 
 _NORMAL = NormalDist()
@@ -36,7 +34,8 @@ class History:
 
     def __init__(self, ordering: Ordering) -> None:
         self.records: dict[int, Record] = {}
-        self.at_step: dict[int, SortedList[tuple[float, int]]] = defaultdict(SortedList)
+        self.at_step: dict[int, Ranks] = defaultdict(ordering.ranks)
+        self.at_step[RECALLED_STEP] = SortedRanks()
         self.unreported: set[int] = set()
         """The running trials that have no result yet."""
         self._ordering = ordering
@@ -88,7 +87,7 @@ class History:
             return record.key
         peers = self.at_step[record.step]
         # Equal values share a rank: a plateau must not look like a slope.
-        rank = sum(peers.bisect_left((record.key, edge)) for edge in (-(2**53), 2**53)) / 2
+        rank = peers.midrank((record.key, trial))
         began = self._arrivals[record.first_stop, record.first_stop]
         return rank / len(peers) * self._arrivals[record.first_stop, record.step] / began
 
@@ -101,7 +100,7 @@ class History:
         leaders = {
             trial
             for peers in self.at_step.values()
-            for _, trial in peers.islice(stop=count)
+            for _, trial in itertools.islice(peers, count)
             if trial in self._valid
         }
         return sorted(leaders, key=lambda trial: (self.quantile(trial), trial))[:count]

@@ -1,5 +1,6 @@
 """BOHB's sampler (Falkner et al.): the ratio of two kernel densities, on the largest budget."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -75,7 +76,8 @@ class KdeSampler(Sampler):
             return
         ranked = self._history.at_step[max(budgets)]
         split = max(fewest, int(_GOOD_SHARE * len(ranked)))
-        good = [trial for key, trial in ranked[: min(split, _MOST_POINTS)] if key < math.inf]
+        leaders = itertools.islice(ranked, min(split, _MOST_POINTS))
+        good = [trial for key, trial in leaders if key < math.inf]
         if not good:
             return
         stride = math.ceil((len(ranked) - split) / _MOST_POINTS)

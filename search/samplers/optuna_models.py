@@ -1,11 +1,14 @@
-"""Optuna's tree-structured Parzen estimator and Gaussian process, fitted afresh for each trial."""
+"""Optuna's Parzen estimator, Gaussian process and NSGA-II, set up afresh for each trial."""
 
+import heapq
+import math
 import random
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rungway.search.events import Event
+from rungway.search.ordering import Key
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.history import History
 from rungway.search.samplers.optuna_study import new_study, quieten_optuna
@@ -16,11 +19,12 @@ from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, own_val
 from rungway.wire import Params
 
 if TYPE_CHECKING:
-    from optuna import Trial
+    from optuna import Study, Trial
     from optuna.distributions import BaseDistribution
     from optuna.samplers import BaseSampler
 
 _STARTUP_RESULTS = 10
+_RESULTS_FOR_A_FRONT = 20
 
 
 class _OptunaModel(Sampler):
@@ -41,31 +45,65 @@ class _OptunaModel(Sampler):
         self._history.observe(event)
 
     def propose(self, number: int) -> Iterator[Params]:
-        history, space = self._history, self.setup.space
-        if not history or history.reported < _STARTUP_RESULTS:
+        if not self._history or self._history.reported < _STARTUP_RESULTS:
             return
         quieten_optuna()
-        from optuna.trial import TrialState, create_trial
+        from optuna.trial import TrialState
 
-        study = new_study(self._optuna_sampler(derive_seed(self.setup.seed, "model", number)))
-        distributions = {n: _distribution(p) for n, p in space.parameters.items() if p.size != 1}
-        generator = derive_generator(self.setup.seed, "impute", number)
-        for trial in history.window(self.best, self.latest):
-            point = self._encode(history.records[trial].params, generator)
-            # Optuna steers away from running trials, which spreads the workers.
-            is_running = trial in history.unreported
-            study.add_trial(
-                create_trial(
-                    state=TrialState.RUNNING if is_running else TrialState.COMPLETE,
-                    value=None if is_running else history.score(trial),
-                    params=point,
-                    distributions={name: distributions[name] for name in point},
-                )
-            )
+        sampler = self._optuna_sampler(derive_seed(self.setup.seed, "model", number))
+        study = self._study(sampler, derive_generator(self.setup.seed, "impute", number))
         for _ in range(self.candidates):
             asked = study.ask()
             yield self._decode(asked)
             study.tell(asked, state=TrialState.FAIL)  # It was forbidden, or has been tried.
+
+    def _study(self, sampler: "BaseSampler", generator: random.Random) -> "Study":
+        from optuna.trial import TrialState, create_trial
+
+        history, parameters = self._history, self.setup.space.parameters
+        distributions = {n: _distribution(p) for n, p in parameters.items() if p.size != 1}
+        outcomes = self._on_all_objectives() or self._on_one_scale()
+        study = new_study(sampler, len(next(iter(outcomes.values()))["values"]))
+        # Optuna steers away from running trials, which spreads the workers.
+        running = history.unreported.intersection(history.window(0, self.latest))
+        for trial in sorted({*outcomes, *running}):
+            point = self._encode(history.records[trial].params, generator)
+            study.add_trial(
+                create_trial(
+                    **outcomes.get(trial, {"state": TrialState.RUNNING}),
+                    params=point,
+                    distributions={name: distributions[name] for name in point},
+                )
+            )
+        return study
+
+    def _on_one_scale(self) -> dict[int, dict[str, Any]]:
+        history = self._history
+        reported = set(history.window(self.best, self.latest)) - history.unreported
+        return {trial: {"values": [history.score(trial)]} for trial in reported}
+
+    def _on_all_objectives(self) -> dict[int, dict[str, Any]]:
+        """A front needs the values themselves, so these are of one step: the last with enough."""
+        goals, history = self.setup.ordering.goals, self._history
+        if len(goals.objectives) == 1 or goals.tolerance:
+            return {}
+        steps = {step: len(peers) for step, peers in history.at_step.items() if step}
+        step = max(steps, key=lambda s: (min(steps[s], _RESULTS_FOR_A_FRONT), s), default=0)
+        entries = list(history.at_step[step])
+        latest = heapq.nlargest(self.latest, entries[self.best :], key=lambda entry: entry[1])
+        keys = {trial: key for key, trial in entries[: self.best] + latest}
+        whole = {t: k for t, k in keys.items() if isinstance(k, Key) and max(k.point) < math.inf}
+        if len(whole) < _STARTUP_RESULTS / 2:
+            return {}
+        worst = list(map(max, zip(*(key.point for key in whole.values()), strict=True)))
+
+        def outcome(key: Key | None) -> dict[str, Any]:
+            # Squeezed below 1, which is left for a trial that failed.
+            excess = 1 - 1 / (1 + key.violation) if key is not None else 1
+            bounds = {"constraints": {"bounds": excess or -0.1}} if goals.constraints else {}
+            return {"values": worst if key is None else list(key.point), **bounds}
+
+        return {trial: outcome(whole.get(trial)) for trial in keys}
 
     def _decode(self, asked: "Trial") -> Params:
         return self.setup.space.build(lambda name, parameter: _suggest(asked, name, parameter))
@@ -104,6 +142,31 @@ class GpSampler(_OptunaModel):
         from optuna.samplers import GPSampler
 
         return GPSampler(seed=seed, n_startup_trials=1, warn_independent_sampling=False)
+
+
+class Nsga2Sampler(_OptunaModel):
+    """In a steady state: each trial is bred from the best so far, with no wait for a generation."""
+
+    works_ahead = True
+    best, latest, candidates = 20, 0, 16
+
+    def _optuna_sampler(self, seed: int) -> "BaseSampler":
+        from optuna.samplers import NSGAIISampler
+
+        return NSGAIISampler(seed=seed, population_size=max(min(len(self._history), self.best), 2))
+
+    def _study(self, sampler: "BaseSampler", generator: random.Random) -> "Study":
+        from optuna.samplers import NSGAIISampler
+
+        assert isinstance(sampler, NSGAIISampler)
+        study = new_study(sampler)
+        for trial in self._history.best(self.best):
+            study.enqueue_trial(self._encode(self._history.records[trial].params, generator))
+            parent = study.ask()
+            self._decode(parent)
+            sampler.get_trial_generation(study, study.get_trials(deepcopy=False)[-1])
+            study.tell(parent, self._history.quantile(trial))
+        return study
 
 
 def _is_indexed(parameter: Parameter) -> bool:

@@ -23,7 +23,7 @@ def unit_box(names: Sequence[str]) -> "dict[str, BaseDistribution]":
     return {name: FloatDistribution(0, 1) for name in names}
 
 
-def new_study(sampler: "BaseSampler") -> "Study":
+def new_study(sampler: "BaseSampler", objectives: int = 1) -> "Study":
     import optuna
 
-    return optuna.create_study(sampler=sampler)
+    return optuna.create_study(sampler=sampler, directions=["minimize"] * objectives)

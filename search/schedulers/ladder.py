@@ -6,10 +6,8 @@ from typing import NamedTuple
 from sortedcontainers import SortedList
 
 from rungway.search.events import Opened, Promoted, Result, TrialEvent
-from rungway.search.ordering import Ordering
+from rungway.search.ordering import Entry, Ordering
 from rungway.wire import Rung
-
-Entry = tuple[float, int]  # a result's key and its trial; the earlier trial wins a tie
 
 
 class Cut(NamedTuple):
@@ -35,9 +33,8 @@ class Ranking:
 
     def __init__(self, step: int, ordering: Ordering) -> None:
         self.step = step
-        self.ranked: SortedList[Entry] = SortedList()
+        self.ranked = ordering.ranks()
         self.casualties = 0  # trials that failed or diverged on the way count as worst
-        self._ordering = ordering
 
     def __len__(self) -> int:
         return len(self.ranked) + self.casualties
@@ -56,7 +53,7 @@ class Ranking:
         where = f"{place}{ending or 'th'} of {len(self)} at step {self.step}"
         if place <= kept:
             return f"{where}, within the cut"
-        return f"{where}; the cut was {self._ordering.describe(self.ranked[kept - 1][0])}"
+        return f"{where}; {self.ranked.explain(entry, kept)}"
 
 
 class LadderRung(Ranking):
@@ -67,8 +64,10 @@ class LadderRung(Ranking):
 
     def candidate(self, kept: int) -> int | None:
         """The best waiting trial, if it is among the best `kept`."""
-        is_due = self.waiting and self.place(self.waiting[0]) <= kept
-        return self.waiting[0][1] if is_due else None
+        if not (kept and self.waiting):
+            return None
+        best = self.ranked.first_of(self.waiting)
+        return best[1] if self.place(best) <= kept else None
 
 
 class Ladder:

@@ -1,6 +1,5 @@
 """Population-based training (Jaderberg et al.): who trains next, and who takes whose weights."""
 
-import bisect
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,8 +7,9 @@ from typing import NamedTuple
 from sortedcontainers import SortedDict
 
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
+from rungway.search.ordering import Entry
 from rungway.search.schedulers.base import Scheduler
-from rungway.search.schedulers.ladder import Entry, Ranking
+from rungway.search.schedulers.ladder import Ranking
 from rungway.search.seeds import derive_generator
 from rungway.search.setup import Setup
 from rungway.spec.methods import PopulationSpec
@@ -135,8 +135,9 @@ class Population(Scheduler):
         if seat.step > seat.furthest:
             seat.furthest, seat.deaths = seat.step, 0
         if result.is_saved:
-            bisect.insort(round.donors, entry)
-            del round.donors[self._share(self._options.population) :]
+            round.donors.append(entry)
+        round.donors.sort(key=round.place)
+        del round.donors[self._share(self._options.population) :]
 
     # Decisions
 
@@ -172,9 +173,9 @@ class Population(Scheduler):
         return self._seat_of[trial].keys[round.step], trial
 
     def _is_outclassed(self, trial: int, round: _Round) -> bool:
-        entry, share = self._entry(trial, round), self._share(len(round))
+        place, share = round.place(self._entry(trial, round)), self._share(len(round))
         donors = self._eligible(round)
-        return bool(donors) and donors[-1] < entry and round.place(entry) > len(round) - share
+        return bool(donors) and place > max(round.place(donors[-1]), len(round) - share)
 
     def _eligible(self, round: _Round) -> list[Entry]:
         allowed = [entry for entry in round.donors if entry[1] not in self._forbidden]

@@ -16,7 +16,8 @@ from rungway import caps, wire
 from rungway.service.api.parameters import Cursor
 from rungway.service.api.passes import Passes
 from rungway.service.errors import NotFound
-from rungway.service.store.views import Views, trial_id
+from rungway.service.store.tables import trial_id
+from rungway.service.store.views import Views
 from rungway.service.vitals import Vitals
 
 _MEDIA_TYPE = "text/event-stream"

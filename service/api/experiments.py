@@ -2,19 +2,24 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
+from pydantic import Field, FiniteFloat
 from starlette.concurrency import run_in_threadpool
 
 from rungway import archive, caps, wire
 from rungway.search.plan import make_plan
 from rungway.service.api.parameters import Cursor, Document, Limit, Who, binary, document_body
 from rungway.service.engine.engine import Engine
+from rungway.service.store.leaderboard import Question
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import parse_spec
 from rungway.storage import Storage, code_key
+
+_Short = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
@@ -103,11 +108,25 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         cursor: Cursor = None,
         by: Literal["last", "best"] = "last",
         step: Annotated[int | None, Query(ge=1, le=caps.STEPS)] = None,
-    ) -> wire.Page[wire.Standing]:
-        """By step reached and then by value; or by the best value ever; or at one step."""
+        where: Annotated[Sequence[_Short], Query(max_length=caps.CONSTRAINTS)] = (),
+        within: _Short | None = None,
+        prefer: _Short | None = None,
+        reference: Annotated[Sequence[FiniteFloat], Query(max_length=caps.OBJECTIVES)] = (),
+    ) -> wire.Leaderboard:
+        """By step reached and then by value; or by the best value ever; or at one step.
+
+        `where=latency_ms<5` leaves out all others. `within=1%` keeps those so near the best, the
+        cheapest first, or the best by the metric `prefer`. `reference` is the hypervolume's.
+        """
         if by == "best" and step:
             raise SpecError(Fault("step", "cannot be combined with by=best; drop one"))
-        return views.leaderboard(id, limit, cursor, by == "best", step)
+        question = Question(by == "best", step, where, within, prefer, reference)
+        return views.answer(id, question, limit, cursor)
+
+    @router.get("/spending")
+    def list_spending() -> wire.Page[wire.Spending]:
+        """What each owner's experiments have used, the dearest first."""
+        return {"items": views.spending(), "next": None}
 
     @router.post("/plans", openapi_extra=document_body("Spec"))
     def plan_experiment(document: Document) -> wire.Plan:

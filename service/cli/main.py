@@ -185,12 +185,18 @@ def leaderboard(
     limit: Annotated[int, typer.Option(min=1, max=1000, help="How many trials.")] = 10,
     by: Annotated[Literal["last", "best"], typer.Option(help="Which value counts.")] = "last",
     step: Annotated[int | None, typer.Option(min=1, help="Compare at this step.")] = None,
+    where: Annotated[list[str] | None, typer.Option(help="Only such as 'latency_ms<5'.")] = None,
+    within: Annotated[
+        str | None, typer.Option(help="Only those so near the best, such as 1%; cheapest first.")
+    ] = None,
+    prefer: Annotated[str | None, typer.Option(help="Order by this metric.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the best trials."""
     from rungway.service.cli import results
 
-    results.leaderboard(experiment, limit, by, step, as_json)
+    question = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
+    results.leaderboard(experiment, limit, question, as_json)
 
 
 @app.command()
@@ -289,6 +295,7 @@ def extend(
     trials: Annotated[int | None, typer.Option(help="The new total of trials.")] = None,
     steps: Annotated[int | None, typer.Option(help="The new total of steps.")] = None,
     time: Annotated[str | None, typer.Option(help="The new total time, such as 2h.")] = None,
+    cost: Annotated[float | None, typer.Option(help="The new total cost.")] = None,
     concurrent: Annotated[int | None, typer.Option(help="Trials at once.")] = None,
     failures: Annotated[int | None, typer.Option(help="Failures in a row that end it.")] = None,
     space: Annotated[
@@ -308,6 +315,7 @@ def extend(
         "trials": trials,
         "steps": steps,
         "time": time,
+        "cost": cost,
         "concurrent": concurrent,
         "failures": failures,
     }

@@ -1,10 +1,11 @@
 """The commands that read."""
 
 import os
+import re
 import sys
 import tarfile
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from rungway import archive
 from rungway.service.cli.errors import BAD_INPUT, CommandError
@@ -12,13 +13,14 @@ from rungway.service.cli.lookup import find, find_trial
 from rungway.service.launch.follower import troubles
 from rungway.service.launch.services import connect
 from rungway.service.text import (
+    board,
     date,
     inert,
     progress,
     say,
     say_json,
     searched_names,
-    standings,
+    spent,
     table,
     tell,
 )
@@ -52,6 +54,12 @@ def status(reference: str | None, as_json: bool) -> None:
         for best in client.leaderboard(id, limit=1):
             value = f"{spec['metric']} {best['value']:.5g}"
             say(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
+        if experiment.get("usage"):
+            say(f"Spent: {spent(experiment['usage'])}")
+            for total in client.spending():
+                if total["owner"] == experiment["owner"] and total["experiments"] > 1:
+                    whose = f"{total['owner']}'s {total['experiments']} experiments"
+                    say(f"Spent by {whose}: {spent(total['usage'])}")
         if packing := experiment.get("packing"):
             say(f"Packing: {packing}")
         for line in troubles(client, experiment):
@@ -62,16 +70,16 @@ def no_service_hint(id: str) -> str:
     return f"No service is running. To go on: `rungway resume {id} --wait`, or `rungway serve`"
 
 
-def leaderboard(
-    reference: str | None, limit: int, by: Literal["last", "best"], step: int | None, as_json: bool
-) -> None:
+def leaderboard(reference: str | None, limit: int, question: dict[str, Any], as_json: bool) -> None:
     with connect() as client:
         experiment = find(client, reference)
-        items = client.leaderboard(experiment["id"], by=by, step=step, limit=limit + 1)
+        page = client.leaderboard_page(experiment["id"], limit=limit, **question)
     if as_json:
-        say_json({"items": items[:limit], "next": str(limit) if len(items) > limit else None})
-    else:
-        say(standings(experiment, items[:limit]))
+        return say_json(page)
+    asked = [re.split("[<>]", text)[0].strip() for text in question["where"] or ()]
+    asked += [question["prefer"]] if question["prefer"] else []
+    asked += ["cost"] if question["within"] and not question["prefer"] else []
+    return say(board(experiment, page, asked))
 
 
 def logs(reference: str | None, number: int | None) -> None:

@@ -9,7 +9,7 @@ from rungway.client import Client
 from rungway.service.cli.errors import FAILED, INTERRUPTED
 from rungway.service.launch.follower import Follower, Start, starter, summary
 from rungway.service.launch.services import WorkingService
-from rungway.service.text import say, say_json, standings, tell
+from rungway.service.text import board, say, say_json, tell
 
 
 def run(path: Path, as_json: bool, new: bool) -> None:
@@ -50,14 +50,15 @@ def follow(start: Start, as_json: bool) -> None:
 def _print_outcome(client: Client, experiment: wire.Experiment, as_json: bool) -> None:
     notes = "\n".join(summary(client, experiment))
     leaders = client.leaderboard(experiment["id"], limit=None if as_json else 10)
+    page = client.leaderboard_page(experiment["id"], limit=1) | {"items": leaders, "next": None}
     if as_json:
         tell(notes)
-        say_json({"items": leaders, "next": None})
+        say_json(page)
         return
     location = client.trial(leaders[0]["trial_id"])["checkpoint_url"] if leaders else None
     tell(notes)
     if leaders:
-        say(standings(experiment, leaders))
+        say(board(experiment, page))
         say(f"Best checkpoint: {location or 'none, as the trial saved nothing'}")
         if not location and "command" in experiment["spec"]["trial"]:
             tell("To keep a command's files, have it write them into {checkpoint_dir}.")

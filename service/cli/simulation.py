@@ -69,15 +69,21 @@ def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given
         raised = f"; the curve last raised {run.last_error!r}" if run.last_error else ""
         tell(f"{outcomes['failed']} failed and {outcomes['diverged']} diverged{raised}")
     if as_json:
-        items = [dataclasses.asdict(r) | {"value": to_value(r.value)} for r in run.reports]
+        items = [
+            dataclasses.asdict(report)
+            | {"value": to_value(report.value)}
+            | {"metrics": {name: to_value(value) for name, value in report.metrics.items()}}
+            for report in run.reports
+        ]
         say_json({"items": items, "next": None})
         return
     searched = [name for name, parameter in spec.parameters.items() if parameter.size != 1]
     rows = [
-        [rank, best.number, best.step, best.value, *(best.params.get(n, "-") for n in searched)]
+        [rank, best.number, best.step, *best.metrics.values()]
+        + [best.params.get(name, "-") for name in searched]
         for rank, best in enumerate(leaders(run)[:_SHOWN], start=1)
     ]
-    say(table(["rank", "trial", "step", spec.metric, *searched], rows))
+    say(table(["rank", "trial", "step", *spec.goals.names, *searched], rows))
     say(_totals(run, conditions))
 
 

@@ -65,22 +65,24 @@ def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
     settings = read_settings()
     storage = None if settings.url else storage_at(settings.storage_url)
     spec, code, *_ = prepare(path)
-    widest, source = spec.on_ranks(spec.resources.widths[-1]), path.parent.resolve()
+    (widest, job), source = _first_trial(spec), path.parent.resolve()
     tell("Profiling the first trial's model.")
     try:
-        return rank_layouts(widest, _first_job(spec), source, code, storage)
+        return rank_layouts(widest, job, source, code, storage)
     except CheckFailed as failure:
         warnings.append(f"the layouts cannot be ranked here: {str(failure).splitlines()[-1]}")
         return None
 
 
-def _first_job(spec: Spec) -> Job:
+def _first_trial(spec: Spec) -> tuple[dict[str, Any], Job]:
+    """The spec as its widest worker would see it, and its job."""
     from rungway.search.factory import make_proposer
     from rungway.search.seeds import derive_seed
 
     proposal = make_proposer(spec).task()()
     assert proposal, "a valid spec has a configuration"
-    return Job(
+    spec = spec.under(spec.setting_of(proposal.params))
+    return spec.on_ranks(spec.resources.widths[-1]), Job(
         trial=0,
         attempt=1,
         params=proposal.params,
@@ -102,7 +104,7 @@ def check(path: Path) -> None:
     spec, code, *_ = prepare(path)
     for warning in spec.warnings():
         tell(f"Warning: {warning}")
-    job, widest = _first_job(spec), spec.on_ranks(spec.resources.widths[-1])
+    widest, job = _first_trial(spec)
     say("Trial 0: " + ", ".join(f"{name}={value}" for name, value in job["params"].items()))
     try:
         say(check_trial(widest, job, path.parent.resolve(), code, say))

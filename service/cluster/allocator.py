@@ -13,7 +13,8 @@ from rungway.service.cluster.sharing import Request, plan
 from rungway.service.cluster.turns import Turns
 from rungway.service.cluster.widths import Widths
 from rungway.service.engine.attempt import shape_of
-from rungway.service.engine.engine import Claim, Engine
+from rungway.service.engine.claims import Claim
+from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unavailable
 from rungway.service.settings import Settings
 from rungway.wire import Node
@@ -151,7 +152,7 @@ class Allocator:
         return tuple(node for node, _ in self._postings[worker]["berths"])
 
     def _need(self, claim: Claim, demand: int, ranks: int) -> Request:
-        size = size_of(claim)
+        size = size_of(claim.resources)
         # Capped, so that the request, and with it the plan, seldom changes.
         most = int(sum(node["cpus"] for node in self._nodes) / size.cpus) + 1
         return Request(
@@ -159,6 +160,11 @@ class Allocator:
         )
 
     def _request(self, claim: Claim, ranks: int) -> Request:
+        if claim.spec.apply:
+            held = tuple((worker, self._spot(worker)) for worker in claim.needed)
+            sizes = tuple(Size(**self._postings[worker]["shape"]) for worker in claim.needed)
+            demand = len(held) + (claim.lacking is not None)
+            return self._need(claim, 0, ranks)._replace(demand=demand, held=held, sizes=sizes)
         staying = [w.id for w in claim.workers if not w.retiring and w.ranks == ranks]
         leaving = sum(w.id not in staying and w.id in claim.trials for w in claim.workers)
         held = tuple((worker, self._spot(worker)) for worker in staying)
@@ -166,7 +172,7 @@ class Allocator:
 
     def _rebalance(self, claims: list[Claim], seconds: float) -> None:
         sizes = tuple(self.overview.sizes.items())
-        narrowest = [self._need(c, c.demand, c.spec.resources.widths[0]) for c in claims]
+        narrowest = [self._need(c, c.demand, c.resources.widths[0]) for c in claims]
         requests = tuple(map(self._request, claims, self._widths.choose(claims, narrowest, sizes)))
         staying = {worker for request in requests for worker, _ in request.held}
         leaving = tuple(
@@ -193,9 +199,17 @@ class Allocator:
         self._turns.tick(seconds, running, served - running, shut_out)
 
     def _launch(self, claim: Claim, spot: Spot) -> None:
-        is_detached = bool(self._settings.ray_address)
-        worker, token, spec = self._engine.enlist(claim.experiment, is_detached, len(spot))
-        if spec["resources"] != claim.spec.on_ranks(len(spot))["resources"]:
+        if claim.spec.apply and claim.lacking is None:
+            return  # One of its workers is to move. The next round says what it then lacks.
+        is_detached, nodes = bool(self._settings.ray_address), self.overview.sizes
+        kinds = [nodes[node].accelerator for node in spot]
+        worker, token, spec = self._engine.enlist(
+            claim.experiment, is_detached, len(spot), claim.lacking, kinds
+        )
+        if (
+            spec["resources"]
+            != claim.spec.under(claim.lacking or {}).on_ranks(len(spot))["resources"]
+        ):
             return  # It was amended just now. The next round finds this worker absent.
         launch = Launch(
             worker=worker,
@@ -210,7 +224,9 @@ class Allocator:
         )
         if self._settings.data_cache_bytes is not None:
             launch["data_cache_bytes"] = self._settings.data_cache_bytes
-        shape, berths = shape_of(claim.spec), [(node, "") for node in spot]
+        if self._settings.powercap_dir:
+            launch["powercap_dir"] = self._settings.powercap_dir
+        shape, berths = shape_of(claim.resources), [(node, "") for node in spot]
         self._postings[worker] = Placed(
             kind="placed", worker=worker, experiment=claim.experiment, shape=shape, berths=berths
         )
@@ -220,7 +236,7 @@ class Allocator:
         if not self._settings.ray_address:
             return
         ranks = [
-            (shape_of(c.spec), min(c.demand * c.spec.resources.widths[0], _MOST_RANKS_WANTED))
+            (shape_of(c.resources), min(c.demand * c.resources.widths[0], _MOST_RANKS_WANTED))
             for c in claims
         ]
         if (want := Want(kind="want", ranks=ranks)) != self._want:
@@ -228,6 +244,7 @@ class Allocator:
             self._cluster.send(want)
 
     def _warning(self, claim: Claim) -> str | None:
-        if not claim.spec.resources.gpus and any(node["gpus"] for node in self._nodes):
+        may_ask = claim.resources.gpus or {"gpus", "accelerator"}.intersection(claim.spec.apply)
+        if not may_ask and any(node["gpus"] for node in self._nodes):
             return "the cluster has GPUs, but this spec asks for none; set resources.gpus"
         return None

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import ray
@@ -18,7 +18,7 @@ from ray.autoscaler.sdk import request_resources
 
 from rungway import caps, wire
 from rungway.service.cluster.messages import Command, Down, Nodes, Notice, Want
-from rungway.service.cluster.slots import Slots, bundle
+from rungway.service.cluster.slots import ACCELERATOR, Slots, bundle
 
 _SURVEY_SECONDS = 1.0
 _OBJECT_STORE_BYTES = 80 * caps.MIB  # Nothing is put there; this is about Ray's least.
@@ -38,6 +38,20 @@ def _join(address: str) -> None:
     options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={address}"]
     subprocess.run([*start, *options], stdin=subprocess.DEVNULL, check=True)
+
+
+def _described(node: dict[str, Any]) -> wire.Node:
+    resources = node["Resources"]
+    described = wire.Node(
+        id=node["NodeID"],
+        address=node["NodeManagerAddress"],
+        cpus=resources.get("CPU", 0),
+        gpus=resources.get("GPU", 0),
+    )
+    for name in resources:
+        if name.startswith(ACCELERATOR):
+            described["accelerator"] = name.removeprefix(ACCELERATOR)
+    return described
 
 
 class Driver:
@@ -119,16 +133,7 @@ class Driver:
             self._quit("one of its processes died")
 
     def _survey(self) -> None:
-        nodes = [
-            wire.Node(
-                id=node["NodeID"],
-                address=node["NodeManagerAddress"],
-                cpus=node["Resources"].get("CPU", 0),
-                gpus=node["Resources"].get("GPU", 0),
-            )
-            for node in ray.nodes()  # type: ignore[no-untyped-call]
-            if node["Alive"]
-        ]
+        nodes = [_described(n) for n in ray.nodes() if n["Alive"]]  # type: ignore[no-untyped-call]
         nodes.sort(key=lambda node: node["id"])
         if want := self._want:
             self._want = None

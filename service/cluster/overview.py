@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from rungway import wire
 from rungway.service.cluster.messages import Placed
 from rungway.service.cluster.room import Room, Size
-from rungway.service.engine.engine import Claim
-from rungway.service.store.views import trial_id
+from rungway.service.engine.claims import Claim
+from rungway.service.store.tables import trial_id
+from rungway.spec.resources import Resources
 
 
-def size_of(claim: Claim) -> Size:
-    return Size(claim.spec.resources.cpus, claim.spec.resources.gpus)
+def size_of(resources: Resources) -> Size:
+    return Size(resources.cpus, resources.gpus, resources.accelerator)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Overview:
 
     @property
     def sizes(self) -> dict[str, Size]:
-        return {node["id"]: Size(node["cpus"], node["gpus"]) for node in self.nodes}
+        return {n["id"]: Size(n["cpus"], n["gpus"], n.get("accelerator")) for n in self.nodes}
 
     def can_hold(self, size: Size, ranks: int) -> bool:
         return Room(self.sizes).find(size, ranks) is not None
@@ -38,14 +39,18 @@ class Overview:
             return self.trouble
         if any(worker.placed for worker in claim.workers):
             return "waiting for a worker to load the code"
-        size, ranks = size_of(claim), claim.spec.resources.widths[0]
+        size, ranks = size_of(claim.resources), claim.resources.widths[0]
         need = f"cpus: {size.cpus:g}, gpus: {size.gpus:g}"
         need = f"{ranks} ranks, each with {need}" if ranks > 1 else need
         if claim.workers:
             return f"waiting for Ray to place a worker ({need})"
         if self.can_hold(size, ranks):
             return f"{self._behind_others(claim)} ({need})"
-        sizes = [Size(0, 0), *self.sizes.values()]
+        kinds = {node.accelerator for node in self.sizes.values()}
+        if size.accelerator and size.accelerator not in kinds:
+            known = ", ".join(sorted(filter(None, kinds))) or "none that Ray has named"
+            return f"waiting for a node with the accelerator {size.accelerator}; there is {known}"
+        sizes = [(0, 0), *(node[:2] for node in self.sizes.values())]
         if self.can_hold(size, 1):
             cpus, gpus = map(sum, zip(*sizes, strict=True))
             return (
@@ -81,7 +86,8 @@ class Overview:
                         experiment_id=id,
                         owner=claim.owner,
                         trial_ids=[trial_id(id, n) for n in claim.trials.get(worker.id, [])],
-                        **posting["shape"],
+                        cpus=posting["shape"]["cpus"],
+                        gpus=posting["shape"]["gpus"],
                         devices=devices.split(",") if posting["shape"]["gpus"] else [],
                         is_leaving=worker.retiring,
                     )

@@ -12,15 +12,18 @@ Spot = tuple[str, ...]
 class Size(NamedTuple):
     cpus: float
     gpus: float
+    accelerator: str | None = None
+    """The kind that a node has, or that a rank needs."""
 
 
 class _Free(NamedTuple):
     cpus: int
     gpus: tuple[int, ...]
+    accelerator: str | None
 
     def less(self, size: Size) -> "_Free | None":
         cpus, gpus = round(size.cpus * _UNIT), round(size.gpus * _UNIT)
-        if cpus > self.cpus:
+        if cpus > self.cpus or size.accelerator not in (None, self.accelerator):
             return None
         # A fraction must fit on one device: shares do not add up across devices.
         share, count = min(gpus, _UNIT), -(-gpus // _UNIT)
@@ -28,16 +31,15 @@ class _Free(NamedTuple):
         if len(roomy) < count:
             return None
         tight = [free for free in self.gpus if free < share]
-        return _Free(
-            self.cpus - cpus, (*tight, *(f - share for f in roomy[:count]), *roomy[count:])
-        )
+        left = (*tight, *(free - share for free in roomy[:count]), *roomy[count:])
+        return _Free(self.cpus - cpus, left, self.accelerator)
 
 
 class Room:
     def __init__(self, nodes: Mapping[str, Size], held: Iterable[tuple[Size, Spot]] = ()) -> None:
         # Nodes without GPUs fill first, so that CPU trials do not strand a GPU.
         self._free = {
-            id: _Free(round(size.cpus * _UNIT), (_UNIT,) * int(size.gpus))
+            id: _Free(round(size.cpus * _UNIT), (_UNIT,) * int(size.gpus), size.accelerator)
             for id, size in sorted(nodes.items(), key=lambda node: node[1].gpus)
         }
         for size, spot in held:

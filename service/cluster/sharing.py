@@ -17,6 +17,18 @@ class Request(NamedTuple):
     weight: float = 1
     held: tuple[tuple[str, Spot], ...] = ()
     """Its workers and where they are, the busiest first."""
+    sizes: tuple[Size, ...] = ()
+    """Of those workers, if they differ. Then `size` and `ranks` are those of the next."""
+
+    def size_of(self, position: int) -> Size:
+        return self.sizes[position] if position < len(self.sizes) else self.size
+
+    def ranks_of(self, position: int) -> int:
+        return len(self.held[position][1]) if position < len(self.sizes) else self.ranks
+
+    @property
+    def berths(self) -> list[tuple[str, Size, Spot]]:
+        return [(worker, self.size_of(at), spot) for at, (worker, spot) in enumerate(self.held)]
 
 
 class Plan(NamedTuple):
@@ -34,20 +46,20 @@ def _deal(requests: tuple[Request, ...], nodes: Mapping[str, Size]) -> list[int]
     Next is always the request with the least of what it needs most, over its weight. One that no
     longer fits drops out, and smaller ones fill the gaps.
     """
-    room, order = Room(nodes), []
-    cpus, gpus = (sum(size[kind] for size in nodes.values()) for kind in (0, 1))
+    room, order, taken = Room(nodes), [], [0.0] * len(requests)
+    cpus, gpus = sum(s.cpus for s in nodes.values()), sum(s.gpus for s in nodes.values())
     queue = [(-r.priority, 0.0, index, 0) for index, r in enumerate(requests) if r.demand]
     heapq.heapify(queue)
     while queue:
         urgency, _, index, count = heapq.heappop(queue)
         request = requests[index]
-        if (spot := room.find(request.size, request.ranks)) and room.take(request.size, spot):
+        size, ranks = request.size_of(count), request.ranks_of(count)
+        if (spot := room.find(size, ranks)) and room.take(size, spot):
             order.append(index)
-            each = request.ranks * max(request.size.cpus / cpus, request.size.gpus / (gpus or 1))
-            if (count := count + 1) < request.demand:
-                heapq.heappush(
-                    queue, (urgency, round(count * each / request.weight, 12), index, count)
-                )
+            taken[index] += ranks * max(size.cpus / cpus, size.gpus / (gpus or 1))
+            if count + 1 < request.demand:
+                share = round(taken[index] / request.weight, 12)
+                heapq.heappush(queue, (urgency, share, index, count + 1))
     return order
 
 
@@ -71,17 +83,15 @@ def plan(
     nodes = dict(sizes)
     order = _deal(requests, nodes)
     granted = Counter(order)
-    entitled = [deque(r.held[: granted[index]]) for index, r in enumerate(requests)]
-    now = Room(nodes, [*leaving, *((r.size, spot) for r in requests for _, spot in r.held)])
-    soon = Room(
-        nodes, [(r.size, s) for r, own in zip(requests, entitled, strict=True) for _, s in own]
-    )
+    entitled = [deque(r.berths[: granted[index]]) for index, r in enumerate(requests)]
+    now = Room(nodes, [*leaving, *(berth[1:] for r in requests for berth in r.berths)])
+    soon = Room(nodes, [berth[1:] for own in entitled for berth in own])
     planned, kept, launches = Room(nodes), set(), []
 
     def keep_one(index: int) -> bool:
         while entitled[index]:
-            worker, spot = entitled[index].popleft()
-            if planned.take(requests[index].size, spot):
+            worker, size, spot = entitled[index].popleft()
+            if planned.take(size, spot):
                 kept.add(worker)
                 return True
         return False
@@ -99,8 +109,8 @@ def plan(
 
     served = {index for index in order if keep_one(index) or add_one(index)}
     for index, request in enumerate(requests):  # The rest stay, and stay warm, while there is room.
-        for worker, spot in request.held[granted[index] :]:
-            if planned.take(request.size, spot):
+        for worker, size, spot in request.berths[granted[index] :]:
+            if planned.take(size, spot):
                 kept.add(worker)
                 served.add(index)
     return Plan(frozenset(kept), tuple(launches), frozenset(served))

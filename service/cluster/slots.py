@@ -28,8 +28,16 @@ _IDLE_SECONDS = 120  # On a shared cluster, others may want an idle actor's reso
 _Actor: Any = ray.remote(Actor)
 
 
+ACCELERATOR = "accelerator_type:"
+"""Ray gives each node with GPUs a resource of this name, with their kind after it."""
+
+
+def _kind(shape: Shape) -> dict[str, float]:
+    return {ACCELERATOR + shape["accelerator"]: 0.001} if "accelerator" in shape else {}
+
+
 def bundle(shape: Shape) -> dict[str, float]:
-    return {"CPU": shape["cpus"]} | ({"GPU": shape["gpus"]} if shape["gpus"] else {})
+    return {"CPU": shape["cpus"]} | ({"GPU": shape["gpus"]} if shape["gpus"] else {}) | _kind(shape)
 
 
 @dataclass(eq=False)
@@ -145,6 +153,7 @@ class Slots:
                 lifetime=lifetime,
                 num_cpus=shape["cpus"],
                 num_gpus=shape["gpus"],
+                resources=_kind(shape),
                 max_concurrency=CONCURRENCY,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, at)
                 if slot.group

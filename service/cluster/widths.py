@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rungway.service.cluster.room import Size
 from rungway.service.cluster.sharing import Request, has_room_for
-from rungway.service.engine.engine import Claim
+from rungway.service.engine.claims import Claim
 
 
 class Widths:

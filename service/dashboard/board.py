@@ -3,14 +3,16 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 from typing_extensions import TypedDict
 
 from rungway import wire
-from rungway.service.store.ranking import ranked_configurations, ranked_trials, repeat_results
+from rungway.goals import Goals
+from rungway.service.store.leaderboard import Leaderboard, Question
+from rungway.service.store.ranking import ranked_trials
 from rungway.service.store.tables import attempts, results, trials
 
 MOST_TRIALS = 20_000
@@ -24,7 +26,7 @@ class Curve(TypedDict):
     values: list[wire.Value]
 
 
-def table(connection: sa.Connection, id: str, repeats: int) -> str:
+def table(connection: sa.Connection, id: str, spec: Mapping[str, Any]) -> str:
     """JSON rows, best first. Parameters and metrics are passed on as stored, which is far quicker.
 
     A row is [[rank, mean score of its repeats, *_PLAIN], params, metrics].
@@ -48,8 +50,8 @@ def table(connection: sa.Connection, id: str, repeats: int) -> str:
     others = sa.select(*columns).where(trials.c.experiment == id, trials.c.score.is_(None))
     others = others.order_by(trials.c.number.desc())
     rows += connection.execute(others.limit(max(MOST_TRIALS - len(rows), 1000)))
-    if repeats > 1:
-        places = _places_of_repeats(connection, id, repeats)
+    if spec.get("repeats", 1) > 1 or len(spec.get("objectives", ())) > 1:
+        places = _places(connection, id, spec)
         rows.sort(key=lambda row: places.get(row.number, (MOST_TRIALS * 100,))[0])
     encode = json.JSONEncoder(separators=(",", ":")).encode
     lines = (
@@ -59,14 +61,14 @@ def table(connection: sa.Connection, id: str, repeats: int) -> str:
     return f"[{','.join(lines)}]"
 
 
-def _places_of_repeats(
-    connection: sa.Connection, id: str, repeats: int
+def _places(
+    connection: sa.Connection, id: str, spec: Mapping[str, Any]
 ) -> dict[int, tuple[int, float | None]]:
-    members = repeat_results(id, repeats, False, None)
-    query = ranked_configurations(members, repeats).add_columns(sa.func.avg(members.c.score))
+    repeats, sign = spec.get("repeats", 1), Goals.of(spec).sign(spec["metric"])
+    standings = Leaderboard(connection.execute, id, spec, Question()).page(0, MOST_TRIALS)["items"]
     return {
-        configuration * repeats + repeat: (rank, mean)
-        for rank, (configuration, mean) in enumerate(connection.execute(query), start=1)
+        each["number"] // repeats * repeats + repeat: (each["rank"], sign * each["value"])
+        for each in standings
         for repeat in range(repeats)
     }
 

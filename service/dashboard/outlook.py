@@ -20,6 +20,7 @@ def outlook_of(experiment: wire.Experiment) -> Outlook:
     seconds, limits = experiment["seconds"], experiment["spec"]["limits"]
     shares = [_share_of_work(experiment)]
     shares += [seconds / limits["time"]] if "time" in limits else []
+    shares += [experiment["usage"].get("cost", 0) / limits["cost"]] if "cost" in limits else []
     share = min(max(shares), 0.99)
     return Outlook(progress=share, seconds_left=seconds / share - seconds if share else None)
 

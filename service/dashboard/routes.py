@@ -66,9 +66,9 @@ def routes(database: Database, views: Views, vitals: Vitals) -> APIRouter:
 
     @router.get("/experiments/{id}/table", response_model=list[list[object]])
     def get_table(id: str) -> Response:
-        repeats = views.spec(id).get("repeats", 1)
+        spec = views.spec(id)
         with database.snapshot() as connection:
-            return Response(board.table(connection, id, repeats), media_type="application/json")
+            return Response(board.table(connection, id, spec), media_type="application/json")
 
     @router.get("/experiments/{id}/progress")
     def get_progress(id: str) -> times.Progress:

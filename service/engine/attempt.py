@@ -1,19 +1,22 @@
 """One worker's hold on one trial, and what its reports do to the trial."""
 
+import functools
 import math
 import re
 import time
 
 from rungway import caps
 from rungway.protocol import Checkpoint, Job, Report, Shape, Update
-from rungway.search.factory import make_ordering
 from rungway.search.seeds import derive_seed
+from rungway.service.engine.billing import Bill, check_reading
 from rungway.service.errors import Invalid
 from rungway.service.store.ledger import Ledger
-from rungway.service.store.rows import AttemptRow, TrialRow
+from rungway.service.store.rows import AttemptRow, TrialRow, WorkerRow
 from rungway.spec.experiment import Spec
+from rungway.spec.resources import Resources
 from rungway.storage import checkpoint_prefix
-from rungway.wire import Metrics, to_value
+from rungway.usage import combined
+from rungway.wire import Metrics, Usage, to_value
 
 
 def storable(text: str) -> str:
@@ -21,25 +24,34 @@ def storable(text: str) -> str:
     return text.encode(errors="replace").decode().replace("\0", "\ufffd")
 
 
-def shape_of(spec: Spec) -> Shape:
-    return Shape(cpus=spec.resources.cpus, gpus=spec.resources.gpus)
+def shape_of(resources: Resources) -> Shape:
+    shape = Shape(cpus=resources.cpus, gpus=resources.gpus)
+    return shape | {"accelerator": resources.accelerator} if resources.accelerator else shape
 
 
 class Attempt:
-    def __init__(self, ledger: Ledger, spec: Spec, trial: TrialRow, row: AttemptRow) -> None:
+    def __init__(
+        self, ledger: Ledger, spec: Spec, trial: TrialRow, row: AttemptRow, worker: WorkerRow
+    ) -> None:
         self.trial = trial
         self.row = row
         self.age = row.seconds  # in ticks of the engine, which stand still when the service does
+        self.bill = Bill(worker, row.usage)
         self._ledger = ledger
         self._spec = spec
-        self._ordering = make_ordering(spec)
+        self._goals = spec.goals
         self._was_stripped = trial.is_stripped
 
     @classmethod
     def open(
-        cls, ledger: Ledger, spec: Spec, trial: TrialRow, worker: str, in_place: bool
+        cls,
+        ledger: Ledger,
+        spec: Spec,
+        trial: TrialRow,
+        worker: WorkerRow,
+        in_place: bool,
+        is_new: bool,
     ) -> "Attempt":
-        is_new = trial.attempts == 0
         trial.attempts += 1
         trial.state, trial.reason = "running", None
         if trial.is_stripped and not in_place:
@@ -51,16 +63,16 @@ class Attempt:
             experiment=trial.experiment,
             trial=trial.number,
             number=trial.attempts,
-            worker=worker,
+            worker=worker.id,
             known_step=trial.step,
             start_step=start,
             end_step=start,
             started_at=time.time(),
         )
         ledger.add(row)
-        return cls(ledger, spec, trial, row)
+        return cls(ledger, spec, trial, row, worker)
 
-    def job(self, stop_step: int, lease_seconds: float, ancestor: int) -> Job:
+    def job(self, stop_step: int, lease_seconds: float, ancestor: int, shape: Shape) -> Job:
         """A clone runs under its first `ancestor`'s seed, so that its set-up repeats exactly."""
         trial, spec = self.trial, self._spec
         return Job(
@@ -72,9 +84,11 @@ class Attempt:
             checkpoint=trial.checkpoint,
             start_step=trial.checkpoint_step or 0,
             stop_step=stop_step,
-            best_value=None if trial.best_score is None else self._ordering.sign * trial.best_score,
+            best_value=None
+            if trial.best_score is None
+            else self._goals.sign(spec.metric) * trial.best_score,
             lease_seconds=lease_seconds,
-            resources=shape_of(spec),
+            resources=shape,
             inherited=trial.parent is not None and trial.checkpoint_step == trial.start_step,
             losses=trial.losses,
         )
@@ -82,8 +96,10 @@ class Attempt:
     def check(self, update: Update) -> None:
         """Refuse what no correct worker sends, before any of it is stored."""
         own_name = checkpoint_prefix(self.trial.number, self.row.number) + "step[0-9]+"
-        names = set(self.trial.metrics)
+        names = self.trial.metrics.keys() - self._spec.accounted
+        check_reading(update.get("usage", {}))
         for report in update["reports"]:
+            check_reading(report.get("usage", {}))
             names.update(report["metrics"])
             if not 1 <= report["step"] <= self._spec.max_steps:
                 raise Invalid(f"step {report['step']} is outside 1 to {self._spec.max_steps}")
@@ -106,6 +122,9 @@ class Attempt:
             if step <= self.trial.start_step:
                 continue  # That step is its parent's.
             metrics = {name: to_value(float(value)) for name, value in report["metrics"].items()}
+            if "usage" in report and (metrics or step > self.trial.step):
+                accounted = self._accounted(report["usage"])
+                metrics |= {name: value for name, value in accounted.items() if name not in metrics}
             self.row.end_step = max(self.row.end_step, step)
             if step > self.trial.step:
                 added.append((step, metrics, self._advance(step, metrics)))
@@ -116,9 +135,26 @@ class Attempt:
                 held.add(report["checkpoint"]["name"])
                 self._adopt(report, report["checkpoint"])
         self._flush(added)
+        if "usage" in update:
+            self.bill.read(update["usage"])
         if update["output"]:
             self._ledger.add_output(self.trial, storable(update["output"][-caps.OUTPUT_BYTES :]))
         return held - self.trial.checkpoints
+
+    @functools.cached_property
+    def _inherited_usage(self) -> Usage:
+        """What it took to reach the step that this attempt began at, a parent's part included."""
+        trial, step = self.trial, self.row.start_step
+        owner = (
+            trial.parent if trial.parent is not None and step == trial.start_step else trial.number
+        )
+        stored = self._ledger.result(trial.experiment, owner, step) if step else {}
+        return {name: float(stored[name]) for name in self._spec.accounted if name in stored}
+
+    def _accounted(self, reading: Usage) -> Metrics:
+        own = self.bill.priced(reading)
+        total = combined(self._inherited_usage, own)
+        return {name: to_value(total[name]) for name in self._spec.accounted if name in own}
 
     def _flush(self, added: list[tuple[int, Metrics, float | None]]) -> None:
         if added:
@@ -129,13 +165,13 @@ class Attempt:
         trial = self.trial
         trial.step = trial.rank_step = step
         trial.metrics = trial.metrics | metrics
-        if self._spec.metric not in metrics:
+        score = self._goals.score(self._spec.metric, trial.metrics)
+        trial.score = score if self._goals.admits(trial.metrics) else None
+        if self._spec.metric not in metrics or trial.score is None:
             return None
-        score = self._ordering.key(metrics)
-        trial.score = score if math.isfinite(score) else None
-        if trial.score is not None and (trial.best_score is None or score < trial.best_score):
+        if trial.best_score is None or score < trial.best_score:
             trial.best_step, trial.best_score = step, score
-        return trial.score
+        return score
 
     def _adds_to_latest(self, metrics: Metrics) -> bool:
         is_own_step = self.trial.step > self.row.known_step
@@ -159,7 +195,7 @@ class Attempt:
 
     @property
     def has_diverged(self) -> bool:
-        return self._spec.metric in self.trial.metrics and self.trial.score is None
+        return bool(self._goals.diverged(self.trial.metrics))
 
     @property
     def repeated_steps(self) -> int:
@@ -168,7 +204,7 @@ class Attempt:
         return min(self.row.end_step, self.row.known_step) if is_repeat else 0
 
     def save(self) -> None:
-        self.row.seconds = self._elapsed()
+        self.row.seconds, self.row.usage = self._elapsed(), self.bill.usage
         self._ledger.save(self.row)
         self._ledger.save(self.trial)
 
@@ -182,6 +218,10 @@ class Attempt:
             self.row.held_seconds = self._elapsed()
             self.row.seconds = max(0, min(self.row.held_seconds, own_seconds))
             self.trial.seconds += self.row.seconds
+        if own_seconds < math.inf:
+            self.bill.settle(self.row.seconds)
+        self.row.usage = self.bill.usage
+        self.trial.usage = combined(self.trial.usage, self.row.usage)
         self._ledger.save(self.row)
 
     def _elapsed(self) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from typing import Literal
 
 from rungway import caps
@@ -11,18 +11,25 @@ from rungway.search.events import Event, Opened, Promoted, Result, Stopped
 from rungway.search.factory import make_search
 from rungway.search.schedulers.base import Move
 from rungway.search.search import Decision, Open
-from rungway.service.engine.attempt import Attempt, storable
+from rungway.service.engine.attempt import Attempt, shape_of, storable
+from rungway.service.engine.matching import Pairing, pair
 from rungway.service.engine.proposals import Proposals
 from rungway.service.engine.retention import Retention
 from rungway.service.engine.seating import Seating
 from rungway.service.store.ledger import Ledger
-from rungway.service.store.rows import ExperimentRow, TrialRow
+from rungway.service.store.rows import ExperimentRow, TrialRow, WorkerRow
 from rungway.spec.experiment import Spec
+from rungway.spec.resources import Resources, Setting
+from rungway.usage import combined
 
 _RETRAINING = (
     "limits.checkpoint_bytes dropped checkpoints of trials that were promoted later, so "
     "they trained again from step 1"
 )
+_UNMEASURED = {
+    "energy": "its worker could read no energy counter (RAPL, or NVML for a GPU)",
+    "peak_gpu_memory": "that needs torch to use a GPU in the worker's own process",
+}
 
 
 class SamplerFailed(Exception):
@@ -37,17 +44,23 @@ class Dispatch:
         ledger: Ledger,
         row: ExperimentRow,
         spec: Spec,
+        workers: Mapping[str, WorkerRow],
         lease_seconds: float,
         on_proposal: Callable[[], None],
     ) -> None:
         ledger.allow_long_pause()
         self.search = make_search(spec)
-        self.retention = Retention(ledger, row.id, spec)
+        self.retention = Retention(ledger, row, spec)
         self.seating = Seating(spec)
+        self.is_sampling = False
+        """Whether `queue_ahead` last stopped for the sampler."""
         self._ledger = ledger
         self._row = row
         self._spec = spec
+        self._workers = workers
         self._lease_seconds = lease_seconds
+        self._settings: dict[int, Setting] = {}
+        self._resources: dict[str, Resources] = {}
         self._proposals = Proposals(self.search.proposer, on_proposal)
         self._ancestors: dict[int, int] = {}  # each clone's first
         self._unsaved: list[Event] = []
@@ -56,7 +69,9 @@ class Dispatch:
             self._observe(event)
             self._saved += 1
         self.attempts = {
-            held.trial: Attempt(ledger, spec, ledger.trial(row.id, held.trial), held)
+            held.trial: Attempt(
+                ledger, spec, ledger.trial(row.id, held.trial), held, workers[held.worker]
+            )
             for held in ledger.open_attempts(row.id)
         }
         self.queue = deque(sorted(self.search.underway.keys() - self.attempts.keys()))
@@ -64,6 +79,8 @@ class Dispatch:
 
     def _observe(self, event: Event) -> None:
         self.search.observe(event)
+        if isinstance(event, Opened) and self._spec.apply:
+            self._settings[event.trial] = self._spec.setting_of(event.params)
         if isinstance(event, Opened) and event.parent is not None:
             self._ancestors[event.trial] = self._ancestors.get(event.parent, event.parent)
 
@@ -105,6 +122,11 @@ class Dispatch:
 
     def next_job(self, worker: str, seconds_left: float, in_memory: set[int]) -> Job | None:
         """`in_memory` are the trials that this worker could go on with in place."""
+        if self._spec.apply:
+            self.queue_ahead(seconds_left)
+            own = self._workers[worker].setting
+            fitting = next((trial for trial in self.queue if self._settings[trial] == own), None)
+            return None if fitting is None else self.requeued_job(fitting, worker, in_memory)
         if self.queue:
             return self.requeued_job(self.queue[0], worker, in_memory)
         while isinstance(decision := self.next_decision(seconds_left, has_worker=True), Stopped):
@@ -116,7 +138,35 @@ class Dispatch:
         else:
             self._record(decision)
             trial = self._ledger.trial(self._row.id, decision.trial)
-        return self._assign(trial, worker, in_memory)
+        return self._assign(trial, worker, in_memory, is_new=isinstance(decision, Open))
+
+    def resources_for(self, setting: Setting | None) -> Resources:
+        if (key := repr(setting)) not in self._resources:
+            self._resources[key] = self._spec.under(setting or {}).resources
+        return self._resources[key]
+
+    def pairing(self, among: Container[str] | None = None) -> Pairing:
+        busy = {attempt.row.worker for attempt in self.attempts.values()}
+        free = {
+            id: worker.setting or {}
+            for id, worker in self._workers.items()
+            if id not in busy and (among is None or id in among)
+        }
+        return pair((self._settings[trial] for trial in self.queue), free)
+
+    def queue_ahead(self, seconds_left: float) -> None:
+        """Until a trial needs a new worker, since only a trial's parameters say what kind."""
+        most, self.is_sampling = self._spec.limits.concurrent or math.inf, False
+        while len(self.attempts) + len(self.queue) < most and self.pairing().lacking is None:
+            decision = self.next_decision(seconds_left, has_worker=True)
+            self.is_sampling = decision == "sampling"
+            if decision is None or decision == "sampling" or self.search.tally.fault:
+                return
+            if isinstance(decision, Open):
+                self._ledger.add(self._open(decision))
+                self.queue.append(decision.trial)
+            else:
+                self._carry_out(decision)
 
     def queue_promotions(self, count: int, seconds_left: float) -> None:
         """Until so many trials wait for a worker. Only then is it known how many are to share."""
@@ -147,13 +197,17 @@ class Dispatch:
         self.queue.remove(number)
         return self._assign(self._ledger.trial(self._row.id, number), worker, in_memory)
 
-    def _assign(self, trial: TrialRow, worker: str, in_memory: set[int]) -> Job:
-        attempt = Attempt.open(self._ledger, self._spec, trial, worker, trial.number in in_memory)
+    def _assign(
+        self, trial: TrialRow, worker: str, in_memory: set[int], is_new: bool = False
+    ) -> Job:
+        holder, in_place = self._workers[worker], trial.number in in_memory
+        attempt = Attempt.open(self._ledger, self._spec, trial, holder, in_place, is_new)
         self.attempts[trial.number] = attempt
         if trial.is_stripped:
             self._row.warn(_RETRAINING)
         ancestor = self._ancestors.get(trial.number, trial.number)
-        return attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor)
+        shape = shape_of(self.resources_for(holder.setting))
+        return attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor, shape)
 
     def held_by(self, worker: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.row.worker == worker]
@@ -176,8 +230,8 @@ class Dispatch:
 
     def end(self, attempt: Attempt, ending: Ending) -> None:
         trial, outcome, error = attempt.trial, ending["outcome"], ending.get("error", "")
-        if outcome in ("reached", "completed") and self._spec.metric not in trial.metrics:
-            outcome, error = "failed", self._never_reported(trial)
+        if outcome in ("reached", "completed") and (lack := self._lack(trial, outcome)):
+            outcome, error = "failed", lack
         if "warning" in ending:
             self._row.warn(storable(ending["warning"])[:500])
         self._release(attempt, outcome, ending.get("seconds", math.inf))
@@ -206,6 +260,7 @@ class Dispatch:
     def _release(self, attempt: Attempt, outcome: str, own_seconds: float = math.inf) -> None:
         del self.attempts[attempt.trial.number]
         attempt.close(outcome, own_seconds)
+        self._row.usage = combined(self._row.usage, attempt.row.usage)
         self._row.repeated_steps += attempt.repeated_steps
 
     def _requeue(self, trial: TrialRow, reason: str | None) -> None:
@@ -224,15 +279,17 @@ class Dispatch:
         if outcome == "reached":
             step = self.search.underway[trial.number]  # A command may report past its stop.
         is_saved = trial.checkpoint_step == step and trial.checkpoint_size > 0
-        result = Result(trial.number, step, outcome, trial.metrics, step_seconds, is_saved)
+        cost = (trial.usage or {}).get("cost", 0)
+        result = Result(trial.number, step, outcome, trial.metrics, step_seconds, is_saved, cost)
         trial.losses = 0
         self.seating.clear(trial.number)
         trial.state = "paused" if outcome == "reached" else outcome
         if outcome == "completed":
             trial.rank_step = self._spec.max_steps
         elif outcome == "diverged":
-            value = trial.metrics.get(self._spec.metric, "not finite")
-            trial.score, trial.reason = None, f"{self._spec.metric} was {value} at step {step}"
+            name = self._spec.goals.diverged(trial.metrics) or self._spec.metric
+            value = trial.metrics.get(name, "not finite")
+            trial.score, trial.reason = None, f"{name} was {value} at step {step}"
         elif outcome == "failed":
             trial.error = storable(error).strip()[-caps.ERROR_LENGTH :] or "it gave no cause"
             trial.score, trial.reason = None, trial.error.splitlines()[-1][:500]
@@ -241,10 +298,16 @@ class Dispatch:
         if verdict := self.search.verdict(result):
             self._carry_out(verdict)
 
-    def _never_reported(self, trial: TrialRow) -> str:
+    def _lack(self, trial: TrialRow, outcome: str) -> str | None:
+        """A rung needs the first objective, and what Rungway measures. The rest may come last."""
+        spec = self._spec
+        missing = [name for name in spec.goals.names if name not in trial.metrics]
+        if unmeasured := next((n for n in missing if n in spec.accounted and n in _UNMEASURED), ""):
+            return f"{unmeasured} was not measured: {_UNMEASURED[unmeasured]}"
+        if not (spec.metric in missing or (missing and outcome == "completed")):
+            return None
         reported = ", ".join(trial.metrics) or "nothing"
         early = trial.step < self._spec.max_steps and trial.metrics
-        return (
-            f"it never reported {self._spec.metric}; by step {trial.step} it reported {reported}"
-            + (" (if the metric comes later, raise scheduler.min_steps)" if early else "")
+        return f"it never reported {missing[0]}; by step {trial.step} it reported {reported}" + (
+            " (if the metric comes later, raise scheduler.min_steps)" if early else ""
         )

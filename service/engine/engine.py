@@ -6,12 +6,12 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from rungway.protocol import Address, SyncAnswer, SyncRequest
+from rungway.service.engine.claims import Claim, claim_of
 from rungway.service.engine.experiment import Experiment
 from rungway.service.engine.janitor import Janitor
 from rungway.service.engine.roster import Worker, hash_token
@@ -22,7 +22,9 @@ from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, fingerprint
+from rungway.spec.resources import Setting
 from rungway.storage import Storage, checkpoint_prefix, code_key
+from rungway.usage import DEFAULT_PRICES, Prices, hourly_price
 
 _log = logging.getLogger(__name__)
 
@@ -30,24 +32,16 @@ _FALSE_STARTS = 3
 _QUIET_CALLS_A_SECOND = 100  # of all workers together, as far as their leases allow
 
 
-@dataclass(frozen=True)
-class Claim:
-    """What an experiment asks of the cluster. Its workers come busiest first."""
-
-    experiment: str
-    owner: str
-    spec: Spec
-    demand: int
-    workers: list[Worker]
-    trials: dict[str, list[int]]  # that each busy worker holds
-    widest: int
-    longest_job: float
-
-
 class Engine:
     """Safe to call from any thread. Its only clock for decisions is `tick`."""
 
-    def __init__(self, ledger: Ledger, storage: Storage, lease_seconds: float) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        storage: Storage,
+        lease_seconds: float,
+        prices: Prices = DEFAULT_PRICES,
+    ) -> None:
         self.on_work: Callable[[str], None] = lambda experiment: None
         """Called when an experiment's idle workers should ask again."""
         self.on_demand: Callable[[], None] = lambda: None
@@ -55,6 +49,7 @@ class Engine:
         self._ledger = ledger
         self._storage = storage
         self._lease_seconds = lease_seconds
+        self._prices = prices
         self._janitor = Janitor(storage)
         self._lock = threading.RLock()
         self._cache: dict[str, Experiment] = {}
@@ -276,35 +271,40 @@ class Engine:
     def claims(self) -> list[Claim]:
         with self._lock:
             self._require_database()
-            return [self._claim(self._cache[id]) for id in self._driven if id in self._cache]
-
-    def _claim(self, experiment: Experiment) -> Claim:
-        trials: dict[str, list[int]] = {}
-        for attempt in experiment.dispatch.attempts.values():
-            trials.setdefault(attempt.row.worker, []).append(attempt.row.trial)
-        row, demand = experiment.row, 0 if self._draining else experiment.demand
-        workers = self._workers_of(row.id)
-        workers.sort(key=lambda w: (w.id not in trials, not w.ready, not w.placed))
-        outlook = experiment.widening.ceiling, experiment.longest_job
-        return Claim(row.id, row.owner, experiment.spec, demand, workers, trials, *outlook)
+            driven = (self._cache[id] for id in self._driven if id in self._cache)
+            return [claim_of(e, self._workers_of(e.row.id), self._draining) for e in driven]
 
     def worker_ids(self) -> set[str]:
         with self._lock:
             return set(self._workers)
 
     def enlist(
-        self, id: str, is_detached: bool = False, ranks: int | None = None
+        self,
+        id: str,
+        is_detached: bool = False,
+        ranks: int | None = None,
+        setting: Setting | None = None,
+        accelerators: Sequence[str | None] = (),
     ) -> tuple[str, str, dict[str, Any]]:
-        """A new worker for an experiment: its id, its token, and the spec as it is to see it."""
+        """A new worker for an experiment: its id, its token, and the spec as it is to see it.
+
+        `accelerators` are the kinds that its ranks' nodes have.
+        """
         token = secrets.token_urlsafe(24)
         row = WorkerRow(f"w{secrets.token_hex(6)}", id, hash_token(token), is_detached=is_detached)
         with self._changing(id) as experiment:
-            widths = experiment.spec.resources.widths
-            row.ranks = ranks if ranks in widths else widths[0]
+            spec = experiment.spec.under(setting or {})
+            held = spec.resources
+            row.ranks = ranks if ranks in held.widths else held.widths[0]
+            row.setting, row.gpus = setting, held.gpus * row.ranks
+            kinds = accelerators or [held.accelerator] * row.ranks
+            row.price = (
+                sum(hourly_price(self._prices, held.cpus, held.gpus, k) for k in kinds) / 3600
+            )
             experiment.add_worker(row)
             self._workers[row.id] = Worker.of(row, has_started=False)
             self._workers[row.id].false_starts = self._false_starts.get(id, 0)
-        return row.id, token, experiment.spec.on_ranks(row.ranks)
+        return row.id, token, spec.on_ranks(row.ranks)
 
     def release_attached_workers(self) -> None:
         """Those that cannot outlive their service. Their trials go back in the queue."""
@@ -332,7 +332,8 @@ class Engine:
                 return
             with self._changing(worker.experiment) as experiment:
                 was_busy = bool(experiment.dispatch.held_by(id))
-                experiment.remove_worker(id, cause, blame)
+                # One that leaves in good order, between two jobs, is to blame for nothing.
+                experiment.remove_worker(id, cause, blame and (was_busy or not worker.ready))
                 # Workers that start together and die together, as with their node, count once.
                 is_retry = worker.false_starts == self._false_starts.get(worker.experiment, 0)
                 if blame and is_retry and not worker.ready:

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from rungway import caps
 from rungway.protocol import Action, Ending, Job, Order, SyncAnswer, SyncRequest, Update
 from rungway.service.engine.attempt import Attempt, storable
+from rungway.service.engine.billing import check_reading
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
 from rungway.service.engine.widening import Widening
 from rungway.service.errors import Conflict, Invalid
@@ -16,10 +18,18 @@ from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, WorkerRow
 from rungway.spec.experiment import amend, load_spec
 from rungway.spec.methods import PopulationSpec
+from rungway.usage import combined
 from rungway.wire import ENDED, ExperimentState
 
 _CLOCK_SAVE_SECONDS = 1.0
+_STALE_USAGE_SECONDS = 15
+_LAST_SECONDS = 0.5  # of the money; a few ticks of the engine
 _NEWS = {"broken", "packing"}
+
+
+def _has_news(attempt: Attempt, update: Update) -> bool:
+    is_due = "usage" in update and attempt.bill.unread_seconds > _STALE_USAGE_SECONDS
+    return bool(update["reports"] or update["output"] or "ending" in update or is_due)
 
 
 class Experiment:
@@ -43,10 +53,13 @@ class Experiment:
         self.widening = Widening(self.spec, row.warn)
         self._stored = dataclasses.replace(row)
         self._unsaved_seconds = 0.0
+        self._is_out_of_money = False
         self._idle: set[str] = set()  # the workers whose last call found them no job
 
     def _fold(self) -> Dispatch:
-        return Dispatch(self._ledger, self.row, self.spec, self._lease_seconds, self._on_proposal)
+        return Dispatch(
+            self._ledger, self.row, self.spec, self.workers, self._lease_seconds, self._on_proposal
+        )
 
     # The clock
 
@@ -75,12 +88,26 @@ class Experiment:
             self._save_clock()
             dispatch.retention.drop_spares(dispatch.search.seated)
         self.widening.watch((a, self._ranks_of(a)) for a in dispatch.attempts.values())
+        sharers = Counter(attempt.row.worker for attempt in dispatch.attempts.values())
         for attempt in list(dispatch.attempts.values()):
+            attempt.bill.unread_seconds += seconds / sharers[attempt.row.worker]
             attempt.age += 0 if attempt.row.worker in hindered else seconds
             if limits.trial_time and attempt.trial.seconds + attempt.age > limits.trial_time:
                 error = f"it ran past limits.trial_time ({limits.trial_time:g} s)"
                 dispatch.end(attempt, Ending(outcome="failed", error=error))
                 self.remove_worker(attempt.row.worker, "was ended for its trial's hang", False)
+
+    def _mind_the_money(self) -> bool:
+        """Near `limits.cost`, trials are asked to save. Says whether they must stop at once."""
+        if not (limit := self.spec.limits.cost):
+            return False
+        attempts = self.dispatch.attempts.values()
+        left = limit - (self.row.usage or {}).get("cost", 0) - sum(a.bill.cost for a in attempts)
+        burn = sum(self.workers[id].price for id in {attempt.row.worker for attempt in attempts})
+        seconds = left / burn if burn else math.copysign(math.inf, left)
+        is_near = left <= limit / 10 and seconds <= self.dispatch.search.tally.step_seconds + 2
+        self._is_out_of_money |= is_near or seconds <= _LAST_SECONDS
+        return seconds <= _LAST_SECONDS
 
     def _save_clock(self) -> None:
         self.row.seconds, self._unsaved_seconds = self._seconds_used, 0
@@ -89,14 +116,16 @@ class Experiment:
 
     @property
     def _hands_out_work(self) -> bool:
-        return self.row.state == "running" and self._seconds_left > 0
+        return self.row.state == "running" and self._seconds_left > 0 and not self._is_out_of_money
 
     @property
     def demand(self) -> int:
         """How many workers could be busy now."""
         dispatch = self.dispatch
         more = 0.0
-        if self._hands_out_work:
+        if self._hands_out_work and self.spec.apply:
+            more = len(dispatch.queue)
+        elif self._hands_out_work:
             room = dispatch.search.room_for_trials(self._seconds_left)
             more = len(dispatch.queue) + max(room, int(self.has_work and not dispatch.queue))
         return int(min(len(dispatch.attempts) + more, self._most_at_once))
@@ -157,6 +186,8 @@ class Experiment:
             if attempt:
                 attempt.check(update)
 
+        check_reading(overhead := {"cpu_seconds": request.get("overhead", 0)})
+
         orders, in_memory, wrote = [], set(), False
         # A delayed copy of an idle call can be given a job that the worker never hears of.
         heard = {attempt for attempt, _ in paired}
@@ -168,17 +199,19 @@ class Experiment:
                 orders.append(
                     Order(trial=update["trial"], attempt=update["attempt"], action="drop")
                 )
-            elif update["reports"] or update["output"] or "ending" in update:
+            elif _has_news(attempt, update):
                 dispatch.apply(attempt, self._excused(update, worker.ranks))
                 wrote = True
                 if attempt.row.outcome == "reached":
                     in_memory.add(update["trial"])
+        if wrote and "overhead" in request:
+            self.row.usage = combined(self.row.usage, overhead)
         if "packing" in request:
             self.row.packing = storable(request["packing"])[:500]
         is_broken = "broken" in request and self.row.state == "running"
         if is_broken and not self.widening.fall_back(worker.ranks, storable(request["broken"])):
             self.fail(f"the trial's code could not be loaded:\n{request['broken']}")
-        retiring |= worker.ranks > self.widening.ceiling
+        retiring |= self.widening.is_too_wide(worker.ranks)
         if self.row.state == "running" and self._cannot_go_on:
             self._conclude()
 
@@ -219,8 +252,8 @@ class Experiment:
         if len(request["updates"]) != 1 or request["wanted"] or request.keys() & _NEWS:
             return False
         (update,) = request["updates"]
-        has_news = update["reports"] or update["output"] or "ending" in update
-        return not has_news and self._hands_out_work and bool(self.dispatch.attempt_for(id, update))
+        attempt = self.dispatch.attempt_for(id, update)
+        return self._hands_out_work and attempt is not None and not _has_news(attempt, update)
 
     def _hand_out(
         self, answer: SyncAnswer, worker: str, wanted: int, in_memory: set[int], is_pack: bool
@@ -287,7 +320,7 @@ class Experiment:
     def _allows_batches(self) -> bool:
         """A batch's size depends on timing, which must not steer a search on one worker."""
         limits = self.spec.limits
-        if len(self.workers) < 2 or limits.concurrent or limits.trial_time:
+        if len(self.workers) < 2 or limits.concurrent or limits.trial_time or self.spec.apply:
             return False
         return not self.dispatch.search.tally.decides_on_arrival
 
@@ -322,10 +355,10 @@ class Experiment:
             self.widening = Widening(spec, self.row.warn)
         kept = [warning for warning in self.row.warnings if warning not in self.spec.warnings()]
         self.spec, self.row.spec, self.row.warnings = spec, spec.as_json(), spec.warnings() + kept
-        ages = {number: attempt.age for number, attempt in self.dispatch.attempts.items()}
-        self.dispatch = self._fold()
-        for number, age in ages.items():
-            self.dispatch.attempts[number].age = age
+        earlier, self.dispatch = self.dispatch.attempts, self._fold()
+        for number, attempt in self.dispatch.attempts.items():
+            attempt.age, attempt.bill = earlier[number].age, earlier[number].bill
+        self._is_out_of_money = False
         if self.row.state in ENDED:
             self._enter("running", None)
             for number in self.dispatch.queue:
@@ -357,10 +390,16 @@ class Experiment:
 
     def _look_for_work(self) -> None:
         dispatch, seconds_left = self.dispatch, self._seconds_left
-        if self._cannot_go_on or self._seconds_used >= (self.spec.limits.time or math.inf):
+        is_late = self._seconds_used >= (self.spec.limits.time or math.inf)
+        if self._mind_the_money() or self._cannot_go_on or is_late:
             self._conclude()
-        elif seconds_left <= 0:
+        elif not self._hands_out_work:
             if not dispatch.attempts:
+                self._conclude()
+        elif self.spec.apply:
+            dispatch.queue_ahead(seconds_left)
+            self.has_work = self._is_below_concurrency and bool(dispatch.pairing().workers)
+            if not (dispatch.attempts or dispatch.queue or dispatch.is_sampling):
                 self._conclude()
         elif dispatch.queue or (decision := dispatch.next_decision(seconds_left)):
             self.has_work = self._is_below_concurrency and (
@@ -373,7 +412,7 @@ class Experiment:
 
     def _conclude(self) -> None:
         search, tally, spec = self.dispatch.search, self.dispatch.search.tally, self.spec
-        leader = self._ledger.leader(self.row.id, spec.repeats)
+        board = self._ledger.leaderboard(self.row).page(0, 1)
         casualty = self._ledger.last_casualty(self.row.id)
         example = ""
         if casualty:
@@ -381,23 +420,27 @@ class Experiment:
         limit = search.closed_by(self._seconds_left)
         if self._seconds_left <= 0:
             limit = "limits.time"
+        elif self._is_out_of_money:
+            limit = "limits.cost"
         if tally.fault:
             self.fail(tally.fault)
         elif tally.only_fails:
             self.fail(
                 f"{tally.failures_in_a_row} trials in a row failed (limits.failures){example}"
             )
-        elif leader is None:
+        elif not (board["items"] or "note" in board):
             self.fail(f"no trial gave a valid result{example or f' within {limit}'}")
         else:
-            reason = None
-            if not tally.completed:
-                furthest = self._ledger.trial(self.row.id, leader * spec.repeats).rank_step
+            reason = board.get("note")
+            furthest = board["items"][0]["step"] if board["items"] else 0
+            if furthest and not tally.completed:
                 reason = (
                     f"no trial reached max_steps ({spec.max_steps}) within {limit}: the leader "
                     f"is at step {furthest}{example}. Extend the limits to go on"
                 )
-            elif tally.space_is_exhausted:
+            elif furthest and spec.constraints and board["items"][0]["state"] != "completed":
+                reason = f"no fully trained trial is feasible: the leader is at step {furthest}"
+            elif furthest and tally.space_is_exhausted:
                 reason = "every configuration of the space was tried"
             ended = f"{limit} ended the search"
             self._ledger.stop_trials(

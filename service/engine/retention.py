@@ -3,21 +3,21 @@
 from collections.abc import Container, Iterable
 
 from rungway.service.store.ledger import Ledger
-from rungway.service.store.rows import DonorRow, TrialRow
+from rungway.service.store.rows import DonorRow, ExperimentRow, TrialRow
 from rungway.spec.experiment import Spec
 from rungway.spec.methods import PopulationSpec
 
 
 class Retention:
-    def __init__(self, ledger: Ledger, experiment: str, spec: Spec) -> None:
+    def __init__(self, ledger: Ledger, row: ExperimentRow, spec: Spec) -> None:
         self.obsolete: list[str] = []
         """To delete once the transaction has committed."""
         self._ledger = ledger
-        self._experiment = experiment
+        self._row, self._experiment = row, row.id
         self._spec = spec
         self._is_shared = isinstance(spec.scheduler, PopulationSpec)
         self._released: set[str] = set()
-        self._donors = {(row.trial, row.step): row for row in ledger.donors(experiment)}
+        self._donors = {(each.trial, each.step): each for each in ledger.donors(row.id)}
 
     def release(self, names: Iterable[str]) -> None:
         """One holder no longer needs these. In a population, another may."""
@@ -54,7 +54,7 @@ class Retention:
         excess = self._ledger.checkpoint_bytes(self._experiment) - limit
         if excess <= 0:
             return
-        for trial in self._ledger.spare_checkpoint_holders(self._experiment, self._spec.repeats):
+        for trial in self._ledger.spare_checkpoint_holders(self._row):
             excess -= 0 if trial.number in seated else self._strip(trial)
             if excess <= 0:
                 return

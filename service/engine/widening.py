@@ -14,6 +14,7 @@ class Widening:
 
     def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
         self.least, self.ceiling = spec.resources.widths[0], spec.resources.widths[-1]
+        self._has_range = self.ceiling > self.least  # Under `apply`, ranks differ without one.
         self._warn = warn
         self._sound = {self.least}  # the widths on which a step has ended
         # Steps with their times: an attempt's start, its first report and its latest.
@@ -52,7 +53,10 @@ class Widening:
             self.ceiling = max(width for width in self._sound if width < ranks)
             last_line = cause.strip().rpartition("\n")[2]
             self._warn(f"trials went back from {ranks} ranks to {self.ceiling}: {last_line:.400}")
-        return ranks > self.least
+        return self._has_range and ranks > self.least
+
+    def is_too_wide(self, ranks: int) -> bool:
+        return self._has_range and ranks > self.ceiling
 
     def seconds_left(self, attempt: Attempt, ranks: int, last_step: int, usual: float) -> float:
         """`usual` is the time of a step, for a trial that has not been timed on these ranks."""

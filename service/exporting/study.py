@@ -12,6 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from rungway import wire
 from rungway.client import Client
+from rungway.goals import Goals
 from rungway.service.exporting.distributions import distributions_of, labelled
 from rungway.spec.experiment import load_spec
 
@@ -34,30 +35,35 @@ def write(client: Client, experiment: wire.Experiment, path: Path) -> None:
     study = optuna.create_study(
         storage=storage,
         study_name=f"{spec.name} ({experiment['id']})",
-        direction="minimize" if spec.mode == "min" else "maximize",
+        directions=[
+            "minimize" if mode == "min" else "maximize" for mode in spec.goals.objectives.values()
+        ],
     )
     study.set_user_attr("spec", experiment["spec"])
-    study.add_trials(_trial(record, spec.metric, space, experiment) for record in records)
+    study.add_trials(_trial(record, spec.goals, space, experiment) for record in records)
     storage.engine.dispose()
 
 
 def _trial(
     record: wire.Record,
-    metric: str,
+    goals: Goals,
     space: dict[str, BaseDistribution],
     experiment: wire.Experiment,
 ) -> FrozenTrial:
+    metric, metrics = next(iter(goals.objectives)), record["metrics"]
+    is_whole = goals.objectives.keys() <= metrics.keys()
     curve = {
         r["step"]: float(r["metrics"][metric]) for r in record["history"] if metric in r["metrics"]
     }
     state = _STATES.get(record["state"], TrialState.PRUNED)
-    if record["value"] is None and state == TrialState.COMPLETE:
+    if not is_whole and state == TrialState.COMPLETE:
         state = TrialState.FAIL
-    has_value = record["value"] is not None and state != TrialState.FAIL
+    has_value = is_whole and state != TrialState.FAIL
     notes = ("id", "state", "step", "origin", "parent", "reason")
     trial = optuna.trial.create_trial(
         state=state,
-        value=float(record["value"] or 0) if has_value else None,
+        values=[float(metrics[name]) for name in goals.objectives] if has_value else None,
+        constraints={"bounds": goals.violation(metrics)} if goals.constraints else None,
         params=labelled(record["params"]),
         distributions={name: space[name] for name in record["params"]},
         intermediate_values=curve,

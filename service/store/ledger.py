@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from rungway import caps
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
 from rungway.service.errors import Unavailable
-from rungway.service.store.ranking import ranked_configurations, ranked_trials, repeat_results
+from rungway.service.store.leaderboard import Leaderboard, Question
 from rungway.service.store.rows import (
     AttemptRow,
     DonorRow,
@@ -77,7 +77,7 @@ class Ledger:
                 (TrialRow, trials, ["experiment", "number"], ["params"]),
                 (AttemptRow, attempts, ["experiment", "trial", "number"], []),
                 (DonorRow, donors, ["experiment", "trial", "step"], []),
-                (WorkerRow, workers, ["id"], ["experiment", "token_hash"]),
+                (WorkerRow, workers, ["id"], ["experiment", "token_hash", "setting"]),
                 (TokenRow, tokens, ["name"], []),
             )
         }
@@ -207,6 +207,10 @@ class Ledger:
         metrics: Metrics = self._execute(removal.returning(results.c.metrics)).scalar_one()
         return metrics
 
+    def result(self, experiment: str, trial: int, step: int) -> Metrics:
+        there = results.c.experiment == experiment, results.c.trial == trial, results.c.step == step
+        return self._execute(sa.select(results.c.metrics).where(*there)).scalar() or {}
+
     def best_result(self, trial: TrialRow) -> tuple[int | None, float | None]:
         query = sa.select(results.c.step, results.c.score).where(
             *rows_of(results, trial), results.c.score.is_not(None)
@@ -254,19 +258,14 @@ class Ledger:
         query = sa.select(sa.func.sum(size)).where(trials.c.experiment == experiment)
         return int(self._execute(query).scalar() or 0)
 
-    def leader(self, experiment: str, repeats: int, by_best: bool = False) -> int | None:
-        """The first on the leaderboard: a trial's number, divided by `repeats`."""
-        query = ranked_trials(experiment, by_best)
-        if repeats > 1:
-            query = ranked_configurations(
-                repeat_results(experiment, repeats, by_best, None), repeats
-            )
-        leader: int | None = self._execute(query.limit(1)).scalar()
-        return leader
+    def leaderboard(self, row: ExperimentRow, by_best: bool = False) -> Leaderboard:
+        return Leaderboard(self._execute, row.id, row.spec, Question(by_best))
 
-    def spare_checkpoint_holders(self, experiment: str, repeats: int) -> list[TrialRow]:
+    def spare_checkpoint_holders(self, row: ExperimentRow) -> list[TrialRow]:
         """Idle trials that hold a checkpoint and lead no leaderboard: ended, then worst, first."""
-        leaders = [self.leader(experiment, repeats, by_best) for by_best in (False, True)]
+        experiment, repeats = row.id, row.spec.get("repeats", 1)
+        boards = (self.leaderboard(row, by_best) for by_best in (False, True))
+        leaders = {each["number"] // repeats for board in boards for each in board.leaders()}
         own = (trials.c.experiment == experiment, trials.c.state.not_in(["pending", "running"]))
         holders: list[TrialRow] = self._find(TrialRow, *own, trials.c.checkpoint.is_not(None))
         # A configuration may yet lead while one of its repeats trains.
@@ -274,7 +273,7 @@ class Ledger:
         if repeats > 1:
             numbers = list(self._execute(sa.select(trials.c.number).where(*own)).scalars())
         counts = Counter(number // repeats for number in numbers)
-        settled = {group for group, count in counts.items() if count == repeats} - {*leaders}
+        settled = {group for group, count in counts.items() if count == repeats} - leaders
         spare = [trial for trial in holders if trial.number // repeats in settled]
         return sorted(
             spare,

@@ -17,8 +17,10 @@ def ranked_trials(experiment: str, by_best: bool = False, step: int | None = Non
         query = _with_result(_standing_at(sa.literal(step))).order_by(results.c.score)
     else:
         own = ("number", "state", "params", "step", "score", "metrics", "checkpoint_step")
-        query = sa.select(*(trials.c[name] for name in own))
+        query = sa.select(*(trials.c[name] for name in own), trials.c.usage)
         query = query.order_by(trials.c.rank_step.desc(), trials.c.score)
+    reached = trials.c.rank_step if not by_best and step is None else sa.literal(0)
+    query = query.add_columns(reached.label("reached"))
     return query.where(*_is_ranked(experiment)).order_by(trials.c.number)
 
 
@@ -27,7 +29,6 @@ def repeat_results(experiment: str, repeats: int, by_best: bool, step: int | Non
     configuration = trials.c.number // sa.literal_column(str(int(repeats)), sa.Integer)
     if by_best or step is not None:
         query = ranked_trials(experiment, by_best, step).order_by(None)
-        reached: sa.ColumnElement[Any] = sa.literal(0)
     else:
         slowest = (
             sa.select(configuration.label("number"), sa.func.min(trials.c.rank_step).label("step"))
@@ -38,9 +39,8 @@ def repeat_results(experiment: str, repeats: int, by_best: bool, step: int | Non
         reached = slowest.c.step
         joined = trials.join(slowest, slowest.c.number == configuration)
         query = _with_result(_standing_at(reached), joined).where(*_is_ranked(experiment))
-    return query.add_columns(
-        configuration.label("configuration"), reached.label("reached")
-    ).subquery()
+        query = query.add_columns(reached.label("reached"))
+    return query.add_columns(configuration.label("configuration")).subquery()
 
 
 def ranked_configurations(members: sa.Subquery, repeats: int) -> Query:
@@ -80,5 +80,6 @@ def _with_result(
     )
     columns = (trials.c.number, trials.c.state, trials.c.params)
     at_step = (results.c.step, results.c.score, results.c.metrics, saved.label("checkpoint_step"))
-    query = sa.select(*columns, *at_step).select_from(source.join(results, there))
+    totals = (trials.c.usage, trials.c.metrics.label("latest"))
+    query = sa.select(*columns, *at_step, *totals).select_from(source.join(results, there))
     return query.where((trials.c.best_score if is_best else results.c.score).is_not(None))

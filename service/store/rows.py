@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rungway.protocol import SyncAnswer
-from rungway.wire import ExperimentState, Metrics, Params, TrialState
+from rungway.wire import ExperimentState, Metrics, Params, TrialState, Usage
 
 ADMIN = "admin"
 """The name of the service's own token."""
@@ -28,6 +28,7 @@ class ExperimentRow:
     packing: str | None = None  # in the words of the worker that last spoke of it
     data_seconds: float = 0
     job_seconds: float = 0  # of the jobs that timed their wait for data
+    usage: Usage | None = None  # of the attempts that have ended, and the workers' overhead
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
@@ -63,6 +64,7 @@ class TrialRow:
     output_size: int = 0
     is_stripped: bool = False  # limits.checkpoint_bytes took its checkpoint
     data_seconds: float | None = None
+    usage: Usage | None = None  # of the attempts that have ended
 
     @property
     def checkpoints(self) -> set[str]:
@@ -82,6 +84,7 @@ class AttemptRow:
     seconds: float = 0
     outcome: str | None = None
     held_seconds: float | None = None  # more than `seconds`, if it shared its worker
+    usage: Usage | None = None
 
 
 @dataclass
@@ -101,6 +104,9 @@ class WorkerRow:
     answer: SyncAnswer | None = None
     ranks: int = 1
     is_detached: bool = False  # on an outside Ray cluster, where it can outlive the service
+    setting: Params | None = None  # the values that it has of the parameters in `apply`
+    gpus: float = 0  # of all its ranks
+    price: float = 0  # of a second
 
 
 @dataclass

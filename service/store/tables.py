@@ -25,6 +25,10 @@ EXPERIMENT_ID = "[0-9a-f]{1,32}"
 metadata = MetaData()
 
 
+def trial_id(experiment: str, number: int) -> str:
+    return f"{experiment}-{number}"
+
+
 def rows_of(table: Table, trial: Any) -> tuple[ColumnElement[bool], ...]:
     """The conditions for one trial's rows in `attempts`, `results` or `output`."""
     return table.c.experiment == trial.experiment, table.c.trial == trial.number
@@ -67,9 +71,11 @@ experiments = Table(
     Column("packing", Text),
     Column("data_seconds", Double, nullable=False, server_default="0"),
     Column("job_seconds", Double, nullable=False, server_default="0"),
+    Column("usage", JSON),
 )
 
-# A `score` is the metric with its sign turned so that lower is better; null cannot be ranked.
+# A `score` is the metric with its sign turned so that lower is better; null cannot be ranked,
+# as it is missing, not finite or infeasible.
 trials = Table(
     "trials",
     metadata,
@@ -100,6 +106,7 @@ trials = Table(
     _required("output_size", BigInteger),
     Column("is_stripped", Boolean, nullable=False, server_default="0"),
     Column("data_seconds", Double),
+    Column("usage", JSON),
     Index("trials_by_state", "experiment", "state", "step", "start_step"),
     Index("trials_by_best", "experiment", "best_score", "number"),
 )
@@ -124,6 +131,7 @@ attempts = Table(
     _required("seconds", Double),
     Column("outcome", Text),
     Column("held_seconds", Double),
+    Column("usage", JSON),
     Index(
         "one_owner_per_trial",
         "experiment",
@@ -184,6 +192,9 @@ workers = Table(
     Column("answer", JSON),
     Column("ranks", Integer, nullable=False, server_default="1"),
     Column("is_detached", Boolean, nullable=False, server_default="0"),
+    Column("setting", JSON),
+    Column("gpus", Double, nullable=False, server_default="0"),
+    Column("price", Double, nullable=False, server_default="0"),
 )
 
 tokens = Table(

@@ -10,16 +10,10 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from rungway import caps, wire
-from rungway.search.ordering import ByMetric
-from rungway.search.repeated import mean_metrics
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
-from rungway.service.store.ranking import (
-    Query,
-    ranked_configurations,
-    ranked_trials,
-    repeat_results,
-)
+from rungway.service.store.leaderboard import Leaderboard, Question
+from rungway.service.store.ranking import Query
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
@@ -28,19 +22,17 @@ from rungway.service.store.tables import (
     output,
     results,
     rows_of,
+    trial_id,
     trials,
 )
 from rungway.storage import Storage, checkpoint_key
+from rungway.usage import combined
 
 _Item = TypeVar("_Item")
 _Row = sa.Row[*tuple[Any, ...]]
 
 _STALLED_SHARE = 0.3
 _STALLED_SECONDS = 5  # Less is only the first load of a short search.
-
-
-def trial_id(experiment: str, number: int) -> str:
-    return f"{experiment}-{number}"
 
 
 class Views:
@@ -127,23 +119,29 @@ class Views:
         cursor: int | None = None,
         by_best: bool = False,
         step: int | None = None,
-    ) -> wire.Page[wire.Standing]:
-        skipped = cursor or 0
+    ) -> wire.Leaderboard:
+        return self.answer(id, Question(by_best, step), limit, cursor)
+
+    def answer(
+        self, id: str, question: Question, limit: int, cursor: int | None = None
+    ) -> wire.Leaderboard:
         with self._snapshot() as connection:
             spec = _experiment(connection, id).spec
-            if (repeats := spec.get("repeats", 1)) == 1:
-                page = ranked_trials(id, by_best, step).offset(skipped).limit(limit + 1)
-                rows = [[row] for row in connection.execute(page)]
-            else:
-                members = repeat_results(id, repeats, by_best, step)
-                page = ranked_configurations(members, repeats).offset(skipped).limit(limit + 1)
-                rows = _configurations(connection, members, page)
-        sign = ByMetric(spec["metric"], spec["mode"]).sign
-        items = []
-        for rank, group in enumerate(rows[:limit], start=skipped + 1):
-            standings = [_standing(id, rank, row, sign) for row in group]
-            items.append(_averaged(standings) if repeats > 1 else standings[0])
-        return {"items": items, "next": str(skipped + limit) if len(rows) > limit else None}
+            return Leaderboard(connection.execute, id, spec, question).page(cursor or 0, limit)
+
+    def spending(self) -> list[wire.Spending]:
+        """By owner, the dearest first."""
+        with self._snapshot() as connection:
+            query = sa.select(experiments.c.id, experiments.c.owner, experiments.c.usage)
+            rows, ongoing = connection.execute(query).all(), _ongoing(connection)
+        owned: dict[str, list[wire.Usage]] = collections.defaultdict(list)
+        for row in rows:
+            owned[row.owner].append(combined(row.usage, *ongoing[row.id]))
+        totals = [
+            wire.Spending(owner=owner, experiments=len(each), usage=combined(*each))
+            for owner, each in sorted(owned.items())
+        ]
+        return sorted(totals, key=lambda total: -total["usage"].get("cost", 0))
 
     def trial(self, id: str) -> wire.TrialDetail:
         with self._snapshot() as connection:
@@ -187,6 +185,7 @@ class Views:
             "best_checkpoint_step": row.best_checkpoint_step,
             "best_checkpoint_url": locate(row.best_checkpoint),
             "attempts": tried,
+            "usage": combined(*(attempt["usage"] for attempt in tried)),
         }
 
     def lineage(self, id: str, limit: int, cursor: int | None = None) -> wire.Page[wire.Ancestor]:
@@ -343,7 +342,19 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
         owner=row.owner,
         packing=row.packing,
         data_wait=data_wait,
+        usage=combined(row.usage, *_ongoing(connection, attempts.c.experiment == row.id)[row.id]),
     )
+
+
+def _ongoing(
+    connection: sa.Connection, *conditions: sa.ColumnElement[bool]
+) -> dict[str, list[wire.Usage | None]]:
+    """What the open attempts of each experiment have used so far."""
+    query = sa.select(attempts.c.experiment, attempts.c.usage)
+    found = collections.defaultdict(list)
+    for id, usage in connection.execute(query.where(attempts.c.outcome.is_(None), *conditions)):
+        found[id].append(usage)
+    return found
 
 
 def _share(part: float | None, whole: float) -> float | None:
@@ -364,37 +375,3 @@ def _summarize(row: _Row, metric: str) -> wire.TrialSummary:
         start_step=row.start_step,
         reason=row.reason,
     )
-
-
-def _standing(experiment: str, rank: int, row: _Row, sign: int) -> wire.Standing:
-    return wire.Standing(
-        rank=rank,
-        trial_id=trial_id(experiment, row.number),
-        number=row.number,
-        state=row.state,
-        params=row.params,
-        step=row.step,
-        value=sign * row.score + 0.0,
-        metrics=row.metrics,
-        checkpoint_step=row.checkpoint_step,
-    )
-
-
-def _averaged(repeats: list[wire.Standing]) -> wire.Standing:
-    """The means, under the name of the first, whose checkpoint is the one to take."""
-    return repeats[0] | {
-        "value": sum(repeat["value"] / len(repeats) for repeat in repeats),
-        "metrics": mean_metrics([repeat["metrics"] for repeat in repeats]),
-        "repeats": [{"trial_id": each["trial_id"], "value": each["value"]} for each in repeats],
-    }
-
-
-def _configurations(
-    connection: sa.Connection, members: sa.Subquery, page: Query
-) -> list[list[_Row]]:
-    """The repeats of each configuration on a page, best first."""
-    groups: dict[int, list[_Row]] = {number: [] for number in connection.execute(page).scalars()}
-    query = members.select().where(members.c.configuration.in_(groups))
-    for row in connection.execute(query.order_by(members.c.score, members.c.number)):
-        groups[row.configuration].append(row)
-    return list(groups.values())

@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
@@ -149,8 +149,17 @@ class Client:
         by: Literal["last", "best"] = "last",
         step: int | None = None,
         limit: int | None = None,
+        where: str | Sequence[str] = (),
+        within: str | float | None = None,
+        prefer: str | None = None,
     ) -> list[wire.Standing]:
-        return list(self._every(f"{_experiment(id)}/leaderboard", limit, by=by, step=step))
+        """`where="latency_ms<5"` filters. `within="1%"` gives those so near the best, by cost."""
+        question = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
+        return list(self._every(f"{_experiment(id)}/leaderboard", limit, **question))
+
+    def leaderboard_page(self, id: str, **query: object) -> wire.Leaderboard:
+        """The route's whole answer, with `pareto` and `note`. It takes the route's parameters."""
+        return cast(wire.Leaderboard, self._get(f"{_experiment(id)}/leaderboard", query))
 
     def events(self, id: str, *, after: int | None = None) -> Iterator[wire.Event]:
         """Until the experiment ends. A cut stream goes on where it was, with no gap or repeat."""
@@ -206,6 +215,9 @@ class Client:
     def cluster(self) -> wire.Cluster:
         return cast(wire.Cluster, self._call("GET", "/cluster"))
 
+    def spending(self) -> list[wire.Spending]:
+        return list(self._every("/spending", None))
+
     def create_token(self, name: str, *, read_only: bool = False) -> wire.NewToken:
         """Tried only once, since a token whose answer was lost cannot be shown again."""
         body = {"name": name, "read_only": read_only}
@@ -242,13 +254,16 @@ class Client:
 
     # Calling
 
+    def _get(self, path: str, query: Mapping[str, object]) -> Any:
+        given = {name: value for name, value in query.items() if value is not None}
+        return self._call("GET", f"{path}?{urlencode(given, doseq=True)}")
+
     def _every(self, path: str, most: int | None, **query: object) -> Iterator[Any]:
         query["limit"] = min(most or caps.PAGE_ITEMS, caps.PAGE_ITEMS)
 
         def items() -> Iterator[Any]:
             while True:
-                given = {name: value for name, value in query.items() if value is not None}
-                page = self._call("GET", f"{path}?{urlencode(given)}")
+                page = self._get(path, query)
                 yield from page["items"]
                 if page["next"] is None:
                     return

@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from rungway.wire import Metrics, Params
+from rungway.wire import Metrics, Params, Usage
 
 TUNING_REPORT = "report.json"
 """What the trial behind `rungway tune-collectives` leaves in its checkpoint."""
@@ -13,6 +13,7 @@ TUNING_REPORT = "report.json"
 class Shape(TypedDict):
     cpus: float
     gpus: float
+    accelerator: NotRequired[str]
 
 
 class Place(TypedDict):
@@ -46,7 +47,10 @@ class Launch(TypedDict):
     lease_seconds: float
     checkpoint_seconds: float
     data_cache_bytes: NotRequired[float]
+    powercap_dir: NotRequired[str]
     place: NotRequired[Place]
+    devices: NotRequired[str]
+    """This rank's own GPUs."""
 
 
 class Checkpoint(TypedDict):
@@ -80,6 +84,8 @@ class Report(TypedDict):
     step: int
     metrics: Metrics
     checkpoint: NotRequired[Checkpoint]
+    usage: NotRequired[Usage]
+    """Of the job up to this step, if the spec asks for it."""
 
 
 Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]
@@ -103,6 +109,8 @@ class Update(TypedDict):
     attempt: int
     reports: list[Report]
     output: str
+    usage: NotRequired[Usage]
+    """Of the job so far. The service adds what follows from `seconds`."""
     ending: NotRequired[Ending]
 
 
@@ -120,6 +128,8 @@ class SyncRequest(TypedDict):
     """Whether it trains the `wanted` jobs at once, beside those that it holds."""
     packing: NotRequired[str]
     """How it packs its trials, or why it does not."""
+    overhead: NotRequired[float]
+    """CPU seconds outside any job, such as for imports, since it last told of them."""
 
 
 Action = Literal["pause", "yield", "drop"]

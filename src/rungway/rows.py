@@ -37,7 +37,9 @@ def tabulate(client: Client, experiment: wire.Experiment, history: bool) -> Tabl
         rows = [_summary(record, ranks.get(record["id"])) for record in records]
     names = dict.fromkeys(f"params.{name}" for name in experiment["spec"]["space"])
     names |= dict.fromkeys(name for row in rows for name in row if "." in name)
-    columns = [*first, *sorted(names, key=lambda name: name.startswith("metrics.")), *last]
+    parts = ([n for n in names if n.startswith(part)] for part in ("params.", "metrics.", "usage."))
+    params, metrics, usage = parts
+    columns = [*first, *params, *metrics, *last, *usage]
     return Table(columns, [[row.get(column) for column in columns] for row in rows])
 
 
@@ -54,6 +56,7 @@ def _summary(record: wire.Record, rank: int | None) -> dict[str, Any]:
         "origin": record["origin"],
         "parent": parent and int(parent.rpartition("-")[2]),
         "reason": record["reason"],
+        **{f"usage.{name}": amount for name, amount in record.get("usage", {}).items()},
     } | _named(record["params"], record["metrics"])
 
 

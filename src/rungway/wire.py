@@ -14,6 +14,8 @@ ENDED: tuple[ExperimentState, ...] = ("finished", "cancelled", "failed")
 Value = float | Literal["NaN", "Infinity", "-Infinity"]
 Metrics = dict[str, Value]
 Params = dict[str, Any]
+Usage = dict[str, float]
+"""Amounts by name, such as `cpu_seconds` and `cost`. What was not measured is absent."""
 
 _Item = TypeVar("_Item")
 
@@ -47,6 +49,13 @@ class Experiment(TypedDict):
     owner: str
     packing: str | None
     data_wait: float | None
+    usage: Usage
+
+
+class Spending(TypedDict):
+    owner: str
+    experiments: int
+    usage: Usage
 
 
 class TrialSummary(TypedDict):
@@ -71,6 +80,7 @@ class Attempt(TypedDict):
     started_at: float
     seconds: float
     outcome: str | None
+    usage: Usage | None
 
 
 class TrialDetail(TrialSummary):
@@ -82,6 +92,7 @@ class TrialDetail(TrialSummary):
     best_checkpoint_url: str | None
     attempts: list[Attempt]
     data_wait: float | None
+    usage: Usage
 
 
 class Ancestor(TypedDict):
@@ -111,7 +122,27 @@ class Standing(TypedDict):
     value: float
     metrics: Metrics
     checkpoint_step: int | None
+    usage: Usage
     repeats: NotRequired[list[Repeat]]
+    front: NotRequired[int]
+    """With several objectives: 1 if nothing at its step beats it, 2 if only those do, and so on."""
+
+
+class Pareto(TypedDict):
+    """The results that nothing beats on all objectives, among those that got furthest."""
+
+    front: list[Standing]
+    knee: str
+    hypervolume: float
+    reference: dict[str, float]
+
+
+class Leaderboard(TypedDict):
+    items: list[Standing]
+    next: str | None
+    pareto: NotRequired[Pareto]
+    note: NotRequired[str]
+    """Why it is empty, though there are results."""
 
 
 class StepMetrics(TypedDict):
@@ -195,6 +226,7 @@ class Node(TypedDict):
     address: str
     cpus: float
     gpus: float
+    accelerator: NotRequired[str]
 
 
 class Holder(TypedDict):

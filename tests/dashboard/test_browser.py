@@ -19,7 +19,7 @@ import rungway
 from rungway import wire
 
 UNIT = {"type": "float", "low": 0, "high": 1}
-TABS = ("leaderboard", "curves", "parameters", "compare", "family", "timeline", "spec")
+TABS = ("leaderboard", "front", "curves", "parameters", "compare", "family", "timeline", "spec")
 POPULATION = {"name": "pbt", "population": 6, "interval": 1, "mutate": ["x"]}
 
 expect.set_options(timeout=90_000)
@@ -443,3 +443,33 @@ def test_the_cluster_shows_who_holds_its_gpus_and_who_waits(page, service, visit
     expect(page.get_by_role("progressbar", name="GPUs")).to_have_attribute("aria-valuenow", "50")
     expect(rows(page, "Holders of a")).to_contain_text(re.compile("leaving.*ada.*2 on GPU 1, 3"))
     expect(rows(page, "Waiting")).to_contain_text(re.compile("urgent.*0 of 3.*for its turn"))
+
+
+def test_the_front_is_drawn_with_its_knee_and_spending_is_shown(page, service, visit):
+    def curve(params, step):
+        return {
+            "loss": params["x"] + params["y"],
+            "<b>ms": (1 - params["x"]) ** 2,
+            "y": params["y"],
+        }
+
+    goals = {"objectives": {"loss": "min", "<b>ms": "min"}, "space": {"x": UNIT, "y": UNIT}}
+    id = service.finished(curve, **goals, constraints={"y": {"max": 0.8}}, limits={"trials": 60})
+    answer = rungway.Client(service.url, TOKEN).leaderboard_page(id, limit=10)
+    visit(f"/experiments/{id}")
+    expect(listed(page).nth(9)).to_be_visible()
+    assert listed(page).all_inner_texts()[:10] == names(answer["items"])
+    page.get_by_role("link", name="Front").click()
+    settled(page)
+    drawn, front = traces(page, "The Pareto front"), answer["pareto"]["front"]
+    assert set(drawn["front"]["customdata"]) == {each["trial_id"] for each in front}
+    assert drawn["knee"]["customdata"] == [answer["pareto"]["knee"]]
+    assert drawn["infeasible"]["x"] and drawn["trained less"]["x"]
+    expect(rows(page, "On the front")).to_have_count(len(front))
+    expect(page.locator(".xtitle")).to_have_text("<b>ms")
+
+    id = service.finished(curve, **goals, constraints={"y": {"max": -1}})
+    visit(f"/experiments/{id}/front")
+    expect(page.get_by_text("So far, no trial is feasible")).to_be_visible()
+    visit("/")
+    expect(rows(page, "Spending")).to_contain_text("admin2")

@@ -134,6 +134,26 @@ def test_search(reader):
     assert int(reader.python(f"import rungway\n{python}\nprint(len(reports))")) > 200
 
 
+def test_objectives(reader):
+    goals, questions, phases, applied = blocks("objectives")
+    assert read_document(goals.encode()).items() <= example("tradeoff").items()
+    assert read_document(phases.encode()).items() <= example("pipeline").items()
+    lenient = {"metric": None, "constraints": {"latency_ms": {"max": 1e9}}}
+    small = example("tradeoff") | lenient | {"max_steps": 1, "limits": {"trials": 2}}
+    reader.search(**small)
+    assert reader.shell(questions).count("Hypervolume") >= 2
+    folder, one = ROOT / "examples/pipeline", {"limits": {"trials": 1}}
+    best = reader.search(folder=folder, **example("pipeline") | lenient | one).best
+    assert best.value > 0 and best.metrics["cpu_seconds"] > 0
+    reader.search(applied)
+
+
+def test_accounting(reader):
+    prices, measure = blocks("accounting")
+    reader.shell(f"{prices}\nrungway list")
+    assert reader.search(measure).best.metrics["peak_memory"] > 2**20
+
+
 def test_plugins(reader):
     entry_points, methods, test = blocks("plugins")
     (installed := reader.folder / "my_methods-1.dist-info").mkdir()

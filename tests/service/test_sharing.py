@@ -85,12 +85,15 @@ def test_nothing_starts_on_room_that_a_leaving_worker_still_holds():
 
 REQUESTS = st.builds(
     Request,
-    size=st.builds(Size, st.sampled_from([0.5, 1, 3]), st.sampled_from([0, 0, 0.5, 1, 2])),
+    size=st.builds(
+        Size, st.sampled_from([0.5, 1, 3]), st.sampled_from([0, 0, 0.5, 1, 2]), st.none()
+    ),
     demand=st.integers(0, 12),
     ranks=st.sampled_from([1, 1, 2, 4]),
     priority=st.integers(0, 1),
     weight=st.sampled_from([1, 3]),
     held=st.just(()),
+    sizes=st.just(()),
 )
 
 

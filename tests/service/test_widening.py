@@ -100,3 +100,12 @@ def test_trouble_on_more_ranks_costs_the_trial_nothing(harness, mishap):
     assert widths(harness, Widths(30)) == [1]
     narrow.call(ending={"outcome": "failed", "error": "its own fault"})
     assert harness.trials(id)[0]["state"] == "failed"
+
+
+def test_a_wide_worker_that_leaves_in_good_order_is_no_trouble(harness):
+    id = harness.create(**RANGE, limits={"trials": 1})
+    wide = harness.worker(id, ranks=2)
+    wide.ask()
+    wide.train()
+    harness.engine.remove_worker(wide.id, "exited with code 0", blame=True)
+    assert harness.views.experiment(id)["warnings"] == []

@@ -38,8 +38,8 @@ class Harness:
     def create(self, **changes):
         return self.engine.create(spec(**changes))
 
-    def worker(self, experiment, curve=curve, ranks=None):
-        return FakeWorker(self, experiment, curve, ranks)
+    def worker(self, experiment, curve=curve, ranks=None, setting=None):
+        return FakeWorker(self, experiment, curve, ranks, setting)
 
     def finish(self, experiment, curve=curve):
         worker = self.worker(experiment, curve)
@@ -65,11 +65,13 @@ class Harness:
 
 
 class FakeWorker:
-    def __init__(self, harness, experiment, curve, ranks=None):
+    def __init__(self, harness, experiment, curve, ranks=None, setting=None):
         self.harness = harness
         self.experiment = experiment
         self.curve = curve
-        self.id, self.token, self.spec = harness.engine.enlist(experiment, ranks=ranks)
+        self.id, self.token, self.spec = harness.engine.enlist(
+            experiment, ranks=ranks, setting=setting
+        )
         self.sequence = 0
         self.job = None
         self.step = 0
@@ -101,7 +103,7 @@ class FakeWorker:
     def reports(self, upto, save=False):
         job = self.job
         made = [
-            {"step": step, "metrics": {"loss": to_value(self.curve(job["params"], step))}}
+            {"step": step, "metrics": self._metrics(step)}
             for step in range(self.step + 1, upto + 1)
         ]
         self.step = upto
@@ -111,6 +113,11 @@ class FakeWorker:
                 (folder / "weights").write_text(str(upto))
             made[-1]["checkpoint"] = {"name": name, "size": 100}
         return made
+
+    def _metrics(self, step):
+        found = self.curve(self.job["params"], step)
+        named = found if isinstance(found, dict) else {"loss": found}
+        return {name: to_value(value) for name, value in named.items()}
 
     def last_request(self, save=True, wanted=1):
         stop = self.job["stop_step"]

@@ -4,6 +4,7 @@ import collections
 import contextlib
 
 import psutil
+import pytest
 from live import eventually
 
 NETS = """
@@ -60,4 +61,8 @@ def test_packs_share_one_copy_of_the_data_and_survive_a_kill(live):
         assert set(live.logs(record["id"]).splitlines()) == {
             f"building with {record['params']['lr']}"
         }
+    spent = [attempt["usage"] for record in records for attempt in record["attempts"]]
+    total = live.experiment(id)["usage"]
+    assert sum(usage["cost"] for usage in spent) == pytest.approx(total["cost"])
+    assert 0 < sum(usage.get("cpu_seconds", 0) for usage in spent) < total["cpu_seconds"]
     assert "Packing: up to 6 trials" in live.cli("status").stdout

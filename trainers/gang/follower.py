@@ -10,6 +10,7 @@ from typing import TypeVar
 from rungway.protocol import Action, Ending, Job, Report
 from rungway.trainers.gang.crew import Crew, linger
 from rungway.trainers.worker.environment import Redactor
+from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.output import Output
 
 _T = TypeVar("_T")
@@ -18,7 +19,10 @@ _OUTPUT_SECONDS = 0.2
 
 
 class Follower(Crew):
-    def __init__(self, rank: int, size: int, address: tuple[str, int], secret: bytes) -> None:
+    def __init__(
+        self, rank: int, size: int, address: tuple[str, int], secret: bytes, meter: Meter
+    ) -> None:
+        self._meter = meter
         self.rank, self.size = rank, size
         self._line = Client(address, authkey=secret)
         self._line.send(rank)
@@ -37,6 +41,8 @@ class Follower(Crew):
             try:
                 if lines:
                     self._line.send(("output", lines))
+                if self._meter.is_running:
+                    self._line.send(("usage", (self._meter.lap(), self._meter.take_overhead())))
                 if kind != "output":
                     self._line.send((kind, content))
             except OSError:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from rungway.protocol import Ending
 from rungway.trainers.gang.crew import Crew, linger
+from rungway.wire import Usage
 
 _T = TypeVar("_T")
 
@@ -27,10 +28,12 @@ class Leader(Crew):
         secret: bytes,
         announce: Callable[[int], None],
         fail_job: Callable[[int, Ending], bool],
+        hear_usage: Callable[[Usage, float], None],
     ) -> None:
         """`announce` publishes the port. `fail_job` ends a trial's job, if it is still running."""
         self.size = size
         self._fail_job = fail_job
+        self._hear_usage = hear_usage
         self._changed = threading.Condition()
         self._failed: dict[int, int] = {}  # each rank's last failed trial
         self._is_whole = True
@@ -81,6 +84,8 @@ class Leader(Crew):
                 sys.stdout.write(
                     "".join(f"[rank {rank}] {line}\n" for line in content.splitlines())
                 )
+            elif kind == "usage":
+                self._hear_usage(*content)
             elif kind == "failure":
                 self._hear_of_failure(rank, *content)
             else:

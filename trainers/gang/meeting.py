@@ -12,6 +12,7 @@ from rungway.trainers.gang.follower import Follower, keep_beating
 from rungway.trainers.gang.leader import Leader
 from rungway.trainers.worker.line import Line
 from rungway.trainers.worker.link import Link
+from rungway.trainers.worker.meter import Meter
 
 _LOOPBACK = "127.0.0.1"
 
@@ -53,10 +54,11 @@ def lead(launch: Launch, link: Link) -> Crew:
     def announce(port: int) -> None:
         line.call("PUT", "address", Address(host=host, port=port))
 
-    return Leader(place["size"], host, launch["token"].encode(), announce, link.fail_job)
+    secret, meter = launch["token"].encode(), link.caller.meter
+    return Leader(place["size"], host, secret, announce, link.fail_job, meter.hear)
 
 
-def follow(launch: Launch, line: Line) -> Crew:
+def follow(launch: Launch, line: Line, meter: Meter) -> Crew:
     place, pulse = launch["place"], Line(launch)
     beat = f"heartbeat?rank={place['rank']}"
     keep_beating(lambda: pulse.call("POST", beat), min(launch["lease_seconds"] / 4, 2))
@@ -64,7 +66,7 @@ def follow(launch: Launch, line: Line) -> Crew:
         time.sleep(0.05)
     _export(place, _own_address(line.url), address["host"])
     where = (address["host"], address["port"])
-    return Follower(place["rank"], place["size"], where, launch["token"].encode())
+    return Follower(place["rank"], place["size"], where, launch["token"].encode(), meter)
 
 
 def require_torch() -> None:

@@ -4,6 +4,7 @@ import shutil
 import time
 from typing import NoReturn
 
+from rungway.goals import Goals
 from rungway.protocol import Ending, Job, Outcome, Report
 from rungway.templates import placeholders
 from rungway.trainers.checkpoints import copy_files
@@ -13,6 +14,7 @@ from rungway.trainers.kinds.command_ranks import RankedProgram
 from rungway.trainers.kinds.patterns import PatternReader
 from rungway.trainers.kinds.report_lines import MarkedReader, ReportLine
 from rungway.trainers.metrics import MetricChecker, MetricError
+from rungway.usage import USAGE_METRICS, measured
 from rungway.wire import Metrics
 
 _WINDING_UP_SECONDS = 30
@@ -61,8 +63,12 @@ class _Execution:
         self._checker = MetricChecker(context.spec["metric"])
         self._step = job["start_step"]
         self._patterns: dict[str, str] = context.spec["trial"].get("metrics", {})
+        supplied = measured(context.spec, USAGE_METRICS)
+        printed = [*Goals.of(context.spec).names, *(n for n in self._patterns if n != "step")]
+        # The one whose report closes a step.
+        self._marker = next((name for name in printed if name not in supplied), "")
         self._reader = (
-            PatternReader(self._patterns, context.spec["metric"], self._step)
+            PatternReader(self._patterns, self._marker, self._step)
             if self._patterns
             else MarkedReader()
         )
@@ -117,7 +123,7 @@ class _Execution:
         last = self._last()
         process.finish()
         if last is None and self._patterns:
-            metric = self._context.spec["metric"]
+            metric = self._marker or next(iter(self._patterns))
             error = (
                 f"{process.tail}\nno line of its output has a number where trial.metrics.{metric} "
                 f"({self._patterns[metric]}) expects one"
@@ -156,7 +162,7 @@ class _Execution:
             raise _Over(channel.end(report, Ending(outcome="diverged")))
         if step == self._last_step:
             return  # It is stored with the checkpoint, once the program has exited.
-        if step >= self._job["stop_step"] and self._context.spec["metric"] in metrics:
+        if step >= self._job["stop_step"] and self._marker in metrics:
             self._pass_rungs(report)
         else:
             channel.report(report)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
+from rungway.goals import Goals
 from rungway.protocol import Checkpoint, Ending, Job, Outcome, Report
 from rungway.trainers import randomness
 from rungway.trainers.checkpoints import SavedState, write_state
@@ -85,6 +86,7 @@ class RunningTrial(Trial):
         self.next_job: Job | None = None
         self.profiles, self.losses = context.profiles, job.get("losses", 0)
         self.experiment, self.gpus = context.checkpoints.experiment, job["resources"]["gpus"]
+        self.spec = context.spec
         self._context = context
         self._crew = context.crew
         self._job = job
@@ -289,6 +291,8 @@ class RunningTrial(Trial):
     def _improves(self, report: Report) -> bool:
         spec = self._context.spec
         if not spec["keep_best"] or spec["metric"] not in report["metrics"]:
+            return False
+        if Goals.of(spec).violation(report["metrics"]):
             return False
         value = float(report["metrics"][spec["metric"]])
         if self._best is not None and (

@@ -144,12 +144,14 @@ class Planner:
         limit = on_first(lambda: _limit(layouts, room, overflow))
         fitting = [each for each in _others(layouts, overflow) if each["memory"] <= limit]
         tried = tryouts.finalists(fitting, self._circumstances.updates) if world_size() > 1 else []
-        for layout, updates in tried * tryouts.PASSES:
-            self._put_on_trial(layout, layouts, overflow)
-            seconds = tryouts.seconds_an_update(
-                self._model, layout["parallel"], self._task, self._epoch, updates
-            )
-            layout["measured"] = min(seconds, layout["measured"] or math.inf)
+        for _ in range(tryouts.PASSES):
+            for layout, updates in tried:
+                self._put_on_trial(layout, layouts, overflow)
+                seconds = tryouts.seconds_an_update(
+                    self._model, layout["parallel"], self._task, self._epoch, updates
+                )
+                layout["measured"] = min(seconds, layout["measured"] or math.inf)
+            tried = tryouts.still_close(tried)
 
         def remember() -> LayoutRanking:
             self._profiles.write("layouts", self._shape, kept := _abridged(ranking))

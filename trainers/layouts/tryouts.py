@@ -12,7 +12,7 @@ from rungway.trainers.layouts.profiling import now
 from rungway.trainers.parallel.blocks import stand_in_for
 from rungway.trainers.parallel.hybrid import Hybrid
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.network import world_size
+from rungway.trainers.parallel.network import from_first, world_size
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.wire import RankedLayout
 
@@ -20,6 +20,7 @@ PASSES = 2  # over the finalists, as a machine's speed drifts
 _FINALISTS = 5
 _FAMILIES = 3
 _WITHIN = 2  # times the best prediction
+_CLOSE = 1.4  # times the best measurement
 _SHARE_OF_A_TRAINING = 0.1
 _ENOUGH_SECONDS = 0.3
 
@@ -37,6 +38,13 @@ def finalists(layouts: Sequence[RankedLayout], updates: int) -> list[tuple[Ranke
             enough = max(round(_ENOUGH_SECONDS / layouts[0]["seconds"]), 2)
             return [(each, min(affordable, enough)) for each in chosen[:count]]
     return []
+
+
+def still_close(tried: list[tuple[RankedLayout, int]]) -> list[tuple[RankedLayout, int]]:
+    """Those that another pass could tell apart."""
+    seconds = from_first([layout["measured"] or 0 for layout, _ in tried])
+    close = [each for each, own in zip(tried, seconds, strict=True) if own <= _CLOSE * min(seconds)]
+    return close if len(close) > 1 else []
 
 
 def seconds_an_update(

@@ -53,7 +53,7 @@ class Pack:
     def run(self) -> None:
         """Until the worker is no longer needed, or should go on unpacked."""
         self._link.exchange(_LEAST_PATIENCE_SECONDS)
-        while self._members or self._link.wait_for_jobs():
+        while self._members or self._wait_for_jobs():
             arrivals = self._link.arrivals()
             before, began = len(self._members) + len(arrivals), time.perf_counter()
             for seat in arrivals:
@@ -64,6 +64,12 @@ class Pack:
                 # A round with a few empty rows costs less than waiting for them to be filled.
                 patience = max(time.perf_counter() - began, _LEAST_PATIENCE_SECONDS)
                 self._link.exchange(patience if len(self._members) < 0.75 * before else 0)
+
+    def _wait_for_jobs(self) -> bool:
+        self._link.caller.meter.rest()
+        has_jobs = self._link.wait_for_jobs()
+        self._link.caller.meter.begin()
+        return has_jobs
 
     def _admit(self, seat: Seat) -> None:
         if seat.order or len(self._members) >= self._link.size:
@@ -84,7 +90,14 @@ class Pack:
             if sum(each.fit.bytes for each in self._members) + member.fit.bytes > self._memory:
                 self._limit(len(self._members), "as memory holds no more")
         seat.add_output(self._link.caller.output.take(final=True))
-        seat.seconds += time.perf_counter() - began
+        self._charge([seat], time.perf_counter() - began)
+
+    def _charge(self, seats: list[Seat], seconds: float) -> None:
+        """These share what was used since the last call. The pack's memory is shared by all."""
+        lap, held = self._link.caller.meter.lap() | {"seconds": seconds}, len(self._members) or 1
+        share = {n: lap[n] / (held if n.startswith("peak_") else len(seats)) for n in lap}
+        for seat in seats:
+            seat.charge(share)
 
     def _check_settings(self) -> None:
         """If building a model sets a global variable, the other members may not train under it."""
@@ -156,11 +169,12 @@ class Pack:
     def _train(self, units: list[Unit]) -> float:
         seconds = rounds.train(units)
         output = self._link.caller.output.take(final=True)
-        share = seconds / sum(len(unit.members) for unit in units)
+        seats = [member.seat for unit in units for member in unit.members]
+        self._charge(seats, seconds)
+        share = seconds / len(seats)
         for unit in units:
             kind = self._stacks.known(unit.members[0].fit) if unit.stack else None
             for member in unit.members:
-                member.seat.seconds += share
                 member.seat.add_output(output)
             if unit.error:
                 self._mishap(unit.members, kind, unit.error)

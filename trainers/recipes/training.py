@@ -26,12 +26,14 @@ from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.network import follow_profiles, on_first
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task, Totals
 from rungway.trainers.profiles import hardware
+from rungway.trainers.recipes import inference
 from rungway.trainers.recipes.batches import Batches
 from rungway.trainers.recipes.data import RecipeData
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.optimization import build_optimizer, optimizer_name, rate_factors
 from rungway.trainers.recipes.solo import Solo
 from rungway.trial import Trial
+from rungway.usage import INFERENCE_METRICS, measured
 from rungway.wire import LayoutRanking
 
 
@@ -143,6 +145,9 @@ class RecipeTrainer:
         self, trial: RunningTrial, materials: Materials, block: Mapping[str, Any] | None
     ) -> None:
         model, task, training, validation, _ = materials
+        in_use = {}
+        if trial.rank == 0 and (names := measured(trial.spec, INFERENCE_METRICS)):
+            in_use = inference.measure(model, task, training.in_order(), names)
         learner: Solo | Hybrid
         if block is None:
             learner = Solo(model, task)
@@ -157,7 +162,7 @@ class RecipeTrainer:
                 trained = learner.train(scheduled(training, trial, step, learner, rate))
                 tested = learner.validate(validation.in_order())
                 trial.wait_for_data(self.take_wait(materials))
-                trial.report(epoch_metrics(trained, tested))
+                trial.report(epoch_metrics(trained, tested) | in_use)
 
 
 def _planner(

@@ -9,7 +9,9 @@ from rungway.protocol import Ending, Job, Launch, SyncAnswer, SyncRequest, Updat
 from rungway.storage import Storage
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.line import Line, abort
+from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.output import Output
+from rungway.usage import USAGE_METRICS, measured
 
 # Also the time that a pause takes to arrive. A large cluster asks for more.
 _HEARTBEAT_SECONDS = 0.5
@@ -18,7 +20,9 @@ _HEARTBEAT_SECONDS = 0.5
 class Caller:
     """One call is in flight at a time, and is repeated until it is answered."""
 
-    def __init__(self, launch: Launch, storage: Storage) -> None:
+    def __init__(self, launch: Launch, storage: Storage, meter: Meter) -> None:
+        self.meter = meter
+        self.meters_steps = bool(measured(launch["spec"], USAGE_METRICS))
         self.retired = False
         self.quiet_seconds = _HEARTBEAT_SECONDS
         self.packing: str | None = None
@@ -46,6 +50,9 @@ class Caller:
             abort(f"a checkpoint could not be written: {error}")
         self._sequence += 1
         request = SyncRequest(sequence=self._sequence, updates=updates, wanted=wanted)
+        # A call that ends a job is stored, so a repeat of it adds nothing.
+        if any("ending" in update for update in updates) and (idle := self.meter.take_overhead()):
+            request["overhead"] = idle
         if (packing := self.packing) and packing != self._told:
             request["packing"], self._told = self.presentable(packing), packing
         answer: SyncAnswer = self._line.call("POST", "sync", {**request, **more})

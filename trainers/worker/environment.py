@@ -29,7 +29,7 @@ _THREAD_COUNTS = (
     *("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"),
     "LOKY_MAX_CPU_COUNT",
 )
-# Or glibc gives a pack's activations back after each batch, and faults them in again for the next.
+# Or glibc gives the activations back after each batch, and faults them in again for the next.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
 _SHORTEST_SECRET = 4  # Masking anything shorter would garble the output.
 
@@ -49,10 +49,11 @@ def trial_environment(
     # `python` in a command is the worker's own, whether or not its environment was activated.
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), own.get("PATH", os.defpath)])
     env["PYTHONHASHSEED"] = "0"
-    env |= dict.fromkeys(_THREAD_COUNTS, str(max(1, math.floor(spec["resources"]["cpus"]))))
+    threads = spec["resources"].get("threads") or max(1, math.floor(spec["resources"]["cpus"]))
+    env |= dict.fromkeys(_THREAD_COUNTS, str(threads))
     if not spec["resources"]["gpus"]:
         env["CUDA_VISIBLE_DEVICES"] = ""
-    if "recipe" in spec["trial"] and spec["resources"]["ranks"] == 1:
+    if "recipe" in spec["trial"]:
         env |= _KEEP_FREED_MEMORY
     return env | dict(spec["env"])
 

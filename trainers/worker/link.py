@@ -11,8 +11,11 @@ from rungway import caps
 from rungway.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, Update
 from rungway.storage import Storage
 from rungway.trainers.worker.caller import Caller, unbegun
+from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.pace import Pace
 from rungway.trainers.worker.patience import Patience
+from rungway.usage import combined
+from rungway.wire import Usage
 
 _REPORT_SECONDS = 0.1
 _SLOW_BATCH_SECONDS = 0.25
@@ -22,9 +25,9 @@ _REPORTS_PER_CALL = 1000
 class Link:
     """For one job at a time."""
 
-    def __init__(self, launch: Launch, storage: Storage, patience: Patience) -> None:
+    def __init__(self, launch: Launch, storage: Storage, patience: Patience, meter: Meter) -> None:
         self.order: Action | None = None
-        self.caller = Caller(launch, storage)
+        self.caller = Caller(launch, storage, meter)
         self._one_job_only = launch["spec"]["resources"]["fresh_process"]
         self._calling = threading.RLock()
         self._reports: deque[Report] = deque()
@@ -34,6 +37,8 @@ class Link:
         self._pace = Pace()
         self._patience = patience
         self._began_at = time.monotonic()
+        self._used: Usage = {}
+        self._metering = threading.Lock()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
 
     def give_up(self, error: str) -> None:
@@ -51,6 +56,8 @@ class Link:
         return self._job
 
     def report(self, report: Report) -> None:
+        if self.caller.meters_steps:
+            report["usage"] = self._usage()
         self._reports.append(report)
         if len(self._reports) >= _REPORTS_PER_CALL:
             with self._calling:
@@ -66,6 +73,8 @@ class Link:
             while len(self._reports) > _REPORTS_PER_CALL // 2:
                 self._send_news()
             update = self._update(final=True)
+            if last and self.caller.meters_steps:
+                last["usage"] = update["usage"]
             update["reports"] += [last] if last else []
             update["ending"] = ending
             ending["seconds"] = time.monotonic() - self._began_at
@@ -98,6 +107,7 @@ class Link:
                 self._send_news()
             self._job = None
             yield self.caller
+            self.caller.meter.rest()
 
     def _accept(self, answer: SyncAnswer, in_memory: int | None = None) -> None:
         self._upcoming.extend(sorted(answer["jobs"], key=lambda job: job["trial"] != in_memory))
@@ -106,7 +116,14 @@ class Link:
     def _begin_next(self) -> Job | None:
         self._job = self._upcoming.popleft() if self._upcoming else None
         self._began_at, self.order = time.monotonic(), None
+        self._used = {}
+        (self.caller.meter.begin if self._job else self.caller.meter.rest)()
         return self._job
+
+    def _usage(self) -> Usage:
+        with self._metering:
+            self._used = combined(self._used, self.caller.meter.lap())
+            return self._used | {"seconds": time.monotonic() - self._began_at}
 
     def _keep_in_touch(self) -> None:
         while True:
@@ -139,6 +156,7 @@ class Link:
             attempt=self._job["attempt"],
             reports=[self._reports.popleft() for _ in range(count)],
             output=self.caller.output.take(final),
+            usage=self._usage(),
         )
 
 

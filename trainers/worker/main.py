@@ -22,9 +22,11 @@ from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.profiles import Profiles
+from rungway.trainers.worker.energy import EnergyShare, counters_for
 from rungway.trainers.worker.environment import require_secrets
 from rungway.trainers.worker.line import Line
 from rungway.trainers.worker.link import Link
+from rungway.trainers.worker.meter import Meter, has_children
 from rungway.trainers.worker.patience import Patience
 from rungway.trainers.worker.workspace import Workspace
 
@@ -36,8 +38,9 @@ def work(launch: Launch, scratch: Path) -> None:
     storage, spec = open_storage(launch["storage_url"], scratch), launch["spec"]
     line, patience = Line(launch), Patience(launch)
     is_follower = "place" in launch and launch["place"]["rank"] > 0
-    link = None if is_follower else Link(launch, storage, patience)
-    crew = meeting.lead(launch, link) if link else meeting.follow(launch, line)
+    meter = Meter(EnergyShare(counters_for(launch), scratch.parent))
+    link = None if is_follower else Link(launch, storage, patience, meter)
+    crew = meeting.lead(launch, link) if link else meeting.follow(launch, line, meter)
     checkpoints = Checkpoints(storage, launch["experiment"], patience.insist)
     shelf = Shelf(node_folder(scratch), launch.get("data_cache_bytes"))
     data, interval = DataCache(shelf, launch["experiment"]), launch["checkpoint_seconds"]
@@ -55,7 +58,7 @@ def work(launch: Launch, scratch: Path) -> None:
             linger()
         link.give_up(error)
         return
-    _take_jobs(link, context, runner, workspace, patience)
+    _take_jobs(link, context, runner, workspace, patience, meter)
 
 
 def _load(context: Context, line: Line, patience: Patience) -> tuple[Runner, Workspace]:
@@ -80,16 +83,25 @@ def _needs_process_group(context: Context) -> bool:
 
 
 def _take_jobs(
-    link: Link | None, context: Context, runner: Runner, workspace: Workspace, patience: Patience
+    link: Link | None,
+    context: Context,
+    runner: Runner,
+    workspace: Workspace,
+    patience: Patience,
+    meter: Meter,
 ) -> None:
     gc.freeze()  # The collector need not walk what was imported, time after time.
     residents, crew, pack = _children(), context.crew, _packing(link, context, runner)
     while job := crew.agree(link and link.wait_for_job()):
+        if link is None:  # Rank 0's link sees to its own.
+            meter.begin()
         patience.wait_for_room()
         workspace.reset()
         if _needs_process_group(context):
             meeting.join_process_group(crew, job["resources"]["gpus"])
         following = None if pack(job) else runner.run(job)
+        if link is None:
+            meter.rest()
         _free_device_memory()
         is_spent = runner.is_spent or bool(_children() - residents)
         # A spent rank 0 may have left the others in a collective, so it does not wait for them.
@@ -111,12 +123,8 @@ def _packing(link: Link | None, context: Context, runner: Runner) -> Callable[[J
 
 
 def _children() -> set[int]:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
+    if not has_children():
         return set()
-    except AttributeError:  # macOS has no waitid before Python 3.13.
-        pass
     import psutil
 
     gc.collect()  # A data loader stops its processes when it is collected.

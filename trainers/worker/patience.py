@@ -71,5 +71,11 @@ class Patience:
                 time.sleep(1)
         return True
 
+    def wait_for(self, is_there: Callable[[], bool], cause: str) -> None:
+        if not is_there():
+            with self._telling(cause):
+                while not is_there():
+                    time.sleep(0.2)
+
     def _is_full(self) -> bool:
         return shutil.disk_usage(self._scratch).free < _LEAST_ROOM

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from rungway.protocol import Action, Checkpoint, Ending, Job, Report, Update
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.worker.caller import Caller
+from rungway.usage import combined
+from rungway.wire import Usage
 
 
 class _News(NamedTuple):
@@ -22,13 +24,20 @@ class Seat:
     def __init__(self, job: Job, caller: Caller, writer: Executor) -> None:
         self.job = job
         self.order: Action | None = None
-        self.seconds = 0.0
-        """Its share of the worker's time."""
+        self._used: Usage = {"seconds": 0.0}
         self._caller = caller
         self._writer = writer
         self._news: deque[_News] = deque()
         self._output: deque[str] = deque()
         self._writing: Future[Checkpoint] | None = None
+
+    def charge(self, share: Usage) -> None:
+        """Its part of what the worker has used."""
+        self._used = combined(self._used, share)
+
+    @property
+    def seconds(self) -> float:
+        return self._used["seconds"]
 
     def write_later(self, write: Callable[[], Checkpoint]) -> None:
         """The checkpoint of the next report. That waits for it, and so does all that follows."""
@@ -47,6 +56,8 @@ class Seat:
         self._add(last, ending)
 
     def _add(self, report: Report | None, ending: Ending | None) -> None:
+        if report and self._caller.meters_steps:
+            report["usage"] = self._used
         self._news.append(_News(report, ending, self._writing))
         self._writing = None
 
@@ -76,5 +87,5 @@ class Seat:
                 if "error" in ending:
                     ending["error"] = self._caller.presentable(ending["error"])
         output = "".join(self._output.popleft() for _ in range(len(self._output)))
-        update["output"] = output[-most_output:]
+        update["output"], update["usage"] = output[-most_output:], self._used
         return update

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from rungway.connection import Connection, Refused, Unreachable
 from rungway.processes import ProcessTree, describe_exit
 from rungway.protocol import Launch
 from rungway.trainers.data.shelf import Shelf, node_folder
+from rungway.trainers.worker.cores import CAN_PIN, Cores, NoSuchCores, pool_for
 from rungway.trainers.worker.environment import Redactor, trial_environment
 from rungway.trainers.worker.patience import Patience
 from rungway.trainers.worker.scratch import scratch_folder
@@ -82,21 +84,42 @@ class Slot:
         env = trial_environment(spec, os.environ, launch["storage_url"])
         if "place" in launch and spec["resources"]["gpus"]:
             env["CUDA_VISIBLE_DEVICES"] = launch["place"]["devices"]
+        exclusive = int(spec["resources"]["cpus"]) if spec["resources"].get("exclusive") else 0
+        mates = launch["place"]["local_size"] if "place" in launch else 1
+        try:
+            pool = pool_for(spec["resources"].get("affinity", "any"), exclusive * mates or 1)
+        except NoSuchCores as error:
+            return f"cannot have its cores: {error}"
         Patience(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
         process = self._take_spare(env, _preloads(spec))
         with scratch_folder(launch["scratch"]) as scratch:
             Shelf(node_folder(Path(scratch))).sweep()
             self._running = (launch["worker"], process.tree)
             try:
-                if self._stopped != launch["worker"]:
-                    process.launch(launch | {"scratch": scratch})
-                    _supervise(process.tree.root, launch)
+                cores = Cores(Path(scratch).parent, process.tree.root.pid, pool, exclusive)
+                with self._seated(cores, launch):
+                    if self._stopped != launch["worker"]:
+                        devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+                        process.launch(launch | {"scratch": scratch, "devices": devices})
+                        _supervise(process.tree.root, launch)
             finally:
                 self._running = None
                 last_words = Redactor(spec["secrets"], env)(process.close())
         # The next worker is most likely like this one, so its imports can start now.
-        self._spare = _Process(*process.started_with)
+        if not (exclusive or "apply" in spec):  # They would disturb a timing, or be in vain.
+            self._spare = _Process(*process.started_with)
         return f"{describe_exit(process.tree.root.returncode)}\n{last_words}".strip()
+
+    @contextlib.contextmanager
+    def _seated(self, cores: Cores, launch: Launch) -> Iterator[None]:
+        def is_settled() -> bool:
+            return not CAN_PIN or self._stopped == launch["worker"] or cores.take()
+
+        Patience(launch).wait_for(is_settled, "other trials have its cores to themselves")
+        try:
+            yield
+        finally:
+            cores.leave()
 
     def _take_spare(self, env: dict[str, str], preloads: list[str]) -> _Process:
         spare, self._spare = self._spare, None

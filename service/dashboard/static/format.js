@@ -51,3 +51,14 @@ export const asOnScreen = (text) =>
     .split(/\r*\n/)
     .map((line) => line.split("\r").findLast(Boolean) ?? "")
     .join("\n");
+
+/** @param {Record<string, number>} usage @param {boolean} [withPeak] @returns {string} */
+export const used = ({ cpu_seconds, gpu_seconds, energy, peak_memory }, withPeak) =>
+  [
+    cpu_seconds > 0 && `${duration(cpu_seconds)} of CPU`,
+    gpu_seconds > 0 && `${duration(gpu_seconds)} of GPU`,
+    energy > 0 && `${show(energy / 3600, 3)} Wh`,
+    withPeak && peak_memory > 0 && `${count(Math.round(peak_memory / 2 ** 20))} MiB`,
+  ]
+    .filter(Boolean)
+    .join(", ");

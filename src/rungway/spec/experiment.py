@@ -11,8 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from rungway import caps
+from rungway.goals import Goals
 from rungway.spec.configurations import Space, rule_faults, try_first_faults
-from rungway.spec.errors import Fault, SpecError, suggest
+from rungway.spec.errors import Fault, SpecError
 from rungway.spec.fields import (
     Bytes,
     Count,
@@ -23,6 +24,16 @@ from rungway.spec.fields import (
     Section,
     Text,
     one_of,
+)
+from rungway.spec.goals import (
+    Constraints,
+    Measures,
+    Mode,
+    Objectives,
+    ToleranceText,
+    goal_faults,
+    goal_warnings,
+    with_first_objective,
 )
 from rungway.spec.methods import (
     BLIND_SAMPLERS,
@@ -35,16 +46,17 @@ from rungway.spec.methods import (
     SchedulerBlock,
     scheduler_faults,
 )
-from rungway.spec.parallel import ParallelBlock, ParallelSpec, RankRange, Ranks, parallel_faults
+from rungway.spec.parallel import ParallelBlock, ParallelSpec, RankRange, parallel_faults
+from rungway.spec.resources import APPLICABLE, Resources, Setting
 from rungway.spec.rules import Rule
 from rungway.spec.space import Entry, Parameter, as_parameter, space_faults
-from rungway.spec.trial import TrialSpec, trial_faults, unread_parameters
+from rungway.spec.trial import Recipe, TrialSpec, trial_faults, unread_parameters
+from rungway.usage import INFERENCE_METRICS, TIMINGS, USAGE_METRICS, measured
 
 _SectionT = TypeVar("_SectionT", bound=Section)
 
 
 class Limits(Section):
-    reserved = ("cost",)
     trials: Count | None = None
     steps: Count | None = None
     time: Seconds | None = None
@@ -53,36 +65,11 @@ class Limits(Section):
     retries: Annotated[Integer, Field(ge=0)] = 2
     failures: Count | None = None
     checkpoint_bytes: Bytes | None = None
+    cost: Annotated[Number, Field(gt=0)] | None = None
 
     def per_repeat(self, repeats: int) -> "Limits":
         totals = {"trials": self.trials, "steps": self.steps}
         return self.model_copy(update={k: v // repeats for k, v in totals.items() if v})
-
-
-def _whole_above_one(amount: float) -> float:
-    if amount > 1 and not amount.is_integer():
-        raise ValueError("must be a whole number, or a fraction below 1")
-    if 0 < amount < 0.01:
-        raise ValueError("the smallest share is 0.01")
-    return amount
-
-
-_Share = Annotated[Number, Field(le=100_000), AfterValidator(_whole_above_one)]
-
-
-class Resources(Section):
-    ranks: Ranks = 1
-    cpus: Annotated[Number, Field(ge=0.01, le=100_000)] = 1.0
-    gpus: Annotated[_Share, Field(ge=0)] = 0.0
-    fresh_process: bool = False
-
-    @property
-    def widths(self) -> list[int]:
-        """The numbers of ranks that a trial may have: `min`, its doublings, and `max`."""
-        if not isinstance(self.ranks, RankRange):
-            return [self.ranks]
-        least, most = self.ranks.min, self.ranks.max
-        return sorted({min(least << bits, most) for bits in range(most.bit_length() + 1)})
 
 
 def _variable(name: str) -> str:
@@ -112,7 +99,10 @@ _Rules = Annotated[
     OneOrMore,
 ]
 # Stored only when they are set, so that specs from before them keep their fingerprints.
-_SPARSE_KEYS = ("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack")
+_SPARSE_KEYS = (
+    *("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack"),
+    *("constraints", "measure", "apply"),
+)
 _Priority = Annotated[Integer, Field(ge=-1_000_000, le=1_000_000)]
 _Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
 
@@ -136,10 +126,10 @@ _Pack = Annotated[
 class Spec(Section):
     """An experiment, as docs/spec.md describes it."""
 
-    reserved = ("objectives", "constraints")
     spelt: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("n_trials", "num_samples", "trials"), "`limits: {trials: N}`"),
         "direction": "`mode: min` or `mode: max`",
+        "directions": "`objectives: {val_accuracy: max, cost: min}`",
         "timeout": "`limits: {time: 30m}`",
         "parameters": "`space`; `rungway import` converts the sweeps of other tools",
     }
@@ -149,7 +139,11 @@ class Spec(Section):
         min_length=1,
         max_length=caps.METRIC_NAME_LENGTH,
     )
-    mode: Annotated[Literal["min", "max"], one_of("min", "max")] = "min"
+    mode: Mode = "min"
+    objectives: Objectives | None = None
+    constraints: Constraints = Field(default_factory=dict)
+    tolerance: ToleranceText | None = None
+    measure: Measures = Field(default_factory=list)
     max_steps: Annotated[Count, Field(le=caps.STEPS)] = Field(
         description="the steps (often epochs) of a full training"
     )
@@ -161,6 +155,9 @@ class Spec(Section):
     scheduler: SchedulerBlock = Field(default_factory=AshaSpec)
     sampler: SamplerBlock = Field(default_factory=SamplerSpec)
     resources: Resources = Field(default_factory=Resources)
+    apply: Annotated[
+        list[Annotated[str, one_of(*APPLICABLE)]], Field(max_length=len(APPLICABLE)), OneOrMore
+    ] = Field(default_factory=list)
     parallel: ParallelBlock | None = None
     pack: _Pack = "auto"
     priority: _Priority = 0
@@ -190,7 +187,30 @@ class Spec(Section):
     def configurations(self) -> Space:
         return Space(self.parameters, [Rule(text, self.parameters) for text in self.forbid])
 
-    @property
+    @cached_property
+    def goals(self) -> Goals:
+        return Goals.of(self.as_json())
+
+    def measures(self, among: tuple[str, ...]) -> list[str]:
+        return measured(self.as_json(), among)
+
+    @cached_property
+    def accounted(self) -> list[str]:
+        return self.measures(USAGE_METRICS)
+
+    def setting_of(self, params: Mapping[str, Any]) -> Setting:
+        return {name: params[name] for name in self.apply if name in params}
+
+    def under(self, setting: Setting) -> "Spec":
+        """With the resources that its workers hold, and a trial's own setting applied."""
+        trial, resources = self.trial, self.resources.under(setting)
+        if trial.recipe and "precision" in setting:
+            changed = trial.recipe.model_dump() | {"precision": setting["precision"]}
+            trial = trial.model_copy(update={"recipe": Recipe.model_validate(changed)})
+        held = resources.held(is_timed=bool(self.measures(TIMINGS)))
+        return self.model_copy(update={"trial": trial, "resources": held})
+
+    @cached_property
     def why_not_packed(self) -> str | None:
         if not self.trial.recipe:
             return "only a recipe's trials can be packed"
@@ -200,6 +220,10 @@ class Spec(Section):
             return "resources.fresh_process gives each job a process of its own"
         if self.limits.trial_time:
             return "limits.trial_time cannot tell which trial of a pack hangs"
+        if self.apply:
+            return "under `apply`, trials need workers of their own"
+        if self.resources.exclusive or self.measures((*TIMINGS, *INFERENCE_METRICS)):
+            return "each trial is measured on its own"
         return None
 
     @property
@@ -228,7 +252,8 @@ class Spec(Section):
         return document
 
     def warnings(self) -> list[str]:
-        found = list(unread_parameters(self.trial, self.parameters))
+        searched = {n: each for n, each in self.parameters.items() if n not in self.apply}
+        found = list(unread_parameters(self.trial, searched))
         found += self.parallel.warnings() if isinstance(self.parallel, ParallelSpec) else []
         if self.limits.steps and self.limits.steps < self.max_steps * self.repeats:
             needed = "max_steps" + " times repeats" * (self.repeats > 1)
@@ -249,9 +274,7 @@ class Spec(Section):
                 for name, entry in self.space.items()
                 if isinstance(entry, list)
             ][:3]
-        if self.mode == "min" and re.search(r"(^|[_/])(accuracy|acc|auc|f1)$", self.metric):
-            found.append(f"mode is min, so the lowest {self.metric} wins; you may want `mode: max`")
-        return found
+        return [*found, *goal_warnings(self.as_json())]
 
 
 class Amendment(Section):
@@ -267,7 +290,11 @@ class Amendment(Section):
 
 
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
-    spec = _validate(Spec, document)
+    spec = _validate(Spec, with_first_objective(document))
+    if (
+        spec.trial.is_built_in and document.get("apply") is None
+    ):  # No code of the user's reads them.
+        spec = spec.model_copy(update={"apply": [n for n in APPLICABLE if n in spec.space]})
     _refuse(fault for fault in _faults(spec) if needs_limits or fault.field != "limits")
     _refuse(try_first_faults(spec.configurations, spec.try_first))
     return spec
@@ -335,21 +362,40 @@ def _faults(spec: Spec) -> Iterator[Fault]:
         yield Fault("sampler.options", "only a plugin takes options; remove them")
     if spec.keep_best and spec.trial.command:
         yield Fault("keep_best", "a command saves only where it stops; use a function or a recipe")
-    if spec.trial.metrics and spec.metric not in spec.trial.metrics.keys() - {"step"}:
-        yield Fault(
-            "trial.metrics", f"has no pattern for the spec's metric, {spec.metric}; add one"
-        )
-    if recipe := spec.trial.recipe:
-        reported = ["train_loss", "val_loss"] + ["val_accuracy"] * (
-            recipe.loss not in ("mse", "l1")
-        )
-        if spec.metric not in reported:
-            yield Fault(
-                "metric", f"this recipe does not report it; {suggest(spec.metric, reported)}"
-            )
+    yield from goal_faults(spec.as_json(), spec.trial)
+    yield from _applied_faults(spec)
     for name in spec.secrets:
         if name in spec.env:
             yield Fault(f"env.{name}", "is also in `secrets`, and `env` is stored; remove it here")
+
+
+def _applied_faults(spec: Spec) -> Iterator[Fault]:
+    if spec.apply and isinstance(spec.resources.ranks, RankRange):
+        yield Fault("resources.ranks", "a range does not go with `apply`; give one number")
+    if "ranks" in spec.apply and isinstance(spec.parallel, ParallelSpec):
+        yield Fault("parallel", "degrees fit one number of ranks; to search those, use `auto`")
+    if "precision" in spec.apply and not spec.trial.recipe:
+        yield Fault(
+            "apply", "only a recipe has a precision; other trials read it from their params"
+        )
+    for name in spec.apply:
+        if (parameter := spec.parameters.get(name)) is None:
+            yield Fault("apply", f"the space has no parameter {name}; add it, or remove it here")
+        elif parameter.size is None or parameter.size > caps.APPLIED_VALUES:
+            most = f"at most {caps.APPLIED_VALUES} values"
+            yield Fault(f"space.{name}", f"is applied, so it must be a choice or an int, of {most}")
+        else:
+            values = map(parameter.at, range(parameter.size))
+            yield from itertools.islice((f for v in values for f in _unfit(spec, name, v)), 1)
+
+
+def _unfit(spec: Spec, name: str, value: object) -> Iterator[Fault]:
+    if isinstance(value, dict):
+        yield Fault(f"space.{name}", "is applied, so each value must be a number or a word")
+    try:
+        spec.under({name: value})
+    except ValidationError as error:
+        yield Fault(f"space.{name}", error.errors()[0]["msg"])
 
 
 def _budget_faults(spec: Spec) -> Iterator[Fault]:
@@ -362,8 +408,10 @@ def _budget_faults(spec: Spec) -> Iterator[Fault]:
         if len(spec.try_first) > scheduler.population:
             yield Fault("try_first", "has more entries than scheduler.population; drop some")
         return
-    if spec.sampler.name != "grid" and not (limits.trials or limits.steps or limits.time):
-        yield Fault("limits", "the search would never end; set `trials`, `steps` or `time`")
+    if spec.sampler.name != "grid" and not (
+        limits.trials or limits.steps or limits.time or limits.cost
+    ):
+        yield Fault("limits", "the search would never end; set `trials`, `steps`, `time` or `cost`")
     for name, limit in (("trials", limits.trials), ("steps", limits.steps)):
         if limit and limit < spec.repeats:
             yield Fault(

@@ -25,7 +25,6 @@ class Section(BaseModel):
     """A part of the spec. It refuses unknown keys, and words each error as a mend."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
-    reserved: ClassVar[tuple[str, ...]] = ()
     elsewhere: ClassVar[dict[str, str]] = {}
     """Keys of this block's alternatives, each with the names of those that take it."""
 
@@ -63,8 +62,6 @@ class Section(BaseModel):
             case "missing":
                 field = cls.model_fields[str(details["loc"][-1])]
                 return "is required" + (f": {field.description}" if field.description else "")
-            case "extra_forbidden" if details["loc"][-1] in cls.reserved:
-                return f"{UNSUPPORTED}; remove it"
             case "extra_forbidden" if owners := cls.elsewhere.get(str(details["loc"][-1])):
                 return f"belongs to {owners}; remove it, or change the name"
             case "extra_forbidden" if ours := cls.spelt.get(str(details["loc"][-1])):

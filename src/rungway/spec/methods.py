@@ -16,7 +16,7 @@ from rungway.spec.trial import DATA_PARAMETERS, MODEL_PARAMETERS, TrialSpec
 SCHEDULER_PLUGINS = "rungway.schedulers"
 SAMPLER_PLUGINS = "rungway.samplers"
 BLIND_SAMPLERS = ("random", "grid", "qmc")
-SAMPLERS = ("auto", "forest", "random", "grid", "qmc", "tpe", "gp", "cmaes", "kde")
+SAMPLERS = ("auto", "forest", "random", "grid", "qmc", "tpe", "gp", "cmaes", "nsga2", "kde")
 STORED = "stored"
 """The validation context of a spec that was accepted before, perhaps with other packages."""
 
@@ -67,12 +67,12 @@ class Pb2Spec(PopulationSpec):
 
 
 def _check_name(
-    name: object, built_in: tuple[str, ...], reserved: str, group: str, info: ValidationInfo
+    name: object, built_in: tuple[str, ...], reserved: str | None, group: str, info: ValidationInfo
 ) -> object:
     if name in built_in or info.context == STORED:
         return name
     known = [*built_in, *sorted(entry_points(group=group).names)]
-    if name == reserved:
+    if reserved and name == reserved:
         raise ValueError(f"{name!r} {UNSUPPORTED}; use one of {', '.join(known)}")
     if name not in known:
         raise ValueError(
@@ -100,7 +100,7 @@ class SamplerSpec(Section):
     def _is_installed(cls, name: object, info: ValidationInfo) -> object:
         if name == "gp" and info.context != STORED and find_spec("torch") is None:
             raise ValueError("Optuna's gp needs torch where the service runs: pip install torch")
-        return _check_name(name, SAMPLERS, "nsga2", SAMPLER_PLUGINS, info)
+        return _check_name(name, SAMPLERS, None, SAMPLER_PLUGINS, info)
 
 
 _SCHEDULERS: dict[str, type[Section]] = {

@@ -10,12 +10,17 @@ _Schema = dict[str, Any]
 
 # pydantic leaves these under its own names when a validator stands before them.
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
-_ONE_OR_MORE = ("try_first", "forbid", "warm_start", "mutate", "augment")
+_ONE_OR_MORE = ("try_first", "forbid", "warm_start", "mutate", "augment", "measure", "apply")
 _BARE_SCHEDULERS = ("asha", "full", "hyperband", "bohb")
 _MEANINGS = {
     "name": "a label, which commands accept in place of an id",
     "mode": "whether the lowest or the highest value of the metric wins",
-    "limits": "when the search ends; it needs trials, steps or time",
+    "objectives": "in place of metric and mode: several metrics, each with min or max",
+    "constraints": "bounds on metrics; a trial outside them never leads",
+    "tolerance": "how much of the first objective may be given up for the second, such as 1%",
+    "measure": "more of what Rungway measures, to store with every step",
+    "apply": "parameters that set what a trial runs on, such as threads or ranks",
+    "limits": "when the search ends; it needs trials, steps, time or cost",
     "scheduler": "how far each trial trains",
     "sampler": "which parameters are tried",
     "resources": "what each trial gets",
@@ -40,6 +45,8 @@ def spec_schema() -> _Schema:
     schema: _Schema = _standard(Spec.model_json_schema())
     top, blocks = schema["properties"], schema["$defs"]
     _allow_shorthands(top, blocks)
+    schema["required"].remove("metric")
+    schema["anyOf"] = [{"required": ["metric"]}, {"required": ["objectives"]}]
     blocks["SamplerSpec"]["properties"]["name"]["examples"] = list(SAMPLERS)
     for key, names in [("model", MODEL_PARAMETERS), ("data", DATA_PARAMETERS), ("loss", LOSSES)]:
         blocks["Recipe"]["properties"][key]["examples"] = list(names)
@@ -63,6 +70,7 @@ def _allow_shorthands(top: _Schema, blocks: _Schema) -> None:
     command = blocks["TrialSpec"]["properties"]["command"]["anyOf"][0]["items"]
     for text in (
         top["name"],
+        blocks["Resources"]["properties"]["affinity"]["anyOf"][0],
         top["env"]["additionalProperties"],
         top["warm_start"]["items"],
         command,

@@ -2,11 +2,12 @@
 
 import { Refusal, get, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
-import { count, date, duration, show } from "../format.js";
+import { count, date, duration, show, used } from "../format.js";
 import { ask, badge, card, isLive, meter, notice, tile, timeLeft, trialLink } from "../parts.js";
 import * as compare from "./compare.js";
 import * as curves from "./curves.js";
 import * as family from "./family.js";
+import * as front from "./front.js";
 import * as leaderboard from "./leaderboard.js";
 import * as parameters from "./parameters.js";
 import * as timeline from "./timeline.js";
@@ -21,12 +22,13 @@ const spec = {
     ),
 };
 const TABS = new Map(
-  Object.entries({ leaderboard, curves, parameters, compare, family, timeline, spec }),
+  Object.entries({ leaderboard, front, curves, parameters, compare, family, timeline, spec }),
 );
 const LIMITS = {
   trials: "Trials",
   steps: "Steps",
   time: "Time, in seconds or as in 2h",
+  cost: "Cost",
   concurrent: "Trials at once",
 };
 
@@ -73,7 +75,7 @@ export function render({ experiment, tab, data }, place) {
 
 /** @param {object} experiment */
 function tiles(experiment) {
-  const { best, spec, counts, trials, steps, seconds } = experiment;
+  const { best, spec, counts, trials, steps, seconds, usage } = experiment;
   const outOf = (limit, format = count) => limit && h("span.muted", ` / ${format(limit)}`);
   const states = Object.entries(counts).filter(([, number]) => number);
   return h(
@@ -94,6 +96,7 @@ function tiles(experiment) {
       [count(steps), outOf(spec.limits.steps)],
       `${count(spec.max_steps)} in a full training`,
     ),
+    tile("Cost", [show(usage.cost, 3), outOf(spec.limits.cost, show)], used(usage)),
     isLive(experiment)
       ? tile("Time left", timeLeft(experiment), [
           meter("Progress", experiment.progress),
@@ -110,6 +113,7 @@ function tabs({ id, spec }, open, { query }) {
   );
   const links = [...TABS.keys()]
     .filter((tab) => tab !== "family" || spec.scheduler.population)
+    .filter((tab) => tab !== "front" || Object.keys(spec.objectives ?? {}).length > 1)
     .map((tab) =>
       h(
         "a",
@@ -140,7 +144,8 @@ function controls(experiment, { memory, refresh }) {
   const warning = () => h("p", "It ends for good, and cannot be extended. Its results stay.");
   const cancel = () => ask("Cancel this experiment?", warning(), "Cancel it", () => send("cancel"));
   const { scheduler, limits } = experiment.spec;
-  const isSpent = state === "finished" && scheduler.population && !limits.steps && !limits.time;
+  const wasLimited = limits.steps || limits.time || limits.cost;
+  const isSpent = state === "finished" && scheduler.population && !wasLimited;
   return [
     isLive(experiment) &&
       h("button", { key: "toggle", onclick: toggle }, state === "running" ? "Pause" : "Resume"),

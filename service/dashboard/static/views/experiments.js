@@ -2,17 +2,31 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count, counted, date, show } from "../format.js";
-import { badge, empty, isLive, meter, table, timeLeft } from "../parts.js";
+import { count, counted, date, show, used } from "../format.js";
+import { badge, card, empty, isLive, meter, table, timeLeft } from "../parts.js";
 
 /** @param {import("../app.js").Place} place */
 export function load({ query }) {
-  return get(`/dashboard/experiments${query.has("from") ? `?cursor=${+query.get("from")}` : ""}`);
+  const cursor = query.has("from") ? `?cursor=${+query.get("from")}` : "";
+  return Promise.all([get(`/dashboard/experiments${cursor}`), get("/spending")]);
 }
 
-/** @param {{items: object[], next: string | null}} page */
-export function render({ items, next }) {
-  const head = ["Name", "State", "Progress", "Time left", "Best", "Method", "Owner", "Started"];
+/** @param {{items: object[], next: string | null}[]} pages Of experiments, and of spending. */
+export function render([{ items, next }, spending]) {
+  const head = [
+    "Name",
+    "State",
+    "Progress",
+    "Time left",
+    "Best",
+    "Cost",
+    "Method",
+    "Owner",
+    "Started",
+  ];
+  const owners = spending.items.map(({ owner, experiments, usage }) => [
+    ...[owner, owner, count(experiments), show(usage.cost, 3), used(usage)],
+  ]);
   const start = h("a.button.primary", { href: "#/new" }, "New experiment");
   const body = [
     h(".title", h("h1", "Experiments"), h(".actions", start)),
@@ -28,6 +42,8 @@ export function render({ items, next }) {
           ),
     ),
     next && h("a.button", { href: `#/?from=${next}` }, "Older"),
+    owners.length > 0 &&
+      card("Spending", null, table("Spending", ["Owner", "Experiments", "Cost", "Used"], owners)),
   ];
   return { title: "Experiments", body };
 }
@@ -48,6 +64,7 @@ function row(experiment) {
     ],
     timeLeft(experiment),
     [h("strong", show(best?.value)), h("small", spec.metric)],
+    show(experiment.usage.cost, 3),
     spec.scheduler.name,
     experiment.owner,
     date(experiment.created_at),

@@ -2,7 +2,7 @@
 
 import { get, getOnce, getText, request } from "../api.js";
 import { h } from "../dom.js";
-import { asOnScreen, count, date, duration, show } from "../format.js";
+import { asOnScreen, count, date, duration, show, used } from "../format.js";
 import { badge, card, empty, notice, table, trialLink } from "../parts.js";
 import { MOST_CHARTS, metricCharts } from "./compare.js";
 import { loadCurves } from "./curves.js";
@@ -107,8 +107,9 @@ function attempts({ attempts }) {
   const rows = attempts.map((each) => [
     ...[each.number, each.number, each.worker, `${each.start_step} to ${each.end_step}`],
     ...[date(each.started_at), duration(each.seconds), badge(each.outcome ?? "running")],
+    ...[show(each.usage?.cost, 3), each.usage && used(each.usage, true)],
   ]);
-  const head = ["Attempt", "Worker", "Steps", "Started", "Took", "Outcome"];
+  const head = ["Attempt", "Worker", "Steps", "Started", "Took", "Outcome", "Cost", "Used"];
   return card("Attempts", null, rows.length ? table("Attempts", head, rows) : empty("None yet"));
 }
 

@@ -1,0 +1,53 @@
+"""An inference pipeline: decode JPEGs, resize and normalise them, and classify them in batches."""
+
+import io
+import statistics
+import time
+
+import numpy as np
+import torch
+from PIL import Image
+
+import rungway
+from rungway.trainers.recipes.models import build_model
+
+IMAGES, SIDE = 192, 64
+
+
+def photograph(seed: int) -> bytes:
+    patches = np.random.default_rng(seed).integers(0, 256, (30, 40, 3), np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(patches).resize((480, 360), Image.Resampling.BICUBIC).save(file, "JPEG")
+    return file.getvalue()
+
+
+FILES = [photograph(seed) for seed in range(16)]
+
+
+def prepare(files: list[bytes]) -> tuple[torch.Tensor, float]:
+    began = time.perf_counter()
+    pixels = np.stack([Image.open(io.BytesIO(file)).resize((SIDE, SIDE)) for file in files])
+    images = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.45) / 0.23
+    return images, time.perf_counter() - began
+
+
+@torch.inference_mode()
+def main(trial: rungway.Trial) -> None:
+    params = trial.params
+    layout = torch.channels_last if params["channels_last"] else torch.contiguous_format
+    form = {"dtype": getattr(torch, params["precision"]), "memory_format": layout}
+    model = build_model("resnet", {"depth": 8}, (3, SIDE, SIDE), 10).eval().to(**form)
+    model(torch.zeros(params["batch_size"], 3, SIDE, SIDE).to(**form))  # to warm up
+    batches = torch.utils.data.DataLoader(
+        FILES * (IMAGES // len(FILES)),
+        params["batch_size"],
+        num_workers=params["loader_workers"],
+        collate_fn=prepare,
+    )
+    began, latencies = time.perf_counter(), []
+    for images, preparing in batches:
+        arrived = time.perf_counter()
+        model(images.to(**form)).argmax(1)
+        latencies.append(preparing + time.perf_counter() - arrived)
+    seconds = time.perf_counter() - began
+    trial.report(throughput=IMAGES / seconds, latency_ms=1000 * statistics.median(latencies))

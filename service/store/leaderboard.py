@@ -1,0 +1,228 @@
+"""The leaderboard: results in order, the Pareto front, and the answers to questions."""
+
+import dataclasses
+import itertools
+import math
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from rungway import wire
+from rungway.goals import Goals, Tolerance
+from rungway.search.placings import arrange
+from rungway.search.repeated import mean_metrics
+from rungway.service.store.ranking import ranked_configurations, ranked_trials, repeat_results
+from rungway.service.store.tables import trial_id, trials
+from rungway.spec.errors import Fault, SpecError, suggest
+from rungway.usage import INFERENCE_METRICS
+
+Execute = Callable[[sa.Executable], sa.Result[*tuple[Any, ...]]]
+_Row = sa.Row[*tuple[Any, ...]]
+_TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_CONFIGURATIONS_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class Question:
+    by_best: bool = False
+    step: int | None = None
+    where: Sequence[str] = ()
+    within: str | None = None
+    prefer: str | None = None
+    reference: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class _Placed:
+    reached: int  # Only results that got equally far are compared.
+    standing: wire.Standing
+    values: Mapping[str, wire.Value]
+
+
+def _condition(text: str) -> tuple[str, Callable[[float], bool]]:
+    try:
+        name, sign, given = re.split(r"(<=|>=|<|>)(?!.*[<>])", text)
+        if name.strip() and math.isfinite(bound := float(given)):
+            return name.strip(), lambda value: _TESTS[sign](value, bound)
+    except ValueError:
+        pass
+    mend = "write a metric, <, <=, > or >=, and a number, as in latency_ms<5"
+    raise SpecError(Fault("where", f"{text[:60]!r} is not understood; {mend}"))
+
+
+class Leaderboard:
+    def __init__(self, execute: Execute, id: str, spec: Mapping[str, Any], asked: Question) -> None:
+        self._execute, self._id, self._asked = execute, id, asked
+        self._repeats: int = spec.get("repeats", 1)
+        self._goals = Goals.of(spec)
+        self._conditions = list(map(_condition, asked.where))
+        try:
+            if asked.within is not None:
+                self._goals = dataclasses.replace(
+                    self._goals, tolerance=Tolerance.read(asked.within)
+                )
+        except ValueError as error:
+            raise SpecError(Fault("within", str(error))) from None
+        if asked.reference and len(asked.reference) != len(self._goals.objectives):
+            raise SpecError(Fault("reference", "needs one number for each objective, in order"))
+        self._is_plain = len(self._goals.objectives) == 1 and not (
+            asked.where or asked.prefer or self._goals.tolerance
+        )
+
+    def page(self, skipped: int, limit: int) -> wire.Leaderboard:
+        furthest: list[_Placed] = []
+        if self._is_plain:
+            chosen = [each.standing for each in self._results(skipped, limit + 1)]
+        else:
+            ordered = self._arranged(skipped + limit + 1)
+            chosen = [each.standing for each in self._answers(ordered)[skipped:][: limit + 1]]
+            furthest = [each for each in ordered if each.reached == ordered[0].reached]
+        for rank, standing in enumerate(chosen, start=skipped + 1):
+            standing["rank"] = rank
+        following = str(skipped + limit) if len(chosen) > limit else None
+        page = wire.Leaderboard(items=chosen[:limit], next=following)
+        if furthest and len(self._goals.objectives) > 1:
+            page["pareto"] = self._pareto(furthest)
+        if not (chosen or skipped) and (note := self.why_empty()):
+            page["note"] = note
+        return page
+
+    def leaders(self) -> list[wire.Standing]:
+        """The first, and all of the front."""
+        page = self.page(0, 1)
+        return page["items"] + (page["pareto"]["front"] if "pareto" in page else [])
+
+    def _answers(self, ordered: list[_Placed]) -> list[_Placed]:
+        """`within` leaves out what is outside it. The spec's tolerance only puts that last."""
+        if not (ordered and self._asked.within is not None and self._goals.tolerance):
+            return ordered
+        scores = [self._goals.point(each.values)[0] for each in ordered]
+        furthest = sum(each.reached == ordered[0].reached for each in ordered)
+        edge = self._goals.tolerance.edge(min(scores[:furthest]))
+        return [each for each, score in zip(ordered, scores, strict=True) if score <= edge]
+
+    def _arranged(self, wanted: int) -> list[_Placed]:
+        """Whole steps, until there are so many."""
+        kept: list[_Placed] = []
+        for _, group in itertools.groupby(self._fitting(), key=lambda each: each.reached):
+            kept += group
+            if len(kept) >= wanted and self._asked.within is None:
+                break
+        order = arrange(self._goals, ((e.reached, e.values) for e in kept), self._asked.prefer)
+        ordered = []
+        for rank, (at, front) in enumerate(order, start=1):
+            kept[at].standing["rank"] = rank
+            if front:
+                kept[at].standing["front"] = front
+            ordered.append(kept[at])
+        return ordered
+
+    def _fitting(self) -> Iterator[_Placed]:
+        known: set[str] = set()
+        asked = {name: "where" for name, _ in self._conditions}
+        asked |= {self._asked.prefer: "prefer"} if self._asked.prefer else {}
+        for each in self._results():
+            known.update(each.values)
+            values = each.values
+            if all(name in values for name in asked) and all(
+                holds(float(values[name])) for name, holds in self._conditions
+            ):
+                yield each
+        for name in sorted(asked.keys() - known) if known else ():
+            mend = suggest(name, sorted(known))
+            if name in INFERENCE_METRICS:
+                mend = f"a recipe measures it if its spec has `measure: [{name}]`"
+            raise SpecError(Fault(asked[name], f"no trial has {name[:128]!r}; {mend}"))
+
+    def _pareto(self, furthest: list[_Placed]) -> wire.Pareto:
+        from rungway.search import pareto  # It loads NumPy.
+
+        goals, signs = self._goals, [self._goals.sign(name) for name in self._goals.objectives]
+        front = [each for each in furthest if each.standing["front"] == 1]
+        front.sort(key=lambda each: goals.point(each.values))
+        points = [goals.point(each.values) for each in front]
+        given = list(map(operator.mul, signs, self._asked.reference))
+        reference = given or pareto.reference_for([goals.point(e.values) for e in furthest])
+        return wire.Pareto(
+            front=[each.standing for each in front],
+            knee=front[pareto.knee(points)].standing["trial_id"],
+            hypervolume=pareto.hypervolume(points, reference),
+            reference=dict(zip(goals.objectives, map(operator.mul, signs, reference), strict=True)),
+        )
+
+    def why_empty(self) -> str | None:
+        """None if there are no results at all."""
+        if self._conditions and any(self._results(0, 1)):
+            return f"no trial has {' and '.join(self._asked.where)}"
+        if self._is_plain and not self._goals.constraints:
+            return None
+        query = sa.select(trials.c.number, trials.c.metrics).where(
+            trials.c.experiment == self._id, trials.c.state.not_in(["failed", "diverged"])
+        )
+        query = query.order_by(trials.c.rank_step.desc(), trials.c.number)
+        rows = [row for row in self._execute(query) if row.metrics]
+        missed = [row for row in rows if self._goals.violation(row.metrics)]
+        if closest := min(missed, key=lambda r: self._goals.violation(r.metrics), default=None):
+            breach = self._goals.breach(closest.metrics)
+            return f"no trial is feasible; the closest is trial {closest.number}, where {breach}"
+        unknown = [n for n in self._goals.names if rows and all(n not in r.metrics for r in rows)]
+        return f"no trial has reported {unknown[0]}" if unknown else None
+
+    def _results(self, skipped: int = 0, limit: int | None = None) -> Iterator[_Placed]:
+        """By step, and then by the first objective."""
+        asked = self._asked
+        if self._repeats == 1:
+            query = ranked_trials(self._id, asked.by_best, asked.step).offset(skipped).limit(limit)
+            return map(self._placed, self._execute(query).all())
+        members = repeat_results(self._id, self._repeats, asked.by_best, asked.step)
+        query = ranked_configurations(members, self._repeats).offset(skipped).limit(limit)
+        return map(_averaged, self._repeats_of(members, self._execute(query).scalars().all()))
+
+    def _repeats_of(self, members: sa.Subquery, numbers: Sequence[int]) -> Iterator[list[_Placed]]:
+        """Each configuration's, best first."""
+        for start in range(0, len(numbers), _CONFIGURATIONS_AT_ONCE):
+            some = numbers[start : start + _CONFIGURATIONS_AT_ONCE]
+            query = members.select().where(members.c.configuration.in_(some))
+            groups: dict[int, list[_Placed]] = defaultdict(list)
+            for row in self._execute(query.order_by(members.c.score, members.c.number)):
+                groups[row.configuration].append(self._placed(row))
+            yield from (groups[number] for number in some)
+
+    def _placed(self, row: _Row) -> _Placed:
+        first = next(iter(self._goals.objectives))
+        standing = wire.Standing(
+            rank=0,
+            trial_id=trial_id(self._id, row.number),
+            number=row.number,
+            state=row.state,
+            params=row.params,
+            step=row.step,
+            value=self._goals.sign(first) * row.score + 0.0,
+            metrics=row.metrics,
+            checkpoint_step=row.checkpoint_step,
+            usage=row.usage or {},
+        )
+        # A goal that was reported at another step counts with its latest value.
+        latest = {} if self._is_plain else row._mapping.get("latest", {})
+        carried = {name: latest[name] for name in self._goals.names if name in latest}
+        standing["metrics"] = row.metrics | {
+            n: v for n, v in carried.items() if n not in row.metrics
+        }
+        return _Placed(row.reached, standing, standing["usage"] | standing["metrics"])
+
+
+def _averaged(repeats: Iterable[_Placed]) -> _Placed:
+    """The means, under the name of the first, whose checkpoint is the one to take."""
+    first, *_ = group = list(repeats)
+    standings = [each.standing for each in group]
+    standing = first.standing | {
+        "value": sum(each["value"] / len(group) for each in standings),
+        "metrics": mean_metrics([each["metrics"] for each in standings]),
+        "repeats": [{"trial_id": each["trial_id"], "value": each["value"]} for each in standings],
+    }
+    return _Placed(first.reached, standing, mean_metrics([dict(each.values) for each in group]))

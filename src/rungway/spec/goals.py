@@ -1,0 +1,100 @@
+"""The keys that say what is wanted: `objectives`, `constraints`, `tolerance` and `measure`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rungway import caps
+from rungway.goals import Goals, Tolerance
+from rungway.spec.errors import Fault, suggest
+from rungway.spec.fields import Number, OneOrMore, Section, one_of
+from rungway.spec.trial import TrialSpec
+from rungway.usage import INFERENCE_METRICS, USAGE_METRICS, measured
+
+_MEASURABLE = (*USAGE_METRICS, *INFERENCE_METRICS)
+_HIGHER_IS_BETTER = re.compile(r"(^|[_/])(accuracy|acc|auc|f1|throughput)$")
+
+
+class Bounds(Section):
+    min: Number | None = None
+    max: Number | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("needs `min`, `max` or both, as in {max: 5}")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}); swap them")
+        return self
+
+
+def _mapping(example: str) -> BeforeValidator:
+    def check(given: object) -> object:
+        if not isinstance(given, dict):
+            raise ValueError(f"must be a mapping such as {example}; got {given!r:.60}")
+        return given
+
+    return BeforeValidator(check)
+
+
+def _tolerance(given: object) -> object:
+    Tolerance.read(given)
+    return given
+
+
+MetricName = Annotated[str, Field(min_length=1, max_length=caps.METRIC_NAME_LENGTH)]
+Mode = Annotated[Literal["min", "max"], one_of("min", "max")]
+Objectives = Annotated[
+    dict[MetricName, Mode],
+    Field(min_length=1, max_length=caps.OBJECTIVES),
+    _mapping("{val_accuracy: max, cost: min}"),
+]
+Constraints = Annotated[
+    dict[MetricName, Bounds],
+    Field(max_length=caps.CONSTRAINTS),
+    _mapping("{latency_ms: {max: 5}}"),
+]
+ToleranceText = Annotated[float | str, BeforeValidator(_tolerance)]
+Measures = Annotated[
+    list[Annotated[str, one_of(*_MEASURABLE)]], Field(max_length=len(_MEASURABLE)), OneOrMore
+]
+
+
+def with_first_objective(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    """It fills in `metric` and `mode`. Where it is faulty, `objectives` alone is blamed."""
+    if (objectives := document.get("objectives")) is None:
+        return document
+    name, mode = next(iter(objectives.items() if isinstance(objectives, dict) else ()), ("", ""))
+    first = {"metric": str(name)[: caps.METRIC_NAME_LENGTH] or "?", "mode": "min"}
+    first |= {"mode": "max"} if mode == "max" else {}
+    return {**document, **{k: v for k, v in first.items() if document.get(k) is None}}
+
+
+def goal_faults(spec: Mapping[str, Any], trial: TrialSpec) -> Iterator[Fault]:
+    goals = Goals.of(spec)
+    if next(iter(goals.objectives.items())) != (spec["metric"], spec["mode"]):
+        yield Fault("objectives", "takes the place of `metric` and `mode`; remove those")
+    if goals.tolerance and len(goals.objectives) != 2:
+        yield Fault("tolerance", "trades a first objective for a second; give exactly two")
+    fields = {name: f"constraints.{name}" for name in goals.constraints}
+    fields |= {n: f"objectives.{n}" if "objectives" in spec else "metric" for n in goals.objectives}
+    supplied = measured(spec, USAGE_METRICS)
+    if trial.recipe:
+        has_labels = trial.recipe.loss not in ("mse", "l1")
+        reported = ["train_loss", "val_loss", *["val_accuracy"] * has_labels, *_MEASURABLE]
+        for name in fields.keys() - reported:
+            yield Fault(fields[name], f"this recipe does not report it; {suggest(name, reported)}")
+    elif only_recipes := set(spec.get("measure", ())) & set(INFERENCE_METRICS):
+        yield Fault("measure", f"only a recipe measures {min(only_recipes)}; report it yourself")
+    for name in fields if trial.metrics else ():
+        if name not in {*supplied, *(trial.metrics or ())} - {"step"}:
+            yield Fault("trial.metrics", f"has no pattern for the spec's metric, {name}; add one")
+
+
+def goal_warnings(spec: Mapping[str, Any]) -> Iterator[str]:
+    for name, mode in Goals.of(spec).objectives.items():
+        if mode == "min" and _HIGHER_IS_BETTER.search(name):
+            key = name if "objectives" in spec else "mode"
+            yield f"mode is min, so the lowest {name} wins; you may want `{key}: max`"

@@ -1,0 +1,40 @@
+"""What trials use up, what that costs, and the names of all that Rungway measures."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rungway.wire import Usage
+
+USAGE_METRICS = (
+    *("seconds", "cpu_seconds", "gpu_seconds", "peak_memory", "peak_gpu_memory"),
+    *("energy", "cost"),
+)
+INFERENCE_METRICS = ("latency_ms", "throughput", "model_bytes")
+"""Of a recipe's model."""
+TIMINGS = ("seconds", "latency_ms", "throughput")
+
+Prices = Mapping[str, float]
+"""For an hour of a `cpu`, of a `gpu`, or of one kind of accelerator."""
+DEFAULT_PRICES: Prices = {"cpu": 1, "gpu": 1}
+
+
+def hourly_price(prices: Prices, cpus: float, gpus: float, accelerator: str | None) -> float:
+    return cpus * prices["cpu"] + gpus * prices.get((accelerator or "").lower(), prices["gpu"])
+
+
+def combined(*parts: Mapping[str, float] | None) -> Usage:
+    """Amounts add up, and of peaks the highest stands."""
+    total: Usage = {}
+    for part in filter(None, parts):
+        for name, amount in part.items():
+            earlier = total.get(name, 0)
+            total[name] = max(earlier, amount) if name.startswith("peak_") else earlier + amount
+    return total
+
+
+def measured(spec: Mapping[str, Any], among: tuple[str, ...]) -> list[str]:
+    """Those that a spec asks for at every step. A lone `metric` is the trial's own to report."""
+    named = [name for key in ("objectives", "constraints", "measure") for name in spec.get(key, ())]
+    if named or "recipe" in spec["trial"]:
+        named.append(spec["metric"])
+    return [name for name in among if name in named]

@@ -1,0 +1,127 @@
+"""What a worker's processes use, lap by lap."""
+
+import contextlib
+import os
+import resource
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from rungway import caps
+from rungway.trainers.worker.energy import EnergyShare
+from rungway.usage import combined
+from rungway.wire import Usage
+
+_RESCAN_SECONDS = 0.25
+_RSS_UNIT = 1 if sys.platform == "darwin" else caps.KIB
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    except AttributeError:  # macOS has no waitid before Python 3.13.
+        pass
+    return True
+
+
+def _own_peak() -> float:
+    if sys.platform == "linux":
+        status = Path("/proc/self/status").read_bytes()
+        return int(status.partition(b"VmHWM:")[2].split(None, 1)[0]) * caps.KIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+
+
+def _cuda() -> Any:
+    cuda = sys.modules.get("torch.cuda")
+    # Another thread may be in the middle of importing it.
+    is_whole = hasattr(cuda, "is_initialized") and hasattr(cuda, "max_memory_allocated")
+    return cuda if cuda and is_whole and cuda.is_initialized() else None
+
+
+class _Descendants:
+    """Those that have been waited for are counted by the kernel, and the living by looking."""
+
+    def __init__(self) -> None:
+        self._known: list[Any] = []
+        self._rescan_at = 0.0
+        self._largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+
+    def read(self) -> tuple[float, float]:
+        """Their CPU seconds so far, and their bytes in memory."""
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds, memory = self._living() if has_children() else (0, 0)
+        if ended.ru_maxrss > self._largest:
+            self._largest, memory = ended.ru_maxrss, max(memory, ended.ru_maxrss * _RSS_UNIT)
+        return ended.ru_utime + ended.ru_stime + seconds, memory
+
+    def _living(self) -> tuple[float, float]:
+        import psutil  # A worker without children never pays for this import.
+
+        if (began := time.monotonic()) >= self._rescan_at:
+            self._known = psutil.Process().children(recursive=True)
+            # A scan reads every process of the node, so it gets at most a hundredth of the time.
+            self._rescan_at = began + max(_RESCAN_SECONDS, 100 * (time.monotonic() - began))
+        seconds, memory = 0.0, 0.0
+        for process in self._known:
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+                memory += process.memory_info().rss
+        return seconds, memory
+
+
+class Meter:
+    """Safe to call from any thread. CPU time between `rest` and `begin` is overhead."""
+
+    def __init__(self, energy: EnergyShare) -> None:
+        self.is_running = False
+        self._energy = energy
+        self._descendants = _Descendants()
+        self._lock = threading.Lock()
+        self._own_seconds = self._their_seconds = 0.0
+        self._overhead = 0.0
+        self._of_ranks: list[Usage] = []
+
+    def begin(self) -> None:
+        """A job begins. What was used since the last job's last lap is part of it."""
+        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", 0) as peaks:
+            peaks.write(b"5")
+        if cuda := _cuda():
+            cuda.reset_peak_memory_stats()
+        if not self.is_running:
+            self.is_running = True
+            self.hear({}, self.lap()["cpu_seconds"])
+        with self._lock:  # The time of a descendant that was orphaned has dropped out of the count.
+            self._their_seconds = min(self._their_seconds, self._descendants.read()[0])
+
+    def rest(self) -> None:
+        if self.is_running:
+            self.is_running = False
+            self.hear({}, self.lap()["cpu_seconds"])
+
+    def hear(self, lap: Usage, overhead: float) -> None:
+        """Of another rank, to be passed on with this one's."""
+        with self._lock:
+            self._of_ranks.append(lap)
+            self._overhead += overhead
+
+    def take_overhead(self) -> float:
+        with self._lock:
+            overhead, self._overhead = self._overhead, 0
+        return overhead
+
+    def lap(self) -> Usage:
+        with self._lock:
+            own, (theirs, their_memory) = time.process_time(), self._descendants.read()
+            seconds = own - self._own_seconds + max(theirs - self._their_seconds, 0)
+            self._own_seconds, self._their_seconds = own, max(theirs, self._their_seconds)
+            lap = {"cpu_seconds": seconds, "peak_memory": _own_peak() + their_memory}
+            if cuda := _cuda():
+                lap["peak_gpu_memory"] = cuda.max_memory_allocated()
+            if (joules := self._energy.take(self.is_running)) is not None:
+                lap["energy"] = joules
+            laps, self._of_ranks = [lap, *self._of_ranks], []
+        return combined(*laps)

@@ -1,0 +1,24 @@
+"""A small file in which the workers of one node note what they share."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+@contextlib.contextmanager
+def register(folder: Path, name: str) -> Iterator[dict[str, Any]]:
+    """Its content, to be changed in place. Other processes wait meanwhile."""
+    path = folder / f"rungway-{name}-{os.getuid()}.json"
+    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        content: dict[str, Any] = {}
+        with contextlib.suppress(ValueError):  # It is new, or its last writer was killed.
+            content = json.load(file)
+        yield content
+        file.seek(0)
+        file.write(json.dumps(content))
+        file.truncate()
