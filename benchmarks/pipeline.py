@@ -47,6 +47,15 @@ def search(client: rungway.Client, **changes: Any) -> _Table:
     return {name_of(record["params"]): record["metrics"] for record in client.records(id)}
 
 
+def exhaust(client: rungway.Client) -> _Table:
+    """One setting at a time, which spares the workers' restarts."""
+    table: _Table = {}
+    for cpus, threads in ((1, 1), (2, 1), (2, 2)):
+        space = SPEC["space"] | {"cpus": cpus, "threads": threads}
+        table |= search(client, sampler="grid", space=space, limits={"concurrent": 1})
+    return table
+
+
 def winner(table: _Table) -> str:
     names = [name for name, metrics in table.items() if GOALS.admits(metrics)]
     return names[next(arrange(GOALS, [(1, table[name]) for name in names]))[0]]
@@ -71,7 +80,7 @@ def replay(grids: list[_Table], seed: int, **changes: Any) -> _Table:
 
 def phases() -> None:
     with served() as (client, _):
-        grids = [search(client, sampler="grid", limits={"concurrent": 1}) for _ in range(GRIDS)]
+        grids = [exhaust(client) for _ in range(GRIDS)]
         live = [search(client, seed=seed) for seed in range(LIVE_SEEDS)]
     Path("build").mkdir(exist_ok=True)
     Path("build/pipeline.json").write_text(json.dumps({"grids": grids, "live": live}))

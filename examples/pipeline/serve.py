@@ -3,6 +3,7 @@
 import io
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,9 +25,16 @@ def photograph(seed: int) -> bytes:
 FILES = [photograph(seed) for seed in range(16)]
 
 
-def prepare(files: list[bytes]) -> tuple[torch.Tensor, float]:
+def decode(file: bytes, draft: bool) -> Image.Image:
+    image = Image.open(io.BytesIO(file))
+    if draft:  # The decoder itself scales it down.
+        image.draft("RGB", (SIDE, SIDE))
+    return image.resize((SIDE, SIDE))
+
+
+def prepare(files: list[bytes], draft: bool) -> tuple[torch.Tensor, float]:
     began = time.perf_counter()
-    pixels = np.stack([Image.open(io.BytesIO(file)).resize((SIDE, SIDE)) for file in files])
+    pixels = np.stack([decode(file, draft) for file in files])
     images = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.45) / 0.23
     return images, time.perf_counter() - began
 
@@ -35,19 +43,18 @@ def prepare(files: list[bytes]) -> tuple[torch.Tensor, float]:
 def main(trial: rungway.Trial) -> None:
     params = trial.params
     layout = torch.channels_last if params["channels_last"] else torch.contiguous_format
-    form = {"dtype": getattr(torch, params["precision"]), "memory_format": layout}
-    model = build_model("resnet", {"depth": 8}, (3, SIDE, SIDE), 10).eval().to(**form)
-    model(torch.zeros(params["batch_size"], 3, SIDE, SIDE).to(**form))  # to warm up
+    model = build_model("resnet", {"depth": 8}, (3, SIDE, SIDE), 10).eval().to(memory_format=layout)
+    model(torch.zeros(params["batch_size"], 3, SIDE, SIDE).to(memory_format=layout))  # to warm up
     batches = torch.utils.data.DataLoader(
         FILES * (IMAGES // len(FILES)),
         params["batch_size"],
         num_workers=params["loader_workers"],
-        collate_fn=prepare,
+        collate_fn=partial(prepare, draft=params["draft"]),
     )
     began, latencies = time.perf_counter(), []
     for images, preparing in batches:
         arrived = time.perf_counter()
-        model(images.to(**form)).argmax(1)
+        model(images.to(memory_format=layout)).argmax(1)
         latencies.append(preparing + time.perf_counter() - arrived)
     seconds = time.perf_counter() - began
     trial.report(throughput=IMAGES / seconds, latency_ms=1000 * statistics.median(latencies))

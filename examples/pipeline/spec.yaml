@@ -10,7 +10,7 @@ space:
   threads:        {type: int, low: 1, high: 2}
   loader_workers: {type: int, low: 0, high: 2}
   batch_size:     {type: choice, values: [1, 2, 4, 8, 16, 32]}
-  precision:      {type: choice, values: [float32, bfloat16]}
+  draft:          {type: choice, values: [false, true]}
   channels_last:  {type: choice, values: [false, true]}
 forbid: threads > cpus
 apply: [cpus, threads]

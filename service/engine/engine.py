@@ -301,6 +301,8 @@ class Engine:
             row.price = (
                 sum(hourly_price(self._prices, held.cpus, held.gpus, k) for k in kinds) / 3600
             )
+            if spec.limits.cost and not row.price:
+                experiment.row.warn("its workers' price is 0, so limits.cost cannot end it")
             experiment.add_worker(row)
             self._workers[row.id] = Worker.of(row, has_started=False)
             self._workers[row.id].false_starts = self._false_starts.get(id, 0)

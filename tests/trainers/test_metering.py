@@ -101,7 +101,7 @@ def test_exclusive_cores_are_taken_from_the_others_and_given_back(tmp_path, pids
         pytest.skip("needs two cores")
     plain, timed, wide = (Cores(tmp_path, pid, pool, n) for n, pid in enumerate(pids))
     assert plain.take() and timed.take() and not wide.take()
-    assert [os.sched_getaffinity(pid) for pid in pids[:2]] == [{min(pool)}, {max(pool)}]
+    assert sorted(core for pid in pids[:2] for core in os.sched_getaffinity(pid)) == sorted(pool)
     timed.leave()
     assert os.sched_getaffinity(pids[0]) == pool
     assert wide.take()

@@ -173,9 +173,11 @@ class Ranker:
             try:
                 traits, figures = bench.run(self._epoch.load(self._indices[:samples])[0])
             except Exception as error:
-                if not is_out_of_memory(error):
+                if is_out_of_memory(error):
+                    break
+                if variant.lanes * math.prod(variant.grid) == 1:
                     raise
-                break
+                raise LayoutError(f"the model fails when it is split so: {error}") from error
             costs = Costs(traits, costs.by_samples | {samples: figures})
             need = max(f.input + f.kept + f.working for f in figures) / samples
         if not costs.by_samples:

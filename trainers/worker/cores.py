@@ -51,7 +51,8 @@ class Cores:
 
     def take(self) -> bool:
         """False while others have the cores that it wants to itself."""
-        with self._seats() as seats:
+        # Only a worker that needs cores of its own is held up by a file that cannot be written.
+        with contextlib.suppress(*[] if self._exclusive else [OSError]), self._seats() as seats:
             free = sorted(self._pool - _owned(seats))
             if len(free) < self._exclusive:
                 return False
@@ -59,7 +60,7 @@ class Cores:
                 seats[self._pid] = {
                     "born": psutil.Process(int(self._pid)).create_time(),
                     "pool": sorted(self._pool),
-                    "own": free[len(free) - self._exclusive :],  # Core 0 gets most interrupts.
+                    "own": _idlest(free, self._exclusive),
                     "on": sorted(os.sched_getaffinity(0)),
                 }
         return True
@@ -80,6 +81,14 @@ class Cores:
                 if cores != seat["on"]:
                     seat["on"] = cores
                     _pin(int(pid), cores)
+
+
+def _idlest(cores: list[int], count: int) -> list[int]:
+    """Workers in other containers are not in the register, but their load shows."""
+    if 0 < count < len(cores):
+        load = dict(enumerate(psutil.cpu_percent(0.05, percpu=True)))
+        cores = sorted(cores, key=lambda core: (load.get(core, 0), -core))
+    return sorted(cores[:count])
 
 
 def _owned(seats: Mapping[str, Any]) -> set[int]:

@@ -29,7 +29,8 @@ def has_children() -> bool:
 
 
 def _own_peak() -> float:
-    if sys.platform == "linux":
+    """Since the job began, on Linux. Other kernels know only the process's whole life."""
+    with contextlib.suppress(OSError, IndexError):
         status = Path("/proc/self/status").read_bytes()
         return int(status.partition(b"VmHWM:")[2].split(None, 1)[0]) * caps.KIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT

@@ -15,10 +15,13 @@ def register(folder: Path, name: str) -> Iterator[dict[str, Any]]:
     path = folder / f"rungway-{name}-{os.getuid()}.json"
     with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        content: dict[str, Any] = {}
-        with contextlib.suppress(ValueError):  # It is new, or its last writer was killed.
-            content = json.load(file)
-        yield content
-        file.seek(0)
-        file.write(json.dumps(content))
-        file.truncate()
+        try:
+            content: dict[str, Any] = {}
+            with contextlib.suppress(ValueError):  # It is new, or its last writer was killed.
+                content = json.load(file)
+            yield content
+            file.seek(0)
+            file.write(json.dumps(content))
+            file.truncate()
+        finally:  # Closing would not do, if a data loader has been forked meanwhile.
+            fcntl.flock(file, fcntl.LOCK_UN)
