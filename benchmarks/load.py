@@ -25,7 +25,9 @@ from figures import print_table
 from rungway.connection import Connection, Unreachable
 from rungway.protocol import Launch
 from rungway.storage import open_storage
+from rungway.trainers.worker.energy import EnergyShare
 from rungway.trainers.worker.link import Link
+from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.patience import Patience
 from rungway.wire import ENDED
 
@@ -85,7 +87,8 @@ def serve(env: dict[str, str], workers: int, urls: Any, launches: Any, exits: An
 
 
 def pretend_to_train(launch: Launch, step_seconds: float, exits: Any) -> None:
-    link = Link(launch, open_storage(launch["storage_url"]), Patience(launch))
+    meter = Meter(EnergyShare([], Path()))
+    link = Link(launch, open_storage(launch["storage_url"]), Patience(launch), meter)
     while job := link.wait_for_job():
         for step in range(job["start_step"] + 1, job["stop_step"] + 1):
             time.sleep(step_seconds * random.uniform(0.5, 1.5))

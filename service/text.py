@@ -88,7 +88,7 @@ def standings(
         [*places, "trial", "step", first, *others, *searched],
         (
             [*map(dict(item).get, places), item["trial_id"], item["step"], item["value"]]
-            + [(item["usage"] | item["metrics"]).get(name, "-") for name in others]
+            + [(item.get("usage", {}) | item["metrics"]).get(name, "-") for name in others]
             + [item["params"].get(name, "-") for name in searched]
             for item in items
         ),

@@ -205,10 +205,12 @@ class Leaderboard:
             value=self._goals.sign(first) * row.score + 0.0,
             metrics=row.metrics,
             checkpoint_step=row.checkpoint_step,
-            usage=row.usage or {},
         )
+        if self._is_plain:  # Without timings, it is the same for two runs of one search.
+            return _Placed(row.reached, standing, row.metrics)
+        standing["usage"] = row.usage or {}
         # A goal that was reported at another step counts with its latest value.
-        latest = {} if self._is_plain else row._mapping.get("latest", {})
+        latest = row._mapping.get("latest", {})
         carried = {name: latest[name] for name in self._goals.names if name in latest}
         standing["metrics"] = row.metrics | {
             n: v for n, v in carried.items() if n not in row.metrics

@@ -122,7 +122,8 @@ class Standing(TypedDict):
     value: float
     metrics: Metrics
     checkpoint_step: int | None
-    usage: Usage
+    usage: NotRequired[Usage]
+    """With several objectives, or in the answer to a question."""
     repeats: NotRequired[list[Repeat]]
     front: NotRequired[int]
     """With several objectives: 1 if nothing at its step beats it, 2 if only those do, and so on."""

@@ -108,6 +108,7 @@ def test_every_route_has_a_method(served, client, proxy, tmp_path):
     with pytest.raises(FileExistsError, match="in the way"):
         client.download_checkpoint(best, tmp_path)
     assert client.plan(document())["brackets"][0][0] == {"trials": 9, "steps": 1}
+    assert client.spending()[0]["usage"]["cost"] >= client.trial(best)["usage"]["cost"] > 0
     assert client.cluster()["nodes"] and client.is_ready()
     assert client.dashboard_link(id).startswith(f"{proxy.url}/#/experiments/{id}?pass=")
     assert "rungway_" in client.service_metrics()

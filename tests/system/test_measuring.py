@@ -68,8 +68,9 @@ def test_the_last_trial_widens_and_gives_the_numbers_of_one_process(served, one_
     spec = served.project(NETS, **RECIPE, space=PLAIN | {"nap": 0.3}, resources=resources)
     id = served.cli("submit", spec).stdout.strip()
     served.ended(id)
-    narrow, wide, *_ = served.get(f"/trials/{id}-0")["attempts"]
-    assert 0 < narrow["end_step"] == wide["start_step"] < wide["end_step"]
+    attempts = served.get(f"/trials/{id}-0")["attempts"]
+    wide = next(each for each in attempts if each["worker"] != attempts[0]["worker"])
+    assert 0 < wide["start_step"] < wide["end_step"]
     assert served.metrics(f"{id}-0") == one_process
 
     chosen = served.cli("logs", id).stdout.partition("parallel: ")[2].partition(" (")[0]

@@ -101,6 +101,7 @@ def test_simulate(live):
         "step",
         "value",
         "params",
+        "metrics",
     }
     assert "has no attribute 'los'" in live.cli(*arguments, "curves:los", code=2).stderr
     assert "--losses" in live.cli(*arguments, "curves:loss", "--losses", "2", code=2).stderr
