@@ -19,8 +19,8 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-wheel-check: $(VENV)/.installed
-	bash .ci/wheel-check $(BIN)/python
+wheel-check:
+	bash .ci/wheel-check $(PYTHON)
 
 bench: $(VENV)/.installed
 	$(PIP) --editable '.[bench]'
