@@ -1,3 +1,4 @@
+import os
 import signal
 
 import hypothesis
@@ -7,6 +8,13 @@ from live import Live
 from postgres import Postgres
 
 _SLOW = ("system", "parallel", "docs", "python", "dashboard")
+# Slow cases whose twins always run: on the other database, or with another of Optuna's samplers.
+_THOROUGH = (
+    "test_kills_at_any_moment_change_no_trial_and_no_rank[postgresql]",
+    "test_no_request_gives_a_server_error[sqlite]",
+    "test_nothing_is_lost_doubled_or_stuck[sqlite]",
+    "test_conformance[gp]",
+)
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -18,6 +26,9 @@ hypothesis.settings.load_profile("rungway")
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that `make test`'s processes end together."""
     items.sort(key=lambda item: item.path.parent.name not in _SLOW)
+    for item in items:
+        if item.name in _THOROUGH and not os.environ.get("THOROUGH"):
+            item.add_marker(pytest.mark.skip(reason="only with THOROUGH=1"))
 
 
 @pytest.fixture(scope="session")
