@@ -12,7 +12,7 @@ from PIL import Image
 import rungway
 from rungway.trainers.recipes.models import build_model
 
-IMAGES, SIDE = 192, 64
+IMAGES, SIDE = 160, 64
 
 
 def photograph(seed: int) -> bytes:
@@ -49,12 +49,21 @@ def main(trial: rungway.Trial) -> None:
         FILES * (IMAGES // len(FILES)),
         params["batch_size"],
         num_workers=params["loader_workers"],
+        persistent_workers=params["loader_workers"] > 0,
         collate_fn=partial(prepare, draft=params["draft"]),
     )
+    # The better of two passes, as the first also starts the loader's processes.
+    seconds, latency = min(one_pass(model, batches, layout) for _ in range(2))
+    trial.report(throughput=IMAGES / seconds, latency_ms=1000 * latency)
+
+
+def one_pass(
+    model: torch.nn.Module, batches: torch.utils.data.DataLoader, layout: torch.memory_format
+) -> tuple[float, float]:
+    """Its seconds, and the median that a batch takes to be prepared and classified."""
     began, latencies = time.perf_counter(), []
     for images, preparing in batches:
         arrived = time.perf_counter()
         model(images.to(memory_format=layout)).argmax(1)
         latencies.append(preparing + time.perf_counter() - arrived)
-    seconds = time.perf_counter() - began
-    trial.report(throughput=IMAGES / seconds, latency_ms=1000 * statistics.median(latencies))
+    return time.perf_counter() - began, statistics.median(latencies)
