@@ -50,5 +50,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Setting up $(VENV); the first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch==2.13.0
-	$(PIP) --editable '.[torch,s3,lightning,huggingface,pandas,tensorboard,dev]'
+	$(PIP) --editable '.[torch,rl,s3,lightning,huggingface,pandas,tensorboard,dev]'
 	@touch $@

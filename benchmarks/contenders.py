@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from rungway.client import Client
 from rungway.processes import ProcessTree
 from rungway.service.cluster.cluster import driver_environment
 from rungway.service.settings import read_settings
@@ -107,3 +108,10 @@ def service(folder: Path) -> Iterator[tuple[str, int]]:
         yield tree.root.stdout.readline().split()[-1], tree.root.pid
     finally:
         tree.kill(grace=20)
+
+
+@contextlib.contextmanager
+def served(folder: Path) -> Iterator[tuple[Client, int]]:
+    """As `service`, with a client."""
+    with service(folder) as (url, pid):
+        yield Client(url, (folder / "home/token").read_text()), pid

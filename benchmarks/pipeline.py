@@ -3,7 +3,6 @@
 Usage: python benchmarks/pipeline.py [phases] [accounts]
 """
 
-import contextlib
 import json
 import random
 import statistics
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from contenders import WORKLOADS, scratch, service
+from contenders import WORKLOADS, scratch, served
 from figures import figure, print_table
 
 import rungway
@@ -28,12 +27,6 @@ SPEC = read_document((EXAMPLE / "spec.yaml").read_bytes())
 GOALS = Goals.of(SPEC)
 GRIDS, SEEDS, LIVE_SEEDS = 3, 20, 2
 _Table = dict[str, dict[str, float]]  # the metrics of each configuration
-
-
-@contextlib.contextmanager
-def served() -> Iterator[tuple[rungway.Client, int]]:
-    with scratch() as folder, service(folder) as (url, pid):
-        yield rungway.Client(url, (folder / "home/token").read_text()), pid
 
 
 def name_of(params: dict[str, Any]) -> str:
@@ -79,7 +72,7 @@ def replay(grids: list[_Table], seed: int, **changes: Any) -> _Table:
 
 
 def phases() -> None:
-    with served() as (client, _):
+    with scratch() as folder, served(folder) as (client, _):
         grids = [exhaust(client) for _ in range(GRIDS)]
         live = [search(client, seed=seed) for seed in range(LIVE_SEEDS)]
     Path("build").mkdir(exist_ok=True)
@@ -138,7 +131,7 @@ def accounts() -> None:
             spec = {"metric": "val_loss", "max_steps": 27, "limits": {"trials": 16}}
             spec |= {"scheduler": "full", "trial": {"recipe": {"model": "mlp", "data": "digits"}}}
             spec |= {"space": {"lr": {"type": "float", "low": 1e-3, "high": 1e-2}}}
-            with served() as (client, pid):
+            with scratch() as folder, served(folder) as (client, pid):
                 id = client.submit(spec | changes, folder=WORKLOADS)["id"]
                 total = client.wait(id)["usage"]["cpu_seconds"]
                 while any(node["holders"] for node in client.cluster()["nodes"]):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rungway.protocol import Match
 from rungway.wire import Metrics, Params
 
 
@@ -62,5 +63,15 @@ class Recalled:
     """Where it stood there: near 0 for the winner, and 1 if it failed or diverged."""
 
 
+@dataclass(frozen=True, slots=True)
+class Played:
+    """The matches of one step. Only a league sees them, and counts them at the trial's result."""
+
+    trial: int
+    step: int
+    matches: list[Match]
+
+
 TrialEvent = Opened | Promoted | Stopped | Result
 Event = TrialEvent | Recalled
+StoredEvent = Event | Played

@@ -79,11 +79,8 @@ class EvolvingSearch(LimitedSearch):
 
     def _leader_in_reach(self, seconds_left: float) -> int | None:
         """The most advanced member, while none has finished and it still can."""
-        if (
-            self._tally.completed
-            or not self._alive
-            or not (self._limits.steps or self._limits.time or self._limits.cost)
-        ):
+        limits = self._limits
+        if self._tally.completed or not (limits.steps or limits.time or limits.cost):
             return None
 
         def order(trial: int) -> tuple[int, bool, object]:
@@ -91,7 +88,9 @@ class EvolvingSearch(LimitedSearch):
             progress = self._alive[trial]
             return -progress.step, trial not in self.underway, progress.standing or trial
 
-        leader = min(self._alive, key=order)
+        leader = min(filter(self._population.competes, self._alive), key=order, default=None)
+        if leader is None:
+            return None
         progress = self._alive[leader]
         has_steps = self._max_steps - progress.charged <= self._steps_left()
         return leader if has_steps and self._seconds_to_finish(leader) <= seconds_left else None

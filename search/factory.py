@@ -8,6 +8,8 @@ from rungway.search.evolving import EvolvingSearch
 from rungway.search.explorers.base import Explorer
 from rungway.search.explorers.perturbation import Perturbation
 from rungway.search.guards import GuardedScheduler, load_sampler
+from rungway.search.league.scheduler import League
+from rungway.search.league.search import LeagueSearch
 from rungway.search.limited import LimitedSearch
 from rungway.search.ordering import Ordering
 from rungway.search.proposer import Proposer
@@ -24,8 +26,10 @@ from rungway.spec.methods import (
     BLIND_SAMPLERS,
     AshaSpec,
     HyperbandSpec,
+    LeagueSpec,
     Pb2Spec,
     PbtSpec,
+    PerturbingSpec,
     PluginSpec,
 )
 
@@ -62,6 +66,8 @@ def make_scheduler(spec: Spec) -> Scheduler:
             return Hyperband(_setup(spec), block.min_steps, block.eta, block.brackets)
         case PbtSpec() | Pb2Spec():
             return Population(_setup(spec), block)
+        case LeagueSpec():
+            return League(_setup(spec), block)
         case PluginSpec():
             return GuardedScheduler(block.name, _setup(spec, block.options))
     return Full(_setup(spec))
@@ -73,7 +79,7 @@ def _sampler_name(spec: Spec) -> str:
         return spec.sampler.name
     if spec.scheduler.name == "bohb":
         return "kde"
-    is_classic = spec.scheduler.name in ("hyperband", "pbt", "pb2")
+    is_classic = spec.scheduler.name in ("hyperband", "pbt", "pb2", "league")
     return "random" if is_classic and not spec.warm_start else "forest"
 
 
@@ -92,7 +98,7 @@ def make_proposer(spec: Spec) -> Proposer:
 
 
 def _make_explorer(spec: Spec) -> Explorer:
-    if isinstance(spec.scheduler, PbtSpec):
+    if isinstance(spec.scheduler, PerturbingSpec):
         return Perturbation(_setup(spec), spec.scheduler)
     from rungway.search.explorers.bandit import Bandit
 
@@ -102,6 +108,8 @@ def _make_explorer(spec: Spec) -> Explorer:
 
 def make_search(spec: Spec, scheduler: Scheduler | None = None) -> Search:
     scheduler, proposer = scheduler or make_scheduler(spec), make_proposer(spec)
+    if isinstance(scheduler, League):
+        return LeagueSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
     if isinstance(scheduler, Population):
         return EvolvingSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
     retrains = not spec.trial.can_pause and (scheduler.pauses or spec.repeats > 1)

@@ -6,19 +6,21 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rungway.search.events import Event, Recalled
+from rungway.search.events import Recalled, StoredEvent, TrialEvent
 from rungway.search.ordering import Ordering
 from rungway.search.samplers.history import History
 
 
-def recall(events: Iterable[Event], ordering: Ordering, repeats: int, most: int) -> list[Recalled]:
+def recall(
+    events: Iterable[StoredEvent], ordering: Ordering, repeats: int, most: int
+) -> list[Recalled]:
     """Its best configurations, and an even sample of the rest.
 
     They are passed on as ranks, so its metric, its scale and its budgets need not match.
     """
     history = History(ordering)
     for event in events:
-        if not isinstance(event, Recalled):
+        if isinstance(event, TrialEvent):
             history.observe(event)
     quantiles: dict[int, list[float]] = defaultdict(list)  # under each configuration's first trial
     for trial in sorted(history.records.keys() - history.unreported):

@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from rungway.search.events import Event, Opened, Promoted, Result, Stopped
+from rungway.search.events import Event, Opened, Played, Promoted, Result, Stopped
 from rungway.search.proposer import Proposal, Proposer
 from rungway.search.schedulers.base import Move
+from rungway.wire import Metrics, Params
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,13 @@ class Open:
 
 
 Decision = Open | Promoted | Stopped
+Point = tuple[int, int]  # a trial and a step
+
+
+class Opposition(NamedTuple):
+    point: Point
+    params: Params
+    share: float
 
 
 class Search(ABC):
@@ -71,9 +80,27 @@ class Search(ABC):
     def tally(self) -> "Tally": ...
 
     @property
-    def donors(self) -> set[tuple[int, int]]:
-        """The checkpoints that a clone may yet start from, as (trial, step)."""
+    def donors(self) -> set[Point]:
+        """The checkpoints that another trial may yet start from, or play against."""
         return set()
+
+    def opponents(self, trial: int) -> list[Opposition]:
+        """The `donors` that a trial which is underway may play."""
+        return []
+
+    def note_matches(self, played: Played) -> None:  # noqa: B027 (only a league has opponents)
+        """As `observe`."""
+
+    def appraise(self, trial: int, step: int) -> Mapping[Point, Metrics]:
+        """The metrics that the search itself gives to results, if this trial now has one here."""
+        return {}
+
+    def take(self, event: Event | Played) -> None:
+        """Any event of a stored history."""
+        if isinstance(event, Played):
+            self.note_matches(event)
+        else:
+            self.observe(event)
 
     @property
     def seated(self) -> set[int]:

@@ -105,6 +105,8 @@ def simulate(
 def simulated_spec(document: Mapping[str, Any], conditions: Conditions) -> Spec:
     filled = {"trial": {"function": "simulated:curve"}, **document}
     spec = parse_spec(filled, needs_limits=conditions.seconds == math.inf)
+    if spec.scheduler.name == "league":
+        raise SpecError(Fault("scheduler", "a curve plays no matches; simulate pbt instead"))
     if spec.warm_start:
         raise SpecError(Fault("warm_start", "a simulation has no earlier experiments; remove it"))
     return spec

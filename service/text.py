@@ -10,6 +10,7 @@ from typing import Any
 from rungway import wire
 from rungway.goals import Goals
 from rungway.templates import as_text
+from rungway.usage import derived
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -81,7 +82,7 @@ def standings(
     spec = experiment["spec"]
     searched, (first, *others) = (
         searched_names(spec),
-        dict.fromkeys([*Goals.of(spec).names, *asked]),
+        dict.fromkeys([*Goals.of(spec).names, *derived(spec)[-1:], *asked]),
     )
     places = ["rank", "front"] if "front" in items[0] else ["rank"]
     return table(

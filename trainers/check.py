@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from rungway.protocol import Action, Ending, Job, Report
+from rungway.kinds import kind_of
+from rungway.protocol import Action, Ending, Job, Report, Rival
 from rungway.storage import Storage, open_storage
 from rungway.trainers.checkpoints import Checkpoints
 from rungway.trainers.data.cache import DataCache
@@ -28,7 +29,7 @@ from rungway.trainers.profiles import Profiles
 from rungway.trainers.tracking import handle_for
 from rungway.trainers.worker.environment import require_secrets, trial_environment
 from rungway.trainers.worker.workspace import Workspace
-from rungway.usage import USAGE_METRICS, measured
+from rungway.usage import USAGE_METRICS, derived, measured
 from rungway.wire import LayoutRanking, Metrics
 
 if TYPE_CHECKING:
@@ -46,12 +47,14 @@ class _Recording:
     order: Action | None = None
     metrics: dict[int, Metrics] = field(default_factory=dict)
     checkpoint: str | None = None
+    has_matches: bool = False
     ending: Ending | None = None
     variables: dict[str, bytes] = field(default_factory=dict)  # as the second step began
     stateful: set[str] = field(default_factory=set)
 
     def report(self, report: Report) -> None:
         self.metrics[report["step"]] = self.metrics.get(report["step"], {}) | report["metrics"]
+        self.has_matches |= "matches" in report
         if "checkpoint" in report:
             self.checkpoint = report["checkpoint"]["name"]
 
@@ -114,11 +117,16 @@ class _Check:
         if "command" not in spec["trial"]:
             self._function = load_function(spec["trial"], self._data)
 
-    def train(self, stop_step: int, checkpoint: str | None = None) -> _Recording:
+    def train(
+        self, stop_step: int, checkpoint: str | None = None, is_opposed: bool = False
+    ) -> _Recording:
         self._attempts += 1
         job = copy.deepcopy(self._job)
         job["attempt"], job["stop_step"] = self._attempts, stop_step
         job["checkpoint"], job["start_step"] = checkpoint, self._pause_at if checkpoint else 0
+        if checkpoint and is_opposed:
+            own = {"trial": job["trial"], "step": self._pause_at, "params": job["params"]}
+            job["opponents"] = [cast(Rival, own | {"checkpoint": checkpoint, "share": 1.0})]
         recording = _Recording()
         context = Context(self._spec, self._checkpoints, recording, self._scratch, self._data)
         self._workspace.reset()
@@ -144,12 +152,12 @@ class _Check:
     def prepare_ranks(self, say: Callable[[str], None]) -> None:
         """A recipe's layout is tried on its model. Other code runs as a gang of one."""
         ranks, trial = self._spec["resources"]["ranks"], self._spec["trial"]
-        if "recipe" in trial and (ranks > 1 or "parallel" in self._spec):
+        if kind_of(trial) == "supervised" and (ranks > 1 or "parallel" in self._spec):
             recipe, first = self.split_recipe(Profiles())
             for line in recipe.describe_layout(first, ranks):
                 say(line)
         elif ranks > 1:
-            meeting.stand_alone(joins="function" in trial)
+            meeting.stand_alone(joins="command" not in trial)
         if ranks > 1:
             say(f"The rest of this check trains in one process, not on {ranks} ranks.")
 
@@ -166,7 +174,7 @@ class _Check:
             raise CheckFailed("The trial diverged, so nothing can be compared; try another `seed`.")
         early = [metrics for step, metrics in straight.metrics.items() if step <= first]
         reported = {name for metrics in early or straight.metrics.values() for name in metrics}
-        is_supplied = metric in measured(self._spec, USAGE_METRICS)
+        is_supplied = metric in (*measured(self._spec, USAGE_METRICS), *derived(self._spec))
         if metric not in reported and not is_supplied and self._spec["scheduler"]["name"] != "full":
             names = ", ".join(sorted(reported)) or "nothing"
             raise CheckFailed(f"By step {first} the trial reported {names}, but not {metric}.")
@@ -182,7 +190,15 @@ class _Check:
                 + (f"Not saved: {', '.join(unsaved)}. " if unsaved else "")
                 + "Use trial.track(...) or trial.checkpoint_dir."
             )
-        return self._compare(straight, self.train(second, paused.checkpoint), second, say)
+        if derived(self._spec):
+            stop = min(2 * first, self._spec["max_steps"])
+            if not self.train(stop, paused.checkpoint, is_opposed=True).has_matches:
+                raise CheckFailed("Given an opponent, the trial never called trial.report_match.")
+            say("It plays its own snapshot, and reports the matches.")
+        resumed = self.train(second, paused.checkpoint)
+        if kind_of(self._spec["trial"]) == "impala":
+            return "The trial runs and resumes. Episodes begin anew then, so the numbers differ."
+        return self._compare(straight, resumed, second, say)
 
     def _compare(
         self, straight: _Recording, resumed: _Recording, step: int, say: Callable[[str], None]

@@ -1,7 +1,7 @@
 """Checking what a trial reports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from rungway import caps
@@ -15,7 +15,9 @@ class MetricError(ValueError):
 class MetricChecker:
     """For one trial, since the limit on names spans its steps."""
 
-    def __init__(self, objective: str) -> None:
+    def __init__(self, objective: str, derived: Container[str] = ()) -> None:
+        """Of the `derived` metrics, a trial may only say that they have diverged."""
+        self._derived = derived
         self._objective = objective
         self._names: set[str] = set()
 
@@ -26,6 +28,8 @@ class MetricChecker:
                     f"a metric's name is 1 to {caps.METRIC_NAME_LENGTH} printable characters; "
                     f"got {name[:150]!r}"
                 )
+            if name in self._derived and math.isfinite(_number(name, reported[name])):
+                raise MetricError(f"the league works out {name}; call trial.report_match instead")
             if len(self._names) >= caps.METRICS_PER_TRIAL:
                 raise MetricError(f"a trial may report up to {caps.METRICS_PER_TRIAL} metrics")
             self._names.add(name)

@@ -3,7 +3,7 @@
 import numbers
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 # A list or a model in a dict would come back as a copy, which other variables do not see.
@@ -50,6 +50,16 @@ def handle_for(thing: Any) -> Handle | None:
         model is not None or hasattr(thing, "param_groups") or hasattr(thing, "gathers_itself")
     )
     return Handle(thing.state_dict, thing.load_state_dict, is_shared, model)
+
+
+def restore(objects: Mapping[str, object], state_of: Callable[[str], Any]) -> None:
+    """Put another trial's state into these objects."""
+    if not objects:
+        raise TypeError("name what to restore, as in load(model=network)")
+    for name, thing in objects.items():
+        if (handle := handle_for(thing)) is None:
+            raise TypeError(f"a {type(thing).__name__} has no load_state_dict")
+        handle.put(state_of(name))
 
 
 def _put_entries(own: dict[Any, Any], saved: dict[Any, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from rungway.search.explorers.base import Explorer
 from rungway.search.setup import Setup
 from rungway.spec.configurations import draw_value
-from rungway.spec.methods import PbtSpec
+from rungway.spec.methods import PerturbingSpec
 from rungway.spec.space import ChoiceParameter, Parameter, own_value
 from rungway.wire import Params
 
@@ -38,7 +38,7 @@ def _at(parameter: Parameter, index: int | None, shift: int) -> Any:
 
 
 class Perturbation(Explorer):
-    def __init__(self, setup: Setup, options: PbtSpec) -> None:
+    def __init__(self, setup: Setup, options: PerturbingSpec) -> None:
         super().__init__(setup, options.mutate)
         self._options = options
 

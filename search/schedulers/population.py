@@ -36,6 +36,7 @@ class _Seat:
     keys: dict[int, float] = field(default_factory=dict)  # its trial's results, by step
     furthest: int = 0
     deaths: int = 0
+    competes: bool = True  # If not, it is neither compared with the others nor copied.
 
     @property
     def turn(self) -> tuple[int, float, int]:
@@ -59,10 +60,12 @@ class Population(Scheduler):
 
     pauses = True
 
-    def __init__(self, setup: Setup, options: PopulationSpec) -> None:
+    def __init__(self, setup: Setup, options: PopulationSpec, apart: int = 0) -> None:
+        """`apart`: how many seats do not compete."""
         super().__init__(setup)
+        self._contenders = options.population - apart
         self._options = options
-        self._seats = [_Seat() for _ in range(options.population)]
+        self._seats = [_Seat(competes=at < self._contenders) for at in range(options.population)]
         self._seat_of: dict[int, _Seat] = {}
         self._rounds: SortedDict[int, _Round] = SortedDict()
         self._opened = 0
@@ -83,6 +86,9 @@ class Population(Scheduler):
     @property
     def idle_seats(self) -> int:
         return sum(seat.stop_step is None for seat in self._seats)
+
+    def competes(self, trial: int) -> bool:
+        return self._seat_of[trial].competes
 
     # Events
 
@@ -118,7 +124,7 @@ class Population(Scheduler):
         round = self._rounds.setdefault(seat.stop_step, _Round(seat.stop_step, self.setup))
         seat.stop_step = None
         if not result.is_valid:
-            round.casualties += 1
+            round.casualties += seat.competes
             for earlier in self._rounds.values():
                 earlier.donors = [entry for entry in earlier.donors if entry[1] != result.trial]
             self._vacate(result.trial)
@@ -127,17 +133,19 @@ class Population(Scheduler):
                 self._seats.remove(seat)
             return
         entry = (self.setup.ordering.key(result.metrics), result.trial)
-        round.ranked.add(entry)
+        if seat.competes:
+            round.ranked.add(entry)
+            seat.keys[round.step] = entry[0]
         if result.outcome == "completed":
             self._seats.remove(self._seat_of.pop(result.trial))
             return
-        seat.step, seat.keys[round.step] = round.step, entry[0]
+        seat.step = round.step
         if seat.step > seat.furthest:
             seat.furthest, seat.deaths = seat.step, 0
-        if result.is_saved:
+        if result.is_saved and seat.competes:
             round.donors.append(entry)
         round.donors.sort(key=round.place)
-        del round.donors[self._share(self._options.population) :]
+        del round.donors[self._share(self._contenders) :]
 
     # Decisions
 
@@ -150,6 +158,9 @@ class Population(Scheduler):
                 if refill := self._refill(seat, takes_new):
                     return refill
                 continue
+            reason = self.reason_to_retire(seat.trial)
+            if reason and self._refill(seat, takes_new=False):
+                return Stopped(seat.trial, reason)
             round = self._last_full_round(seat)
             if round and self._is_outclassed(seat.trial, round):
                 if round.step == seat.step:
@@ -159,13 +170,18 @@ class Population(Scheduler):
             return Promoted(seat.trial, self.next_stop(seat.trial, seat.step))
         return None
 
+    def reason_to_retire(self, trial: int) -> str | None:
+        """Why a waiting member should make way for a clone, whatever its rank."""
+        return None
+
     def _share(self, members: int) -> int:
         """How many are the best, and as many the worst."""
         return max(1, min(math.ceil(round(members * self._options.truncation, 9)), members // 2))
 
     def _last_full_round(self, seat: _Seat) -> _Round | None:
+        half = max(1, sum(each.competes for each in self._seats) // 2)
         for step in self._rounds.irange(maximum=seat.step, reverse=True):
-            if step in seat.keys and len(self._rounds[step]) > max(1, len(self._seats) // 2):
+            if step in seat.keys and len(self._rounds[step]) > half:
                 return self._rounds[step]
         return None
 

@@ -23,7 +23,10 @@ from rungway.service.vitals import Vitals
 _MEDIA_TYPE = "text/event-stream"
 _POLL_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection.
-_SHOWN = ("params", "origin", "start_step", "stop_step", "step", "outcome", "metrics", "reason")
+_SHOWN = (
+    *("params", "origin", "start_step", "stop_step", "step"),
+    *("outcome", "metrics", "reason", "matches"),
+)
 
 
 def _frame(experiment: str, row: Any) -> str:

@@ -123,6 +123,11 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         question = Question(by == "best", step, where, within, prefer, reference)
         return views.answer(id, question, limit, cursor)
 
+    @router.get("/experiments/{id}/league")
+    def get_league(id: str) -> wire.League:
+        """A league's snapshots with their ratings, oldest first, and all their matches."""
+        return views.league(id)
+
     @router.get("/spending")
     def list_spending() -> wire.Page[wire.Spending]:
         """What each owner's experiments have used, the dearest first."""

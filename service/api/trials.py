@@ -5,9 +5,9 @@ import os
 import tarfile
 import tempfile
 from functools import partial
-from typing import IO
+from typing import IO, Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
@@ -15,6 +15,7 @@ from rungway import caps, wire
 from rungway.service.api.parameters import Cursor, Limit, binary
 from rungway.service.errors import NotFound
 from rungway.service.store.views import Views
+from rungway.spec.errors import Fault, SpecError
 from rungway.storage import Storage
 
 _TAR = "application/x-tar"
@@ -45,9 +46,9 @@ def routes(views: Views, storage: Storage) -> APIRouter:
         """What the trial printed, in all its attempts."""
         return PlainTextResponse(views.output(id), headers={"X-Content-Type-Options": "nosniff"})
 
-    def pack(id: str, best: bool, into: IO[bytes]) -> None:
+    def pack(id: str, best: bool, step: int | None, into: IO[bytes]) -> None:
         while True:
-            key = views.checkpoint(id, best)
+            key = views.checkpoint(id, best, step)
             into.seek(0)
             into.truncate()
             is_whole = False
@@ -60,17 +61,24 @@ def routes(views: Views, storage: Storage) -> APIRouter:
                     archive.add(folder / name, name)
                 is_whole = True
             # A running trial may have saved again meanwhile, and this one been half deleted.
-            if views.checkpoint(id, best) == key:
+            if views.checkpoint(id, best, step) == key:
                 if not is_whole:
                     raise NotFound(f"the checkpoint is missing from {storage.locate(key)}")
                 return
 
     @router.get("/{id}/checkpoint", response_class=StreamingResponse, responses={200: binary(_TAR)})
-    def get_checkpoint(id: str, best: bool = False) -> StreamingResponse:
-        """A tar of the latest checkpoint's files, or of the best step's under `keep_best`."""
+    def get_checkpoint(
+        id: str, best: bool = False, step: Annotated[int | None, Query(ge=1, le=caps.STEPS)] = None
+    ) -> StreamingResponse:
+        """A tar of the latest checkpoint's files, or of the best step's under `keep_best`.
+
+        `step` picks one of a league's snapshots.
+        """
+        if best and step:
+            raise SpecError(Fault("step", "cannot be combined with best; drop one"))
         with contextlib.ExitStack() as cleanup:
             file = cleanup.enter_context(tempfile.TemporaryFile())
-            pack(id, best, file)
+            pack(id, best, step, file)
             headers = {
                 "Content-Length": str(file.tell()),
                 "Content-Disposition": f'attachment; filename="{id}.tar"',

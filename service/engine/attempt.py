@@ -4,9 +4,10 @@ import functools
 import math
 import re
 import time
+from collections.abc import Container
 
 from rungway import caps
-from rungway.protocol import Checkpoint, Job, Report, Shape, Update
+from rungway.protocol import Checkpoint, Job, Match, Report, Shape, Update
 from rungway.search.seeds import derive_seed
 from rungway.service.engine.billing import Bill, check_reading
 from rungway.service.errors import Invalid
@@ -27,6 +28,13 @@ def storable(text: str) -> str:
 def shape_of(resources: Resources) -> Shape:
     shape = Shape(cpus=resources.cpus, gpus=resources.gpus)
     return shape | {"accelerator": resources.accelerator} if resources.accelerator else shape
+
+
+def _check_match(match: Match, opponents: Container[tuple[int, int]]) -> None:
+    if (match["opponent"], match["opponent_step"]) not in opponents:
+        raise Invalid(f"trial {match['opponent']} is not among this job's opponents")
+    if not all(0 <= match[key] <= caps.GAMES for key in ("wins", "draws", "losses")):
+        raise Invalid(f"a match has 0 to {caps.GAMES:,} wins, draws and losses")
 
 
 class Attempt:
@@ -93,16 +101,18 @@ class Attempt:
             losses=trial.losses,
         )
 
-    def check(self, update: Update) -> None:
+    def check(self, update: Update, opponents: Container[tuple[int, int]]) -> None:
         """Refuse what no correct worker sends, before any of it is stored."""
         own_name = checkpoint_prefix(self.trial.number, self.row.number) + "step[0-9]+"
-        names = self.trial.metrics.keys() - self._spec.accounted
+        names = self.trial.metrics.keys() - {*self._spec.accounted, *self._spec.derived}
         check_reading(update.get("usage", {}))
         for report in update["reports"]:
             check_reading(report.get("usage", {}))
             names.update(report["metrics"])
             if not 1 <= report["step"] <= self._spec.max_steps:
                 raise Invalid(f"step {report['step']} is outside 1 to {self._spec.max_steps}")
+            for match in report.get("matches", ()):
+                _check_match(match, opponents)
             saved = report.get("checkpoint")
             if saved and not (re.fullmatch(own_name, saved["name"]) and 0 <= saved["size"] < 2**53):
                 raise Invalid(f"the checkpoint {saved['name']!r} is not this attempt's")

@@ -6,11 +6,12 @@ from collections.abc import Callable, Container, Mapping
 from typing import Literal
 
 from rungway import caps
-from rungway.protocol import Ending, Job, Update
-from rungway.search.events import Event, Opened, Promoted, Result, Stopped
+from rungway.protocol import Ending, Job, Rival, Update
+from rungway.search.events import Opened, Played, Promoted, Result, Stopped, StoredEvent
 from rungway.search.factory import make_search
 from rungway.search.schedulers.base import Move
 from rungway.search.search import Decision, Open
+from rungway.service.engine.appraisal import Appraisal
 from rungway.service.engine.attempt import Attempt, shape_of, storable
 from rungway.service.engine.matching import Pairing, pair
 from rungway.service.engine.proposals import Proposals
@@ -62,8 +63,9 @@ class Dispatch:
         self._settings: dict[int, Setting] = {}
         self._resources: dict[str, Resources] = {}
         self._proposals = Proposals(self.search.proposer, on_proposal)
+        self._appraisal = Appraisal(ledger, spec, self.search)
         self._ancestors: dict[int, int] = {}  # each clone's first
-        self._unsaved: list[Event] = []
+        self._unsaved: list[StoredEvent] = []
         self._saved = 0
         for event in ledger.events(row.id):
             self._observe(event)
@@ -77,14 +79,14 @@ class Dispatch:
         self.queue = deque(sorted(self.search.underway.keys() - self.attempts.keys()))
         """Trials that owe a result and have no worker."""
 
-    def _observe(self, event: Event) -> None:
-        self.search.observe(event)
+    def _observe(self, event: StoredEvent) -> None:
+        self.search.take(event)
         if isinstance(event, Opened) and self._spec.apply:
             self._settings[event.trial] = self._spec.setting_of(event.params)
         if isinstance(event, Opened) and event.parent is not None:
             self._ancestors[event.trial] = self._ancestors.get(event.parent, event.parent)
 
-    def _record(self, event: Event) -> None:
+    def _record(self, event: StoredEvent) -> None:
         self._unsaved.append(event)
         self._observe(event)
         self.retention.keep_donors(self.search.donors)
@@ -207,7 +209,19 @@ class Dispatch:
             self._row.warn(_RETRAINING)
         ancestor = self._ancestors.get(trial.number, trial.number)
         shape = shape_of(self.resources_for(holder.setting))
-        return attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor, shape)
+        job = attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor, shape)
+        if opponents := self.search.opponents(trial.number):
+            job["opponents"] = [
+                Rival(
+                    trial=point[0],
+                    step=point[1],
+                    params=params,
+                    checkpoint=self.retention.donated(*point),
+                    share=share,
+                )
+                for point, params, share in opponents
+            ]
+        return job
 
     def held_by(self, worker: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.row.worker == worker]
@@ -219,7 +233,15 @@ class Dispatch:
             return attempt
         return None
 
+    def check(self, attempt: Attempt, update: Update) -> None:
+        attempt.check(update, {each.point for each in self.search.opponents(update["trial"])})
+
     def apply(self, attempt: Attempt, update: Update) -> None:
+        known = attempt.trial.step  # As with metrics, a step that is trained again adds nothing.
+        for report in update["reports"]:
+            if report["step"] > known and report.get("matches"):
+                self._record(Played(update["trial"], report["step"], report["matches"]))
+            known = max(known, report["step"])
         self.retention.release(attempt.store(update))
         if attempt.has_diverged:
             self.end(attempt, Ending(outcome="diverged"))
@@ -280,7 +302,11 @@ class Dispatch:
             step = self.search.underway[trial.number]  # A command may report past its stop.
         is_saved = trial.checkpoint_step == step and trial.checkpoint_size > 0
         cost = (trial.usage or {}).get("cost", 0)
-        result = Result(trial.number, step, outcome, trial.metrics, step_seconds, is_saved, cost)
+        metrics = trial.metrics
+        if outcome in ("reached", "completed"):
+            running = {number: attempt.trial for number, attempt in self.attempts.items()}
+            metrics = self._appraisal.settle(trial, step, running)
+        result = Result(trial.number, step, outcome, metrics, step_seconds, is_saved, cost)
         trial.losses = 0
         self.seating.clear(trial.number)
         trial.state = "paused" if outcome == "reached" else outcome
@@ -301,7 +327,7 @@ class Dispatch:
     def _lack(self, trial: TrialRow, outcome: str) -> str | None:
         """A rung needs the first objective, and what Rungway measures. The rest may come last."""
         spec = self._spec
-        missing = [name for name in spec.goals.names if name not in trial.metrics]
+        missing = [n for n in spec.goals.names if n not in trial.metrics and n not in spec.derived]
         if unmeasured := next((n for n in missing if n in spec.accounted and n in _UNMEASURED), ""):
             return f"{unmeasured} was not measured: {_UNMEASURED[unmeasured]}"
         if not (spec.metric in missing or (missing and outcome == "completed")):

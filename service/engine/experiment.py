@@ -184,7 +184,7 @@ class Experiment:
         paired = [(dispatch.attempt_for(id, update), update) for update in request["updates"]]
         for attempt, update in paired:
             if attempt:
-                attempt.check(update)
+                dispatch.check(attempt, update)
 
         check_reading(overhead := {"cpu_seconds": request.get("overhead", 0)})
 

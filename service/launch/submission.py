@@ -18,9 +18,7 @@ from rungway.spec.experiment import Spec, parse_spec
 
 _FUNCTION_FIELDS = (
     "trial.function",
-    "trial.recipe.model",
-    "trial.recipe.data",
-    "trial.recipe.loss",
+    *(f"trial.recipe.{key}" for key in ("model", "data", "loss", "env", "game", "policy")),
 )
 
 

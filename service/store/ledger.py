@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rungway import caps
-from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
+from rungway.search.events import Opened, Played, Promoted, Recalled, Result, Stopped, StoredEvent
 from rungway.service.errors import Unavailable
 from rungway.service.store.leaderboard import Leaderboard, Question
 from rungway.service.store.rows import (
@@ -41,12 +41,13 @@ from rungway.wire import Metrics, TrialState
 Row = ExperimentRow | TrialRow | AttemptRow | DonorRow | WorkerRow | TokenRow
 
 # These names and the events' fields are a stored format.
-_EVENT_KINDS: dict[str, type[Event]] = {
+_EVENT_KINDS: dict[str, type[StoredEvent]] = {
     "opened": Opened,
     "promoted": Promoted,
     "stopped": Stopped,
     "result": Result,
     "recalled": Recalled,
+    "played": Played,
 }
 _EVENT_NAMES = {kind: name for name, kind in _EVENT_KINDS.items()}
 
@@ -56,7 +57,7 @@ def _history(experiment: str) -> sa.Select[str, Any]:
     return query.order_by(events.c.position)
 
 
-def read_events(connection: sa.Connection, experiment: str) -> Iterator[Event]:
+def read_events(connection: sa.Connection, experiment: str) -> Iterator[StoredEvent]:
     """As `Ledger.events`, beside the writer."""
     for kind, data in connection.execute(_history(experiment)):
         yield _EVENT_KINDS[kind](**data)
@@ -176,7 +177,9 @@ class Ledger:
     def tokens(self) -> list[TokenRow]:
         return self._find(TokenRow)
 
-    def add_events(self, experiment: str, first_position: int, added: Sequence[Event]) -> None:
+    def add_events(
+        self, experiment: str, first_position: int, added: Sequence[StoredEvent]
+    ) -> None:
         rows = [
             {
                 "experiment": experiment,
@@ -188,7 +191,7 @@ class Ledger:
         ]
         self._insert_events(*rows)
 
-    def events(self, experiment: str) -> Iterator[Event]:
+    def events(self, experiment: str) -> Iterator[StoredEvent]:
         return (_EVENT_KINDS[kind](**data) for kind, data in self._execute(_history(experiment)))
 
     def add_results(
@@ -204,8 +207,7 @@ class Ledger:
     def take_result(self, trial: TrialRow, step: int) -> Metrics:
         """Remove one step's result, in order to store it again with more in it."""
         removal = results.delete().where(*rows_of(results, trial), results.c.step == step)
-        metrics: Metrics = self._execute(removal.returning(results.c.metrics)).scalar_one()
-        return metrics
+        return self._execute(removal.returning(results.c.metrics)).scalar() or {}
 
     def result(self, experiment: str, trial: int, step: int) -> Metrics:
         there = results.c.experiment == experiment, results.c.trial == trial, results.c.step == step
@@ -242,7 +244,7 @@ class Ledger:
             )
 
     def checkpoint_names(self, experiment: str, among: Collection[str] | None = None) -> set[str]:
-        """Those that a trial or a future clone needs."""
+        """Those that a trial, a future clone or a league needs."""
         queries = [
             sa.select(column).where(
                 column.table.c.experiment == experiment,

@@ -153,7 +153,7 @@ results = Table(
     sqlite_with_rowid=False,
 )
 
-# Checkpoints that a clone may yet start from, though their trials have trained on.
+# Checkpoints that a clone may yet start from or a league play against, though their trials went on.
 donors = Table(
     "donors",
     metadata,

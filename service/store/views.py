@@ -13,10 +13,12 @@ from rungway import caps, wire
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
 from rungway.service.store.leaderboard import Leaderboard, Question
+from rungway.service.store.league import league_of
 from rungway.service.store.ranking import Query
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
+    donors,
     events,
     experiments,
     output,
@@ -129,6 +131,10 @@ class Views:
             spec = _experiment(connection, id).spec
             return Leaderboard(connection.execute, id, spec, question).page(cursor or 0, limit)
 
+    def league(self, id: str) -> wire.League:
+        with self._snapshot() as connection:
+            return league_of(connection, id, _experiment(connection, id).spec)
+
     def spending(self) -> list[wire.Spending]:
         """By owner, the dearest first."""
         with self._snapshot() as connection:
@@ -209,10 +215,19 @@ class Views:
             ),
         )
 
-    def checkpoint(self, id: str, best: bool = False) -> str:
+    def checkpoint(self, id: str, best: bool = False, step: int | None = None) -> str:
         """The checkpoint's key in the storage."""
         with self._snapshot() as connection:
             row = _trial(connection, id)
+            query = sa.select(donors.c.step, donors.c.checkpoint).where(*rows_of(donors, row))
+            kept = dict(connection.execute(query).all()) if step else {}
+        if step:
+            kept |= {row.checkpoint_step: row.checkpoint} if row.checkpoint else {}
+            kept |= {row.best_checkpoint_step: row.best_checkpoint} if row.best_checkpoint else {}
+            if step not in kept:
+                steps = ", ".join(map(str, sorted(kept))) or "none"
+                raise NotFound(f"trial {id} has no checkpoint of step {step}; it has {steps}")
+            return checkpoint_key(row.experiment, kept[step])
         if name := (row.best_checkpoint if best else row.checkpoint):
             return checkpoint_key(row.experiment, name)
         cause = "the spec lacks `keep_best`" if best else "it has saved nothing"

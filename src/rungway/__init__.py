@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from rungway.trial import Trial
+from rungway.trial import Opponent, Trial
 
 __all__ = [
     "Client",
     "ExperimentFailed",
+    "Opponent",
     "Refused",
     "Result",
     "SpecError",

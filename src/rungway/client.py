@@ -161,6 +161,9 @@ class Client:
         """The route's whole answer, with `pareto` and `note`. It takes the route's parameters."""
         return cast(wire.Leaderboard, self._get(f"{_experiment(id)}/leaderboard", query))
 
+    def league(self, id: str) -> wire.League:
+        return cast(wire.League, self._call("GET", f"{_experiment(id)}/league"))
+
     def events(self, id: str, *, after: int | None = None) -> Iterator[wire.Event]:
         """Until the experiment ends. A cut stream goes on where it was, with no gap or repeat."""
         retries = self._retries()
@@ -197,14 +200,20 @@ class Client:
         return cast(str, self._call("GET", f"{_trial(id)}/logs"))
 
     def download_checkpoint(
-        self, id: str, folder: str | os.PathLike[str], *, best: bool = False
+        self,
+        id: str,
+        folder: str | os.PathLike[str],
+        *,
+        best: bool = False,
+        step: int | None = None,
     ) -> Path:
-        """Into a folder that is new or empty."""
+        """Into a folder that is new or empty. `step` picks one of a league's snapshots."""
+        path = f"{_trial(id)}/checkpoint?best={best}" + (f"&step={step}" if step else "")
         target = Path(folder)
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FileExistsError(f"{target} is in the way; name a new folder")
         with tempfile.TemporaryFile() as file:
-            self._insist(lambda _, to: to.download(f"{_trial(id)}/checkpoint?best={best}", file))
+            self._insist(lambda _, to: to.download(path, file))
             file.seek(0)
             target.mkdir(parents=True, exist_ok=True)
             archive.extract(file, target)

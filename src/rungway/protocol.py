@@ -58,6 +58,26 @@ class Checkpoint(TypedDict):
     size: int
 
 
+class Rival(TypedDict):
+    """A frozen trial that a job may play. It stays in the storage until the job has a result."""
+
+    trial: int
+    step: int
+    params: Params
+    checkpoint: str
+    share: float
+
+
+class Match(TypedDict):
+    """Games against the trial `opponent`, as it was at `opponent_step`."""
+
+    opponent: int
+    opponent_step: int
+    wins: int
+    draws: int
+    losses: int
+
+
 class Job(TypedDict):
     """Train `trial` from `checkpoint`, which holds `start_step` steps, up to `stop_step`."""
 
@@ -78,6 +98,7 @@ class Job(TypedDict):
     """How many jobs this worker could hold now, if it packed them."""
     losses: NotRequired[int]
     """How many workers have died on it since its checkpoint, perhaps for lack of memory."""
+    opponents: NotRequired[list[Rival]]
 
 
 class Report(TypedDict):
@@ -86,6 +107,7 @@ class Report(TypedDict):
     checkpoint: NotRequired[Checkpoint]
     usage: NotRequired[Usage]
     """Of the job up to this step, if the spec asks for it."""
+    matches: NotRequired[list[Match]]
 
 
 Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]

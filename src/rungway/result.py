@@ -74,15 +74,10 @@ class Result:
 
         With `best_step`, it is that of the best value ever reported, which needs `keep_best`.
         """
-        from rungway.trainers.tracking import handle_for
+        from rungway.trainers.tracking import restore
 
-        if not objects:
-            raise TypeError("name what to restore, as in load(model=network)")
         with self._saved(best_step, *objects) as saved:
-            for name, thing in objects.items():
-                if (handle := handle_for(thing)) is None:
-                    raise TypeError(f"a {type(thing).__name__} has no load_state_dict")
-                handle.put(saved.load(name))
+            restore(objects, saved.load)
 
     def state(self, name: str = "model", *, best_step: bool = False) -> Any:
         """What the winner saved under this name: a state dict, or a scikit-learn estimator."""

@@ -1,11 +1,31 @@
 """What a training function is handed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
 _Data = TypeVar("_Data")
+
+
+class Opponent(ABC):
+    """A frozen snapshot of a league's member."""
+
+    number: int
+    """Its trial's."""
+    step: int
+    params: dict[str, Any]
+    share: float
+    """The chance that `Trial.opponent` picks it."""
+
+    @abstractmethod
+    def load(self, /, **objects: object) -> None:
+        """Put its state into these, named as in `track`: `load(model=rival)`."""
+
+    @property
+    @abstractmethod
+    def checkpoint_dir(self) -> Path:
+        """Its files, to read only."""
 
 
 class Trial(ABC):
@@ -53,6 +73,21 @@ class Trial(ABC):
         It is kept if it is made of arrays, tensor data sets and data sets that are `cacheable`.
         """
         return load(self.params)
+
+    @property
+    def opponents(self) -> Sequence[Opponent]:
+        """Those that a league chose for this interval. Ask again in each step."""
+        return ()
+
+    def opponent(self) -> Opponent | None:
+        """One of `opponents`, drawn by its share. With None, there is none yet: play yourself."""
+        return None
+
+    def report_match(
+        self, opponent: Opponent, /, *, wins: int = 0, draws: int = 0, losses: int = 0
+    ) -> None:
+        """Record games against an opponent. They count for the snapshot that ends this interval."""
+        raise ValueError("only the league scheduler takes matches")
 
     @property
     @abstractmethod

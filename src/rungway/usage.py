@@ -11,6 +11,7 @@ USAGE_METRICS = (
 )
 INFERENCE_METRICS = ("latency_ms", "throughput", "model_bytes")
 """Of a recipe's model."""
+RATING_METRICS = ("rating", "exploiter_rating", "rating_error")
 TIMINGS = ("seconds", "latency_ms", "throughput")
 
 Prices = Mapping[str, float]
@@ -30,6 +31,11 @@ def combined(*parts: Mapping[str, float] | None) -> Usage:
             earlier = total.get(name, 0)
             total[name] = max(earlier, amount) if name.startswith("peak_") else earlier + amount
     return total
+
+
+def derived(spec: Mapping[str, Any]) -> tuple[str, ...]:
+    """The metrics that the scheduler works out, and a trial cannot report."""
+    return RATING_METRICS if spec["scheduler"]["name"] == "league" else ()
 
 
 def measured(spec: Mapping[str, Any], among: tuple[str, ...]) -> list[str]:

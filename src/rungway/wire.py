@@ -163,6 +163,37 @@ class Event(TypedDict):
     data: dict[str, Any]
 
 
+Role = Literal["main", "exploiter"]
+
+
+class Snapshot(TypedDict):
+    """A member of a league, as it was at the end of an interval."""
+
+    trial_id: str
+    number: int
+    step: int
+    role: Role
+    rating: float
+    rating_error: float
+    is_kept: bool
+    """Whether its checkpoint is there to be played against, and fetched."""
+
+
+class Matchup(TypedDict):
+    """All that two snapshots played. `player` and `opponent` are places in their list."""
+
+    player: int
+    opponent: int
+    wins: int
+    draws: int
+    losses: int
+
+
+class League(TypedDict):
+    snapshots: list[Snapshot]
+    matches: list[Matchup]
+
+
 class Rung(TypedDict):
     trials: int
     steps: int

@@ -10,6 +10,7 @@ import time
 import pydantic
 import pytest
 from chromium import chromium
+from leagues import LEAGUE, play
 from live import eventually
 from playwright.sync_api import expect
 from rehearsal import TOKEN, Rehearsal
@@ -19,7 +20,10 @@ import rungway
 from rungway import wire
 
 UNIT = {"type": "float", "low": 0, "high": 1}
-TABS = ("leaderboard", "front", "curves", "parameters", "compare", "family", "timeline", "spec")
+TABS = (
+    *("leaderboard", "front", "league", "curves", "parameters"),
+    *("compare", "family", "timeline", "spec"),
+)
 POPULATION = {"name": "pbt", "population": 6, "interval": 1, "mutate": ["x"]}
 
 expect.set_options(timeout=90_000)
@@ -294,6 +298,25 @@ def test_a_population_shows_its_tree_and_the_winners_schedule(page, service, vis
     expect(page.locator(".hovertext")).to_contain_text(names([winner]))
     page.mouse.down(), page.mouse.up()
     expect(page.get_by_text("a clone of")).to_be_visible()
+
+
+def test_a_league_shows_who_beats_whom(page, service, visit):
+    id = service.create(**LEAGUE)
+    league = play(service, id)
+    visit(f"/experiments/{id}")
+    page.get_by_role("link", name="League").click()
+    match = league["matches"][-1]
+    own, other = (
+        f"#{each['number']}{'' if each['role'] == 'main' else chr(0xD7)} at {each['step']}"
+        for each in (league["snapshots"][match[side]] for side in ("player", "opponent"))
+    )
+    cell = page.get_by_title(f"{own} against {other}: {match['wins']} won")
+    share = 100 * match["wins"] / (match["wins"] + match["losses"])
+    assert int(cell.inner_text()) == pytest.approx(share, abs=0.5)
+    best = max(league["snapshots"], key=lambda each: each["rating"])
+    expect(rows(page, "Snapshots").first).to_contain_text(f"{best['rating']:g} ±")
+    page.get_by_label("Up to step").select_option("4")
+    expect(rows(page, "Win rates")).to_have_count(10)
 
 
 def test_the_form_checks_previews_and_starts_a_spec_with_its_code(page, service, visit):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import gymnasium
 import pytest
 from specs import document
 
@@ -146,6 +148,55 @@ def test_objectives(reader):
     best = reader.search(folder=folder, **example("pipeline") | lenient | one).best
     assert best.value > 0 and best.metrics["cpu_seconds"] > 0
     reader.search(applied)
+
+
+def test_agents(reader):
+    spec, policy, winner = blocks("agents")
+    reader.write("nets.py", f"import torch\n{policy}")
+    own = {"name": "impala", "env": "CartPole-v1", "frames": 6000, "policy": "nets:build"}
+    assert read_document(spec.encode())["trial"]["recipe"].keys() <= own.keys()
+    # Three ranks learn through a pause, from frames that are a little stale.
+    trained = reader.search(
+        spec,
+        trial={"recipe": own},
+        space={"lr": 0.1, "discount": 0.9, "envs": 16, "unroll": 8},
+        resources={"ranks": 3, "cpus": 0.5},
+        limits={"trials": 1},
+    ).best.metrics
+    assert trained["return"] > 100 and 1 <= trained["policy_lag"] <= 3
+    assert 0 <= trained["frames"] - 18_000 < 3 * 16 * 8
+
+    small = example("cartpole") | {"max_steps": 6, "limits": {}}
+    small["scheduler"] |= {"population": 4, "interval": 2}
+    result = reader.search(**small)
+    assert result.best.value > 150 and result.experiment["trials"] > 4
+    exec(winner, {"gymnasium": gymnasium, "result": result})
+
+
+def test_leagues(reader, monkeypatch):
+    scheduler, recipe, function, mixture = blocks("leagues")
+    assert read_document(recipe.encode())["trial"]["recipe"].items() <= (
+        example("tictactoe")["trial"]["recipe"].items()
+    )
+    small = example("rps") | {"max_steps": 2, "metric": None, "limits": {}}
+    small["trial"]["recipe"] |= {"frames": 100, "episodes": 4}
+    assert reader.client.league(reader.search(folder=ROOT / "examples/rps", **small).id)["matches"]
+
+    game = """
+def train_against(rival, model, optimizer):
+    fit(model, optimizer)
+    return (9, 0, 1) if validate(model) < validate(rival) else (1, 0, 9)
+"""
+    reader.write("train.py", TORCH + game + function)
+    space = {"lr": {"type": "float", "low": 0.01, "high": 0.1}}
+    result = reader.search(scheduler, space=space, metric=None, limits={})
+    reader.write("spec.json", json.dumps(result.experiment["spec"] | {"code": None}))
+    said = reader.shell(f"rungway check spec.json; rungway leaderboard {result.id}")
+    assert "reports the matches" in said and "rating_error" in said
+    assert "played" in {event["kind"] for event in reader.client.events(result.id)}
+    monkeypatch.chdir(reader.folder)
+    exec(mixture, {"client": reader.client, "id": result.id, "random": random})
+    assert Path("snapshot/model.pt").exists()
 
 
 def test_accounting(reader):

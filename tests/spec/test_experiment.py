@@ -43,7 +43,7 @@ RECIPE = {"model": "mlp", "data": "digits"}
         ({"limits": {"time": "1h30"}}, "limits.time", "1h30m"),
         ({"limits": 5}, "limits", "must be a mapping"),
         ({"sampler": "grid"}, "space.x", "add `step`"),
-        ({"scheduler": {"name": "league"}}, "scheduler.name", "not supported by this release"),
+        ({"scheduler": {"name": "leage"}}, "scheduler.name", "did you mean 'league'"),
         ({"scheduler": {"min_steps": 10}}, "scheduler.min_steps", "above max_steps"),
         ({"scheduler": {"name": "full", "eta": 2}}, "scheduler.eta", "belongs to asha"),
         ({"objectives": ["loss", "cost"]}, "objectives", "{val_accuracy: max, cost: min}"),

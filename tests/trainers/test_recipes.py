@@ -6,7 +6,7 @@ import torch
 from local import Local, cache
 from postgres import need
 
-from rungway.spec.trial import OPTIMIZERS
+from rungway.spec.recipes import OPTIMIZERS
 from rungway.trainers.errors import LoadError
 from rungway.trainers.recipes.datasets import DEBIAN_FASHION_MNIST, read_built_in
 from rungway.trainers.recipes.models import build_model

@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from rungway.kinds import kind_of
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.errors import LoadError
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import resolve
+
+_NEEDS = {"supervised": ("torch",), "impala": ("torch", "gymnasium", "pettingzoo")}
 
 
 def load_runner(context: Context) -> Runner:
@@ -24,9 +27,16 @@ def load_runner(context: Context) -> Runner:
 def load_function(
     trial: dict[str, Any], data: DataCache, parallel: dict[str, Any] | str | None = None
 ) -> Callable[[RunningTrial], object]:
-    if "recipe" in trial:
-        if importlib.util.find_spec("torch") is None:
-            raise LoadError("a recipe needs torch on the workers: pip install torch")
+    kind = kind_of(trial)
+    for package in _NEEDS.get(kind, ()):
+        if importlib.util.find_spec(package) is None:
+            mend = f"pip install {' '.join(_NEEDS[kind])}"
+            raise LoadError(f"this recipe needs {package} on the workers: {mend}")
+    if kind == "impala":
+        from rungway.trainers.rl.impala import Impala
+
+        return Impala(trial["recipe"])
+    if kind == "supervised":
         from rungway.trainers.recipes.training import RecipeTrainer
 
         return RecipeTrainer(trial["recipe"], data, parallel)

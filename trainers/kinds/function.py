@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
@@ -25,9 +25,11 @@ from rungway.trainers.inheritance import (
 from rungway.trainers.kinds import habits
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.kinds.opponents import Lineup
 from rungway.trainers.metrics import MetricChecker
 from rungway.trainers.tracking import Handle, handle_for, sharding_of
-from rungway.trial import Trial
+from rungway.trial import Opponent, Trial
+from rungway.usage import derived
 from rungway.wire import Metrics, Params
 
 _Data = TypeVar("_Data")
@@ -90,7 +92,8 @@ class RunningTrial(Trial):
         self._context = context
         self._crew = context.crew
         self._job = job
-        self._checker = MetricChecker(context.spec["metric"])
+        self._checker = MetricChecker(context.spec["metric"], derived(context.spec))
+        self._lineup = Lineup(context.checkpoints, job, self.rank)
         self._saved: SavedState | None = None
         self._own_files: Path | None = None
         self._pooled: PooledFolder | None = None
@@ -210,12 +213,29 @@ class RunningTrial(Trial):
         self.wait_for_data(time.perf_counter() - began)
         return data
 
+    @property
+    def opponents(self) -> Sequence[Opponent]:
+        return self._lineup.opponents
+
+    def opponent(self) -> Opponent | None:
+        return self._lineup.draw(self._step)
+
+    def report_match(
+        self, opponent: Opponent, /, *, wins: int = 0, draws: int = 0, losses: int = 0
+    ) -> None:
+        self._lineup.count(opponent, wins, draws, losses)
+
     # What the runner calls
+
+    @property
+    def stop_step(self) -> int:
+        return self._job["stop_step"]
 
     def wait_for_data(self, seconds: float) -> None:
         self._data_seconds = (self._data_seconds or 0) + seconds
 
     def begin(self, cleanup: contextlib.ExitStack) -> None:
+        cleanup.callback(self._lineup.close)
         if name := self._job["checkpoint"]:
             self._saved = self._open(name, cleanup)
         # Its files, and other ranks', belong in the next checkpoint, asked for or not.
@@ -262,7 +282,7 @@ class RunningTrial(Trial):
 
     def _close_step(self) -> None:
         channel = self._context.channel
-        report = Report(step=self._step, metrics=self._metrics)
+        report = self._take_report()
         order, at_stop = channel.order, self._step >= self._job["stop_step"]
         if order == "yield":
             order = "pause" if self.tracked or self._has_files else None
@@ -281,6 +301,7 @@ class RunningTrial(Trial):
             if following is None or following["trial"] != self.number:
                 self._unwind(following)
             self._job = following
+            self._lineup.change_to(following)
             self._saved = None
             self._timed_from = (self._step, time.monotonic())
         elif order:
@@ -303,7 +324,10 @@ class RunningTrial(Trial):
         return True
 
     def _take_report(self) -> Report:
-        return Report(step=self._step or max(self._job["start_step"], 1), metrics=self._metrics)
+        report = Report(step=self._step or max(self._job["start_step"], 1), metrics=self._metrics)
+        if matches := self._lineup.take_matches():
+            report["matches"] = matches
+        return report
 
     def _with_checkpoint(self, report: Report) -> Report:
         states = {name: handle.get() for name, handle in self.tracked.items()}

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from rungway.kinds import kind_of
 from rungway.protocol import Ending, Job, Launch
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
@@ -115,7 +116,7 @@ def _take_jobs(
 
 
 def _packing(link: Link | None, context: Context, runner: Runner) -> Callable[[Job], bool]:
-    if not (link and "recipe" in context.spec["trial"]):
+    if not (link and kind_of(context.spec["trial"]) == "supervised"):
         return lambda job: False
     from rungway.trainers.packs.packer import Packer  # It loads torch.
 

@@ -21,6 +21,7 @@ import psutil
 
 from rungway import caps
 from rungway.connection import Connection, Refused, Unreachable
+from rungway.kinds import kind_of
 from rungway.processes import ProcessTree, describe_exit
 from rungway.protocol import Launch
 from rungway.trainers.data.shelf import Shelf, node_folder
@@ -64,10 +65,13 @@ class _Process:
 
 def _preloads(spec: dict[str, Any]) -> list[str]:
     """Only what is imported before the user's code in any case, so that it changes nothing."""
-    recipe = spec["trial"].get("recipe")
-    if recipe is None:
-        return []
-    return ["rungway.trainers.packs.packer"] + ["sklearn.datasets"] * (recipe["data"] == "digits")
+    match kind_of(spec["trial"]):
+        case "supervised":
+            is_digits = spec["trial"]["recipe"]["data"] == "digits"
+            return ["rungway.trainers.packs.packer"] + ["sklearn.datasets"] * is_digits
+        case "impala":
+            return ["rungway.trainers.rl.impala"]
+    return []
 
 
 class Slot:

@@ -45,13 +45,15 @@ from rungway.spec.methods import (
     SamplerSpec,
     SchedulerBlock,
     scheduler_faults,
+    scheduler_warnings,
 )
 from rungway.spec.parallel import ParallelBlock, ParallelSpec, RankRange, parallel_faults
+from rungway.spec.recipes import Recipe
 from rungway.spec.resources import APPLICABLE, Resources, Setting
 from rungway.spec.rules import Rule
 from rungway.spec.space import Entry, Parameter, as_parameter, space_faults
-from rungway.spec.trial import Recipe, TrialSpec, trial_faults, unread_parameters
-from rungway.usage import INFERENCE_METRICS, TIMINGS, USAGE_METRICS, measured
+from rungway.spec.trial import TrialSpec, trial_faults, unread_parameters
+from rungway.usage import INFERENCE_METRICS, TIMINGS, USAGE_METRICS, derived, measured
 
 _SectionT = TypeVar("_SectionT", bound=Section)
 
@@ -198,14 +200,18 @@ class Spec(Section):
     def accounted(self) -> list[str]:
         return self.measures(USAGE_METRICS)
 
+    @cached_property
+    def derived(self) -> tuple[str, ...]:
+        return derived(self.as_json())
+
     def setting_of(self, params: Mapping[str, Any]) -> Setting:
         return {name: params[name] for name in self.apply if name in params}
 
     def under(self, setting: Setting) -> "Spec":
         """With the resources that its workers hold, and a trial's own setting applied."""
         trial, resources = self.trial, self.resources.under(setting)
-        if trial.recipe and "precision" in setting:
-            changed = trial.recipe.model_dump() | {"precision": setting["precision"]}
+        if trial.supervised and "precision" in setting:
+            changed = trial.supervised.model_dump() | {"precision": setting["precision"]}
             trial = trial.model_copy(update={"recipe": Recipe.model_validate(changed)})
         held = resources.held(is_timed=bool(self.measures(TIMINGS)))
         return self.model_copy(update={"trial": trial, "resources": held})
@@ -214,6 +220,8 @@ class Spec(Section):
     def why_not_packed(self) -> str | None:
         if not self.trial.recipe:
             return "only a recipe's trials can be packed"
+        if not self.trial.supervised:
+            return "the impala recipe cannot be packed"
         if self.resources.widths[0] > 1 or isinstance(self.parallel, ParallelSpec):
             return "a model that is split over ranks cannot be packed"
         if self.resources.fresh_process:
@@ -235,7 +243,7 @@ class Spec(Section):
     @property
     def plans_its_layout(self) -> bool:
         is_implied = self.parallel is None and self.resources.widths[-1] > 1
-        return bool(self.trial.recipe) and (is_implied or self.parallel == "auto")
+        return bool(self.trial.supervised) and (is_implied or self.parallel == "auto")
 
     def on_ranks(self, ranks: int) -> dict[str, Any]:
         """As a worker of that width gets it."""
@@ -254,6 +262,7 @@ class Spec(Section):
     def warnings(self) -> list[str]:
         searched = {n: each for n, each in self.parameters.items() if n not in self.apply}
         found = list(unread_parameters(self.trial, searched))
+        found += scheduler_warnings(self.scheduler, self.trial)
         found += self.parallel.warnings() if isinstance(self.parallel, ParallelSpec) else []
         if self.limits.steps and self.limits.steps < self.max_steps * self.repeats:
             needed = "max_steps" + " times repeats" * (self.repeats > 1)
@@ -291,9 +300,8 @@ class Amendment(Section):
 
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
     spec = _validate(Spec, with_first_objective(document))
-    if (
-        spec.trial.is_built_in and document.get("apply") is None
-    ):  # No code of the user's reads them.
+    if spec.trial.supervised and spec.trial.is_built_in and document.get("apply") is None:
+        # No code of the user's reads them.
         spec = spec.model_copy(update={"apply": [n for n in APPLICABLE if n in spec.space]})
     _refuse(fault for fault in _faults(spec) if needs_limits or fault.field != "limits")
     _refuse(try_first_faults(spec.configurations, spec.try_first))
@@ -374,9 +382,10 @@ def _applied_faults(spec: Spec) -> Iterator[Fault]:
         yield Fault("resources.ranks", "a range does not go with `apply`; give one number")
     if "ranks" in spec.apply and isinstance(spec.parallel, ParallelSpec):
         yield Fault("parallel", "degrees fit one number of ranks; to search those, use `auto`")
-    if "precision" in spec.apply and not spec.trial.recipe:
+    if "precision" in spec.apply and not spec.trial.supervised:
         yield Fault(
-            "apply", "only a recipe has a precision; other trials read it from their params"
+            "apply",
+            "only a supervised recipe has a precision; other trials read it from their params",
         )
     for name in spec.apply:
         if (parameter := spec.parameters.get(name)) is None:

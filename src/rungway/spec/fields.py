@@ -18,8 +18,6 @@ from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 from rungway.spec.errors import suggest
 from rungway.templates import as_text
 
-UNSUPPORTED = "is not supported by this release"
-
 
 class Section(BaseModel):
     """A part of the spec. It refuses unknown keys, and words each error as a mend."""

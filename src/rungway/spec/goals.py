@@ -11,10 +11,13 @@ from rungway.goals import Goals, Tolerance
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Number, OneOrMore, Section, one_of
 from rungway.spec.trial import TrialSpec
-from rungway.usage import INFERENCE_METRICS, USAGE_METRICS, measured
+from rungway.usage import INFERENCE_METRICS, USAGE_METRICS, derived, measured
 
 _MEASURABLE = (*USAGE_METRICS, *INFERENCE_METRICS)
-_HIGHER_IS_BETTER = re.compile(r"(^|[_/])(accuracy|acc|auc|f1|throughput)$")
+_RATING = {"rating": "max"}
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|[_/])(accuracy|acc|auc|f1|throughput|return|frames_per_second)$"
+)
 
 
 class Bounds(Section):
@@ -64,7 +67,12 @@ Measures = Annotated[
 
 def with_first_objective(document: Mapping[str, Any]) -> Mapping[str, Any]:
     """It fills in `metric` and `mode`. Where it is faulty, `objectives` alone is blamed."""
-    if (objectives := document.get("objectives")) is None:
+    scheduler = document.get("scheduler")
+    is_league = (scheduler.get("name") if isinstance(scheduler, dict) else scheduler) == "league"
+    objectives = document.get("objectives")
+    if is_league and objectives is None:
+        objectives = _RATING
+    if objectives is None:
         return document
     name, mode = next(iter(objectives.items() if isinstance(objectives, dict) else ()), ("", ""))
     first = {"metric": str(name)[: caps.METRIC_NAME_LENGTH] or "?", "mode": "min"}
@@ -74,6 +82,13 @@ def with_first_objective(document: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def goal_faults(spec: Mapping[str, Any], trial: TrialSpec) -> Iterator[Fault]:
     goals = Goals.of(spec)
+    if derived(spec):
+        named = ("objectives", "constraints", "keep_best")
+        unwanted = [key for key in named if spec.get(key)]
+        unwanted += [
+            key for key, own in (("metric", "rating"), ("mode", "max")) if spec[key] != own
+        ]
+        yield from (Fault(key, "a league ranks by rating alone; remove it") for key in unwanted[:1])
     if next(iter(goals.objectives.items())) != (spec["metric"], spec["mode"]):
         yield Fault("objectives", "takes the place of `metric` and `mode`; remove those")
     if goals.tolerance and len(goals.objectives) != 2:
@@ -82,8 +97,8 @@ def goal_faults(spec: Mapping[str, Any], trial: TrialSpec) -> Iterator[Fault]:
     fields |= {n: f"objectives.{n}" if "objectives" in spec else "metric" for n in goals.objectives}
     supplied = measured(spec, USAGE_METRICS)
     if trial.recipe:
-        has_labels = trial.recipe.loss not in ("mse", "l1")
-        reported = ["train_loss", "val_loss", *["val_accuracy"] * has_labels, *_MEASURABLE]
+        reported = [*trial.recipe.metrics, *USAGE_METRICS, *derived(spec)]
+        fields = dict.fromkeys(spec.get("measure", ()), "measure") | fields
         for name in fields.keys() - reported:
             yield Fault(fields[name], f"this recipe does not report it; {suggest(name, reported)}")
     elif only_recipes := set(spec.get("measure", ())) & set(INFERENCE_METRICS):

@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo,
 
 from rungway import caps
 from rungway.spec.errors import Fault, suggest
-from rungway.spec.fields import UNSUPPORTED, Count, Integer, Number, Section
+from rungway.spec.fields import Count, Integer, Number, Section
 from rungway.spec.space import Parameter
-from rungway.spec.trial import DATA_PARAMETERS, MODEL_PARAMETERS, TrialSpec
+from rungway.spec.trial import TrialSpec
 
 SCHEDULER_PLUGINS = "rungway.schedulers"
 SAMPLER_PLUGINS = "rungway.samplers"
@@ -56,10 +56,21 @@ class PopulationSpec(Section):
     truncation: Annotated[Number, Field(gt=0, le=0.5)] = 0.2
 
 
-class PbtSpec(PopulationSpec):
-    name: Literal["pbt"]
+class PerturbingSpec(PopulationSpec):
     perturbation: Annotated[Number, Field(ge=0, lt=1)] = 0.2
     resampling: _Fraction = 0.25
+
+
+class PbtSpec(PerturbingSpec):
+    name: Literal["pbt"]
+
+
+class LeagueSpec(PerturbingSpec):
+    name: Literal["league"]
+    exploiters: Annotated[Integer, Field(ge=0)] = Field(
+        1, description="how many of the population train only to beat the main agents"
+    )
+    snapshots: Count = Field(100, description="how many frozen agents are kept as opponents")
 
 
 class Pb2Spec(PopulationSpec):
@@ -67,13 +78,11 @@ class Pb2Spec(PopulationSpec):
 
 
 def _check_name(
-    name: object, built_in: tuple[str, ...], reserved: str | None, group: str, info: ValidationInfo
+    name: object, built_in: tuple[str, ...], group: str, info: ValidationInfo
 ) -> object:
     if name in built_in or info.context == STORED:
         return name
     known = [*built_in, *sorted(entry_points(group=group).names)]
-    if reserved and name == reserved:
-        raise ValueError(f"{name!r} {UNSUPPORTED}; use one of {', '.join(known)}")
     if name not in known:
         raise ValueError(
             f"{name!r} is not built in, nor an installed plugin; {suggest(name, known)}"
@@ -88,7 +97,7 @@ class PluginSpec(Section):
     @field_validator("name", mode="before")
     @classmethod
     def _is_installed(cls, name: object, info: ValidationInfo) -> object:
-        return _check_name(name, tuple(_SCHEDULERS), "league", SCHEDULER_PLUGINS, info)
+        return _check_name(name, tuple(_SCHEDULERS), SCHEDULER_PLUGINS, info)
 
 
 class SamplerSpec(Section):
@@ -100,7 +109,7 @@ class SamplerSpec(Section):
     def _is_installed(cls, name: object, info: ValidationInfo) -> object:
         if name == "gp" and info.context != STORED and find_spec("torch") is None:
             raise ValueError("Optuna's gp needs torch where the service runs: pip install torch")
-        return _check_name(name, SAMPLERS, None, SAMPLER_PLUGINS, info)
+        return _check_name(name, SAMPLERS, SAMPLER_PLUGINS, info)
 
 
 _SCHEDULERS: dict[str, type[Section]] = {
@@ -110,6 +119,7 @@ _SCHEDULERS: dict[str, type[Section]] = {
     "bohb": HyperbandSpec,
     "pbt": PbtSpec,
     "pb2": Pb2Spec,
+    "league": LeagueSpec,
 }
 for _section in (_SCHEDULERS | {"": PluginSpec}).values():
     _section.elsewhere = {
@@ -141,6 +151,7 @@ SchedulerBlock = Annotated[
     | Annotated[HyperbandSpec, Tag("<HyperbandSpec>")]
     | Annotated[PbtSpec, Tag("<PbtSpec>")]
     | Annotated[Pb2Spec, Tag("<Pb2Spec>")]
+    | Annotated[LeagueSpec, Tag("<LeagueSpec>")]
     | Annotated[PluginSpec, Tag("<PluginSpec>")],
     Discriminator(_tag),
     BeforeValidator(_named("asha")),
@@ -157,7 +168,9 @@ def scheduler_faults(
         yield Fault("scheduler.pause", "this command cannot pause; set `trial.resumable: true`")
     if not isinstance(block, PopulationSpec):
         return
-    if not trial.can_pause:
+    if isinstance(block, LeagueSpec):
+        yield from _league_faults(block, max_steps, trial)
+    elif not trial.can_pause:
         yield Fault(
             "trial.resumable",
             f"{block.name} copies checkpoints, so the command must save and resume; set it to true",
@@ -166,11 +179,7 @@ def scheduler_faults(
         yield Fault(
             "scheduler.interval", f"must be below max_steps ({max_steps}) to compare at all"
         )
-    shaping: set[str] = set()
-    if trial.recipe:
-        built_in = MODEL_PARAMETERS.get(trial.recipe.model, ())
-        shaping = {"optimizer"} | {"width", "depth", "heads", "tie_weights"}.intersection(built_in)
-        shaping |= set(DATA_PARAMETERS.get(trial.recipe.data, ()) if built_in else ())
+    shaping = trial.recipe.shaping if trial.recipe else set()
     for index, name in enumerate(block.mutate):
         field = f"scheduler.mutate.{index}"
         if name not in space:
@@ -179,3 +188,23 @@ def scheduler_faults(
             yield Fault(field, f"{name} is a constant; give it a range, or remove it here")
         elif name in shaping:
             yield Fault(field, f"a checkpoint does not fit another {name}; remove it here")
+
+
+def _league_faults(block: LeagueSpec, max_steps: int, trial: TrialSpec) -> Iterator[Fault]:
+    if not (trial.function or trial.is_game):
+        yield Fault("trial", "a league needs a function, or the impala recipe with a `game`")
+    if block.population - block.exploiters < 2:
+        yield Fault("scheduler.exploiters", "must leave two main agents; raise the population")
+    if block.snapshots < block.population:
+        yield Fault("scheduler.snapshots", "must be at least scheduler.population")
+    if (made := block.population * -(-max_steps // block.interval)) > caps.SNAPSHOTS:
+        yield Fault(
+            "scheduler.interval",
+            f"the league would rate {made:,} snapshots, and its limit is {caps.SNAPSHOTS:,}; "
+            "raise the interval",
+        )
+
+
+def scheduler_warnings(block: SchedulerBlock, trial: TrialSpec) -> Iterator[str]:
+    if trial.is_game and not isinstance(block, LeagueSpec):
+        yield "each agent plays only itself, so returns do not compare; use the league scheduler"

@@ -9,8 +9,9 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from rungway import caps
 from rungway.spec.errors import Fault
 from rungway.spec.fields import Count, Section, one_of
+from rungway.spec.recipes import IMAGE_MODELS
 from rungway.spec.space import ChoiceParameter, Parameter
-from rungway.spec.trial import IMAGE_MODELS, TrialSpec
+from rungway.spec.trial import TrialSpec
 
 _Degree = Annotated[Count, Field(le=caps.RANKS)]
 
@@ -93,7 +94,9 @@ def parallel_faults(
         yield Fault("resources.ranks", "a command cannot move in mid-job; give one number")
     if block and trial.recipe is None:
         yield Fault("parallel", "only a recipe is split by Rungway; other trials split themselves")
-    if not (trial.recipe and isinstance(block, ParallelSpec)):
+    elif block and not trial.supervised:
+        yield Fault("parallel", "one rank learns and the others act; only set resources.ranks")
+    if not (trial.supervised and isinstance(block, ParallelSpec)):
         return
     if isinstance(ranks, RankRange):
         yield Fault("parallel", "degrees fit one number of ranks; for a range, use `auto`")
@@ -111,7 +114,7 @@ def parallel_faults(
     yield from _pipeline_faults(block, space)
     if block.fused_layers and block.halo != "fused":
         yield Fault("parallel.fused_layers", "goes with `halo: fused`; set that, or remove it")
-    model = trial.recipe.model
+    model = trial.supervised.model
     if block.splits_images and ":" not in model and model not in IMAGE_MODELS:
         field = "parallel.stages" if block.stages else "parallel.spatial"
         yield Fault(field, f"{model} has no convolutions to split into tiles; split the batch")

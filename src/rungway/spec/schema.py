@@ -4,7 +4,7 @@ from typing import Any
 
 from rungway.spec.experiment import Spec
 from rungway.spec.methods import SAMPLERS
-from rungway.spec.trial import DATA_PARAMETERS, LOSSES, MODEL_PARAMETERS
+from rungway.spec.recipes import DATA_PARAMETERS, LOSSES, MODEL_PARAMETERS
 
 _Schema = dict[str, Any]
 
@@ -46,7 +46,9 @@ def spec_schema() -> _Schema:
     top, blocks = schema["properties"], schema["$defs"]
     _allow_shorthands(top, blocks)
     schema["required"].remove("metric")
-    schema["anyOf"] = [{"required": ["metric"]}, {"required": ["objectives"]}]
+    league = {"type": "object", "properties": {"name": {"const": "league"}}, "required": ["name"]}
+    is_rated = {"properties": {"scheduler": league}, "required": ["scheduler"]}
+    schema["anyOf"] = [{"required": ["metric"]}, {"required": ["objectives"]}, is_rated]
     blocks["SamplerSpec"]["properties"]["name"]["examples"] = list(SAMPLERS)
     for key, names in [("model", MODEL_PARAMETERS), ("data", DATA_PARAMETERS), ("loss", LOSSES)]:
         blocks["Recipe"]["properties"][key]["examples"] = list(names)

@@ -2,59 +2,25 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rungway import caps
 from rungway.spec.errors import Fault, suggest
-from rungway.spec.fields import OneOrMore, Section, Text, one_of
+from rungway.spec.fields import Section, Text
+from rungway.spec.recipes import (
+    LR_SCHEDULES,
+    OPTIMIZERS,
+    ImpalaRecipe,
+    Recipe,
+    RecipeBlock,
+    function_or,
+)
 from rungway.spec.space import ChoiceParameter, Parameter
 from rungway.templates import CHECKPOINT_DIR, placeholders
 
-OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
-LR_SCHEDULES = ("constant", "cosine", "linear", "step")
-TRAINER_PARAMETERS = (
-    *("optimizer", "lr", "momentum", "weight_decay", "batch_size"),
-    *("clip_norm", "lr_schedule", "warmup_steps", "loader_workers"),
-)
-MODEL_PARAMETERS = {
-    "mlp": ("width", "depth", "dropout", "activation"),
-    "lenet": ("width", "dropout"),
-    "resnet": ("width", "depth"),
-    "alexnet": ("width", "dropout"),
-    "transformer": ("width", "depth", "heads", "dropout", "tie_weights"),
-    "lstm": ("width", "depth", "dropout"),
-}
-IMAGE_MODELS = ("lenet", "resnet", "alexnet")
-LANGUAGE_MODELS = ("transformer", "lstm")
-DATA_PARAMETERS = {
-    "digits": (),
-    "fashion-mnist": (),
-    "image-folder": ("image_size",),
-    "text": ("context",),
-}
 _WORDS = {"optimizer", "lr_schedule", "activation"}
-LOSSES = ("cross_entropy", "mse", "l1")
-
-
-def _function_or(*built_in: str) -> AfterValidator:
-    def check(name: str) -> str:
-        module, _, function = name.partition(":")
-        if name in built_in:
-            return name
-        if module.endswith(".py") or "/" in module:
-            dotted = module.removeprefix("./").removesuffix(".py").replace("/", ".")
-            raise ValueError(f'name a module, not a file: "{dotted}:{function or "main"}"')
-        if built_in and ":" not in name:
-            raise ValueError(
-                f"{name!r} is not built in, nor module:function; {suggest(name, built_in)}"
-            )
-        if not re.fullmatch(r"[\w.\-]+:[\w.]+", name):
-            raise ValueError(f'must be module:function, such as "train:main"; got {name!r}')
-        return name
-
-    return AfterValidator(check)
 
 
 def _not_one_string(command: object) -> object:
@@ -90,53 +56,14 @@ _Patterns = Annotated[
 ]
 
 
-_Augmentation = Annotated[Literal["flip", "crop"], one_of("flip", "crop")]
-
-
-class Recipe(Section):
-    model: Annotated[str, _function_or(*MODEL_PARAMETERS)] = Field(
-        description=f"{', '.join(MODEL_PARAMETERS)} or module:function"
-    )
-    data: Annotated[str, _function_or(*DATA_PARAMETERS)] = Field(
-        description=f"{', '.join(DATA_PARAMETERS)} or module:function"
-    )
-    data_dir: str | None = None
-    data_file: str | None = None
-    loss: Annotated[str, _function_or(*LOSSES)] = "cross_entropy"
-    precision: Annotated[
-        Literal["float32", "bfloat16", "float64"], one_of("float32", "bfloat16", "float64")
-    ] = "float32"
-    augment: Annotated[list[_Augmentation], OneOrMore] | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.data_dir is not None and self.data not in ("fashion-mnist", "image-folder"):
-            raise ValueError(
-                "only fashion-mnist and image-folder read `data_dir`; text has `data_file`, and "
-                "other data comes through `inputs`"
-            )
-        if self.data == "image-folder" and self.data_dir is None:
-            raise ValueError("image-folder needs `data_dir`, with a folder in it for each class")
-        if (self.data == "text") != (self.data_file is not None):
-            raise ValueError("`data: text` and `data_file`, the text's path, go together")
-        if self.augment and self.data == "text":
-            raise ValueError("`augment` is for images, not text")
-        is_language = self.model in LANGUAGE_MODELS
-        if ":" not in self.model + self.data and is_language != (self.data == "text"):
-            raise ValueError(
-                f"{self.model} does not fit {self.data}; only a language model reads text"
-            )
-        return self
-
-
 class TrialSpec(Section):
-    function: Annotated[str, _function_or()] | None = None
+    function: Annotated[str, function_or()] | None = None
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] | None = (
         None
     )
     resumable: bool = False
     metrics: _Patterns | None = None
-    recipe: Recipe | None = None
+    recipe: RecipeBlock | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -155,12 +82,16 @@ class TrialSpec(Section):
     @property
     def is_built_in(self) -> bool:
         """Whether it runs none of the user's code."""
-        recipe = self.recipe
-        return recipe is not None and ":" not in recipe.model + recipe.data + recipe.loss
+        return self.recipe is not None and not self.recipe.functions
 
+    @property
+    def is_game(self) -> bool:
+        return isinstance(self.recipe, ImpalaRecipe) and self.recipe.game is not None
 
-def _read_by(recipe: Recipe) -> tuple[str, ...]:
-    return TRAINER_PARAMETERS + MODEL_PARAMETERS[recipe.model] + DATA_PARAMETERS[recipe.data]
+    @property
+    def supervised(self) -> Recipe | None:
+        """The kind of recipe that can be packed, split over ranks and given a precision."""
+        return self.recipe if isinstance(self.recipe, Recipe) else None
 
 
 def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[Fault]:
@@ -179,7 +110,7 @@ def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[F
                     f'join them: "--{name}={{{name}}}"',
                 )
     if trial.recipe and trial.is_built_in:
-        for key in sorted((space.keys() & _read_by(trial.recipe)) - _WORDS):
+        for key in sorted((space.keys() & trial.recipe.parameters) - _WORDS):
             values = entry.values if isinstance(entry := space[key], ChoiceParameter) else []
             if text := next((value for value in values if isinstance(value, str)), None):
                 yield Fault(
@@ -196,7 +127,7 @@ def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[F
 def unread_parameters(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
     """Warnings for parameters that a wholly built-in recipe would search in vain."""
     if trial.recipe and trial.is_built_in:
-        read = _read_by(trial.recipe)
+        read = trial.recipe.parameters
         for name in space:
             if name not in read:
                 yield f"space.{name}: this recipe never reads it; {suggest(name, read)}"

@@ -7,7 +7,7 @@ from packing import assert_close, choice, recipe
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rungway.search.seeds import derive_seed
-from rungway.spec.trial import OPTIMIZERS
+from rungway.spec.recipes import OPTIMIZERS
 from rungway.trainers.packs import fusing, graphs
 from rungway.trainers.packs.dropout import Call, Noise, OwnDropout, limits_and_scales
 

@@ -9,6 +9,7 @@ import * as curves from "./curves.js";
 import * as family from "./family.js";
 import * as front from "./front.js";
 import * as leaderboard from "./leaderboard.js";
+import * as league from "./league.js";
 import * as parameters from "./parameters.js";
 import * as timeline from "./timeline.js";
 
@@ -22,7 +23,7 @@ const spec = {
     ),
 };
 const TABS = new Map(
-  Object.entries({ leaderboard, front, curves, parameters, compare, family, timeline, spec }),
+  Object.entries({ leaderboard, front, league, curves, parameters, compare, family, timeline, spec }),
 );
 const LIMITS = {
   trials: "Trials",
@@ -113,6 +114,7 @@ function tabs({ id, spec }, open, { query }) {
   );
   const links = [...TABS.keys()]
     .filter((tab) => tab !== "family" || spec.scheduler.population)
+    .filter((tab) => tab !== "league" || spec.scheduler.name === "league")
     .filter((tab) => tab !== "front" || Object.keys(spec.objectives ?? {}).length > 1)
     .map((tab) =>
       h(

@@ -1,0 +1,195 @@
+"""The `recipe` block, and what the rest of the spec needs to know of each kind of recipe."""
+
+import re
+from abc import abstractmethod
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+
+from rungway.spec.errors import suggest
+from rungway.spec.fields import Count, OneOrMore, Section, one_of
+from rungway.usage import INFERENCE_METRICS
+
+OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
+LR_SCHEDULES = ("constant", "cosine", "linear", "step")
+_OPTIMIZING = (
+    *("optimizer", "lr", "momentum", "weight_decay"),
+    *("clip_norm", "lr_schedule", "warmup_steps"),
+)
+MODEL_PARAMETERS = {
+    "mlp": ("width", "depth", "dropout", "activation"),
+    "lenet": ("width", "dropout"),
+    "resnet": ("width", "depth"),
+    "alexnet": ("width", "dropout"),
+    "transformer": ("width", "depth", "heads", "dropout", "tie_weights"),
+    "lstm": ("width", "depth", "dropout"),
+}
+IMAGE_MODELS = ("lenet", "resnet", "alexnet")
+LANGUAGE_MODELS = ("transformer", "lstm")
+DATA_PARAMETERS = {
+    "digits": (),
+    "fashion-mnist": (),
+    "image-folder": ("image_size",),
+    "text": ("context",),
+}
+LOSSES = ("cross_entropy", "mse", "l1")
+POLICY_PARAMETERS = {"mlp": ("width", "depth"), "cnn": ("width",)}
+_ACTING = ("discount", "entropy_weight", "value_weight", "reward_scale", "envs", "unroll")
+
+
+def function_or(*built_in: str) -> AfterValidator:
+    def check(name: str) -> str:
+        module, _, function = name.partition(":")
+        if name in built_in:
+            return name
+        if module.endswith(".py") or "/" in module:
+            dotted = module.removeprefix("./").removesuffix(".py").replace("/", ".")
+            raise ValueError(f'name a module, not a file: "{dotted}:{function or "main"}"')
+        if built_in and ":" not in name:
+            raise ValueError(
+                f"{name!r} is not built in, nor module:function; {suggest(name, built_in)}"
+            )
+        if not re.fullmatch(r"[\w.\-]+:[\w.]+", name):
+            raise ValueError(f'must be module:function, such as "train:main"; got {name!r}')
+        return name
+
+    return AfterValidator(check)
+
+
+_Augmentation = Annotated[Literal["flip", "crop"], one_of("flip", "crop")]
+
+
+class RecipeBase(Section):
+    @property
+    @abstractmethod
+    def functions(self) -> list[str]:
+        """The user's own, each as module:function."""
+
+    @property
+    @abstractmethod
+    def parameters(self) -> tuple[str, ...]:
+        """Those that its built-in parts read."""
+
+    @property
+    @abstractmethod
+    def shaping(self) -> set[str]:
+        """The parameters that a checkpoint is tied to."""
+
+    @property
+    @abstractmethod
+    def metrics(self) -> list[str]:
+        """All that it can report."""
+
+
+class Recipe(RecipeBase):
+    model: Annotated[str, function_or(*MODEL_PARAMETERS)] = Field(
+        description=f"{', '.join(MODEL_PARAMETERS)} or module:function"
+    )
+    data: Annotated[str, function_or(*DATA_PARAMETERS)] = Field(
+        description=f"{', '.join(DATA_PARAMETERS)} or module:function"
+    )
+    data_dir: str | None = None
+    data_file: str | None = None
+    loss: Annotated[str, function_or(*LOSSES)] = "cross_entropy"
+    precision: Annotated[
+        Literal["float32", "bfloat16", "float64"], one_of("float32", "bfloat16", "float64")
+    ] = "float32"
+    augment: Annotated[list[_Augmentation], OneOrMore] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.data_dir is not None and self.data not in ("fashion-mnist", "image-folder"):
+            raise ValueError(
+                "only fashion-mnist and image-folder read `data_dir`; text has `data_file`, and "
+                "other data comes through `inputs`"
+            )
+        if self.data == "image-folder" and self.data_dir is None:
+            raise ValueError("image-folder needs `data_dir`, with a folder in it for each class")
+        if (self.data == "text") != (self.data_file is not None):
+            raise ValueError("`data: text` and `data_file`, the text's path, go together")
+        if self.augment and self.data == "text":
+            raise ValueError("`augment` is for images, not text")
+        is_language = self.model in LANGUAGE_MODELS
+        if ":" not in self.model + self.data and is_language != (self.data == "text"):
+            raise ValueError(
+                f"{self.model} does not fit {self.data}; only a language model reads text"
+            )
+        return self
+
+    @property
+    def functions(self) -> list[str]:
+        return [name for name in (self.model, self.data, self.loss) if ":" in name]
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        of_parts = MODEL_PARAMETERS.get(self.model, ()) + DATA_PARAMETERS.get(self.data, ())
+        return (*_OPTIMIZING, "batch_size", "loader_workers", *of_parts)
+
+    @property
+    def shaping(self) -> set[str]:
+        sizes = {"width", "depth", "heads", "tie_weights", *DATA_PARAMETERS.get(self.data, ())}
+        is_built_in = self.model in MODEL_PARAMETERS
+        return {"optimizer"} | sizes.intersection(self.parameters if is_built_in else ())
+
+    @property
+    def metrics(self) -> list[str]:
+        accuracy = ["val_accuracy"] * (self.loss not in ("mse", "l1"))
+        return ["train_loss", "val_loss", *accuracy, *INFERENCE_METRICS]
+
+
+def _id_or_function(name: str) -> str:
+    if name.partition(":")[0].endswith(".py"):
+        raise ValueError('name a module, not a file, as in "envs:make"')
+    return name.strip()
+
+
+_World = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_id_or_function)]
+
+
+class ImpalaRecipe(RecipeBase):
+    name: Annotated[Literal["impala"], one_of("impala")] = "impala"
+    env: _World | None = Field(None, description="a Gymnasium id, or module:function")
+    game: _World | None = Field(None, description="a PettingZoo id, or module:function")
+    policy: Annotated[str, function_or(*POLICY_PARAMETERS)] = "mlp"
+    frames: Count = Field(10_000, description="the frames of one step, over all actors")
+    episodes: Annotated[Count, Field(le=10_000)] = Field(
+        16, description="how many are played to test the agent, after each step"
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.env is None) == (self.game is None):
+            raise ValueError(
+                "needs exactly one of `env`, such as CartPole-v1, and `game`, for two players"
+            )
+        return self
+
+    @property
+    def functions(self) -> list[str]:
+        """With an id such as module:Name-v0, since that module may be the user's."""
+        return [name for name in (self.env, self.game, self.policy) if name and ":" in name]
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return (*_OPTIMIZING, *_ACTING, *POLICY_PARAMETERS.get(self.policy, ()))
+
+    @property
+    def shaping(self) -> set[str]:
+        return {"optimizer", *POLICY_PARAMETERS.get(self.policy, ())}
+
+    @property
+    def metrics(self) -> list[str]:
+        return ["return", "frames", "frames_per_second", "policy_lag", "entropy", "value_loss"]
+
+
+def _tag(block: object) -> str:
+    if isinstance(block, dict):
+        keys = block.keys()
+        return "<impala>" if keys & {"name", "env", "game"} and "data" not in keys else "<plain>"
+    return "<impala>" if block == "impala" or isinstance(block, ImpalaRecipe) else "<plain>"
+
+
+RecipeBlock = Annotated[
+    Annotated[Recipe, Tag("<plain>")] | Annotated[ImpalaRecipe, Tag("<impala>")],
+    Discriminator(_tag),
+]

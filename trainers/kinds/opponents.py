@@ -1,0 +1,95 @@
+"""A job's opponents as its function sees them, and the games that it reports."""
+
+import bisect
+import contextlib
+import functools
+import itertools
+import random
+from pathlib import Path
+from typing import SupportsFloat
+
+from rungway import caps
+from rungway.protocol import Job, Match, Rival
+from rungway.trainers.checkpoints import Checkpoints, SavedState
+from rungway.trainers.tracking import restore
+from rungway.trial import Opponent
+
+
+class _Frozen(Opponent):
+    """Its checkpoint is fetched when it is first needed."""
+
+    def __init__(self, rival: Rival, lineup: "Lineup") -> None:
+        self.number, self.step = rival["trial"], rival["step"]
+        self.params, self.share = rival["params"], rival["share"]
+        self._open = functools.cache(functools.partial(lineup.open, rival["checkpoint"]))
+        self._lineup = lineup
+
+    def __repr__(self) -> str:
+        return f"<Opponent: trial {self.number} at step {self.step}>"
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        self._lineup.require(self)
+        return self._open()
+
+    def load(self, /, **objects: object) -> None:
+        saved = SavedState(self.checkpoint_dir)
+        if missing := sorted(objects.keys() - saved.objects.keys()):
+            tracked = ", ".join(saved.objects) or "nothing"
+            raise LookupError(f"the opponent tracked {tracked}, and not {missing[0]}")
+        restore(objects, saved.load)
+
+
+class Lineup:
+    def __init__(self, checkpoints: Checkpoints, job: Job, rank: int) -> None:
+        self._checkpoints, self._rank = checkpoints, rank
+        self._opened = contextlib.ExitStack()
+        self._matches: dict[Opponent, Match] = {}
+        self._luck: tuple[int, random.Random] | None = None
+        self.change_to(job)
+
+    def change_to(self, job: Job) -> None:
+        self.close()
+        self._seed = f"{job['seed']}/{job['trial']}/{self._rank}"
+        self.opponents = tuple(_Frozen(rival, self) for rival in job.get("opponents", ()))
+        self._edges = list(itertools.accumulate(each.share for each in self.opponents))
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def open(self, checkpoint: str) -> Path:
+        return self._opened.enter_context(self._checkpoints.open(checkpoint))
+
+    def draw(self, step: int) -> Opponent | None:
+        """Each step has a generator of its own, so a resumed trial meets the same opponents."""
+        if not self.opponents:
+            return None
+        if self._luck is None or self._luck[0] != step:
+            self._luck = step, random.Random(f"{self._seed}/{step}")
+        return self.opponents[bisect.bisect(self._edges[:-1], self._luck[1].random())]
+
+    def require(self, opponent: Opponent) -> None:
+        if opponent not in self.opponents:
+            raise ValueError(
+                f"{opponent!r:.60} is not among this interval's opponents; call trial.opponent() "
+                "in each step, and report no match while it gives None"
+            )
+
+    def count(self, opponent: Opponent, *counts: int) -> None:
+        self.require(opponent)
+        if not all(
+            isinstance(n, SupportsFloat) and n >= 0 and float(n).is_integer() for n in counts
+        ):
+            raise ValueError(f"wins, draws and losses are counts of games; got {counts!r:.80}")
+        if not any(counts):
+            return
+        blank = Match(
+            opponent=opponent.number, opponent_step=opponent.step, wins=0, draws=0, losses=0
+        )
+        match = self._matches.setdefault(opponent, blank)
+        for key, count in zip(("wins", "draws", "losses"), counts, strict=True):
+            match[key] = min(match[key] + int(count), caps.GAMES)  # type: ignore[literal-required]
+
+    def take_matches(self) -> list[Match]:
+        matches, self._matches = list(self._matches.values()), {}
+        return matches
