@@ -1,11 +1,14 @@
-# A league of four main agents and an exploiter. It needs `pip install 'rungway[rl]'`.
+# A league of three main agents and an exploiter. It needs `pip install 'rungway[rl]'`.
 name: tictactoe
-max_steps: 20
+max_steps: 16
 space:
-  lr:             {type: float, low: 1e-3, high: 1e-2, log: true}
-  entropy_weight: {type: float, low: 1e-2, high: 1e-1, log: true}
+  lr: {type: float, low: 2e-3, high: 1e-2, log: true}
+  lr_schedule: linear
+  entropy_weight: 0.1  # With much less, the agents settle on a few drawn lines of play.
+  activation: relu
   width: 128
-  unroll: 8
+  envs: 64
+  unroll: 4
 trial:
-  recipe: {name: impala, game: classic/tictactoe-v3, frames: 10000, episodes: 32}
-scheduler: {name: league, population: 5, exploiters: 1, interval: 1, mutate: [lr, entropy_weight]}
+  recipe: {name: impala, game: classic/tictactoe-v3, frames: 20000, episodes: 32}
+scheduler: {name: league, population: 4, exploiters: 1, interval: 1, mutate: [lr]}

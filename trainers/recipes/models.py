@@ -11,6 +11,12 @@ from rungway.trainers.recipes.language import lstm, transformer
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 
 
+def activation_named(name: str) -> type[nn.Module]:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
 def build_model(
     name: str, params: Mapping[str, Any], shape: Sequence[int], outputs: int
 ) -> nn.Module:
@@ -25,14 +31,12 @@ def build_model(
 
 
 def _mlp(params: Mapping[str, Any], shape: Sequence[int], outputs: int) -> nn.Module:
-    activation = params.get("activation", "relu")
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation {activation!r} is not one of {', '.join(_ACTIVATIONS)}")
+    activation = activation_named(params.get("activation", "relu"))
     model = nn.Sequential(nn.Flatten())
     features, width = math.prod(shape), params.get("width", 128)
     for _ in range(params.get("depth", 2)):
         model.append(nn.Linear(features, width))
-        model.append(_ACTIVATIONS[activation]())
+        model.append(activation())
         model.append(nn.Dropout(params.get("dropout", 0.0)))
         features = width
     return model.append(nn.Linear(features, outputs))

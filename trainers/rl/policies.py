@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rungway.trainers.errors import LoadError
+from rungway.trainers.recipes.models import activation_named
 
 _SMALLEST_IMAGE = 36
 
@@ -32,10 +33,11 @@ class Mlp(nn.Module):
     def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
         super().__init__()
         sizes = [math.prod(space.shape)] + [params.get("width", 64)] * params.get("depth", 2)
+        activation = activation_named(params.get("activation", "tanh"))
 
         def hidden() -> list[nn.Module]:
             pairs = itertools.pairwise(sizes)
-            return [layer for pair in pairs for layer in (nn.Linear(*pair), nn.Tanh())]
+            return [layer for pair in pairs for layer in (nn.Linear(*pair), activation())]
 
         self.actor = nn.Sequential(*hidden(), _quiet(nn.Linear(sizes[-1], outputs)))
         self.critic = nn.Sequential(*hidden(), nn.Linear(sizes[-1], 1))

@@ -33,7 +33,7 @@ DATA_PARAMETERS = {
     "text": ("context",),
 }
 LOSSES = ("cross_entropy", "mse", "l1")
-POLICY_PARAMETERS = {"mlp": ("width", "depth"), "cnn": ("width",)}
+POLICY_PARAMETERS = {"mlp": ("width", "depth", "activation"), "cnn": ("width",)}
 _ACTING = ("discount", "entropy_weight", "value_weight", "reward_scale", "envs", "unroll")
 
 

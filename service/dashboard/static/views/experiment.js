@@ -23,7 +23,17 @@ const spec = {
     ),
 };
 const TABS = new Map(
-  Object.entries({ leaderboard, front, league, curves, parameters, compare, family, timeline, spec }),
+  Object.entries({
+    leaderboard,
+    front,
+    league,
+    curves,
+    parameters,
+    compare,
+    family,
+    timeline,
+    spec,
+  }),
 );
 const LIMITS = {
   trials: "Trials",

@@ -39,7 +39,10 @@ export function render(league, experiment, place) {
     card(
       "Win rates",
       picker("Up to step", ["the latest", ...steps], upto, choose),
-      h("p.muted", "The row's share of the points, in %. A draw is half a win, and × an exploiter."),
+      h(
+        "p.muted",
+        "The row's share of the points, in %. A draw is half a win, and × an exploiter.",
+      ),
       rates(shown.slice(-MOST_ROWS).reverse(), shown),
     ),
     card("The strongest snapshots", null, strongest(shown)),
