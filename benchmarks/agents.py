@@ -116,7 +116,7 @@ def _own_rate(client: rungway.Client, env: str, ranks: int, job: dict[str, Any])
 
 def speed() -> None:
     rows = []
-    for env, mode in (("CartPole-v1", "VECTOR_ENTRY_POINT"), ("worlds:cartpole", "SYNC")):
+    for env, mode in (("CartPole-v1", "vector_entry_point"), ("worlds:cartpole", "sync")):
         jobs = [{"envs": 32, "unroll": 50, "mode": mode, "seed": seed} for seed in SEEDS]
         with scratch() as folder, served(folder) as (client, _):
             two, one = ([_own_rate(client, env, ranks, job) for job in jobs] for ranks in (2, 1))

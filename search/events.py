@@ -9,7 +9,7 @@ from rungway.wire import Metrics, Params
 
 @dataclass(frozen=True, slots=True)
 class Opened:
-    """A new trial is to train up to `stop_step`. A clone starts from `parent` at `start_step`."""
+    """A new trial is to train from `start_step` up to `stop_step`. A clone has a `parent`."""
 
     trial: int
     params: Params

@@ -53,7 +53,8 @@ class Search(ABC):
 
     def open(self, decision: Open, proposal: Proposal | None) -> Opened:
         assert proposal
-        return Opened(decision.trial, proposal.params, decision.stop_step, proposal.origin)
+        params, origin = proposal
+        return Opened(decision.trial, params, decision.stop_step, origin, None, decision.start_step)
 
     @abstractmethod
     def verdict(self, result: Result) -> Move | None:

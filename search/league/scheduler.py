@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import reduce
 
-from rungway.search.events import Opened, Promoted, Result, TrialEvent
+from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.league.annals import Annals, Score
 from rungway.search.league.matchmaking import choose
 from rungway.search.schedulers.population import Population
@@ -30,6 +30,7 @@ class League(Population):
         self._pool: list[Point] = []  # oldest first
         self._most_kept, self._newest = options.snapshots, options.population
         self._intervals: Counter[int] = Counter()
+        self._clones: set[int] = set()
         self._has_played = False
 
     def role(self, trial: int) -> Role:
@@ -42,9 +43,12 @@ class League(Population):
     def observe(self, event: TrialEvent) -> None:
         if isinstance(event, Result):
             self._freeze(event)  # First, as a trial that completes gives up its seat.
+        elif isinstance(event, Stopped) and not self.competes(event.trial):
+            self._choose_successor(event.trial)
         super().observe(event)
         if isinstance(event, Opened) and event.parent is not None:
             self.annals.heads[event.trial] = event.parent, event.start_step
+            self._clones.add(event.trial)
         if isinstance(event, Opened | Promoted):
             luck = derive_generator(self.setup.seed, f"opponents/{event.stop_step}", event.trial)
             self.lineups[event.trial] = choose(
@@ -67,12 +71,24 @@ class League(Population):
             self._pool.remove(max(older, key=lambda each: derive_seed(self.setup.seed, str(each))))
         return None
 
+    def _choose_successor(self, exploiter: int) -> None:
+        """A clone has the main agents' blind spots, and a newcomer lacks their skill.
+
+        So the kind that has just found a weakness goes again, and else the other.
+        """
+        is_newcomer = exploiter not in self._clones
+        has_won = self._share_of_points(exploiter) >= _EXPLOITED
+        self._seat_of[exploiter].starts_afresh = is_newcomer == has_won
+
+    def _share_of_points(self, trial: int) -> float:
+        latest = self.annals.snapshots[self.annals.heads[trial]]
+        total = reduce(Score.plus, latest.scores.values(), Score())
+        return total.points / max(total.games, 1)
+
     def reason_to_retire(self, trial: int) -> str | None:
         if self.competes(trial):
             return None
-        latest = self.annals.snapshots[self.annals.heads[trial]]
-        total = reduce(Score.plus, latest.scores.values(), Score())
-        share = total.points / max(total.games, 1)
+        share = self._share_of_points(trial)
         if share < _EXPLOITED and self._intervals[trial] < _EXPLOITER_INTERVALS:
             return None
         how = "found a weakness" if share >= _EXPLOITED else "found no weakness in time"

@@ -20,7 +20,7 @@ _PATIENCE = 10
 
 
 class Refill(NamedTuple):
-    """Fill an empty seat from `parent`'s checkpoint at `step`, or with a new configuration."""
+    """Fill an empty seat at `step`, from `parent`'s checkpoint or with a new configuration."""
 
     parent: int | None
     step: int
@@ -37,6 +37,7 @@ class _Seat:
     furthest: int = 0
     deaths: int = 0
     competes: bool = True  # If not, it is neither compared with the others nor copied.
+    starts_afresh: bool = False  # Its next trial is no clone, though it joins at this step.
 
     @property
     def turn(self) -> tuple[int, float, int]:
@@ -113,7 +114,8 @@ class Population(Scheduler):
     def _seat_for(self, opened: Opened) -> _Seat:
         empty = sorted((s for s in self._seats if s.trial is None), key=lambda seat: seat.step)
         refill = Refill(opened.parent, opened.start_step)
-        return next((seat for seat in empty if self._refill(seat) == refill), empty[0])
+        fitting = (s for new in (True, False) for s in empty if self._refill(s, new) == refill)
+        return next(fitting, empty[0])
 
     def _vacate(self, trial: int) -> None:
         seat = self._seat_of.pop(trial)
@@ -202,6 +204,8 @@ class Population(Scheduler):
 
     def _refill(self, seat: _Seat, takes_new: bool = True) -> Refill | None:
         """A seat at step 0 gets a new configuration, unless those keep dying or have run out."""
+        if seat.starts_afresh and takes_new and seat.deaths < 2:
+            return Refill(None, seat.step)
         if seat.step or seat.deaths > 1 or not takes_new:
             for step in self._rounds.irange(minimum=seat.step):
                 if donors := self._eligible(self._rounds[step]):

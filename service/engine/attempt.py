@@ -66,7 +66,7 @@ class Attempt:
             trial.reason = "it trains again from step 1: limits.checkpoint_bytes dropped its state"
             ledger.add_output(trial, f"[{trial.reason}]\n")
         (ledger.add if is_new else ledger.save)(trial)
-        start = trial.step if in_place else trial.checkpoint_step or 0
+        start = trial.step if in_place else trial.saved_step
         row = AttemptRow(
             experiment=trial.experiment,
             trial=trial.number,
@@ -90,7 +90,7 @@ class Attempt:
             seed=derive_seed(spec.seed, "trial", ancestor),
             data_seed=derive_seed(spec.seed, "data"),
             checkpoint=trial.checkpoint,
-            start_step=trial.checkpoint_step or 0,
+            start_step=trial.saved_step,
             stop_step=stop_step,
             best_value=None
             if trial.best_score is None

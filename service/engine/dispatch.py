@@ -182,9 +182,10 @@ class Dispatch:
         proposal = self._proposals.upcoming().result() if decision.needs_proposal else None
         opened = self.search.open(decision, proposal)
         trial = TrialRow(self._row.id, opened.trial, opened.params, opened.origin, opened.parent)
+        trial.start_step = trial.step = opened.start_step
         if opened.parent is not None:
             trial.checkpoint = self.retention.donated(opened.parent, opened.start_step)
-            trial.start_step = trial.step = trial.checkpoint_step = opened.start_step
+            trial.checkpoint_step = opened.start_step
         self._record(opened)
         return trial
 

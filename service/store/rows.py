@@ -42,7 +42,7 @@ class TrialRow:
     params: Params
     origin: str
     parent: int | None = None
-    start_step: int = 0  # where a clone took over from its parent
+    start_step: int = 0  # where a clone took over from its parent, or a newcomer joined a league
     state: TrialState = "pending"
     reason: str | None = None
     error: str | None = None
@@ -65,6 +65,11 @@ class TrialRow:
     is_stripped: bool = False  # limits.checkpoint_bytes took its checkpoint
     data_seconds: float | None = None
     usage: Usage | None = None  # of the attempts that have ended
+
+    @property
+    def saved_step(self) -> int:
+        """Where its next job starts."""
+        return self.checkpoint_step or (self.start_step if self.parent is None else 0)
 
     @property
     def checkpoints(self) -> set[str]:

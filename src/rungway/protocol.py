@@ -79,7 +79,10 @@ class Match(TypedDict):
 
 
 class Job(TypedDict):
-    """Train `trial` from `checkpoint`, which holds `start_step` steps, up to `stop_step`."""
+    """Train `trial` from `checkpoint`, which holds `start_step` steps, up to `stop_step`.
+
+    A newcomer to a league has a `start_step`, and no checkpoint.
+    """
 
     trial: int
     attempt: int

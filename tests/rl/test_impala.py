@@ -151,10 +151,11 @@ def test_it_trains_against_frozen_opponents_and_reports_only_the_snapshots_games
     local = impala(tmp_path, {}, changes, game="toys:Bidding", episodes=60, frames=300)
     name = weak.saved["checkpoint"]["name"]
     rival = {"trial": 7, "step": 2, "params": weak.params, "checkpoint": name, "share": 1.0}
-    local.runner.run(local.job(2) | {"opponents": [rival]})
+    local.runner.run(local.job(6) | {"opponents": [rival], "start_step": 4})  # a newcomer
     first, last = local.reports
     (match,) = last["matches"]
     assert "matches" not in first and (match["opponent"], match["opponent_step"]) == (7, 2)
     assert match["wins"] + match["draws"] + match["losses"] == 60
+    assert (last["step"], last["metrics"]["frames"] // 100) == (6, 6)
     assert match["wins"] > 30 and match["losses"] < 4
     assert last["metrics"]["return"] == pytest.approx((match["wins"] - match["losses"]) / 60)

@@ -96,6 +96,20 @@ def test_a_retry_meets_the_same_opponents_and_its_games_count_once(quick):
     assert quick.storage.exists(checkpoint_key(id, lost["opponents"][0]["checkpoint"]))
 
 
+def test_an_exploiter_that_finds_nothing_is_followed_by_the_other_kind(quick):
+    narrow = {"x": {"type": "float", "low": 0, "high": 0.1}}
+    id, jobs = quick.create(**LEAGUE | {"max_steps": 26, "space": narrow}), []
+    league = play(quick, id, between=lambda players: jobs.append(players[0].job))
+    numbers = sorted({s["number"] for s in league["snapshots"] if s["role"] == "exploiter"})
+    exploiters = [quick.trials(id)[number] for number in numbers]
+    assert [(each["start_step"], each["origin"]) for each in exploiters] == [
+        *((0, "random"), (8, "clone"), (16, "random"), (24, "clone"))
+    ]
+    first = next(job for job in jobs if job["trial"] == numbers[2])
+    assert (first["start_step"], first["stop_step"], first["checkpoint"]) == (16, 18, None)
+    assert quick.views.experiment(id)["steps"] == 5 * 26
+
+
 def test_a_main_agent_finishes_within_a_limit_and_an_extension_goes_on(quick):
     id = quick.create(**LEAGUE | {"limits": {"steps": 31}})
     play(quick, id, workers=2)

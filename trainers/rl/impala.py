@@ -49,7 +49,7 @@ class _Training:
         self._settings = Settings.of(trial.params)
         self._learner = Learner(arena.agent, trial.params)
         self._rate = self._learner.optimizer.param_groups[0]["lr"]
-        self._progress = {"frames": 0}
+        self._progress = {"frames": 0, "surplus": 0}
         trial.track(
             model=arena.agent.model, optimizer=self._learner.optimizer, progress=self._progress
         )
@@ -62,11 +62,13 @@ class _Training:
     def train(self, step: int) -> dict[str, float]:
         trial, learner, relay, progress = self._trial, self._learner, self._relay, self._progress
         began, before = time.perf_counter(), progress["frames"]
+        progress["surplus"] -= self._frames_a_step
 
         def wants_more(unroll: Parcel) -> bool:
             """What a step plays too much, the next plays less."""
-            progress["frames"] += int(unroll["is_frame"].sum())
-            done = min(progress["frames"] / self._frames_a_step, step)
+            for name in progress:
+                progress[name] += int(unroll["is_frame"].sum())
+            done = step + min(progress["surplus"] / self._frames_a_step, 0)
             factor = rate_factor(trial.params, trial.max_steps, min(done, step - 1e-6), done)
             learner.optimizer.param_groups[0]["lr"] = self._rate * factor
             return done < step and not learner.has_diverged

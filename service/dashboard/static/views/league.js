@@ -41,7 +41,7 @@ export function render(league, experiment, place) {
       picker("Up to step", ["the latest", ...steps], upto, choose),
       h(
         "p.muted",
-        "The row's share of the points, in %. A draw is half a win, and × an exploiter.",
+        "The row's share of the points, in %. A draw is half a win, and × marks an exploiter.",
       ),
       rates(shown.slice(-MOST_ROWS).reverse(), shown),
     ),
