@@ -131,19 +131,19 @@ def pbt() -> None:
     """Random search trains the very configurations that PBT begins with, each to the end."""
 
     def rows(client: rungway.Client) -> Iterator[list[object]]:
-        for env, steps in (("CartPole-v1", 9), ("Acrobot-v1", 9)):
+        for steps in (6, 12):
             spec = example("cartpole") | {"max_steps": steps, "sampler": "random"}
-            spec["trial"]["recipe"]["env"], spec["scheduler"]["interval"] = env, 2
+            spec["scheduler"]["interval"] = 2
             blind = {"scheduler": "full", "limits": {"trials": spec["scheduler"]["population"]}}
             ours, theirs = (
                 [fresh_return(finished(client, spec | own | {"seed": s}, WORKLOADS)) for s in SEEDS]
                 for own in ({}, blind)
             )
             frames = steps * spec["trial"]["recipe"]["frames"] * spec["scheduler"]["population"]
-            yield [env, f"{frames:,}", *map(figure, (ours, theirs, differences(ours, theirs)))]
+            yield [f"{frames:,}", *map(figure, (ours, theirs, differences(ours, theirs)))]
 
     with scratch() as folder, served(folder) as (client, _):
-        header = ["Environment", "Frames", "PBT", "Random search", "Difference"]
+        header = ["Frames", "PBT", "Random search", "Difference"]
         print_table("The winner's return", header, rows(client))
 
 

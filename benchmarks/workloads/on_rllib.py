@@ -37,8 +37,8 @@ def main(job: dict[str, Any], folder: str) -> None:
     def train(seconds: float) -> tuple[float, int]:
         end = time.monotonic() + seconds
         while True:
-            played = algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]
-            if time.monotonic() >= end:
+            played = algorithm.train()["env_runners"].get("num_env_steps_sampled_lifetime")
+            if played and time.monotonic() >= end:
                 return time.monotonic(), played
 
     (began, before), (ended, after) = train(WARM_UP), train(SECONDS)

@@ -85,6 +85,10 @@ class League(Population):
         total = reduce(Score.plus, latest.scores.values(), Score())
         return total.points / max(total.games, 1)
 
+    def can_judge(self, trial: int, step: int) -> bool:
+        snapshot = self.annals.snapshots.get((trial, step))
+        return bool(snapshot and snapshot.scores)
+
     def reason_to_retire(self, trial: int) -> str | None:
         if self.competes(trial):
             return None

@@ -160,17 +160,27 @@ class Population(Scheduler):
                 if refill := self._refill(seat, takes_new):
                     return refill
                 continue
-            reason = self.reason_to_retire(seat.trial)
-            if reason and self._refill(seat, takes_new=False):
-                return Stopped(seat.trial, reason)
+            if reason := self.reason_to_retire(seat.trial):
+                if self._refill(seat, takes_new=False):
+                    return Stopped(seat.trial, reason)
+                if not is_stalled:
+                    continue  # It is ahead of all that could take its place.
             round = self._last_full_round(seat)
-            if round and self._is_outclassed(seat.trial, round):
+            if (
+                round
+                and self.can_judge(seat.trial, round.step)
+                and self._is_outclassed(seat.trial, round)
+            ):
                 if round.step == seat.step:
                     return Stopped(seat.trial, self._describe(seat.trial, round))
                 if not is_stalled:
                     continue  # Its steps would be wasted. It waits here to be judged again.
             return Promoted(seat.trial, self.next_stop(seat.trial, seat.step))
         return None
+
+    def can_judge(self, trial: int, step: int) -> bool:
+        """Whether its result there says anything about it."""
+        return True
 
     def reason_to_retire(self, trial: int) -> str | None:
         """Why a waiting member should make way for a clone, whatever its rank."""

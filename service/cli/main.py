@@ -223,11 +223,14 @@ def checkpoint(
         Path | None, typer.Option("--output", "-o", help="Copy it into this new folder.")
     ] = None,
     best: Annotated[bool, typer.Option("--best", help="The best step's (`keep_best`).")] = False,
+    step: Annotated[
+        int | None, typer.Option(min=1, help="A league's snapshot of this step.")
+    ] = None,
 ) -> None:
     """Print the folder of a trial's checkpoint."""
     from rungway.service.cli import results
 
-    results.checkpoint(target, number, output, best)
+    results.checkpoint(target, number, output, best, step)
 
 
 @app.command()

@@ -116,18 +116,20 @@ def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
     )
 
 
-def checkpoint(reference: str | None, number: int | None, output: Path | None, best: bool) -> None:
+def checkpoint(
+    reference: str | None, number: int | None, output: Path | None, best: bool, step: int | None
+) -> None:
     with connect() as client:
         trial = find_trial(client, reference, number, "best" if best else "last")
         stored = trial["best_checkpoint_url"] if best else trial["checkpoint_url"]
         # A trial that may train on will delete this checkpoint, so the user gets a copy.
         is_final = trial["state"] not in ("pending", "running", "paused")
-        if output is None and stored and is_final and os.path.isdir(stored):
+        if output is None and step is None and stored and is_final and os.path.isdir(stored):
             say(stored)
             return
         folder = output or Path(trial["id"])
         try:
-            client.download_checkpoint(trial["id"], folder, best=best)
+            client.download_checkpoint(trial["id"], folder, best=best, step=step)
         except FileExistsError as error:
             raise CommandError(f"{error} with -o", BAD_INPUT) from None
         except (OSError, tarfile.TarError, archive.ArchiveError) as error:

@@ -28,7 +28,7 @@ from rungway.service.store.tables import (
     trials,
 )
 from rungway.storage import Storage, checkpoint_key
-from rungway.usage import combined
+from rungway.usage import combined, derived
 
 _Item = TypeVar("_Item")
 _Row = sa.Row[*tuple[Any, ...]]
@@ -220,7 +220,9 @@ class Views:
         with self._snapshot() as connection:
             row = _trial(connection, id)
             query = sa.select(donors.c.step, donors.c.checkpoint).where(*rows_of(donors, row))
-            kept = dict(connection.execute(query).all()) if step else {}
+            kept = dict(connection.execute(query).all()) if step or best else {}
+            if best and derived(_experiment(connection, row.experiment).spec):
+                step = row.best_step  # A league keeps snapshots, in place of `keep_best`.
         if step:
             kept |= {row.checkpoint_step: row.checkpoint} if row.checkpoint else {}
             kept |= {row.best_checkpoint_step: row.best_checkpoint} if row.best_checkpoint else {}

@@ -192,6 +192,9 @@ def train_against(rival, model, optimizer):
     result = reader.search(scheduler, space=space, metric=None, limits={})
     reader.write("spec.json", json.dumps(result.experiment["spec"] | {"code": None}))
     said = reader.shell(f"rungway check spec.json; rungway leaderboard {result.id}")
+    assert Path(
+        reader.shell(f"rungway checkpoint {result.id} 1 --step 1").strip(), "model.pt"
+    ).exists()
     assert "reports the matches" in said and "rating_error" in said
     assert "played" in {event["kind"] for event in reader.client.events(result.id)}
     monkeypatch.chdir(reader.folder)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import toys
+from gymnasium import spaces
 from local import Local
 
 from rungway.rl import Agent
@@ -83,8 +84,10 @@ def test_a_reward_that_is_not_finite_is_a_divergence(tmp_path):
     [
         ({}, {"env": "CartPol-v1"}, "Did you mean: `CartPole`?"),
         ({}, {"env": "absent:Thing-v0"}, "absent"),
-        ({}, {"env": "builtins:dict"}, "not one gymnasium.Env"),
-        ({}, {"game": "classic/tictoe-v3"}, "trial.recipe.game"),
+        ({}, {"env": "toys:Bidding"}, "not one gymnasium.Env"),
+        ({}, {"game": "tictactoe_v3"}, "did you mean 'classic/tictactoe-v3'"),
+        ({}, {"game": "pettingzoo.classic.rps.rps:env"}, "must take one argument"),
+        ({"kind": "box", "width": 8.0}, {}, "width must be a whole number"),
         ({"players": "abc"}, {"game": "toys:Bidding"}, "two players, and toys:Bidding has 3"),
         ({"kind": "nested actions"}, {}, "actions must be Discrete"),
         ({"kind": "box"}, {"policy": "cnn"}, "needs images"),
@@ -119,6 +122,15 @@ def test_a_slip_is_named(tmp_path, params, recipe, cause):
 def test_a_bad_spec_is_refused(tmp_path, recipe, changes, cause):
     with pytest.raises(SpecError, match=cause):
         impala(tmp_path, {}, changes, **recipe)
+
+
+@pytest.mark.parametrize("others", [["observations"], ["board", "turn"], None])
+def test_a_mask_in_the_observation_is_honoured_however_it_is_declared(others):
+    parts = dict.fromkeys(others or ["observation"], toys.POINT)
+    space = spaces.Dict(parts | {"action_mask": spaces.MultiBinary(4)}) if others else toys.POINT
+    agent = Agent(space, spaces.Discrete(4), SMALL, seed=0)
+    seen = dict.fromkeys(parts, np.ones(1, np.float32)) | {"action_mask": np.array([0, 1, 0, 1])}
+    assert {agent.act(seen) for _ in range(30)} == {1, 3}
 
 
 def test_tic_tac_toe_is_played_legally_from_both_seats_and_scored_for_the_learner():

@@ -21,7 +21,7 @@ def quick(tmp_path):
 
 
 def test_the_leaderboard_has_the_fit_of_all_matches_and_no_exploiter(harness):
-    id = harness.create(**LEAGUE)
+    id = harness.create(**LEAGUE | {"scheduler": SCHEDULER | {"snapshots": 30}})
     league = play(harness, id, workers=2)
     snapshots, trials = league["snapshots"], harness.trials(id)
     assert len(snapshots) == 5 * 6 and sum(each["role"] == "exploiter" for each in snapshots) == 6
@@ -36,7 +36,9 @@ def test_the_leaderboard_has_the_fit_of_all_matches_and_no_exploiter(harness):
     last = sorted(-s["rating"] for s in snapshots if s["step"] == 12 and s["role"] == "main")
     assert [-each["value"] for each in harness.leaders(id) if each["step"] == 12] == last
     best = max(each["rating"] for each in snapshots if each["role"] == "main")
-    assert harness.leaders(id, by_best=True)[0]["value"] == best
+    leader = harness.leaders(id, by_best=True)[0]
+    assert leader["value"] == best
+    assert harness.views.checkpoint(leader["trial_id"], best=True).endswith(f"step{leader['step']}")
     exploiters = {each["number"] for each in snapshots if each["role"] == "exploiter"}
     assert not exploiters & {each["number"] for each in harness.leaders(id)}
     assert "this exploiter" in trials[min(exploiters)]["reason"]
@@ -108,6 +110,23 @@ def test_an_exploiter_that_finds_nothing_is_followed_by_the_other_kind(quick):
     first = next(job for job in jobs if job["trial"] == numbers[2])
     assert (first["start_step"], first["stop_step"], first["checkpoint"]) == (16, 18, None)
     assert quick.views.experiment(id)["steps"] == 5 * 26
+
+
+def test_with_a_worker_each_none_is_judged_unplayed_and_no_exploiter_runs_away(quick):
+    narrow = {"x": {"type": "float", "low": 0, "high": 0.1}}
+    id = quick.create(**LEAGUE | {"max_steps": 20, "space": narrow})
+    *mains, exploiter = players = [Player(quick, id) for _ in range(5)]
+    assert not any("opponents" in player.ask() for player in players)
+    for player in players:
+        player.train(wanted=0)
+    assert [player.ask()["trial"] for player in (exploiter, *mains)] == [4, 0, 1, 2, 3]
+    while exploiter.job:
+        exploiter.train()
+    assert quick.trials(id)[4]["step"] == 8
+    for _ in range(4):
+        for player in mains:
+            (player.train if player.job else player.ask)()
+    assert "found no weakness" in quick.trials(id)[4]["reason"]
 
 
 def test_a_main_agent_finishes_within_a_limit_and_an_extension_goes_on(quick):

@@ -13,6 +13,7 @@ from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.rl.actions import ILLEGAL, Array, head_for
 from rungway.trainers.rl.policies import POLICIES, Mlp
 
+_MASK = "action_mask"
 PolicySource = str | Callable[..., nn.Module]
 
 
@@ -23,25 +24,31 @@ class Sight(NamedTuple):
     legal: Array | None = None
 
 
+def _unmasked(parts: Mapping[str, Any]) -> Any:
+    rest = {name: part for name, part in parts.items() if name != _MASK}
+    return next(iter(rest.values())) if len(rest) == 1 else rest
+
+
 class Senses:
     """A Box is passed on as it is, and any other space is flattened into one."""
 
     def __init__(self, space: Space[Any]) -> None:
-        self._has_mask = False
-        if isinstance(space, spaces.Dict) and space.keys() == {"observation", "action_mask"}:
-            self._has_mask, space = True, space["observation"]
+        has_mask = isinstance(space, spaces.Dict) and _MASK in space.spaces
+        if isinstance(space, spaces.Dict) and has_mask:
+            rest = _unmasked(space.spaces)
+            space = spaces.Dict(rest) if isinstance(rest, dict) else rest
         self._given, self._is_box = space, isinstance(space, spaces.Box)
         flat = space if self._is_box else spaces.flatten_space(space)
         if not isinstance(flat, spaces.Box):
             raise LoadError(f"observations must have a fixed size, and {space!r:.80} has none")
         self.space = flat
-        self.is_plain = self._is_box and not self._has_mask
+        self.is_plain = self._is_box and not has_mask
 
     def read(self, observations: Iterable[Any], masks: Iterable[Array | None] = ()) -> Sight:
         """`masks` are for a game that has them in its infos."""
         seen = list(observations)
-        if self._has_mask:
-            masks, seen = [o["action_mask"] for o in seen], [o["observation"] for o in seen]
+        if isinstance(seen[0], Mapping) and _MASK in seen[0]:  # Not every game declares it.
+            masks, seen = [each[_MASK] for each in seen], list(map(_unmasked, seen))
         if not self._is_box:
             seen = [spaces.flatten(self._given, each) for each in seen]
         masks = list(masks)

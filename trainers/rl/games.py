@@ -7,24 +7,27 @@ from typing import Any
 
 import numpy as np
 import pettingzoo
-from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
 from pettingzoo.utils import parallel_to_aec
 
+from rungway.spec.errors import suggest
 from rungway.trainers.errors import LoadError
-from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.rl.actions import Array
 from rungway.trainers.rl.agent import Agent, Senses, Sight
-from rungway.trainers.rl.worlds import Outcome, is_function
+from rungway.trainers.rl.worlds import Outcome, call_with, is_function
 
 
 def _make(name: str, params: Mapping[str, Any]) -> Any:
     if is_function(name):
-        game = resolve(name)(params)
+        game = call_with(name, params)
     else:
         try:
             game = pettingzoo.make("aec", name)
-        except PettingZooRegistryError as error:
+        except FailedToImport as error:
             raise LoadError(f"trial.recipe.game: {error}") from None
+        except PettingZooRegistryError:
+            mend = suggest(name, pettingzoo.aec_registry)
+            raise LoadError(f"trial.recipe.game: PettingZoo has no {name!r}; {mend}") from None
     if isinstance(game, pettingzoo.ParallelEnv):
         game = parallel_to_aec(game)
     if not isinstance(game, pettingzoo.AECEnv):

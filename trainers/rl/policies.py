@@ -23,6 +23,12 @@ def _quiet(layer: nn.Linear) -> nn.Linear:
     return layer
 
 
+def _count(params: Mapping[str, Any], name: str, default: int) -> int:
+    if not isinstance(value := params.get(name, default), int) or value < 0:
+        raise ValueError(f"{name} must be a whole number; got {value!r:.60}")
+    return value
+
+
 def _scale(space: spaces.Box) -> float:
     return 1 / 255 if space.dtype == "uint8" and space.high.max() == 255 else 1
 
@@ -32,7 +38,9 @@ class Mlp(nn.Module):
 
     def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
         super().__init__()
-        sizes = [math.prod(space.shape)] + [params.get("width", 64)] * params.get("depth", 2)
+        sizes = [math.prod(space.shape)] + [_count(params, "width", 64)] * _count(
+            params, "depth", 2
+        )
         activation = activation_named(params.get("activation", "tanh"))
 
         def hidden() -> list[nn.Module]:
@@ -62,7 +70,7 @@ class Cnn(nn.Module):
 
     def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
         super().__init__()
-        shape, width = space.shape, params.get("width", 512)
+        shape, width = space.shape, _count(params, "width", 512)
         if len(shape) != 3 or sorted(shape)[1] < _SMALLEST_IMAGE:
             raise LoadError(
                 f"the cnn policy needs images of {_SMALLEST_IMAGE} pixels a side or more, with an "

@@ -1,6 +1,7 @@
 """Gymnasium's environments, many side by side."""
 
 import functools
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -39,8 +40,18 @@ def is_function(name: str) -> bool:
     return bool(re.fullmatch(r"[\w.\-]+:[\w.]+", name))
 
 
+def call_with(reference: str, params: Mapping[str, Any]) -> Any:
+    function = resolve(reference)
+    try:
+        inspect.signature(function).bind(params)
+    except TypeError:
+        mend = "wrap it in a function that does, or give a registered id"
+        raise LoadError(f"{reference} must take one argument, the parameters; {mend}") from None
+    return function(params)
+
+
 def _single(reference: str, params: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
-    env = resolve(reference)(params)
+    env = call_with(reference, params)
     if not isinstance(env, gymnasium.Env):
         raise TypeError(f"the recipe's env function returned {env!r:.60}, not one gymnasium.Env")
     return env
