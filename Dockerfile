@@ -8,7 +8,7 @@ RUN apt-get update \
 COPY constraints.txt /opt/rungway/
 RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt torch
 COPY . /opt/rungway
-RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/rungway[torch,s3]'
+RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/rungway[torch,rl,s3]'
 
 COPY --from=chrislusf/seaweedfs:4.18 /usr/bin/weed /usr/local/bin/
 

@@ -224,6 +224,11 @@ class Dispatch:
             ]
         return job
 
+    @property
+    def has_room(self) -> bool:
+        """Under `limits.concurrent`."""
+        return len(self.attempts) < self._spec.limits.most_at_once
+
     def held_by(self, worker: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.row.worker == worker]
 

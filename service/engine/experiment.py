@@ -1,6 +1,5 @@
 """One experiment's life: its state, its clock, its workers' calls, and how it ends."""
 
-import contextlib
 import dataclasses
 import math
 from collections import Counter
@@ -8,10 +7,11 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from rungway import caps
-from rungway.protocol import Action, Ending, Job, Order, SyncAnswer, SyncRequest, Update
+from rungway.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
 from rungway.service.engine.attempt import Attempt, storable
 from rungway.service.engine.billing import check_reading
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
+from rungway.service.engine.handout import Handout
 from rungway.service.engine.widening import Widening
 from rungway.service.errors import Conflict, Invalid
 from rungway.service.store.ledger import Ledger
@@ -128,7 +128,7 @@ class Experiment:
         elif self._hands_out_work:
             room = dispatch.search.room_for_trials(self._seconds_left)
             more = len(dispatch.queue) + max(room, int(self.has_work and not dispatch.queue))
-        return int(min(len(dispatch.attempts) + more, self._most_at_once))
+        return int(min(len(dispatch.attempts) + more, self.spec.limits.most_at_once))
 
     @property
     def longest_job(self) -> float:
@@ -149,10 +149,6 @@ class Experiment:
 
     def _ranks_of(self, attempt: Attempt) -> int:
         return self.workers[attempt.row.worker].ranks
-
-    @property
-    def _most_at_once(self) -> int:
-        return self.spec.limits.concurrent or 10**6
 
     def add_worker(self, worker: WorkerRow) -> None:
         self._ledger.add(worker)
@@ -216,14 +212,19 @@ class Experiment:
             self._conclude()
 
         pauses = draining or not self._hands_out_work
-        for held in dispatch.held_by(id) if pauses or retiring else self._surplus(id):
+        handout = Handout(
+            self.spec, dispatch, self.workers, self._idle, self._seconds_left, lambda: self.demand
+        )
+        for held in dispatch.held_by(id) if pauses or retiring else handout.surplus(id):
             action: Action = "pause" if pauses else "yield"
             orders.append(Order(trial=held.row.trial, attempt=held.row.number, action=action))
         answer = SyncAnswer(jobs=[], orders=orders, retire=False)
         if not pauses:
             wanted = 0 if retiring else request["wanted"]
-            self._hand_out(answer, id, wanted, in_memory, request.get("is_pack", False))
+            handout.fill(answer, id, wanted, in_memory, request.get("is_pack", False))
         is_empty, jobs = not dispatch.held_by(id), answer["jobs"]
+        if jobs:
+            self.row.reason = None  # It waits no longer.
         answer["retire"] = is_empty and (retiring or draining or self.row.state != "running")
         if is_empty and not answer["retire"]:
             self._idle.add(id)
@@ -255,83 +256,10 @@ class Experiment:
         attempt = self.dispatch.attempt_for(id, update)
         return self._hands_out_work and attempt is not None and not _has_news(attempt, update)
 
-    def _hand_out(
-        self, answer: SyncAnswer, worker: str, wanted: int, in_memory: set[int], is_pack: bool
-    ) -> None:
-        dispatch, jobs = self.dispatch, answer["jobs"]
-        # A trial that was promoted on arrival goes on where it is, even on a retiring worker.
-        jobs += [
-            dispatch.requeued_job(trial, worker, in_memory)
-            for trial in in_memory
-            if trial in dispatch.queue
-        ]
-        # `settle` meets a sampler's failure again, and ends the experiment.
-        with contextlib.suppress(SamplerFailed):
-            if is_pack:
-                self._fill_pack(answer, worker, wanted, in_memory)
-            else:
-                is_batch = self._allows_batches and not dispatch.queue
-                self._add_jobs(jobs, worker, wanted if is_batch else min(wanted, 1), in_memory)
-        if jobs:
-            self.row.reason = None  # It waits no longer.
-        if jobs and dispatch.seating.allows_packs and self.workers[worker].ranks == 1:
-            room = dispatch.seating.room(self._share, (job["trial"] for job in jobs))
-            for job in jobs:
-                job["room"] = room
-
-    def _add_jobs(self, jobs: list[Job], worker: str, wanted: int, in_memory: set[int]) -> bool:
-        """Says whether it stopped for want of a job."""
-        while len(jobs) < wanted and self._is_below_concurrency:
-            if (job := self.dispatch.next_job(worker, self._seconds_left, in_memory)) is None:
-                return True
-            jobs.append(job)
-        return False
-
-    @property
-    def _share(self) -> int:
-        dispatch = self.dispatch
-        return dispatch.seating.share(self.demand, len(self.workers) or 1, dispatch.search.opened)
-
-    def _fill_pack(self, answer: SyncAnswer, worker: str, wanted: int, in_memory: set[int]) -> None:
-        dispatch, seating, jobs = self.dispatch, self.dispatch.seating, answer["jobs"]
-        for trial in in_memory:
-            seating.park(trial, worker)
-        held = [attempt.row.trial for attempt in dispatch.held_by(worker)]
-        staying = len(held) - len(jobs)
-        most = seating.share(self._most_at_once, len(self.workers), dispatch.search.opened)
-        takers = len(self._idle | {worker})
-        dispatch.queue_promotions(min(wanted, most - len(held)) * takers, self._seconds_left)
-        room = min(seating.room(self._share, held), staying + wanted)
-        for trial in seating.in_turn(dispatch.queue, worker, self.workers):
-            room = seating.room(room, [trial])
-            if staying + len(jobs) >= room or not self._is_below_concurrency:
-                return
-            jobs.append(dispatch.requeued_job(trial, worker, in_memory))
-        if self._add_jobs(jobs, worker, room - staying, in_memory):
-            answer["has_more"] = dispatch.next_decision(self._seconds_left) is not None
-
-    def _surplus(self, worker: str) -> list[Attempt]:
-        """What a pack should give up for a worker that has nothing to do."""
-        if not (self._idle - {worker} and self.dispatch.seating.allows_packs):
-            return []
-        return self.dispatch.held_by(worker)[self._share :]
-
-    @property
-    def _allows_batches(self) -> bool:
-        """A batch's size depends on timing, which must not steer a search on one worker."""
-        limits = self.spec.limits
-        if len(self.workers) < 2 or limits.concurrent or limits.trial_time or self.spec.apply:
-            return False
-        return not self.dispatch.search.tally.decides_on_arrival
-
     @property
     def _cannot_go_on(self) -> bool:
         tally = self.dispatch.search.tally
         return tally.only_fails or tally.fault is not None
-
-    @property
-    def _is_below_concurrency(self) -> bool:
-        return len(self.dispatch.attempts) < self._most_at_once
 
     # What users ask for
 
@@ -398,13 +326,11 @@ class Experiment:
                 self._conclude()
         elif self.spec.apply:
             dispatch.queue_ahead(seconds_left)
-            self.has_work = self._is_below_concurrency and bool(dispatch.pairing().workers)
+            self.has_work = dispatch.has_room and bool(dispatch.pairing().workers)
             if not (dispatch.attempts or dispatch.queue or dispatch.is_sampling):
                 self._conclude()
         elif dispatch.queue or (decision := dispatch.next_decision(seconds_left)):
-            self.has_work = self._is_below_concurrency and (
-                bool(dispatch.queue) or decision != "sampling"
-            )
+            self.has_work = dispatch.has_room and (bool(dispatch.queue) or decision != "sampling")
         elif not dispatch.attempts:
             self._conclude()
         if self.row.state == "running" and self._cannot_go_on:  # A plugin failed just now.

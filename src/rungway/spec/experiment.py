@@ -1,10 +1,10 @@
-"""The whole spec, and the checks that span its parts."""
+"""The whole spec: reading it, and amending it."""
 
 import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -12,7 +12,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from rungway import caps
 from rungway.goals import Goals
-from rungway.spec.configurations import Space, rule_faults, try_first_faults
+from rungway.spec.checks import spec_faults
+from rungway.spec.configurations import Space, try_first_faults
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.fields import (
     Bytes,
@@ -31,28 +32,24 @@ from rungway.spec.goals import (
     Mode,
     Objectives,
     ToleranceText,
-    goal_faults,
     goal_warnings,
     with_first_objective,
 )
 from rungway.spec.methods import (
     BLIND_SAMPLERS,
-    SAMPLERS,
     STORED,
     AshaSpec,
-    PopulationSpec,
     SamplerBlock,
     SamplerSpec,
     SchedulerBlock,
-    scheduler_faults,
     scheduler_warnings,
 )
-from rungway.spec.parallel import ParallelBlock, ParallelSpec, RankRange, parallel_faults
+from rungway.spec.parallel import ParallelBlock, ParallelSpec
 from rungway.spec.recipes import Recipe
 from rungway.spec.resources import APPLICABLE, Resources, Setting
 from rungway.spec.rules import Rule
-from rungway.spec.space import Entry, Parameter, as_parameter, space_faults
-from rungway.spec.trial import TrialSpec, trial_faults, unread_parameters
+from rungway.spec.space import Entry, Parameter, as_parameter
+from rungway.spec.trial import TrialSpec, unread_parameters
 from rungway.usage import INFERENCE_METRICS, TIMINGS, USAGE_METRICS, derived, measured
 
 _SectionT = TypeVar("_SectionT", bound=Section)
@@ -68,6 +65,10 @@ class Limits(Section):
     failures: Count | None = None
     checkpoint_bytes: Bytes | None = None
     cost: Annotated[Number, Field(gt=0)] | None = None
+
+    @property
+    def most_at_once(self) -> int:
+        return self.concurrent or 10**6
 
     def per_repeat(self, repeats: int) -> "Limits":
         totals = {"trials": self.trials, "steps": self.steps}
@@ -303,7 +304,7 @@ def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
     if spec.trial.supervised and spec.trial.is_built_in and document.get("apply") is None:
         # No code of the user's reads them.
         spec = spec.model_copy(update={"apply": [n for n in APPLICABLE if n in spec.space]})
-    _refuse(fault for fault in _faults(spec) if needs_limits or fault.field != "limits")
+    _refuse(fault for fault in spec_faults(spec) if needs_limits or fault.field != "limits")
     _refuse(try_first_faults(spec.configurations, spec.try_first))
     return spec
 
@@ -330,7 +331,7 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
             amended[key] = document[key]
     # `try_first` is not checked again: what a new space leaves out of it is skipped.
     spec = _validate(Spec, amended)
-    _refuse(_faults(spec))
+    _refuse(spec_faults(spec))
     return spec
 
 
@@ -351,78 +352,3 @@ def _validate(model: type[_SectionT], document: Mapping[str, Any]) -> _SectionT:
 def _field(location: tuple[int | str, ...]) -> str:
     parts = [str(part) for part in location]
     return ".".join(p for p in parts if not re.fullmatch(r"<\w+>|\[key\]", p)) or "spec"
-
-
-def _faults(spec: Spec) -> Iterator[Fault]:
-    # Nothing can be drawn from a space with faults.
-    yield from list(space_faults(spec.parameters)) or rule_faults(spec.parameters, spec.forbid)
-    yield from trial_faults(spec.trial, spec.parameters)
-    yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
-    yield from _budget_faults(spec)
-    yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)
-    if spec.pack != "auto" and spec.pack > 1 and spec.why_not_packed:
-        yield Fault("pack", f"{spec.why_not_packed}; remove `pack`")
-    if spec.sampler.name == "grid":
-        for name, parameter in spec.parameters.items():
-            if parameter.size is None:
-                yield Fault(f"space.{name}", "a grid cannot list it; add `step`, or use a choice")
-    if spec.sampler.options and spec.sampler.name in SAMPLERS:
-        yield Fault("sampler.options", "only a plugin takes options; remove them")
-    if spec.keep_best and spec.trial.command:
-        yield Fault("keep_best", "a command saves only where it stops; use a function or a recipe")
-    yield from goal_faults(spec.as_json(), spec.trial)
-    yield from _applied_faults(spec)
-    for name in spec.secrets:
-        if name in spec.env:
-            yield Fault(f"env.{name}", "is also in `secrets`, and `env` is stored; remove it here")
-
-
-def _applied_faults(spec: Spec) -> Iterator[Fault]:
-    if spec.apply and isinstance(spec.resources.ranks, RankRange):
-        yield Fault("resources.ranks", "a range does not go with `apply`; give one number")
-    if "ranks" in spec.apply and isinstance(spec.parallel, ParallelSpec):
-        yield Fault("parallel", "degrees fit one number of ranks; to search those, use `auto`")
-    if "precision" in spec.apply and not spec.trial.supervised:
-        yield Fault(
-            "apply",
-            "only a supervised recipe has a precision; other trials read it from their params",
-        )
-    for name in spec.apply:
-        if (parameter := spec.parameters.get(name)) is None:
-            yield Fault("apply", f"the space has no parameter {name}; add it, or remove it here")
-        elif parameter.size is None or parameter.size > caps.APPLIED_VALUES:
-            most = f"at most {caps.APPLIED_VALUES} values"
-            yield Fault(f"space.{name}", f"is applied, so it must be a choice or an int, of {most}")
-        else:
-            values = map(parameter.at, range(parameter.size))
-            yield from itertools.islice((f for v in values for f in _unfit(spec, name, v)), 1)
-
-
-def _unfit(spec: Spec, name: str, value: object) -> Iterator[Fault]:
-    if isinstance(value, dict):
-        yield Fault(f"space.{name}", "is applied, so each value must be a number or a word")
-    try:
-        spec.under({name: value})
-    except ValidationError as error:
-        yield Fault(f"space.{name}", error.errors()[0]["msg"])
-
-
-def _budget_faults(spec: Spec) -> Iterator[Fault]:
-    limits, scheduler = spec.limits, spec.scheduler
-    if isinstance(scheduler, PopulationSpec):
-        if limits.trials:
-            yield Fault("limits.trials", "every clone is a trial; size it by scheduler.population")
-        if spec.repeats > 1:
-            yield Fault("repeats", f"{scheduler.name} ranks single members; remove it")
-        if len(spec.try_first) > scheduler.population:
-            yield Fault("try_first", "has more entries than scheduler.population; drop some")
-        return
-    if spec.sampler.name != "grid" and not (
-        limits.trials or limits.steps or limits.time or limits.cost
-    ):
-        yield Fault("limits", "the search would never end; set `trials`, `steps`, `time` or `cost`")
-    for name, limit in (("trials", limits.trials), ("steps", limits.steps)):
-        if limit and limit < spec.repeats:
-            yield Fault(
-                f"limits.{name}", f"counts every repeat, so it must be {spec.repeats} or more"
-            )

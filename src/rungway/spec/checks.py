@@ -1,0 +1,94 @@
+"""The checks that span a spec's parts."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from rungway import caps
+from rungway.spec.configurations import rule_faults
+from rungway.spec.errors import Fault
+from rungway.spec.goals import goal_faults
+from rungway.spec.methods import SAMPLERS, PopulationSpec, scheduler_faults
+from rungway.spec.parallel import ParallelSpec, RankRange, parallel_faults
+from rungway.spec.space import space_faults
+from rungway.spec.trial import trial_faults
+
+if TYPE_CHECKING:
+    from rungway.spec.experiment import Spec
+
+
+def spec_faults(spec: "Spec") -> Iterator[Fault]:
+    # Nothing can be drawn from a space with faults.
+    yield from list(space_faults(spec.parameters)) or rule_faults(spec.parameters, spec.forbid)
+    yield from trial_faults(spec.trial, spec.parameters)
+    yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
+    yield from _budget_faults(spec)
+    yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)
+    if spec.pack != "auto" and spec.pack > 1 and spec.why_not_packed:
+        yield Fault("pack", f"{spec.why_not_packed}; remove `pack`")
+    if spec.sampler.name == "grid":
+        for name, parameter in spec.parameters.items():
+            if parameter.size is None:
+                yield Fault(f"space.{name}", "a grid cannot list it; add `step`, or use a choice")
+    if spec.sampler.options and spec.sampler.name in SAMPLERS:
+        yield Fault("sampler.options", "only a plugin takes options; remove them")
+    if spec.keep_best and spec.trial.command:
+        yield Fault("keep_best", "a command saves only where it stops; use a function or a recipe")
+    yield from goal_faults(spec.as_json(), spec.trial)
+    yield from _applied_faults(spec)
+    for name in spec.secrets:
+        if name in spec.env:
+            yield Fault(f"env.{name}", "is also in `secrets`, and `env` is stored; remove it here")
+
+
+def _applied_faults(spec: "Spec") -> Iterator[Fault]:
+    if spec.apply and isinstance(spec.resources.ranks, RankRange):
+        yield Fault("resources.ranks", "a range does not go with `apply`; give one number")
+    if "ranks" in spec.apply and isinstance(spec.parallel, ParallelSpec):
+        yield Fault("parallel", "degrees fit one number of ranks; to search those, use `auto`")
+    if "precision" in spec.apply and not spec.trial.supervised:
+        yield Fault(
+            "apply",
+            "only a supervised recipe has a precision; other trials read it from their params",
+        )
+    for name in spec.apply:
+        if (parameter := spec.parameters.get(name)) is None:
+            yield Fault("apply", f"the space has no parameter {name}; add it, or remove it here")
+        elif parameter.size is None or parameter.size > caps.APPLIED_VALUES:
+            most = f"at most {caps.APPLIED_VALUES} values"
+            yield Fault(f"space.{name}", f"is applied, so it must be a choice or an int, of {most}")
+        else:
+            values = map(parameter.at, range(parameter.size))
+            yield from itertools.islice((f for v in values for f in _unfit(spec, name, v)), 1)
+
+
+def _unfit(spec: "Spec", name: str, value: object) -> Iterator[Fault]:
+    if isinstance(value, dict):
+        yield Fault(f"space.{name}", "is applied, so each value must be a number or a word")
+    try:
+        spec.under({name: value})
+    except ValidationError as error:
+        yield Fault(f"space.{name}", error.errors()[0]["msg"])
+
+
+def _budget_faults(spec: "Spec") -> Iterator[Fault]:
+    limits, scheduler = spec.limits, spec.scheduler
+    if isinstance(scheduler, PopulationSpec):
+        if limits.trials:
+            yield Fault("limits.trials", "every clone is a trial; size it by scheduler.population")
+        if spec.repeats > 1:
+            yield Fault("repeats", f"{scheduler.name} ranks single members; remove it")
+        if len(spec.try_first) > scheduler.population:
+            yield Fault("try_first", "has more entries than scheduler.population; drop some")
+        return
+    if spec.sampler.name != "grid" and not (
+        limits.trials or limits.steps or limits.time or limits.cost
+    ):
+        yield Fault("limits", "the search would never end; set `trials`, `steps`, `time` or `cost`")
+    for name, limit in (("trials", limits.trials), ("steps", limits.steps)):
+        if limit and limit < spec.repeats:
+            yield Fault(
+                f"limits.{name}", f"counts every repeat, so it must be {spec.repeats} or more"
+            )
