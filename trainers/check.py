@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
+from rungway.goals import Goals
 from rungway.kinds import kind_of
 from rungway.protocol import Action, Ending, Job, Report, Rival
 from rungway.storage import Storage, open_storage
@@ -162,7 +163,7 @@ class _Check:
             say(f"The rest of this check trains in one process, not on {ranks} ranks.")
 
     def verdict(self, say: Callable[[str], None]) -> str:
-        metric, first = self._spec["metric"], self._pause_at
+        first = self._pause_at
         second = min(first + 1, self._spec["max_steps"])
         straight = self.train(second)
         for step, metrics in straight.metrics.items():
@@ -172,12 +173,7 @@ class _Check:
             say(f"Warning: {straight.ending['warning']}")
         if straight.ending["outcome"] == "diverged":
             raise CheckFailed("The trial diverged, so nothing can be compared; try another `seed`.")
-        early = [metrics for step, metrics in straight.metrics.items() if step <= first]
-        reported = {name for metrics in early or straight.metrics.values() for name in metrics}
-        is_supplied = metric in (*measured(self._spec, USAGE_METRICS), *derived(self._spec))
-        if metric not in reported and not is_supplied and self._spec["scheduler"]["name"] != "full":
-            names = ", ".join(sorted(reported)) or "nothing"
-            raise CheckFailed(f"By step {first} the trial reported {names}, but not {metric}.")
+        self._check_goals(straight.metrics, say)
         if "command" in self._spec["trial"] and not self._spec["trial"]["resumable"]:
             return "The command runs. It is not `resumable`, so it is stopped rather than paused."
         if first + 1 not in straight.metrics:
@@ -199,6 +195,23 @@ class _Check:
         if kind_of(self._spec["trial"]) == "impala":
             return "The trial runs and resumes. Episodes begin anew then, so the numbers differ."
         return self._compare(straight, resumed, second, say)
+
+    def _check_goals(self, steps: dict[int, Metrics], say: Callable[[str], None]) -> None:
+        """The first rung needs the first objective. The other goals may come as late as the end."""
+        spec, first = self._spec, self._pause_at
+        supplied = {*measured(spec, USAGE_METRICS), *derived(spec)}
+        seen = {name for metrics in steps.values() for name in metrics}
+        early = [metrics for step, metrics in steps.items() if step <= first]
+        by_rung = {name for metrics in early for name in metrics} if early else seen
+        if spec["metric"] not in by_rung | supplied and spec["scheduler"]["name"] != "full":
+            names = ", ".join(sorted(by_rung)) or "nothing"
+            raise CheckFailed(
+                f"By step {first} the trial reported {names}, but not {spec['metric']}."
+            )
+        if absent := ", ".join(n for n in Goals.of(spec).names if n not in seen | supplied):
+            if spec["max_steps"] in steps:
+                raise CheckFailed(f"The trial ended without reporting {absent}.")
+            say(f"Warning: it has not yet reported {absent}, and fails if it ends without.")
 
     def _compare(
         self, straight: _Recording, resumed: _Recording, step: int, say: Callable[[str], None]

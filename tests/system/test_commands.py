@@ -167,6 +167,17 @@ def test_check(live, code, exit_code, words):
     assert not live.home.exists()
 
 
+@pytest.mark.parametrize(
+    ("max_steps", "exit_code", "words"),
+    [(9, 0, "not yet reported size,"), (2, 1, "ended without reporting size.")],
+)
+def test_check_names_a_goal_that_is_not_reported(live, max_steps, exit_code, words):
+    bounds = {"size": {"max": 5}, "cost": {"max": 5}}
+    spec = live.project(TRAIN, max_steps=max_steps, constraints=bounds)
+    checked = live.cli("check", spec, code=exit_code)
+    assert words in checked.stdout + checked.stderr
+
+
 def test_an_outside_ray_cluster_shares_out_its_gpus(live):
     """Ray is told that it has GPUs, so this tests their assignment and no device."""
     address = f"127.0.0.1:{free_port()}"
