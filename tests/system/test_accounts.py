@@ -73,6 +73,22 @@ def test_a_trial_that_is_timed_has_a_core_for_each_thread_to_itself(served):
     assert seen == [(1, 1), (2, 2)]
 
 
+def test_timing_a_model_is_billed_but_is_not_what_it_took_to_train(served):
+    code = """
+    import time, torch
+    class Sluggish(torch.nn.Sequential):
+        def forward(self, images):
+            time.sleep(0.1 if len(images) == 1 else 0)
+            return super().forward(images)
+    def build(params):
+        return Sluggish(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    """
+    recipe = {"trial": {"recipe": {"model": "train:build", "data": "digits"}}, "metric": "val_loss"}
+    once = {"space": {"lr": 0.1}, "max_steps": 1, "measure": ["latency_ms", "seconds"]}
+    (record,) = records(served, served.submit(code, **recipe, **once))
+    assert 0 < record["metrics"]["seconds"] < record["usage"]["seconds"] - 0.5
+
+
 def test_cores_or_an_accelerator_that_no_node_has_are_named(served):
     id = served.submit(WITNESS, **COMMAND, space={"x": 1}, resources={"affinity": "9999"})
     assert "affinity 9999 has 0 of this node's cores" in served.ended(id)["reason"]

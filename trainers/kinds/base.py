@@ -1,6 +1,8 @@
 """What the kinds of trial share."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -34,6 +36,8 @@ class Context:
     checkpoint_seconds: float = math.inf
     crew: Crew = field(default_factory=Crew)
     profiles: Profiles = field(default_factory=Profiles)
+    aside: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Around Rungway's own measuring, which is billed but is not what the model took to train."""
 
 
 class Runner(Protocol):

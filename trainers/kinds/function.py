@@ -88,7 +88,7 @@ class RunningTrial(Trial):
         self.next_job: Job | None = None
         self.profiles, self.losses = context.profiles, job.get("losses", 0)
         self.experiment, self.gpus = context.checkpoints.experiment, job["resources"]["gpus"]
-        self.spec = context.spec
+        self.spec, self.aside = context.spec, context.aside
         self._context = context
         self._crew = context.crew
         self._job = job

@@ -37,7 +37,8 @@ class Packer:
             return False
         self._widest_room = room
         if self._size is None:
-            self._decide(job)
+            with self._context.aside():
+                self._decide(job)
         if not (self._size and self._size > 1 and self._stacks):
             return False
         review = None

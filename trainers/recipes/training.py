@@ -135,7 +135,9 @@ class RecipeTrainer:
             return self._train(trial, materials, self._parallel)
         planner = _planner(trial, materials, trial.world_size, collectives)
         try:
-            return self._train(trial, materials, planner.choose(trial.losses))
+            with trial.aside():
+                chosen = planner.choose(trial.losses)
+            return self._train(trial, materials, chosen)
         except Exception as error:
             if is_out_of_memory(error) and (again := planner.after_running_out()):
                 raise again from error
@@ -147,7 +149,8 @@ class RecipeTrainer:
         model, task, training, validation, _ = materials
         in_use = {}
         if trial.rank == 0 and (names := measured(trial.spec, INFERENCE_METRICS)):
-            in_use = inference.measure(model, task, training.in_order(), names)
+            with trial.aside():
+                in_use = inference.measure(model, task, training.in_order(), names)
         learner: Solo | Hybrid
         if block is None:
             learner = Solo(model, task)

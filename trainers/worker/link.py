@@ -38,6 +38,7 @@ class Link:
         self._patience = patience
         self._began_at = time.monotonic()
         self._used: Usage = {}
+        self._aside: Usage = {}
         self._metering = threading.Lock()
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
 
@@ -57,7 +58,7 @@ class Link:
 
     def report(self, report: Report) -> None:
         if self.caller.meters_steps:
-            report["usage"] = self._usage()
+            report["usage"] = _less(self._usage(), self._aside)
         self._reports.append(report)
         if len(self._reports) >= _REPORTS_PER_CALL:
             with self._calling:
@@ -74,7 +75,7 @@ class Link:
                 self._send_news()
             update = self._update(final=True)
             if last and self.caller.meters_steps:
-                last["usage"] = update["usage"]
+                last["usage"] = _less(update["usage"], self._aside)
             update["reports"] += [last] if last else []
             update["ending"] = ending
             ending["seconds"] = time.monotonic() - self._began_at
@@ -100,12 +101,20 @@ class Link:
         return True
 
     @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What is used in here is left out of the readings of the job's steps."""
+        trained = _less(self._usage(), self._aside)
+        yield
+        self._aside = _less(self._usage(), trained)
+
+    @contextlib.contextmanager
     def lent(self) -> Iterator[Caller]:
         """For a pack, which takes over the job that is about to begin, and ends it."""
         with self._calling:
             if self._upcoming or self._ended:
                 self._send_news()
             self._job = None
+            self.caller.meter.hear({}, overhead=self._usage()["cpu_seconds"])
             yield self.caller
             self.caller.meter.rest()
 
@@ -116,7 +125,7 @@ class Link:
     def _begin_next(self) -> Job | None:
         self._job = self._upcoming.popleft() if self._upcoming else None
         self._began_at, self.order = time.monotonic(), None
-        self._used = {}
+        self._used, self._aside = {}, {}
         (self.caller.meter.begin if self._job else self.caller.meter.rest)()
         return self._job
 
@@ -158,6 +167,13 @@ class Link:
             output=self.caller.output.take(final),
             usage=self._usage(),
         )
+
+
+def _less(whole: Usage, part: Usage) -> Usage:
+    return {
+        name: amount if name.startswith("peak_") else max(amount - part.get(name, 0), 0)
+        for name, amount in whole.items()
+    }
 
 
 def _is_small(update: Update) -> bool:

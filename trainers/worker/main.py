@@ -46,7 +46,8 @@ def work(launch: Launch, scratch: Path) -> None:
     shelf = Shelf(node_folder(scratch), launch.get("data_cache_bytes"))
     data, interval = DataCache(shelf, launch["experiment"]), launch["checkpoint_seconds"]
     channel, profiles = link or Silence(), Profiles(storage, patience.insist)
-    context = Context(spec, checkpoints, channel, scratch, data, interval, crew, profiles)
+    aside = link.aside if link else contextlib.nullcontext
+    context = Context(spec, checkpoints, channel, scratch, data, interval, crew, profiles, aside)
     error = None
     try:
         runner, workspace = _load(context, line, patience)
@@ -99,7 +100,8 @@ def _take_jobs(
         patience.wait_for_room()
         workspace.reset()
         if _needs_process_group(context):
-            meeting.join_process_group(crew, job["resources"]["gpus"])
+            with context.aside():
+                meeting.join_process_group(crew, job["resources"]["gpus"])
         following = None if pack(job) else runner.run(job)
         if link is None:
             meter.rest()
