@@ -201,7 +201,7 @@ class LimitedSearch(Search):
 
     def _cost_left(self) -> float:
         owed = ((t, self._alive[t].charged - self._alive[t].step) for t in self.underway)
-        return self._purse.left(owed)
+        return self._purse.left(owed, self._tally.step_seconds)
 
     def _is_short_of_money(self) -> bool:
         if not self._limits.cost:

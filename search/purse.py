@@ -9,6 +9,11 @@ from rungway.search.events import Result
 _MARGIN = 1.15
 
 
+def reserve(limit: float, per_second: float, step_seconds: float) -> float:
+    """With so little left, trials are asked to save, and no more work is handed out."""
+    return min(limit / 10, per_second * (step_seconds + 2))
+
+
 class Purse:
     def __init__(self, limit: float | None) -> None:
         self.limit = limit or math.inf
@@ -30,8 +35,10 @@ class Purse:
             return _MARGIN * self._bills[trial][1]
         return _MARGIN * self._spent / max(self._steps, 1)
 
-    def left(self, owed: Iterable[tuple[int, int]]) -> float:
+    def left(self, owed: Iterable[tuple[int, int]], step_seconds: float) -> float:
         """`owed`: the trials that are underway, each with the steps that are set aside for it."""
         if self.limit == math.inf:
             return math.inf
-        return self.limit - self._spent - sum(steps * self.step_cost(t) for t, steps in owed)
+        per_second = self.step_cost() / step_seconds if step_seconds else 0
+        usable = self.limit - reserve(self.limit, per_second, step_seconds)
+        return usable - self._spent - sum(steps * self.step_cost(t) for t, steps in owed)

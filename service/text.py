@@ -102,8 +102,11 @@ def board(experiment: wire.Experiment, page: wire.Leaderboard, asked: Sequence[s
     text = standings(experiment, page["items"], asked)
     if pareto := page.get("pareto"):
         reference = ", ".join(f"{name} {value:.4g}" for name, value in pareto["reference"].items())
+        reached = [each["step"] for each in pareto["front"]]
+        first, last = min(reached), max(reached)
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
         text += (
-            f"\nPareto front: {len(pareto['front'])} at step {pareto['front'][0]['step']}, with "
+            f"\nPareto front: {len(pareto['front'])} at {steps}, with "
             f"its knee at {pareto['knee']}. "
             f"Hypervolume: {pareto['hypervolume']:.4g}, from {reference}."
         )

@@ -43,7 +43,10 @@ def plan(path: Path, as_json: bool) -> None:
 
     spec = read_spec(path)
     planned = make_plan(spec)
-    ranking = _rank_layouts(path, planned["warnings"]) if spec.plans_its_layout else None
+    is_split = spec.plans_its_layout
+    if "ranks" in spec.apply:
+        is_split = _first_trial(spec)[0].get("parallel") == "auto"
+    ranking = _rank_layouts(path, planned["warnings"]) if is_split else None
     if as_json:
         return say_json({**planned, "layouts": ranking} if ranking else planned)
     for number, bracket in enumerate(planned["brackets"], start=1):

@@ -51,16 +51,17 @@ class Overview:
             known = ", ".join(sorted(filter(None, kinds))) or "none that Ray has named"
             return f"waiting for a node with the accelerator {size.accelerator}; there is {known}"
         sizes = [(0, 0), *(node[:2] for node in self.sizes.values())]
+        mend = "narrow the space with `extend`" if claim.spec.apply else "lower `resources`"
         if self.can_hold(size, 1):
             cpus, gpus = map(sum, zip(*sizes, strict=True))
             return (
                 f"waiting for room for a whole gang ({need}): the cluster has {cpus:g} CPUs and "
-                f"{gpus:g} GPUs. Add a node, or lower `resources`; cpus may be a fraction"
+                f"{gpus:g} GPUs. Add a node, or {mend}; cpus may be a fraction"
             )
         cpus, gpus = map(max, zip(*sizes, strict=True))
         return (
             f"waiting for a large enough node ({need}): no node has more than {cpus:g} CPUs "
-            f"or {gpus:g} GPUs. Add one, or lower `resources`"
+            f"or {gpus:g} GPUs. Add one, or {mend}"
         )
 
     def _behind_others(self, claim: Claim) -> str:

@@ -27,6 +27,7 @@ _RETRAINING = (
     "limits.checkpoint_bytes dropped checkpoints of trials that were promoted later, so "
     "they trained again from step 1"
 )
+_MOST_WASTED = 3
 _UNMEASURED = {
     "energy": "its worker could read no energy counter (RAPL, or NVML for a GPU)",
     "peak_gpu_memory": "that needs torch to use a GPU in the worker's own process",
@@ -67,6 +68,7 @@ class Dispatch:
         self._ancestors: dict[int, int] = {}  # each clone's first
         self._unsaved: list[StoredEvent] = []
         self._saved = 0
+        self._wasted = 0  # trials that trained to their end, and lacked a goal
         for event in ledger.events(row.id):
             self._observe(event)
             self._saved += 1
@@ -167,8 +169,21 @@ class Dispatch:
             if isinstance(decision, Open):
                 self._ledger.add(self._open(decision))
                 self.queue.append(decision.trial)
+                if self._spec.repeats > 1:  # It may repeat one that was dropped.
+                    self.drop_excluded()
             else:
                 self._carry_out(decision)
+
+    def drop_excluded(self) -> None:
+        """Trials wait behind one whose setting no worker can have, until the space rules it out."""
+        for number in list(self.queue) if self._spec.apply else ():
+            trial = self._ledger.trial(self._row.id, number)
+            if not (
+                trial.attempts or self._spec.configurations.keeps(trial.params, self._spec.apply)
+            ):
+                self.queue.remove(number)
+                error = f"it had not begun when the space ruled out {self._settings[number]}"
+                self._conclude(trial, "failed", error, None)
 
     def queue_promotions(self, count: int, seconds_left: float) -> None:
         """Until so many trials wait for a worker. Only then is it known how many are to share."""
@@ -259,6 +274,8 @@ class Dispatch:
     def end(self, attempt: Attempt, ending: Ending) -> None:
         trial, outcome, error = attempt.trial, ending["outcome"], ending.get("error", "")
         if outcome in ("reached", "completed") and (lack := self._lack(trial, outcome)):
+            if outcome == "completed" and self._spec.metric in trial.metrics:
+                self._count_wasted(lack)
             outcome, error = "failed", lack
         if "warning" in ending:
             self._row.warn(storable(ending["warning"])[:500])
@@ -272,6 +289,14 @@ class Dispatch:
             self._requeue(trial, None)
         else:
             self._conclude(trial, outcome, error, ending.get("step_seconds"))
+
+    def _count_wasted(self, lack: str) -> None:
+        """A goal may be due only at the end, so a misspelt one would have all train in full."""
+        tally, self._wasted = self.search.tally, self._wasted + 1
+        if not tally.completed and self._wasted >= (self._spec.limits.failures or _MOST_WASTED):
+            tally.fault = (
+                f"{self._wasted} trials ended, and none had all goals. Of the last: {lack}"
+            )
 
     def lose(self, attempt: Attempt, cause: str, blame: bool) -> None:
         """The worker is gone. Without `blame`, the fault was the service's or Ray's."""

@@ -351,7 +351,7 @@ class Engine:
         id = experiment.row.id
         self._false_starts[id] = self._false_starts.get(id, 0) + 1
         if self._false_starts[id] >= _FALSE_STARTS and experiment.row.state == "running":
-            experiment.fail(f"the trial's code could not be loaded; its worker {cause}")
+            experiment.fail(f"its workers could not start; the last {cause}")
 
     def sweep(self, id: str) -> None:
         def unneeded(names: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rungway import caps
 from rungway.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
+from rungway.search.purse import reserve
 from rungway.service.engine.attempt import Attempt, storable
 from rungway.service.engine.billing import check_reading
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
@@ -105,7 +106,7 @@ class Experiment:
         left = limit - (self.row.usage or {}).get("cost", 0) - sum(a.bill.cost for a in attempts)
         burn = sum(self.workers[id].price for id in {attempt.row.worker for attempt in attempts})
         seconds = left / burn if burn else math.copysign(math.inf, left)
-        is_near = left <= limit / 10 and seconds <= self.dispatch.search.tally.step_seconds + 2
+        is_near = left <= reserve(limit, burn, self.dispatch.search.tally.step_seconds)
         self._is_out_of_money |= is_near or seconds <= _LAST_SECONDS
         return seconds <= _LAST_SECONDS
 
@@ -293,6 +294,7 @@ class Experiment:
                 trial = self._ledger.trial(self.row.id, number)
                 trial.state, trial.reason = "pending", None
                 self._ledger.save(trial)
+        self.dispatch.drop_excluded()
 
     def _require(self, action: str, *states: ExperimentState) -> None:
         if self.row.state not in states:

@@ -16,12 +16,17 @@ from rungway import wire
 from rungway.goals import Goals, Tolerance
 from rungway.search.placings import arrange
 from rungway.search.repeated import mean_metrics
-from rungway.service.store.ranking import ranked_configurations, ranked_trials, repeat_results
+from rungway.service.store.descent import Execute, inherited_usage
+from rungway.service.store.ranking import (
+    is_sound,
+    ranked_configurations,
+    ranked_trials,
+    repeat_results,
+)
 from rungway.service.store.tables import trial_id, trials
 from rungway.spec.errors import Fault, SpecError, suggest
-from rungway.usage import INFERENCE_METRICS
+from rungway.usage import INFERENCE_METRICS, combined
 
-Execute = Callable[[sa.Executable], sa.Result[*tuple[Any, ...]]]
 _Row = sa.Row[*tuple[Any, ...]]
 _TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _CONFIGURATIONS_AT_ONCE = 500
@@ -73,6 +78,8 @@ class Leaderboard:
         self._is_plain = len(self._goals.objectives) == 1 and not (
             asked.where or asked.prefer or self._goals.tolerance
         )
+        compares_clones = "population" in spec["scheduler"] and not self._is_plain
+        self._inherited = inherited_usage(execute, id) if compares_clones else {}
 
     def page(self, skipped: int, limit: int) -> wire.Leaderboard:
         furthest: list[_Placed] = []
@@ -161,9 +168,10 @@ class Leaderboard:
             return f"no trial has {' and '.join(self._asked.where)}"
         if self._is_plain and not self._goals.constraints:
             return None
-        query = sa.select(trials.c.number, trials.c.metrics).where(
-            trials.c.experiment == self._id, trials.c.state.not_in(["failed", "diverged"])
-        )
+        if (step := self._asked.step) is not None:
+            names = ", ".join(self._goals.names)
+            return f"no trial has a feasible result at step {step}, with all of {names}"
+        query = sa.select(trials.c.number, trials.c.metrics).where(*is_sound(self._id))
         query = query.order_by(trials.c.rank_step.desc(), trials.c.number)
         rows = [row for row in self._execute(query) if row.metrics]
         missed = [row for row in rows if self._goals.violation(row.metrics)]
@@ -208,7 +216,7 @@ class Leaderboard:
         )
         if self._is_plain:  # Without timings, it is the same for two runs of one search.
             return _Placed(row.reached, standing, row.metrics)
-        standing["usage"] = row.usage or {}
+        standing["usage"] = combined(self._inherited.get(row.number), row.usage)
         # A goal that was reported at another step counts with its latest value.
         latest = row._mapping.get("latest", {})
         carried = {name: latest[name] for name in self._goals.names if name in latest}

@@ -19,9 +19,11 @@ def ranked_trials(experiment: str, by_best: bool = False, step: int | None = Non
         own = ("number", "state", "params", "step", "score", "metrics", "checkpoint_step")
         query = sa.select(*(trials.c[name] for name in own), trials.c.usage)
         query = query.order_by(trials.c.rank_step.desc(), trials.c.score)
-    reached = trials.c.rank_step if not by_best and step is None else sa.literal(0)
-    query = query.add_columns(reached.label("reached"))
-    return query.where(*_is_ranked(experiment)).order_by(trials.c.number)
+    is_latest = not by_best and step is None
+    query = query.add_columns((trials.c.rank_step if is_latest else sa.literal(0)).label("reached"))
+    # An earlier result stands though its trial has since broken a constraint.
+    among = _is_ranked(experiment) if is_latest else is_sound(experiment)
+    return query.where(*among).order_by(trials.c.number)
 
 
 def repeat_results(experiment: str, repeats: int, by_best: bool, step: int | None) -> sa.Subquery:
@@ -55,6 +57,10 @@ def ranked_configurations(members: sa.Subquery, repeats: int) -> Query:
             members.c.configuration,
         )
     )
+
+
+def is_sound(experiment: str) -> tuple[sa.ColumnElement[bool], ...]:
+    return trials.c.experiment == experiment, trials.c.state.not_in(["failed", "diverged"])
 
 
 def _is_ranked(experiment: str) -> tuple[sa.ColumnElement[bool], ...]:

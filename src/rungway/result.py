@@ -36,7 +36,8 @@ class Result:
         self.id = id
         self._client = client or Client()
         self.experiment: wire.Experiment = self._client.experiment(id)
-        self._leaders = self._client.leaderboard(id, limit=1)
+        page = self._client.leaderboard_page(id, limit=1)
+        self._leaders, self._note = page["items"], page.get("note", "no trial has a result")
 
     def __repr__(self) -> str:
         name, state = self.experiment["name"], self.experiment["state"]
@@ -49,7 +50,7 @@ class Result:
     @property
     def best(self) -> Winner:
         if not self._leaders:
-            raise LookupError(f"no trial of experiment {self.id} has a result")
+            raise LookupError(f"experiment {self.id} has no winner: {self._note}")
         first = self._leaders[0]
         metrics = {name: float(value) for name, value in first["metrics"].items()}
         return Winner(

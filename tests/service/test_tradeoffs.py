@@ -5,6 +5,7 @@ import math
 import time
 
 import pytest
+from live import eventually
 from rehearsal import TOKEN, Rehearsal
 
 import rungway
@@ -13,6 +14,7 @@ from rungway.service.cluster.room import Size
 from rungway.service.cluster.sharing import Request, plan
 from rungway.service.errors import Invalid, StartupError
 from rungway.service.settings import read_settings
+from rungway.service.store.leaderboard import Question
 
 MODELS = [  # accuracy, price, latency_ms
     (0.99, 9, 8),
@@ -91,6 +93,60 @@ def test_it_says_so_when_nothing_is_feasible(harness):
     note = "no trial is feasible; the closest is trial 5, where latency_ms is 1, and its max is 0.5"
     assert (ended["state"], ended["reason"]) == ("finished", note)
     assert (page["items"], page["note"]) == ([], note)
+
+
+def test_the_result_says_that_nothing_is_feasible(service):
+    id = service.finished(of_table, **TABLE, constraints={"latency_ms": {"max": 0.5}})
+    with pytest.raises(LookupError, match="no winner: no trial is feasible"):
+        _ = rungway.Result(id, service.user).best
+
+
+def test_a_result_that_was_feasible_stands_at_its_own_step(harness):
+    id = harness.create(**TABLE, constraints={"size": {"max": 9}})
+    harness.finish(
+        id, lambda params, step: (own := of_table(params, step)) | {"size": own["price"] * step}
+    )
+    assert not {0, 2} & set(numbers(harness.leaders(id)))
+    for how in ({"step": 1}, {"by_best": True}):
+        assert numbers(harness.leaders(id, **how)) == [0, 1, 3, 5, 2, 4]
+    assert "at step 5" in harness.views.leaderboard(id, 10, step=5)["note"]
+
+
+def test_a_misspelt_constraint_ends_the_search_after_three_full_trainings(harness):
+    id = harness.create(constraints={"los": {"max": 1}}, limits={"trials": 27})
+    ended = harness.finish(id)
+    assert ended["state"] == "failed" and "it never reported los;" in ended["reason"]
+    assert sum(trial["step"] == 9 for trial in harness.trials(id)) == 3
+
+
+POPULATION = {"name": "pbt", "population": 4, "interval": 2, "mutate": ["x"]}
+
+
+def run_in_time(harness, id, step_seconds):
+    worker = harness.worker(id)
+    while harness.views.experiment(id)["state"] == "running":
+        if worker.job or worker.ask():
+            seconds = step_seconds * (worker.job["stop_step"] - worker.step)
+            harness.engine.tick(seconds)
+            request = worker.last_request()
+            request["updates"][0]["ending"] |= {"seconds": seconds, "step_seconds": step_seconds}
+            worker.send(request)
+    return harness.views.experiment(id)
+
+
+def test_a_clone_is_not_cheaper_for_having_begun_late(harness):
+    id = harness.create(scheduler=POPULATION, limits={})
+    run_in_time(harness, id, 1)
+    page = harness.views.answer(id, Question(prefer="cost"), 100)
+    trained = [each for each in page["items"] if each["step"] == 9]
+    assert max(numbers(trained)) >= 4
+    assert [each["usage"]["cost"] for each in trained] == pytest.approx([9 * SECOND] * len(trained))
+
+
+def test_a_population_finishes_its_leader_before_the_last_of_the_money(harness):
+    id = harness.create(scheduler=POPULATION, max_steps=20, limits={"cost": 29 * SECOND})
+    assert run_in_time(harness, id, 0.5)["usage"]["cost"] <= 29 * SECOND
+    assert harness.leaders(id)[0]["step"] == 20
 
 
 @pytest.mark.parametrize(
@@ -232,6 +288,26 @@ def test_each_trial_gets_a_worker_of_its_own_setting_through_restarts(harness, s
     ended = harness.views.experiment(id)
     assert (ended["state"], ended["trials"]) == ("finished", 20)
     assert all(trial["step"] for trial in harness.trials(id))
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+@pytest.mark.parametrize(
+    "change",
+    [{"forbid": ["threads > 2"]}, {"space": {"threads": {"type": "int", "low": 1, "high": 2}}}],
+)
+def test_ruling_out_a_setting_frees_the_trials_that_wait_behind_it(harness, change, repeats):
+    space = {"threads": {"type": "choice", "values": [64, 1]}}
+    id = harness.create(space=space, apply="threads", sampler="grid", repeats=repeats)
+
+    def lacking():
+        harness.engine.tick(0)
+        return harness.engine.claims()[0].lacking
+
+    assert eventually(lacking) == {"threads": 64}
+    harness.engine.amend(id, change)
+    assert eventually(lacking)["threads"] <= 2
+    dropped = harness.trials(id)[:repeats]
+    assert all(each["state"] == "failed" and "ruled out" in each["reason"] for each in dropped)
 
 
 def test_a_trial_that_asked_for_its_ranks_fails_on_them(harness):

@@ -43,6 +43,15 @@ class Space:
     def allows(self, params: Params) -> bool:
         return not any(rule.holds(params) for rule in self.rules)
 
+    def keeps(self, params: Params, names: Iterable[str]) -> bool:
+        """Whether a configuration of an earlier space is allowed, and has these in range."""
+        try:
+            for name in params.keys() & names:
+                _own(name, self.parameters.get(name), params)
+        except ValueError:
+            return False
+        return self.allows(params)
+
     def adopt(self, params: Params) -> Params:
         """`params` in this space's own types. Raises ValueError if it is no configuration here."""
         adopted = self.build(lambda name, parameter: _own(name, parameter, params))
