@@ -20,6 +20,7 @@ import pettingzoo
 import torch
 from contenders import RUNGWAY, WORKLOADS, environment, scratch, served
 from figures import differences, figure, print_table
+from game_tree import losses
 
 import rungway
 from rungway.processes import ProcessTree
@@ -30,7 +31,7 @@ from rungway.spec.document import read_document
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SEEDS = range(1, 6)  # The examples were written on seed 0.
-SOLVED, EPISODES, GAMES = 475, 100, 4000
+SOLVED, EPISODES = 475, 100
 
 
 def example(name: str) -> dict[str, Any]:
@@ -147,21 +148,6 @@ def pbt() -> None:
         print_table("The winner's return", header, rows(client))
 
 
-def _losses_to_random(agent: Agent, greedy: bool) -> float:
-    game, luck, lost = pettingzoo.make("aec", "classic/tictactoe-v3"), np.random.default_rng(0), 0
-    for number in range(GAMES):
-        game.reset()
-        seat = game.possible_agents[number % 2]
-        while not game.terminations[seat]:
-            seen = game.observe(game.agent_selection)
-            if game.agent_selection == seat:
-                game.step(agent.act(seen, greedy=greedy))
-            else:
-                game.step(luck.choice(np.flatnonzero(seen["action_mask"])))
-        lost += game.rewards[seat] < 0
-    return 100 * lost / GAMES
-
-
 def _agent_for(game: Any, params: dict[str, Any]) -> Agent:
     player = game.possible_agents[0]
     return Agent(game.observation_space(player), game.action_space(player), params, seed=0)
@@ -173,12 +159,12 @@ def tictactoe() -> None:
             result = finished(client, example("tictactoe") | {"seed": seed}, WORKLOADS)
             agent = _agent_for(pettingzoo.make("aec", "classic/tictactoe-v3"), result.best.params)
             result.load(model=agent.model)
-            lost = (f"{_losses_to_random(agent, greedy):.2f}" for greedy in (False, True))
-            yield [seed, f"{result.experiment['seconds']:.0f}", *lost]
+            lost = [losses(agent, *each) for each in ((False, False), (True, False), (False, True))]
+            yield [seed, f"{result.experiment['seconds']:.0f}", *(f"{each:.2f}" for each in lost)]
 
     with scratch() as folder, served(folder) as (client, _):
-        header = ["Seed", "Seconds", "Drawing its moves", "With its likeliest"]
-        print_table(f"% of {GAMES:,} games lost to a random player", header, rows(client))
+        header = ["Seed", "Seconds", "To a random player", "With its likeliest moves"]
+        print_table("% of games lost", [*header, "To its best reply"], rows(client))
 
 
 def _throws(client: rungway.Client, trial: str, step: int) -> np.ndarray:

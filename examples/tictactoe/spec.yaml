@@ -5,6 +5,7 @@ space:
   lr: {type: float, low: 2e-3, high: 1e-2, log: true}
   lr_schedule: linear
   entropy_weight: 0.1  # With much less, the agents settle on a few drawn lines of play.
+  blunders: 0.2  # of the opponents' moves in training, which lead it off those lines
   activation: relu
   width: 128
   envs: 64

@@ -153,6 +153,19 @@ def test_tic_tac_toe_is_played_legally_from_both_seats_and_scored_for_the_learne
     assert not unroll["rewards"][is_frame & ~unroll["terminated"]].any()
 
 
+@pytest.mark.parametrize("blunders", [0, 0.3, 1])
+def test_an_opponent_blunders_as_often_as_it_is_told_to_and_legally(blunders):
+    class FirstSquare(torch.nn.Module):
+        def forward(self, boards):
+            return -100 * torch.arange(9.0).expand(len(boards), 9), torch.zeros(len(boards))
+
+    games = Games("classic/tictactoe-v3", {}, 400, lambda: rival, blunders=blunders)
+    rival = Agent(games.observation_space, games.action_space, policy=lambda *_: FirstSquare())
+    opened = games.reset(seed=0).legal[1::2]
+    assert opened[:, 0].mean() == pytest.approx(blunders * 8 / 9, abs=0.08 if blunders else 0)
+    assert not games.step(games.reset(seed=0).legal.argmax(1)).rewards.any()
+
+
 def test_it_trains_against_frozen_opponents_and_reports_only_the_snapshots_games(tmp_path):
     changes = {"scheduler": LEAGUE, "limits": {}, "metric": "rating"}
     weak = impala(tmp_path, {"lr": 0.0, "width": 3}, changes, game="toys:Bidding", frames=1)

@@ -111,5 +111,10 @@ class Agent:
             outputs: Array = self._outputs(self.tensor(sight.observations)).cpu().numpy()
         return outputs if sight.legal is None else np.where(sight.legal, outputs, ILLEGAL)
 
-    def actions(self, sight: Sight, luck: np.random.Generator) -> Array:
-        return self.head.decode(self.head.draw(self.outputs(sight), luck))
+    def actions(self, sight: Sight, luck: np.random.Generator, blunders: float = 0) -> Array:
+        """`blunders` is the share of them that ignore the policy, and are merely legal."""
+        outputs = self.outputs(sight)
+        if blunders:
+            is_blind = luck.random((len(outputs), 1)) < blunders
+            outputs = np.where(is_blind & (outputs != ILLEGAL), 0, outputs)
+        return self.head.decode(self.head.draw(outputs, luck))

@@ -11,6 +11,7 @@ from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.rl.acting import play_once
 from rungway.trainers.rl.agent import Agent
 from rungway.trainers.rl.games import Games
+from rungway.trainers.rl.learning import Settings
 from rungway.trainers.rl.worlds import Environments, World
 from rungway.trial import Opponent
 
@@ -48,7 +49,9 @@ class GameArena(Arena):
         super().__init__(recipe, trial, cleanup)
 
     def _world(self, size: int, is_test: bool) -> World:
-        return Games(self._recipe["game"], self._trial.params, size, self._drawn, not is_test)
+        params = self._trial.params
+        blunders = 0 if is_test else Settings.of(params).blunders
+        return Games(self._recipe["game"], params, size, self._drawn, not is_test, blunders)
 
     def _drawn(self) -> Agent:
         opponent = self._trial.opponent()

@@ -72,8 +72,9 @@ class Games:
         size: int,
         rivals: Callable[[], Agent],
         goes_on: bool = True,
+        blunders: float = 0,
     ) -> None:
-        self.size, self.rivals, self._goes_on = size, rivals, goes_on
+        self.size, self.rivals, self._goes_on, self._blunders = size, rivals, goes_on, blunders
         self._tables = [_Table(_make(name, params), deals=at) for at in range(size)]
         game = self._tables[0].game
         own, other = (
@@ -138,7 +139,8 @@ class Games:
             for rival, own in by_rival.items():
                 views = [table.view(table.game.agent_selection) for table in own]
                 sight = self._senses.read(*zip(*views, strict=True))
-                for table, action in zip(own, rival.actions(sight, self._luck), strict=True):
+                actions = rival.actions(sight, self._luck, self._blunders)
+                for table, action in zip(own, actions, strict=True):
                     table.move(action)
         for table in tables:
             # Nothing follows a termination, and not every game can be observed after one.

@@ -27,6 +27,7 @@ class Settings:
     value_weight: float = 0.5
     reward_scale: float = 1.0
     clip_norm: float = 40.0
+    blunders: float = 0.0
     envs: int = 32
     unroll: int = 16
 
@@ -38,7 +39,7 @@ class Settings:
             is_fit, wanted = isinstance(value, int | float) and value >= 0, "a number, 0 or above"
             if name in ("envs", "unroll"):
                 is_fit, wanted = isinstance(value, int) and value > 0, "a whole number above 0"
-            elif name == "discount":
+            elif name in ("discount", "blunders"):
                 is_fit, wanted = is_fit and value <= 1, "from 0 to 1"
             if not is_fit:
                 raise ValueError(f"{name} must be {wanted}; got {value!r:.60}")

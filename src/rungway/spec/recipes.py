@@ -171,7 +171,8 @@ class ImpalaRecipe(RecipeBase):
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        return (*_OPTIMIZING, *_ACTING, *POLICY_PARAMETERS.get(self.policy, ()))
+        playing = ("blunders",) if self.game else ()
+        return (*_OPTIMIZING, *_ACTING, *playing, *POLICY_PARAMETERS.get(self.policy, ()))
 
     @property
     def shaping(self) -> set[str]:
