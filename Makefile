@@ -9,8 +9,10 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
 
-# Three processes suit two cores, as the tests of faults mostly wait.
+# Three processes suit two cores, as the tests of faults mostly wait. They start hundreds more,
+# each of which would compile the source anew under PYTHONDONTWRITEBYTECODE, or in a container.
 test: $(VENV)/.installed
+	$(BIN)/python -m compileall -q src migrations search service trainers
 	$(BIN)/pytest -q -rs --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -18,6 +19,8 @@ _THOROUGH = (
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+gc.set_threshold(20_000)  # With torch and its kin loaded, each full collection is slow.
 
 hypothesis.settings.register_profile("rungway", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("rungway")

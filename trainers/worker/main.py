@@ -33,6 +33,7 @@ from rungway.trainers.worker.workspace import Workspace
 
 # Libraries start these once per process, and break if they are gone.
 _LIBRARY_HELPERS = ("resource_tracker", "forkserver", "torch_shm_manager", "compile_worker")
+_USUAL_THRESHOLDS = gc.get_threshold()
 
 
 def work(launch: Launch, scratch: Path) -> None:
@@ -93,6 +94,7 @@ def _take_jobs(
     meter: Meter,
 ) -> None:
     gc.freeze()  # The collector need not walk what was imported, time after time.
+    gc.set_threshold(*_USUAL_THRESHOLDS)
     residents, crew, pack = _children(), context.crew, _packing(link, context, runner)
     while job := crew.agree(link and link.wait_for_job()):
         if link is None:  # Rank 0's link sees to its own.
@@ -148,6 +150,7 @@ def _free_device_memory() -> None:
 
 def main() -> None:
     faulthandler.enable()
+    gc.set_threshold(100_000)  # Until the code is loaded: it saves a fifth of importing torch.
     while len(sys.argv) > 1:  # The user's code must find no arguments.
         with contextlib.suppress(ImportError):  # Loading the trial meets it again, and explains.
             importlib.import_module(sys.argv.pop())
