@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 SCRIPT ?= speed
+COMPOSE_TESTS := tests/system/test_compose.py
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
@@ -11,9 +12,11 @@ demo: $(VENV)/.installed
 
 # Three processes suit two cores, as the tests of faults mostly wait. They start hundreds more,
 # each of which would compile the source anew under PYTHONDONTWRITEBYTECODE, or in a container.
+# The compose stack runs alone: it and the other tests would starve each other past Ray's deadlines.
 test: $(VENV)/.installed
 	$(BIN)/python -m compileall -q src migrations search service trainers
-	$(BIN)/pytest -q -rs --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -rs $(COMPOSE_TESTS)
+	$(BIN)/pytest -q -rs --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(COMPOSE_TESTS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

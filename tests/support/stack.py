@@ -119,7 +119,7 @@ class Container:
         _folder(self.disk / "tmp"), _folder(self.disk / "home")
         if "build" in service:
             self._do_as_the_image()
-            # At Ray's own 15, the tests that share this machine can starve a worker for minutes.
+            # At Ray's own 15, whatever else runs here can starve a worker for minutes.
             self.env["RAY_worker_niceness"] = "5"
         self.env |= service.get("environment", {})
 

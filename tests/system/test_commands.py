@@ -192,7 +192,9 @@ def test_an_outside_ray_cluster_shares_out_its_gpus(live):
             f"--temp-dir={folder}",
         ]
         start = [Path(sys.executable).with_name("ray"), "start", "--head", *options]
-        subprocess.run([*start, f"--port={address.split(':')[1]}"], env=env, check=True)
+        start.append(f"--port={address.split(':')[1]}")
+        # Linux shares the CPUs out by session, and Ray gives itself only 30 s to start.
+        subprocess.run(start, env=env, check=True, start_new_session=True)
         live.env |= {name: value for name, value in env.items() if name.startswith("RAY_")}
         live.env["RAY_ADDRESS"] = address
         live.serve()
