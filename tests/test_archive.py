@@ -58,7 +58,11 @@ def test_a_small_archive_cannot_unpack_to_a_large_one():
         archive.inspect(gzip.compress(bytes(caps.ARCHIVE_BYTES + caps.MIB), 1))
 
 
-@pytest.mark.parametrize("content", [b"", b"PK\3\4zip", gzip.compress(tar(("a", b"0")))[:-20]])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"PK\3\4zip", gzip.compress(tar(("a", b"0")))[:-20]],
+    ids=["empty", "zip", "cut"],
+)
 def test_other_bytes_are_refused(content):
     with pytest.raises(archive.ArchiveError, match="not a whole"):
         archive.inspect(content)
