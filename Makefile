@@ -37,9 +37,10 @@ gpu: $(VENV)/.installed
 	$(BIN)/pytest -q -k gpu tests/trainers
 	$(MAKE) bench SCRIPT=packs ONLY=searches
 
-# What the tests of the compose files run in place of Docker and of the storage's image.
+# What the tests of the compose files run in place of Docker and of the storage's image, and CI's Python.
 tools:
-	micromamba create --quiet --yes --prefix ./.tools --channel conda-forge docker-compose seaweedfs=4.18
+	micromamba create --quiet --yes --prefix ./.tools --channel conda-forge \
+		docker-compose seaweedfs=4.18 python=3.11
 
 # The secrets of docker-compose.yml. Those that are there already stay.
 .env:
