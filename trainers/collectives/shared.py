@@ -5,6 +5,7 @@ takes no core, a dead peer reads as the end of its socket, and the kernel orders
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -20,6 +21,8 @@ from torch import Tensor
 from rungway.trainers.collectives.methods import LARGEST_SEGMENT, Method
 
 _TIMEOUT = struct.pack("ll", 1800, 0)  # as gloo's
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 
 
 class SharedMemory:
@@ -118,7 +121,7 @@ def connect(group: Any) -> SharedMemory | None:
             with contextlib.suppress(OSError):
                 own.bind(_address(nonce))
                 own.listen(ranks)
-                is_near += hasattr(os, "memfd_create")
+                is_near += hasattr(_LIBC, "memfd_create")
         dist.broadcast(nonce, group=group, group_src=0)
         if rank:
             is_near += own.connect_ex(_address(nonce)) == 0
@@ -129,12 +132,20 @@ def connect(group: Any) -> SharedMemory | None:
         if rank:
             lines, (memory,) = [own], socket.recv_fds(own, 1, 1)[1]
         else:
-            lines, memory = _admit(own, ranks - 1), os.memfd_create("rungway-collectives")
+            lines, memory = _admit(own, ranks - 1), _nameless_memory()
             os.ftruncate(memory, 2 * ranks * LARGEST_SEGMENT)
             for line in lines:
                 socket.send_fds(line, [b"."], [memory])
         cleanup.callback(os.close, memory)
         return SharedMemory(rank, ranks, lines, memory)
+
+
+def _nameless_memory() -> int:
+    """Conda's builds of Python have no `os.memfd_create`."""
+    memory: int = _LIBC.memfd_create(b"rungway-collectives", _MFD_CLOEXEC)
+    if memory < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
 
 
 def _address(nonce: Tensor) -> str:
