@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import sys
+import sysconfig
 from collections.abc import Container, Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -36,7 +37,8 @@ def _attributes(thing: object) -> dict[str, Any]:
 
 def _holds_settings(value: object) -> bool:
     """The standard library's objects, such as loggers, change all the time and to no effect."""
-    is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    module = str(type(value).__module__)  # Cython's own types give no string.
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names
     is_record = hasattr(value, "__dict__") and not (is_standard or callable(value))
     return is_record or isinstance(value, SimpleNamespace | argparse.Namespace)
 
@@ -102,8 +104,9 @@ def _modules_under(roots: frozenset[str], modules_so_far: int) -> list[ModuleTyp
     def is_own(name: str, module: ModuleType) -> bool:
         file = str(getattr(module, "__dict__", {}).get("__file__"))
         is_library = "-packages" in file or name.partition(".")[0] == "rungway"
-        return file.startswith(tuple(roots)) and not is_library
+        return file.startswith(tuple(roots)) and not (is_library or file.startswith(standard))
 
+    standard = sysconfig.get_path("stdlib") + os.sep  # A conda environment may lie in the project.
     return [module for name, module in list(sys.modules.items()) if is_own(name, module)]
 
 

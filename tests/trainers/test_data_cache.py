@@ -121,6 +121,11 @@ def test_a_data_set_that_opts_in_is_decoded_once_if_it_fits(tmp_path):
 VOCABULARY = types.SimpleNamespace(size=None)
 
 
+def test_a_variable_whose_type_names_no_module_is_no_obstacle(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "COMPILED", type("Odd", (), {"__module__": None})())
+    assert loads(tmp_path, lambda params: None, {}, {}) == 1
+
+
 def test_a_loader_that_tells_the_model_something_still_does(tmp_path):
     def by_variable(params):
         VOCABULARY.size = 9
