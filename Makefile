@@ -52,9 +52,12 @@ tools:
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
+# pip would compile every file, on one core. A few are for newer Pythons, and fail either way.
+UNUSED := (.*/tests|transformers/models|plotly)
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Setting up $(VENV); the first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) torch==2.13.0
-	$(PIP) --editable '.[torch,rl,s3,lightning,huggingface,pandas,tensorboard,dev]'
+	$(PIP) --no-compile torch==2.13.0
+	$(PIP) --no-compile --editable '.[torch,rl,s3,lightning,huggingface,pandas,tensorboard,dev]'
+	$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/$(UNUSED)/' $(VENV)/lib || true
 	@touch $@
