@@ -1,19 +1,22 @@
 import gc
-import os
 import signal
 
 import hypothesis
 import pytest
+from effort import THOROUGH
 from harness import Harness
 from live import Live
 from postgres import Postgres
 
 _SLOW = ("system", "parallel", "docs", "python", "dashboard")
-# Slow cases whose twins always run: on the other database, or with another of Optuna's samplers.
-_THOROUGH = (
+# Slow cases whose twins always run: on the other database, or with another sampler or signal.
+_TWINS = (
     "test_kills_at_any_moment_change_no_trial_and_no_rank[postgresql]",
     "test_no_request_gives_a_server_error[sqlite]",
     "test_nothing_is_lost_doubled_or_stuck[sqlite]",
+    "test_two_runs_share_one_home_and_never_book_a_device_twice[postgresql]",
+    "test_a_gang_that_loses_a_rank_stops_whole_and_resumes[function-1-9]",
+    "test_a_sampler_learns_to_avoid_failures_and_divergence[gp-None]",
     "test_conformance[gp]",
 )
 
@@ -30,7 +33,7 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that `make test`'s processes end together."""
     items.sort(key=lambda item: item.path.parent.name not in _SLOW)
     for item in items:
-        if item.name in _THOROUGH and not os.environ.get("THOROUGH"):
+        if item.name in _TWINS and not THOROUGH:
             item.add_marker(pytest.mark.skip(reason="only with THOROUGH=1"))
 
 

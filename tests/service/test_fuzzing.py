@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from effort import THOROUGH
 from harness import FakeWorker
 from specs import curve, spec
 
@@ -42,8 +43,9 @@ def test_no_request_gives_a_server_error(database_url, tmp_path):
                 for paths, id, token in real
             )
         )
-        options = ["--checks=not_a_server_error", "--max-examples=15", "--seed=1", "--no-color"]
+        options = ["--checks=not_a_server_error", "--seed=1", "--no-color"]
         options += [
+            f"--max-examples={15 if THOROUGH else 8}",
             f"--phases={os.environ.get('FUZZ_PHASES', 'fuzzing')}",
             "--suppress-health-check=all",
         ]

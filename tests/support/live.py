@@ -9,13 +9,18 @@ import sys
 import textwrap
 import time
 import uuid
+from pathlib import Path
 
 import httpx
 import psutil
+from effort import THOROUGH
 from specs import document
 
 from rungway.client import Client
+from rungway.spec.document import read_document
 from rungway.wire import ENDED
+
+_EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def eventually(probe, seconds=90, longest_pause=0.5):
@@ -83,6 +88,14 @@ class Live(Api):
             (folder / name).write_text(textwrap.dedent(text))
         (folder / "spec.yaml").write_text(json.dumps(document(**changes)))
         return folder / "spec.yaml"
+
+    def example(self, name, **smaller):
+        """The spec of an example that has no code; cut down, unless the tests are thorough."""
+        spec = read_document((_EXAMPLES / name / "spec.yaml").read_bytes())
+        (path := self.folder / f"{name}.yaml").write_text(
+            json.dumps(spec if THOROUGH else spec | smaller)
+        )
+        return path
 
     def start(self, *arguments, **variables):
         process = subprocess.Popen(

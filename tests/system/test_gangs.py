@@ -3,14 +3,12 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from live import eventually, is_alive
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 TWO = {"resources": {"ranks": 2, "cpus": 1}}
 DDP = """
     import os, pathlib, random, time, torch, torch.distributed as dist
@@ -247,5 +245,6 @@ def test_a_gang_too_large_for_the_cluster_says_why_it_waits(served):
 
 
 def test_the_resnet_example_learns_on_four_ranks(served):
-    board = json.loads(served.cli("run", EXAMPLES / "resnet/spec.yaml", "--json").stdout)["items"]
+    spec = served.example("resnet", limits={"trials": 1})
+    board = json.loads(served.cli("run", spec, "--json").stdout)["items"]
     assert board[0]["step"] == 4 and board[0]["value"] > 0.8

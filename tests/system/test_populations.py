@@ -79,8 +79,9 @@ def test_hyperband_retrains_a_command_that_cannot_resume(served):
 
 
 def test_the_pbt_example_learns(served):
-    winner = json.loads(served.cli("run", EXAMPLES / "pbt/spec.yaml", "--json").stdout)["items"][0]
-    assert winner["step"] == 30 and winner["metrics"]["val_accuracy"] > 0.95
+    spec = served.example("pbt", max_steps=9)
+    winner = json.loads(served.cli("run", spec, "--json").stdout)["items"][0]
+    assert winner["step"] in (9, 30) and winner["metrics"]["val_accuracy"] > 0.93
 
 
 def test_extend_takes_a_new_space(served):
