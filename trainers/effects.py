@@ -13,6 +13,7 @@ from typing import Any
 _MOST_ITEMS = 200
 _DEPTH = 3
 _OURS = ("rungway", "torch", "")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep  # Conda's may lie in the project.
 
 Marks = dict[str, object]
 
@@ -103,10 +104,10 @@ def _root(variables: Mapping[str, Any]) -> str:
 def _modules_under(roots: frozenset[str], modules_so_far: int) -> list[ModuleType]:
     def is_own(name: str, module: ModuleType) -> bool:
         file = str(getattr(module, "__dict__", {}).get("__file__"))
-        is_library = "-packages" in file or name.partition(".")[0] == "rungway"
-        return file.startswith(tuple(roots)) and not (is_library or file.startswith(standard))
+        is_installed = "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+        is_library = is_installed or name.partition(".")[0] == "rungway"
+        return file.startswith(tuple(roots)) and not is_library
 
-    standard = sysconfig.get_path("stdlib") + os.sep  # A conda environment may lie in the project.
     return [module for name, module in list(sys.modules.items()) if is_own(name, module)]
 
 
