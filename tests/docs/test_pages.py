@@ -12,7 +12,7 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-from specs import document
+from specs import document, example
 
 import rungway
 from rungway.spec.document import read_document
@@ -243,10 +243,6 @@ def test_trials(reader):
     assert read_document(recipe.encode())["trial"] == example("fashion")["trial"]
     folder.checkpoint(reader.folder / "best")
     reader.python(f"import torch\nparams, folder = {{}}, 'best'\n{loading}")
-
-
-def example(name):
-    return read_document((ROOT / f"examples/{name}/spec.yaml").read_bytes())
 
 
 def test_packs(reader):

@@ -1,16 +1,15 @@
 """Lightning, Hugging Face's Trainer and scikit-learn, as trials that pause and are cloned."""
 
 import logging
-from pathlib import Path
 
 import pytest
 import torch
 from local import Local
+from specs import EXAMPLES
 
 import rungway
 from rungway.service.launch.submission import read_file
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 PBT = {"scheduler": {"name": "pbt", "population": 2, "interval": 1, "mutate": "x"}, "limits": {}}
 pytestmark = pytest.mark.filterwarnings("ignore")
 

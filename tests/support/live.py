@@ -9,18 +9,14 @@ import sys
 import textwrap
 import time
 import uuid
-from pathlib import Path
 
 import httpx
 import psutil
 from effort import THOROUGH
-from specs import document
+from specs import document, example
 
 from rungway.client import Client
-from rungway.spec.document import read_document
 from rungway.wire import ENDED
-
-_EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def eventually(probe, seconds=90, longest_pause=0.5):
@@ -91,10 +87,8 @@ class Live(Api):
 
     def example(self, name, **smaller):
         """The spec of an example that has no code; cut down, unless the tests are thorough."""
-        spec = read_document((_EXAMPLES / name / "spec.yaml").read_bytes())
-        (path := self.folder / f"{name}.yaml").write_text(
-            json.dumps(spec if THOROUGH else spec | smaller)
-        )
+        path = self.folder / f"{name}.yaml"
+        path.write_text(json.dumps(example(name) | ({} if THOROUGH else smaller)))
         return path
 
     def start(self, *arguments, **variables):

@@ -1,4 +1,9 @@
+from pathlib import Path
+
+from rungway.spec.document import read_document
 from rungway.spec.experiment import parse_spec
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def document(**changes):
@@ -14,6 +19,10 @@ def document(**changes):
 
 def spec(**changes):
     return parse_spec(document(**changes))
+
+
+def example(name):
+    return read_document((EXAMPLES / name / "spec.yaml").read_bytes())
 
 
 def curve(params, step):

@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 from live import eventually
 from postgres import free_port
+from specs import EXAMPLES
 
 import rungway
 from rungway.service.cluster.cluster import driver_environment
 from rungway.service.settings import read_settings
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 TRAIN = """
     import os, time
 

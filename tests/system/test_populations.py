@@ -1,11 +1,11 @@
 """PBT and Hyperband with real workers, and the commands that go with them."""
 
 import json
-from pathlib import Path
 
 import pytest
+from effort import THOROUGH
+from specs import EXAMPLES
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 PBT = {"scheduler": {"name": "pbt", "population": 4, "interval": 2, "mutate": "x"}, "limits": {}}
 # Each adds its x to a saved total at every step, so the total shows what it was trained with.
 FUNCTION = """
@@ -81,7 +81,8 @@ def test_hyperband_retrains_a_command_that_cannot_resume(served):
 def test_the_pbt_example_learns(served):
     spec = served.example("pbt", max_steps=9)
     winner = json.loads(served.cli("run", spec, "--json").stdout)["items"][0]
-    assert winner["step"] in (9, 30) and winner["metrics"]["val_accuracy"] > 0.93
+    step, accuracy = (30, 0.95) if THOROUGH else (9, 0.93)
+    assert winner["step"] == step and winner["metrics"]["val_accuracy"] > accuracy
 
 
 def test_extend_takes_a_new_space(served):
