@@ -65,7 +65,7 @@ def cartpole() -> None:
         with scratch() as folder:
             spec, began = folder / "spec.json", time.time()
             spec.write_text(json.dumps(example("cartpole") | {"seed": seed}))
-            command = [RUNGWAY, "run", str(spec)]
+            command = [*RUNGWAY, "run", str(spec)]
             subprocess.run(command, env=environment(folder), check=True, capture_output=True)
             seconds = time.time() - began
             with served(folder) as (client, _):

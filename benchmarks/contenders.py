@@ -17,7 +17,7 @@ from rungway.service.cluster.cluster import driver_environment
 from rungway.service.settings import read_settings
 
 WORKLOADS = Path(__file__).parent.absolute() / "workloads"
-RUNGWAY = str(Path(sys.executable).with_name("rungway"))
+RUNGWAY = [sys.executable, "-m", "rungway"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ def on_rungway(search: Search, folder: Path) -> Timing:
         "env": {"LEDGER": str(folder / "ledger")},
     }
     (project / "spec.yaml").write_text(json.dumps(spec))
-    return _time([RUNGWAY, "run", str(project / "spec.yaml")], environment(folder), folder)
+    return _time([*RUNGWAY, "run", str(project / "spec.yaml")], environment(folder), folder)
 
 
 def on_tune(search: Search, folder: Path, tuned: bool = True) -> Timing:
@@ -101,7 +101,7 @@ def _time(command: list[str], env: dict[str, str], folder: Path) -> Timing:
 @contextlib.contextmanager
 def service(folder: Path) -> Iterator[tuple[str, int]]:
     """A running `rungway serve`: its URL and its process id."""
-    command = [RUNGWAY, "serve", "--port", "0"]
+    command = [*RUNGWAY, "serve", "--port", "0"]
     tree = ProcessTree(command, environment(folder), stdout=subprocess.PIPE, text=True)
     try:
         assert tree.root.stdout

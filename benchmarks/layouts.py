@@ -159,9 +159,9 @@ def widening() -> None:
                     subprocess.run, env=environment(folder), capture_output=True, check=True
                 )
                 if ranks != 1:
-                    run([RUNGWAY, "tune-collectives", "--ranks", "2"])
+                    run([*RUNGWAY, "tune-collectives", "--ranks", "2"])
                 began = time.perf_counter()
-                run([RUNGWAY, "run", file])
+                run([*RUNGWAY, "run", file])
                 own.append(time.perf_counter() - began)
     print_table(
         "ASHA on a ResNet-14, on two cores: seconds of `rungway run`, seed by seed",

@@ -1,6 +1,6 @@
-"""Whole searches with packs, beside Ray Tune's, on a GPU if there is one and else on the CPU.
+"""Whole searches with packs, beside Ray Tune's, on the CPU and on a GPU.
 
-Usage: python benchmarks/packs.py [searches] [auto] [data]
+Usage: python benchmarks/packs.py [searches] [auto] [data] [gpu_mlp] [gpu_lenet] [gpu_resnet]
 FASHION_MNIST names the folder of that data set, where Debian's package is not installed.
 docs/performance.md has the method.
 """
@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -29,7 +30,7 @@ from rungway.service.settings import read_settings
 from rungway.trainers.recipes.models import build_model
 from rungway.wire import ENDED
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if any(part.startswith("gpu_") for part in sys.argv[1:]) else "cpu"
 GOAL = 0.9
 BATCH = 128
 DATA = {"digits": ((1, 8, 8), 1438), "fashion-mnist": ((1, 28, 28), 50_000)}
@@ -78,6 +79,7 @@ ON_GPU = {
     "LeNet": Workload("lenet", "fashion-mnist", {}, 192, 10, 64),
     "ResNet-20": Workload("resnet", "fashion-mnist", {}, 32, 5, 16),
 }
+ON_GPU_EPOCHS = {"MLP 784-256-256-10": 12, "LeNet": 6, "ResNet-20": 2}  # for timing Tune
 
 
 class Run(NamedTuple):
@@ -137,19 +139,6 @@ def on_tune(workload: Workload, configurations: list[Any], actors: int, once: bo
         return Run(**json.loads((folder / "figures.json").read_text()))
 
 
-def best_actors(workload: Workload, configurations: list[Any]) -> int:
-    """How many should share the GPU, by short searches of two trials for each."""
-    cores = os.cpu_count() or 1
-    if DEVICE == "cpu":
-        return cores
-
-    def rate(actors: int) -> float:
-        run = on_tune(workload._replace(max_steps=2), configurations[: 2 * actors], actors)
-        return run.steps / run.seconds
-
-    return max({min(actors, cores) for actors in (2, 4, 8, 14)}, key=rate)
-
-
 def quickest(work: Callable[[], object]) -> float:
     times = []
     for _ in range(20):
@@ -184,11 +173,11 @@ def shares_of_peak(workload: Workload) -> Callable[[float], str]:
 
 def searches() -> None:
     rows = []
-    for name, workload in (ON_GPU if DEVICE == "cuda" else ON_CPU).items():
+    for name, workload in ON_CPU.items():
         ours = on_rungway(workload.spec())
         experiment, trials = ours.details
         configurations = [trial["params"] for trial in trials]
-        actors = best_actors(workload, configurations)
+        actors = os.cpu_count() or 1
         runs = {
             "Rungway": ours,
             "Ray Tune": on_tune(workload, configurations, actors),
@@ -204,6 +193,31 @@ def searches() -> None:
         print(f"{name}: {experiment['packing']}", flush=True)
     header = ["Search", "Tool", "Seconds", "Updates/s", "Rungway's lead", "Best", "Seconds to 90%"]
     print_table(f"Whole searches on {DEVICE}", [*header, "Share of arithmetic, memory"], rows)
+
+
+def on_gpu(name: str) -> None:
+    """Rungway's whole search, beside the rate that Tune's actors keep up once they are running.
+
+    Tune's whole search would take many times longer. Leaving out its start-up only favours it.
+    """
+    workload = ON_GPU[name]
+    ours = on_rungway(workload.spec())
+    experiment, trials = ours.details
+    configurations = [trial["params"] for trial in trials]
+    shares, batches = shares_of_peak(workload), math.ceil(DATA[workload.data][1] / BATCH)
+    rate = ours.steps * batches / ours.seconds
+    print(
+        f"{name}: {experiment['packing']}; {ours.seconds:.1f} s; best {ours.best:.4f}", flush=True
+    )
+    rows = [["Rungway, start-up included", f"{rate:,.0f}", "", shares(rate)]]
+    for actors in sorted({min(count, os.cpu_count() or 1) for count in (4, 12)}):
+        short = workload._replace(max_steps=min(workload.max_steps, ON_GPU_EPOCHS[name]))
+        epochs = on_tune(short, configurations[:actors], actors).details
+        theirs = actors * batches / statistics.median(epochs)
+        figures = [f"{theirs:,.0f}", f"{rate / theirs:.2f}", shares(theirs)]
+        rows.append([f"Ray Tune, {actors} actors", *figures])
+    header = ["Tool", "Updates/s", "Rungway's lead", "Share of arithmetic, memory"]
+    print_table(f"{name} on {torch.cuda.get_device_name()}", header, rows)
 
 
 def auto() -> None:
@@ -271,7 +285,10 @@ def data() -> None:
 
 if __name__ == "__main__":
     benchmarks = {run.__name__: run for run in (searches, auto, data)}
+    by_default = list(benchmarks)
+    for name, workload in ON_GPU.items():
+        benchmarks[f"gpu_{workload.model}"] = functools.partial(on_gpu, name)
     if unknown := set(sys.argv[1:]) - benchmarks.keys():
         sys.exit(f"there is no benchmark {min(unknown)!r}; use {', '.join(benchmarks)}")
-    for name in sys.argv[1:] or benchmarks:
+    for name in sys.argv[1:] or by_default:
         benchmarks[name]()

@@ -281,7 +281,7 @@ def idle() -> None:
 def search() -> None:
     with scratch() as folder, service(folder):
         began = time.perf_counter()
-        command = [RUNGWAY, "run", str(ROOT / "examples/resnet/spec.yaml"), "--json"]
+        command = [*RUNGWAY, "run", str(ROOT / "examples/resnet/spec.yaml"), "--json"]
         run = subprocess.run(command, env=environment(folder), capture_output=True, check=True)
         seconds = time.perf_counter() - began
     print_table(

@@ -35,7 +35,7 @@ SPEC = {
 def winner(folder: Path, changes: dict[str, Any]) -> dict[str, float]:
     spec = folder / "project/spec.json"
     spec.write_text(json.dumps(SPEC | changes))
-    command = [RUNGWAY, "run", str(spec), "--json"]
+    command = [*RUNGWAY, "run", str(spec), "--json"]
     run = subprocess.run(command, env=environment(folder), capture_output=True, check=True)
     metrics: dict[str, float] = json.loads(run.stdout)["items"][0]["metrics"]
     return metrics

@@ -125,7 +125,7 @@ def start() -> None:
 
     def help_seconds() -> float:
         began = time.time()
-        subprocess.run([RUNGWAY, "--help"], stdout=subprocess.DEVNULL, check=True)
+        subprocess.run([*RUNGWAY, "--help"], stdout=subprocess.DEVNULL, check=True)
         return time.time() - began
 
     print("From the command to the first result")

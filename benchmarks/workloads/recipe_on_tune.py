@@ -70,8 +70,11 @@ class Training(tune.Trainable):
 class Watcher(tune.Callback):
     def __init__(self, goal: float) -> None:
         self.goal, self.reached_at = goal, None
+        self.epoch_seconds: list[float] = []
 
     def on_trial_result(self, *arguments: Any, result: dict[str, Any], **details: Any) -> None:
+        if result["training_iteration"] > 1:  # The first one loads the device's kernels.
+            self.epoch_seconds.append(result["time_this_iter_s"])
         if self.reached_at is None and result["val_accuracy"] >= self.goal:
             self.reached_at = time.time()
 
@@ -104,6 +107,7 @@ def main(job: dict[str, Any], folder: str) -> None:
         "steps": sum(result.metrics["epochs"] for result in results),
         "best": results.get_best_result().metrics["val_accuracy"],
         "to_goal": watcher.reached_at and watcher.reached_at - began,
+        "details": watcher.epoch_seconds,
     }
     Path(folder, "figures.json").write_text(json.dumps(figures))
 

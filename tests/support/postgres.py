@@ -10,7 +10,6 @@ import subprocess
 import tempfile
 import uuid
 
-import psycopg
 import pytest
 
 
@@ -53,6 +52,8 @@ class Postgres:
         self._start("restart")
 
     def new_database(self):
+        import psycopg  # A GPU host that runs only its own tests may lack libpq.
+
         server = f"postgresql://rungway@127.0.0.1:{self._port}"
         name = f"test_{uuid.uuid4().hex}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
