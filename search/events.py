@@ -48,6 +48,8 @@ class Result:
     """Whether a checkpoint holds this very step."""
     cost: float = 0
     """Of all the trial's attempts so far."""
+    overrun: int = 0
+    """The steps that it trained past `step`, to get to a value."""
 
     @property
     def is_valid(self) -> bool:

@@ -31,6 +31,7 @@ _FAILURES_AFTER_A_RESULT = 100
 class Progress:
     step: int = 0
     charged: int = 0  # the step that it is trained to, or that is set aside for it
+    trained: int = 0  # past `step` if it went on to its next validation
     step_seconds: float | None = None
     standing: tuple[int, float, int] | None = None  # set while it waits
 
@@ -67,7 +68,7 @@ class LimitedSearch(Search):
         self._scheduler.observe(event)
         if isinstance(event, Opened):
             self.opened += 1
-            self._alive[event.trial] = Progress(event.start_step, event.start_step)
+            self._alive[event.trial] = Progress(start := event.start_step, start, start)
         progress = self._alive[event.trial]
         if progress.standing:
             self._waiting.remove(progress.standing)
@@ -79,13 +80,15 @@ class LimitedSearch(Search):
         else:
             self.underway[event.trial] = event.stop_step
             # A trial that cannot wait for steps to come free must have all of them set aside.
-            self._charge(progress, event.stop_step if self._scheduler.pauses else self._max_steps)
+            wanted = event.stop_step if self._scheduler.pauses else self._max_steps
+            self._charge(progress, max(wanted, progress.charged))
 
     def _record(self, result: Result, progress: Progress) -> None:
         del self.underway[result.trial]
-        self._purse.record(result, result.step - (0 if self._retrains else progress.step))
-        progress.step = result.step
-        self._charge(progress, result.step)
+        trained = result.step + result.overrun
+        self._purse.record(result, trained - (0 if self._retrains else progress.trained))
+        progress.step, progress.trained = result.step, trained
+        self._charge(progress, trained)
         if result.step_seconds is not None:
             progress.step_seconds = result.step_seconds
             self._recent_step_seconds.append(result.step_seconds)
@@ -144,7 +147,8 @@ class LimitedSearch(Search):
         return Promoted(trial, stop_step) if stop_step > step else None
 
     def _stop_within_steps(self, trial: int, step: int, wanted: int | None = None) -> int:
-        return int(min(wanted or self._scheduler.next_stop(trial, step), step + self._steps_left()))
+        paid = self._alive[trial].trained if trial in self._alive else step
+        return int(min(wanted or self._scheduler.next_stop(trial, step), paid + self._steps_left()))
 
     def standings(self) -> Iterator[tuple[int, str | None]]:
         return ((trial, self._scheduler.standing(trial)) for _, _, trial in self._waiting)
@@ -191,7 +195,7 @@ class LimitedSearch(Search):
     def _can_finish(self, trial: int, seconds_left: float) -> bool:
         progress = self._alive[trial]
         return (
-            self._max_steps - progress.step <= self._steps_left()
+            self._max_steps - progress.trained <= self._steps_left()
             and self._seconds_to_finish(trial) <= seconds_left
             and self._cost_to_finish(trial) <= self._cost_left()
         )

@@ -114,6 +114,7 @@ class RepeatedSearch(Search):
             mean_metrics([result.metrics for result in results]),
             max(timings) * turns if timings else None,
             cost=cost,
+            overrun=max(result.overrun for result in results),
         )
 
     def decide(self, seconds_left: float = math.inf) -> Decision | None:

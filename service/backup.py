@@ -19,11 +19,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rungway.frozen import FROZEN, tensor_key
 from rungway.service.errors import StartupError
 from rungway.service.settings import Settings, storage_at
 from rungway.service.store import tables
 from rungway.service.store.database import Database, connect, migrate, parse_url, reading_engine
-from rungway.storage import HOLDS, PROFILES, Storage, checkpoint_key, code_key
+from rungway.storage import DRAFT_PREFIX, HOLDS, PROFILES, Storage, checkpoint_key, code_key
 
 _FORMAT = 1
 _MANIFEST = "backup.json"
@@ -86,6 +87,9 @@ def back_up(settings: Settings, target: Path) -> list[str]:
             rows, keys = _write_tables(connection, draft / "tables")
         engine.dispose()
         keys |= {f"{_TUNED}/{name}" for name in storage.names(_TUNED) if name.endswith(".json")}
+        for id in {key.split("/")[1] for key in keys if key.startswith("checkpoints/")}:
+            digests = storage.names(checkpoint_key(id, FROZEN))
+            keys |= {tensor_key(id, name) for name in digests if not name.startswith(DRAFT_PREFIX)}
         missing = [key for key in sorted(keys) if not _fetch(storage, key, draft / "files" / key)]
         manifest = {
             "format": _FORMAT,
@@ -117,7 +121,7 @@ def _write_tables(connection: sa.Connection, folder: Path) -> tuple[dict[str, in
 
 
 def _is_one_file(key: str) -> bool:
-    return key.startswith((code_key(""), _TUNED))
+    return key.startswith((code_key(""), _TUNED)) or f"/{FROZEN}/" in key
 
 
 def _fetch(storage: Storage, key: str, target: Path) -> bool:

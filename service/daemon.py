@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import IO, TYPE_CHECKING
 
 from rungway.service.cluster.cluster import Cluster
+from rungway.service.cluster.messages import WarmUp
 from rungway.service.errors import StartupError, Unavailable
 from rungway.service.former_storage import carry_over
 from rungway.service.home import Address, Home
@@ -111,6 +112,8 @@ def _serve_term(
         server.vitals.overview = lambda: allocator.overview
         allocator.start()
         cleanup.callback(allocator.close)
+        if not (embedded or settings.ray_address):  # Others may want an outside cluster's CPUs.
+            cluster.send(WarmUp(kind="warm up", storage_url=settings.storage_url))
         gc.freeze()  # The collector need not walk what was imported, time after time.
         home.publish(Address(server.url, os.getpid(), embedded))
         cleanup.callback(home.withdraw)

@@ -8,7 +8,9 @@ from harness import Harness
 from live import Live
 from postgres import Postgres
 
-_SLOW = ("system", "parallel", "docs", "python", "dashboard")
+pytest.register_assert_rewrite("pausing")
+
+_SLOW = ("system", "parallel", "docs", "python", "dashboard", "release", "pauses")
 # Slow cases whose twins always run: in one process, or with another database, sampler or rank.
 _TWINS = (
     "test_kills_at_any_moment_change_no_trial_and_no_rank[postgresql]",

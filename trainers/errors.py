@@ -4,3 +4,7 @@ class LoadError(Exception):
 
 class TryAgain(Exception):
     """The job cannot go on in this process, but can in a new one. The message says why."""
+
+
+class StartOver(TryAgain):
+    """The job cannot go on from its checkpoint, so the trial trains again from step 1."""

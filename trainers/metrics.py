@@ -1,7 +1,8 @@
 """Checking what a trial reports."""
 
+import difflib
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from rungway import caps
@@ -35,8 +36,19 @@ class MetricChecker:
             self._names.add(name)
         return {name: to_value(_number(name, value)) for name, value in reported.items()}
 
+    @property
+    def is_misspelt(self) -> bool:
+        return is_misspelt(self._objective, self._names)
+
     def diverges(self, metrics: Metrics) -> bool:
         return not math.isfinite(float(metrics.get(self._objective, 0)))
+
+
+def is_misspelt(objective: str, reported: Collection[str]) -> bool:
+    """Whether the objective has not come, and a name that is nearly its own has."""
+    return objective not in reported and bool(
+        difflib.get_close_matches(objective, reported, 1, 0.85)
+    )
 
 
 def _number(name: str, value: Any) -> float:
@@ -45,4 +57,6 @@ def _number(name: str, value: Any) -> float:
             raise TypeError
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
-        raise MetricError(f"the metric {name} must be one number, not {value!r:.80}") from None
+        raise MetricError(
+            f"the metric {name} must be one number, not {value!r:.80}; trial.note stores others"
+        ) from None

@@ -78,14 +78,14 @@ def seeded(seed: int) -> Iterator[None]:
         restore(state)
 
 
-def capture() -> dict[str, Any]:
+def capture(with_devices: bool = True) -> dict[str, Any]:
     state: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
         state["numpy"] = numpy_random.get_state()
     if torch := sys.modules.get("torch"):
         # As bytes, since pickling a tensor is slow.
         state["torch"] = torch.get_rng_state().numpy().tobytes()
-        if torch.cuda.is_initialized():
+        if with_devices and torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()
     return state
 

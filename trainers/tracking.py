@@ -1,13 +1,14 @@
 """How the state of an object is taken out, and put back."""
 
 import numbers
+import os
 import random
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 # A list or a model in a dict would come back as a copy, which other variables do not see.
-_PLAIN = (numbers.Number, str, type(None))
+_PLAIN = (numbers.Number, str, os.PathLike, type(None))
 _SHARDING = {
     *("DTensor", "ShardedTensor", "FlatParameter"),
     *("FSDPModule", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"),
@@ -25,8 +26,8 @@ class Handle(NamedTuple):
 
 def handle_for(thing: Any) -> Handle | None:
     """None for an object whose state cannot be saved whole."""
-    if isinstance(thing, type):
-        return None
+    if isinstance(thing, type | Handle):
+        return thing if isinstance(thing, Handle) else None
     if isinstance(thing, random.Random):
         return Handle(thing.getstate, thing.setstate)
     if type(thing) is dict and all(isinstance(v, _PLAIN) for v in thing.values()):
@@ -49,6 +50,10 @@ def handle_for(thing: Any) -> Handle | None:
     is_shared = (
         model is not None or hasattr(thing, "param_groups") or hasattr(thing, "gathers_itself")
     )
+    if hasattr(thing, "param_groups"):
+        return Handle(
+            thing.state_dict, lambda saved: _put_optimizer(thing, saved), is_shared, model
+        )
     return Handle(thing.state_dict, thing.load_state_dict, is_shared, model)
 
 
@@ -65,6 +70,16 @@ def restore(objects: Mapping[str, object], state_of: Callable[[str], Any]) -> No
 def _put_entries(own: dict[Any, Any], saved: dict[Any, Any]) -> None:
     own.clear()
     own.update(saved)
+
+
+def _put_optimizer(optimizer: Any, saved: Any) -> None:
+    """Loading makes new groups, and code that sets the rate by hand may hold the old ones."""
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict(saved)
+    for index, (own, loaded) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
+        if own is not loaded:
+            _put_entries(own, loaded)
+            optimizer.param_groups[index] = own
 
 
 def _is_estimator(thing: Any) -> bool:
@@ -85,6 +100,7 @@ def _put_fit(estimator: Any, saved: Any) -> None:
 
 def sharding_of(thing: Any) -> str | None:
     """The name of the torch class that leaves each rank only a part of this object, if one does."""
+    thing = thing.model if isinstance(thing, Handle) else thing
     parts = [thing]
     if (torch := sys.modules.get("torch")) and isinstance(thing, torch.nn.Module):
         parts += [*thing.modules(), *thing.parameters()]

@@ -12,7 +12,9 @@ from starlette.concurrency import run_in_threadpool
 from rungway import archive, caps, wire
 from rungway.search.plan import make_plan
 from rungway.service.api.parameters import Cursor, Document, Limit, Who, binary, document_body
+from rungway.service.api.trials import complete_winners
 from rungway.service.engine.engine import Engine
+from rungway.service.errors import NotFound
 from rungway.service.store.leaderboard import Question
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError
@@ -20,6 +22,14 @@ from rungway.spec.experiment import parse_spec
 from rungway.storage import Storage, code_key
 
 _Short = Annotated[str, Field(min_length=1, max_length=200)]
+_TAR = "application/x-tar"
+
+
+def code_response(views: Views, storage: Storage, experiment: str) -> Response:
+    code = views.spec(experiment).get("code")
+    if code is None or not storage.exists(code_key(code)):
+        raise NotFound("this experiment's code is not in the storage")
+    return Response(storage.read(code_key(code)), media_type=_TAR)
 
 
 def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
@@ -99,7 +109,14 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         id: str, limit: Limit = 100, cursor: Cursor = None, history: bool = False
     ) -> wire.Page[wire.Record]:
         """Trials in full. With `history` each has its metrics by step, and a page may be short."""
-        return views.records(id, limit, cursor, history)
+        page = views.records(id, limit, cursor, history)
+        complete_winners(views, storage, id, [record["id"] for record in page["items"]])
+        return page
+
+    @router.get("/experiments/{id}/code", response_class=Response, responses={200: binary(_TAR)})
+    def download_code(id: str) -> Response:
+        """The archive that its trials run."""
+        return code_response(views, storage, id)
 
     @router.get("/experiments/{id}/leaderboard")
     def get_leaderboard(
@@ -148,7 +165,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     @router.post(
         "/code",
         status_code=201,
-        openapi_extra={"requestBody": binary("application/x-tar", "application/octet-stream")},
+        openapi_extra={"requestBody": binary(_TAR, "application/octet-stream")},
     )
     async def upload_code(request: Request) -> wire.Code:
         """Store a .tar or .tar.gz of a trial's code. A spec names its `id` as `code`."""

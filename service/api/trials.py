@@ -4,21 +4,44 @@ import contextlib
 import os
 import tarfile
 import tempfile
+from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import IO, Annotated
 
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
-from rungway import caps, wire
+from rungway import caps, frozen, wire
 from rungway.service.api.parameters import Cursor, Limit, binary
 from rungway.service.errors import NotFound
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError
-from rungway.storage import Storage
+from rungway.storage import DRAFT_PREFIX, Storage, checkpoint_key
 
 _TAR = "application/x-tar"
+
+
+def complete_winners(views: Views, storage: Storage, experiment: str, among: Iterable[str]) -> None:
+    """Put the frozen weights into the winner's stored files, before their URL is given out."""
+    with contextlib.suppress(OSError):  # A trial can be read with its storage away, or full.
+        if storage.exists(checkpoint_key(experiment, frozen.FROZEN)):
+            winners = views.winning_checkpoints(experiment)
+            for name in (name for trial in among for name in winners.get(trial, ())):
+                frozen.complete_in_place(storage, experiment, name)
+
+
+def _add_files(archive: tarfile.TarFile, storage: Storage, experiment: str, folder: Path) -> None:
+    split = frozen.split_files(folder)
+    for name in sorted(os.listdir(folder)):
+        if name in split:
+            with tempfile.NamedTemporaryFile() as whole:
+                frozen.assemble(storage, experiment, folder, name, whole)
+                whole.flush()
+                archive.add(whole.name, name)
+        elif name != frozen.PARTS and not name.startswith(DRAFT_PREFIX):
+            archive.add(folder / name, name)
 
 
 def routes(views: Views, storage: Storage) -> APIRouter:
@@ -26,7 +49,9 @@ def routes(views: Views, storage: Storage) -> APIRouter:
 
     @router.get("/{id}")
     def get_trial(id: str) -> wire.TrialDetail:
-        return views.trial(id)
+        trial = views.trial(id)
+        complete_winners(views, storage, trial["experiment_id"], [id])
+        return trial
 
     @router.get("/{id}/metrics")
     def list_metrics(
@@ -55,10 +80,9 @@ def routes(views: Views, storage: Storage) -> APIRouter:
             with (
                 contextlib.suppress(FileNotFoundError),
                 storage.reading(key) as folder,
-                tarfile.open(fileobj=into, mode="w") as archive,
+                tarfile.open(fileobj=into, mode="w", dereference=True) as archive,
             ):
-                for name in sorted(os.listdir(folder)):
-                    archive.add(folder / name, name)
+                _add_files(archive, storage, id.rpartition("-")[0], folder)
                 is_whole = True
             # A running trial may have saved again meanwhile, and this one been half deleted.
             if views.checkpoint(id, best, step) == key:

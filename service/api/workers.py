@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from rungway.protocol import Address
+from rungway.service.api.experiments import code_response
 from rungway.service.api.parameters import binary
 from rungway.service.engine.engine import Engine
-from rungway.service.errors import NotFound
 from rungway.service.store.views import Views
-from rungway.storage import Storage, code_key
+from rungway.storage import Storage
 
 
 def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
@@ -36,9 +36,6 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     @router.get("/{id}/code", response_class=Response, responses={200: binary("application/x-tar")})
     def get_code(id: str) -> Response:
         """The code of this worker's own experiment."""
-        code = views.experiment(engine.experiment_of(id))["spec"].get("code")
-        if code is None or not storage.exists(code_key(code)):
-            raise NotFound("this experiment's code is not in the storage")
-        return Response(storage.read(code_key(code)), media_type="application/x-tar")
+        return code_response(views, storage, engine.experiment_of(id))
 
     return router

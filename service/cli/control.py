@@ -17,13 +17,13 @@ from rungway.service.text import say, tell
 def submit(path: Path) -> None:
     from rungway.service.cli.specs import prepare
 
-    spec, code, *_ = prepare(path)
+    spec, code, *_ = submission = prepare(path)
     with connect() as client:
         if code:
             client.upload_code(code)
         experiment = client.create(spec.as_json())
     say(experiment["id"])
-    for warning in experiment["warnings"]:
+    for warning in (*experiment["warnings"], *submission.warnings(is_local=False)):
         tell(f"Warning: {warning}")
     if not client.has_workers:
         tell(no_service_hint(experiment["id"]))

@@ -117,11 +117,23 @@ def dashboard() -> None:
 
 
 @app.command()
-def check(spec: SpecFile) -> None:
-    """Try one trial in this process, and test that it resumes."""
-    from rungway.service.cli import specs
+def check(
+    spec: Annotated[
+        Path | None, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")
+    ] = None,
+    params: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The parameters to check, or some of them.")
+    ] = None,
+    trial: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A stored trial to train again, with its seed and code."),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Train to the end, however long.")] = False,
+) -> None:
+    """Train one trial straight and with pauses, and compare the two."""
+    from rungway.service.cli import checking
 
-    specs.check(spec)
+    checking.run(spec, params, trial, full)
 
 
 @app.command()

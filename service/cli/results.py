@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from rungway import archive
+from rungway import archive, frozen
 from rungway.service.cli.errors import BAD_INPUT, CommandError
 from rungway.service.cli.lookup import find, find_trial
 from rungway.service.launch.follower import troubles
@@ -124,7 +124,13 @@ def checkpoint(
         stored = trial["best_checkpoint_url"] if best else trial["checkpoint_url"]
         # A trial that may train on will delete this checkpoint, so the user gets a copy.
         is_final = trial["state"] not in ("pending", "running", "paused")
-        if output is None and step is None and stored and is_final and os.path.isdir(stored):
+        saved = trial["checkpoint_step"]
+        if not (best or step) and saved and saved < trial["step"]:
+            tell(
+                f"This checkpoint is of step {saved}; the trial's value is of step {trial['step']}."
+            )
+        is_usable = stored and os.path.isdir(stored) and frozen.is_whole(Path(stored))
+        if output is None and step is None and stored and is_final and is_usable:
             say(stored)
             return
         folder = output or Path(trial["id"])

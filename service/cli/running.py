@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 from rungway import wire
@@ -15,7 +16,8 @@ from rungway.service.text import board, say, say_json, tell
 def run(path: Path, as_json: bool, new: bool) -> None:
     from rungway.service.cli.specs import prepare
 
-    follow(starter(prepare(path), new, afresh="--new"), as_json)
+    submission = prepare(path)
+    follow(starter(submission, new, afresh="--new"), as_json, submission.warnings)
 
 
 def dashboard() -> None:
@@ -34,9 +36,13 @@ def end_on_signals() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
-def follow(start: Start, as_json: bool) -> None:
+def follow(
+    start: Start, as_json: bool, warnings: Callable[[bool], list[str]] = lambda _: []
+) -> None:
     end_on_signals()
     with contextlib.closing(WorkingService()) as service:
+        for warning in warnings(service.will_start_workers):
+            tell(f"Warning: {warning}")
         follower = Follower(service)
         try:
             experiment = follower.follow(start)
@@ -61,4 +67,4 @@ def _print_outcome(client: Client, experiment: wire.Experiment, as_json: bool) -
         say(board(experiment, page))
         say(f"Best checkpoint: {location or 'none, as the trial saved nothing'}")
         if not location and "command" in experiment["spec"]["trial"]:
-            tell("To keep a command's files, have it write them into {checkpoint_dir}.")
+            tell("To keep its files, list them under `outputs`, or write to {checkpoint_dir}.")

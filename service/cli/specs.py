@@ -11,7 +11,7 @@ from rungway.service.launch import submission
 from rungway.service.settings import read_settings, storage_at
 from rungway.service.text import say, say_json, table, tell
 from rungway.spec.experiment import Spec, parse_spec
-from rungway.wire import LayoutRanking
+from rungway.wire import LayoutRanking, Params
 
 
 def read_spec(path: Path) -> Spec:
@@ -45,7 +45,7 @@ def plan(path: Path, as_json: bool) -> None:
     planned = make_plan(spec)
     is_split = spec.plans_its_layout
     if "ranks" in spec.apply:
-        is_split = _first_trial(spec)[0].get("parallel") == "auto"
+        is_split = job_for(spec, *first_trials(spec, 1))[0].get("parallel") == "auto"
     ranking = _rank_layouts(path, planned["warnings"]) if is_split else None
     if as_json:
         return say_json({**planned, "layouts": ranking} if ranking else planned)
@@ -63,32 +63,41 @@ def plan(path: Path, as_json: bool) -> None:
 
 def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
     """The rest of the plan holds where the model cannot be built, as on a laptop with no GPU."""
-    from rungway.trainers.check import CheckFailed, rank_layouts
+    from rungway.trainers.check.session import CheckFailed, Project, rank_layouts
 
     settings = read_settings()
     storage = None if settings.url else storage_at(settings.storage_url)
     spec, code, *_ = prepare(path)
-    (widest, job), source = _first_trial(spec), path.parent.resolve()
+    widest, job = job_for(spec, *first_trials(spec, 1))
     tell("Profiling the first trial's model.")
     try:
-        return rank_layouts(widest, job, source, code, storage)
+        return rank_layouts(Project(widest, code, path.parent.resolve()), job, storage)
     except CheckFailed as failure:
         warnings.append(f"the layouts cannot be ranked here: {str(failure).splitlines()[-1]}")
         return None
 
 
-def _first_trial(spec: Spec) -> tuple[dict[str, Any], Job]:
-    """The spec as its widest worker would see it, and its job."""
+def first_trials(spec: Spec, count: int) -> list[Params]:
+    """The configurations that a search of this spec begins with; at least one."""
+    from rungway.search.events import Opened
     from rungway.search.factory import make_proposer
+
+    proposer, found = make_proposer(spec), list[Params]()
+    while len(found) < count and (proposal := proposer.task()()):
+        proposer.observe(Opened(len(found), proposal.params, spec.max_steps, proposal.origin))
+        found.append(proposal.params)
+    return found
+
+
+def job_for(spec: Spec, params: Params) -> tuple[dict[str, Any], Job]:
+    """The spec as the widest worker of this configuration would see it, and trial 0's job."""
     from rungway.search.seeds import derive_seed
 
-    proposal = make_proposer(spec).task()()
-    assert proposal, "a valid spec has a configuration"
-    spec = spec.under(spec.setting_of(proposal.params))
+    spec = spec.under(spec.setting_of(params))
     return spec.on_ranks(spec.resources.widths[-1]), Job(
         trial=0,
         attempt=1,
-        params=proposal.params,
+        params=params,
         seed=derive_seed(spec.seed, "trial", 0),
         data_seed=derive_seed(spec.seed, "data"),
         checkpoint=None,
@@ -98,18 +107,3 @@ def _first_trial(spec: Spec) -> tuple[dict[str, Any], Job]:
         lease_seconds=0,
         resources=Shape(cpus=spec.resources.cpus, gpus=spec.resources.gpus),
     )
-
-
-def check(path: Path) -> None:
-    from rungway.trainers.check import CheckFailed
-    from rungway.trainers.check import check as check_trial
-
-    spec, code, *_ = prepare(path)
-    for warning in spec.warnings():
-        tell(f"Warning: {warning}")
-    widest, job = _first_trial(spec)
-    say("Trial 0: " + ", ".join(f"{name}={value}" for name, value in job["params"].items()))
-    try:
-        say(check_trial(widest, job, path.parent.resolve(), code, say))
-    except CheckFailed as failure:
-        raise CommandError(str(failure)) from None

@@ -26,6 +26,8 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     """Also writes the file that keeps embedded Ray from calling cloud metadata addresses."""
     env = {name: value for name, value in own.items() if not name.startswith("RUNGWAY_")}
     env["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Under `uv run`, Ray would upload its working folder, which holds its own growing logs.
+    env["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     env["SPT_NOENV"] = "1"  # Else Ray's process titles overwrite the tag that finds leftovers.
     if settings.ray_address:
         return env | {"RAY_ADDRESS": settings.ray_address}

@@ -104,6 +104,8 @@ class Driver:
             self._slots.adopt(command["deployment"])
         elif command["kind"] == "start":
             self._slots.start(command)
+        elif command["kind"] == "warm up":
+            self._slots.warm_up(self._nodes[0]["id"] if self._nodes else "", command["storage_url"])
         elif command["kind"] == "stop":
             self._slots.stop(command["worker"])
         else:

@@ -20,6 +20,13 @@ class Start(TypedDict):
     nodes: list[str]  # where each rank should go
 
 
+class WarmUp(TypedDict):
+    """Have one actor ready, with a process that has imported torch."""
+
+    kind: Literal["warm up"]
+    storage_url: str
+
+
 class Stop(TypedDict):
     kind: Literal["stop"]
     worker: str
@@ -64,5 +71,5 @@ class Down(TypedDict):
     cause: str
 
 
-Command = Adopt | Start | Stop | Want
+Command = Adopt | Start | WarmUp | Stop | Want
 Notice = Nodes | Placed | Adopted | Exited | Down

@@ -94,6 +94,11 @@ class Slots:
     def start(self, command: Start) -> None:
         self._waiting[command["launch"]["worker"]] = command
 
+    def warm_up(self, node: str, storage_url: str) -> None:
+        if node and not self._slots:
+            self._create(Shape(cpus=1, gpus=0), [node])
+            self._slots[-1].actors[0].warm_up.remote(storage_url)
+
     def stop(self, worker: str) -> None:
         if self._waiting.pop(worker, None):
             self._notify(

@@ -1,10 +1,12 @@
 """One worker's hold on one trial, and what its reports do to the trial."""
 
 import functools
+import json
 import math
 import re
 import time
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any
 
 from rungway import caps
 from rungway.protocol import Checkpoint, Job, Match, Report, Shape, Update
@@ -35,6 +37,28 @@ def _check_match(match: Match, opponents: Container[tuple[int, int]]) -> None:
         raise Invalid(f"trial {match['opponent']} is not among this job's opponents")
     if not all(0 <= match[key] <= caps.GAMES for key in ("wins", "draws", "losses")):
         raise Invalid(f"a match has 0 to {caps.GAMES:,} wins, draws and losses")
+
+
+def _notes_in(update: Update) -> dict[str, Any]:
+    carriers: list[Mapping[str, Any]] = [*update["reports"], update.get("ending", {})]
+    return {name: value for each in carriers for name, value in each.get("notes", {}).items()}
+
+
+def _check_notes(notes: Mapping[str, Any]) -> None:
+    try:
+        size = len(json.dumps(notes, allow_nan=False))
+    except ValueError:
+        raise Invalid("a note holds a number that is not finite") from None
+    if size > caps.NOTES_BYTES:
+        raise Invalid(f"a trial's notes may take up to {caps.NOTES_BYTES // caps.KIB} KiB")
+
+
+def _newest(stored: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
+    """Both together. A trial that starts afresh may note other names, so the oldest make room."""
+    merged = {name: value for name, value in stored.items() if name not in notes} | dict(notes)
+    while len(json.dumps(merged)) > caps.NOTES_BYTES:
+        del merged[next(iter(merged))]
+    return merged
 
 
 class Attempt:
@@ -83,13 +107,13 @@ class Attempt:
     def job(self, stop_step: int, lease_seconds: float, ancestor: int, shape: Shape) -> Job:
         """A clone runs under its first `ancestor`'s seed, so that its set-up repeats exactly."""
         trial, spec = self.trial, self._spec
-        return Job(
+        job = Job(
             trial=trial.number,
             attempt=self.row.number,
             params=trial.params,
             seed=derive_seed(spec.seed, "trial", ancestor),
             data_seed=derive_seed(spec.seed, "data"),
-            checkpoint=trial.checkpoint,
+            checkpoint=trial.checkpoint if trial.is_resumable else None,
             start_step=trial.saved_step,
             stop_step=stop_step,
             best_value=None
@@ -100,6 +124,10 @@ class Attempt:
             inherited=trial.parent is not None and trial.checkpoint_step == trial.start_step,
             losses=trial.losses,
         )
+        if stop_step <= trial.step < spec.max_steps and trial.saved_step == trial.step:
+            latest = self._ledger.result(trial.experiment, trial.number, trial.step)
+            job["is_reached"] = spec.metric in latest
+        return job
 
     def check(self, update: Update, opponents: Container[tuple[int, int]]) -> None:
         """Refuse what no correct worker sends, before any of it is stored."""
@@ -116,6 +144,8 @@ class Attempt:
             saved = report.get("checkpoint")
             if saved and not (re.fullmatch(own_name, saved["name"]) and 0 <= saved["size"] < 2**53):
                 raise Invalid(f"the checkpoint {saved['name']!r} is not this attempt's")
+        if notes := _notes_in(update):
+            _check_notes(notes)
         if len(names) > caps.METRICS_PER_TRIAL:
             raise Invalid(f"a trial may report up to {caps.METRICS_PER_TRIAL} metrics")
         if any(len(name) > caps.METRIC_NAME_LENGTH or not name.isprintable() for name in names):
@@ -145,11 +175,20 @@ class Attempt:
                 held.add(report["checkpoint"]["name"])
                 self._adopt(report, report["checkpoint"])
         self._flush(added)
+        if notes := _notes_in(update):
+            self.trial.notes = _newest((self.trial.notes or {}), notes)
         if "usage" in update:
             self.bill.read(update["usage"])
         if update["output"]:
             self._ledger.add_output(self.trial, storable(update["output"][-caps.OUTPUT_BYTES :]))
         return held - self.trial.checkpoints
+
+    def add_last_words(self, text: str) -> None:
+        """Store the end of a dead worker's output, less the part that it had already sent."""
+        sent = self._ledger.last_output(self.trial, len(text.encode())).rstrip()
+        known = next(size for size in range(len(text), -1, -1) if sent.endswith(text[:size]))
+        if unsent := text[known:].lstrip("\n"):
+            self._ledger.add_output(self.trial, f"{unsent}\n")
 
     @functools.cached_property
     def _inherited_usage(self) -> Usage:
@@ -198,7 +237,8 @@ class Attempt:
         trial, step = self.trial, report["step"]
         trial.checkpoint, trial.checkpoint_size = saved["name"], saved["size"]
         trial.checkpoint_step = step
-        trial.losses, trial.is_stripped = 0, False
+        trial.is_resumable, trial.is_stripped = saved.get("is_resumable", True), False
+        trial.losses = 0 if trial.is_resumable else trial.losses
         if self._spec.keep_best and step == trial.best_step and step > self.row.known_step:
             trial.best_checkpoint, trial.best_checkpoint_size = saved["name"], saved["size"]
             trial.best_checkpoint_step = step

@@ -13,6 +13,7 @@ from rungway.search.schedulers.base import Move
 from rungway.search.search import Decision, Open
 from rungway.service.engine.appraisal import Appraisal
 from rungway.service.engine.attempt import Attempt, shape_of, storable
+from rungway.service.engine.diagnosis import Diagnosis
 from rungway.service.engine.matching import Pairing, pair
 from rungway.service.engine.proposals import Proposals
 from rungway.service.engine.retention import Retention
@@ -20,6 +21,7 @@ from rungway.service.engine.seating import Seating
 from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, TrialRow, WorkerRow
 from rungway.spec.experiment import Spec
+from rungway.spec.methods import PopulationSpec
 from rungway.spec.resources import Resources, Setting
 from rungway.usage import combined
 
@@ -68,6 +70,7 @@ class Dispatch:
         self._ancestors: dict[int, int] = {}  # each clone's first
         self._unsaved: list[StoredEvent] = []
         self._saved = 0
+        self._diagnosis = Diagnosis(row, spec)
         self._wasted = 0  # trials that trained to their end, and lacked a goal
         for event in ledger.events(row.id):
             self._observe(event)
@@ -83,6 +86,7 @@ class Dispatch:
 
     def _observe(self, event: StoredEvent) -> None:
         self.search.take(event)
+        self._diagnosis.observe(event)
         if isinstance(event, Opened) and self._spec.apply:
             self._settings[event.trial] = self._spec.setting_of(event.params)
         if isinstance(event, Opened) and event.parent is not None:
@@ -91,6 +95,7 @@ class Dispatch:
     def _record(self, event: StoredEvent) -> None:
         self._unsaved.append(event)
         self._observe(event)
+        self._diagnosis.review()
         self.retention.keep_donors(self.search.donors)
 
     def settle(self) -> None:
@@ -263,7 +268,9 @@ class Dispatch:
             if report["step"] > known and report.get("matches"):
                 self._record(Played(update["trial"], report["step"], report["matches"]))
             known = max(known, report["step"])
+            self.warn(*report.get("warnings", ()))
         self.retention.release(attempt.store(update))
+        self._diagnosis.watch(attempt.trial, self.search.underway[update["trial"]])
         if attempt.has_diverged:
             self.end(attempt, Ending(outcome="diverged"))
         elif "ending" in update:
@@ -274,11 +281,13 @@ class Dispatch:
     def end(self, attempt: Attempt, ending: Ending) -> None:
         trial, outcome, error = attempt.trial, ending["outcome"], ending.get("error", "")
         if outcome in ("reached", "completed") and (lack := self._lack(trial, outcome)):
-            if outcome == "completed" and self._spec.metric in trial.metrics:
+            has_overrun = trial.step > self.search.underway[trial.number]
+            if outcome == "completed" and (self._spec.metric in trial.metrics or has_overrun):
                 self._count_wasted(lack)
             outcome, error = "failed", lack
-        if "warning" in ending:
-            self._row.warn(storable(ending["warning"])[:500])
+        self.warn(ending.get("warning", ""), *ending.get("warnings", ()))
+        if ending.get("starts_over") and trial.parent is None:
+            trial.is_resumable = False
         self._release(attempt, outcome, ending.get("seconds", math.inf))
         if "data_seconds" in ending:
             waited = max(0, min(attempt.row.seconds, ending["data_seconds"]))
@@ -288,7 +297,12 @@ class Dispatch:
         if outcome == "interrupted":
             self._requeue(trial, None)
         else:
-            self._conclude(trial, outcome, error, ending.get("step_seconds"))
+            self._conclude(trial, outcome, error, ending.get("step_seconds"), ending.get("reason"))
+
+    def warn(self, *warnings: str) -> None:
+        """Show what a worker has said on the experiment."""
+        for warning in filter(None, warnings):
+            self._row.warn(storable(warning)[: caps.WARNING_LENGTH])
 
     def _count_wasted(self, lack: str) -> None:
         """A goal may be due only at the end, so a misspelt one would have all train in full."""
@@ -304,11 +318,14 @@ class Dispatch:
         self._release(attempt, "lost")
         trial.losses += blame
         cause = storable(cause)
+        how, _, last_words = cause.partition("\n")
+        if blame and last_words:
+            attempt.add_last_words(last_words)
         if trial.losses > self._spec.limits.retries:
-            summary = f"lost its worker {trial.losses} times; the last {cause.splitlines()[0]}"
+            summary = f"lost its worker {trial.losses} times; the last {how}"
             self._conclude(trial, "failed", f"The worker {cause}\n{summary}", None)
         else:
-            self._requeue(trial, f"its worker {cause.splitlines()[0]}")
+            self._requeue(trial, f"its worker {how}")
 
     def _release(self, attempt: Attempt, outcome: str, own_seconds: float = math.inf) -> None:
         del self.attempts[attempt.trial.number]
@@ -327,17 +344,21 @@ class Dispatch:
         outcome: Literal["reached", "completed", "diverged", "failed"],
         error: str,
         step_seconds: float | None,
+        reason: str | None = None,
     ) -> None:
         step = trial.step
         if outcome == "reached":
-            step = self.search.underway[trial.number]  # A command may report past its stop.
-        is_saved = trial.checkpoint_step == step and trial.checkpoint_size > 0
+            step = self.search.underway[trial.number]  # Its first value may come past its stop.
+        is_saved = (
+            trial.checkpoint_step == step and trial.checkpoint_size > 0 and trial.is_resumable
+        )
         cost = (trial.usage or {}).get("cost", 0)
         metrics = trial.metrics
         if outcome in ("reached", "completed"):
             running = {number: attempt.trial for number, attempt in self.attempts.items()}
             metrics = self._appraisal.settle(trial, step, running)
-        result = Result(trial.number, step, outcome, metrics, step_seconds, is_saved, cost)
+        overrun = max(trial.step - step, 0)
+        result = Result(trial.number, step, outcome, metrics, step_seconds, is_saved, cost, overrun)
         trial.losses = 0
         self.seating.clear(trial.number)
         trial.state = "paused" if outcome == "reached" else outcome
@@ -349,7 +370,7 @@ class Dispatch:
             trial.score, trial.reason = None, f"{name} was {value} at step {step}"
         elif outcome == "failed":
             trial.error = storable(error).strip()[-caps.ERROR_LENGTH :] or "it gave no cause"
-            trial.score, trial.reason = None, trial.error.splitlines()[-1][:500]
+            trial.score, trial.reason = None, storable(reason or trial.error.splitlines()[-1])[:500]
         self._ledger.save(trial)
         self._record(result)
         if verdict := self.search.verdict(result):
@@ -365,6 +386,7 @@ class Dispatch:
             return None
         reported = ", ".join(trial.metrics) or "nothing"
         early = trial.step < self._spec.max_steps and trial.metrics
+        setting = "interval" if isinstance(spec.scheduler, PopulationSpec) else "min_steps"
         return f"it never reported {missing[0]}; by step {trial.step} it reported {reported}" + (
-            " (if the metric comes later, raise scheduler.min_steps)" if early else ""
+            f" (if the metric comes later, raise scheduler.{setting})" if early else ""
         )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
+from rungway.frozen import FROZEN
 from rungway.protocol import Address, SyncAnswer, SyncRequest
 from rungway.service.engine.claims import Claim, claim_of
 from rungway.service.engine.experiment import Experiment
@@ -361,6 +362,7 @@ class Engine:
                 named = self._ledger.checkpoint_names(id)
                 held = self._ledger.open_attempts(id)
             growing = tuple(checkpoint_prefix(attempt.trial, attempt.number) for attempt in held)
+            named.add(FROZEN)  # It goes with the experiment.
             return [name for name in names if name not in named and not name.startswith(growing)]
 
         self._janitor.sweep(id, unneeded)

@@ -25,7 +25,7 @@ from rungway.wire import ENDED, ExperimentState
 _CLOCK_SAVE_SECONDS = 1.0
 _STALE_USAGE_SECONDS = 15
 _LAST_SECONDS = 0.5  # of the money; a few ticks of the engine
-_NEWS = {"broken", "packing"}
+_NEWS = {"broken", "packing", "warning"}
 
 
 def _has_news(attempt: Attempt, update: Update) -> bool:
@@ -160,6 +160,8 @@ class Experiment:
         if blame and id in self.workers:
             summary = storable(cause).partition("\n")[0]
             blame = not self.widening.fall_back(self.workers[id].ranks, f"a worker {summary}")
+            if blame and held:
+                self.dispatch.warn(f"a worker was replaced, as it {summary}")
         for attempt in held:
             # Of several, none is blamed: they are retried apart, and the culprit shows itself.
             self.dispatch.lose(attempt, cause, blame and len(held) == 1)
@@ -203,6 +205,7 @@ class Experiment:
                     in_memory.add(update["trial"])
         if wrote and "overhead" in request:
             self.row.usage = combined(self.row.usage, overhead)
+        dispatch.warn(request.get("warning", ""))
         if "packing" in request:
             self.row.packing = storable(request["packing"])[:500]
         is_broken = "broken" in request and self.row.state == "running"
@@ -239,14 +242,12 @@ class Experiment:
 
     def _excused(self, update: Update, ranks: int) -> Update:
         """A trial that fails on ranks that it did not need goes on without them."""
-        ending = update.get("ending")
-        has_failed = ending and ending["outcome"] == "failed"
-        if (
-            ending
-            and has_failed
-            and self.widening.fall_back(ranks, storable(ending.get("error", "")))
-        ):
-            return update | {"ending": Ending(outcome="interrupted")}
+        ending = update.get("ending") or Ending(outcome="reached")
+        has_failed = ending["outcome"] == "failed"
+        if has_failed and self.widening.fall_back(ranks, storable(ending.get("error", ""))):
+            excused = update.copy()
+            excused["ending"] = Ending(outcome="interrupted")
+            return excused
         return update
 
     def has_nothing_to_say(self, id: str, request: SyncRequest) -> bool:

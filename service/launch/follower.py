@@ -122,12 +122,16 @@ class Follower:
         if not self._is_quiet:
             tell(f"Experiment {experiment['name']} ({id})")
             self._tell_link(id)
-        for warning in experiment["warnings"]:
-            tell(f"Warning: {warning}")
+        told: set[str] = set()
         with contextlib.closing(Progress()) as display:
             leaders: list[wire.Standing] = []
             began = time.monotonic()
             while experiment["state"] not in wire.ENDED:
+                for warning in experiment["warnings"]:
+                    if warning not in told:
+                        display.close()  # It is drawn again below the warning.
+                        tell(f"Warning: {warning}")
+                        told.add(warning)
                 if not self._is_quiet:
                     if experiment["steps"]:
                         leaders = self.ask(lambda client: client.leaderboard(id, limit=5))

@@ -26,8 +26,11 @@ def run(
     is uploaded whole, and paths start there. An interrupt pauses the search, and the same call
     goes on with it, unless `new` is set. Raises ExperimentFailed if it failed or was cancelled.
     """
-    start = starter(prepare(spec, function, folder), new, afresh="new=True")
+    submission = prepare(spec, function, folder)
+    start = starter(submission, new, afresh="new=True")
     with contextlib.closing(WorkingService()) as service:
+        for warning in submission.warnings(service.will_start_workers):
+            tell(f"Warning: {warning}")
         follower = Follower(service, is_quiet=not progress)
         experiment = follower.follow(start)
         id = experiment["id"]

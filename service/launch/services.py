@@ -90,6 +90,11 @@ class WorkingService:
         return self._home is None
 
     @property
+    def will_start_workers(self) -> bool:
+        """Whether they will have this process's environment, as no service runs yet."""
+        return bool(self._home and not self._settings.ray_address and not self._home.address())
+
+    @property
     def is_embedded(self) -> bool:
         address = self._home and self._home.address()
         return bool(address and address.embedded)

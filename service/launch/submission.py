@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rungway import archive, caps
 from rungway.client import SpecSource
 from rungway.service.launch.code import files_in
+from rungway.service.launch.hints import dropped_variables, unused_parameters
 from rungway.service.settings import read_settings
 from rungway.spec.document import read_document
 from rungway.spec.errors import Fault, SpecError
@@ -28,6 +29,14 @@ class Submission(NamedTuple):
     is_pickled: bool = False
     """Then equal work may have unequal code, and the name of its module tells work apart."""
     files: Mapping[str, Path] = {}
+
+    def warnings(self, is_local: bool) -> list[str]:
+        """`is_local`: whether the workers are started from this process's environment."""
+        inherited = os.environ if is_local else {}
+        return [
+            *dropped_variables(self.spec, self.files, os.environ, inherited),
+            *unused_parameters(self.spec, self.files),
+        ]
 
 
 def read_file(path: Path) -> dict[str, Any]:

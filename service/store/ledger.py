@@ -228,6 +228,13 @@ class Ledger:
         if (oldest := trial.output_size - caps.OUTPUT_BYTES) > 0:
             self._execute(output.delete().where(*rows_of(output, trial), output.c.upto <= oldest))
 
+    def last_output(self, trial: TrialRow, size: int) -> str:
+        """At least so many bytes from the end of what is stored."""
+        query = sa.select(output.c.text).where(
+            *rows_of(output, trial), output.c.upto > trial.output_size - size
+        )
+        return "".join(self._execute(query.order_by(output.c.upto)).scalars())
+
     def stop_unfinished_trials(self, experiment: str, reason: str) -> None:
         unfinished: list[TrialState] = ["pending", "paused"]
         self._execute(

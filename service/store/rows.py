@@ -10,6 +10,8 @@ ADMIN = "admin"
 """The name of the service's own token."""
 
 _MOST_WARNINGS = 20
+_MOST_ALIKE = 3
+_OPENING = 24  # characters
 
 
 @dataclass
@@ -31,7 +33,10 @@ class ExperimentRow:
     usage: Usage | None = None  # of the attempts that have ended, and the workers' overhead
 
     def warn(self, warning: str) -> None:
-        if warning not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+        """Add a warning. Those that start alike, and differ by a name, must leave others room."""
+        alike = sum(known[:_OPENING] == warning[:_OPENING] for known in self.warnings)
+        has_room = alike < _MOST_ALIKE and len(self.warnings) < _MOST_WARNINGS
+        if has_room and warning not in self.warnings:
             self.warnings = [*self.warnings, warning]
 
 
@@ -65,11 +70,14 @@ class TrialRow:
     is_stripped: bool = False  # limits.checkpoint_bytes took its checkpoint
     data_seconds: float | None = None
     usage: Usage | None = None  # of the attempts that have ended
+    notes: dict[str, Any] | None = None
+    is_resumable: bool = True  # whether training can go on from its checkpoint
 
     @property
     def saved_step(self) -> int:
         """Where its next job starts."""
-        return self.checkpoint_step or (self.start_step if self.parent is None else 0)
+        saved = self.checkpoint_step if self.is_resumable else None
+        return saved or (self.start_step if self.parent is None else 0)
 
     @property
     def checkpoints(self) -> set[str]:

@@ -107,6 +107,8 @@ trials = Table(
     Column("is_stripped", Boolean, nullable=False, server_default="0"),
     Column("data_seconds", Double),
     Column("usage", JSON),
+    Column("notes", JSON),
+    Column("is_resumable", Boolean, nullable=False, server_default="1"),
     Index("trials_by_state", "experiment", "state", "step", "start_step"),
     Index("trials_by_best", "experiment", "best_score", "number"),
 )

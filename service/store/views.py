@@ -184,6 +184,7 @@ class Views:
         return {
             **_summarize(row, metric),
             "metrics": row.metrics,
+            "notes": row.notes or {},
             "error": row.error,
             "data_wait": _share(row.data_seconds, row.seconds),
             "checkpoint_step": row.checkpoint_step,
@@ -193,6 +194,19 @@ class Views:
             "attempts": tried,
             "usage": combined(*(attempt["usage"] for attempt in tried)),
         }
+
+    def winning_checkpoints(self, id: str) -> dict[str, list[str]]:
+        """Once the experiment has ended: by trial id, those of its first by last and best value."""
+        found = collections.defaultdict(list)
+        with self._snapshot() as connection:
+            row = _experiment(connection, id)
+            for by_best in (False, True) if row.state in wire.ENDED else ():
+                board = Leaderboard(connection.execute, id, row.spec, Question(by_best))
+                for first in board.page(0, 1)["items"]:
+                    trial = _trial(connection, first["trial_id"])
+                    if name := (trial.best_checkpoint if by_best else trial.checkpoint):
+                        found[first["trial_id"]].append(name)
+        return found
 
     def lineage(self, id: str, limit: int, cursor: int | None = None) -> wire.Page[wire.Ancestor]:
         with self._snapshot() as connection:
@@ -335,8 +349,9 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
     warnings = list(row.warnings)
     if row.repeated_steps:
         warnings.append(
-            f"{row.repeated_steps:,} steps were trained again by trials that had saved nothing; "
-            "use trial.track or trial.checkpoint_dir, or `resumable: true` for a command"
+            f"{row.repeated_steps:,} steps were trained again by trials that had saved nothing to "
+            "go on from; use trial.track or trial.checkpoint_dir, or "
+            "`resumable: true` for a command"
         )
     data_wait = _share(row.data_seconds, row.job_seconds)
     if data_wait and data_wait >= _STALLED_SHARE and row.data_seconds >= _STALLED_SECONDS:

@@ -57,6 +57,14 @@ def unpack(content: bytes, folder: Path) -> None:
     extract(_inflate(content), folder)
 
 
+def read(content: bytes, suffixes: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each file that ends in one of these."""
+    with tarfile.open(fileobj=_inflate(content), mode="r:") as archive:
+        for member in _members(archive):
+            if member.name.endswith(suffixes) and (file := archive.extractfile(member)):
+                yield PurePosixPath(member.name).as_posix(), file.read()
+
+
 def extract(file: IO[bytes], folder: Path) -> None:
     """Write out a plain tar of any size, such as a checkpoint's."""
     with tarfile.open(fileobj=file, mode="r:") as archive:

@@ -32,6 +32,10 @@ ARCHIVE_BYTES = CODE_BYTES + 2 * KIB * CODE_FILES  # leaves room for tar's heade
 METRICS_PER_TRIAL = 100
 METRIC_NAME_LENGTH = 128
 PATTERN_LENGTH = 500
+PATTERN_SECONDS = 2  # of CPU time, for all patterns on one line
+NOTES_BYTES = 64 * KIB  # of one trial, as JSON
+OUTPUT_PATTERNS = 100
+WARNING_LENGTH = 600
 OUTPUT_BYTES = 2 * MIB  # the newest output kept for one trial
 ERROR_LENGTH = 16 * KIB
 

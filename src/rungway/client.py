@@ -1,8 +1,10 @@
 """The REST API, as methods. docs/python.md lists them."""
 
 import contextlib
+import io
 import itertools
 import json
+import logging
 import os
 import tempfile
 import time
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
-from rungway import archive, caps, wire
+from rungway import archive, caps, frozen, wire
 from rungway.connection import Connection, Refused, Unreachable
 
 _T = TypeVar("_T")
@@ -73,6 +75,8 @@ class Client:
         from rungway.service.launch.submission import prepare
 
         prepared = prepare(spec, function, folder, is_remote=self._find.is_remote)
+        for warning in prepared.warnings(is_local=False):
+            logging.getLogger(__name__).warning(warning)
         if prepared.code:
             self.upload_code(prepared.code)
         return self.create(prepared.spec.as_json(), key=key)
@@ -140,7 +144,7 @@ class Client:
 
     def records(self, id: str, *, history: bool = False) -> Iterator[wire.Record]:
         """Every trial in full, in few calls."""
-        return self._every(f"{_experiment(id)}/records", None, history=history)
+        return map(_loadable, self._every(f"{_experiment(id)}/records", None, history=history))
 
     def leaderboard(
         self,
@@ -160,6 +164,12 @@ class Client:
     def leaderboard_page(self, id: str, **query: object) -> wire.Leaderboard:
         """The route's whole answer, with `pareto` and `note`. It takes the route's parameters."""
         return cast(wire.Leaderboard, self._get(f"{_experiment(id)}/leaderboard", query))
+
+    def download_code(self, id: str) -> bytes:
+        """The archive that the experiment's trials run."""
+        buffer = io.BytesIO()
+        self._insist(lambda _, to: to.download(f"{_experiment(id)}/code", buffer))
+        return buffer.getvalue()
 
     def league(self, id: str) -> wire.League:
         return cast(wire.League, self._call("GET", f"{_experiment(id)}/league"))
@@ -188,7 +198,7 @@ class Client:
     # Trials
 
     def trial(self, id: str) -> wire.TrialDetail:
-        return cast(wire.TrialDetail, self._call("GET", _trial(id)))
+        return cast(wire.TrialDetail, _loadable(self._call("GET", _trial(id))))
 
     def metrics(self, id: str) -> Iterator[wire.StepMetrics]:
         return self._every(f"{_trial(id)}/metrics", None)
@@ -335,6 +345,13 @@ class Client:
             if not reach.has_workers:
                 connection.close()
             self._idle.append((reach, connection))
+
+
+def _loadable(trial: Any) -> Any:
+    """The trial, after letting `torch.load` read the files at its `checkpoint_url` whole."""
+    if url := trial["checkpoint_url"]:
+        frozen.allow_loading(url)
+    return trial
 
 
 def _segment(name: str) -> str:

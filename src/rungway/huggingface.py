@@ -1,24 +1,29 @@
 """Lets Hugging Face's Trainer report, pause, resume and be cloned. Needs `rungway[huggingface]`."""
 
-import dataclasses
-import os
 import re
-import tempfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, cast
 
-import torch
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState
-from transformers.utils import WEIGHTS_NAME
+from transformers import (
+    DefaultFlowCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
+from rungway.trainers.frameworks.hooks import hooks_of
+from rungway.trainers.frameworks.trainer_state import TrainerProgress
 from rungway.trial import Trial
 
 __all__ = ["RungwayCallback"]
 
 # These differ between a resumed run and a straight one.
-_TIMINGS = re.compile(r"_runtime$|_per_second$|_preparation_time$|^total_flos$|^train_loss$")
+_TIMINGS = re.compile(
+    r"_runtime$|_per_second$|_preparation_time$|^total_flos$|^train_loss$|_mem_[cg]pu"
+)
+_COUNTERS = ("epoch", "num_input_tokens_seen")
 
 
 class RungwayCallback(TrainerCallback):
@@ -29,33 +34,42 @@ class RungwayCallback(TrainerCallback):
     """
 
     def __init__(self, trial: Trial) -> None:
-        self._trial = trial
-        self._progress: _Progress | None = None
-        self._handover: tempfile.TemporaryDirectory[str] | None = None
-        self._steps: Iterator[int] | None = None
+        self._trial, self._hooks = trial, hooks_of(trial)
+        self._trainer: Any = None
+        self._progress: TrainerProgress | None = None
+        self._steps: Generator[int, None, None] | None = None
         self._step = 0
+        self._evaluation: dict[str, float] | None = None  # the Trainer's own, while it runs
+        self._evaluated: tuple[bytes | None, int] | None = None  # the weights, and the updates
+        self._is_over = False
 
     def checkpoint_for(self, trainer: Trainer) -> str | None:
         """Where the Trainer is to go on from, or None for a new trial."""
-        if self not in trainer.callback_handler.callbacks:
-            trainer.add_callback(self)
-        self._progress = _Progress(trainer)
-        self._trial.track(model=trainer.model, trainer=self._progress)
-        if self._progress.restored is None:
-            return None
-        # The optimizer is left out, as the Trainer would give a clone its parent's settings.
-        self._handover = tempfile.TemporaryDirectory()
-        folder = self._handover.name
-        self._progress.restored.save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
-        assert trainer.model is not None
-        torch.save(trainer.model.state_dict(), os.path.join(folder, WEIGHTS_NAME))
-        return folder
+        if self._trainer is not None:
+            raise RuntimeError("a trial has one `train`; leave the callback out of any other")
+        # A step ends before others begin their next one, and after the flow has had its say.
+        callbacks: list[Any] = trainer.callback_handler.callbacks
+        callbacks[:] = [each for each in callbacks if each is not self]
+        flows = [at for at, each in enumerate(callbacks) if isinstance(each, DefaultFlowCallback)]
+        callbacks.insert(max(flows, default=-1) + 1, self)
+        self._trainer, evaluate = trainer, trainer._evaluate
+        self._trainer._evaluate = lambda *given, **named: self._evaluate(evaluate, *given, **named)
+        self._hooks.records_validations = True
+        self._progress = TrainerProgress(self._trial, self._hooks, trainer)
+        return self._progress.hand_over()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
         progress = self._progress
         restored = progress and progress.restored
+        if self._is_over:
+            raise RuntimeError("a trial has one `train`; leave the callback out of any other")
+        if self._step > 1:
+            raise RuntimeError(
+                "auto_find_batch_size began the training again after its first step; set a batch "
+                "size that fits"
+            )
         if progress is None or state.global_step != (restored.global_step if restored else 0):
             raise RuntimeError(
                 "start it with trainer.train(resume_from_checkpoint="
@@ -71,73 +85,105 @@ class RungwayCallback(TrainerCallback):
                 f"the Trainer now plans {state.max_steps} updates, and planned "
                 f"{restored.max_steps} when it was saved; do not mutate the batch size or epochs"
             )
-        if self._handover:
-            self._handover.cleanup()
-        scaler = getattr(progress.trainer.accelerator, "scaler", None)
-        self._trial.track(
-            model=progress.trainer.model,
-            optimizer=parts["optimizer"],
-            schedule=parts["lr_scheduler"],
-            **({"scaler": scaler} if scaler else {}),
-        )
+        progress.begin_training()
+        if self._steps:  # auto_find_batch_size has made a new schedule.
+            progress.track(self)
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        assert self._progress
+        self._progress.begin_epoch()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
         # Here the evaluation is over, and a resumed run has skipped ahead in its data.
-        if self._steps is None or self._is_due(state):
-            self._steps = self._steps or self._trial.steps()
+        if self._steps is None:
+            assert self._progress
+            self._progress.track(self)
+            self._steps = cast(Generator[int, None, None], self._trial.steps())
+            self._step = next(self._steps)
+        elif self._is_due(state):
             self._step = next(self._steps)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        if self._is_due(state):
-            assert self._progress
-            control.should_log = True
-            control.should_evaluate = self._progress.trainer.eval_dataset is not None
+        if not self._is_due(state):
+            return
+        control.should_log = True
+        control.should_evaluate = self._trainer.eval_dataset is not None
+        # This evaluation may be the best, and the Trainer would then look for its checkpoint.
+        is_at_epochs_end = args.save_strategy == "epoch" and float(state.epoch or 0).is_integer()
+        if args.load_best_model_at_end and args.save_strategy != "best" and not is_at_epochs_end:
+            control.should_save = True
+        control.should_training_stop |= self._step == self._hooks.last_step
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        if self._is_due(state):
+        if self._is_due(state) and self._evaluated and self._evaluated[1] == state.global_step:
             control.should_evaluate = False  # That has just been done.
+
+    def _evaluate(self, evaluate: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        """Around the evaluations that the Trainer itself makes, which alone are validations."""
+        validations, self._evaluation = self._hooks.validations, {}
+        try:
+            return evaluate(*given, **named)
+        finally:
+            metrics, self._evaluation = self._evaluation, None
+            if self._steps and metrics:
+                self._evaluated = validations.weights(), self._trainer.state.global_step
+                scores = {name: value for name, value in metrics.items() if name not in _COUNTERS}
+                self._hooks.record_validation(self._evaluated[0], scores)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        self._trial.report(
-            **{
-                name: value
-                for name, value in parts["logs"].items()
-                if isinstance(value, int | float) and not _TIMINGS.search(name)
-            }
-        )
+        logs = {
+            name: value
+            for name, value in parts["logs"].items()
+            if isinstance(value, int | float) and not _TIMINGS.search(name)
+        }
+        validated = self._progress.reported if self._progress else set()
+        if self._steps is None:
+            logs = {name: value for name, value in logs.items() if not name.startswith("eval_")}
+        elif self._evaluation is not None:
+            # A callback may score other data under the same names, after the Trainer has.
+            logs = {name: value for name, value in logs.items() if name not in self._evaluation}
+            self._evaluation |= logs
+            validated.update(name for name in logs if name.startswith("eval_"))
+        else:
+            is_own = self._trainer.eval_dataset is not None and not self._is_over
+            is_test = any(n in validated or (is_own and n == "eval_loss") for n in logs)
+            logs = {n: v for n, v in logs.items() if not (is_test and n.startswith("eval_"))}
+        self._trial.report(**logs)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        if self._steps and self._step == self._trial.max_steps:
+        if self._steps is None:
+            return
+        trainer, validations = self._trainer, self._hooks.validations
+        weights = validations.weights()
+        is_evaluated = self._evaluated is not None and weights == self._evaluated[0]
+        is_unknown = not is_evaluated and weights not in validations.history
+        if self._hooks.crew.agree(is_unknown) and trainer.eval_dataset is not None:
+            self._evaluate_once_more()
+        self._is_over = True
+        if self._step == (self._hooks.last_step or self._trial.max_steps):
             next(self._steps, None)
+        self._steps.close()
+
+    def _evaluate_once_more(self) -> None:
+        """The final weights have no value yet. Other callbacks must not act on it."""
+        handler = self._trainer.callback_handler
+        callbacks, handler.callbacks = handler.callbacks, [self]
+        try:
+            self._evaluate(self._trainer.evaluate)
+        finally:
+            handler.callbacks = callbacks
 
     def _is_due(self, state: TrainerState) -> bool:
         return state.global_step >= self._step * state.max_steps // self._trial.max_steps
-
-
-class _Progress:
-    """The Trainer's counters and log, and the state of callbacks such as early stopping."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self.restored: TrainerState | None = None
-        callbacks = trainer.callback_handler.callbacks
-        self._stateful = [each for each in callbacks if isinstance(each, ExportableState)]
-
-    def state_dict(self) -> dict[str, Any]:
-        attributes = [callback.state()["attributes"] for callback in self._stateful]
-        return {"state": dataclasses.asdict(self.trainer.state), "callbacks": attributes}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.restored = TrainerState(**state["state"])
-        for callback, attributes in zip(self._stateful, state["callbacks"], strict=True):
-            vars(callback).update(attributes)

@@ -1,98 +1,87 @@
 """Lets a Lightning Trainer report, pause, resume and be cloned. Needs `rungway[lightning]`."""
 
-from collections.abc import Iterator
-from operator import attrgetter
-from typing import Any
+import functools
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-
+from rungway.trainers.frameworks.lightning_state import is_a
+from rungway.trainers.frameworks.lightning_steps import FitSteps
 from rungway.trial import Trial
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_IS_NEWER = "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning")
+
+if TYPE_CHECKING or _IS_NEWER:
+    from lightning.pytorch import Callback
+else:
+    from pytorch_lightning import Callback
 
 __all__ = ["RungwayCallback"]
 
 
 class RungwayCallback(Callback):
-    """A step is an epoch, or `check_val_every_n_epoch` of them, and the spec sets their number."""
+    """A step is an epoch, or `check_val_every_n_epoch` of them, and the spec sets their number.
+
+    If the Trainer counts in batches, with `val_check_interval` and either `max_steps` or
+    `check_val_every_n_epoch=None`, a step lasts from one validation to the next.
+    """
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # Lightning comes as two packages, and each one's Trainer takes only its own callbacks.
+        loaded = (sys.modules[name].Callback for name in _PACKAGES if name in sys.modules)
+        others = tuple(kind for kind in loaded if not issubclass(cls, kind))
+        return cast(Self, object.__new__(_with_bases(cast(type, cls), others) if others else cls))
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
-        self._steps: Iterator[int] | None = None
-        self._epochs_per_step = 1
+        self._fit: FitSteps | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # A Tuner's search starts a fit of its own, and leaves it before any training.
+        if stage != "fit" or any(getattr(c, "_early_exit", False) for c in trainer.callbacks):
             return
-        if self._steps is not None:
+        if self._fit and self._fit.has_begun:
             raise RuntimeError("a trial has one `fit`; leave the callback out of any other")
         if trainer.world_size != self._trial.world_size:
             raise ValueError(
                 f"the Trainer has {trainer.world_size} processes, and the trial "
                 f"{self._trial.world_size}; set devices=trial.world_size"
             )
-        # Set before the optimizers are made, as their schedules may read it.
-        self._epochs_per_step = trainer.check_val_every_n_epoch or 1
-        trainer.fit_loop.max_epochs = self._trial.max_steps * self._epochs_per_step
+        self._fit = FitSteps(self._trial, trainer, self)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        schedules = [config.scheduler for config in trainer.lr_scheduler_configs]
-        self._trial.track(
-            model=pl_module,
-            lightning=_Progress(trainer),
-            **_numbered("optimizer", trainer.optimizers),
-            **_numbered("schedule", schedules),
-        )
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if fit := self._fit_of(trainer):
+            fit.begin_validation()
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A step ends only here: at an epoch's end, a plateau schedule has not had its turn yet.
-        if self._steps is None:
-            self._steps = self._trial.steps()
-            next(self._steps)
-        elif trainer.current_epoch % self._epochs_per_step == 0:
-            self._end_step(trainer)
+    def on_validation_batch_start(self, trainer: Any, *arguments: Any, **options: Any) -> None:
+        if fit := self._fit_of(trainer):
+            fit.see_weights()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch == trainer.max_epochs:
-            self._end_step(trainer)
-        else:
-            self._report(trainer)
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if fit := self._fit_of(trainer):
+            fit.end_validation()
 
-    def _end_step(self, trainer: Trainer) -> None:
-        assert self._steps is not None
-        self._report(trainer)
-        next(self._steps, None)
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # A best model that a clone has inherited names the parent's folder, which is gone.
+        states = checkpoint.get("callbacks", {})
+        for callback in trainer.checkpoint_callbacks if trainer.state.fn != "fit" else ():
+            folder = getattr(callback, "dirpath", None)
+            if self._fit and states.get(callback.state_key, {}).get("dirpath", folder) != folder:
+                del states[callback.state_key]
 
-    def _report(self, trainer: Trainer) -> None:
-        self._trial.report(**trainer.callback_metrics)
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # A pause is no crash. A checkpoint that was saved for one would be resumed from.
+        if is_a(exception, "Unwind"):
+            for callback in trainer.callbacks:
+                if is_a(callback, "OnExceptionCheckpoint", "ModelCheckpoint"):
+                    callback.on_exception = lambda *_: None
+
+    def _fit_of(self, trainer: Any) -> FitSteps | None:
+        """None in a sanity check, and in a `validate` before or after the fit."""
+        return self._fit if trainer.state.fn == "fit" and not trainer.sanity_checking else None
 
 
-def _numbered(name: str, things: list[Any]) -> dict[str, object]:
-    return {f"{name}_{index}" if index else name: thing for index, thing in enumerate(things)}
-
-
-class _Progress:
-    """The Trainer's counters, and the state of its callbacks, data module and precision."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._loop = trainer.fit_loop
-        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        self._parts: dict[str, Any] = {callback.state_key: callback for callback in callbacks}
-        self._parts["precision"] = trainer.precision_plugin
-        if datamodule := trainer.datamodule:  # type: ignore[attr-defined]
-            self._parts["datamodule"] = datamodule
-
-    def state_dict(self) -> dict[str, Any]:
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
-        return {"loop": self._loop.state_dict(), "parts": parts}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        # The loop's own loader marks it as restarting, and then the next epoch would skip its
-        # plateau schedules and shuffle its data with other random numbers.
-        for path, counters in state["loop"].items():
-            if not path.endswith("state_dict"):
-                attrgetter(path)(self._loop).load_state_dict(counters)
-        self._loop.epoch_loop.on_load_checkpoint(state["loop"]["epoch_loop.state_dict"])
-        for epochs in (self._loop.epoch_progress.total, self._loop.epoch_progress.current):
-            epochs.ready = epochs.completed
-        for name, part in self._parts.items():
-            if saved := state["parts"].get(name):
-                part.load_state_dict(saved)
+@functools.cache
+def _with_bases(own: type, others: tuple[type, ...]) -> type:
+    return type(own.__name__, (own, *others), {"__module__": own.__module__})

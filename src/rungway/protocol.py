@@ -51,11 +51,17 @@ class Launch(TypedDict):
     place: NotRequired[Place]
     devices: NotRequired[str]
     """This rank's own GPUs."""
+    shared: NotRequired[str]
+    """The folder that the experiment's workers on this node share."""
+    variables: NotRequired[dict[str, str]]
+    """The spec's own, for a process that was started before they were known."""
 
 
 class Checkpoint(TypedDict):
     name: str
     size: int
+    is_resumable: NotRequired[bool]
+    """False if it holds files or weights to hand over, but training cannot go on from it."""
 
 
 class Rival(TypedDict):
@@ -102,6 +108,8 @@ class Job(TypedDict):
     losses: NotRequired[int]
     """How many workers have died on it since its checkpoint, perhaps for lack of memory."""
     opponents: NotRequired[list[Rival]]
+    is_reached: NotRequired[bool]
+    """The value at `start_step` is already the first one at or past `stop_step`."""
 
 
 class Report(TypedDict):
@@ -111,6 +119,9 @@ class Report(TypedDict):
     usage: NotRequired[Usage]
     """Of the job up to this step, if the spec asks for it."""
     matches: NotRequired[list[Match]]
+    notes: NotRequired[dict[str, Any]]
+    warnings: NotRequired[list[str]]
+    """For the whole experiment. They are shown without waiting for the job's end."""
 
 
 Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]
@@ -123,8 +134,15 @@ class Ending(TypedDict):
     data_seconds: NotRequired[float]
     """The part of `seconds` that it waited for data."""
     error: NotRequired[str]
+    reason: NotRequired[str]
+    """The `error` in one line."""
     warning: NotRequired[str]
     """For the whole experiment, so it names no trial."""
+    warnings: NotRequired[list[str]]
+    notes: NotRequired[dict[str, Any]]
+    """These two hold what no report has carried yet."""
+    starts_over: NotRequired[bool]
+    """Its checkpoint turned out to be of no use, so the trial is to train again from step 1."""
 
 
 class Update(TypedDict):
@@ -149,6 +167,8 @@ class SyncRequest(TypedDict):
     updates: list[Update]
     wanted: int
     broken: NotRequired[str]
+    warning: NotRequired[str]
+    """Why this worker has to be replaced."""
     is_pack: NotRequired[bool]
     """Whether it trains the `wanted` jobs at once, beside those that it holds."""
     packing: NotRequired[str]

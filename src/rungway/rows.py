@@ -37,9 +37,11 @@ def tabulate(client: Client, experiment: wire.Experiment, history: bool) -> Tabl
         rows = [_summary(record, ranks.get(record["id"])) for record in records]
     names = dict.fromkeys(f"params.{name}" for name in experiment["spec"]["space"])
     names |= dict.fromkeys(name for row in rows for name in row if "." in name)
-    parts = ([n for n in names if n.startswith(part)] for part in ("params.", "metrics.", "usage."))
-    params, metrics, usage = parts
-    columns = [*first, *params, *metrics, *last, *usage]
+    params, metrics, notes, usage = (
+        [name for name in names if name.startswith(part)]
+        for part in ("params.", "metrics.", "notes.", "usage.")
+    )
+    columns = [*first, *params, *metrics, *last, *usage, *notes]
     return Table(columns, [[row.get(column) for column in columns] for row in rows])
 
 
@@ -57,6 +59,7 @@ def _summary(record: wire.Record, rank: int | None) -> dict[str, Any]:
         "parent": parent and int(parent.rpartition("-")[2]),
         "reason": record["reason"],
         **{f"usage.{name}": amount for name, amount in record.get("usage", {}).items()},
+        **{f"notes.{name}": value for name, value in record.get("notes", {}).items()},
     } | _named(record["params"], record["metrics"])
 
 

@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import IO
 
 HOLDS = "holds"
 """While a backup keeps a hold in this folder, no checkpoint is deleted."""
 PROFILES = "profiles"
+DRAFT_PREFIX = ".rungway-draft-"
 
 
 class StorageUnavailable(OSError):
@@ -54,8 +56,17 @@ class Storage(ABC):
     def locate(self, key: str) -> str:
         return f"{self.url}/{key}"
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is an object store, which keeps no links, modes, times or empty folders."""
+        return "://" in self.url
+
     @abstractmethod
     def write(self, key: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def replacing(self, key: str) -> AbstractContextManager[IO[bytes]]:
+        """A file that takes the place of `key`, all at once, when the block ends."""
 
     @abstractmethod
     def read(self, key: str) -> bytes: ...
@@ -111,10 +122,16 @@ class _Folder(Storage):
         self._syncers = ThreadPoolExecutor(4)  # A disk serves several syncs in the time of one.
 
     def write(self, key: str, content: bytes) -> None:
+        with self.replacing(key) as file:
+            file.write(content)
+
+    @contextlib.contextmanager
+    def replacing(self, key: str) -> Iterator[IO[bytes]]:
         path = Path(self.locate(key))
         _make_durably(path.parent)
-        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-            (draft := Path(drafts, "draft")).write_bytes(content)
+        with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as drafts:
+            with (draft := Path(drafts, "draft")).open("wb") as file:
+                yield file
             _sync(draft)
             os.replace(draft, path)
         _sync(path.parent)
@@ -189,6 +206,14 @@ class _Remote(Storage):
         with self._reaching(key, may_be_absent=False) as path:
             self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._files.pipe_file(path, content)
+
+    @contextlib.contextmanager
+    def replacing(self, key: str) -> Iterator[IO[bytes]]:
+        with tempfile.NamedTemporaryFile(dir=self._staging) as file:
+            yield file
+            file.flush()
+            with self._reaching(key, may_be_absent=False) as path:
+                self._files.put_file(file.name, path)
 
     def read(self, key: str) -> bytes:
         with self._reaching(key) as path:

@@ -67,6 +67,9 @@ class Trial(ABC):
     ) -> None:
         """Record metrics for the current step, by name or as a dict. Those of a step merge."""
 
+    def note(self, values: Mapping[str, Any] | None = None, /, **notes: Any) -> None:  # noqa: B027
+        """Store any JSON values with the trial, by name or as a dict. They are never ranked."""
+
     def data(self, load: Callable[[dict[str, Any]], _Data], /) -> _Data:
         """What `load(params)` returns under `data_seed`, from one copy that a node's workers share.
 

@@ -85,6 +85,7 @@ class Attempt(TypedDict):
 
 class TrialDetail(TrialSummary):
     metrics: Metrics
+    notes: dict[str, Any]
     error: str | None
     checkpoint_step: int | None
     checkpoint_url: str | None

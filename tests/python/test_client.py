@@ -1,6 +1,7 @@
 """The client, against the real routes, through a proxy that loses answers."""
 
 import contextlib
+import hashlib
 import io
 import re
 import socket
@@ -110,6 +111,10 @@ def test_every_route_has_a_method(served, client, proxy, tmp_path):
     assert (client.download_checkpoint(best, tmp_path / "ninth", step=9) / "weights").exists()
     with pytest.raises(rungway.Refused, match="is no league"):
         client.league(id)
+    assert (
+        hashlib.sha256(client.download_code(id)).hexdigest()
+        == client.experiment(id)["spec"]["code"]
+    )
     assert client.plan(document())["brackets"][0][0] == {"trials": 9, "steps": 1}
     assert client.spending()[0]["usage"]["cost"] >= client.trial(best)["usage"]["cost"] > 0
     assert client.cluster()["nodes"] and client.is_ready()

@@ -71,7 +71,9 @@ def test_a_stored_search_opens_whole_and_goes_on_as_under_the_release(home, tmp_
     if name == "paused sent" and sys.version_info[:2] != (3, 11):
         assert "was sent from Python 3.11" in ended["reason"]
         return
-    assert (ended["state"], ended["warnings"]) == ("finished", [])
+    # The release threw Lightning's own checkpoints away too, but did not say so.
+    warnings = [each for each in ended["warnings"] if "thrown away" not in each]
+    assert (ended["state"], warnings) == ("finished", [])
     records = list(client.records(id, history=True))
     for record, expected in zip(records, after["records"], strict=True):
         for key in ("params", "state", "step", "parent"):

@@ -169,7 +169,7 @@ def test_check(live, code, exit_code, words):
 
 @pytest.mark.parametrize(
     ("max_steps", "exit_code", "words"),
-    [(9, 0, "not yet reported size,"), (2, 1, "ended without reporting size.")],
+    [(10**9, 0, "not yet reported size,"), (9, 1, "ended without reporting size.")],
 )
 def test_check_names_a_goal_that_is_not_reported(live, max_steps, exit_code, words):
     bounds = {"size": {"max": 5}, "cost": {"max": 5}}

@@ -21,6 +21,7 @@ def shell(folder, script, resumable=False, **changes):
         ("rungway: val/acc=.98", (None, {"val/acc": 0.98})),
         ("rungway: step=2, a = 1E3,b=+Inf;", (2, {"a": 1000, "b": math.inf})),
         (" 50%|###| 1/2\x1b[32mrungway: loss=1.\x1b[0m", (None, {"loss": 1})),
+        ("rungway: step=0 loss=9", (0, {"loss": 9})),
         ("epoch=1 loss=3", None),
         ('    print(f"rungway: step={step}")', None),
     ],
@@ -34,7 +35,7 @@ def test_report_lines(line, parsed):
     [
         ("rungway: loss=0,5", "loss=0,5"),
         ("rungway: loss=tensor(0.5)", "name=number"),
-        ("rungway: step=0 loss=1", "count from 1"),
+        ("rungway: step=-1 loss=1", "count from 1"),
         ("rungway: step=1.5 loss=1", "whole numbers"),
     ],
 )

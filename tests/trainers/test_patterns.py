@@ -76,3 +76,12 @@ def test_a_pattern_that_never_matches_shows_the_output(tmp_path):
 def test_bad_patterns_are_refused(trial, message):
     with pytest.raises(SpecError, match=message):
         spec(trial=trial)
+
+
+def test_a_step_pattern_counts_from_1_unless_its_numbers_are_declared():
+    lines = [f"iter {number} val {number + 1}" for number in (10, 20, 30)]
+    for is_printed, numbers in ((False, [1, 2, 3]), (True, [10, 20, 30])):
+        reader = PatternReader({"loss": "val", "step": "iter"}, "loss", 0, is_printed)
+        reports = [*(report for line in lines for report in reader.read(line)), *reader.close()]
+        assert [report.step for report in reports] == numbers
+        assert ("`step_numbers: printed`" in (reader.doubt or "")) != is_printed

@@ -104,5 +104,7 @@ class Leader(Crew):
                 return
         *trace, cause = ending["error"].strip().splitlines() or ["it gave no cause"]
         ending["error"] = "\n".join([*trace, f"rank {rank}: {cause}"])
+        if "reason" in ending:
+            ending["reason"] = f"rank {rank}: {ending['reason']}"
         if self._fail_job(trial, ending):
             os._exit(0)

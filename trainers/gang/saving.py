@@ -15,7 +15,7 @@ RankState = dict[str, Any]
 
 
 def own_states(
-    crew: Crew, tracked: Mapping[str, Handle], states: Mapping[str, Any]
+    crew: Crew, tracked: Mapping[str, Handle], states: Mapping[str, Any], attributes: bytes | None
 ) -> list[RankState]:
     """For rank 0, each other rank's random generators and its objects that are not replicas."""
     if crew.size == 1:
@@ -25,7 +25,8 @@ def own_states(
     }
     own = {name: states[name] for name, handle in tracked.items() if not handle.is_shared}
     # Plain bytes, or torch would try to pass its tensors through shared memory.
-    state = {"random": randomness.capture(), "objects": own if crew.rank else {}}
+    state: RankState = {"random": randomness.capture(), "objects": own if crew.rank else {}}
+    state["attributes"] = attributes if crew.rank else None
     gathered = crew.gather((sizes, pickle.dumps(state)))
     for rank, (theirs, _) in enumerate(gathered):
         for name in sizes.keys() & theirs.keys():

@@ -10,8 +10,10 @@ from typing import Any, Protocol
 from rungway.protocol import Action, Ending, Job, Report
 from rungway.trainers.checkpoints import Checkpoints
 from rungway.trainers.data.cache import DataCache
+from rungway.trainers.files import TrialFiles
 from rungway.trainers.gang.crew import Crew
 from rungway.trainers.profiles import Profiles
+from rungway.trainers.worker.workspace import Workspace
 
 
 class Channel(Protocol):
@@ -38,6 +40,15 @@ class Context:
     profiles: Profiles = field(default_factory=Profiles)
     aside: Callable[[], AbstractContextManager[None]] = nullcontext
     """Around Rungway's own measuring, which is billed but is not what the model took to train."""
+    workspace: Workspace | None = None
+
+    def files(self) -> TrialFiles:
+        """For a job that is about to begin."""
+        return TrialFiles(self.scratch, self.workspace, self.spec.get("outputs", ()))
+
+    @property
+    def is_population(self) -> bool:
+        return "population" in self.spec["scheduler"]
 
 
 class Runner(Protocol):

@@ -7,12 +7,13 @@ from typing import NoReturn
 from rungway.goals import Goals
 from rungway.protocol import Ending, Job, Outcome, Report
 from rungway.templates import placeholders
-from rungway.trainers.checkpoints import copy_files
 from rungway.trainers.errors import LoadError
+from rungway.trainers.file_index import StoredFiles
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_ranks import RankedProgram
-from rungway.trainers.kinds.patterns import PatternReader
+from rungway.trainers.kinds.patterns import DECLARE_STEPS, PatternReader
 from rungway.trainers.kinds.report_lines import MarkedReader, ReportLine
+from rungway.trainers.messages import Messages
 from rungway.trainers.metrics import MetricChecker, MetricError
 from rungway.usage import USAGE_METRICS, measured
 from rungway.wire import Metrics
@@ -20,16 +21,19 @@ from rungway.wire import Metrics
 _WINDING_UP_SECONDS = 30
 _PAST_THE_END = (
     "the command reported more steps than max_steps, and the later ones were not counted. If it "
-    "trains longer, raise max_steps; if it also prints the metric before or after training, make "
-    "its pattern in trial.metrics skip those lines"
+    "trains longer, raise max_steps; if it also prints the metric after training, make its pattern "
+    f"skip that line. If it evaluates before training, {DECLARE_STEPS}"
 )
 
 
 class CommandRunner:
     is_spent = False
+    ranks_untrained = False
+    """Whether the last program's first value seemed to be from before training."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._value_steps: set[int] = set()
         program = context.spec["trial"]["command"][0]
         if not placeholders(program) and shutil.which(program) is None:
             raise LoadError(
@@ -38,9 +42,11 @@ class CommandRunner:
             )
 
     def run(self, job: Job) -> Job | None:
-        execution = _Execution(self._context, job)
+        if job.get("is_reached"):
+            return self._context.channel.end(None, Ending(outcome="reached"))
+        execution = _Execution(self._context, job, self._value_steps)
         following = execution.run()
-        self.is_spent = execution.is_spent
+        self.is_spent, self.ranks_untrained = execution.is_spent, execution.reader.ranks_untrained
         return following
 
 
@@ -52,10 +58,14 @@ class _Over(Exception):
 
 
 class _Execution:
-    """One run of the program. One that cannot pause spans all the jobs of its trial."""
+    """One job of a program. One that cannot pause spans all the jobs of its trial."""
 
-    def __init__(self, context: Context, job: Job) -> None:
+    def __init__(self, context: Context, job: Job, value_steps: set[int]) -> None:
+        """`value_steps` are those past a rung at which earlier trials had their first value."""
         self.is_spent = False
+        self._value_steps = value_steps
+        self._files = context.files()
+        self._messages = Messages()
         self._context = context
         self._job = job
         self._max_steps: int = context.spec["max_steps"]
@@ -67,82 +77,134 @@ class _Execution:
         printed = [*Goals.of(context.spec).names, *(n for n in self._patterns if n != "step")]
         # The one whose report closes a step.
         self._marker = next((name for name in printed if name not in supplied), "")
-        self._reader = (
-            PatternReader(self._patterns, self._marker, self._step)
+        is_printed = "step_numbers" in context.spec["trial"]
+        self.reader = (
+            PatternReader(self._patterns, self._marker, self._step, is_printed)
             if self._patterns
             else MarkedReader()
         )
         self._metrics: Metrics = {}  # of `_step`
         self._overran_at: float | None = None
+        self._saved_as: tuple[int, int] | None = None  # an attempt and a step name one checkpoint
         self._timed_from = (self._step, time.monotonic())
+        self._launched_at = self._step  # the step that the present process began from
+        self._last_step = self._stop_for(job["stop_step"]) if self._resumable else self._max_steps
+        """Where the present process is expected to exit."""
+
+    def _stop_for(self, step: int) -> int:
+        known = (each for each in self._value_steps if each >= step)
+        return min(known, default=step) if self._job["stop_step"] < self._max_steps else step
 
     def run(self) -> Job | None:
+        if name := self._job["checkpoint"]:
+            with self._context.checkpoints.open(name) as saved:
+                self._files.restore(StoredFiles(saved))
         try:
-            process = RankedProgram(self._context, self._job, self._last_step)
-        except (OSError, ValueError) as error:
-            return self._fail(None, f"it could not start: {error}")
-        if self._context.crew.rank:
-            process.accompany()
-            return None
-        try:
-            return self._follow(process)
+            while True:
+                self._launch()
+                # It stopped between two validations, and is judged at its next one.
+                self._launched_at, self._last_step = self._step, self._stop_for(self._step + 1)
         except _Over as over:
             return over.next_job
+
+    def _launch(self) -> None:
+        """Returns only if the program is to be started again, for more steps of this job."""
+        job = self._job | {"start_step": self._launched_at}
+        try:
+            process = RankedProgram(self._context, job, self._last_step, self._files)
+        except (OSError, ValueError) as error:
+            self._fail(None, Ending(outcome="failed", error=f"it could not start: {error}"))
+        if self._context.crew.rank:
+            process.accompany()
+            raise _Over(None)
+        try:
+            self._follow(process)
         except MetricError as error:
             process.stop()
-            return self._context.channel.end(
-                self._last(), Ending(outcome="failed", error=str(error))
-            )
+            self._end(self._last(), Ending(outcome="failed", error=str(error)))
         finally:
             process.stop()
 
-    def _fail(self, last: Report | None, error: str) -> Job | None:
-        ending = Ending(outcome="failed", error=error)
+    def _end(self, last: Report | None, ending: Ending, more: bool = True) -> NoReturn:
+        self._messages.attach_to(ending)
+        raise _Over(self._context.channel.end(last, ending, more=more))
+
+    def _fail(self, last: Report | None, ending: Ending) -> NoReturn:
         self.is_spent = not self._context.crew.fail(self._job["trial"], ending, is_early=False)
-        return self._context.channel.end(last, ending, more=not self.is_spent)
+        self._end(last, ending, more=not self.is_spent)
 
-    @property
-    def _last_step(self) -> int:
-        """Where this process is expected to exit."""
-        return self._job["stop_step"] if self._resumable else self._max_steps
-
-    def _follow(self, process: RankedProgram) -> Job | None:
+    def _follow(self, process: RankedProgram) -> None:
         channel = self._context.channel
         for line in process.lines():
-            for parsed in self._reader.read(line):
+            for parsed in self.reader.read(line):
                 self._take(parsed, process)
             if self._overran_at and time.monotonic() - self._overran_at > _WINDING_UP_SECONDS:
                 self._cut_short(process)
             if channel.order in ("pause", "drop") and self._step < self._last_step:
                 process.stop()
-                return channel.end(None, Ending(outcome="interrupted"))
-        if process.error:
-            return self._fail(self._last(), process.error)
-        for parsed in self._reader.close():
+                self._end(None, Ending(outcome="interrupted"))
+        if failure := process.failure:
+            self._fail(self._with_outputs(self._last()), failure)
+        for parsed in self.reader.close():
             self._take(parsed, process)
         last = self._last()
         process.finish()
-        if last is None and self._patterns:
-            metric = self._marker or next(iter(self._patterns))
-            error = (
-                f"{process.tail}\nno line of its output has a number where trial.metrics.{metric} "
-                f"({self._patterns[metric]}) expects one"
-            )
-            return channel.end(None, Ending(outcome="failed", error=error))
-        if last is None and self._resumable:
-            error = f"it exited without reporting step {self._step + 1}"
-            return channel.end(None, Ending(outcome="failed", error=error))
-        if last and (
-            self._step == self._last_step if self._resumable else any(process.folder.iterdir())
-        ):
-            last["checkpoint"] = self._context.checkpoints.save(
-                self._job, self._step, lambda folder: copy_files(process.folder, folder)
-            )
+        if last is None and (self._patterns or self._resumable):
+            self._end(None, Ending(outcome="failed", error=self._why_silent(process)))
         is_paused = self._resumable and self._step == self._last_step < self._max_steps
-        return channel.end(last, self._ending("reached" if is_paused else "completed"))
+        if last and is_paused and self._waits_for_a_value:
+            channel.report(last)
+            return
+        if is_paused and self._step > self._job["stop_step"]:
+            self._value_steps.add(self._step)
+        if last and (is_paused or self._has_files):
+            self._save(last, is_resumable=self._resumable)
+        self._end(last, self._ending("reached" if is_paused else "completed"))
+
+    @property
+    def _waits_for_a_value(self) -> bool:
+        is_alone = self._context.crew.size == 1 and not self._context.is_population
+        lacks_it = bool(self._marker) and self._marker not in self._metrics
+        return is_alone and lacks_it and not self._checker.is_misspelt
+
+    def _why_silent(self, process: RankedProgram) -> str:
+        later = "; if it comes later, raise scheduler.min_steps" * self._resumable
+        if not self._patterns:
+            return f"it exited without reporting step {self._step + 1}{later}"
+        metric = self._marker or next(iter(self._patterns))
+        if "step_numbers" in self._context.spec["trial"]:
+            later += f", after a step above {self._step} by the `step` pattern"
+        return (
+            f"{process.tail}\nno line of its output has a number where trial.metrics.{metric} "
+            f"({self._patterns[metric]}) expects one{later}"
+        )
+
+    @property
+    def _has_files(self) -> bool:
+        return self._files.has_own_files or self._files.has_outputs
+
+    def _save(self, report: Report, is_resumable: bool) -> None:
+        checkpoints, job = self._context.checkpoints, self._job
+        if (job["attempt"], self._step) == self._saved_as:
+            return
+        self._saved_as = job["attempt"], self._step
+        report["checkpoint"] = checkpoints.save(
+            job, self._step, lambda to: self._files.store(to, (), checkpoints.is_remote)
+        )
+        if not is_resumable:
+            report["checkpoint"]["is_resumable"] = False
+
+    def _with_outputs(self, report: Report | None) -> Report | None:
+        """For a program that may be stopped here, and has no checkpoint to keep them."""
+        if report and not self._resumable and self._files.has_outputs:
+            self._save(report, is_resumable=False)
+        return report
 
     def _take(self, line: ReportLine, process: RankedProgram) -> None:
-        channel = self._context.channel
+        if doubt := self.reader.doubt:
+            self._messages.warn(doubt)
+        if line.step == 0:
+            return
         step = line.step or self._step + 1
         self._check_order(step)
         if step > self._last_step:
@@ -152,32 +214,34 @@ class _Execution:
                 return
             self._cut_short(process)
         metrics = self._checker.clean(line.values)
-        if step > self._step and self._step >= self._job["stop_step"]:
+        is_due = self._step >= self._job["stop_step"] and not self._resumable
+        if step > self._step and is_due and (not self._marker or self._checker.is_misspelt):
             self._pass_rungs(None)
         self._metrics = (self._metrics if step == self._step else {}) | metrics
         self._step = step
         report = Report(step=step, metrics=self._metrics)
         if self._checker.diverges(metrics):
             process.stop()
-            raise _Over(channel.end(report, Ending(outcome="diverged")))
+            self._end(self._with_outputs(report), Ending(outcome="diverged"))
         if step == self._last_step:
             return  # It is stored with the checkpoint, once the program has exited.
-        if step >= self._job["stop_step"] and self._marker in metrics:
-            self._pass_rungs(report)
+        self._messages.attach_to(report)
+        if step >= self._job["stop_step"] and self._marker in metrics and not self._resumable:
+            self._pass_rungs(self._with_outputs(report))
         else:
-            channel.report(report)
+            self._context.channel.report(report)
 
     def _cut_short(self, process: RankedProgram) -> NoReturn:
         process.stop()
-        raise _Over(self._context.channel.end(self._last(), self._ending("completed")))
+        self._end(self._with_outputs(self._last()), self._ending("completed"))
 
     def _check_order(self, step: int) -> None:
-        start = self._job["start_step"]
+        start = self._launched_at
         is_first = self._last() is None
-        if self._resumable and is_first and step != start + 1:
+        if self._resumable and is_first and step <= start:
             raise MetricError(
                 f"it reported step {step} first, but RUNGWAY_START_STEP is {start}, "
-                f"so the first must be {start + 1}"
+                f"so the first must be {start + 1} or later"
             )
         if self._resumable and step > self._last_step:
             raise MetricError(
@@ -191,13 +255,14 @@ class _Execution:
     def _pass_rungs(self, report: Report | None) -> None:
         """Ask for the verdict at each rung that the program has got to, while it runs on."""
         while self._step >= self._job["stop_step"]:
-            following = self._context.channel.end(report, self._ending("reached"))
+            self._messages.attach_to(ending := self._ending("reached"))
+            following = self._context.channel.end(report, ending)
             if following is None or following["trial"] != self._job["trial"]:
                 raise _Over(following)
             self._job, report = following, None
 
     def _last(self) -> Report | None:
-        has_reported = self._step > self._timed_from[0]
+        has_reported = self._step > self._launched_at
         return Report(step=self._step, metrics=self._metrics) if has_reported else None
 
     def _ending(self, outcome: Outcome) -> Ending:
@@ -206,4 +271,6 @@ class _Execution:
         ending = Ending(outcome=outcome, step_seconds=seconds)
         if self._overran_at:
             ending["warning"] = _PAST_THE_END
+        if lost := self._files.warning_of_losses():
+            self._messages.warn(lost)
         return ending

@@ -12,7 +12,7 @@ from rungway import caps
 from rungway.processes import ProcessTree
 
 _LONGEST_LINE = 64 * caps.KIB
-_TAIL_BYTES = 4 * caps.KIB
+_TAIL_BYTES = 12 * caps.KIB
 _STOP_GRACE_SECONDS = 2
 
 

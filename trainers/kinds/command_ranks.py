@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import time
@@ -10,26 +9,23 @@ from collections.abc import Iterator
 
 from rungway.processes import describe_exit
 from rungway.protocol import Ending, Job
-from rungway.templates import CHECKPOINT_DIR, fill
-from rungway.trainers.checkpoints import copy_files
+from rungway.templates import BUILT_IN, fill
+from rungway.trainers import failures
+from rungway.trainers.files import TrialFiles
 from rungway.trainers.gang.saving import PooledFolder
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_process import CommandProcess
+from rungway.trainers.worker.import_path import python_path_of
 from rungway.trainers.worker.line import abort
 
 
 class RankedProgram:
     """This rank's process. Rank 0 tells the others when theirs are to stop, or to finish."""
 
-    def __init__(self, context: Context, job: Job, last_step: int) -> None:
-        self.folder = context.scratch / "checkpoint"
-        self._crew, self._job = context.crew, job
+    def __init__(self, context: Context, job: Job, last_step: int, files: TrialFiles) -> None:
+        self.folder = files.checkpoint_dir
+        self._crew, self._job, self._files = context.crew, job, files
         self._is_settled = False
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir()
-        if job["checkpoint"]:
-            with context.checkpoints.open(job["checkpoint"]) as saved:
-                copy_files(saved, self.folder)
         variables = {
             "PARAMS": json.dumps(job["params"]),
             "TRIAL_NUMBER": job["trial"],
@@ -44,8 +40,12 @@ class RankedProgram:
         if self._crew.size > 1:
             self._pooled = PooledFolder(self.folder)
             env["MASTER_PORT"] = str(self._crew.agree(_free_port() if self._crew.rank == 0 else 0))
-        own = {} if CHECKPOINT_DIR in context.spec["space"] else {CHECKPOINT_DIR: str(self.folder)}
+        built_in = (str(self.folder), context.spec["max_steps"], job["seed"])
+        own = {
+            n: v for n, v in zip(BUILT_IN, built_in, strict=True) if n not in context.spec["space"]
+        }
         command = fill(context.spec["trial"]["command"], own | job["params"])
+        env |= python_path_of(files.working_folder, env)
         self._process = CommandProcess(command, env | {"PYTHONUNBUFFERED": "1"})
 
     def lines(self) -> Iterator[str]:
@@ -65,12 +65,15 @@ class RankedProgram:
         return self._process.tail
 
     @property
-    def error(self) -> str | None:
+    def failure(self) -> Ending | None:
         if not (code := self._process.exit_code):
             return None
-        tail = self.tail
-        last_words = f", after printing: {tail.splitlines()[-1][:300]}" if tail else ""
-        return f"{tail}\nthe command {describe_exit(code)}{last_words}"
+        cause = failures.reason_in(self.tail)
+        cause = failures.with_advice(
+            cause, str(self._files.working_folder), self._job["start_step"] > 0
+        )
+        reason = f"the command {describe_exit(code)}" + f", after printing: {cause}" * bool(cause)
+        return Ending(outcome="failed", error=f"{self.tail}\n{reason}")
 
     def finish(self) -> None:
         """On rank 0, whose program has ended well: wait for the others, and take their files."""
@@ -94,10 +97,9 @@ class RankedProgram:
             if may_finish is False:
                 break
         # A program may fail because a peer has been told to stop, so the word gets a moment.
-        if may_finish is None and self.error and crew.has_word(0.2):
+        if may_finish is None and self.failure and crew.has_word(0.2):
             may_finish = crew.agree(False)
-        if self.error and may_finish is not False:
-            ending = Ending(outcome="failed", error=self.error)
+        if (ending := self.failure) and may_finish is not False:
             crew.fail(self._job["trial"], ending, is_early=False)
             while crew.agree(False):  # Rank 0 ends the gang, unless the job has ended already.
                 pass

@@ -1,8 +1,6 @@
 """A trial that is a Python function."""
 
 import contextlib
-import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,27 +8,22 @@ from typing import Any, NoReturn, SupportsFloat, TypeVar
 
 from rungway.goals import Goals
 from rungway.protocol import Checkpoint, Ending, Job, Outcome, Report
-from rungway.trainers import randomness
-from rungway.trainers.checkpoints import SavedState, write_state
+from rungway.trainers import failures, randomness
+from rungway.trainers.checkpoints import SavedState
 from rungway.trainers.data.cache import identity_of
-from rungway.trainers.errors import TryAgain
+from rungway.trainers.errors import StartOver, TryAgain
+from rungway.trainers.frameworks.hooks import Hooks
 from rungway.trainers.gang.saving import PooledFolder, own_states
-from rungway.trainers.inheritance import (
-    Settings,
-    inherit,
-    is_optimizer_or_schedule,
-    reconcile,
-    settings_of,
-)
 from rungway.trainers.kinds import habits
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.kinds.opponents import Lineup
-from rungway.trainers.metrics import MetricChecker
-from rungway.trainers.tracking import Handle, handle_for, sharding_of
+from rungway.trainers.kinds.state import TrackedState
+from rungway.trainers.kinds.step_metrics import StepMetrics
+from rungway.trainers.loaders import PersistentWorkers
+from rungway.trainers.validations import Validations
 from rungway.trial import Opponent, Trial
-from rungway.usage import derived
-from rungway.wire import Metrics, Params
+from rungway.wire import Params
 
 _Data = TypeVar("_Data")
 
@@ -43,9 +36,12 @@ class FunctionRunner:
     def __init__(self, context: Context, function: Callable[["RunningTrial"], object]) -> None:
         self.is_spent = False
         self._context = context
+        self._is_used = False  # whether this process has run the function before
         self.function = function
 
     def run(self, job: Job) -> Job | None:
+        if job.get("is_reached"):
+            return self._context.channel.end(None, Ending(outcome="reached"))
         return self.drive(RunningTrial(self._context, job))
 
     def drive(self, trial: "RunningTrial") -> Job | None:
@@ -62,9 +58,22 @@ class FunctionRunner:
                 self.is_spent = True
                 trial.give_back(again)
             except (Exception, SystemExit) as error:
-                habits.explain(error)
-                self.is_spent = not trial.fail(describe(error), not spoils_the_process(error))
+                self._fail(trial, error)
+        self._is_used = True
         return trial.next_job
+
+    def _fail(self, trial: "RunningTrial", error: BaseException) -> None:
+        habits.explain(error)
+        reason = failures.reason_for(error)
+        if self._is_used and trial.is_setting_up and failures.needs_new_process(reason):
+            again = TryAgain(habits.USED_PROCESS.format(reason=reason[:200]))
+            again.__cause__, self.is_spent = error, True
+            trial.give_back(again)
+        elif spoils_the_process(error):
+            trial.hooks.messages.warn(f"a worker was replaced, after {reason[:200]}")
+            self.is_spent = not trial.fail(error, more=False)
+        else:
+            self.is_spent = not trial.fail(error, more=True)
 
 
 def spoils_the_process(error: BaseException) -> bool:
@@ -77,101 +86,85 @@ class RunningTrial(Trial):
     """One call of the function. It spans several jobs when the trial is promoted in place."""
 
     def __init__(self, context: Context, job: Job) -> None:
+        spec = context.spec
         self.params = job["params"]
         self.number = job["trial"]
         self.seed = job["seed"]
         self.data_seed = job["data_seed"]
-        self.max_steps = context.spec["max_steps"]
+        self.max_steps = spec["max_steps"]
         self.device = "cuda" if job["resources"]["gpus"] else "cpu"
         self.rank, self.world_size = context.crew.rank, context.crew.size
-        self.tracked: dict[str, Handle] = {}
         self.next_job: Job | None = None
         self.profiles, self.losses = context.profiles, job.get("losses", 0)
         self.experiment, self.gpus = context.checkpoints.experiment, job["resources"]["gpus"]
-        self.spec, self.aside = context.spec, context.aside
+        self.spec, self.aside = spec, context.aside
+        self._files = context.files()
+        self.hooks = Hooks(
+            self._files,
+            validations=Validations(Goals.of(spec)),
+            crew=context.crew,
+            is_resumed=job["checkpoint"] is not None,
+            is_population=context.is_population,
+        )
         self._context = context
         self._crew = context.crew
         self._job = job
-        self._checker = MetricChecker(context.spec["metric"], derived(context.spec))
+        self._state = TrackedState(
+            self._files.aliases, job.get("inherited", False), context.is_population
+        )
+        self._metrics = StepMetrics(spec, self.hooks)
         self._lineup = Lineup(context.checkpoints, job, self.rank)
+        self._loader_workers = PersistentWorkers()
         self._saved: SavedState | None = None
-        self._own_files: Path | None = None
         self._pooled: PooledFolder | None = None
-        self._built: dict[str, Settings] = {}  # kept only where a clone may need it
-        self._inheritors: list[object] = []
         self._best = job["best_value"]
         self._step = 0  # the step that is open; 0 before the loop
-        self._metrics: Metrics = {}
         self._data_seconds: float | None = None  # in this job
-        self._reports_outside = 0  # of the objective, before the loop
-        self._optimizing: list[bool] = []  # for each tracked object, whether that is all it does
-        self._is_looping = self._has_looped = self._is_over = self._has_diverged = False
+        self._is_looping = self._has_looped = self._has_left_loop = self._is_over = False
+        self._ignores_params = not job["start_step"]  # A resumed trial may have read them before.
         self._timed_from = (job["start_step"], time.monotonic())
         self._saved_at = time.monotonic()
 
     # What the function calls
 
+    @property
+    def params(self) -> Params:
+        self._ignores_params = False
+        return self._params
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self._params = params
+
     def track(self, /, *unnamed: object, **objects: object) -> None:
         if unnamed:
             raise TypeError("name what you track, as in trial.track(model=model, optimizer=adam)")
-        for name, thing in objects.items():
-            handle = handle_for(thing)
-            if handle is None:
-                raise TypeError(
-                    f"cannot track {name}: a {type(thing).__name__} has no state_dict and "
-                    "load_state_dict. Give it both, put numbers in a dict of their own, or save it "
-                    "under trial.checkpoint_dir"
-                )
-            if sharding := sharding_of(thing):
-                raise TypeError(
-                    f"cannot track {name}: under {sharding}, no rank has its whole state. Save "
-                    "each rank's part under trial.checkpoint_dir"
-                )
-            if not name.isidentifier():
-                raise ValueError(f"cannot track {name!r}: the name must be an identifier")
-            is_new = name not in self.tracked
-            if (
-                is_new
-                and "population" in self._context.spec["scheduler"]
-                and (built := settings_of(thing))
-            ):
-                self._built[name] = built
-            # Once a step has run, the checkpoint is older than the object.
-            is_fresh = self._step <= self._job["start_step"] + 1 and not self._has_looped
-            if self._saved and is_new and is_fresh:
-                if name in self._saved.objects:
-                    handle.put(self._state_for(name, thing, self._saved))
-                elif not self._is_looping:
-                    raise ValueError(f"{name} is tracked now, but was not when the trial was saved")
-            if is_new:
-                self._optimizing.append(is_optimizer_or_schedule(thing))
-            self.tracked[name] = handle
-        reconcile(self._inheritors)
-
-    def _state_for(self, name: str, thing: object, saved: SavedState) -> object:
-        if not (self._job.get("inherited") and name in saved.built and name in self._built):
-            return saved.load(name)
-        self._inheritors.append(thing)
-        return inherit(saved.load(name), saved.built[name], self._built[name])
+        # Once a step has run, the checkpoint is older than the object.
+        is_fresh = self._step <= self._job["start_step"] + 1 and not self._has_looped
+        self._state.add(objects, self._saved if is_fresh else None, not self._is_looping)
+        if "recipe" not in self.spec["trial"]:
+            models = self._state.models
+            self.hooks.validations.models = (
+                [models["model"]] if "model" in models else list(models.values())
+            )
 
     def steps(self) -> Iterator[int]:
         if self._is_over:
             raise Unwind
         if self._is_looping or self._has_looped:
             raise RuntimeError("trial.steps() can be looped over only once")
-        self._is_looping = True
-        start = self._job["start_step"]
-        if self._saved:
-            randomness.restore(self._saved.random)
-        self._timed_from = (start, time.monotonic())
-        for step in range(start + 1, self.max_steps + 1):
-            self._step = step
-            yield step
-            if self._is_over:
-                raise Unwind
-            # The last step stays open, for the reports that come after the loop.
-            if self._step < self.max_steps:
-                self._close_step()
+        self._begin_loop()
+        try:
+            while self._step < self._last_step:
+                self._step += 1
+                yield self._step
+                if self._is_over:
+                    raise Unwind
+                # The last step stays open, for the reports that come after the loop.
+                if self._step < self._last_step:
+                    self._close_step()
+        finally:
+            self._has_left_loop = True
         self._is_looping, self._has_looped = False, True
 
     def report(self, /, *unnamed: object, **metrics: object) -> None:
@@ -179,33 +172,24 @@ class RunningTrial(Trial):
             raise Unwind
         if self.rank:
             return
-        objective = self._context.spec["metric"]
-        for values in unnamed:
-            if not isinstance(values, Mapping | None):
-                raise TypeError(f"name what you report, as in trial.report({{{objective!r}: 0.3}})")
-            metrics = {str(name): value for name, value in (values or {}).items()} | metrics
-        cleaned = self._checker.clean(metrics)
-        self._reports_outside += self._step == 0 and objective in cleaned
-        if self._saved and self._step == 0:
-            return  # The set-up is repeating itself; this joined step 1 the first time.
-        if not self._has_diverged:
-            self._metrics |= cleaned
-            self._has_diverged = self._checker.diverges(cleaned)
+        metrics = _by_name("report", self.spec["metric"], unnamed, metrics)
+        if self._step == 0:
+            self._metrics.add_before_the_loop(metrics, is_repeat=self._saved is not None)
+        elif self._has_left_loop:
+            self._metrics.add_after_the_loop(metrics)
+        else:
+            self._metrics.add(metrics, self._step)
         # Other ranks may need this one until the step's end.
-        if self._has_diverged and self.world_size == 1:
+        if self._metrics.has_diverged and self.world_size == 1:
             self._leave("diverged", self._take_report())
+
+    def note(self, /, *unnamed: object, **notes: object) -> None:
+        if not self.rank:
+            self.hooks.messages.note(_by_name("note", "name", unnamed, notes))
 
     @property
     def checkpoint_dir(self) -> Path:
-        if self._own_files is None:
-            self._own_files = self._context.scratch / "checkpoint"
-            shutil.rmtree(self._own_files, ignore_errors=True)
-            self._own_files.mkdir()
-            if self._saved:
-                self._saved.copy_own_files(self._own_files)
-            if self.world_size > 1:
-                self._pooled = PooledFolder(self._own_files)
-        return self._own_files
+        return self._files.checkpoint_dir
 
     def data(self, load: Callable[[Params], _Data], /) -> _Data:
         began = time.perf_counter()
@@ -231,6 +215,15 @@ class RunningTrial(Trial):
     def stop_step(self) -> int:
         return self._job["stop_step"]
 
+    @property
+    def _last_step(self) -> int:
+        return self.hooks.last_step or self.max_steps
+
+    @property
+    def is_setting_up(self) -> bool:
+        """Whether it has yet to finish a step of this job, as the only rank."""
+        return self._step <= self._timed_from[0] + 1 and self.world_size == 1
+
     def wait_for_data(self, seconds: float) -> None:
         self._data_seconds = (self._data_seconds or 0) + seconds
 
@@ -238,76 +231,123 @@ class RunningTrial(Trial):
         cleanup.callback(self._lineup.close)
         if name := self._job["checkpoint"]:
             self._saved = self._open(name, cleanup)
-        # Its files, and other ranks', belong in the next checkpoint, asked for or not.
-        if self.world_size > 1 or (self._saved and self._saved.has_own_files):
-            _ = self.checkpoint_dir
+            if stored := self._saved.files:
+                self._files.restore(stored)
+            if self._saved.validations:
+                validations = self.hooks.validations
+                validations.history, validations.latest = self._saved.validations
+        if self.world_size > 1:  # Other ranks' files belong in the checkpoint, asked for or not.
+            self._pooled = PooledFolder(self.checkpoint_dir)
         randomness.seed_everything(self.seed)
 
     def refuse_as_result(self, returned: object) -> None:
-        has_nothing = not (self._step or self._saved or self._metrics or self.rank)
+        has_nothing = not (self._step or self._saved or self._metrics.values or self.rank)
         if has_nothing and isinstance(returned, SupportsFloat):
             call = f"trial.report({{{self._context.spec['metric']!r}: value}})"
             raise TypeError(f"what the function returns is not read; call {call}")
 
     def complete(self) -> None:
         if not self._is_over:
-            if self._crew.decide("the function's end", self._has_diverged):
+            if self._crew.decide("the function's end", self._metrics.has_diverged):
                 self._leave("diverged", self._take_report())
+            if not self.rank:
+                self._metrics.settle(self._step)
             self._leave("completed", self._with_checkpoint(self._take_report()))
 
-    def fail(self, error: str, more: bool) -> bool:
+    def fail(self, error: BaseException, more: bool) -> bool:
         """Says whether this process can take another job."""
-        return self._break_off(Ending(outcome="failed", error=error), more)
+        folder = str(self._files.working_folder)
+        reason = failures.with_advice(failures.reason_for(error), folder, self.hooks.is_resumed)
+        return self._break_off(Ending(outcome="failed", error=describe(error), reason=reason), more)
 
     def give_back(self, again: TryAgain) -> None:
         error = describe(again.__cause__ or again)
-        self._break_off(Ending(outcome="interrupted", error=error, warning=str(again)), more=False)
+        ending = Ending(outcome="interrupted", error=error, warning=str(again))
+        if isinstance(again, StartOver):
+            ending["starts_over"] = True
+        self._metrics.next_step()  # The step is not over, and will be trained again.
+        self._break_off(ending, more=False)
 
     def _break_off(self, ending: Ending, more: bool) -> bool:
         if self._is_over:
             return more
         more &= self._crew.fail(self.number, ending, is_early=self._step == 0)
         if not self.rank:
-            print(ending["error"], file=sys.stderr, end="")
-        last = self._take_report() if self._metrics else None
+            _print_error(ending["error"])
+        last = self._take_report() if self._metrics.values else None
         if last and self._has_looped and self.world_size == 1:
             # Only the code after the loop failed, so the weights are whole.
             with contextlib.suppress(Exception):
                 last = self._with_checkpoint(last)
         self._is_over = True
+        self.hooks.messages.attach_to(ending)
         self.next_job = self._context.channel.end(last, ending, more=more)
         return more
 
     # Between steps
 
+    def _begin_loop(self) -> None:
+        """The set-up has run as in the first job. Put back what the steps since then changed."""
+        self._is_looping, self._step = True, self._job["start_step"]
+        self._metrics.begin_loop()
+        self._loader_workers.restart()
+        if not self._job.get("inherited"):  # A clone's set-up may write its own parameters.
+            self._files.undo_truncation()
+        attributes = self.hooks.attributes
+        if "recipe" not in self.spec["trial"] and self._state.models:
+            attributes.name("trial", self)
+            for name, thing in self._state.objects.items():
+                attributes.name(f"tracked {name}", thing)
+            for name, model in self._state.models.items():
+                attributes.watch_model(name, model)
+        attributes.begin(self._saved.attributes if self._saved else None)
+        if self._saved:
+            randomness.restore(self._saved.random)
+        self._timed_from = (self._step, time.monotonic())
+
     def _close_step(self) -> None:
-        channel = self._context.channel
-        report = self._take_report()
-        order, at_stop = channel.order, self._step >= self._job["stop_step"]
+        context, channel = self._context, self._context.channel
+        self._loader_workers.restart()
+        report, order = self._take_report(), channel.order
+        at_stop = self._step >= self._job["stop_step"] and self._can_be_judged()
         if order == "yield":
-            order = "pause" if self.tracked or self._has_files else None
-        is_due = time.monotonic() - self._saved_at >= self._context.checkpoint_seconds
-        saves = self._improves(report) or at_stop or order == "pause" or is_due
+            order = "pause" if self._is_resumable else None
+        is_due = time.monotonic() - self._saved_at >= context.checkpoint_seconds
+        saves = self._improves(report) or at_stop or order == "pause"
+        saves |= is_due and self.hooks.is_resumable
         if self.world_size > 1:
-            point, verdict = f"the end of step {self._step}", (order, saves, self._has_diverged)
-            order, saves, has_diverged = self._crew.decide(point, verdict)
+            verdict = (order, saves, at_stop, self._metrics.has_diverged)
+            point = f"the end of step {self._step}"
+            order, saves, at_stop, has_diverged = self._crew.decide(point, verdict)
             if has_diverged:
                 self._leave("diverged", report)
         if saves:
             report = self._with_checkpoint(report)
-        self._metrics = {}
+        self._metrics.next_step()
         if at_stop:
-            following = self._crew.agree(channel.end(report, self._ending("reached")))
-            if following is None or following["trial"] != self.number:
-                self._unwind(following)
-            self._job = following
-            self._lineup.change_to(following)
-            self._saved = None
-            self._timed_from = (self._step, time.monotonic())
+            self._pass_rungs(report)
         elif order:
             self._leave("interrupted", report)
         else:
             channel.report(report)
+
+    def _can_be_judged(self) -> bool:
+        """At a rung, a trial waits for its next value. A population compares at fixed steps."""
+        if self._metrics.can_be_judged or self.rank:
+            return True
+        if self._context.is_population:
+            self.hooks.messages.warn(habits.STALE_AT_INTERVAL.format(name=self.spec["metric"]))
+        return self._context.is_population
+
+    def _pass_rungs(self, report: Report | None) -> None:
+        """Ask for the verdict at each rung that this step is at or past."""
+        while self._step >= self._job["stop_step"]:
+            following = self._crew.agree(self._context.channel.end(report, self._ending("reached")))
+            if following is None or following["trial"] != self.number:
+                self._unwind(following)
+            self._job, self._saved, report = following, None, None
+            self._lineup.change_to(following)
+        self._timed_from = (self._step, time.monotonic())
 
     def _improves(self, report: Report) -> bool:
         spec = self._context.spec
@@ -324,33 +364,54 @@ class RunningTrial(Trial):
         return True
 
     def _take_report(self) -> Report:
-        report = Report(step=self._step or max(self._job["start_step"], 1), metrics=self._metrics)
+        step = self._step or max(self._job["start_step"], 1)
+        report = Report(step=step, metrics=self._metrics.values)
         if matches := self._lineup.take_matches():
             report["matches"] = matches
+        self.hooks.messages.attach_to(report)
         return report
 
     def _with_checkpoint(self, report: Report) -> Report:
-        states = {name: handle.get() for name, handle in self.tracked.items()}
-        extras = {"built": self._built, "ranks": own_states(self._crew, self.tracked, states)}
+        hooks = self.hooks
+        hooks.before_saving()
+        states = self._state.states()
+        attributes = None if self._has_left_loop else hooks.attributes.changes()
+        if unsaved := hooks.attributes.unsaved:
+            hooks.messages.warn(habits.UNSAVED.format(names=", ".join(sorted(unsaved)[:5])))
+        validations = hooks.validations
+        extras = {
+            "built": self._state.built,
+            "ranks": own_states(self._crew, self._state.handles, states, attributes),
+            "attributes": attributes,
+            "validations": validations.history and (validations.history, validations.latest),
+            "folders": self._files.aliases,
+        }
         if self._pooled:
             self._pooled.pool(self._crew)
-        if (states or self._has_files) and not self.rank:
+        if not self.rank and (states or self._files.has_own_files or self._files.has_outputs):
             report["checkpoint"] = self._save(report["step"], states, extras)
+            if not self._is_resumable:
+                report["checkpoint"]["is_resumable"] = False
         self._crew.agree(None)  # A long wait for the storage would time a collective out.
         self._saved_at = time.monotonic()
         return report
 
     def _open(self, name: str, cleanup: contextlib.ExitStack) -> SavedState:
-        return SavedState(cleanup.enter_context(self._context.checkpoints.open(name)), self.rank)
+        checkpoints = self._context.checkpoints
+        return SavedState(cleanup.enter_context(checkpoints.open(name)), self.rank, checkpoints)
 
     def _save(self, step: int, states: dict[str, Any], extras: dict[str, Any]) -> Checkpoint:
-        return self._context.checkpoints.save(
-            self._job, step, lambda folder: write_state(folder, states, self._own_files, extras)
+        # Shared weights are not dropped to meet that limit, so only one trial's may be added.
+        adds_frozen = "checkpoint_bytes" not in self.spec["limits"] or self.number == 0
+        return self._context.checkpoints.save_state(
+            self._job, step, states, extras, self._files, self._state.frozen, adds_frozen
         )
 
     @property
-    def _has_files(self) -> bool:
-        return self._own_files is not None and any(self._own_files.iterdir())
+    def _is_resumable(self) -> bool:
+        """`outputs` alone are no state: with them, a trial would go on with untrained weights."""
+        has_state = bool(self._state.handles) or self._files.has_own_files
+        return has_state and self.hooks.is_resumable
 
     def _ending(self, outcome: Outcome) -> Ending:
         first_step, since = self._timed_from
@@ -358,11 +419,24 @@ class RunningTrial(Trial):
         ending = Ending(outcome=outcome, step_seconds=(time.monotonic() - since) / steps)
         if self._data_seconds is not None:
             ending["data_seconds"], self._data_seconds = self._data_seconds, 0
-        if self._step == 0 and self._reports_outside > 1 and self.max_steps > 1:
+        if self._step == 0 and self._metrics.reports_before_the_loop > 1 and self.max_steps > 1:
             ending["warning"] = habits.OWN_LOOP
-        elif self._optimizing and all(self._optimizing) and not self._has_files:
+        elif self._state.lacks_a_model and not self._files.has_own_files:
             ending["warning"] = habits.NO_MODEL
+        if self._ignores_params and outcome != "interrupted" and self._is_a_search():
+            self.hooks.messages.warn(habits.NO_PARAMS)
+        if not self.rank and (lost := self._files.warning_of_losses()):
+            self.hooks.messages.warn(lost)
+        self.hooks.messages.attach_to(ending)
         return ending
+
+    def _is_a_search(self) -> bool:
+        """Whether parameters vary that only the function can use, and have been seen to."""
+        space, applied = self.spec["space"], self.spec.get("apply", ())
+        varies = any(
+            isinstance(entry, dict) for name, entry in space.items() if name not in applied
+        )
+        return varies and self.number >= 2 * self.spec.get("repeats", 1) and not self.rank
 
     def _leave(self, outcome: Outcome, last: Report) -> NoReturn:
         ending = self._ending(outcome)
@@ -373,3 +447,19 @@ class RunningTrial(Trial):
     def _unwind(self, next_job: Job | None) -> NoReturn:
         self._is_over, self.next_job = True, next_job
         raise Unwind
+
+
+def _by_name(
+    call: str, example: str, unnamed: tuple[object, ...], named: dict[str, object]
+) -> dict[str, object]:
+    for values in unnamed:
+        if not isinstance(values, Mapping | None):
+            raise TypeError(f"name what you {call}, as in trial.{call}({{{example!r}: 0.3}})")
+        named = {str(name): value for name, value in (values or {}).items()} | named
+    return named
+
+
+def _print_error(text: str) -> None:
+    """The trial may have closed or replaced `sys.stderr`."""
+    with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
+        stderr.write(text)

@@ -10,10 +10,27 @@ NO_MODEL = (
     "the function tracks an optimizer but no model, so the weights start afresh after a pause. Add "
     "model=... to trial.track"
 )
+NO_PARAMS = (
+    "the function never reads trial.params, so the parameters change nothing, and trials differ "
+    "only by chance"
+)
+STALE_AT_INTERVAL = (
+    "members are compared by an older {name}, as none is reported at the end of an interval. Make "
+    "scheduler.interval a multiple of the steps between two validations"
+)
+UNSAVED = (
+    "a pause loses {names}, which training has made and which cannot be pickled. Make it in the "
+    "set-up, and if it has a state, give it to trial.track"
+)
+USED_PROCESS = (
+    "a worker was replaced, as a set-up failed in a process that had run a trial before "
+    "({reason}). Do that once, where the module is imported, or set resources.fresh_process"
+)
 _INSTEAD = {
     ("suggest", "config", "hparams"): "put the range in the spec's `space`, and read trial.params",
     ("should_prune", "should_stop"): "trial.steps() ends by itself when the trial is stopped",
-    ("log", "set_user_attr"): "use trial.report(name=number)",
+    ("log",): "use trial.report(name=number)",
+    ("set_user_attr",): "use trial.note(name=value)",
 }
 
 
@@ -21,5 +38,7 @@ def explain(error: BaseException) -> None:
     """Adds what to do, if the function asked its trial for something that it lacks."""
     if isinstance(error, AttributeError) and isinstance(error.obj, Trial):
         mends = (mend for starts, mend in _INSTEAD.items() if str(error.name).startswith(starts))
-        members = "it has params, steps(), report(), track(), checkpoint_dir, device and seed"
+        members = (
+            "it has params, steps(), report(), note(), track(), checkpoint_dir, device and seed"
+        )
         error.args = (f"a Rungway trial has no {error.name}; {next(mends, members)}",)

@@ -9,7 +9,8 @@ from typing import Any
 
 from rungway.trainers.errors import LoadError
 
-_OWN_FRAMES = (os.path.dirname(__file__), "<frozen importlib", importlib.__file__)
+_IMPORT_HOOK = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "")
+_OWN_FRAMES = (os.path.dirname(__file__), "<frozen importlib", importlib.__file__, _IMPORT_HOOK)
 
 
 def resolve(reference: str) -> Callable[..., Any]:

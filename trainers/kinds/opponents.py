@@ -5,10 +5,11 @@ import contextlib
 import functools
 import itertools
 import random
+import tempfile
 from pathlib import Path
 from typing import SupportsFloat
 
-from rungway import caps
+from rungway import caps, frozen
 from rungway.protocol import Job, Match, Rival
 from rungway.trainers.checkpoints import Checkpoints, SavedState
 from rungway.trainers.tracking import restore
@@ -29,11 +30,14 @@ class _Frozen(Opponent):
 
     @property
     def checkpoint_dir(self) -> Path:
+        return self._lineup.whole(self._stored())
+
+    def _stored(self) -> Path:
         self._lineup.require(self)
         return self._open()
 
     def load(self, /, **objects: object) -> None:
-        saved = SavedState(self.checkpoint_dir)
+        saved = SavedState(self._stored(), source=self._lineup.checkpoints)
         if missing := sorted(objects.keys() - saved.objects.keys()):
             tracked = ", ".join(saved.objects) or "nothing"
             raise LookupError(f"the opponent tracked {tracked}, and not {missing[0]}")
@@ -42,7 +46,7 @@ class _Frozen(Opponent):
 
 class Lineup:
     def __init__(self, checkpoints: Checkpoints, job: Job, rank: int) -> None:
-        self._checkpoints, self._rank = checkpoints, rank
+        self.checkpoints, self._rank = checkpoints, rank
         self._opened = contextlib.ExitStack()
         self._matches: dict[Opponent, Match] = {}
         self._luck: tuple[int, random.Random] | None = None
@@ -56,9 +60,18 @@ class Lineup:
 
     def close(self) -> None:
         self._opened.close()
+        self._copies: dict[Path, Path] = {}
 
     def open(self, checkpoint: str) -> Path:
-        return self._opened.enter_context(self._checkpoints.open(checkpoint))
+        return self._opened.enter_context(self.checkpoints.open(checkpoint))
+
+    def whole(self, folder: Path) -> Path:
+        """An open checkpoint, or a copy of it that has the frozen weights too."""
+        if not frozen.is_whole(folder) and folder not in self._copies:
+            copy = Path(self._opened.enter_context(tempfile.TemporaryDirectory()))
+            self.checkpoints.copy_whole(folder, copy)
+            self._copies[folder] = copy
+        return self._copies.get(folder, folder)
 
     def draw(self, step: int) -> Opponent | None:
         """Each step has a generator of its own, so a resumed trial meets the same opponents."""

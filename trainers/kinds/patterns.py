@@ -1,13 +1,25 @@
 """Metrics that a command prints in its own way, found by the patterns of `trial.metrics`."""
 
+import contextlib
 import re
+import signal
+import threading
 from collections.abc import Iterator, Mapping
+from typing import NoReturn
 
+from rungway import caps
 from rungway.trainers.kinds.report_lines import NUMBER, ReportLine, without_colours
+from rungway.trainers.metrics import MetricError
 
 # Digits that go on after a comma may be decimals or thousands, so they are not guessed at.
 _VALUE = re.compile(
     rf"""[\s=:"'(\[]*(?:tensor\(|np\.float\d+\()?((?>{NUMBER}))(?!,\d|(?<=[nfy])\w)""", re.I
+)
+_COUNTER = re.compile(r"\b(iter(?:ation)?|step|update|epoch)s?\W{0,3}(\d+)\b(?!\.\d)", re.I)
+
+DECLARE_STEPS = (
+    "add a `step` pattern for its step number to trial.metrics, set `step_numbers: printed`, and "
+    "give max_steps in the same unit"
 )
 
 
@@ -15,20 +27,29 @@ class PatternReader:
     """Counts the steps itself, as programs number theirs from 0, from 1, or by batch.
 
     Each value of the objective is a step. With a `step` pattern, a step lasts until that number
-    changes, which suits a progress bar that prints its metrics many times.
+    changes, which suits a progress bar that prints its metrics many times. Only if the numbers
+    are declared as `printed` is that number itself the step.
     """
 
-    def __init__(self, patterns: Mapping[str, str], objective: str, start_step: int) -> None:
+    def __init__(
+        self, patterns: Mapping[str, str], objective: str, start_step: int, is_printed: bool = False
+    ) -> None:
+        self.doubt: str | None = None
+        """Why the steps that it counts may not be those that the user means."""
+        self.ranks_untrained = False
+        """Whether the first value that it counted is all but surely from before training."""
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self._objective = objective
-        self._step = start_step
+        self._step = self._start_step = start_step
+        self._is_printed = is_printed
         self._has_reported = False
         self._mark: float | None = None
+        self._counters: list[float] = []  # the program's own numbers for its first two values
         self._waiting: dict[str, float] = {}
         self._leading: set[str] = set()  # printed before the objective, so of the step to come
 
     def read(self, line: str) -> Iterator[ReportLine]:
-        found = self._values(without_colours(line))
+        found = self._values(line := without_colours(line)) if line else {}
         if "step" in self._patterns:
             if (mark := found.pop("step", self._mark)) != self._mark:
                 yield from self.close()
@@ -36,6 +57,8 @@ class PatternReader:
             self._waiting |= found
         elif self._objective in found:
             self._waiting |= found
+            if counter := _COUNTER.search(line[:1000]):
+                self._compare_numbers(float(counter[2]), is_declared=False)
             yield from self.close()
         else:
             if not self._has_reported:
@@ -45,19 +68,78 @@ class PatternReader:
                 yield ReportLine(self._step, found)
 
     def close(self) -> Iterator[ReportLine]:
-        """Ends the step that is open, if it has the objective."""
-        if self._objective in self._waiting:
+        """Ends the step that is open, if it has the objective or a printed number."""
+        if self._is_printed:
+            values, self._waiting, mark = self._waiting, {}, float(self._mark or 0)
+            if not mark.is_integer():
+                raise MetricError(f"steps are whole numbers, but the `step` pattern found {mark:g}")
+            if values and mark > self._start_step:
+                yield ReportLine(int(mark), values)
+        elif self._objective in self._waiting:
             self._step += 1
+            if self._mark is not None:
+                self._compare_numbers(self._mark, is_declared=True)
             values, self._waiting, self._has_reported = self._waiting, {}, True
             yield ReportLine(self._step, values)
 
+    def _compare_numbers(self, number: float, is_declared: bool) -> None:
+        """Numbers that go up by one are plain. Others may be meant as the steps."""
+        if len(self._counters) >= 2 or self._start_step:
+            return
+        self._counters.append(number)
+        if len(self._counters) < 2 or self._counters[1] - self._counters[0] <= 1:
+            return
+        first, second = self._counters
+        self.ranks_untrained = first == 0
+        numbered = f"the command numbers its first values {first:g} and {second:g}"
+        if first == 0:
+            self.doubt = (
+                f"{numbered}, so the first seems to be from before training. It counts as step 1, "
+                f"and the first rung ranks untrained models. To mend that, {DECLARE_STEPS}"
+            )
+        elif is_declared:
+            self.doubt = (
+                f"{numbered}, but they count as steps 1 and 2, for max_steps and min_steps too. "
+                "To use its own numbers, set `step_numbers: printed`"
+            )
+
     def _values(self, line: str) -> dict[str, float]:
-        found = {}
-        for name, pattern in self._patterns.items():
-            for match in pattern.finditer(line):
-                # The number is read whole, so that `([\d.]+)` does not take 1e-05 for 1.
-                start = match.start(1) if pattern.groups else match.end()
-                if start >= 0 and (value := _VALUE.match(line, start)):
-                    found[name] = float(value[1])
-                    break
+        found, name = {}, ""
+        try:
+            with _time_limit():
+                for name, pattern in self._patterns.items():
+                    if (value := _first_value(pattern, line)) is not None:
+                        found[name] = value
+        except TimeoutError:
+            raise MetricError(
+                f"the pattern trial.metrics.{name} took over {caps.PATTERN_SECONDS} s on the line "
+                f"{line[:100]!r}; avoid a repeat within a repeat, such as (\\w+\\s?)+"
+            ) from None
         return found
+
+
+def _first_value(pattern: re.Pattern[str], line: str) -> float | None:
+    for match in pattern.finditer(line):
+        # The number is read whole, so that `([\d.]+)` does not take 1e-05 for 1.
+        start = match.start(1) if pattern.groups else match.end()
+        if start >= 0 and (value := _VALUE.match(line, start)):
+            return float(value[1])
+    return None
+
+
+def _time_out(*_: object) -> NoReturn:
+    raise TimeoutError
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """Matching holds Python's lock, and only a signal can interrupt it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGVTALRM, _time_out)
+    signal.setitimer(signal.ITIMER_VIRTUAL, caps.PATTERN_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -14,10 +14,14 @@ _PAIR = re.compile(rf"([^\s=,;]+)\s*=\s*({NUMBER})(?:[,;]?\s+|[,;]?$|[,;](?=[^\W
 
 class ReportLine(NamedTuple):
     step: int | None
+    """None stands for the next step, and 0 for the untrained model."""
     values: dict[str, float]
 
 
 class MarkedReader:
+    doubt: str | None = None
+    ranks_untrained = False
+
     def read(self, line: str) -> Iterator[ReportLine]:
         if "rungway:" in line and (parsed := parse_line(line)):
             yield parsed
@@ -49,6 +53,6 @@ def parse_line(line: str) -> ReportLine | None:
             "print name=number pairs, as in `rungway: step=3 val_loss=0.41`"
         )
     step = values.pop("step", None)
-    if step is not None and not (step.is_integer() and step >= 1):
+    if step is not None and not (step.is_integer() and step >= 0):
         raise MetricError(f"steps are whole numbers that count from 1; got the line {line[:200]!r}")
     return ReportLine(None if step is None else int(step), values)

@@ -9,7 +9,7 @@ import torch
 
 from rungway.protocol import Checkpoint, Ending, Report
 from rungway.trainers import randomness
-from rungway.trainers.checkpoints import SavedState, checkpoint_name, write_state
+from rungway.trainers.checkpoints import SavedState, checkpoint_name
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import RunningTrial, Unwind
 from rungway.trainers.packs.graphs import Lane
@@ -25,7 +25,8 @@ class Member(RunningTrial):
     def __init__(
         self, context: Context, seat: Seat, parking: Parking, trainer: RecipeTrainer
     ) -> None:
-        super().__init__(dataclasses.replace(context, channel=seat), seat.job)
+        super().__init__(dataclasses.replace(context, channel=seat, workspace=None), seat.job)
+        self._state.frozen = None  # Its states are written later, from copies.
         self.seat = seat
         self.stack: Stack | None = None
         """While it has one, its own model and optimizer are out of date."""
@@ -95,13 +96,11 @@ class Member(RunningTrial):
 
     def _save(self, step: int, states: dict[str, Any], extras: dict[str, Any]) -> Checkpoint:
         job, checkpoints = self._job, self._context.checkpoints
-        parked = Parked(states, self._random, self._built)
+        parked = Parked(states, self._random, self._state.built)
         extras = extras | {"random": self._random}
 
         def write() -> Checkpoint:
-            return checkpoints.save(
-                job, step, lambda to: write_state(to, parked.states, None, extras)
-            )
+            return checkpoints.save_state(job, step, parked.states, extras)
 
         self.seat.write_later(self._parking.for_writer(parked, write))
         self._saved_step, name = step, checkpoint_name(job, step)

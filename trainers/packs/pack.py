@@ -9,7 +9,6 @@ import torch
 from rungway.protocol import Ending
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import spoils_the_process
-from rungway.trainers.kinds.loading import describe
 from rungway.trainers.memory import is_out_of_memory
 from rungway.trainers.packs import rounds
 from rungway.trainers.packs.graphs import runs_side_by_side
@@ -231,7 +230,7 @@ class Pack:
             kind.refusal = f"it failed in a stack ({error!r:.200})"
             self._say_unfused(kind.refusal)
         else:
-            members[0].fail(describe(error), more=True)
+            members[0].fail(error, more=True)
             return
         for member in members:
             member.hand_back(is_whole=False)

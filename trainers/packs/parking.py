@@ -42,8 +42,11 @@ class Parked(SavedState):
         return _copied(self.states[name], [])
 
     @property
-    def has_own_files(self) -> bool:
-        return False
+    def files(self) -> None:
+        return None
+
+    def relocate(self, state: Any, folders: list[str]) -> Any:
+        return state
 
 
 class Parking:

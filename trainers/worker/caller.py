@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from rungway import caps
-from rungway.protocol import Ending, Job, Launch, SyncAnswer, SyncRequest, Update
+from rungway.protocol import Ending, Job, Launch, Report, SyncAnswer, SyncRequest, Update
 from rungway.storage import Storage
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.line import Line, abort
@@ -42,6 +42,15 @@ class Caller:
     def presentable(self, error: str) -> str:
         # A file's name that is not UTF-8 brings in characters that strict JSON cannot hold.
         return self._redact(error).encode(errors="backslashreplace").decode()[-caps.ERROR_LENGTH :]
+
+    def mask(self, news: Report | Ending) -> None:
+        """Take the secrets out of the texts that a job sends."""
+        texts: Any = news
+        for key in texts.keys() & {"error", "reason", "warning"}:
+            texts[key] = self.presentable(texts[key])
+        if self._redact.secrets:
+            for key in texts.keys() & {"warnings", "notes"}:
+                texts[key] = self._redact.within(texts[key])
 
     def sync(self, updates: list[Update], wanted: int, **more: Any) -> SyncAnswer:
         try:

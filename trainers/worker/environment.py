@@ -7,22 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rungway.trainers.errors import LoadError
+from rungway.variables import is_inherited
 
 USER_HOME = "RUNGWAY_USER_HOME"
 """Embedded Ray runs under another HOME; this holds the real one."""
 
-# What programs need to find their libraries, devices and networks. All else is asked for by name.
-_PASSED = (
-    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TZ", "TMPDIR", "VIRTUAL_ENV"),
-    *("CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("HF_HOME", "TORCH_HOME"),
-)
-_PASSED_PREFIXES = (
-    *("LC_", "XDG_", "CUDA_", "NVIDIA_", "NCCL_", "GLOO_", "ROCR_", "HIP_", "PYTORCH_"),
-    *("OPENBLAS_", "MKL_", "HF_HUB_"),
-)
 _STORAGE_PREFIXES = ("FSSPEC_", "AWS_", "GOOGLE_", "AZURE_")
 _THREAD_COUNTS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
@@ -38,11 +27,11 @@ def trial_environment(
     spec: Mapping[str, Any], own: Mapping[str, str], storage_url: str = ""
 ) -> dict[str, str]:
     is_remote = "://" in storage_url.removeprefix("file://")
-    prefixes = _PASSED_PREFIXES + (_STORAGE_PREFIXES if is_remote else ())
+    for_storage = _STORAGE_PREFIXES if is_remote else ()
     env = {
         name: value
         for name, value in own.items()
-        if name in _PASSED or name.startswith(prefixes) or name in spec["secrets"]
+        if is_inherited(name) or name.startswith(for_storage) or name in spec["secrets"]
     }
     if USER_HOME in own:
         env["HOME"] = own[USER_HOME]
@@ -75,3 +64,11 @@ class Redactor:
         for piece, name in self.secrets:
             text = text.replace(piece, f"[{name}]")
         return text
+
+    def within(self, value: Any) -> Any:
+        """Mask every text of a JSON value."""
+        if isinstance(value, dict):
+            return {self(key): self.within(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.within(item) for item in value]
+        return self(value) if isinstance(value, str) else value

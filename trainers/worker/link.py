@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rungway import caps
 from rungway.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, Update
@@ -26,6 +26,8 @@ class Link:
     """For one job at a time."""
 
     def __init__(self, launch: Launch, storage: Storage, patience: Patience, meter: Meter) -> None:
+        self.on_step: Callable[[int], None] = lambda step: None
+        """Called with each step that begins."""
         self.order: Action | None = None
         self.caller = Caller(launch, storage, meter)
         self._one_job_only = launch["spec"]["resources"]["fresh_process"]
@@ -48,6 +50,14 @@ class Link:
             text = self.caller.presentable(self.caller.output.take(final=True) + error)
             self.caller.sync([], wanted=0, broken=text)
 
+    def leave(self, warning: str) -> None:
+        """Give back the jobs that have not begun, and say why this worker takes no more."""
+        with self._calling:
+            self._upcoming.extendleft([self._job] if self._job else [])
+            self._job, self.caller.retired = None, True
+            if (unbegun_jobs := self._settled()) or warning:
+                self.caller.sync(unbegun_jobs, wanted=0, warning=self.caller.presentable(warning))
+
     def wait_for_job(self) -> Job | None:
         """None once the worker is no longer needed."""
         while not self.caller.retired and self._job is None:
@@ -57,9 +67,11 @@ class Link:
         return self._job
 
     def report(self, report: Report) -> None:
+        self.caller.mask(report)
         if self.caller.meters_steps:
             report["usage"] = _less(self._usage(), self._aside)
         self._reports.append(report)
+        self.on_step(report["step"] + 1)
         if len(self._reports) >= _REPORTS_PER_CALL:
             with self._calling:
                 self._send_news()
@@ -67,8 +79,9 @@ class Link:
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
         if ending["outcome"] == "failed" and self._patience.wait_for_room():
             last, ending = None, Ending(outcome="interrupted")  # The full disk is the likely cause.
-        if "error" in ending:
-            ending["error"] = self.caller.presentable(ending["error"])
+        self.caller.mask(ending)
+        if last:
+            self.caller.mask(last)
         more &= not self._one_job_only
         with self._calling:
             while len(self._reports) > _REPORTS_PER_CALL // 2:
@@ -126,6 +139,7 @@ class Link:
         self._job = self._upcoming.popleft() if self._upcoming else None
         self._began_at, self.order = time.monotonic(), None
         self._used, self._aside = {}, {}
+        self.on_step(self._job["start_step"] + 1 if self._job else 0)
         (self.caller.meter.begin if self._job else self.caller.meter.rest)()
         return self._job
 
@@ -160,10 +174,14 @@ class Link:
     def _update(self, final: bool) -> Update:
         assert self._job
         count = min(len(self._reports), _REPORTS_PER_CALL)
+        reports = [self._reports.popleft() for _ in range(count)]
+        # Only the newest value of a note counts, and a thousand of them could overfill a call.
+        if notes := {k: v for report in reports for k, v in report.pop("notes", {}).items()}:
+            reports[-1]["notes"] = notes
         return Update(
             trial=self._job["trial"],
             attempt=self._job["attempt"],
-            reports=[self._reports.popleft() for _ in range(count)],
+            reports=reports,
             output=self.caller.output.take(final),
             usage=self._usage(),
         )

@@ -1,6 +1,7 @@
 """The worker process: load one experiment's code once, then take job after job."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import importlib
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rungway.kinds import kind_of
-from rungway.protocol import Ending, Job, Launch
+from rungway.protocol import Job, Launch
 from rungway.storage import open_storage
 from rungway.trainers.checkpoints import Checkpoints
 from rungway.trainers.data.cache import DataCache
@@ -25,14 +26,16 @@ from rungway.trainers.kinds.loading import describe
 from rungway.trainers.profiles import Profiles
 from rungway.trainers.worker.energy import EnergyShare, counters_for
 from rungway.trainers.worker.environment import require_secrets
+from rungway.trainers.worker.import_path import add_to_import_path
+from rungway.trainers.worker.leftovers import Leftovers
 from rungway.trainers.worker.line import Line
 from rungway.trainers.worker.link import Link
-from rungway.trainers.worker.meter import Meter, has_children
+from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.patience import Patience
+from rungway.trainers.worker.process_state import ProcessState
+from rungway.trainers.worker.progress import CODE_FILE, StepFile
 from rungway.trainers.worker.workspace import Workspace
 
-# Libraries start these once per process, and break if they are gone.
-_LIBRARY_HELPERS = ("resource_tracker", "forkserver", "torch_shm_manager", "compile_worker")
 _USUAL_THRESHOLDS = gc.get_threshold()
 
 
@@ -51,7 +54,9 @@ def work(launch: Launch, scratch: Path) -> None:
     context = Context(spec, checkpoints, channel, scratch, data, interval, crew, profiles, aside)
     error = None
     try:
-        runner, workspace = _load(context, line, patience)
+        workspace = _lay_out(launch, line, patience)
+        context = dataclasses.replace(context, workspace=workspace)
+        runner = _load(context, workspace)
     except (Exception, SystemExit) as raised:
         if patience.wait_for_room():
             return
@@ -61,24 +66,30 @@ def work(launch: Launch, scratch: Path) -> None:
             linger()
         link.give_up(error)
         return
+    if link:
+        link.on_step = StepFile(scratch).write
     _take_jobs(link, context, runner, workspace, patience, meter)
 
 
-def _load(context: Context, line: Line, patience: Patience) -> tuple[Runner, Workspace]:
-    spec = context.spec
+def _lay_out(launch: Launch, line: Line, patience: Patience) -> Workspace:
+    spec, scratch = launch["spec"], Path(str(launch["scratch"]))
     require_secrets(spec)
-    workspace = Workspace(
-        context.scratch,
-        patience.insist(line.fetch_code) if "code" in spec else None,
-        spec["inputs"],
-    )
+    code = None
+    if (scratch / CODE_FILE).exists():
+        code = (scratch / CODE_FILE).read_bytes()
+    elif "code" in spec:
+        code = patience.insist(line.fetch_code)
+    return Workspace(scratch, code, spec["inputs"], Path(launch["shared"]))
+
+
+def _load(context: Context, workspace: Workspace) -> Runner:
     workspace.reset()
-    sys.path.insert(0, str(workspace.folder))
+    add_to_import_path(workspace.folder)
     if _needs_process_group(context):
         meeting.require_torch()
     runner = load_runner(context)
     workspace.keep()
-    return runner, workspace
+    return runner
 
 
 def _needs_process_group(context: Context) -> bool:
@@ -93,29 +104,33 @@ def _take_jobs(
     patience: Patience,
     meter: Meter,
 ) -> None:
-    gc.freeze()  # The collector need not walk what was imported, time after time.
+    crew, pack = context.crew, _packing(link, context, runner)
+    leftovers, process = Leftovers(), ProcessState()
     gc.set_threshold(*_USUAL_THRESHOLDS)
-    residents, crew, pack = _children(), context.crew, _packing(link, context, runner)
     while job := crew.agree(link and link.wait_for_job()):
         if link is None:  # Rank 0's link sees to its own.
             meter.begin()
         patience.wait_for_room()
-        workspace.reset()
         if _needs_process_group(context):
             with context.aside():
                 meeting.join_process_group(crew, job["resources"]["gpus"])
-        following = None if pack(job) else runner.run(job)
+        if not pack(job):
+            with workspace.for_trial(job["trial"], crew.rank), process.restored():
+                runner.run(job)
+                leftovers.finish_trackers()
         if link is None:
             meter.rest()
-        _free_device_memory()
-        is_spent = runner.is_spent or bool(_children() - residents)
+        unfit = leftovers.clear()
         # A spent rank 0 may have left the others in a collective, so it does not wait for them.
+        is_spent = runner.is_spent
         if not (link and is_spent):
-            is_spent = any(crew.gather(is_spent))
-        if link and is_spent:
+            verdicts = crew.gather((is_spent, unfit))
+            is_spent = any(spent for spent, _ in verdicts)
+            unfit = next((cause for _, cause in verdicts if cause), None)
+        if link and (is_spent or unfit):
             # Only a new worker is sure to be clean; the slot kills this one's whole tree.
-            if following:
-                link.end(None, Ending(outcome="interrupted"), more=False)
+            is_news = unfit and not context.spec["resources"]["fresh_process"]
+            link.leave(f"a worker was replaced, as a trial left {unfit}" if is_news else "")
             return
 
 
@@ -124,28 +139,7 @@ def _packing(link: Link | None, context: Context, runner: Runner) -> Callable[[J
         return lambda job: False
     from rungway.trainers.packs.packer import Packer  # It loads torch.
 
-    return Packer(context, runner, link).take_over
-
-
-def _children() -> set[int]:
-    if not has_children():
-        return set()
-    import psutil
-
-    gc.collect()  # A data loader stops its processes when it is collected.
-    alive = set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            command = " ".join(child.cmdline())
-            if command and not any(helper in command for helper in _LIBRARY_HELPERS):
-                alive.add(child.pid)
-    return alive
-
-
-def _free_device_memory() -> None:
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        gc.collect()  # A model in a reference cycle would hold its memory through the next trial.
+    return Packer(dataclasses.replace(context, workspace=None), runner, link).take_over
 
 
 def main() -> None:
@@ -156,6 +150,7 @@ def main() -> None:
             importlib.import_module(sys.argv.pop())
     if line := sys.stdin.readline():
         launch = json.loads(line)
+        os.environ.update(launch.get("variables", {}))
         work(launch, Path(launch["scratch"]))
     os._exit(0)  # A thread that the trial left running must not keep the worker alive.
 

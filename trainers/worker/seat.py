@@ -84,8 +84,7 @@ class Seat:
             update["reports"] += [report] if report else []
             if ending:
                 update["ending"] = ending
-                if "error" in ending:
-                    ending["error"] = self._caller.presentable(ending["error"])
+                self._caller.mask(ending)
         output = "".join(self._output.popleft() for _ in range(len(self._output)))
         update["output"], update["usage"] = output[-most_output:], self._used
         return update

@@ -7,30 +7,34 @@ and the next experiment gets a clean process without waiting for Ray to start on
 
 import contextlib
 import fcntl
+import importlib.util
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from rungway import caps
 from rungway.connection import Connection, Refused, Unreachable
-from rungway.kinds import kind_of
 from rungway.processes import ProcessTree, describe_exit
 from rungway.protocol import Launch
 from rungway.trainers.data.shelf import Shelf, node_folder
 from rungway.trainers.worker.cores import CAN_PIN, Cores, NoSuchCores, pool_for
 from rungway.trainers.worker.environment import Redactor, trial_environment
 from rungway.trainers.worker.patience import Patience
-from rungway.trainers.worker.scratch import scratch_folder
+from rungway.trainers.worker.preloading import TORCH, is_read_at_start, preloads_for
+from rungway.trainers.worker.progress import CODE_FILE, StepFile
+from rungway.trainers.worker.scratch import scratch_folder, shared_folder
 
-_LAST_WORDS_BYTES = 4 * caps.KIB
+_LAST_WORDS_BYTES = 12 * caps.KIB
+_USUAL_SPEC = {"resources": {"cpus": 1, "gpus": 0}, "trial": {}, "secrets": [], "env": {}}
 
 
 class _Process:
@@ -63,24 +67,20 @@ class _Process:
             return output.read().decode(errors="replace")
 
 
-def _preloads(spec: dict[str, Any]) -> list[str]:
-    """Only what is imported before the user's code in any case, so that it changes nothing."""
-    match kind_of(spec["trial"]):
-        case "supervised":
-            is_digits = spec["trial"]["recipe"]["data"] == "digits"
-            return ["rungway.trainers.packs.packer"] + ["sklearn.datasets"] * is_digits
-        case "impala":
-            return ["rungway.trainers.rl.impala"]
-    return []
-
-
 class Slot:
-    """`stop` is called from a second thread while `run` blocks."""
+    """`stop` and `warm_up` are called from other threads, and may be while `run` blocks."""
 
     def __init__(self) -> None:
         self._running: tuple[str, ProcessTree] | None = None
         self._stopped: str | None = None
-        self._spare: _Process | None = None
+        self._choosing = threading.RLock()
+        self._spares: dict[bool, _Process] = {}  # by whether they have imported anything
+        self._preloads: dict[str, list[str]] = {}  # of the last experiment
+
+    def warm_up(self, storage_url: str) -> None:
+        """Have a process import torch, for a first experiment that is yet to be submitted."""
+        if importlib.util.find_spec("torch") and not self._running:
+            self._prepare(trial_environment(_USUAL_SPEC, os.environ, storage_url), TORCH)
 
     def run(self, launch: Launch) -> str:
         """Run a worker to its end. Returns what completes the sentence "The worker ..."."""
@@ -95,24 +95,44 @@ class Slot:
         except NoSuchCores as error:
             return f"cannot have its cores: {error}"
         Patience(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
-        process = self._take_spare(env, _preloads(spec))
-        with scratch_folder(launch["scratch"]) as scratch:
-            Shelf(node_folder(Path(scratch))).sweep()
+        with contextlib.ExitStack() as cleanup:
+            scratch = Path(cleanup.enter_context(scratch_folder(launch["scratch"])))
+            shared = cleanup.enter_context(shared_folder(launch["scratch"], launch["experiment"]))
+            # The rest can be set in a process that was started for another experiment.
+            own = {name: env[name] for name in (*spec["env"], *spec["secrets"]) if name in env}
+            late = {name: value for name, value in own.items() if not is_read_at_start(name)}
+            early = {name: value for name, value in env.items() if name not in late}
+            process = self._take_spare(early, self._preloads_for(launch, scratch))
             self._running = (launch["worker"], process.tree)
             try:
-                cores = Cores(Path(scratch).parent, process.tree.root.pid, pool, exclusive)
+                Shelf(node_folder(scratch)).sweep()
+                cores = Cores(scratch.parent, process.tree.root.pid, pool, exclusive)
                 with self._seated(cores, launch):
                     if self._stopped != launch["worker"]:
+                        launch = launch | {"scratch": str(scratch), "shared": str(shared)}
                         devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-                        process.launch(launch | {"scratch": scratch, "devices": devices})
+                        process.launch(launch | {"devices": devices, "variables": late})
                         _supervise(process.tree.root, launch)
             finally:
                 self._running = None
                 last_words = Redactor(spec["secrets"], env)(process.close())
+            where = f" in step {step}" if (step := StepFile.read(scratch)) else ""
         # The next worker is most likely like this one, so its imports can start now.
         if not (exclusive or "apply" in spec):  # They would disturb a timing, or be in vain.
-            self._spare = _Process(*process.started_with)
-        return f"{describe_exit(process.tree.root.returncode)}\n{last_words}".strip()
+            self._prepare(*process.started_with)
+        return f"{describe_exit(process.tree.root.returncode)}{where}\n{last_words}".strip()
+
+    def _preloads_for(self, launch: Launch, scratch: Path) -> list[str]:
+        """A function's code shows what it imports. The worker then finds it in its folder."""
+        spec, id = launch["spec"], launch["experiment"]
+        if id not in self._preloads:
+            code = _fetch_code(launch) if "code" in spec and "function" in spec["trial"] else None
+            if code:
+                with contextlib.suppress(OSError):
+                    (draft := scratch / "draft").write_bytes(code)
+                    draft.rename(scratch / CODE_FILE)
+            self._preloads = {id: preloads_for(spec, code)}
+        return self._preloads[id]
 
     @contextlib.contextmanager
     def _seated(self, cores: Cores, launch: Launch) -> Iterator[None]:
@@ -125,8 +145,13 @@ class Slot:
         finally:
             cores.leave()
 
+    def _prepare(self, env: dict[str, str], preloads: list[str]) -> None:
+        with self._choosing:
+            self._spares[bool(preloads)] = self._take_spare(env, preloads)
+
     def _take_spare(self, env: dict[str, str], preloads: list[str]) -> _Process:
-        spare, self._spare = self._spare, None
+        with self._choosing:
+            spare = self._spares.pop(bool(preloads), None)
         if spare and spare.started_with == (env, preloads) and spare.tree.root.poll() is None:
             return spare
         if spare:
@@ -137,6 +162,15 @@ class Slot:
         self._stopped = worker
         if (running := self._running) and running[0] == worker:
             running[1].signal(signal.SIGKILL)
+
+
+def _fetch_code(launch: Launch) -> bytes | None:
+    """One try. If it fails, the worker fetches the code itself, and waits for it."""
+    connection = Connection(launch["url"], launch["token"], timeout=launch["lease_seconds"] / 4)
+    with contextlib.suppress(Refused, Unreachable), contextlib.closing(connection):
+        connection.download(f"/workers/{launch['worker']}/code", buffer := io.BytesIO())
+        return buffer.getvalue()
+    return None
 
 
 def _supervise(process: "subprocess.Popen[bytes]", launch: Launch) -> None:

@@ -1,62 +1,127 @@
 """The folder that a trial works in: the user's code, with the inputs linked in."""
 
+import contextlib
+import fcntl
+import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rungway import archive
+from rungway import archive, caps
 from rungway.trainers.errors import LoadError
+from rungway.trainers.worker.trial_folder import SPARE, TrialFolder
+
+_Mark = tuple[int, ...]  # empty for a folder
+_LARGEST_COPY = caps.MIB
 
 
 class Workspace:
     """Each job finds it as new. Undoing the last job's changes is much quicker than copying."""
 
-    def __init__(self, scratch: Path, code: bytes | None, inputs: Mapping[str, str]) -> None:
-        self.folder = scratch / "work"
+    def __init__(
+        self,
+        scratch: Path,
+        code: bytes | None,
+        inputs: Mapping[str, str],
+        shared: Path | None = None,
+    ) -> None:
+        """`shared` is the folder that all of the experiment's workers on this node have."""
+        self.home = self.root = scratch.resolve() / "trial"
+        """`home` always leads to the trial's folder, and `root` is where that now lies."""
+        self.folder = self.home / "work"
         self._code = code
-        self._clean: dict[str, tuple[int, ...]] = {}
-        self._inputs = {
-            name: _locate(name, source, scratch / "inputs") for name, source in inputs.items()
-        }
-        self._build()
+        self._clean: dict[str, _Mark] = {}
+        self._made: dict[str, bytes] = {}  # small files that importing the code has written
+        shared = (shared or scratch).resolve()
+        with _locked(shared / "lock"):
+            self._inputs = {
+                name: _locate(name, source, shared / "inputs") for name, source in inputs.items()
+            }
+            if not (shared / SPARE).exists():
+                self._fill((draft := Path(tempfile.mkdtemp(dir=shared))) / "work")
+                draft.rename(shared / SPARE)
+        self._fill(self.folder)
+        self._clean = dict(_scan(self.folder))
+        self._trial_folder = TrialFolder(self.home, shared)
+
+    @contextlib.contextmanager
+    def for_trial(self, number: int, rank: int = 0) -> Iterator[None]:
+        """Make it as new, and move it to the trial's own path for so long."""
+        self.reset()
+        try:
+            with self._trial_folder.moved(number, rank) as self.root:
+                yield
+        finally:
+            self.root = self.home
 
     def reset(self) -> None:
-        found = dict(_scan(str(self.folder))) if self.folder.is_dir() else None
-        if found is None or any(found.get(path) != mark for path, mark in self._clean.items()):
-            self._build()
-        else:
-            for path in sorted(found.keys() - self._clean.keys()):
-                _remove(path)
+        _remove(self.home / "checkpoint")
+        found = dict(_scan(self.folder)) if self.folder.is_dir() else {}
+        for name in sorted(found.keys() - self._clean.keys()):
+            _remove(self.folder / name)
+        if changed := [name for name, mark in self._clean.items() if found.get(name) != mark]:
+            self._repair(changed)
+        self.folder.mkdir(exist_ok=True)
         os.chdir(self.folder)
 
+    def changes(self) -> list[str]:
+        """What this job has written or made, each folder before its content."""
+        found = _scan(self.folder) if self.folder.is_dir() else ()
+        return sorted(name for name, mark in found if self._clean.get(name) != mark)
+
     def keep(self) -> None:
-        """Make the present state the clean one, as importing the code may have made folders."""
-        self._clean = dict(_scan(str(self.folder)))
+        """Make the present state the clean one, as importing the code may have made files."""
+        for path in (self.folder / name for name in self.changes()):
+            if path.is_file() and not path.is_symlink() and path.stat().st_size <= _LARGEST_COPY:
+                self._made[path.relative_to(self.folder).as_posix()] = path.read_bytes()
+        self._clean = dict(_scan(self.folder))
 
-    def _build(self) -> None:
-        _remove(str(self.folder))
-        self.folder.mkdir()
+    def _repair(self, changed: list[str]) -> None:
+        for name in changed:
+            path, is_folder = self.folder / name, self._clean[name] == ()
+            if path.is_symlink() or path.is_dir() != is_folder:
+                _remove(path)
+            (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+        if not self._made.keys() >= set(changed):
+            self._fill(self.folder)
+        for name, content in self._made.items():
+            (self.folder / name).write_bytes(content)  # In place, as a module may hold it open.
+        self._clean = dict(_scan(self.folder))
+
+    def _fill(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in self._inputs:  # Or code of the same name would be written through the link.
+            _remove(folder / name)
         if self._code:
-            archive.unpack(self._code, self.folder)
+            archive.unpack(self._code, folder)
         for name, source in self._inputs.items():
-            _remove(str(self.folder / name))
-            (self.folder / name).symlink_to(source)
-        self.keep()
+            _remove(folder / name)
+            (folder / name).symlink_to(source)
 
 
-def _scan(folder: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-    with os.scandir(folder) as entries:
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _scan(folder: str | Path, prefix: str = "") -> Iterator[tuple[str, _Mark]]:
+    # A program that still runs may remove what has just been listed.
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if not entry.is_dir(follow_symlinks=False):
-                status = entry.stat(follow_symlinks=False)
-                yield entry.path, (status.st_ctime_ns, status.st_size)
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat(follow_symlinks=False)
+                    yield prefix + entry.name, (status.st_ctime_ns, status.st_size)
             elif entry.name != "__pycache__":
-                yield entry.path, ()
-                yield from _scan(entry.path)
+                yield prefix + entry.name, ()
+                yield from _scan(entry.path, f"{prefix}{entry.name}/")
 
 
-def _remove(path: str) -> None:
+def _remove(path: Path) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)
     elif os.path.lexists(path):
@@ -69,12 +134,17 @@ def _locate(name: str, source: str, downloads: Path) -> Path:
         if not os.path.exists(source):
             raise LoadError(f"inputs.{name}: {source} does not exist on the worker")
         return Path(source)
-    downloads.mkdir(exist_ok=True)
-    try:
-        _download(source, downloads / name)
-    except (OSError, ValueError, ImportError) as error:
-        raise LoadError(f"inputs.{name}: cannot fetch {source}: {error}") from None
-    return downloads / name
+    target = downloads / hashlib.sha256(source.encode()).hexdigest()[:16] / name
+    if not target.exists():
+        _remove(draft := downloads / "draft")
+        draft.mkdir(parents=True)
+        try:
+            _download(source, draft / name)
+        except (OSError, ValueError, ImportError) as error:
+            raise LoadError(f"inputs.{name}: cannot fetch {source}: {error}") from None
+        target.parent.mkdir(exist_ok=True)
+        (draft / name).rename(target)
+    return target
 
 
 def _download(url: str, target: Path) -> None:

@@ -49,7 +49,7 @@ from rungway.spec.recipes import Recipe
 from rungway.spec.resources import APPLICABLE, Resources, Setting
 from rungway.spec.rules import Rule
 from rungway.spec.space import Entry, Parameter, as_parameter
-from rungway.spec.trial import TrialSpec, unread_parameters
+from rungway.spec.trial import TrialSpec, command_warnings, unread_parameters
 from rungway.usage import INFERENCE_METRICS, TIMINGS, USAGE_METRICS, derived, measured
 
 _SectionT = TypeVar("_SectionT", bound=Section)
@@ -89,6 +89,17 @@ def _file_name(name: str) -> str:
     return name
 
 
+def _output_pattern(pattern: str) -> str:
+    from pathspec import GitIgnoreSpec
+
+    if pattern.startswith(("/", "~")) or "://" in pattern or ".." in pattern.split("/"):
+        raise ValueError("must lie in the trial's working folder, such as runs/ or '*.pt'")
+    if not pattern.strip() or pattern.startswith("#") or "\\" in pattern or "\n" in pattern:
+        raise ValueError("must name files, with / between folders, such as runs/ or '*.pt'")
+    GitIgnoreSpec.from_lines([pattern])  # It raises a ValueError of its own.
+    return pattern
+
+
 def _digest(code: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{64}", code):
         raise ValueError("must be the id that POST /code returned")
@@ -104,7 +115,7 @@ _Rules = Annotated[
 # Stored only when they are set, so that specs from before them keep their fingerprints.
 _SPARSE_KEYS = (
     *("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack"),
-    *("constraints", "measure", "apply"),
+    *("constraints", "measure", "apply", "outputs"),
 )
 _Priority = Annotated[Integer, Field(ge=-1_000_000, le=1_000_000)]
 _Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
@@ -171,6 +182,11 @@ class Spec(Section):
     inputs: dict[
         Annotated[str, AfterValidator(_file_name)], Annotated[str, Field(min_length=1)]
     ] = Field(default_factory=dict)
+    outputs: Annotated[
+        list[Annotated[Text, Field(max_length=200), AfterValidator(_output_pattern)]],
+        Field(max_length=caps.OUTPUT_PATTERNS),
+        OneOrMore,
+    ] = Field(default_factory=list, description="files of the working folder to keep, like runs/")
     keep_best: bool = False
     try_first: Annotated[list[dict[str, Any]], Field(max_length=caps.TRY_FIRST), OneOrMore] = Field(
         default_factory=list
@@ -227,6 +243,8 @@ class Spec(Section):
             return "a model that is split over ranks cannot be packed"
         if self.resources.fresh_process:
             return "resources.fresh_process gives each job a process of its own"
+        if self.outputs:
+            return "the trials of a pack share a working folder, and so could not keep `outputs`"
         if self.limits.trial_time:
             return "limits.trial_time cannot tell which trial of a pack hangs"
         if self.apply:
@@ -263,6 +281,7 @@ class Spec(Section):
     def warnings(self) -> list[str]:
         searched = {n: each for n, each in self.parameters.items() if n not in self.apply}
         found = list(unread_parameters(self.trial, searched))
+        found += command_warnings(self.trial, self.parameters)
         found += scheduler_warnings(self.scheduler, self.trial)
         found += self.parallel.warnings() if isinstance(self.parallel, ParallelSpec) else []
         if self.limits.steps and self.limits.steps < self.max_steps * self.repeats:

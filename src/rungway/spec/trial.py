@@ -1,8 +1,9 @@
 """The `trial` block: a function, a command or a recipe."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -18,7 +19,7 @@ from rungway.spec.recipes import (
     function_or,
 )
 from rungway.spec.space import ChoiceParameter, Parameter
-from rungway.templates import CHECKPOINT_DIR, placeholders
+from rungway.templates import BUILT_IN, NAME, STYLES, placeholders
 
 _WORDS = {"optimizer", "lr_schedule", "activation"}
 
@@ -57,12 +58,14 @@ _Patterns = Annotated[
 
 
 class TrialSpec(Section):
+    spelt: ClassVar[dict[str, str]] = {"outputs": "`outputs` at the top of the spec"}
     function: Annotated[str, function_or()] | None = None
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] | None = (
         None
     )
     resumable: bool = False
     metrics: _Patterns | None = None
+    step_numbers: Literal["printed"] | None = None
     recipe: RecipeBlock | None = None
 
     @model_validator(mode="after")
@@ -73,6 +76,11 @@ class TrialSpec(Section):
             raise ValueError("`resumable` goes with `command`; other trials resume without it")
         if self.metrics and self.command is None:
             raise ValueError("`metrics` reads a command's output; other trials report their own")
+        if self.step_numbers and "step" not in (self.metrics or {}):
+            raise ValueError(
+                "`step_numbers: printed` needs a pattern for the number, as in "
+                "`metrics: {val_loss: val loss, step: iteration}`"
+            )
         return self
 
     @property
@@ -96,18 +104,17 @@ class TrialSpec(Section):
 
 def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[Fault]:
     for index, argument in enumerate(trial.command or []):
-        field = f"trial.command.{index}"
-        for name in placeholders(argument):
-            if name == CHECKPOINT_DIR and name not in space:
-                continue
-            if name not in space:
-                mend = f"{suggest(name, space)} (write {{{{{name}}}}} for plain braces)"
-                yield Fault(field, f"{{{name}}} is not a parameter; {mend}")
-            elif space[name].when and argument == f"{{{name}}}":
+        for message in _argument_faults(argument, space):
+            yield Fault(f"trial.command.{index}", message)
+    for index, (flag, argument) in enumerate(itertools.pairwise(trial.command or []), start=1):
+        for name, style in placeholders(argument):
+            is_alone = argument in (f"{{{name}}}", f"{{{name}:{style}}}") and style != "flag"
+            has_flag = re.fullmatch(r"--?[^\W\d][^={]*", flag)
+            if is_alone and has_flag and name in space and space[name].when:
                 yield Fault(
-                    field,
-                    f"{name} has a `when`, so this argument can vanish and strand its flag; "
-                    f'join them: "--{name}={{{name}}}"',
+                    f"trial.command.{index}",
+                    f"{name} has a `when`, so this argument can vanish and strand {flag}; "
+                    f'join them: "{flag}={argument}". For a switch, write "{{{name}:flag}}"',
                 )
     if trial.recipe and trial.is_built_in:
         for key in sorted((space.keys() & trial.recipe.parameters) - _WORDS):
@@ -122,6 +129,33 @@ def trial_faults(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[F
             for name in parameter.values:
                 if str(name).lower() not in known:
                     yield Fault(f"space.{key}", f"{name!r} is not known; {suggest(name, known)}")
+
+
+def _argument_faults(argument: str, space: Mapping[str, Parameter]) -> Iterator[str]:
+    found = placeholders(argument)
+    if sum(style == "each" for _, style in found) > 1:
+        yield "an argument can hold only one {name:each}"
+    for name, style in found:
+        if name not in space and name not in BUILT_IN:
+            mend = f"{suggest(name, space)} (write {{{{{name}}}}} for plain braces)"
+            yield f"{{{name}}} is not a parameter; {mend}"
+        elif style in ("flag", "each"):
+            parameter = space.get(name)
+            values = parameter.values if isinstance(parameter, ChoiceParameter) else [0]
+            kind, words = (bool, "true or false") if style == "flag" else (list, "a list")
+            if not all(isinstance(value, kind) for value in values):
+                yield f"{{{name}:{style}}} needs each value of {name} to be {words}"
+
+
+def command_warnings(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
+    """For braces that look like a placeholder and are passed on as they are."""
+    for argument in trial.command or []:
+        for name, style in re.findall(rf"(?<![${{])\{{({NAME}):([\w.%]+)\}}", argument):
+            if name in space and style not in STYLES:
+                yield (
+                    f"trial.command: {{{name}:{style}}} is passed on as it is; write {{{name}}}, "
+                    f"or after the colon one of {', '.join(STYLES)}"
+                )
 
 
 def unread_parameters(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:

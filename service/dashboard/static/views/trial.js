@@ -64,6 +64,7 @@ export function render({ trial, experiment, metrics, curves, log }, place) {
       pairs("Parameters", trial.params, 17),
       pairs("Latest metrics", trial.metrics),
     ),
+    Object.keys(trial.notes).length > 0 && pairs("Notes", trial.notes, 17),
     metricCharts(experiment.id, metrics, curves, [trial.number]),
     output(log),
     attempts(trial),
@@ -76,6 +77,7 @@ export function render({ trial, experiment, metrics, curves, log }, place) {
 function why({ state, reason, step }, { max_steps }) {
   const at = `step ${count(step)} of ${count(max_steps)}`;
   const stories = {
+    failed: step < max_steps ? `It failed in step ${count(step + 1)}` : `It failed at ${at}`,
     pending: `It waits to go on from ${at}`,
     running: `It has trained to ${at}`,
     paused: `It waits at ${at}, and may be promoted`,

@@ -1,0 +1,37 @@
+"""Which of the environment's variables a trial inherits. All others are asked for by name."""
+
+import re
+
+# What programs need to find their libraries, devices and networks.
+_NAMES = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TZ", "TMPDIR", "VIRTUAL_ENV"),
+    *("CONDA_PREFIX", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    *("HF_HOME", "TORCH_HOME", "DO_NOT_TRACK", "MPLBACKEND"),
+)
+_PREFIXES = (
+    *("LC_", "XDG_", "CUDA_", "NVIDIA_", "NCCL_", "GLOO_", "ROCR_", "HIP_", "PYTORCH_"),
+    *("OPENBLAS_", "MKL_", "HF_HUB_"),
+)
+TRACKER_PREFIXES = ("WANDB_", "MLFLOW_", "COMET_", "NEPTUNE_", "CLEARML_", "AIM_", "TRACKIO_")
+# These libraries keep credentials under the same prefix as their settings.
+_LIBRARY_PREFIXES = (
+    *TRACKER_PREFIXES,
+    *("HF_", "TRANSFORMERS_", "TOKENIZERS_", "HYDRA_", "UV_", "KERAS_", "TF_", "JAX_", "XLA_"),
+    *("TORCH_", "TORCHINDUCTOR_", "TRITON_", "CUBLAS_", "FI_"),
+)
+_CREDENTIAL = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?|AUTH)(_|$)")
+
+
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(name))
+
+
+def is_for_a_library(name: str) -> bool:
+    return name.startswith(_LIBRARY_PREFIXES)
+
+
+def is_inherited(name: str) -> bool:
+    is_setting = is_for_a_library(name) and not is_credential(name)
+    return is_setting or name in _NAMES or name.startswith(_PREFIXES)

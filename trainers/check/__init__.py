@@ -1,0 +1,1 @@
+"""`rungway check`: train a trial straight, then again with pauses, and compare."""

@@ -1,0 +1,159 @@
+"""Running a check's jobs, in this process or in a new one as another worker would."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rungway.kinds import kind_of
+from rungway.processes import describe_exit
+from rungway.protocol import Job
+from rungway.storage import Storage, open_storage
+from rungway.trainers.check.recording import CommandRecording, Length, Recording, WatchedTrial
+from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.data.cache import DataCache
+from rungway.trainers.data.shelf import Shelf
+from rungway.trainers.errors import LoadError
+from rungway.trainers.gang import meeting
+from rungway.trainers.kinds.base import Context
+from rungway.trainers.kinds.command import CommandRunner
+from rungway.trainers.kinds.factory import load_function
+from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
+from rungway.trainers.kinds.loading import describe
+from rungway.trainers.profiles import Profiles
+from rungway.trainers.worker.environment import require_secrets, trial_environment
+from rungway.trainers.worker.import_path import add_to_import_path
+from rungway.trainers.worker.leftovers import Leftovers
+from rungway.trainers.worker.process_state import ProcessState
+from rungway.trainers.worker.workspace import Workspace
+from rungway.wire import LayoutRanking
+
+if TYPE_CHECKING:
+    from rungway.trainers.recipes.training import RecipeTrainer
+
+
+class CheckFailed(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Project:
+    spec: dict[str, Any]
+    code: bytes | None
+    source: Path | None
+    """The folder that the code came from. Modules are imported there, so breakpoints are hit."""
+
+
+class Session:
+    def __init__(self, project: Project, shared: Path) -> None:
+        self.spec = spec = project.spec
+        self.checkpoints = Checkpoints(open_storage(str(shared)), "check")
+        self._project, self._shared, self._started_in = project, shared, os.getcwd()
+        self._scratch = Path(tempfile.mkdtemp(dir=shared))
+        self._workspace = Workspace(self._scratch, project.code, spec["inputs"], shared)
+        self._workspace.reset()
+        add_to_import_path(project.source or self._workspace.folder)
+        self._attempts = 0
+        self._data = DataCache(Shelf(shared / "data"), "check")
+        self._function: Callable[[RunningTrial], object] | None = None
+        if "command" not in spec["trial"]:
+            self._function = load_function(spec["trial"], self._data)
+        self._workspace.keep()
+        self._leftovers, self._process = Leftovers(), ProcessState()
+
+    def train(self, job: Job, length: Length, in_new_process: bool = False) -> Recording:
+        self._attempts += 1
+        job = copy.deepcopy(job) | {"attempt": self._attempts}
+        is_function = self._function is not None  # A command gets a new process in any case.
+        return (self._train_elsewhere if in_new_process and is_function else self.train_here)(
+            job, length
+        )
+
+    def train_here(self, job: Job, length: Length) -> Recording:
+        recording = Recording()
+        if not (self._function or self.spec["trial"]["resumable"]):
+            (recording := CommandRecording()).follow(job, length)
+        context = self._context(recording, Profiles())
+        with self._workspace.for_trial(job["trial"]), self._process.restored():
+            if self._function:
+                trial = WatchedTrial(context, job, recording, length)
+                FunctionRunner(context, self._function).drive(trial)
+            else:
+                stop_step = length.pause_step or length.last_step or job["stop_step"]
+                (runner := CommandRunner(context)).run(job | {"stop_step": stop_step})
+                recording.ranks_untrained = runner.ranks_untrained
+            self._leftovers.finish_trackers()
+        if unfit := self._leftovers.clear():
+            recording.warnings.append(f"each job will cost its worker, as the trial leaves {unfit}")
+        return recording
+
+    def _train_elsewhere(self, job: Job, length: Length) -> Recording:
+        exchange = self._scratch / "exchange.pkl"
+        exchange.write_bytes(pickle.dumps((self._project, self._shared, job, length)))
+        command = [sys.executable, "-P", "-u", "-m", __name__, str(exchange)]
+        if code := subprocess.run(command, cwd=self._started_in).returncode:
+            raise CheckFailed(f"In a new process, the trial {describe_exit(code)}.")
+        recording: Recording = pickle.loads(exchange.read_bytes())
+        return recording
+
+    def _context(self, recording: Recording, profiles: Profiles) -> Context:
+        parts = (self.spec, self.checkpoints, recording, self._scratch, self._data)
+        return Context(*parts, profiles=profiles, workspace=self._workspace)
+
+    def split_recipe(self, job: Job, profiles: Profiles) -> tuple["RecipeTrainer", RunningTrial]:
+        recipe: Any = load_function(self.spec["trial"], self._data, self.spec.get("parallel"))
+        return recipe, RunningTrial(self._context(Recording(), profiles), job)
+
+    def stand_alone(self) -> None:
+        """Code for several ranks runs as a gang of one. A recipe needs none."""
+        trial = self.spec["trial"]
+        if self.spec["resources"]["ranks"] > 1 and kind_of(trial) != "supervised":
+            meeting.stand_alone(joins="command" not in trial)
+
+
+@contextlib.contextmanager
+def opened(project: Project) -> Iterator[Session]:
+    """It takes over this process's environment."""
+    env, started_in = trial_environment(project.spec, os.environ), os.getcwd()
+    kept = {name: value for name, value in os.environ.items() if name.startswith(("TERM", "PY"))}
+    os.environ.clear()
+    os.environ.update(kept | env)
+    del sys.argv[1:]  # As on a worker, the user's code finds no arguments.
+    with tempfile.TemporaryDirectory(prefix="rungway-check-") as scratch:
+        try:
+            require_secrets(project.spec)
+            session = Session(project, Path(scratch))
+        except (Exception, SystemExit) as error:
+            raise CheckFailed(f"The trial's code could not be loaded:\n{describe(error)}") from None
+        try:
+            yield session
+        except LoadError as error:
+            raise CheckFailed(str(error)) from None
+        finally:
+            os.chdir(started_in)
+
+
+def rank_layouts(project: Project, job: Job, storage: Storage | None) -> LayoutRanking:
+    """For `rungway plan`, whose output the user's code must not print into."""
+    with contextlib.redirect_stdout(sys.stderr), opened(project) as session:
+        recipe, trial = session.split_recipe(job, Profiles(storage))
+        try:
+            return recipe.rank_layouts(trial, project.spec["resources"]["ranks"])
+        except (Exception, SystemExit) as error:
+            raise CheckFailed(describe(error).strip()) from None
+
+
+if __name__ == "__main__":
+    _exchange = Path(sys.argv.pop())
+    _project, _shared, _job, _length = pickle.loads(_exchange.read_bytes())
+    _session = Session(_project, _shared)
+    _session.stand_alone()
+    _exchange.write_bytes(pickle.dumps(_session.train_here(_job, _length)))
+    os._exit(0)  # A thread that the trial left running must not keep this process alive.

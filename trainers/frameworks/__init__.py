@@ -1,0 +1,1 @@
+"""What the callbacks for Lightning and Hugging Face are made of."""

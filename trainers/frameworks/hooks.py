@@ -1,0 +1,59 @@
+"""What a framework's callback needs of a running trial, beyond the public `Trial`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rungway.trainers.attributes import Attributes
+from rungway.trainers.errors import StartOver
+from rungway.trainers.files import TrialFiles
+from rungway.trainers.gang.crew import Crew
+from rungway.trainers.messages import Messages
+from rungway.trainers.validations import Validations
+from rungway.trial import Trial
+from rungway.wire import Metrics, to_value
+
+
+@dataclass
+class Hooks:
+    """The defaults serve a `Trial` of the user's own, as in a unit test."""
+
+    files: TrialFiles = field(default_factory=lambda: TrialFiles(Path.cwd(), None, ()))
+    messages: Messages = field(default_factory=Messages)
+    attributes: Attributes = field(default_factory=Attributes)
+    validations: Validations = field(default_factory=Validations)
+    crew: Crew = field(default_factory=Crew)
+    is_resumed: bool = False
+    is_population: bool = False
+    last_step: int | None = None
+    """Where `rungway check` has the loop end, short of max_steps."""
+    records_validations: bool = False
+    """Whether the callback says which weights each value belongs to, in place of `report`."""
+    is_resumable: bool = True
+    before_saving: Callable[[], None] = lambda: None
+
+    def record_validation(self, weights: bytes | None, metrics: Mapping[str, Any]) -> None:
+        values: Metrics = {name: to_value(float(value)) for name, value in metrics.items()}
+        self.validations.record(weights, values)
+
+    def never_resume(self, cause: str) -> None:
+        """Have the trial train from step 1 in each job. `cause` names what cannot be saved."""
+        if self.is_population:
+            raise ValueError(f"{cause} cannot be saved, and a population must copy its members")
+        self.is_resumable = False
+        self.messages.warn(
+            f"{cause} cannot be saved, so a trial that waited at a rung trains again from step 1. "
+            "`scheduler: {name: asha, pause: false}` avoids that"
+        )
+
+    def start_over(self, cause: str) -> None:
+        """Give up the checkpoint that this job began from, where the trial can do without."""
+        if self.is_population or self.crew.size > 1:
+            self.messages.warn(f"a resumed trial may differ from a straight one: {cause}")
+        else:
+            raise StartOver(f"a resumed trial had to train again from step 1: {cause}")
+
+
+def hooks_of(trial: Trial) -> Hooks:
+    return getattr(trial, "hooks", None) or Hooks()

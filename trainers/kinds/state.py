@@ -1,0 +1,82 @@
+"""The objects that a function has tracked: restoring them, and collecting their states."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rungway.trainers.checkpoints import SavedState
+from rungway.trainers.frozen_weights import FrozenWeights
+from rungway.trainers.inheritance import (
+    Settings,
+    inherit,
+    is_optimizer_or_schedule,
+    reconcile,
+    settings_of,
+)
+from rungway.trainers.tracking import Handle, handle_for, sharding_of
+
+
+class TrackedState:
+    def __init__(self, folders: list[str], is_clone: bool, may_be_cloned: bool) -> None:
+        """`folders` are the paths that lead to the trial's own folder."""
+        self.handles: dict[str, Handle] = {}
+        self.objects: dict[str, object] = {}
+        self.built: dict[str, Settings] = {}  # kept only where a clone may need it
+        self.frozen: FrozenWeights | None = FrozenWeights()
+        self._folders = folders
+        self._is_clone, self._may_be_cloned = is_clone, may_be_cloned
+        self._inheritors: list[object] = []
+        self._optimizing: list[bool] = []  # for each object, whether that is all it does
+
+    def add(self, objects: Mapping[str, object], saved: SavedState | None, is_strict: bool) -> None:
+        """Restore new ones from `saved`. If it `is_strict`, each must be there."""
+        handles = {name: _handle(name, thing) for name, thing in objects.items()}
+        new = {name: thing for name, thing in objects.items() if name not in self.handles}
+        self.handles |= handles
+        self.objects |= objects
+        if self.frozen and any(handles[name].model is not None for name in new):
+            optimizers = [each for each in self.objects.values() if hasattr(each, "param_groups")]
+            self.frozen.add([handles[name] for name in new], optimizers)
+        for name, thing in new.items():
+            if self._may_be_cloned and (built := settings_of(thing)):
+                self.built[name] = built
+            if saved and name in saved.objects:
+                handles[name].put(self._state_for(name, thing, saved))
+            elif saved and is_strict:
+                raise ValueError(f"{name} is tracked now, but was not when the trial was saved")
+            self._optimizing.append(is_optimizer_or_schedule(thing))
+        reconcile(self._inheritors)
+
+    def _state_for(self, name: str, thing: object, saved: SavedState) -> object:
+        if not (self._is_clone and name in saved.built and name in self.built):
+            return saved.relocate(saved.load(name), self._folders)
+        self._inheritors.append(thing)
+        return inherit(saved.load(name), saved.built[name], self.built[name])
+
+    def states(self) -> dict[str, Any]:
+        return {name: handle.get() for name, handle in self.handles.items()}
+
+    @property
+    def models(self) -> dict[str, Any]:
+        return {name: h.model for name, h in self.handles.items() if h.model is not None}
+
+    @property
+    def lacks_a_model(self) -> bool:
+        return bool(self._optimizing) and all(self._optimizing)
+
+
+def _handle(name: str, thing: object) -> Handle:
+    handle = handle_for(thing)
+    if handle is None:
+        raise TypeError(
+            f"cannot track {name}: a {type(thing).__name__} has no state_dict and "
+            "load_state_dict. Give it both, put numbers in a dict of their own, or save it "
+            "under trial.checkpoint_dir"
+        )
+    if sharding := sharding_of(thing):
+        raise TypeError(
+            f"cannot track {name}: under {sharding}, no rank has its whole state. Save "
+            "each rank's part under trial.checkpoint_dir"
+        )
+    if not name.isidentifier():
+        raise ValueError(f"cannot track {name!r}: the name must be an identifier")
+    return handle

@@ -1,0 +1,93 @@
+"""The metrics of a function's open step, and which of its reports may be ranked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rungway.trainers.frameworks.hooks import Hooks
+from rungway.trainers.metrics import MetricChecker
+from rungway.usage import USAGE_METRICS, derived, measured
+from rungway.wire import Metrics
+
+
+class StepMetrics:
+    def __init__(self, spec: Mapping[str, Any], hooks: Hooks) -> None:
+        self.values: Metrics = {}
+        self.has_diverged = False
+        self.reports_before_the_loop = 0  # of the objective
+        self._objective: str = spec["metric"]
+        self._is_supplied = self._objective in (*derived(spec), *measured(spec, USAGE_METRICS))
+        self._checker = MetricChecker(self._objective, derived(spec))
+        self._hooks = hooks
+        self._validated: Metrics | None = None  # this step's record among the validations
+        self._last_value: tuple[int, object] | None = None  # in the loop, with its step
+        self._afterwards: Metrics = {}
+
+    def add_before_the_loop(self, reported: Mapping[str, Any], is_repeat: bool) -> None:
+        """`is_repeat`: the set-up runs again, and what it reports joined step 1 the first time."""
+        cleaned = self._checker.clean(reported)
+        self.reports_before_the_loop += self._objective in cleaned
+        if not is_repeat:
+            self._merge(cleaned)
+
+    def begin_loop(self) -> None:
+        """A value from before the loop is that of an untrained model, and is never ranked."""
+        self.values.pop(self._objective, None)
+
+    def add(self, reported: Mapping[str, Any], step: int) -> None:
+        self._merge(cleaned := self._checker.clean(reported))
+        if self._objective in cleaned:
+            self._last_value = step, cleaned[self._objective]
+        validations = self._hooks.validations
+        if self._hooks.records_validations or not validations.models:
+            return
+        if self._objective in cleaned:
+            self._validated = dict(self.values)
+            validations.record(validations.weights(), self._validated)
+        elif self._validated is not None:
+            self._validated |= cleaned
+
+    def add_after_the_loop(self, reported: Mapping[str, Any]) -> None:
+        self._merge(cleaned := self._checker.clean(reported))
+        self._afterwards |= cleaned
+
+    def _merge(self, cleaned: Metrics) -> None:
+        if not self.has_diverged:
+            self.values |= cleaned
+            self.has_diverged = self._checker.diverges(cleaned)
+
+    def next_step(self) -> None:
+        self.values, self._validated = {}, None
+
+    @property
+    def can_be_judged(self) -> bool:
+        """Whether this step has the objective, or no later one will bring it."""
+        return self._is_supplied or self._objective in self.values or self._checker.is_misspelt
+
+    def settle(self, last_step: int) -> None:
+        """The function has returned. Make the last value that of the weights that it leaves."""
+        if self._is_supplied or self.has_diverged:
+            return
+        name, validations, warn = (
+            self._objective,
+            self._hooks.validations,
+            self._hooks.messages.warn,
+        )
+        known = (
+            validations.history.get(validations.weights() or b"") if validations.history else None
+        )
+        step, value = self._last_value or (None, None)
+        if name in self._afterwards:
+            is_replaced = step is not None or validations.history
+            if is_replaced and self._afterwards[name] != (known or {}).get(name, value):
+                warn(
+                    f"a report after the loop replaces the last {name}, and is ranked in its "
+                    "place. If it is a test score, give it a name of its own"
+                )
+        elif known is not None:
+            if known is not validations.history.get(validations.latest or b"") or step != last_step:
+                self.values |= known | self._afterwards
+        elif validations.history or (step is not None and step < last_step):
+            warn(
+                f"training goes on after the last report of {name}, so that value is not the final "
+                "model's. Validate in the last step, after the last change to the weights"
+            )

@@ -1,0 +1,71 @@
+"""Giving a trial's folder the same path in all its jobs, whichever worker runs them.
+
+Frameworks remember files by absolute path, with links resolved. So a worker renames its own folder
+to the trial's path for the length of a job, and leaves a link where it was.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+SPARE = "spare"
+"""A copy of the code and inputs that no trial runs in.
+
+A module may have cached a path from an earlier trial. Between jobs, that path leads here.
+"""
+
+_HANDOVER_SECONDS = 10
+
+
+class TrialFolder:
+    def __init__(self, home: Path, shared: Path) -> None:
+        self._home, self._shared = home, shared
+        self._descriptor = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
+        self._status = os.fstat(self._descriptor)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    @contextlib.contextmanager
+    def moved(self, trial: int, rank: int) -> Iterator[Path]:
+        path = self._shared / (f"trial{trial}-rank{rank}" if rank else f"trial{trial}")
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        self._vacate(path)
+        os.rename(self._home, path)
+        os.symlink(path, self._home)
+        try:
+            yield path
+        finally:
+            os.unlink(self._home)
+            if os.path.lexists(path) and os.path.samestat(os.lstat(path), self._status):
+                os.rename(path, self._home)
+                with contextlib.suppress(FileExistsError):  # The next worker is there already.
+                    os.symlink(SPARE, path)
+            else:
+                os.rename(self._evicted(self._status), self._home)
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def _evicted(self, status: os.stat_result) -> Path:
+        return self._shared / f"evicted{status.st_ino}"
+
+    def _vacate(self, path: Path) -> None:
+        """The trial's last worker may still be in its `finally` blocks, or be frozen, or dead."""
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while os.path.lexists(path):
+            if os.path.islink(path):
+                os.unlink(path)
+                return
+            with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+                theirs = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                cleanup.callback(os.close, theirs)
+                if time.monotonic() > deadline:
+                    os.rename(path, self._evicted(os.fstat(theirs)))
+                    return
+                fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.path.samestat(os.lstat(path), os.fstat(theirs)):  # Its worker is dead.
+                    os.rename(path, self._evicted(os.fstat(theirs)))
+                    shutil.rmtree(self._evicted(os.fstat(theirs)), ignore_errors=True)
+            time.sleep(0.001)
