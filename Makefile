@@ -35,7 +35,7 @@ bench: $(VENV)/.installed
 gpu: $(VENV)/.installed
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
 	$(BIN)/pytest -q -k gpu tests/trainers
-	$(MAKE) bench SCRIPT=packs ONLY=searches
+	$(MAKE) bench SCRIPT=packs ONLY="gpu_mlp gpu_lenet gpu_resnet"
 
 # What the tests of the compose files run in place of Docker and of the storage's image, and CI's Python.
 tools:

@@ -245,6 +245,13 @@ def test_trials(reader):
     reader.python(f"import torch\nparams, folder = {{}}, 'best'\n{loading}")
 
 
+def test_pauses(reader):
+    reader.write("train.py", f"{PLAIN}    open('last.pt', 'w').close()")
+    assert (
+        reader.search(*blocks("pauses")).checkpoint(reader.folder / "best") / "last.pt"
+    ).exists()
+
+
 def test_packs(reader):
     space = {"lr": {"type": "float", "low": 0.001, "high": 0.1}}
     limits = {"trials": 2 * os.cpu_count()}
