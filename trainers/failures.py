@@ -4,6 +4,7 @@ import os
 import re
 
 from rungway.trainers.errors import LoadError
+from rungway.trainers.kinds.report_lines import without_colours
 
 _FRAME = re.compile(r'\s*File ".*", line \d+')
 _GUTTER = re.compile(r"^\[rank\d+\]: ")  # Under torch.distributed, each line of a traceback has it.
@@ -25,7 +26,11 @@ def reason_for(error: BaseException) -> str:
     """The error's type and the first line of its message."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    message = _usage_error(error) or str(error)
+    usage = _usage_error(error)
+    is_bare_exit = isinstance(error, SystemExit) and isinstance(error.code, int) and not usage
+    if is_bare_exit and error.__context__:  # Hydra and Click print an error, and then exit.
+        return reason_for(error.__context__)
+    message = without_colours(usage or str(error))
     if isinstance(error, LoadError):
         return _opening(message.splitlines())
     if inner := _last_exception(message.splitlines()):  # as from a data loader's process
@@ -35,7 +40,7 @@ def reason_for(error: BaseException) -> str:
 
 def reason_in(output: str) -> str:
     """The line of a failed program's output that best says why."""
-    lines = [_GUTTER.sub("", line) for line in output.splitlines() if line.strip()]
+    lines = [_GUTTER.sub("", line) for line in without_colours(output).splitlines() if line.strip()]
     complaints = [line for line in lines[-10:] if _COMPLAINT.search(line)]
     return (_last_exception(lines) or (complaints or lines or [""])[-1]).strip()[:300]
 

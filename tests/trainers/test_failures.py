@@ -82,3 +82,13 @@ def test_a_missing_file_of_the_project_is_named_with_the_way_to_provide_it(tmp_p
         assert "data/a.csv is not among the uploaded files" in advised and "`inputs`" in advised
     assert "`outputs`" in with_advice(reason.format("best.pt"), str(tmp_path), is_resumed=True)
     assert with_advice(far := reason.format("/mnt/a.csv"), str(tmp_path), False) == far
+
+
+def test_an_exit_on_account_of_an_error_gives_that_error_without_its_colours():
+    def main():
+        try:
+            raise ValueError("\x1b[1mno rows\x1b[0m")
+        except ValueError:
+            raise SystemExit(1) from None
+
+    assert reason_for(caught(main)) == "ValueError: no rows"
