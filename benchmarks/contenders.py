@@ -26,6 +26,7 @@ class Search:
     trials: int
     max_steps: int
     asha: bool = True
+    module: str = "on_rungway"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +56,13 @@ def environment(folder: Path) -> dict[str, str]:
 def on_rungway(search: Search, folder: Path) -> Timing:
     project = folder / "project"
     project.mkdir(exist_ok=True)
-    for name in ("work.py", "on_rungway.py"):
+    for name in ("work.py", "on_rungway.py", "with_torch.py"):
         (project / name).write_bytes((WORKLOADS / name).read_bytes())
     spec = {
         "metric": "loss",
         "max_steps": search.max_steps,
         "space": {"x": {"type": "float", "low": 0, "high": 1}, "workload": search.workload},
-        "trial": {"function": "on_rungway:main"},
+        "trial": {"function": f"{search.module}:main"},
         "limits": {"trials": search.trials},
         "scheduler": {"name": "asha" if search.asha else "full"},
         "sampler": {"name": "random"},

@@ -20,6 +20,7 @@ from rungway.connection import Connection
 
 Contender = Callable[[Search, Path], Timing]
 REPEATS = 3
+IDLE_SECONDS = 15  # between a running service's searches, in which it starts its spare processes
 on_default_tune: Contender = partial(on_tune, tuned=False)
 
 
@@ -131,13 +132,14 @@ def start() -> None:
     print("From the command to the first result")
     search = Search("nothing", 30, 9)
     race(search, search, wait, "s")
-    with scratch() as folder, service(folder):
-        on_rungway(search, folder)
-        show(
-            "Rungway, warm service",
-            [wait(search, on_rungway(search, folder)) for _ in range(7)],
-            "s",
-        )
+    for label, module in (("no-op", "on_rungway"), ("with torch", "with_torch")):
+        search, waits = Search("nothing", 30, 9, module=module), []
+        with scratch() as folder, service(folder):
+            for _ in range(7):
+                time.sleep(IDLE_SECONDS)
+                waits.append(wait(search, on_rungway(search, folder)))
+        show(f"Rungway, {label}, a service's first search", waits[:1], "s")
+        show(f"Rungway, {label}, warm service", waits, "s")
     show("rungway --help", [help_seconds() for _ in range(7)], "s")
 
 

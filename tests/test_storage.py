@@ -4,6 +4,7 @@ import uuid
 import pytest
 from live import eventually
 
+from rungway import storage as module
 from rungway.service.engine.janitor import Janitor
 from rungway.storage import StorageUnavailable, open_storage
 
@@ -63,3 +64,17 @@ def test_a_deletion_that_keeps_failing_holds_up_no_other(tmp_path, monkeypatch):
     janitor.delete("e", "stuck"), janitor.delete("e", "next")
     assert eventually(lambda: deleted, 30) == ["checkpoints/e/next"]
     janitor.close()
+
+
+@pytest.mark.parametrize("is_quick", [True, False])
+def test_many_checkpoints_are_synced_whole_or_file_by_file(tmp_path, monkeypatch, is_quick):
+    opened, files, disks = open_storage(str(tmp_path)), set(), []
+    for number in range(8):
+        with opened.writing(f"e/{number}") as folder:
+            (folder / "weights").write_text("w")
+    sync_whole = module._sync_file_system
+    monkeypatch.setattr(module, "_is_quick_to_sync_whole", lambda path: is_quick)
+    monkeypatch.setattr(module, "_sync_file_system", lambda path: disks.append(sync_whole(path)))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: files.add(os.fstat(descriptor).st_ino))
+    opened.sync()
+    assert (len(disks), len(files)) == ((1, 0) if is_quick else (0, 17))

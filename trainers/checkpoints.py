@@ -84,7 +84,7 @@ class Checkpoints:
                     where = self._storage.url, self.experiment, checkpoint_name(job, step)
                     set_aside(path, splitter.gaps, *where)
             # One that holds nothing of format 2 stays readable by older workers and programs.
-            is_new = (folder / INDEX).exists() or (folder / frozen.PARTS).exists()
+            is_new = not {INDEX, frozen.PARTS}.isdisjoint(os.listdir(folder))
             manifest: dict[str, Any] = {"format": _FORMAT if is_new else 1, "objects": names}
             manifest |= {key: value for key, value in extras.items() if value}
             manifest["random"] = extras.get("random") or randomness.capture()
@@ -128,11 +128,7 @@ class Checkpoints:
         name = checkpoint_name(job, step)
         with self._storage.writing(checkpoint_key(self.experiment, name)) as folder:
             write(folder)
-            size = sum(
-                os.path.getsize(os.path.join(parent, file))
-                for parent, _, files in os.walk(folder)
-                for file in files
-            )
+            size = _bytes_in(folder)
         return Checkpoint(name=name, size=size)
 
     @contextlib.contextmanager
@@ -140,6 +136,11 @@ class Checkpoints:
         key = checkpoint_key(self.experiment, name)
         with contextlib.ExitStack() as cleanup:
             yield self._insist(lambda: cleanup.enter_context(self._storage.reading(key)))
+
+
+def _bytes_in(folder: Path | str) -> int:
+    with os.scandir(folder) as entries:
+        return sum(_bytes_in(e.path) if e.is_dir() else e.stat().st_size for e in entries)
 
 
 class _EagerFile(io.BufferedWriter):

@@ -39,6 +39,12 @@ def _check_match(match: Match, opponents: Container[tuple[int, int]]) -> None:
         raise Invalid(f"a match has 0 to {caps.GAMES:,} wins, draws and losses")
 
 
+def _is_named(checkpoint: str, prefix: str) -> bool:
+    return checkpoint.startswith(prefix) and bool(
+        re.fullmatch("step[0-9]+", checkpoint[len(prefix) :])
+    )
+
+
 def _notes_in(update: Update) -> dict[str, Any]:
     carriers: list[Mapping[str, Any]] = [*update["reports"], update.get("ending", {})]
     return {name: value for each in carriers for name, value in each.get("notes", {}).items()}
@@ -131,7 +137,7 @@ class Attempt:
 
     def check(self, update: Update, opponents: Container[tuple[int, int]]) -> None:
         """Refuse what no correct worker sends, before any of it is stored."""
-        own_name = checkpoint_prefix(self.trial.number, self.row.number) + "step[0-9]+"
+        prefix = checkpoint_prefix(self.trial.number, self.row.number)
         names = self.trial.metrics.keys() - {*self._spec.accounted, *self._spec.derived}
         check_reading(update.get("usage", {}))
         for report in update["reports"]:
@@ -142,7 +148,7 @@ class Attempt:
             for match in report.get("matches", ()):
                 _check_match(match, opponents)
             saved = report.get("checkpoint")
-            if saved and not (re.fullmatch(own_name, saved["name"]) and 0 <= saved["size"] < 2**53):
+            if saved and not (_is_named(saved["name"], prefix) and 0 <= saved["size"] < 2**53):
                 raise Invalid(f"the checkpoint {saved['name']!r} is not this attempt's")
         if notes := _notes_in(update):
             _check_notes(notes)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,6 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
+
+from rungway import caps
+
+_MANY_FOLDERS = 4
+_LITTLE_UNWRITTEN = 32 * caps.MIB
 
 HOLDS = "holds"
 """While a backup keeps a hold in this folder, no checkpoint is deleted."""
@@ -108,6 +114,26 @@ def _sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
+def _is_quick_to_sync_whole(path: str) -> bool:
+    """Whether it lies on a local disk under Linux, and other programs have little to write."""
+    if sys.platform != "linux" or not os.major(os.stat(path).st_dev):
+        return False
+    unwritten = Path("/proc/meminfo").read_bytes().partition(b"Dirty:")[2].split(None, 1)
+    return bool(unwritten) and int(unwritten[0]) * caps.KIB < _LITTLE_UNWRITTEN
+
+
+def _sync_file_system(path: str) -> None:
+    """One call in place of several for each small checkpoint."""
+    import ctypes  # Only a batch of very short jobs pays for this import.
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+    finally:
+        os.close(descriptor)
+
+
 def _make_durably(folder: Path) -> None:
     if not folder.is_dir():
         _make_durably(folder.parent)
@@ -163,6 +189,9 @@ class _Folder(Storage):
 
     def sync(self) -> None:
         folders = [self._unsynced.popleft() for _ in range(len(self._unsynced))]
+        if len(folders) >= _MANY_FOLDERS and _is_quick_to_sync_whole(folders[0]):
+            _sync_file_system(folders[0])
+            return
         files, parents = [], {os.path.dirname(folder) for folder in folders}
         for folder in folders:
             for parent, _, names in os.walk(folder):

@@ -6,7 +6,6 @@ import resource
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 from rungway import caps
@@ -31,7 +30,8 @@ def has_children() -> bool:
 def _own_peak() -> float:
     """Since the job began, on Linux. Other kernels know only the process's whole life."""
     with contextlib.suppress(OSError, IndexError):
-        status = Path("/proc/self/status").read_bytes()
+        with open("/proc/self/status", "rb", 0) as file:
+            status = file.read(8 * caps.KIB)
         return int(status.partition(b"VmHWM:")[2].split(None, 1)[0]) * caps.KIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
 

@@ -1,7 +1,7 @@
 """How many jobs a worker asks for at once."""
 
-_BATCH_SECONDS = 0.05
-_MOST_JOBS = 16
+_BATCH_SECONDS = 0.1
+_MOST_JOBS = 64
 
 
 class Pace:
@@ -17,8 +17,8 @@ class Pace:
         self._done += 1
 
     def next_batch(self) -> int:
-        """It grows one at a time, as a few quick failures say little about the next job."""
+        """It at most doubles, as a few quick failures say little about the next job."""
         fitting = int(_BATCH_SECONDS * self._done / max(self._seconds, 1e-6))
-        self.jobs = max(1, min(fitting, self.jobs + 1, _MOST_JOBS))
+        self.jobs = max(1, min(fitting, 2 * self.jobs, _MOST_JOBS))
         self._seconds, self._done = 0, 0
         return self.jobs

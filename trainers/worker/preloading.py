@@ -56,7 +56,7 @@ def _may_preload_torch(function: str, code: bytes) -> bool:
             source = files[module].decode(errors="replace")
             if _SET_BY_CODE.search(source):
                 return False
-            waiting += _imported_by(module, files[module])
+            waiting += _imported_by(module, files[module], in_functions=module == entry)
         seen.add(module)
     return bool(seen & _BUILT_ON_TORCH or seen & {"rungway/lightning", "rungway/huggingface"})
 
@@ -66,9 +66,17 @@ def _with_packages(module: str) -> Iterator[str]:
     return ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
 
 
-def _imported_by(module: str, source: bytes) -> Iterator[str]:
+def _statements(node: ast.AST, in_functions: bool) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if in_functions or not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield child
+            yield from _statements(child, in_functions)
+
+
+def _imported_by(module: str, source: bytes, in_functions: bool) -> Iterator[str]:
+    """The modules that it imports. A helper's function may never run, so those can be left out."""
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):  # Loading it will say so.
-        for node in ast.walk(ast.parse(source)):
+        for node in _statements(ast.parse(source), in_functions):
             if isinstance(node, ast.Import):
                 names = [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):

@@ -25,6 +25,9 @@ _HANDOVER_SECONDS = 10
 class TrialFolder:
     def __init__(self, home: Path, shared: Path) -> None:
         self._home, self._shared = home, shared
+        # A link of under 60 bytes lies in its inode, and is many times quicker to remove.
+        self._shared_from_home = os.path.relpath(shared, home.parent)
+        self._last_link = home.with_name("link")
         self._descriptor = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
         self._status = os.fstat(self._descriptor)
         weakref.finalize(self, os.close, self._descriptor)
@@ -35,7 +38,7 @@ class TrialFolder:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         self._vacate(path)
         os.rename(self._home, path)
-        os.symlink(path, self._home)
+        os.symlink(os.path.join(self._shared_from_home, path.name), self._home)
         try:
             yield path
         finally:
@@ -43,10 +46,22 @@ class TrialFolder:
             if os.path.lexists(path) and os.path.samestat(os.lstat(path), self._status):
                 os.rename(path, self._home)
                 with contextlib.suppress(FileExistsError):  # The next worker is there already.
-                    os.symlink(SPARE, path)
+                    self._link_to_spare(path)
             else:
                 os.rename(self._evicted(self._status), self._home)
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def _link_to_spare(self, path: Path) -> None:
+        """Many of these links share one inode, since making one takes longer than a short job."""
+        try:
+            os.link(self._last_link, path, follow_symlinks=False)
+        except FileExistsError:
+            raise
+        except OSError:  # There is none yet, or it has as many names as it may.
+            os.symlink(SPARE, path)
+            self._last_link.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                os.link(path, self._last_link, follow_symlinks=False)
 
     def _evicted(self, status: os.stat_result) -> Path:
         return self._shared / f"evicted{status.st_ino}"

@@ -31,6 +31,7 @@ class Workspace:
         self.home = self.root = scratch.resolve() / "trial"
         """`home` always leads to the trial's folder, and `root` is where that now lies."""
         self.folder = self.home / "work"
+        self._checkpoint_dir = self.home / "checkpoint"
         self._code = code
         self._clean: dict[str, _Mark] = {}
         self._made: dict[str, bytes] = {}  # small files that importing the code has written
@@ -57,8 +58,11 @@ class Workspace:
             self.root = self.home
 
     def reset(self) -> None:
-        _remove(self.home / "checkpoint")
+        _remove(self._checkpoint_dir)
         found = dict(_scan(self.folder)) if self.folder.is_dir() else {}
+        if found and found == self._clean:
+            os.chdir(self.folder)
+            return
         for name in sorted(found.keys() - self._clean.keys()):
             _remove(self.folder / name)
         if changed := [name for name, mark in self._clean.items() if found.get(name) != mark]:
@@ -122,10 +126,8 @@ def _scan(folder: str | Path, prefix: str = "") -> Iterator[tuple[str, _Mark]]:
 
 
 def _remove(path: Path) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        os.unlink(path)
+    if os.path.lexists(path):
+        (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
 
 
 def _locate(name: str, source: str, downloads: Path) -> Path:
