@@ -23,10 +23,10 @@ from figures import differences, figure, print_table
 from game_tree import losses
 
 import rungway
-from rungway.processes import ProcessTree
+from rungway.common.processes import ProcessTree
+from rungway.common.settings import read_settings
 from rungway.rl import Agent
 from rungway.service.cluster.cluster import driver_environment
-from rungway.service.settings import read_settings
 from rungway.spec.document import read_document
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -16,11 +16,11 @@ import torch.distributed as dist
 from figures import print_table
 from parallel import epoch_of, mlp, on_ranks, split
 
-from rungway.trainers.collectives import deciding
-from rungway.trainers.collectives.methods import GLOO, methods_for
-from rungway.trainers.collectives.survey import Cell, Point, twins
-from rungway.trainers.collectives.timing import time_methods
-from rungway.trainers.collectives.tuning import Tuner, find_sites
+from rungway.trainers.parallel.collectives import deciding
+from rungway.trainers.parallel.collectives.methods import GLOO, methods_for
+from rungway.trainers.parallel.collectives.survey import Cell, Point, twins
+from rungway.trainers.parallel.collectives.timing import time_methods
+from rungway.trainers.parallel.collectives.tuning import Tuner, find_sites
 from rungway.trainers.parallel.network import everyone, follow_profiles
 
 RANKS, ROUNDS, LOOKUPS = 6, 40, 100_000

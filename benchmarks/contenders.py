@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rungway.client import Client
-from rungway.processes import ProcessTree
+from rungway.common.processes import ProcessTree
+from rungway.common.settings import read_settings
 from rungway.service.cluster.cluster import driver_environment
-from rungway.service.settings import read_settings
 
 WORKLOADS = Path(__file__).parent.absolute() / "workloads"
 RUNGWAY = [sys.executable, "-m", "rungway"]

@@ -19,7 +19,7 @@ from contenders import scratch
 from figures import print_table
 
 import rungway
-from rungway.service.exporting import study
+from rungway.interop.exporting import study
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 

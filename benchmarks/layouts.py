@@ -24,14 +24,14 @@ from parallel import MIB, TASK, epoch_of, on_ranks, split
 from torch import nn
 
 import rungway
-from rungway.storage import open_storage
-from rungway.templates import as_yaml
-from rungway.trainers.layouts.planner import Circumstances, Planner
-from rungway.trainers.layouts.ranking import Ranker
-from rungway.trainers.layouts.tariff import Tariff
+from rungway.common.storage import open_storage
+from rungway.common.templates import as_yaml
+from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
+from rungway.trainers.parallel.layouts.planner import Circumstances, Planner
+from rungway.trainers.parallel.layouts.ranking import Ranker
 from rungway.trainers.parallel.network import from_first, on_first
 from rungway.trainers.parallel.task import Epoch
-from rungway.trainers.profiles import Profiles
 from rungway.trainers.recipes.models import build_model
 
 # The planner
@@ -100,7 +100,9 @@ def judge(name: str, folder: str) -> list[object]:
     with contextlib.redirect_stdout(None):
         pick = planner.choose(losses=0)
     planning, predicted = time.perf_counter() - began, planner.preview()["layouts"][0]["memory"]
-    every = on_first(lambda: Ranker(build(name), TASK, epoch, ranks, Tariff(), math.inf).rank())
+    every = on_first(
+        lambda: Ranker(build(name), TASK, epoch, ranks, CommunicationCost(), math.inf).rank()
+    )
     blocks = [layout["parallel"] for layout in every["layouts"]]
     rough = [update_seconds(name, epoch, [block], 2)[0] for block in blocks]
     closest = [blocks[at] for at in sorted(range(len(blocks)), key=rough.__getitem__)[:CLOSEST]]

@@ -22,13 +22,13 @@ import psutil
 from contenders import scratch
 from figures import print_table
 
-from rungway.connection import Connection, Unreachable
-from rungway.protocol import Launch
-from rungway.storage import open_storage
+from rungway.common.http import HttpConnection, Unreachable
+from rungway.common.protocol import Launch
+from rungway.common.storage import open_storage
 from rungway.trainers.worker.energy import EnergyShare
-from rungway.trainers.worker.link import Link
+from rungway.trainers.worker.job_channel import JobChannel
 from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.patience import Patience
+from rungway.trainers.worker.outage_retry import OutageRetry
 from rungway.wire import ENDED
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
@@ -72,10 +72,10 @@ class PretendRay:
 
 
 def serve(env: dict[str, str], workers: int, urls: Any, launches: Any, exits: Any) -> None:
+    from rungway.common.settings import read_settings
     from rungway.service.cluster.allocator import Allocator
     from rungway.service.daemon import SWITCH_SECONDS
     from rungway.service.server import Server, listen
-    from rungway.service.settings import read_settings
 
     logging.basicConfig()
     sys.setswitchinterval(SWITCH_SECONDS)
@@ -88,7 +88,7 @@ def serve(env: dict[str, str], workers: int, urls: Any, launches: Any, exits: An
 
 def pretend_to_train(launch: Launch, step_seconds: float, exits: Any) -> None:
     meter = Meter(EnergyShare([], Path()))
-    link = Link(launch, open_storage(launch["storage_url"]), Patience(launch), meter)
+    link = JobChannel(launch, open_storage(launch["storage_url"]), OutageRetry(launch), meter)
     while job := link.wait_for_job():
         for step in range(job["start_step"] + 1, job["stop_step"] + 1):
             time.sleep(step_seconds * random.uniform(0.5, 1.5))
@@ -106,7 +106,7 @@ def run_workers(step_seconds: float, launches: Any, exits: Any, line: Any) -> No
     """Sends the calls that were timed since it was last asked."""
     os.dup2(os.memfd_create("output"), 1)  # A worker reads its own output back.
     calls: list[tuple[str, float]] = []
-    exchange = Connection._exchange
+    exchange = HttpConnection._exchange
 
     def timed(*arguments: Any) -> Any:
         began, kind = (
@@ -125,7 +125,7 @@ def run_workers(step_seconds: float, launches: Any, exits: Any, line: Any) -> No
         while launch := launches.get():
             threading.Thread(target=pretend_to_train, args=[launch, step_seconds, exits]).start()
 
-    Connection._exchange = timed
+    HttpConnection._exchange = timed
     threading.Thread(target=start_each).start()
     while line.recv():
         line.send([calls.pop() for _ in range(len(calls))])
@@ -161,7 +161,7 @@ def workers(
         contextlib.closing(Postgres()) as postgres,
         deployment(count, step_seconds, postgres.new_database()) as (url, _, take_calls),
     ):
-        api = Connection(url, "token")
+        api = HttpConnection(url, "token")
         created = api.call("POST", "/experiments", SPEC | {"limits": {"time": "24h"}})
         path = f"/experiments/{created['id']}"
         while api.call("GET", path)["counts"]["running"] < count:
@@ -174,7 +174,7 @@ def workers(
         )
 
         def read() -> None:
-            own = Connection(url, "token")
+            own = HttpConnection(url, "token")
             while time.monotonic() < end:
                 began, kind = time.perf_counter(), "reader"
                 try:
@@ -209,7 +209,7 @@ def workers(
 def resident_megabytes(size: int, marks: tuple[int, ...]) -> Iterator[int]:
     """After so many trials in all, in experiments of `size`."""
     with deployment(4, 0) as (url, pid, _):
-        api, done, left = Connection(url, "token"), 0, list(marks)
+        api, done, left = HttpConnection(url, "token"), 0, list(marks)
         while left:
             spec = SPEC | {"max_steps": 9, "limits": {"trials": size}}
             experiment = api.call("POST", "/experiments", spec)

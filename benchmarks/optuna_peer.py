@@ -7,7 +7,7 @@ from typing import Any
 import optuna
 from curves import STEPS, Task
 
-from rungway.search.simulator import Report
+from rungway.search.simulation.simulator import SimulationReport
 
 _STOPS = (1, 3, 9, 27, STEPS)  # The pruners act nowhere else, so only these are reported.
 
@@ -19,7 +19,7 @@ def suggest(trial: optuna.Trial, name: str, entry: dict[str, Any]) -> float:
 
 def run_optuna(
     task: Task, seed: int, workers: int, seconds: float, sampler: str, pruner: str
-) -> list[Report]:
+) -> list[SimulationReport]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
     samplers = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
@@ -33,14 +33,14 @@ def run_optuna(
         sampler=samplers[sampler](seed=seed),
         pruner=pruners[pruner],
     )
-    reports: list[Report] = []
+    reports: list[SimulationReport] = []
     running: list[tuple[float, int, int, optuna.Trial, list[tuple[float, float]]]] = []
 
     def train(now: float, trial: optuna.Trial, pairs: list[tuple[float, float]], done: int) -> None:
         stop, params = next(stop for stop in _STOPS if stop > done), trial.params
         for step, (loss, cost) in enumerate(pairs[done:stop], start=done + 1):
             now += cost
-            reports.append(Report(now, trial.number, step, loss, params))
+            reports.append(SimulationReport(now, trial.number, step, loss, params))
         heapq.heappush(running, (now, trial.number, stop, trial, pairs))
 
     def start(now: float) -> None:

@@ -23,10 +23,10 @@ from figures import print_table
 from torch.utils.flop_counter import FlopCounterMode
 
 import rungway
-from rungway.processes import ProcessTree
+from rungway.common.processes import ProcessTree
+from rungway.common.settings import read_settings
 from rungway.search.seeds import derive_seed
 from rungway.service.cluster.cluster import driver_environment
-from rungway.service.settings import read_settings
 from rungway.trainers.recipes.models import build_model
 from rungway.wire import ENDED
 

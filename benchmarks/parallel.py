@@ -29,8 +29,8 @@ from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.pipeline import Span
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
-from rungway.trainers.recipes.optimization import build_optimizer
-from rungway.trainers.recipes.solo import Solo
+from rungway.trainers.recipes.supervised.optimization import build_optimizer
+from rungway.trainers.recipes.supervised.solo import Solo
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests/support"))

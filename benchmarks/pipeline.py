@@ -18,8 +18,8 @@ from contenders import WORKLOADS, scratch, served
 from figures import figure, print_table
 
 import rungway
-from rungway.goals import Goals
-from rungway.search.placings import arrange
+from rungway.common.goals import Goals
+from rungway.search.ranking.leaderboard import arrange
 from rungway.spec.document import read_document
 
 EXAMPLE = Path(__file__).parents[1] / "examples/pipeline"

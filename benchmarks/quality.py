@@ -20,7 +20,7 @@ from optuna_peer import run_optuna
 from threadpoolctl import threadpool_limits
 
 import rungway
-from rungway.search.simulator import Report
+from rungway.search.simulation.simulator import SimulationReport
 
 WORKERS = 4
 BUDGETS = (10, 25, 50)  # in full trainings
@@ -30,14 +30,14 @@ DEFAULT, BASELINE = "Rungway's default", "ASHA, random sampling"
 
 def run_rungway(
     task: Task, seed: int, workers: int, seconds: float, is_limit: bool = False, **changes: Any
-) -> list[Report]:
+) -> list[SimulationReport]:
     spec = {"metric": "loss", "max_steps": STEPS, "space": task.space, "seed": seed} | changes
     spec["limits"] = {"time": seconds} if is_limit else {}
     return rungway.simulate(spec, task.curve, workers, seconds)
 
 
 class Method(NamedTuple):
-    run: Callable[[Task, int, int, float], list[Report]]
+    run: Callable[[Task, int, int, float], list[SimulationReport]]
     budgets: tuple[int, ...] = BUDGETS
 
 

@@ -16,7 +16,12 @@ from figures import differences, figure, print_table
 import rungway
 from rungway.search.events import Opened
 from rungway.search.factory import make_proposer
-from rungway.search.simulator import Conditions, Report, Simulation, simulated_spec
+from rungway.search.simulation.simulator import (
+    Conditions,
+    Simulation,
+    SimulationReport,
+    simulated_spec,
+)
 
 SEEDS = range(20)
 UNIT = {"type": "float", "low": 0, "high": 1}
@@ -35,7 +40,7 @@ def noisy_curve(params: Params, seed: int) -> Pairs:
 
 def halving(
     scheduler: object, seed: int, workers: int, hours: float, **trouble: float
-) -> list[Report]:
+) -> list[SimulationReport]:
     spec = {"metric": "loss", "max_steps": 27, "space": {"x": UNIT}, "sampler": "random"}
     changes = {"scheduler": scheduler, "seed": seed, "limits": {"retries": 1000}}
     return rungway.simulate(spec | changes, noisy_curve, workers, hours * 3600, **trouble)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 from contenders import RUNGWAY, Search, Timing, on_rungway, on_tune, scratch, service
 
-from rungway.connection import Connection
+from rungway.common.http import HttpConnection
 
 Contender = Callable[[Search, Path], Timing]
 REPEATS = 3
@@ -148,7 +148,7 @@ def scale() -> None:
     search = Search("nothing", 100_000, 9)
     with scratch() as folder, service(folder) as (url, pid):
         show("rate", [search.trials / on_rungway(search, folder).seconds_searching], "trials/s")
-        connection = Connection(url, (folder / "home/token").read_text())
+        connection = HttpConnection(url, (folder / "home/token").read_text())
         id = connection.call("GET", "/experiments")["items"][0]["id"]
 
         def milliseconds(query: str) -> float:

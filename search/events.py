@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rungway.protocol import Match
+from rungway.common.protocol import Match
 from rungway.wire import Metrics, Params
 
 

@@ -4,21 +4,21 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from rungway.search.evolving import EvolvingSearch
-from rungway.search.explorers.base import Explorer
-from rungway.search.explorers.perturbation import Perturbation
-from rungway.search.guards import GuardedScheduler, load_sampler
-from rungway.search.league.scheduler import League
-from rungway.search.league.search import LeagueSearch
-from rungway.search.limited import LimitedSearch
-from rungway.search.ordering import Ordering
-from rungway.search.proposer import Proposer
-from rungway.search.repeated import RepeatedSearch
+from rungway.search.budget.limited_search import LimitedSearch
+from rungway.search.budget.repeats import RepeatedSearch
+from rungway.search.plugins.guards import GuardedScheduler, load_sampler
+from rungway.search.population.explorer import Explorer
+from rungway.search.population.league.scheduler import LeagueScheduler
+from rungway.search.population.league.search import LeagueSearch
+from rungway.search.population.pbt import PbtExplorer
+from rungway.search.population.scheduler import Population
+from rungway.search.population.search import PopulationSearch
+from rungway.search.ranking.ordering import Ordering
+from rungway.search.samplers.proposer import Proposer
 from rungway.search.schedulers.asha import Asha
 from rungway.search.schedulers.base import Scheduler
 from rungway.search.schedulers.full import Full
 from rungway.search.schedulers.hyperband import Hyperband
-from rungway.search.schedulers.population import Population
 from rungway.search.search import Search
 from rungway.search.setup import Setup
 from rungway.spec.experiment import Spec
@@ -67,7 +67,7 @@ def make_scheduler(spec: Spec) -> Scheduler:
         case PbtSpec() | Pb2Spec():
             return Population(_setup(spec), block)
         case LeagueSpec():
-            return League(_setup(spec), block)
+            return LeagueScheduler(_setup(spec), block)
         case PluginSpec():
             return GuardedScheduler(block.name, _setup(spec, block.options))
     return Full(_setup(spec))
@@ -99,19 +99,19 @@ def make_proposer(spec: Spec) -> Proposer:
 
 def _make_explorer(spec: Spec) -> Explorer:
     if isinstance(spec.scheduler, PerturbingSpec):
-        return Perturbation(_setup(spec), spec.scheduler)
-    from rungway.search.explorers.bandit import Bandit
+        return PbtExplorer(_setup(spec), spec.scheduler)
+    from rungway.search.population.pb2 import Pb2Explorer
 
     assert isinstance(spec.scheduler, Pb2Spec)
-    return Bandit(_setup(spec), spec.scheduler)
+    return Pb2Explorer(_setup(spec), spec.scheduler)
 
 
 def make_search(spec: Spec, scheduler: Scheduler | None = None) -> Search:
     scheduler, proposer = scheduler or make_scheduler(spec), make_proposer(spec)
-    if isinstance(scheduler, League):
+    if isinstance(scheduler, LeagueScheduler):
         return LeagueSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
     if isinstance(scheduler, Population):
-        return EvolvingSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
+        return PopulationSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
     retrains = not spec.trial.can_pause and (scheduler.pauses or spec.repeats > 1)
     search = LimitedSearch(scheduler, proposer, spec.limits.per_repeat(spec.repeats), retrains)
     return search if spec.repeats == 1 else RepeatedSearch(search, spec.repeats)

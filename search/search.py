@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rungway.search.events import Event, Opened, Played, Promoted, Result, Stopped
-from rungway.search.proposer import Proposal, Proposer
+from rungway.search.samplers.proposer import Proposal, Proposer
 from rungway.search.schedulers.base import Move
 from rungway.wire import Metrics, Params
 
@@ -27,7 +27,7 @@ Decision = Open | Promoted | Stopped
 Point = tuple[int, int]  # a trial and a step
 
 
-class Opposition(NamedTuple):
+class OpponentPool(NamedTuple):
     point: Point
     params: Params
     share: float
@@ -78,14 +78,14 @@ class Search(ABC):
 
     @property
     @abstractmethod
-    def tally(self) -> "Tally": ...
+    def tally(self) -> "SearchStatus": ...
 
     @property
     def donors(self) -> set[Point]:
         """The checkpoints that another trial may yet start from, or play against."""
         return set()
 
-    def opponents(self, trial: int) -> list[Opposition]:
+    def opponents(self, trial: int) -> list[OpponentPool]:
         """The `donors` that a trial which is underway may play."""
         return []
 
@@ -110,7 +110,7 @@ class Search(ABC):
 
 
 @dataclass
-class Tally:
+class SearchStatus:
     """How a search is going. With repeats it counts configurations, and else trials."""
 
     decides_on_arrival: bool

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rungway.search.ordering import Ordering
+from rungway.search.ranking.ordering import Ordering
 from rungway.spec.configurations import Space
 
 

@@ -16,12 +16,12 @@ import time
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING
 
-from rungway.service.cluster.cluster import Cluster
+from rungway.common.home import Home, ServiceAddress
+from rungway.common.settings import Settings, read_settings, storage_at
+from rungway.service.cluster.cluster import RayCluster
 from rungway.service.cluster.messages import WarmUp
 from rungway.service.errors import StartupError, Unavailable
 from rungway.service.former_storage import carry_over
-from rungway.service.home import Address, Home
-from rungway.service.settings import Settings, read_settings, storage_at
 
 if TYPE_CHECKING:
     from rungway.service.store.database import Database
@@ -53,7 +53,7 @@ def serve(
         signal.signal(number, lambda *_: stopping.set())
     home = Home(settings.home)
     with _hold(home), contextlib.ExitStack() as cleanup:
-        cluster = Cluster(settings)
+        cluster = RayCluster(settings)
         cluster.start()
         cleanup.callback(lambda: cluster.stop())
         # These imports take a second or two, which Ray now spends starting.
@@ -75,7 +75,7 @@ def serve(
                 return
             if embedded:
                 raise StartupError("another service has taken the database over")
-            cluster = Cluster(settings)
+            cluster = RayCluster(settings)
             cluster.start()
             database = become_active(settings, listener, stopping, is_patient=True)
 
@@ -83,7 +83,7 @@ def serve(
 def _serve_term(
     settings: Settings,
     home: Home,
-    cluster: Cluster,
+    cluster: RayCluster,
     database: "Database",
     listener: socket.socket,
     stopping: threading.Event,
@@ -115,7 +115,7 @@ def _serve_term(
         if not (embedded or settings.ray_address):  # Others may want an outside cluster's CPUs.
             cluster.send(WarmUp(kind="warm up", storage_url=settings.storage_url))
         gc.freeze()  # The collector need not walk what was imported, time after time.
-        home.publish(Address(server.url, os.getpid(), embedded))
+        home.publish(ServiceAddress(server.url, os.getpid(), embedded))
         cleanup.callback(home.withdraw)
         _log.info("serving at %s", server.url, extra={"url": server.url})
         on_ready(server.url)

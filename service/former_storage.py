@@ -3,8 +3,8 @@
 import logging
 import shutil
 
+from rungway.common.storage import Storage, checkpoint_key, code_key
 from rungway.service.errors import StartupError
-from rungway.storage import Storage, checkpoint_key, code_key
 
 _log = logging.getLogger(__name__)
 

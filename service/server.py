@@ -9,13 +9,13 @@ from typing import Self
 import uvicorn
 from starlette.types import ASGIApp
 
+from rungway.common.settings import Settings, storage_at
 from rungway.service.api.app import create_app
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import StartupError, Unavailable
-from rungway.service.settings import Settings, storage_at
+from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
-from rungway.service.store.ledger import Ledger
-from rungway.service.vitals import Vitals
+from rungway.service.store.writer import StoreWriter
 
 _LEAST_IDLE_SECONDS = 10
 
@@ -78,13 +78,13 @@ class Server:
             cleanup.callback(self.database.close)
             storage = storage_at(settings.storage_url)
             self.engine = Engine(
-                Ledger(self.database.writer), storage, settings.lease_seconds, settings.prices
+                StoreWriter(self.database.writer), storage, settings.lease_seconds, settings.prices
             )
             cleanup.callback(self.engine.close)
             self.engine.release_attached_workers()
             self.engine.excuse_silences()
             cleanup.callback(self._release_workers)
-            self.vitals = Vitals(self.engine, self.database.is_local)
+            self.vitals = HealthMonitor(self.engine, self.database.is_local)
             cleanup.callback(self.vitals.close)
             app = create_app(self.engine, self.database, storage, token, self.vitals)
             cleanup.callback(HttpThread(app, listener).close)

@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from rungway.common.settings import Settings
 from rungway.service.api.problems import problem
 from rungway.service.errors import DatabaseInUse, DatabaseUnreachable
 from rungway.service.server import HttpThread, open_database
-from rungway.service.settings import Settings
 from rungway.service.store.database import Database
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from rungway import archive, caps
+from rungway.common import archive, size_limits
 
 
 def tar(*members):
@@ -39,7 +39,10 @@ def test_packing_is_repeatable_and_keeps_the_execute_bit(tmp_path):
         ([("link", tarfile.SYMTYPE)], "a link"),
         ([("link", tarfile.LNKTYPE)], "a link"),
         ([("pipe", tarfile.FIFOTYPE)], "a device"),
-        ([(f"f{n}", tarfile.REGTYPE) for n in range(caps.CODE_FILES + 1)], "more than 10,000"),
+        (
+            [(f"f{n}", tarfile.REGTYPE) for n in range(size_limits.CODE_FILES + 1)],
+            "more than 10,000",
+        ),
     ],
 )
 def test_unsafe_archives_are_refused(members, cause):
@@ -55,7 +58,7 @@ def test_unpacking_checks_again(tmp_path):
 
 def test_a_small_archive_cannot_unpack_to_a_large_one():
     with pytest.raises(archive.ArchiveError, match="unpacks to more"):
-        archive.inspect(gzip.compress(bytes(caps.ARCHIVE_BYTES + caps.MIB), 1))
+        archive.inspect(gzip.compress(bytes(size_limits.ARCHIVE_BYTES + size_limits.MIB), 1))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
     [
         ("rungway", "torch ray pydantic numpy"),
         ("rungway.result", "torch ray pydantic numpy pandas"),
-        ("rungway.service.launch.run", "torch ray sqlalchemy fastapi"),
-        ("rungway.service.cli.main", "torch ray pydantic sqlalchemy fastapi"),
+        ("rungway.launch.run", "torch ray sqlalchemy fastapi"),
+        ("rungway.cli.main", "torch ray pydantic sqlalchemy fastapi"),
         ("rungway.trainers.worker.main", "torch ray pydantic numpy"),
         ("rungway.service.server", "torch ray optuna"),
     ],

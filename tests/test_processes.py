@@ -4,7 +4,7 @@ import sys
 
 from live import eventually, is_alive
 
-from rungway.processes import ProcessTree
+from rungway.common.processes import ProcessTree
 
 # One child ignores SIGTERM, one leaves the group, and one forgets its environment.
 FAMILY = """
@@ -33,7 +33,7 @@ def test_the_tree_dies_when_its_owner_is_killed():
         [
             sys.executable,
             "-c",
-            "import os, sys; from rungway.processes import ProcessTree\n"
+            "import os, sys; from rungway.common.processes import ProcessTree\n"
             "from subprocess import PIPE\n"
             "tree = ProcessTree([sys.executable, '-c', sys.argv[1]], os.environ, stdout=PIPE)\n"
             "os.write(1, tree.root.stdout.readline())\n"  # Only now does the guard know the group.

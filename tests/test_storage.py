@@ -4,9 +4,9 @@ import uuid
 import pytest
 from live import eventually
 
-from rungway import storage as module
-from rungway.service.engine.janitor import Janitor
-from rungway.storage import StorageUnavailable, open_storage
+from rungway.common import storage as module
+from rungway.common.storage import StorageUnavailable, open_storage
+from rungway.service.engine.checkpoint_collector import CheckpointCollector
 
 
 @pytest.fixture(params=["folder", "fsspec"])
@@ -60,7 +60,7 @@ def test_a_deletion_that_keeps_failing_holds_up_no_other(tmp_path, monkeypatch):
         deleted.append(key)
 
     monkeypatch.setattr(storage, "delete", delete)
-    janitor = Janitor(storage)
+    janitor = CheckpointCollector(storage)
     janitor.delete("e", "stuck"), janitor.delete("e", "next")
     assert eventually(lambda: deleted, 30) == ["checkpoints/e/next"]
     janitor.close()

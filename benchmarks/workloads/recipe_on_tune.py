@@ -19,15 +19,15 @@ from ray import tune
 from torch.nn.functional import cross_entropy
 
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.data.shelf import Shelf
-from rungway.trainers.recipes.datasets import read_built_in
+from rungway.trainers.data.cache_folder import CacheFolder
 from rungway.trainers.recipes.models import build_model
+from rungway.trainers.recipes.supervised.datasets import read_built_in
 
 
 @functools.cache
 def preloaded(name: str, path: str | None, seed: int, device: str) -> list[torch.Tensor]:
     with tempfile.TemporaryDirectory() as folder:
-        split = read_built_in(name, path, DataCache(Shelf(Path(folder), cap=0), "tune"))
+        split = read_built_in(name, path, DataCache(CacheFolder(Path(folder), cap=0), "tune"))
         return [tensor.to(device) for part in split(seed, {}) for tensor in part[:]]
 
 

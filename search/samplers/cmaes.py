@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rungway.search.cube import Cube
 from rungway.search.events import Event, Opened, Result
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.history import RECALLED_STEP, History
 from rungway.search.samplers.optuna_study import new_study, quieten_optuna, unit_box
+from rungway.search.samplers.unit_cube import UnitCube
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
 from rungway.wire import Params
@@ -34,7 +34,7 @@ class CmaesSampler(Sampler):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._cube = Cube(setup.space)
+        self._cube = UnitCube(setup.space)
         self._size = 4 + int(3 * math.log(max(self._cube.dimensions, 1)))  # the usual default
         self._history = History(setup.ordering)
         self._members: set[int] = set()

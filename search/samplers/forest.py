@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rungway.search.cube import Array, Cube
 from rungway.search.events import Event, Opened, Recalled
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.history import History
+from rungway.search.samplers.unit_cube import Array, UnitCube
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
 from rungway.wire import Params
@@ -40,7 +40,7 @@ _NEARBY_DISTANCE_WEIGHT = 1.5
 class _Pool:
     """Candidates, scored by one fit. The scattered ones come first."""
 
-    def __init__(self, cube: Cube, units: Array, losses: Array, tried: Array) -> None:
+    def __init__(self, cube: UnitCube, units: Array, losses: Array, tried: Array) -> None:
         self.units = units
         self._cube = cube
         self._features = cube.features(cube.snap(units))
@@ -72,7 +72,7 @@ class ForestSampler(Sampler):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._cube = Cube(setup.space)
+        self._cube = UnitCube(setup.space)
         self._history = History(setup.ordering)
         self._batch: list[Event] = []
         self._batch_start = 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result
-from rungway.search.ordering import Ordering, Ranks, SortedRanks
+from rungway.search.ranking.ordering import Ordering, Ranks, SortedRanks
 from rungway.wire import Params
 
 _NORMAL = NormalDist()
@@ -17,7 +17,7 @@ RECALLED_STEP = 0
 
 
 @dataclass(slots=True)
-class Record:
+class Observation:
     params: Params
     first_stop: int
     stop: int
@@ -33,7 +33,7 @@ class History:
     """
 
     def __init__(self, ordering: Ordering) -> None:
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, Observation] = {}
         self.at_step: dict[int, Ranks] = defaultdict(ordering.ranks)
         self.at_step[RECALLED_STEP] = SortedRanks()
         self.unreported: set[int] = set()
@@ -54,10 +54,10 @@ class History:
     def observe(self, event: Event) -> None:
         if isinstance(event, Recalled):
             number = -1 - len(self.records)
-            self.records[number] = Record(event.params, RECALLED_STEP, RECALLED_STEP)
+            self.records[number] = Observation(event.params, RECALLED_STEP, RECALLED_STEP)
             self._rank(number, event.quantile if event.quantile < 1 else math.inf)
         elif isinstance(event, Opened) and event.parent is None:
-            self.records[event.trial] = Record(event.params, event.stop_step, event.stop_step)
+            self.records[event.trial] = Observation(event.params, event.stop_step, event.stop_step)
             self.unreported.add(event.trial)
         elif isinstance(event, Promoted) and event.trial in self.records:
             self.records[event.trial].stop = event.stop_step

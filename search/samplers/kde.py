@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rungway.search.cube import Array, Cube
 from rungway.search.events import Event
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.history import History
+from rungway.search.samplers.unit_cube import Array, UnitCube
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
 from rungway.wire import Params
@@ -60,7 +60,7 @@ class _Density:
 class KdeSampler(Sampler):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._cube = Cube(setup.space)
+        self._cube = UnitCube(setup.space)
         self._history = History(setup.ordering)
 
     def observe(self, event: Event) -> None:

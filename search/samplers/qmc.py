@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from rungway.search.cube import Cube
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.optuna_study import new_study, quieten_optuna, unit_box
+from rungway.search.samplers.unit_cube import UnitCube
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
 from rungway.wire import Params
@@ -18,7 +18,7 @@ class QmcSampler(Sampler):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._cube = Cube(setup.space)
+        self._cube = UnitCube(setup.space)
         self._sequence = -1
         self._source: Iterator[list[float]] = iter(())
         self._points: list[list[float]] = []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rungway.search.events import Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.ladder import Cut, Ladder, LadderRung
+from rungway.search.schedulers.rungs import Cut, Ladder, LadderRung
 from rungway.search.setup import Setup
 from rungway.wire import Rung
 

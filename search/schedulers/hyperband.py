@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.ladder import Cut, Ladder, LadderRung, steps_of
+from rungway.search.schedulers.rungs import Cut, Ladder, LadderRung, steps_of
 from rungway.search.setup import Setup
 from rungway.wire import Rung
 
 
-class Shape(NamedTuple):
+class BracketShape(NamedTuple):
     trials: int
     steps: list[int]
 
 
-def bracket_shapes(min_steps: int, max_steps: int, eta: int) -> list[Shape]:
+def bracket_shapes(min_steps: int, max_steps: int, eta: int) -> list[BracketShape]:
     """The most aggressive first. In integers: a floating-point log of 243 to base 3 is below 5."""
     top = 0
     while min_steps * eta ** (top + 1) <= max_steps:
         top += 1
     return [
-        Shape(
+        BracketShape(
             trials=-(-(top + 1) * eta**cuts // (cuts + 1)),
             steps=[max_steps // eta**level for level in range(cuts, -1, -1)],
         )
@@ -31,7 +31,7 @@ def bracket_shapes(min_steps: int, max_steps: int, eta: int) -> list[Shape]:
 
 
 class _Bracket(Ladder):
-    def __init__(self, shape: Shape, eta: int, setup: Setup) -> None:
+    def __init__(self, shape: BracketShape, eta: int, setup: Setup) -> None:
         super().__init__(shape.steps, eta, setup.ordering)
         self.size = shape.trials
         self.opened = 0

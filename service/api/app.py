@@ -8,20 +8,20 @@ from pydantic import TypeAdapter
 
 import rungway
 from rungway import wire
-from rungway.protocol import SyncAnswer, SyncRequest
+from rungway.common.protocol import SyncAnswer, SyncRequest
+from rungway.common.storage import Storage
 from rungway.service.api import events, experiments, problems, sync, team, trials, workers
-from rungway.service.api.gate import Gate
-from rungway.service.api.metrics import Metrics, Timing
+from rungway.service.api.auth import AuthMiddleware
+from rungway.service.api.metrics import PrometheusMetrics, TimingMiddleware
 from rungway.service.api.passes import Passes
 from rungway.service.dashboard import pages
 from rungway.service.dashboard import routes as dashboard
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unavailable
+from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
 from rungway.service.store.views import Views
-from rungway.service.vitals import Vitals
 from rungway.spec.experiment import Amendment, Spec
-from rungway.storage import Storage
 
 
 class _App(FastAPI):
@@ -46,10 +46,10 @@ class _App(FastAPI):
 
 
 def create_app(
-    engine: Engine, database: Database, storage: Storage, token: str, vitals: Vitals
+    engine: Engine, database: Database, storage: Storage, token: str, vitals: HealthMonitor
 ) -> FastAPI:
     views = Views(database, storage, engine.hindrance)
-    metrics = Metrics(engine, views, vitals)
+    metrics = PrometheusMetrics(engine, views, vitals)
     passes = Passes(token, engine.tokens)
     app = _App(
         title="Rungway",
@@ -85,6 +85,6 @@ def create_app(
 
     problems.install(app)
     app.add_middleware(sync.SyncRoute, engine=engine, database_is_local=database.is_local)
-    app.add_middleware(Gate, passes=passes, engine=engine, is_sure=vitals.is_sure)
-    app.add_middleware(Timing, metrics=metrics)
+    app.add_middleware(AuthMiddleware, passes=passes, engine=engine, is_sure=vitals.is_sure)
+    app.add_middleware(TimingMiddleware, metrics=metrics)
     return app

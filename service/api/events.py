@@ -12,13 +12,14 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import DBAPIError
 from starlette.concurrency import run_in_threadpool
 
-from rungway import caps, wire
+from rungway import wire
+from rungway.common import size_limits
 from rungway.service.api.parameters import Cursor
 from rungway.service.api.passes import Passes
 from rungway.service.errors import NotFound
+from rungway.service.health import HealthMonitor
 from rungway.service.store.tables import trial_id
 from rungway.service.store.views import Views
-from rungway.service.vitals import Vitals
 
 _MEDIA_TYPE = "text/event-stream"
 _POLL_SECONDS = 0.25
@@ -39,15 +40,15 @@ def _frame(experiment: str, row: Any) -> str:
     return f"id: {row.position}\nevent: {row.kind}\ndata: {json.dumps(data)}\n\n"
 
 
-def routes(passes: Passes, views: Views, vitals: Vitals) -> APIRouter:
+def routes(passes: Passes, views: Views, vitals: HealthMonitor) -> APIRouter:
     router = APIRouter(tags=["experiments"])
 
     async def frames(id: str, start: int, token: str) -> AsyncIterator[str]:
         told, spoke_at = None, time.monotonic()
         while not vitals.is_stopping and passes.caller(token):
-            state, rows = await run_in_threadpool(views.events, id, start, caps.PAGE_ITEMS)
+            state, rows = await run_in_threadpool(views.events, id, start, size_limits.PAGE_ITEMS)
             text = "".join(_frame(id, row) for row in rows if row.kind != "recalled")
-            start, is_current = start + len(rows), len(rows) < caps.PAGE_ITEMS
+            start, is_current = start + len(rows), len(rows) < size_limits.PAGE_ITEMS
             if is_current and state != told:
                 text, told = f"{text}event: experiment\ndata: {json.dumps(state)}\n\n", state
             if text or time.monotonic() - spoke_at > _KEEP_ALIVE_SECONDS:

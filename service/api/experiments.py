@@ -9,8 +9,10 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import Field, FiniteFloat
 from starlette.concurrency import run_in_threadpool
 
-from rungway import archive, caps, wire
-from rungway.search.plan import make_plan
+from rungway import wire
+from rungway.common import archive, size_limits
+from rungway.common.storage import Storage, code_key
+from rungway.search.simulation.plan import make_plan
 from rungway.service.api.parameters import Cursor, Document, Limit, Who, binary, document_body
 from rungway.service.api.trials import complete_winners
 from rungway.service.engine.engine import Engine
@@ -19,7 +21,6 @@ from rungway.service.store.leaderboard import Question
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import parse_spec
-from rungway.storage import Storage, code_key
 
 _Short = Annotated[str, Field(min_length=1, max_length=200)]
 _TAR = "application/x-tar"
@@ -124,11 +125,11 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         limit: Limit = 100,
         cursor: Cursor = None,
         by: Literal["last", "best"] = "last",
-        step: Annotated[int | None, Query(ge=1, le=caps.STEPS)] = None,
-        where: Annotated[Sequence[_Short], Query(max_length=caps.CONSTRAINTS)] = (),
+        step: Annotated[int | None, Query(ge=1, le=size_limits.STEPS)] = None,
+        where: Annotated[Sequence[_Short], Query(max_length=size_limits.CONSTRAINTS)] = (),
         within: _Short | None = None,
         prefer: _Short | None = None,
-        reference: Annotated[Sequence[FiniteFloat], Query(max_length=caps.OBJECTIVES)] = (),
+        reference: Annotated[Sequence[FiniteFloat], Query(max_length=size_limits.OBJECTIVES)] = (),
     ) -> wire.Leaderboard:
         """By step reached and then by value; or by the best value ever; or at one step.
 

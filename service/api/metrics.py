@@ -20,8 +20,8 @@ from sqlalchemy.exc import DBAPIError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rungway.service.engine.engine import Engine
+from rungway.service.health import HealthMonitor
 from rungway.service.store.views import Views
-from rungway.service.vitals import Vitals
 
 
 def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
@@ -31,8 +31,8 @@ def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, floa
     return family
 
 
-class Metrics(Collector):
-    def __init__(self, engine: Engine, views: Views, vitals: Vitals) -> None:
+class PrometheusMetrics(Collector):
+    def __init__(self, engine: Engine, views: Views, vitals: HealthMonitor) -> None:
         self._engine = engine
         self._views = views
         self._vitals = vitals
@@ -86,8 +86,8 @@ class Metrics(Collector):
         yield _gauge("hindered", "Whether a full disk or an outage holds it up", label, hindered)
 
 
-class Timing:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+class TimingMiddleware:
+    def __init__(self, app: ASGIApp, metrics: PrometheusMetrics) -> None:
         self._app = app
         self._requests = metrics.requests
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from fastapi import Depends, Query, Request
 from starlette.concurrency import run_in_threadpool
 
-from rungway import caps
-from rungway.service.engine.tokens import Caller
+from rungway.common import size_limits
+from rungway.service.engine.tokens import Principal
 from rungway.spec.document import read_document
 
-Limit = Annotated[int, Query(ge=1, le=caps.PAGE_ITEMS)]
+Limit = Annotated[int, Query(ge=1, le=size_limits.PAGE_ITEMS)]
 Cursor = Annotated[
     int | None, Query(ge=0, lt=2**31, description="The `next` of the page before this one")
 ]
@@ -23,12 +23,12 @@ async def _document(request: Request) -> dict[str, Any]:
 Document = Annotated[dict[str, Any], Depends(_document)]
 
 
-async def _caller(request: Request) -> Caller:
-    caller: Caller = request.scope["user"]  # The gate put it there.
+async def _caller(request: Request) -> Principal:
+    caller: Principal = request.scope["user"]  # The gate put it there.
     return caller
 
 
-Who = Annotated[Caller, Depends(_caller)]
+Who = Annotated[Principal, Depends(_caller)]
 
 
 def document_body(schema: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import hmac
 import time
 
 from rungway import wire
-from rungway.service.engine.tokens import Caller, Tokens
+from rungway.service.engine.tokens import Principal, Tokens
 from rungway.service.store.rows import ADMIN
 
 SECONDS = 24 * 3600
@@ -23,10 +23,10 @@ class Passes:
     def is_own_token(self, credential: str) -> bool:
         return hmac.compare_digest(credential.encode(), self._token)
 
-    def caller(self, credential: str) -> Caller | None:
+    def caller(self, credential: str) -> Principal | None:
         """Of the service's own token, a named one or a pass."""
         if self.is_own_token(credential):
-            return Caller(ADMIN)
+            return Principal(ADMIN)
         match credential.split("~"):
             case [prefix, name, end, _] if prefix == _PREFIX and end.isdecimal() and len(end) < 12:
                 made = self._signed(name, int(end))
@@ -34,7 +34,7 @@ class Passes:
                 return made[0] if made and is_good and int(end) > time.time() else None
         return self._tokens.caller(credential)
 
-    def issue(self, caller: Caller) -> wire.Pass | None:
+    def issue(self, caller: Principal) -> wire.Pass | None:
         end = int(time.time()) + SECONDS
         if (made := self._signed(caller.name, end)) is None:
             return None
@@ -42,10 +42,10 @@ class Passes:
             token=made[1], name=caller.name, read_only=caller.read_only, expires_at=end
         )
 
-    def _signed(self, name: str, end: int) -> tuple[Caller, str] | None:
+    def _signed(self, name: str, end: int) -> tuple[Principal, str] | None:
         row = self._tokens.named(name)
         if row is None and name != ADMIN:
             return None
         text = f"{_PREFIX}~{name}~{end}"
         signature = hmac.digest(self._token, f"{text}~{row and row.token_hash}".encode(), "sha256")
-        return Caller(name, bool(row and row.read_only)), f"{text}~{signature[:16].hex()}"
+        return Principal(name, bool(row and row.read_only)), f"{text}~{signature[:16].hex()}"

@@ -13,11 +13,11 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 
-from rungway.archive import ArchiveError
+from rungway.common.archive import ArchiveError
+from rungway.common.storage import passing_fault
 from rungway.service.engine.attempt import storable
 from rungway.service.errors import Refusal, Unavailable
 from rungway.spec.errors import Fault, SpecError
-from rungway.storage import passing_fault
 from rungway.wire import FieldError, Problem
 
 MEDIA_TYPE = "application/problem+json"

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rungway.protocol import SyncAnswer, SyncRequest
+from rungway.common.protocol import SyncAnswer, SyncRequest
 from rungway.service.api import problems
 from rungway.service.engine.engine import Engine
 from rungway.wire import API

@@ -10,7 +10,7 @@ from rungway.service.api.parameters import Who
 from rungway.service.api.passes import Passes
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unauthorized
-from rungway.service.vitals import Vitals
+from rungway.service.health import HealthMonitor
 
 
 class TokenRequest(BaseModel):
@@ -19,7 +19,7 @@ class TokenRequest(BaseModel):
     read_only: bool = False
 
 
-def routes(engine: Engine, passes: Passes, vitals: Vitals) -> APIRouter:
+def routes(engine: Engine, passes: Passes, vitals: HealthMonitor) -> APIRouter:
     router = APIRouter(tags=["team"])
 
     @router.get("/cluster")

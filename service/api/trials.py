@@ -13,12 +13,13 @@ from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.background import BackgroundTask
 
-from rungway import caps, frozen, wire
+from rungway import wire
+from rungway.common import frozen_tensors, size_limits
+from rungway.common.storage import DRAFT_PREFIX, Storage, checkpoint_key
 from rungway.service.api.parameters import Cursor, Limit, binary
 from rungway.service.errors import NotFound
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError
-from rungway.storage import DRAFT_PREFIX, Storage, checkpoint_key
 
 _TAR = "application/x-tar"
 
@@ -26,21 +27,21 @@ _TAR = "application/x-tar"
 def complete_winners(views: Views, storage: Storage, experiment: str, among: Iterable[str]) -> None:
     """Put the frozen weights into the winner's stored files, before their URL is given out."""
     with contextlib.suppress(OSError):  # A trial can be read with its storage away, or full.
-        if storage.exists(checkpoint_key(experiment, frozen.FROZEN)):
+        if storage.exists(checkpoint_key(experiment, frozen_tensors.FROZEN)):
             winners = views.winning_checkpoints(experiment)
             for name in (name for trial in among for name in winners.get(trial, ())):
-                frozen.complete_in_place(storage, experiment, name)
+                frozen_tensors.complete_in_place(storage, experiment, name)
 
 
 def _add_files(archive: tarfile.TarFile, storage: Storage, experiment: str, folder: Path) -> None:
-    split = frozen.split_files(folder)
+    split = frozen_tensors.split_files(folder)
     for name in sorted(os.listdir(folder)):
         if name in split:
             with tempfile.NamedTemporaryFile() as whole:
-                frozen.assemble(storage, experiment, folder, name, whole)
+                frozen_tensors.assemble(storage, experiment, folder, name, whole)
                 whole.flush()
                 archive.add(whole.name, name)
-        elif name != frozen.PARTS and not name.startswith(DRAFT_PREFIX):
+        elif name != frozen_tensors.PARTS and not name.startswith(DRAFT_PREFIX):
             archive.add(folder / name, name)
 
 
@@ -55,13 +56,13 @@ def routes(views: Views, storage: Storage) -> APIRouter:
 
     @router.get("/{id}/metrics")
     def list_metrics(
-        id: str, limit: Limit = caps.PAGE_ITEMS, cursor: Cursor = None
+        id: str, limit: Limit = size_limits.PAGE_ITEMS, cursor: Cursor = None
     ) -> wire.Page[wire.StepMetrics]:
         return views.metrics(id, limit, cursor)
 
     @router.get("/{id}/lineage")
     def list_ancestors(
-        id: str, limit: Limit = caps.PAGE_ITEMS, cursor: Cursor = None
+        id: str, limit: Limit = size_limits.PAGE_ITEMS, cursor: Cursor = None
     ) -> wire.Page[wire.Ancestor]:
         """From the first ancestor down to this trial: the schedule that trained its weights."""
         return views.lineage(id, limit, cursor)
@@ -92,7 +93,9 @@ def routes(views: Views, storage: Storage) -> APIRouter:
 
     @router.get("/{id}/checkpoint", response_class=StreamingResponse, responses={200: binary(_TAR)})
     def get_checkpoint(
-        id: str, best: bool = False, step: Annotated[int | None, Query(ge=1, le=caps.STEPS)] = None
+        id: str,
+        best: bool = False,
+        step: Annotated[int | None, Query(ge=1, le=size_limits.STEPS)] = None,
     ) -> StreamingResponse:
         """A tar of the latest checkpoint's files, or of the best step's under `keep_best`.
 
@@ -109,7 +112,7 @@ def routes(views: Views, storage: Storage) -> APIRouter:
             }
             file.seek(0)
             return StreamingResponse(
-                iter(partial(file.read, caps.MIB), b""),
+                iter(partial(file.read, size_limits.MIB), b""),
                 headers=headers,
                 media_type=_TAR,
                 background=BackgroundTask(cleanup.pop_all().close),

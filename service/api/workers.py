@@ -4,12 +4,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from rungway.protocol import Address
+from rungway.common.protocol import Address
+from rungway.common.storage import Storage
 from rungway.service.api.experiments import code_response
 from rungway.service.api.parameters import binary
 from rungway.service.engine.engine import Engine
 from rungway.service.store.views import Views
-from rungway.storage import Storage
 
 
 def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:

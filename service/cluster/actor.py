@@ -12,8 +12,8 @@ from ray.util.placement_group import (
     remove_placement_group,
 )
 
-from rungway.protocol import Launch, Shape
-from rungway.service.cluster.gangs import Berth
+from rungway.common.protocol import Launch, WorkerResources
+from rungway.service.cluster.gangs import RankPlacement
 from rungway.trainers.worker.slot import Slot
 
 CONCURRENCY = 4  # `run`, an old `watch`, a new one, and `stop`
@@ -21,19 +21,19 @@ _FORGOTTEN_SECONDS = 600  # A live driver ends an idle actor much sooner.
 
 
 class Occupancy(NamedTuple):
-    berth: Berth
-    shape: Shape
+    berth: RankPlacement
+    shape: WorkerResources
     ranks: int
     worker: str | None
     experiment: str
     rank: int
 
 
-class Actor(Slot):
-    def __init__(self, shape: Shape, ranks: int, is_detached: bool) -> None:
+class SlotActor(Slot):
+    def __init__(self, shape: WorkerResources, ranks: int, is_detached: bool) -> None:
         super().__init__()
         node = ray.get_runtime_context().get_node_id()
-        berth = Berth(node, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        berth = RankPlacement(node, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
         self._vacancy = self._occupancy = Occupancy(berth, shape, ranks, None, "", 0)
         self._changed = threading.Condition()
         self._cause = ""

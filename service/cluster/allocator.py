@@ -4,19 +4,19 @@ import logging
 import threading
 import time
 
-from rungway.protocol import Launch
-from rungway.service.cluster.cluster import Cluster
+from rungway.common.protocol import Launch
+from rungway.common.settings import Settings
+from rungway.service.cluster.cluster import RayCluster
 from rungway.service.cluster.messages import Adopt, Notice, Placed, Start, Stop, Want
-from rungway.service.cluster.overview import Overview, size_of
-from rungway.service.cluster.room import Size, Spot
-from rungway.service.cluster.sharing import Request, plan
+from rungway.service.cluster.overview import ClusterOverview, size_of
+from rungway.service.cluster.resources import Size, Spot
+from rungway.service.cluster.sharing import ResourceRequest, plan
 from rungway.service.cluster.turns import Turns
-from rungway.service.cluster.widths import Widths
+from rungway.service.cluster.world_sizes import WorldSizes
 from rungway.service.engine.attempt import shape_of
 from rungway.service.engine.claims import Claim
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unavailable
-from rungway.service.settings import Settings
 from rungway.wire import Node
 
 _log = logging.getLogger(__name__)
@@ -31,11 +31,11 @@ _STARTING = "waiting for Ray to start"
 
 class Allocator:
     def __init__(
-        self, engine: Engine, cluster: Cluster, settings: Settings, url: str, deployment: str
+        self, engine: Engine, cluster: RayCluster, settings: Settings, url: str, deployment: str
     ) -> None:
         self.failure: str | None = None
         """Set when embedded Ray will not start at all."""
-        self.overview = Overview(_STARTING)
+        self.overview = ClusterOverview(_STARTING)
         self._engine = engine
         self._cluster = cluster
         self._settings = settings
@@ -46,7 +46,7 @@ class Allocator:
         self._failed_starts = 0
         self._restart_at: float | None = None
         self._turns = Turns(settings.turn_seconds)
-        self._widths = Widths(settings.widen_seconds)
+        self._widths = WorldSizes(settings.widen_seconds)
         self._want: Want | None = None
         self._postings: dict[
             str, Placed
@@ -98,7 +98,7 @@ class Allocator:
             self._reconcile()
         claims = {claim.experiment: claim for claim in self._engine.claims()}
         queue = [claims[id] for id in self._turns.order(claims)]
-        self.overview = Overview(self._trouble, self._nodes, queue, dict(self._postings))
+        self.overview = ClusterOverview(self._trouble, self._nodes, queue, dict(self._postings))
         if not self._trouble:
             self._rebalance(queue, seconds)
             self._tell_autoscaler(queue)
@@ -151,15 +151,15 @@ class Allocator:
     def _spot(self, worker: str) -> Spot:
         return tuple(node for node, _ in self._postings[worker]["berths"])
 
-    def _need(self, claim: Claim, demand: int, ranks: int) -> Request:
+    def _need(self, claim: Claim, demand: int, ranks: int) -> ResourceRequest:
         size = size_of(claim.resources)
         # Capped, so that the request, and with it the plan, seldom changes.
         most = int(sum(node["cpus"] for node in self._nodes) / size.cpus) + 1
-        return Request(
+        return ResourceRequest(
             size, min(max(demand, 0), most), ranks, claim.spec.priority, claim.spec.weight
         )
 
-    def _request(self, claim: Claim, ranks: int) -> Request:
+    def _request(self, claim: Claim, ranks: int) -> ResourceRequest:
         if claim.spec.apply:
             held = tuple((worker, self._spot(worker)) for worker in claim.needed)
             sizes = tuple(Size(**self._postings[worker]["shape"]) for worker in claim.needed)

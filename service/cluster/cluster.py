@@ -17,9 +17,9 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rungway.processes import ProcessTree, new_tag, sweep
+from rungway.common.processes import ProcessTree, new_tag, sweep
+from rungway.common.settings import Settings
 from rungway.service.cluster.messages import Command, Down, Notice
-from rungway.service.settings import Settings
 
 
 def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, str]:
@@ -48,7 +48,7 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     }
 
 
-class Cluster:
+class RayCluster:
     def __init__(self, settings: Settings) -> None:
         self.notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
         self.on_notice: Callable[[], None] = lambda: None

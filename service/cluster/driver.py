@@ -16,12 +16,13 @@ import ray
 from ray._private.node import Node
 from ray.autoscaler.sdk import request_resources
 
-from rungway import caps, wire
+from rungway import wire
+from rungway.common import size_limits
 from rungway.service.cluster.messages import Command, Down, Nodes, Notice, Want
 from rungway.service.cluster.slots import ACCELERATOR, Slots, bundle
 
 _SURVEY_SECONDS = 1.0
-_OBJECT_STORE_BYTES = 80 * caps.MIB  # Nothing is put there; this is about Ray's least.
+_OBJECT_STORE_BYTES = 80 * size_limits.MIB  # Nothing is put there; this is about Ray's least.
 
 
 def _leave_out_helpers() -> None:

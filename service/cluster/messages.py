@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from rungway.protocol import Launch, Shape
+from rungway.common.protocol import Launch, WorkerResources
 from rungway.wire import Node
 
 
@@ -16,7 +16,7 @@ class Adopt(TypedDict):
 class Start(TypedDict):
     kind: Literal["start"]
     launch: Launch
-    shape: Shape
+    shape: WorkerResources
     nodes: list[str]  # where each rank should go
 
 
@@ -36,7 +36,7 @@ class Want(TypedDict):
     """For Ray's autoscaler: how many ranks of each shape could be busy."""
 
     kind: Literal["want"]
-    ranks: list[tuple[Shape, int]]
+    ranks: list[tuple[WorkerResources, int]]
 
 
 class Nodes(TypedDict):
@@ -48,7 +48,7 @@ class Placed(TypedDict):
     kind: Literal["placed"]
     worker: str
     experiment: str
-    shape: Shape
+    shape: WorkerResources
     berths: list[tuple[str, str]]  # each rank's node and GPUs
 
 

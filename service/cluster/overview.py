@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rungway import wire
 from rungway.service.cluster.messages import Placed
-from rungway.service.cluster.room import Room, Size
+from rungway.service.cluster.resources import FreeResources, Size
 from rungway.service.engine.claims import Claim
 from rungway.service.store.tables import trial_id
 from rungway.spec.resources import Resources
@@ -16,7 +16,7 @@ def size_of(resources: Resources) -> Size:
 
 
 @dataclass(frozen=True)
-class Overview:
+class ClusterOverview:
     """One moment's facts. `trouble` is set while Ray is not in reach."""
 
     trouble: str | None
@@ -29,7 +29,7 @@ class Overview:
         return {n["id"]: Size(n["cpus"], n["gpus"], n.get("accelerator")) for n in self.nodes}
 
     def can_hold(self, size: Size, ranks: int) -> bool:
-        return Room(self.sizes).find(size, ranks) is not None
+        return FreeResources(self.sizes).find(size, ranks) is not None
 
     def why_it_waits(self, claim: Claim) -> str | None:
         """None unless it has work and nobody to do it."""

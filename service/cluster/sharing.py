@@ -6,10 +6,10 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rungway.service.cluster.room import Room, Size, Spot
+from rungway.service.cluster.resources import FreeResources, Size, Spot
 
 
-class Request(NamedTuple):
+class ResourceRequest(NamedTuple):
     size: Size
     demand: int
     ranks: int = 1
@@ -31,7 +31,7 @@ class Request(NamedTuple):
         return [(worker, self.size_of(at), spot) for at, (worker, spot) in enumerate(self.held)]
 
 
-class Plan(NamedTuple):
+class Allocation(NamedTuple):
     kept: frozenset[str]
     """The other workers are to leave."""
     launches: tuple[tuple[int, Spot], ...]
@@ -40,13 +40,13 @@ class Plan(NamedTuple):
     """Requests that have a worker, or will once others have left."""
 
 
-def _deal(requests: tuple[Request, ...], nodes: Mapping[str, Size]) -> list[int]:
+def _deal(requests: tuple[ResourceRequest, ...], nodes: Mapping[str, Size]) -> list[int]:
     """Whose turn it is, worker by worker, as if the cluster were empty.
 
     Next is always the request with the least of what it needs most, over its weight. One that no
     longer fits drops out, and smaller ones fill the gaps.
     """
-    room, order, taken = Room(nodes), [], [0.0] * len(requests)
+    room, order, taken = FreeResources(nodes), [], [0.0] * len(requests)
     cpus, gpus = sum(s.cpus for s in nodes.values()), sum(s.gpus for s in nodes.values())
     queue = [(-r.priority, 0.0, index, 0) for index, r in enumerate(requests) if r.demand]
     heapq.heapify(queue)
@@ -65,7 +65,10 @@ def _deal(requests: tuple[Request, ...], nodes: Mapping[str, Size]) -> list[int]
 
 @functools.lru_cache(maxsize=64)
 def has_room_for(
-    requests: tuple[Request, ...], sizes: tuple[tuple[str, Size], ...], index: int, ranks: int
+    requests: tuple[ResourceRequest, ...],
+    sizes: tuple[tuple[str, Size], ...],
+    index: int,
+    ranks: int,
 ) -> bool:
     """Whether all the workers of one request could be so wide, at no cost to any other."""
     wider = (*requests[:index], requests[index]._replace(ranks=ranks), *requests[index + 1 :])
@@ -75,18 +78,18 @@ def has_room_for(
 
 @functools.lru_cache(maxsize=1)
 def plan(
-    requests: tuple[Request, ...],
+    requests: tuple[ResourceRequest, ...],
     sizes: tuple[tuple[str, Size], ...],
     leaving: tuple[tuple[Size, Spot], ...] = (),
-) -> Plan:
+) -> Allocation:
     """Of equal claims, the earlier request's goes first. `leaving` workers still take up room."""
     nodes = dict(sizes)
     order = _deal(requests, nodes)
     granted = Counter(order)
     entitled = [deque(r.berths[: granted[index]]) for index, r in enumerate(requests)]
-    now = Room(nodes, [*leaving, *(berth[1:] for r in requests for berth in r.berths)])
-    soon = Room(nodes, [berth[1:] for own in entitled for berth in own])
-    planned, kept, launches = Room(nodes), set(), []
+    now = FreeResources(nodes, [*leaving, *(berth[1:] for r in requests for berth in r.berths)])
+    soon = FreeResources(nodes, [berth[1:] for own in entitled for berth in own])
+    planned, kept, launches = FreeResources(nodes), set(), []
 
     def keep_one(index: int) -> bool:
         while entitled[index]:
@@ -113,4 +116,4 @@ def plan(
             if planned.take(size, spot):
                 kept.add(worker)
                 served.add(index)
-    return Plan(frozenset(kept), tuple(launches), frozenset(served))
+    return Allocation(frozenset(kept), tuple(launches), frozenset(served))

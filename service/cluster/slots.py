@@ -16,27 +16,27 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from rungway.protocol import Launch, Shape
-from rungway.service.cluster.actor import CONCURRENCY, Actor
+from rungway.common.protocol import Launch, WorkerResources
+from rungway.service.cluster.actor import CONCURRENCY, SlotActor
 from rungway.service.cluster.adoption import find_survivors
-from rungway.service.cluster.gangs import Berth, places
+from rungway.service.cluster.gangs import RankPlacement, places
 from rungway.service.cluster.messages import Adopted, Exited, Notice, Placed, Start
 
 _STOP_SECONDS = 5  # then an actor itself must be frozen
 _IDLE_SECONDS = 120  # On a shared cluster, others may want an idle actor's resources.
 
-_Actor: Any = ray.remote(Actor)
+_Actor: Any = ray.remote(SlotActor)
 
 
 ACCELERATOR = "accelerator_type:"
 """Ray gives each node with GPUs a resource of this name, with their kind after it."""
 
 
-def _kind(shape: Shape) -> dict[str, float]:
+def _kind(shape: WorkerResources) -> dict[str, float]:
     return {ACCELERATOR + shape["accelerator"]: 0.001} if "accelerator" in shape else {}
 
 
-def bundle(shape: Shape) -> dict[str, float]:
+def bundle(shape: WorkerResources) -> dict[str, float]:
     return {"CPU": shape["cpus"]} | ({"GPU": shape["gpus"]} if shape["gpus"] else {}) | _kind(shape)
 
 
@@ -44,10 +44,12 @@ def bundle(shape: Shape) -> dict[str, float]:
 class _Slot:
     """An actor for each rank of one worker."""
 
-    shape: Shape
+    shape: WorkerResources
     actors: list[Any]
     group: Any = None
-    berths: dict[int, Berth] = field(default_factory=dict)  # of each actor that has been placed
+    berths: dict[int, RankPlacement] = field(
+        default_factory=dict
+    )  # of each actor that has been placed
     worker: str | None = None
     causes: list[str] = field(default_factory=list)  # of each rank that has exited, in turn
     expires_at: float | None = None
@@ -96,7 +98,7 @@ class Slots:
 
     def warm_up(self, node: str, storage_url: str) -> None:
         if node and not self._slots:
-            self._create(Shape(cpus=1, gpus=0), [node])
+            self._create(WorkerResources(cpus=1, gpus=0), [node])
             self._slots[-1].actors[0].warm_up.remote(storage_url)
 
     def stop(self, worker: str) -> None:
@@ -143,7 +145,7 @@ class Slots:
         for start in unmatched:
             self._create(start["shape"], start["nodes"])
 
-    def _create(self, shape: Shape, nodes: list[str]) -> None:
+    def _create(self, shape: WorkerResources, nodes: list[str]) -> None:
         name = f"{self._deployment}-{secrets.token_hex(6)}"
         lifetime = "detached" if self._deployment else None
         slot = _Slot(shape, [])
@@ -225,7 +227,7 @@ class Slots:
             self._notify(Exited(kind="exited", worker=slot.worker, cause=cause, blame=blame))
 
 
-def _placed(slot: _Slot, experiment: str, berths: list[Berth]) -> Placed:
+def _placed(slot: _Slot, experiment: str, berths: list[RankPlacement]) -> Placed:
     assert slot.worker
     return Placed(
         kind="placed", worker=slot.worker, experiment=experiment, shape=slot.shape, berths=[*berths]

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from typing_extensions import TypedDict
 
 from rungway import wire
-from rungway.goals import Goals
+from rungway.common.goals import Goals
 from rungway.service.store.leaderboard import Leaderboard, Question
 from rungway.service.store.ranking import ranked_trials
 from rungway.service.store.tables import attempts, results, trials

@@ -27,7 +27,7 @@ def importance(connection: sa.Connection, id: str, spec: Spec, step: int | None)
         return found
     import optuna
 
-    from rungway.service.exporting.distributions import distributions_of, labelled
+    from rungway.interop.exporting.distributions import distributions_of, labelled
 
     space = distributions_of(spec, [row.params for row in rows])
     optuna.logging.set_verbosity(optuna.logging.WARNING)

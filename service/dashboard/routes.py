@@ -7,15 +7,16 @@ from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
-from rungway import caps, wire
-from rungway.search.cuts import cuts_after
+from rungway import wire
+from rungway.common import size_limits
+from rungway.search.simulation.cutoffs import cuts_after
 from rungway.service.api.parameters import Cursor
-from rungway.service.dashboard import board, importance, times
-from rungway.service.dashboard.outlook import Outlook, outlook_of
+from rungway.service.dashboard import board, importance, timeline
+from rungway.service.dashboard.estimate import ProgressEstimate, outlook_of
+from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
-from rungway.service.store.ledger import read_events
 from rungway.service.store.views import Views
-from rungway.service.vitals import Vitals
+from rungway.service.store.writer import read_events
 from rungway.spec.document import write_document
 from rungway.spec.experiment import load_spec
 
@@ -24,7 +25,7 @@ _LISTED = 50
 _Number = Annotated[int, Query(ge=0, lt=2**31)]
 
 
-class Overview(wire.Experiment, Outlook):
+class Overview(wire.Experiment, ProgressEstimate):
     best: wire.Standing | None
 
 
@@ -36,7 +37,7 @@ class Cut(TypedDict):
     of: int
 
 
-def routes(database: Database, views: Views, vitals: Vitals) -> APIRouter:
+def routes(database: Database, views: Views, vitals: HealthMonitor) -> APIRouter:
     def note_watcher() -> None:
         vitals.watched_at = time.monotonic()
 
@@ -71,10 +72,10 @@ def routes(database: Database, views: Views, vitals: Vitals) -> APIRouter:
             return Response(board.table(connection, id, spec), media_type="application/json")
 
     @router.get("/experiments/{id}/progress")
-    def get_progress(id: str) -> times.Progress:
+    def get_progress(id: str) -> timeline.BestSoFar:
         steps = views.experiment(id)["steps"]
         with database.snapshot() as connection:
-            return times.progress(connection, id, steps)
+            return timeline.progress(connection, id, steps)
 
     @router.get("/experiments/{id}/curves")
     def get_curves(
@@ -93,17 +94,17 @@ def routes(database: Database, views: Views, vitals: Vitals) -> APIRouter:
 
     @router.get("/experiments/{id}/importance")
     def get_importance(
-        id: str, step: Annotated[int | None, Query(ge=1, le=caps.STEPS)] = None
+        id: str, step: Annotated[int | None, Query(ge=1, le=size_limits.STEPS)] = None
     ) -> importance.Importance:
         spec = load_spec(views.spec(id))
         with database.snapshot() as connection:
             return importance.importance(connection, id, spec, step)
 
     @router.get("/jobs")
-    def list_jobs(experiment: str | None = None) -> list[times.Job]:
+    def list_jobs(experiment: str | None = None) -> list[timeline.TimelineJob]:
         """Of one experiment, or of the ten newest and all that hold or want workers."""
         ids = [views.experiment(experiment)["id"]] if experiment else views.lately_active(10)
         with database.snapshot() as connection:
-            return times.jobs(connection, ids)
+            return timeline.jobs(connection, ids)
 
     return router

@@ -8,17 +8,17 @@ import time
 from collections.abc import Container, Mapping
 from typing import Any
 
-from rungway import caps
-from rungway.protocol import Checkpoint, Job, Match, Report, Shape, Update
+from rungway.common import size_limits
+from rungway.common.protocol import Checkpoint, Job, Match, Report, Update, WorkerResources
+from rungway.common.storage import checkpoint_prefix
+from rungway.common.usage import combined
 from rungway.search.seeds import derive_seed
 from rungway.service.engine.billing import Bill, check_reading
 from rungway.service.errors import Invalid
-from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import AttemptRow, TrialRow, WorkerRow
+from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
 from rungway.spec.resources import Resources
-from rungway.storage import checkpoint_prefix
-from rungway.usage import combined
 from rungway.wire import Metrics, Usage, to_value
 
 
@@ -27,16 +27,16 @@ def storable(text: str) -> str:
     return text.encode(errors="replace").decode().replace("\0", "\ufffd")
 
 
-def shape_of(resources: Resources) -> Shape:
-    shape = Shape(cpus=resources.cpus, gpus=resources.gpus)
+def shape_of(resources: Resources) -> WorkerResources:
+    shape = WorkerResources(cpus=resources.cpus, gpus=resources.gpus)
     return shape | {"accelerator": resources.accelerator} if resources.accelerator else shape
 
 
 def _check_match(match: Match, opponents: Container[tuple[int, int]]) -> None:
     if (match["opponent"], match["opponent_step"]) not in opponents:
         raise Invalid(f"trial {match['opponent']} is not among this job's opponents")
-    if not all(0 <= match[key] <= caps.GAMES for key in ("wins", "draws", "losses")):
-        raise Invalid(f"a match has 0 to {caps.GAMES:,} wins, draws and losses")
+    if not all(0 <= match[key] <= size_limits.GAMES for key in ("wins", "draws", "losses")):
+        raise Invalid(f"a match has 0 to {size_limits.GAMES:,} wins, draws and losses")
 
 
 def _is_named(checkpoint: str, prefix: str) -> bool:
@@ -55,21 +55,23 @@ def _check_notes(notes: Mapping[str, Any]) -> None:
         size = len(json.dumps(notes, allow_nan=False))
     except ValueError:
         raise Invalid("a note holds a number that is not finite") from None
-    if size > caps.NOTES_BYTES:
-        raise Invalid(f"a trial's notes may take up to {caps.NOTES_BYTES // caps.KIB} KiB")
+    if size > size_limits.NOTES_BYTES:
+        raise Invalid(
+            f"a trial's notes may take up to {size_limits.NOTES_BYTES // size_limits.KIB} KiB"
+        )
 
 
 def _newest(stored: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
     """Both together. A trial that starts afresh may note other names, so the oldest make room."""
     merged = {name: value for name, value in stored.items() if name not in notes} | dict(notes)
-    while len(json.dumps(merged)) > caps.NOTES_BYTES:
+    while len(json.dumps(merged)) > size_limits.NOTES_BYTES:
         del merged[next(iter(merged))]
     return merged
 
 
 class Attempt:
     def __init__(
-        self, ledger: Ledger, spec: Spec, trial: TrialRow, row: AttemptRow, worker: WorkerRow
+        self, ledger: StoreWriter, spec: Spec, trial: TrialRow, row: AttemptRow, worker: WorkerRow
     ) -> None:
         self.trial = trial
         self.row = row
@@ -83,7 +85,7 @@ class Attempt:
     @classmethod
     def open(
         cls,
-        ledger: Ledger,
+        ledger: StoreWriter,
         spec: Spec,
         trial: TrialRow,
         worker: WorkerRow,
@@ -110,7 +112,9 @@ class Attempt:
         ledger.add(row)
         return cls(ledger, spec, trial, row, worker)
 
-    def job(self, stop_step: int, lease_seconds: float, ancestor: int, shape: Shape) -> Job:
+    def job(
+        self, stop_step: int, lease_seconds: float, ancestor: int, shape: WorkerResources
+    ) -> Job:
         """A clone runs under its first `ancestor`'s seed, so that its set-up repeats exactly."""
         trial, spec = self.trial, self._spec
         job = Job(
@@ -152,11 +156,13 @@ class Attempt:
                 raise Invalid(f"the checkpoint {saved['name']!r} is not this attempt's")
         if notes := _notes_in(update):
             _check_notes(notes)
-        if len(names) > caps.METRICS_PER_TRIAL:
-            raise Invalid(f"a trial may report up to {caps.METRICS_PER_TRIAL} metrics")
-        if any(len(name) > caps.METRIC_NAME_LENGTH or not name.isprintable() for name in names):
+        if len(names) > size_limits.METRICS_PER_TRIAL:
+            raise Invalid(f"a trial may report up to {size_limits.METRICS_PER_TRIAL} metrics")
+        if any(
+            len(name) > size_limits.METRIC_NAME_LENGTH or not name.isprintable() for name in names
+        ):
             raise Invalid(
-                f"a metric's name is up to {caps.METRIC_NAME_LENGTH} printable characters"
+                f"a metric's name is up to {size_limits.METRIC_NAME_LENGTH} printable characters"
             )
 
     def store(self, update: Update) -> set[str]:
@@ -186,7 +192,9 @@ class Attempt:
         if "usage" in update:
             self.bill.read(update["usage"])
         if update["output"]:
-            self._ledger.add_output(self.trial, storable(update["output"][-caps.OUTPUT_BYTES :]))
+            self._ledger.add_output(
+                self.trial, storable(update["output"][-size_limits.OUTPUT_BYTES :])
+            )
         return held - self.trial.checkpoints
 
     def add_last_words(self, text: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from rungway.service.engine.experiment import Experiment
-from rungway.service.engine.roster import Worker
+from rungway.service.engine.workers import Worker
 from rungway.spec.experiment import Spec
 from rungway.spec.resources import Resources, Setting
 

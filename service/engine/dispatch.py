@@ -5,25 +5,25 @@ from collections import deque
 from collections.abc import Callable, Container, Mapping
 from typing import Literal
 
-from rungway import caps
-from rungway.protocol import Ending, Job, Rival, Update
+from rungway.common import size_limits
+from rungway.common.protocol import Ending, Job, OpponentSnapshot, Update
+from rungway.common.usage import combined
 from rungway.search.events import Opened, Played, Promoted, Result, Stopped, StoredEvent
 from rungway.search.factory import make_search
 from rungway.search.schedulers.base import Move
 from rungway.search.search import Decision, Open
-from rungway.service.engine.appraisal import Appraisal
 from rungway.service.engine.attempt import Attempt, shape_of, storable
+from rungway.service.engine.derived_metrics import DerivedMetrics
 from rungway.service.engine.diagnosis import Diagnosis
 from rungway.service.engine.matching import Pairing, pair
 from rungway.service.engine.proposals import Proposals
 from rungway.service.engine.retention import Retention
 from rungway.service.engine.seating import Seating
-from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, TrialRow, WorkerRow
+from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
 from rungway.spec.methods import PopulationSpec
 from rungway.spec.resources import Resources, Setting
-from rungway.usage import combined
 
 _RETRAINING = (
     "limits.checkpoint_bytes dropped checkpoints of trials that were promoted later, so "
@@ -45,7 +45,7 @@ class Dispatch:
 
     def __init__(
         self,
-        ledger: Ledger,
+        ledger: StoreWriter,
         row: ExperimentRow,
         spec: Spec,
         workers: Mapping[str, WorkerRow],
@@ -66,7 +66,7 @@ class Dispatch:
         self._settings: dict[int, Setting] = {}
         self._resources: dict[str, Resources] = {}
         self._proposals = Proposals(self.search.proposer, on_proposal)
-        self._appraisal = Appraisal(ledger, spec, self.search)
+        self._appraisal = DerivedMetrics(ledger, spec, self.search)
         self._ancestors: dict[int, int] = {}  # each clone's first
         self._unsaved: list[StoredEvent] = []
         self._saved = 0
@@ -233,7 +233,7 @@ class Dispatch:
         job = attempt.job(self.search.underway[trial.number], self._lease_seconds, ancestor, shape)
         if opponents := self.search.opponents(trial.number):
             job["opponents"] = [
-                Rival(
+                OpponentSnapshot(
                     trial=point[0],
                     step=point[1],
                     params=params,
@@ -302,7 +302,7 @@ class Dispatch:
     def warn(self, *warnings: str) -> None:
         """Show what a worker has said on the experiment."""
         for warning in filter(None, warnings):
-            self._row.warn(storable(warning)[: caps.WARNING_LENGTH])
+            self._row.warn(storable(warning)[: size_limits.WARNING_LENGTH])
 
     def _count_wasted(self, lack: str) -> None:
         """A goal may be due only at the end, so a misspelt one would have all train in full."""
@@ -369,7 +369,7 @@ class Dispatch:
             value = trial.metrics.get(name, "not finite")
             trial.score, trial.reason = None, f"{name} was {value} at step {step}"
         elif outcome == "failed":
-            trial.error = storable(error).strip()[-caps.ERROR_LENGTH :] or "it gave no cause"
+            trial.error = storable(error).strip()[-size_limits.ERROR_LENGTH :] or "it gave no cause"
             trial.score, trial.reason = None, storable(reason or trial.error.splitlines()[-1])[:500]
         self._ledger.save(trial)
         self._record(result)

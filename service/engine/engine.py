@@ -10,22 +10,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from rungway.frozen import FROZEN
-from rungway.protocol import Address, SyncAnswer, SyncRequest
+from rungway.common.frozen_tensors import FROZEN
+from rungway.common.protocol import Address, SyncAnswer, SyncRequest
+from rungway.common.storage import Storage, checkpoint_prefix, code_key
+from rungway.common.usage import DEFAULT_PRICES, Prices, hourly_price
+from rungway.service.engine.checkpoint_collector import CheckpointCollector
 from rungway.service.engine.claims import Claim, claim_of
 from rungway.service.engine.experiment import Experiment
-from rungway.service.engine.janitor import Janitor
-from rungway.service.engine.roster import Worker, hash_token
 from rungway.service.engine.tokens import Tokens
 from rungway.service.engine.warm_start import recall_earlier
+from rungway.service.engine.workers import Worker, hash_token
 from rungway.service.errors import Conflict, NotFound, Refusal, Unauthorized, Unavailable
-from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow
+from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, fingerprint
 from rungway.spec.resources import Setting
-from rungway.storage import Storage, checkpoint_prefix, code_key
-from rungway.usage import DEFAULT_PRICES, Prices, hourly_price
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Engine:
 
     def __init__(
         self,
-        ledger: Ledger,
+        ledger: StoreWriter,
         storage: Storage,
         lease_seconds: float,
         prices: Prices = DEFAULT_PRICES,
@@ -51,7 +51,7 @@ class Engine:
         self._storage = storage
         self._lease_seconds = lease_seconds
         self._prices = prices
-        self._janitor = Janitor(storage)
+        self._janitor = CheckpointCollector(storage)
         self._lock = threading.RLock()
         self._cache: dict[str, Experiment] = {}
         self._driven: dict[str, None] = {}  # the experiments to find workers for, oldest first

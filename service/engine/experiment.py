@@ -6,20 +6,20 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from rungway import caps
-from rungway.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
-from rungway.search.purse import reserve
+from rungway.common import size_limits
+from rungway.common.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
+from rungway.common.usage import combined
+from rungway.search.budget.cost import reserve
 from rungway.service.engine.attempt import Attempt, storable
 from rungway.service.engine.billing import check_reading
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
+from rungway.service.engine.elastic_scaling import ElasticScaling
 from rungway.service.engine.handout import Handout
-from rungway.service.engine.widening import Widening
 from rungway.service.errors import Conflict, Invalid
-from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ExperimentRow, WorkerRow
+from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import amend, load_spec
 from rungway.spec.methods import PopulationSpec
-from rungway.usage import combined
 from rungway.wire import ENDED, ExperimentState
 
 _CLOCK_SAVE_SECONDS = 1.0
@@ -38,7 +38,7 @@ class Experiment:
 
     def __init__(
         self,
-        ledger: Ledger,
+        ledger: StoreWriter,
         row: ExperimentRow,
         lease_seconds: float,
         on_proposal: Callable[[], None],
@@ -51,7 +51,7 @@ class Experiment:
         self._lease_seconds = lease_seconds
         self._on_proposal = on_proposal
         self.dispatch = self._fold()
-        self.widening = Widening(self.spec, row.warn)
+        self.widening = ElasticScaling(self.spec, row.warn)
         self._stored = dataclasses.replace(row)
         self._unsaved_seconds = 0.0
         self._is_out_of_money = False
@@ -282,7 +282,7 @@ class Experiment:
         self._require("changed", "running", "paused", "finished", "failed")
         spec = amend(self.spec, change)
         if spec.resources != self.spec.resources:
-            self.widening = Widening(spec, self.row.warn)
+            self.widening = ElasticScaling(spec, self.row.warn)
         kept = [warning for warning in self.row.warnings if warning not in self.spec.warnings()]
         self.spec, self.row.spec, self.row.warnings = spec, spec.as_json(), spec.warnings() + kept
         earlier, self.dispatch = self.dispatch.attempts, self._fold()
@@ -379,7 +379,7 @@ class Experiment:
             self._end("finished", reason, f"it was not among the best when {ended}")
 
     def fail(self, reason: str) -> None:
-        self._end("failed", storable(reason)[-caps.ERROR_LENGTH :], "the experiment failed")
+        self._end("failed", storable(reason)[-size_limits.ERROR_LENGTH :], "the experiment failed")
 
     def _end(self, state: ExperimentState, reason: str | None, for_trials: str) -> None:
         held = list(self.dispatch.attempts.values())

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from rungway.protocol import Job, SyncAnswer
+from rungway.common.protocol import Job, SyncAnswer
 from rungway.service.engine.attempt import Attempt
 from rungway.service.engine.dispatch import Dispatch, SamplerFailed
 from rungway.service.store.rows import WorkerRow

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from rungway.search.proposer import Proposal, Proposer
+from rungway.search.samplers.proposer import Proposal, Proposer
 
 _Pending = Future[Proposal | None]
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Container, Iterable
 
-from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import DonorRow, ExperimentRow, TrialRow
+from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
 from rungway.spec.methods import PopulationSpec
 
 
 class Retention:
-    def __init__(self, ledger: Ledger, row: ExperimentRow, spec: Spec) -> None:
+    def __init__(self, ledger: StoreWriter, row: ExperimentRow, spec: Spec) -> None:
         self.obsolete: list[str] = []
         """To delete once the transaction has committed."""
         self._ledger = ledger

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from rungway import caps, wire
-from rungway.service.engine.roster import hash_token
+from rungway import wire
+from rungway.common import size_limits
+from rungway.service.engine.workers import hash_token
 from rungway.service.errors import Conflict, NotFound
-from rungway.service.store.ledger import Ledger
 from rungway.service.store.rows import ADMIN, TokenRow
+from rungway.service.store.writer import StoreWriter
 
 
-class Caller(NamedTuple):
+class Principal(NamedTuple):
     name: str
     read_only: bool = False
 
@@ -22,7 +23,7 @@ class Tokens:
     """Only the active service writes them, so it answers from memory."""
 
     def __init__(
-        self, ledger: Ledger, transaction: Callable[[], AbstractContextManager[object]]
+        self, ledger: StoreWriter, transaction: Callable[[], AbstractContextManager[object]]
     ) -> None:
         self._ledger = ledger
         self._transaction = transaction
@@ -32,9 +33,9 @@ class Tokens:
         with self._transaction():
             self._by_hash = {row.token_hash: row for row in self._ledger.tokens()}
 
-    def caller(self, token: str) -> Caller | None:
+    def caller(self, token: str) -> Principal | None:
         row = self._by_hash.get(hash_token(token))
-        return Caller(row.name, row.read_only) if row else None
+        return Principal(row.name, row.read_only) if row else None
 
     def named(self, name: str) -> TokenRow | None:
         return next((row for row in self._by_hash.values() if row.name == name), None)
@@ -49,8 +50,8 @@ class Tokens:
             taken = [other.name for other in self._ledger.tokens()]
             if name in (ADMIN, *taken):
                 raise Conflict(f"the name {name!r} is taken; choose another, or revoke that token")
-            if len(taken) >= caps.TOKENS:
-                raise Conflict(f"there are {caps.TOKENS:,} tokens already; revoke some")
+            if len(taken) >= size_limits.TOKENS:
+                raise Conflict(f"there are {size_limits.TOKENS:,} tokens already; revoke some")
             self._ledger.add(row)
         self.reload()
         return {**_shown(row), "token": token}

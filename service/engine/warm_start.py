@@ -2,8 +2,8 @@
 
 from rungway.search.events import Recalled
 from rungway.search.factory import make_ordering
-from rungway.search.recall import recall
-from rungway.service.store.ledger import Ledger
+from rungway.search.samplers.warm_start import recall
+from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, load_spec
 
@@ -14,7 +14,7 @@ def _searched(spec: Spec) -> set[str]:
     return {name for name, parameter in spec.parameters.items() if parameter.size != 1}
 
 
-def recall_earlier(ledger: Ledger, spec: Spec) -> list[Recalled]:
+def recall_earlier(ledger: StoreWriter, spec: Spec) -> list[Recalled]:
     recalled: list[Recalled] = []
     for index, id in enumerate(spec.warm_start):
         field = f"warm_start.{index}"

@@ -13,10 +13,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from rungway import wire
-from rungway.goals import Goals, Tolerance
-from rungway.search.placings import arrange
-from rungway.search.repeated import mean_metrics
-from rungway.service.store.descent import Execute, inherited_usage
+from rungway.common.goals import Goals, Tolerance
+from rungway.common.usage import INFERENCE_METRICS, combined
+from rungway.search.budget.repeats import mean_metrics
+from rungway.search.ranking.leaderboard import arrange
+from rungway.service.store.lineage import Execute, inherited_usage
 from rungway.service.store.ranking import (
     is_sound,
     ranked_configurations,
@@ -25,7 +26,6 @@ from rungway.service.store.ranking import (
 )
 from rungway.service.store.tables import trial_id, trials
 from rungway.spec.errors import Fault, SpecError, suggest
-from rungway.usage import INFERENCE_METRICS, combined
 
 _Row = sa.Row[*tuple[Any, ...]]
 _TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -147,7 +147,7 @@ class Leaderboard:
             raise SpecError(Fault(asked[name], f"no trial has {name[:128]!r}; {mend}"))
 
     def _pareto(self, furthest: list[_Placed]) -> wire.Pareto:
-        from rungway.search import pareto  # It loads NumPy.
+        from rungway.search.ranking import pareto
 
         goals, signs = self._goals, [self._goals.sign(name) for name in self._goals.objectives]
         front = [each for each in furthest if each.standing["front"] == 1]

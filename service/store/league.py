@@ -7,15 +7,15 @@ import sqlalchemy as sa
 
 from rungway import wire
 from rungway.search.factory import make_search
-from rungway.search.league.search import LeagueSearch
+from rungway.search.population.league.search import LeagueSearch
 from rungway.service.errors import NotFound
-from rungway.service.store.ledger import read_events
 from rungway.service.store.tables import trial_id
+from rungway.service.store.writer import read_events
 from rungway.spec.experiment import load_spec
 
 
 def league_of(connection: sa.Connection, id: str, spec: Mapping[str, Any]) -> wire.League:
-    from rungway.search.league.ratings import fit  # It loads NumPy.
+    from rungway.search.population.league.ratings import fit  # It loads NumPy.
 
     if (name := spec["scheduler"]["name"]) != "league":
         raise NotFound(f"experiment {id} is no league: its scheduler is {name}")

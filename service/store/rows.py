@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rungway.protocol import SyncAnswer
+from rungway.common.protocol import SyncAnswer
 from rungway.wire import ExperimentState, Metrics, Params, TrialState, Usage
 
 ADMIN = "admin"

@@ -9,7 +9,10 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from rungway import caps, wire
+from rungway import wire
+from rungway.common import size_limits
+from rungway.common.storage import Storage, checkpoint_key
+from rungway.common.usage import combined, derived
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
 from rungway.service.store.leaderboard import Leaderboard, Question
@@ -27,8 +30,6 @@ from rungway.service.store.tables import (
     trial_id,
     trials,
 )
-from rungway.storage import Storage, checkpoint_key
-from rungway.usage import combined, derived
 
 _Item = TypeVar("_Item")
 _Row = sa.Row[*tuple[Any, ...]]
@@ -165,7 +166,7 @@ class Views:
             rows = connection.execute(query.order_by(trials.c.number).limit(limit + 1)).all()
             if history:  # Long curves make a shorter page.
                 totals = itertools.accumulate(row.step - row.start_step for row in rows[:limit])
-                limit = max(sum(total <= caps.PAGE_STEPS for total in totals), 1)
+                limit = max(sum(total <= size_limits.PAGE_STEPS for total in totals), 1)
             page = rows[:limit]
             tried = _by_trial(connection, attempts, wire.Attempt, "number", page)
             curves = _by_trial(

@@ -23,20 +23,20 @@ __version__ = "0.1.0"
 _HOMES = {
     "Client": "rungway.client",
     "ExperimentFailed": "rungway.result",
-    "Refused": "rungway.connection",
+    "Refused": "rungway.common.http",
     "Result": "rungway.result",
     "SpecError": "rungway.spec.errors",
-    "Unreachable": "rungway.connection",
-    "run": "rungway.service.launch.run",
-    "simulate": "rungway.search.simulator",
+    "Unreachable": "rungway.common.http",
+    "run": "rungway.launch.run",
+    "simulate": "rungway.search.simulation.simulator",
 }
 
 if TYPE_CHECKING:
     from rungway.client import Client
-    from rungway.connection import Refused, Unreachable
+    from rungway.common.http import Refused, Unreachable
+    from rungway.launch.run import run
     from rungway.result import ExperimentFailed, Result
-    from rungway.search.simulator import simulate
-    from rungway.service.launch.run import run
+    from rungway.search.simulation.simulator import simulate
     from rungway.spec.errors import SpecError
 else:
 

@@ -1,5 +1,5 @@
 """`python -m rungway`, which lets a debugger or a profiler start the command line."""
 
-from rungway.service.cli.main import main
+from rungway.cli.main import main
 
 main()

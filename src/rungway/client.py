@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 from urllib.parse import quote, urlencode
 
-from rungway import archive, caps, frozen, wire
-from rungway.connection import Connection, Refused, Unreachable
+from rungway import wire
+from rungway.common import archive, frozen_tensors, size_limits
+from rungway.common.http import HttpConnection, Refused, Unreachable
 
 _T = TypeVar("_T")
 
@@ -45,11 +46,11 @@ class Client:
         patience: float = 60,
         timeout: float = 120,
     ) -> None:
-        from rungway.service.launch.services import Finder
+        from rungway.launch.services import Finder
 
         self._find = Finder(url, token)
         self._patience, self._timeout = patience, timeout
-        self._idle: list[tuple[Reach, Connection]] = []
+        self._idle: list[tuple[Reach, HttpConnection]] = []
 
     def close(self) -> None:
         while self._idle:
@@ -72,7 +73,7 @@ class Client:
         key: str | None = None,
     ) -> wire.Experiment:
         """Upload the code and start the experiment. The arguments are those of `rungway.run`."""
-        from rungway.service.launch.submission import prepare
+        from rungway.launch.submission import prepare
 
         prepared = prepare(spec, function, folder, is_remote=self._find.is_remote)
         for warning in prepared.warnings(is_local=False):
@@ -122,7 +123,7 @@ class Client:
         """Until it has finished, failed or been cancelled. Raises TimeoutError."""
         began = time.monotonic()
 
-        def look(reach: Reach, connection: Connection) -> wire.Experiment:
+        def look(reach: Reach, connection: HttpConnection) -> wire.Experiment:
             experiment: wire.Experiment = connection.call("GET", _experiment(id))
             if experiment["state"] not in wire.ENDED and not reach.has_workers:
                 raise RuntimeError(
@@ -252,7 +253,7 @@ class Client:
     def dashboard_link(self, id: str | None = None) -> str:
         """To an experiment, or to all. For a day, whoever opens it is signed in as this client."""
 
-        def link(_: Reach, connection: Connection) -> str:
+        def link(_: Reach, connection: HttpConnection) -> str:
             issued: wire.Pass = connection.call("POST", "/passes")
             return f"{connection.url}/#{_experiment(id) if id else '/'}?pass={issued['token']}"
 
@@ -278,7 +279,7 @@ class Client:
         return self._call("GET", f"{path}?{urlencode(given, doseq=True)}")
 
     def _every(self, path: str, most: int | None, **query: object) -> Iterator[Any]:
-        query["limit"] = min(most or caps.PAGE_ITEMS, caps.PAGE_ITEMS)
+        query["limit"] = min(most or size_limits.PAGE_ITEMS, size_limits.PAGE_ITEMS)
 
         def items() -> Iterator[Any]:
             while True:
@@ -293,7 +294,7 @@ class Client:
     def _delete(self, path: str) -> None:
         tries = itertools.count()
 
-        def delete(_: Reach, connection: Connection) -> None:
+        def delete(_: Reach, connection: HttpConnection) -> None:
             is_repeat = next(tries) > 0
             try:
                 connection.call("DELETE", path)
@@ -308,7 +309,7 @@ class Client:
     ) -> Any:
         return self._insist(lambda _, connection: connection.call(method, path, body, headers))
 
-    def _insist(self, exchange: Callable[[Reach, Connection], _T]) -> _T:
+    def _insist(self, exchange: Callable[[Reach, HttpConnection], _T]) -> _T:
         retries = self._retries()
         while True:
             try:
@@ -327,11 +328,11 @@ class Client:
             yield True
         yield False
 
-    def _connect(self, reach: Reach) -> Connection:
-        return Connection(reach.url, reach.token, self._timeout)
+    def _connect(self, reach: Reach) -> HttpConnection:
+        return HttpConnection(reach.url, reach.token, self._timeout)
 
     @contextlib.contextmanager
-    def _borrow(self, reach: Reach) -> Iterator[Connection]:
+    def _borrow(self, reach: Reach) -> Iterator[HttpConnection]:
         try:
             former, connection = self._idle.pop()
         except IndexError:
@@ -350,7 +351,7 @@ class Client:
 def _loadable(trial: Any) -> Any:
     """The trial, after letting `torch.load` read the files at its `checkpoint_url` whole."""
     if url := trial["checkpoint_url"]:
-        frozen.allow_loading(url)
+        frozen_tensors.allow_loading(url)
     return trial
 
 

@@ -1,7 +1,7 @@
 """All that a sampler or a scheduler of your own needs. docs/plugins.md shows how to write one."""
 
-from rungway.search.conformance import NonConformance, check_sampler, check_scheduler
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped, TrialEvent
+from rungway.search.plugins.conformance import NonConformance, check_sampler, check_scheduler
 from rungway.search.samplers.base import Sampler
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
 from rungway.search.setup import Setup

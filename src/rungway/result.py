@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rungway import rows, wire
+from rungway import wire
 from rungway.client import Client
+from rungway.interop.table import tabulate
 
 if TYPE_CHECKING:
     import pandas
 
-    from rungway.trainers.checkpoints import SavedState
+    from rungway.trainers.checkpoints.store import SavedState
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Result:
         """A row for each trial, best first; or with `history`, for each step of each trial."""
         import pandas
 
-        table = rows.tabulate(self._client, self.experiment, history)
+        table = tabulate(self._client, self.experiment, history)
         frame = pandas.DataFrame(table.rows, columns=table.columns)
         return frame if history else frame.astype({"rank": "Int64", "parent": "Int64"})
 
@@ -75,7 +76,7 @@ class Result:
 
         With `best_step`, it is that of the best value ever reported, which needs `keep_best`.
         """
-        from rungway.trainers.tracking import restore
+        from rungway.trainers.checkpoints.tracking import restore
 
         with self._saved(best_step, *objects) as saved:
             restore(objects, saved.load)
@@ -91,7 +92,7 @@ class Result:
 
     @contextlib.contextmanager
     def _saved(self, best_step: bool, *names: str) -> Iterator["SavedState"]:
-        from rungway.trainers.checkpoints import MANIFEST, SavedState
+        from rungway.trainers.checkpoints.store import MANIFEST, SavedState
 
         with tempfile.TemporaryDirectory() as scratch:
             folder = self.checkpoint(scratch, best_step=best_step)

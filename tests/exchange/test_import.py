@@ -7,11 +7,11 @@ from effort import THOROUGH
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rungway.service.importing.formats import convert
+from rungway.common.templates import fill
+from rungway.interop.importing.formats import convert
 from rungway.spec.document import read_document
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import parse_spec
-from rungway.templates import fill
 from rungway.trainers.kinds.patterns import PatternReader
 
 SWEEP = read_document(b"""

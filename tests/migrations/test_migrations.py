@@ -14,14 +14,14 @@ from alembic.script import ScriptDirectory
 from harness import Harness
 from local import Local
 
-from rungway import archive
+from rungway.common import archive
+from rungway.common.settings import read_settings
+from rungway.common.storage import code_key
 from rungway.service.backup import restore
 from rungway.service.errors import StartupError
-from rungway.service.settings import read_settings
 from rungway.service.store.database import Database
 from rungway.service.store.tables import metadata
 from rungway.spec.experiment import fingerprint, parse_spec
-from rungway.storage import code_key
 
 
 def test_the_migrations_build_the_schema(harness):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from pausing import Run, assert_pauses_change_nothing
 
-from rungway.templates import escape
+from rungway.common.templates import escape
 
 
 def steps(trial):

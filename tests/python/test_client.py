@@ -15,9 +15,9 @@ from postgres import free_port
 from specs import document
 
 import rungway
-from rungway import caps
+from rungway.common import size_limits
+from rungway.common.settings import read_settings
 from rungway.service.server import Server, listen
-from rungway.service.settings import read_settings
 from rungway.wire import API
 
 
@@ -181,7 +181,7 @@ def test_pages_are_joined_and_threads_share_a_client(client, proxy, finished, mo
         return list(client.records(finished, history=True)), client.leaderboard(finished)
 
     whole = read()
-    monkeypatch.setattr(caps, "PAGE_ITEMS", 2)
+    monkeypatch.setattr(size_limits, "PAGE_ITEMS", 2)
     proxy.requests.clear()
     assert read() == whole and len(proxy.requests) == 10
     assert client.leaderboard(finished, limit=3) == whole[1][:3]

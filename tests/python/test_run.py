@@ -18,9 +18,9 @@ from live import eventually
 from specs import document
 
 import rungway
-from rungway import caps
-from rungway.service.launch.follower import starter
-from rungway.service.launch.submission import prepare
+from rungway.common import size_limits
+from rungway.launch.follower import starter
+from rungway.launch.submission import prepare
 
 SCRIPT = """
     import dataclasses, os, time
@@ -87,7 +87,7 @@ def test_an_interrupted_script_goes_on_and_loads_its_winner(live):
     files["late.py"] = f"HURRY = '{live.folder}/hurry'"
     folder = live.project(SCRIPT, files).parent
     with (folder / "data.bin").open("wb") as data:
-        data.truncate(2 * caps.CODE_BYTES)
+        data.truncate(2 * size_limits.CODE_BYTES)
 
     def start():
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -173,8 +173,8 @@ def test_what_cannot_be_sent_is_named(here, monkeypatch):
         rungway.run(document(space={"act": {"type": "choice", "values": [abs]}}))
     with pytest.raises(rungway.SpecError, match="must be a finite number"):
         rungway.run(document(space={"x": float("nan")}))
-    monkeypatch.setattr(caps, "CODE_BYTES", 100_000)
-    monkeypatch.setattr("rungway.service.launch.modules._imported", list)
+    monkeypatch.setattr(size_limits, "CODE_BYTES", 100_000)
+    monkeypatch.setattr("rungway.launch.modules._imported", list)
     monkeypatch.setattr(sys.modules["__main__"], "__file__", "", raising=False)
     with pytest.raises(rungway.SpecError, match="with `table`, the function is over"):
         rungway.run(document(), lambda trial: table)
@@ -183,7 +183,7 @@ def test_what_cannot_be_sent_is_named(here, monkeypatch):
 def test_a_function_is_named_by_its_work_alone(tmp_path):
     script = """
         import enum, json, numpy, torch
-        from rungway.service.launch.submission import prepare
+        from rungway.launch.submission import prepare
         def name(number=1, word="a", weight=1.0, text="0" * 32, power=2):
             scope = {"__name__": "__main__", "data": numpy.full(100_000, number), "text": text}
             scope["weights"] = torch.full([3], weight)

@@ -11,9 +11,9 @@ import httpx
 import typer
 
 from rungway import wire
-from rungway.service.cli.main import app
+from rungway.cli.main import app
+from rungway.common.settings import read_settings
 from rungway.service.server import Server, listen
-from rungway.service.settings import read_settings
 from rungway.spec.schema import spec_schema
 
 MODULES = ("rungway", "rungway.plugins", "rungway.rl", "rungway.lightning", "rungway.huggingface")

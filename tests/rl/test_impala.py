@@ -9,8 +9,8 @@ from local import Local
 
 from rungway.rl import Agent
 from rungway.spec.errors import SpecError
-from rungway.trainers.rl.acting import Actor, blank_unroll, play_once
-from rungway.trainers.rl.games import Games
+from rungway.trainers.recipes.impala.acting import Actor, blank_unroll, play_once
+from rungway.trainers.recipes.impala.games import Games
 
 SMALL = {"lr": 0.02, "width": 8, "depth": 1, "envs": 8, "unroll": 5, "entropy_weight": 0}
 LEAGUE = {"name": "league", "population": 3, "interval": 2, "mutate": "x"}

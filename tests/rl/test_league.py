@@ -9,8 +9,8 @@ from local import Local
 from specs import document, spec
 
 import rungway
+from rungway.common.storage import checkpoint_key
 from rungway.service.errors import Invalid, NotFound
-from rungway.storage import checkpoint_key
 
 
 @pytest.fixture

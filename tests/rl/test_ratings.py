@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from rungway.search.events import Played
-from rungway.search.league.annals import Annals, Score, Snapshot
-from rungway.search.league.matchmaking import choose, win_rate
-from rungway.search.league.ratings import fit
+from rungway.search.population.league.match_history import MatchHistory, Score, Snapshot
+from rungway.search.population.league.matchmaking import choose, win_rate
+from rungway.search.population.league.ratings import fit
 
 
 def test_the_fit_finds_true_ratings_within_its_errors():
@@ -48,7 +48,10 @@ def test_a_chain_of_clean_sweeps_has_finite_ratings_in_order():
 
 
 def test_main_agents_mostly_meet_whom_they_lose_to_and_exploiters_todays_main_agents():
-    annals, (beaten, feared, old_exploiter, own, exploiter) = Annals(), [(n, 1) for n in range(5)]
+    annals, (beaten, feared, old_exploiter, own, exploiter) = (
+        MatchHistory(),
+        [(n, 1) for n in range(5)],
+    )
     for point, role in ((beaten, "main"), (feared, "main"), (old_exploiter, "exploiter")):
         annals.add(point, role)
 

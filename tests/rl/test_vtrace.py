@@ -3,8 +3,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rungway.trainers.rl.actions import head_for
-from rungway.trainers.rl.vtrace import vtrace
+from rungway.trainers.recipes.impala.actions import head_for
+from rungway.trainers.recipes.impala.vtrace import vtrace
 
 
 def by_definition(ratios, rewards, discounts, values):

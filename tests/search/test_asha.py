@@ -6,9 +6,9 @@ from specs import spec
 
 from rungway.search.events import Opened, Promoted, Result, Stopped
 from rungway.search.factory import make_search
-from rungway.search.plan import make_plan
 from rungway.search.schedulers.asha import rung_steps
 from rungway.search.search import Open
+from rungway.search.simulation.plan import make_plan
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from simulation import Simulation
 from specs import spec
 
 from rungway.search.events import Promoted, Stopped
-from rungway.search.plan import make_plan
+from rungway.search.simulation.plan import make_plan
 
 
 def noisy(params, step):

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from specs import document, spec
 
 import rungway
-from rungway.goals import Goals, Tolerance
-from rungway.search import pareto
+from rungway.common.goals import Goals, Tolerance
 from rungway.search.events import Opened, Result, Stopped
 from rungway.search.factory import make_search
-from rungway.search.ordering import Ordering
-from rungway.search.simulator import Conditions, Simulation, SimulationError
-from rungway.search.summary import leaders
+from rungway.search.ranking import pareto
+from rungway.search.ranking.ordering import Ordering
+from rungway.search.simulation.simulator import Conditions, Simulation, SimulationError
+from rungway.search.simulation.summary import leaders
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 TWO = {"objectives": {"loss": "min", "speed": "max"}, "space": {"x": UNIT, "y": UNIT}}

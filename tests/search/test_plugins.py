@@ -5,7 +5,7 @@ import pytest
 from specs import spec
 
 from rungway.plugins import NonConformance, check_sampler, check_scheduler
-from rungway.search.plan import make_plan
+from rungway.search.simulation.plan import make_plan
 from rungway.spec.errors import SpecError
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plugin"

@@ -11,10 +11,10 @@ from specs import document, spec
 
 import rungway
 from rungway.search.events import Opened, Promoted, Result, Stopped
-from rungway.search.explorers.perturbation import perturb
 from rungway.search.factory import make_search
+from rungway.search.population.pbt import perturb
 from rungway.search.search import Open
-from rungway.search.simulator import SimulationError
+from rungway.search.simulation.simulator import SimulationError
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 

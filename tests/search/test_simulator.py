@@ -6,7 +6,7 @@ from specs import document
 
 import rungway
 from rungway.plugins import check_scheduler
-from rungway.search.simulator import SimulationError
+from rungway.search.simulation.simulator import SimulationError
 from rungway.spec.errors import SpecError
 
 BARE = {key: document()[key] for key in ("metric", "max_steps", "space", "sampler")}

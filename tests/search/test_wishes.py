@@ -8,12 +8,12 @@ import pytest
 from simulation import Simulation
 from specs import document, spec
 
-from rungway.search.conformance import check_rebuilt_decisions
 from rungway.search.events import Promoted, Stopped
-from rungway.search.plan import make_plan
-from rungway.search.simulator import Conditions, simulated_spec
-from rungway.search.simulator import Simulation as Plain
-from rungway.search.summary import leaders
+from rungway.search.plugins.conformance import check_rebuilt_decisions
+from rungway.search.simulation.plan import make_plan
+from rungway.search.simulation.simulator import Conditions, simulated_spec
+from rungway.search.simulation.simulator import Simulation as Plain
+from rungway.search.simulation.summary import leaders
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 SPACE = {

@@ -8,10 +8,10 @@ import pytest
 from harness import FakeWorker
 from specs import curve, document, spec
 
-from rungway import caps
+from rungway.common import size_limits
+from rungway.common.settings import read_settings
+from rungway.common.storage import open_storage
 from rungway.service.server import Server, listen
-from rungway.service.settings import read_settings
-from rungway.storage import open_storage
 
 
 @pytest.fixture(scope="module")
@@ -89,8 +89,8 @@ def test_other_bad_requests(api):
     id = api.post("/experiments", json=document()).json()["id"]
     assert_problem(api.post("/experiments", json=document(code="0" * 64)), 422, "POST /code")
     assert_problem(api.post("/experiments", json=document(inputs={"a": "./a"})), 422, "absolute")
-    assert_problem(api.post("/experiments", content=b"#" * (caps.SPEC_BYTES + 1)), 413)
-    assert_problem(api.post("/experiments", content=iter([b"#" * caps.SPEC_BYTES] * 2)), 413)
+    assert_problem(api.post("/experiments", content=b"#" * (size_limits.SPEC_BYTES + 1)), 413)
+    assert_problem(api.post("/experiments", content=iter([b"#" * size_limits.SPEC_BYTES] * 2)), 413)
     assert_problem(api.post("/code", content=b"not an archive"), 422, "archive")
     assert_problem(api.patch(f"/experiments/{id}", json={"seed": 1}), 422, "limits, space")
     assert_problem(api.get(f"/experiments/{id}/trials?limit=1001"), 422, "limit")

@@ -6,10 +6,10 @@ import pytest
 from harness import Harness
 from live import eventually
 
+from rungway.common.settings import read_settings
 from rungway.service import backup
 from rungway.service.errors import StartupError
-from rungway.service.settings import read_settings
-from rungway.trainers.profiles import Profiles
+from rungway.trainers.common.profiles import Profiles
 
 
 def settings_for(url, files):

@@ -3,9 +3,9 @@ import tarfile
 
 import pytest
 
-from rungway import archive, caps
-from rungway.archive import ArchiveError
-from rungway.service.launch.code import files_in
+from rungway.common import archive, size_limits
+from rungway.common.archive import ArchiveError
+from rungway.launch.code import files_in
 
 
 def pack_code(folder, left_out):
@@ -53,6 +53,6 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 
 def test_too_much_code_names_its_largest_files(tmp_path):
     with (tmp_path / "weights.bin").open("wb") as file:
-        file.truncate(caps.CODE_BYTES + 1)
+        file.truncate(size_limits.CODE_BYTES + 1)
     with pytest.raises(ArchiveError, match=r"largest files are weights.bin \(100.0 MiB\)"):
         pack_code(tmp_path, ())

@@ -12,9 +12,9 @@ from effort import THOROUGH
 from harness import FakeWorker
 from specs import curve, spec
 
+from rungway.common.settings import read_settings
+from rungway.common.storage import open_storage
 from rungway.service.server import Server, listen
-from rungway.service.settings import read_settings
-from rungway.storage import open_storage
 
 
 def test_no_request_gives_a_server_error(database_url, tmp_path):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rungway.storage import checkpoint_prefix
+from rungway.common.storage import checkpoint_prefix
 
 RECIPE = {"trial": {"recipe": {"model": "mlp", "data": "digits"}}, "metric": "val_loss"}
 RECIPE |= {"space": {"lr": {"type": "float", "low": 0.01, "high": 1}}}

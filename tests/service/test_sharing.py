@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rungway.common.settings import read_settings
 from rungway.service.cluster.cluster import driver_environment
-from rungway.service.cluster.gangs import Berth, places
-from rungway.service.cluster.room import Room, Size
-from rungway.service.cluster.sharing import Request, plan
+from rungway.service.cluster.gangs import RankPlacement, places
+from rungway.service.cluster.resources import FreeResources, Size
+from rungway.service.cluster.sharing import ResourceRequest, plan
 from rungway.service.cluster.turns import Turns
-from rungway.service.settings import read_settings
 
 CPU = Size(1, 0)
 
@@ -24,7 +24,7 @@ def settled(requests, nodes):
         for index, spot in made.launches:
             held[index].append((f"new{next(names)}", spot))
         following = [r._replace(held=tuple(own)) for r, own in zip(requests, held, strict=True)]
-        room = Room(dict(sizes))
+        room = FreeResources(dict(sizes))
         assert all(room.take(r.size, spot) for r in following for _, spot in r.held), "overbooked"
         if following == requests:
             return requests
@@ -50,41 +50,52 @@ def on(*nodes):
     ],
 )
 def test_how_many_workers_fit(size, nodes, workers):
-    assert counts([Request(size, 1000)], *nodes) == [workers]
+    assert counts([ResourceRequest(size, 1000)], *nodes) == [workers]
 
 
 def test_a_gang_gets_all_its_ranks_or_none_and_small_trials_fill_the_gaps():
-    assert counts([Request(CPU, 9, ranks=3)], (3, 0), (4, 0)) == [2]
-    assert counts([Request(Size(2, 0), 9, ranks=4), Request(CPU, 9)], (3, 0), (4, 0)) == [0, 7]
-    assert counts([Request(CPU, 9, ranks=5), Request(CPU, 9)], (3, 0), (4, 0)) == [1, 2]
+    assert counts([ResourceRequest(CPU, 9, ranks=3)], (3, 0), (4, 0)) == [2]
+    assert counts(
+        [ResourceRequest(Size(2, 0), 9, ranks=4), ResourceRequest(CPU, 9)], (3, 0), (4, 0)
+    ) == [0, 7]
+    assert counts([ResourceRequest(CPU, 9, ranks=5), ResourceRequest(CPU, 9)], (3, 0), (4, 0)) == [
+        1,
+        2,
+    ]
 
 
 def test_priority_comes_first_and_then_weight():
-    busy = Request(CPU, 99, held=on(*["n0"] * 8))
-    assert counts([busy, Request(CPU, 99)], (8, 0)) == [4, 4]
-    assert counts([busy, Request(CPU, 99, weight=3)], (8, 0)) == [2, 6]
-    assert counts([busy._replace(weight=100), Request(CPU, 7, priority=1)], (8, 0)) == [1, 7]
-    assert counts([Request(Size(1, 2), 9), Request(Size(1, 0.5), 9)], (64, 4)) == [1, 4]
+    busy = ResourceRequest(CPU, 99, held=on(*["n0"] * 8))
+    assert counts([busy, ResourceRequest(CPU, 99)], (8, 0)) == [4, 4]
+    assert counts([busy, ResourceRequest(CPU, 99, weight=3)], (8, 0)) == [2, 6]
+    assert counts([busy._replace(weight=100), ResourceRequest(CPU, 7, priority=1)], (8, 0)) == [
+        1,
+        7,
+    ]
+    assert counts([ResourceRequest(Size(1, 2), 9), ResourceRequest(Size(1, 0.5), 9)], (64, 4)) == [
+        1,
+        4,
+    ]
 
 
 def test_idle_workers_stay_warm_until_others_need_the_room():
-    idle = Request(CPU, 1, held=on(*["n0"] * 4))
+    idle = ResourceRequest(CPU, 1, held=on(*["n0"] * 4))
     assert counts([idle], (4, 0)) == [4]
-    assert counts([idle, Request(CPU, 9)], (4, 0)) == [1, 3]
+    assert counts([idle, ResourceRequest(CPU, 9)], (4, 0)) == [1, 3]
 
 
 def test_scattered_workers_are_moved_to_make_room_for_a_large_one():
-    scattered = Request(CPU, 2, held=on("n0", "n1"))
-    assert counts([scattered, Request(Size(2, 0), 1)], (2, 0), (2, 0)) == [2, 1]
+    scattered = ResourceRequest(CPU, 2, held=on("n0", "n1"))
+    assert counts([scattered, ResourceRequest(Size(2, 0), 1)], (2, 0), (2, 0)) == [2, 1]
 
 
 def test_nothing_starts_on_room_that_a_leaving_worker_still_holds():
-    made = plan((Request(CPU, 1),), (("n0", CPU),), leaving=((CPU, ("n0",)),))
+    made = plan((ResourceRequest(CPU, 1),), (("n0", CPU),), leaving=((CPU, ("n0",)),))
     assert (made.launches, made.served) == ((), {0})
 
 
 REQUESTS = st.builds(
-    Request,
+    ResourceRequest,
     size=st.builds(
         Size, st.sampled_from([0.5, 1, 3]), st.sampled_from([0, 0, 0.5, 1, 2]), st.none()
     ),
@@ -112,7 +123,11 @@ def test_any_cluster_settles_and_the_most_urgent_always_runs(running, newcomer, 
 
 def test_a_gang_that_needs_the_whole_cluster_takes_turns_with_endless_small_trials():
     turns, served_for = Turns(600), Counter()
-    wishes = {"small": Request(CPU, 99), "gang": Request(CPU, 1, ranks=4), "other": Request(CPU, 9)}
+    wishes = {
+        "small": ResourceRequest(CPU, 99),
+        "gang": ResourceRequest(CPU, 1, ranks=4),
+        "other": ResourceRequest(CPU, 9),
+    }
     for second in range(6000):
         order = list(turns.order(wishes))
         made = plan(tuple(wishes[id] for id in order), (("n0", Size(4, 0)),))
@@ -140,7 +155,9 @@ def test_a_turn_begins_only_when_the_others_have_left_and_ends_with_its_holder()
     [(1, [0, 0, 1], ["5,7", "6", "5,7"]), (0.5, [0, 0, 0], ["5", "6", "7"])],
 )
 def test_a_nodes_ranks_are_neighbours_and_local_rank_names_a_gpu(gpus, local_ranks, devices):
-    found = places([Berth("a", "5"), Berth("b", "6"), Berth("a", "7")], gpus)
+    found = places(
+        [RankPlacement("a", "5"), RankPlacement("b", "6"), RankPlacement("a", "7")], gpus
+    )
     assert [(place["rank"], place["node_rank"]) for place in found] == [(0, 0), (2, 1), (1, 0)]
     assert [place["local_rank"] for place in found] == local_ranks
     assert [place["devices"] for place in found] == devices

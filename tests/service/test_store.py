@@ -4,10 +4,10 @@ import pytest
 import sqlalchemy as sa
 from specs import spec
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.service.errors import Conflict, NotFound, StartupError
 from rungway.service.store.database import Database
-from rungway.service.store.ledger import Ledger
+from rungway.service.store.writer import StoreWriter
 
 
 def test_a_database_has_one_service(harness):
@@ -28,7 +28,7 @@ def test_the_database_forbids_two_owners_and_two_results(harness):
     worker = harness.worker(id)
     worker.ask()
     worker.call(worker.reports(1))
-    ledger = Ledger(harness.database.writer)
+    ledger = StoreWriter(harness.database.writer)
     with pytest.raises(sa.exc.IntegrityError), ledger.transaction():
         ledger.add(dataclasses.replace(ledger.open_attempts(id)[0], number=2, worker="other"))
     with pytest.raises(sa.exc.IntegrityError), ledger.transaction():
@@ -89,7 +89,7 @@ def test_only_the_newest_output_is_kept(harness):
     worker = harness.worker(id)
     worker.ask()
     for letter in "abcdef":
-        worker.call(output=letter * (caps.OUTPUT_BYTES // 4))
+        worker.call(output=letter * (size_limits.OUTPUT_BYTES // 4))
     worker.call(output="nul \0 and half \ud800")
     text = harness.views.output(f"{id}-0")
     assert text.startswith("[1,048,576 bytes of earlier output were dropped]\nccc")

@@ -9,10 +9,10 @@ from harness import FakeWorker
 from prometheus_client.parser import text_string_to_metric_families
 from specs import curve, document
 
+from rungway.common.settings import read_settings
+from rungway.common.storage import open_storage
 from rungway.service.server import Server, listen
-from rungway.service.settings import read_settings
 from rungway.service.store.tables import tokens
-from rungway.storage import open_storage
 
 
 @pytest.fixture

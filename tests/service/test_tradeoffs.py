@@ -9,11 +9,11 @@ from live import eventually
 from rehearsal import TOKEN, Rehearsal
 
 import rungway
-from rungway.connection import Refused
-from rungway.service.cluster.room import Size
-from rungway.service.cluster.sharing import Request, plan
+from rungway.common.http import Refused
+from rungway.common.settings import read_settings
+from rungway.service.cluster.resources import Size
+from rungway.service.cluster.sharing import ResourceRequest, plan
 from rungway.service.errors import Invalid, StartupError
-from rungway.service.settings import read_settings
 from rungway.service.store.leaderboard import Question
 
 MODELS = [  # accuracy, price, latency_ms
@@ -321,6 +321,6 @@ def test_a_trial_that_asked_for_its_ranks_fails_on_them(harness):
 def test_unlike_workers_are_placed_by_their_kind_and_do_not_preempt_each_other():
     nodes = (("plain", Size(2, 0)), ("a", Size(2, 1, "A100")), ("h", Size(2, 1, "H100")))
     held = {"held": (("w", ("h",)),), "sizes": (Size(2, 0),)}
-    assert plan((Request(Size(1, 1, "A100"), 2, **held),), nodes).launches == ((0, ("a",)),)
-    waiting = plan((Request(Size(1, 1, "H100"), 2, **held),), nodes)
+    assert plan((ResourceRequest(Size(1, 1, "A100"), 2, **held),), nodes).launches == ((0, ("a",)),)
+    waiting = plan((ResourceRequest(Size(1, 1, "H100"), 2, **held),), nodes)
     assert (waiting.kept, waiting.launches) == ({"w"}, ())

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rungway.service.cluster.room import Size
-from rungway.service.cluster.sharing import Request
-from rungway.service.cluster.widths import Widths
+from rungway.service.cluster.resources import Size
+from rungway.service.cluster.sharing import ResourceRequest
+from rungway.service.cluster.world_sizes import WorldSizes
 
 pytestmark = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
@@ -14,7 +14,7 @@ RANGE = {"resources": {"ranks": {"min": 1, "max": 6}}, "scheduler": "full", "max
 def widths(harness, chooser, cpus=8):
     harness.engine.tick(0)
     claims = harness.engine.claims()
-    needs = [Request(Size(1, 0), claim.demand) for claim in claims]
+    needs = [ResourceRequest(Size(1, 0), claim.demand) for claim in claims]
     return chooser.choose(claims, needs, (("node", Size(cpus, 0)),))
 
 
@@ -40,7 +40,7 @@ def regrouped(harness, worker, ranks):
 
 
 def test_the_last_trials_get_what_is_idle_and_give_it_back(harness):
-    id, chooser = harness.create(**RANGE, limits={"trials": 5}), Widths(30)
+    id, chooser = harness.create(**RANGE, limits={"trials": 5}), WorldSizes(30)
     workers = [begin(harness, id) for _ in range(5)]
     pace(harness, workers, 1, 2)
     found = []
@@ -55,7 +55,7 @@ def test_the_last_trials_get_what_is_idle_and_give_it_back(harness):
 
 
 def test_a_job_that_ends_soon_stays_as_wide_as_it_is(harness):
-    id, chooser = harness.create(**RANGE, limits={"trials": 1}), Widths(30)
+    id, chooser = harness.create(**RANGE, limits={"trials": 1}), WorldSizes(30)
     worker = begin(harness, id)
     pace(harness, [worker], 0.25, 2)
     assert widths(harness, chooser) == [1]
@@ -64,7 +64,7 @@ def test_a_job_that_ends_soon_stays_as_wide_as_it_is(harness):
     worker = regrouped(harness, worker, 2)
     assert worker.spec["resources"]["ranks"] == 2
     pace(harness, [worker], 0.1, 2)
-    assert widths(harness, chooser) == widths(harness, Widths(30)) == [2]
+    assert widths(harness, chooser) == widths(harness, WorldSizes(30)) == [2]
 
 
 @pytest.mark.parametrize(("seconds", "width"), [(1, 6), (2, 2), (3, 1)])
@@ -75,7 +75,7 @@ def test_ranks_that_do_not_help_are_not_added_to(harness, seconds, width):
     worker = regrouped(harness, worker, 2)
     pace(harness, [worker], 20, 1)  # It plans its layout.
     pace(harness, [worker], seconds, 3)
-    assert widths(harness, Widths(30)) == [width]
+    assert widths(harness, WorldSizes(30)) == [width]
     assert bool(harness.views.experiment(id)["warnings"]) == (width == 1)
 
 
@@ -97,7 +97,7 @@ def test_trouble_on_more_ranks_costs_the_trial_nothing(harness, mishap):
     narrow = begin(harness, id)
     assert narrow.job["start_step"] == 2
     pace(harness, [narrow], 2, 2)
-    assert widths(harness, Widths(30)) == [1]
+    assert widths(harness, WorldSizes(30)) == [1]
     narrow.call(ending={"outcome": "failed", "error": "its own fault"})
     assert harness.trials(id)[0]["state"] == "failed"
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.spec.document import read_document
 from rungway.spec.errors import SpecError
 
@@ -34,7 +34,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 100}]", "aliases"),
         ("a: &a [*a]", "its own anchor"),
         ("a: " + "[" * 50_000, "levels deep"),
-        ("a: " + "x" * caps.SPEC_BYTES, "larger than"),
+        ("a: " + "x" * size_limits.SPEC_BYTES, "larger than"),
         ("a: 1\na: 2", "duplicate key"),
         ("a:\n\tb: 1", "not tabs"),
         ("a:\xa01\nb: 2", "no-break spaces"),
@@ -60,7 +60,7 @@ def test_bad_yaml_names_its_cause(text, cause):
         ("[" * 50_000, "levels deep"),
         ('{"a": 1, "a": 2}', "twice"),
         ('{"a": 1,}', "line 1"),
-        (json.dumps({"a": [0] * caps.SPEC_VALUES}), "more than"),
+        (json.dumps({"a": [0] * size_limits.SPEC_VALUES}), "more than"),
     ],
     ids=lambda value: value[:16],
 )

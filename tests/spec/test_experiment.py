@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from specs import document, spec
 
+from rungway.common.templates import fill
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import amend, fingerprint, parse_spec
-from rungway.templates import fill
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 OPTIMIZER = {"type": "choice", "values": ["sgd", "adam"]}

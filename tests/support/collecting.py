@@ -7,7 +7,7 @@ import splitting
 import torch
 import torch.distributed as dist
 
-from rungway.trainers.collectives.methods import ALGORITHMS, COLLECTIVES, GLOO, Method
+from rungway.trainers.parallel.collectives.methods import ALGORITHMS, COLLECTIVES, GLOO, Method
 from rungway.trainers.parallel.network import everyone, follow_profiles
 
 

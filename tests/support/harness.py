@@ -4,11 +4,11 @@ import time
 
 from specs import curve, spec
 
+from rungway.common.storage import checkpoint_key, checkpoint_prefix, open_storage
 from rungway.service.engine.engine import Engine
 from rungway.service.store.database import Database
-from rungway.service.store.ledger import Ledger
 from rungway.service.store.views import Views
-from rungway.storage import checkpoint_key, checkpoint_prefix, open_storage
+from rungway.service.store.writer import StoreWriter
 from rungway.wire import ENDED, to_value
 
 LEASE = 30
@@ -22,7 +22,7 @@ class Harness:
 
     def open(self):
         self.database = Database(self.url)
-        self.engine = Engine(Ledger(self.database.writer), self.storage, LEASE)
+        self.engine = Engine(StoreWriter(self.database.writer), self.storage, LEASE)
         self.views = Views(self.database, self.storage)
         self.engine.drive_all()
 

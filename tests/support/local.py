@@ -2,19 +2,19 @@
 
 from specs import spec
 
-from rungway.storage import open_storage
-from rungway.trainers.checkpoints import Checkpoints
+from rungway.common.storage import open_storage
+from rungway.trainers.checkpoints.store import Checkpoints
+from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.data.shelf import Shelf
+from rungway.trainers.data.cache_folder import CacheFolder
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.function import FunctionRunner
-from rungway.trainers.profiles import Profiles
 
 
 def cache(folder, cap=None, experiment="e"):
     folder.mkdir(parents=True, exist_ok=True)
-    return DataCache(Shelf(folder / "shelf", cap), experiment)
+    return DataCache(CacheFolder(folder / "shelf", cap), experiment)
 
 
 class Local:

@@ -9,15 +9,15 @@ import torch
 from harness import Harness
 from local import cache
 
-from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.packs.packer import Packer
 from rungway.trainers.worker.energy import EnergyShare
-from rungway.trainers.worker.link import Link
+from rungway.trainers.worker.job_channel import JobChannel
 from rungway.trainers.worker.meter import Meter
+from rungway.trainers.worker.outage_retry import OutageRetry
 from rungway.trainers.worker.output import Output
-from rungway.trainers.worker.patience import Patience
 
 
 class InProcessWorker:
@@ -29,7 +29,9 @@ class InProcessWorker:
         self.most_held, self.is_done = 0, False
         launch = {"worker": self.id, "token": token, "spec": spec, "scratch": str(folder)}
         launch |= {"url": "http://127.0.0.1:1", "lease_seconds": 30}
-        self.link = Link(launch, harness.storage, Patience(launch), Meter(EnergyShare([], folder)))
+        self.link = JobChannel(
+            launch, harness.storage, OutageRetry(launch), Meter(EnergyShare([], folder))
+        )
         self.printed = tempfile.TemporaryFile(buffering=0, mode="a+b")  # noqa: SIM115
         self.link.caller.output = Output(self.printed.fileno(), self.link.caller._redact)
         self.link.caller._line = self

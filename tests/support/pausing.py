@@ -9,9 +9,9 @@ import torch
 from local import cache
 from specs import spec
 
-from rungway.storage import open_storage
-from rungway.trainers.checkpoints import MANIFEST, Checkpoints, SavedState
-from rungway.trainers.file_index import StoredFiles
+from rungway.common.storage import open_storage
+from rungway.trainers.checkpoints.file_index import StoredFiles
+from rungway.trainers.checkpoints.store import MANIFEST, Checkpoints, SavedState
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.function import FunctionRunner

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "rungway.trainers.recipes.training"])
+_context.set_forkserver_preload(["torch", "rungway.trainers.recipes.supervised.training"])
 
 
 def _rank(rank, count, folder, function, arguments):

@@ -4,10 +4,10 @@ import httpx
 from harness import Harness
 from specs import curve
 
+from rungway.common.settings import read_settings
+from rungway.common.storage import open_storage
 from rungway.service.server import Server, listen
-from rungway.service.settings import read_settings
 from rungway.service.store.views import Views
-from rungway.storage import open_storage
 
 TOKEN = "admin-token"
 

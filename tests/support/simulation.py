@@ -2,8 +2,8 @@
 
 from specs import curve
 
-from rungway.search import simulator
 from rungway.search.events import Opened, Result
+from rungway.search.simulation import simulator
 
 
 class Simulation(simulator.Simulation):

@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn import functional
 
 from rungway.spec.parallel import ParallelSpec
+from rungway.trainers.checkpoints.tracking import sharding_of
 from rungway.trainers.parallel.hybrid import Hybrid, plan_for
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.task import Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
-from rungway.trainers.recipes.optimization import build_optimizer
-from rungway.trainers.tracking import sharding_of
+from rungway.trainers.recipes.supervised.optimization import build_optimizer
 
 
 class Residual(nn.Module):

@@ -15,8 +15,8 @@ from postgres import free_port
 from specs import EXAMPLES
 
 import rungway
+from rungway.common.settings import read_settings
 from rungway.service.cluster.cluster import driver_environment
-from rungway.service.settings import read_settings
 
 TRAIN = """
     import os, time

@@ -5,9 +5,9 @@ import pytest
 from live import is_alive
 from local import Local
 
-from rungway.trainers.errors import LoadError
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.common.metrics import MetricError
 from rungway.trainers.kinds.report_lines import parse_line
-from rungway.trainers.metrics import MetricError
 
 
 def shell(folder, script, resumable=False, **changes):

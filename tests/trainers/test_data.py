@@ -7,10 +7,10 @@ import torch
 from local import Local, cache
 from PIL import Image
 
-from rungway.trainers.errors import LoadError
-from rungway.trainers.recipes.datasets import read_built_in
+from rungway.trainers.common.errors import LoadError
 from rungway.trainers.recipes.models import build_model
-from rungway.trainers.recipes.optimization import rate_factor
+from rungway.trainers.recipes.supervised.datasets import read_built_in
+from rungway.trainers.recipes.supervised.optimization import rate_factor
 
 TEXT = "the café sat on the mat\n" * 200
 

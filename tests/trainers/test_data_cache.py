@@ -14,12 +14,12 @@ import torch
 from local import Local, cache
 from torch.utils.data import Subset, TensorDataset
 
-from rungway.trainers.data import shelf
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.data import cache_folder
 from rungway.trainers.data.cache import identity_of
-from rungway.trainers.errors import LoadError
-from rungway.trainers.recipes.augmentation import augment, draw_augmentations
-from rungway.trainers.recipes.batches import Batches
-from rungway.trainers.recipes.sources import source_of
+from rungway.trainers.recipes.supervised.augmentation import augment, draw_augmentations
+from rungway.trainers.recipes.supervised.batches import Batches
+from rungway.trainers.recipes.supervised.sources import source_of
 
 CPU = torch.device("cpu")
 
@@ -169,8 +169,8 @@ def test_the_cap_evicts_only_what_nobody_uses(tmp_path, monkeypatch):
     assert len(sizes()) == 2 and unshared.base is None and used.base is not None
     del _
     assert fetch("d").base is not None and len(sizes()) == 2
-    monkeypatch.setattr(shelf, "_IDLE_SECONDS", -1)
-    shelf.Shelf(tmp_path / "shelf").sweep()
+    monkeypatch.setattr(cache_folder, "_IDLE_SECONDS", -1)
+    cache_folder.CacheFolder(tmp_path / "shelf").sweep()
     assert len(sizes()) == 1
 
 

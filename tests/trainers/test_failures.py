@@ -7,7 +7,7 @@ import pydantic
 import pytest
 import torch
 
-from rungway.trainers.failures import reason_for, reason_in, with_advice
+from rungway.trainers.common.failures import reason_for, reason_in, with_advice
 
 
 class Config(pydantic.BaseModel):

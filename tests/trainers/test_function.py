@@ -50,7 +50,7 @@ def test_a_paused_trial_gives_exactly_the_numbers_of_a_straight_one(tmp_path):
 
 def test_a_library_that_is_imported_late_is_seeded():
     code = (
-        "from rungway.trainers.randomness import seed_everything as seed\n"
+        "from rungway.trainers.common.randomness import seed_everything as seed\n"
         "for _ in 1, 2: seed(5); import numpy, torch; print(numpy.random.rand(), torch.rand(1))"
     )
     first, second = subprocess.check_output([sys.executable, "-c", code]).splitlines()

@@ -7,9 +7,9 @@ from local import Local, cache
 from postgres import need
 
 from rungway.spec.recipes import OPTIMIZERS
-from rungway.trainers.errors import LoadError
-from rungway.trainers.recipes.datasets import DEBIAN_FASHION_MNIST, read_built_in
+from rungway.trainers.common.errors import LoadError
 from rungway.trainers.recipes.models import build_model
+from rungway.trainers.recipes.supervised.datasets import DEBIAN_FASHION_MNIST, read_built_in
 
 
 def recipe(folder, params, max_steps=3, **options):

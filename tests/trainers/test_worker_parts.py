@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from rungway import archive, caps
-from rungway.trainers.errors import LoadError
+from rungway.common import archive, size_limits
+from rungway.trainers.common.errors import LoadError
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.output import Output
 from rungway.trainers.worker.workspace import Workspace
@@ -62,7 +62,7 @@ def test_a_secret_or_a_letter_that_is_split_between_reads_is_whole(tmp_path):
 def test_a_flood_of_output_fills_neither_a_call_nor_the_disk(tmp_path):
     with (tmp_path / "output").open("a+b", buffering=0) as file:
         output = Output(file.fileno(), Redactor([], {}))
-        file.write(b"x" * 20 * caps.MIB + b"end")
+        file.write(b"x" * 20 * size_limits.MIB + b"end")
         taken = output.take(final=False)
-    assert "dropped" in taken and taken.endswith("end") and len(taken) < caps.OUTPUT_BYTES
+    assert "dropped" in taken and taken.endswith("end") and len(taken) < size_limits.OUTPUT_BYTES
     assert (tmp_path / "output").stat().st_size == 0

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rungway.trainers.check.recording import Recording, digest
-from rungway.trainers.checkpoints import MANIFEST, Checkpoints, SavedState
-from rungway.trainers.file_index import StoredFiles
+from rungway.trainers.checkpoints.file_index import StoredFiles
+from rungway.trainers.checkpoints.store import MANIFEST, Checkpoints, SavedState
 from rungway.wire import Value
 
 # The callbacks' own states hold timings, and a resume starts a new file of TensorBoard's.

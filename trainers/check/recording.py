@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from rungway.protocol import Action, Checkpoint, Ending, Job, Report
+from rungway.common.protocol import Action, Checkpoint, Ending, Job, Report
+from rungway.trainers.checkpoints.tracking import handle_for
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import RunningTrial
-from rungway.trainers.tracking import handle_for
 from rungway.wire import Metrics
 
 

@@ -12,22 +12,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rungway.kinds import kind_of
-from rungway.processes import describe_exit
-from rungway.protocol import Job
-from rungway.storage import Storage, open_storage
+from rungway.common.processes import describe_exit
+from rungway.common.protocol import Job
+from rungway.common.storage import Storage, open_storage
+from rungway.common.trial_kinds import kind_of
 from rungway.trainers.check.recording import CommandRecording, Length, Recording, WatchedTrial
-from rungway.trainers.checkpoints import Checkpoints
+from rungway.trainers.checkpoints.store import Checkpoints
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.data.shelf import Shelf
-from rungway.trainers.errors import LoadError
-from rungway.trainers.gang import meeting
+from rungway.trainers.data.cache_folder import CacheFolder
+from rungway.trainers.gang import rendezvous
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.factory import load_function
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import describe
-from rungway.trainers.profiles import Profiles
 from rungway.trainers.worker.environment import require_secrets, trial_environment
 from rungway.trainers.worker.import_path import add_to_import_path
 from rungway.trainers.worker.leftovers import Leftovers
@@ -36,7 +36,7 @@ from rungway.trainers.worker.workspace import Workspace
 from rungway.wire import LayoutRanking
 
 if TYPE_CHECKING:
-    from rungway.trainers.recipes.training import RecipeTrainer
+    from rungway.trainers.recipes.supervised.training import RecipeTrainer
 
 
 class CheckFailed(Exception):
@@ -61,7 +61,7 @@ class Session:
         self._workspace.reset()
         add_to_import_path(project.source or self._workspace.folder)
         self._attempts = 0
-        self._data = DataCache(Shelf(shared / "data"), "check")
+        self._data = DataCache(CacheFolder(shared / "data"), "check")
         self._function: Callable[[RunningTrial], object] | None = None
         if "command" not in spec["trial"]:
             self._function = load_function(spec["trial"], self._data)
@@ -115,7 +115,7 @@ class Session:
         """Code for several ranks runs as a gang of one. A recipe needs none."""
         trial = self.spec["trial"]
         if self.spec["resources"]["ranks"] > 1 and kind_of(trial) != "supervised":
-            meeting.stand_alone(joins="command" not in trial)
+            rendezvous.stand_alone(joins="command" not in trial)
 
 
 @contextlib.contextmanager

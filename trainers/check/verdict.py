@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from rungway.goals import Goals
-from rungway.kinds import kind_of
-from rungway.protocol import Job, Rival
+from rungway.common.goals import Goals
+from rungway.common.protocol import Job, OpponentSnapshot
+from rungway.common.trial_kinds import kind_of
+from rungway.common.usage import USAGE_METRICS, derived, measured
 from rungway.trainers.check.differences import Differences, compare
 from rungway.trainers.check.recording import Length, Recording
 from rungway.trainers.check.session import CheckFailed, Project, Session, opened
+from rungway.trainers.common.metrics import is_misspelt
+from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.kinds.patterns import DECLARE_STEPS
-from rungway.trainers.metrics import is_misspelt
-from rungway.trainers.profiles import Profiles
-from rungway.usage import USAGE_METRICS, derived, measured
 from rungway.wire import Metrics, Params
 
 _SECONDS = 20  # of one run; a longer training is ended early
@@ -211,7 +211,7 @@ class _Check:
     def _check_matches(self, paused: Recording, rung: int) -> None:
         job = _after(self._job, paused)
         own = {"trial": job["trial"], "step": paused.step, "params": job["params"], "share": 1.0}
-        job["opponents"] = [cast(Rival, own | {"checkpoint": job["checkpoint"]})]
+        job["opponents"] = [cast(OpponentSnapshot, own | {"checkpoint": job["checkpoint"]})]
         if not self._train(job, Length(pause_step=2 * rung)).has_matches:
             raise CheckFailed("Given an opponent, the trial never called trial.report_match.")
         self._say("It plays its own snapshot, and reports the matches.")

@@ -6,10 +6,11 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rungway.trainers import effects, randomness
+from rungway.trainers.common import randomness
+from rungway.trainers.data import side_effects
+from rungway.trainers.data.cache_folder import CacheFolder
 from rungway.trainers.data.holding import held_form
 from rungway.trainers.data.reading import Reads, WatchedParams, values_of
-from rungway.trainers.data.shelf import Shelf
 from rungway.wire import Params
 
 Loader = Callable[[Params], Any]
@@ -33,7 +34,7 @@ class _Habits(NamedTuple):
 class DataCache:
     """For one experiment, which fixes the code. Files that a loader reads may change after it."""
 
-    def __init__(self, shelf: Shelf, experiment: str) -> None:
+    def __init__(self, shelf: CacheFolder, experiment: str) -> None:
         self._shelf = shelf
         self._experiment = experiment
         self._habits: defaultdict[str, _Habits] = defaultdict(_Habits)
@@ -85,7 +86,7 @@ class DataCache:
                 self._remembered.popitem(last=False)
 
     def _load(self, load: Loader, family: str, params: Params, seed: int, reuse: bool) -> Any:
-        watched, project = WatchedParams(params), effects.Project([load])
+        watched, project = WatchedParams(params), side_effects.Project([load])
         before = project.marks()
         with randomness.seeded(seed):
             loaded = load(watched)
@@ -119,7 +120,7 @@ def identity_of(load: Loader) -> bytes:
             f"trial.data cannot tell what its loader depends on ({error}); give it a function that "
             "takes the parameters, and uses neither the trial nor an open file from outside"
         ) from None
-    return hashlib.sha256(pickled + repr(effects.settings_read_by(load)).encode()).digest()
+    return hashlib.sha256(pickled + repr(side_effects.settings_read_by(load)).encode()).digest()
 
 
 def _run(load: Loader, params: Params, seed: int) -> Any:

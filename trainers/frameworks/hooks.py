@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rungway.trainers.attributes import Attributes
-from rungway.trainers.errors import StartOver
-from rungway.trainers.files import TrialFiles
-from rungway.trainers.gang.crew import Crew
-from rungway.trainers.messages import Messages
-from rungway.trainers.validations import Validations
+from rungway.trainers.checkpoints.attributes import Attributes
+from rungway.trainers.checkpoints.files import TrialFiles
+from rungway.trainers.checkpoints.validations import Validations
+from rungway.trainers.common.errors import StartOver
+from rungway.trainers.common.messages import Messages
+from rungway.trainers.gang.rank_group import RankGroup
 from rungway.trial import Trial
 from rungway.wire import Metrics, to_value
 
@@ -23,7 +23,7 @@ class Hooks:
     messages: Messages = field(default_factory=Messages)
     attributes: Attributes = field(default_factory=Attributes)
     validations: Validations = field(default_factory=Validations)
-    crew: Crew = field(default_factory=Crew)
+    crew: RankGroup = field(default_factory=RankGroup)
     is_resumed: bool = False
     is_population: bool = False
     last_step: int | None = None

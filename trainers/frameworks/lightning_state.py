@@ -13,9 +13,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from rungway.trainers import loaders
+from rungway.trainers.checkpoints import data_loaders
+from rungway.trainers.checkpoints.tracking import Handle
 from rungway.trainers.frameworks.hooks import Hooks
-from rungway.trainers.tracking import Handle
 from rungway.trial import Trial
 
 # What Lightning's own callbacks need in order to go on, and leave out of their `state_dict`.
@@ -40,7 +40,7 @@ class FitState:
     """Make it when the fit is about to train."""
 
     def __init__(self, trial: Trial, hooks: Hooks, trainer: Any) -> None:
-        self.position: loaders.EpochPosition | None = None
+        self.position: data_loaders.EpochPosition | None = None
         """How far the epoch has got, where steps end within epochs."""
         self.is_over = False
         self._trial, self._hooks, self._trainer = trial, hooks, trainer
@@ -57,7 +57,7 @@ class FitState:
         return [*self.train_loaders, *_flattened(self._loop.epoch_loop.val_loop)]
 
     def stop_persistent_workers(self) -> None:
-        loaders.without_persistence(self._all_loaders)
+        data_loaders.without_persistence(self._all_loaders)
 
     def _callbacks(self, *kinds: str) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if is_a(callback, *kinds)]
@@ -151,7 +151,7 @@ class FitState:
         self._restart_callbacks()
         self._require_best_models()
         if self.position is not None and saved["position"]:
-            self.position = loaders.EpochPosition(*saved["position"])
+            self.position = data_loaders.EpochPosition(*saved["position"])
 
     def _restore_format_1(self, parts: dict[str, Any]) -> None:
         """It held only each part's `state_dict`, from just after an epoch had been counted in."""
@@ -183,7 +183,7 @@ class FitState:
     def finish_restoring(self) -> None:
         """The part that must come after the loaders have been replayed."""
         saved = self._saved.pop("lightning", {})
-        loaders.restore_generators(self._all_loaders, saved.get("generators", {}))
+        data_loaders.restore_generators(self._all_loaders, saved.get("generators", {}))
         for name, gradient in saved.get("gradients", {}).items():
             weight = self._module.get_parameter(name)
             weight.grad = gradient.to(weight.device)
@@ -255,7 +255,7 @@ class FitState:
             "logs": {number: logger.version for number, logger in self._file_loggers()},
             "reloaded": self._loop._last_train_dl_reload_epoch,
             "position": position and position.fetches and (position.fetches, position.generators),
-            "generators": loaders.generators_of(self._all_loaders),
+            "generators": data_loaders.generators_of(self._all_loaders),
             "gradients": self._pending_gradients(),
         }
 

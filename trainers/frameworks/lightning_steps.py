@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable, Generator
 from typing import Any, cast
 
+from rungway.trainers.checkpoints.data_loaders import BEFORE_ITERATING, EpochPosition
 from rungway.trainers.frameworks.hooks import hooks_of
 from rungway.trainers.frameworks.lightning_state import FitState, is_a
-from rungway.trainers.loaders import BEFORE_ITERATING, EpochPosition
 from rungway.trial import Trial
 
 _CHANGE_THE_WEIGHTS = ("WeightAveraging", "StochasticWeightAveraging", "ModelPruning")

@@ -17,7 +17,7 @@ from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from rungway.trainers import loaders
+from rungway.trainers.checkpoints import data_loaders
 from rungway.trainers.frameworks.hooks import Hooks
 from rungway.trial import Trial
 
@@ -39,7 +39,7 @@ class TrainerProgress:
         self._trial, self._hooks, self._trainer = trial, hooks, trainer
         self._saved: dict[str, Any] = {}
         self._handover: tempfile.TemporaryDirectory[str] | None = None
-        self._position = loaders.EpochPosition()
+        self._position = data_loaders.EpochPosition()
         self._epoch = -1
         self._replayed: Iterator[Any] | None = None  # It stands in for the Trainer's iterator.
         self._is_to_replay = False
@@ -55,7 +55,7 @@ class TrainerProgress:
             "callbacks": [callback.state().get("attributes", {}) for callback in self._stateful],
             "reported": sorted(self.reported),
             "position": (position.fetches, position.generators),
-            "generators": loaders.generators_of(self._loaders),
+            "generators": data_loaders.generators_of(self._loaders),
             "sums": {
                 n: float(getattr(self._trainer, n))
                 for n in _RUNNING_SUMS
@@ -135,7 +135,7 @@ class TrainerProgress:
         for name, value in saved.get("sums", {}).items():
             now = getattr(trainer, name)
             setattr(trainer, name, now.fill_(value) if name == "_tr_loss" else type(now)(value))
-        loaders.restore_generators(self._loaders, saved.get("generators", {}))
+        data_loaders.restore_generators(self._loaders, saved.get("generators", {}))
 
     # The data
 
@@ -146,7 +146,7 @@ class TrainerProgress:
         self._epoch += 1
         # Only after a resume are there updates of this epoch already.
         done = self._trainer.state.global_step % self._updates_per_epoch if self._saved else 0
-        self._position, self._replayed = loaders.EpochPosition(done), None
+        self._position, self._replayed = data_loaders.EpochPosition(done), None
 
     @property
     def _updates_per_epoch(self) -> int:
@@ -166,7 +166,7 @@ class TrainerProgress:
         (loader,), together = self._loaders, self._trainer.args.gradient_accumulation_steps
         fetches, generators = self._saved["position"]
         # The step ended when the next update's batches had been loaded. They are loaded next.
-        position = loaders.EpochPosition(fetches - 1, generators)
+        position = data_loaders.EpochPosition(fetches - 1, generators)
         shard = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         for each in (loader, shard):
             getattr(each, "set_epoch", int)(self._epoch)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Client
 from typing import TypeVar
 
-from rungway.protocol import Action, Ending, Job, Report
-from rungway.trainers.gang.crew import Crew, linger
+from rungway.common.protocol import Action, Ending, Job, Report
+from rungway.trainers.gang.rank_group import RankGroup, linger
 from rungway.trainers.worker.environment import Redactor
 from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.output import Output
@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 _OUTPUT_SECONDS = 0.2
 
 
-class Follower(Crew):
+class Follower(RankGroup):
     def __init__(
         self, rank: int, size: int, address: tuple[str, int], secret: bytes, meter: Meter
     ) -> None:

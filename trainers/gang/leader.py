@@ -10,8 +10,8 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 from typing import Any, TypeVar
 
-from rungway.protocol import Ending
-from rungway.trainers.gang.crew import Crew, linger
+from rungway.common.protocol import Ending
+from rungway.trainers.gang.rank_group import RankGroup, linger
 from rungway.wire import Usage
 
 _T = TypeVar("_T")
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _SETTLE_SECONDS = 2
 
 
-class Leader(Crew):
+class Leader(RankGroup):
     def __init__(
         self,
         size: int,

@@ -7,15 +7,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rungway.trainers import randomness
-from rungway.trainers.gang.crew import Crew
-from rungway.trainers.tracking import Handle
+from rungway.trainers.checkpoints.tracking import Handle
+from rungway.trainers.common import randomness
+from rungway.trainers.gang.rank_group import RankGroup
 
 RankState = dict[str, Any]
 
 
 def own_states(
-    crew: Crew, tracked: Mapping[str, Handle], states: Mapping[str, Any], attributes: bytes | None
+    crew: RankGroup,
+    tracked: Mapping[str, Handle],
+    states: Mapping[str, Any],
+    attributes: bytes | None,
 ) -> list[RankState]:
     """For rank 0, each other rank's random generators and its objects that are not replicas."""
     if crew.size == 1:
@@ -58,7 +61,7 @@ class PooledFolder:
             str(f.relative_to(self.path)): (f.stat().st_mtime_ns, f.stat().st_size) for f in files
         }
 
-    def pool(self, crew: Crew) -> None:
+    def pool(self, crew: RankGroup) -> None:
         """Bring the files to rank 0. Of two that have one name, the lower rank's stands."""
         changed = {name for name, mark in self._scan().items() if self._marks.get(name) != mark}
         writers = {

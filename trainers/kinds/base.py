@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from rungway.protocol import Action, Ending, Job, Report
-from rungway.trainers.checkpoints import Checkpoints
+from rungway.common.protocol import Action, Ending, Job, Report
+from rungway.trainers.checkpoints.files import TrialFiles
+from rungway.trainers.checkpoints.store import Checkpoints
+from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.files import TrialFiles
-from rungway.trainers.gang.crew import Crew
-from rungway.trainers.profiles import Profiles
+from rungway.trainers.gang.rank_group import RankGroup
 from rungway.trainers.worker.workspace import Workspace
 
 
@@ -36,7 +36,7 @@ class Context:
     scratch: Path
     data: DataCache
     checkpoint_seconds: float = math.inf
-    crew: Crew = field(default_factory=Crew)
+    crew: RankGroup = field(default_factory=RankGroup)
     profiles: Profiles = field(default_factory=Profiles)
     aside: Callable[[], AbstractContextManager[None]] = nullcontext
     """Around Rungway's own measuring, which is billed but is not what the model took to train."""

@@ -4,18 +4,18 @@ import shutil
 import time
 from typing import NoReturn
 
-from rungway.goals import Goals
-from rungway.protocol import Ending, Job, Outcome, Report
-from rungway.templates import placeholders
-from rungway.trainers.errors import LoadError
-from rungway.trainers.file_index import StoredFiles
+from rungway.common.goals import Goals
+from rungway.common.protocol import Ending, Job, Outcome, Report
+from rungway.common.templates import placeholders
+from rungway.common.usage import USAGE_METRICS, measured
+from rungway.trainers.checkpoints.file_index import StoredFiles
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.common.messages import Messages
+from rungway.trainers.common.metrics import MetricChecker, MetricError
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_ranks import RankedProgram
 from rungway.trainers.kinds.patterns import DECLARE_STEPS, PatternReader
 from rungway.trainers.kinds.report_lines import MarkedReader, ReportLine
-from rungway.trainers.messages import Messages
-from rungway.trainers.metrics import MetricChecker, MetricError
-from rungway.usage import USAGE_METRICS, measured
 from rungway.wire import Metrics
 
 _WINDING_UP_SECONDS = 30

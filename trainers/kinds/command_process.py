@@ -8,11 +8,11 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from rungway import caps
-from rungway.processes import ProcessTree
+from rungway.common import size_limits
+from rungway.common.processes import ProcessTree
 
-_LONGEST_LINE = 64 * caps.KIB
-_TAIL_BYTES = 12 * caps.KIB
+_LONGEST_LINE = 64 * size_limits.KIB
+_TAIL_BYTES = 12 * size_limits.KIB
 _STOP_GRACE_SECONDS = 2
 
 

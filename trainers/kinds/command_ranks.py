@@ -7,16 +7,16 @@ import socket
 import time
 from collections.abc import Iterator
 
-from rungway.processes import describe_exit
-from rungway.protocol import Ending, Job
-from rungway.templates import BUILT_IN, fill
-from rungway.trainers import failures
-from rungway.trainers.files import TrialFiles
+from rungway.common.processes import describe_exit
+from rungway.common.protocol import Ending, Job
+from rungway.common.templates import BUILT_IN, fill
+from rungway.trainers.checkpoints.files import TrialFiles
+from rungway.trainers.common import failures
 from rungway.trainers.gang.saving import PooledFolder
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_process import CommandProcess
 from rungway.trainers.worker.import_path import python_path_of
-from rungway.trainers.worker.line import abort
+from rungway.trainers.worker.retrying_client import abort
 
 
 class RankedProgram:

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from rungway.kinds import kind_of
+from rungway.common.trial_kinds import kind_of
+from rungway.trainers.common.errors import LoadError
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.errors import LoadError
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
@@ -33,11 +33,11 @@ def load_function(
             mend = f"pip install {' '.join(_NEEDS[kind])}"
             raise LoadError(f"this recipe needs {package} on the workers: {mend}")
     if kind == "impala":
-        from rungway.trainers.rl.impala import Impala
+        from rungway.trainers.recipes.impala.training import Impala
 
         return Impala(trial["recipe"])
     if kind == "supervised":
-        from rungway.trainers.recipes.training import RecipeTrainer
+        from rungway.trainers.recipes.supervised.training import RecipeTrainer
 
         return RecipeTrainer(trial["recipe"], data, parallel)
     function = resolve(trial["function"])

@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
-from rungway.goals import Goals
-from rungway.protocol import Checkpoint, Ending, Job, Outcome, Report
-from rungway.trainers import failures, randomness
-from rungway.trainers.checkpoints import SavedState
+from rungway.common.goals import Goals
+from rungway.common.protocol import Checkpoint, Ending, Job, Outcome, Report
+from rungway.trainers.checkpoints.data_loaders import PersistentWorkers
+from rungway.trainers.checkpoints.store import SavedState
+from rungway.trainers.checkpoints.validations import Validations
+from rungway.trainers.common import failures, randomness
+from rungway.trainers.common.errors import StartOver, TryAgain
 from rungway.trainers.data.cache import identity_of
-from rungway.trainers.errors import StartOver, TryAgain
 from rungway.trainers.frameworks.hooks import Hooks
 from rungway.trainers.gang.saving import PooledFolder, own_states
-from rungway.trainers.kinds import habits
+from rungway.trainers.kinds import hints
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
-from rungway.trainers.kinds.opponents import Lineup
+from rungway.trainers.kinds.opponents import OpponentSampler
 from rungway.trainers.kinds.state import TrackedState
 from rungway.trainers.kinds.step_metrics import StepMetrics
-from rungway.trainers.loaders import PersistentWorkers
-from rungway.trainers.validations import Validations
 from rungway.trial import Opponent, Trial
 from rungway.wire import Params
 
@@ -63,10 +63,10 @@ class FunctionRunner:
         return trial.next_job
 
     def _fail(self, trial: "RunningTrial", error: BaseException) -> None:
-        habits.explain(error)
+        hints.explain(error)
         reason = failures.reason_for(error)
         if self._is_used and trial.is_setting_up and failures.needs_new_process(reason):
-            again = TryAgain(habits.USED_PROCESS.format(reason=reason[:200]))
+            again = TryAgain(hints.USED_PROCESS.format(reason=reason[:200]))
             again.__cause__, self.is_spent = error, True
             trial.give_back(again)
         elif spoils_the_process(error):
@@ -113,7 +113,7 @@ class RunningTrial(Trial):
             self._files.aliases, job.get("inherited", False), context.is_population
         )
         self._metrics = StepMetrics(spec, self.hooks)
-        self._lineup = Lineup(context.checkpoints, job, self.rank)
+        self._lineup = OpponentSampler(context.checkpoints, job, self.rank)
         self._loader_workers = PersistentWorkers()
         self._saved: SavedState | None = None
         self._pooled: PooledFolder | None = None
@@ -336,7 +336,7 @@ class RunningTrial(Trial):
         if self._metrics.can_be_judged or self.rank:
             return True
         if self._context.is_population:
-            self.hooks.messages.warn(habits.STALE_AT_INTERVAL.format(name=self.spec["metric"]))
+            self.hooks.messages.warn(hints.STALE_AT_INTERVAL.format(name=self.spec["metric"]))
         return self._context.is_population
 
     def _pass_rungs(self, report: Report | None) -> None:
@@ -377,7 +377,7 @@ class RunningTrial(Trial):
         states = self._state.states()
         attributes = None if self._has_left_loop else hooks.attributes.changes()
         if unsaved := hooks.attributes.unsaved:
-            hooks.messages.warn(habits.UNSAVED.format(names=", ".join(sorted(unsaved)[:5])))
+            hooks.messages.warn(hints.UNSAVED.format(names=", ".join(sorted(unsaved)[:5])))
         validations = hooks.validations
         extras = {
             "built": self._state.built,
@@ -420,11 +420,11 @@ class RunningTrial(Trial):
         if self._data_seconds is not None:
             ending["data_seconds"], self._data_seconds = self._data_seconds, 0
         if self._step == 0 and self._metrics.reports_before_the_loop > 1 and self.max_steps > 1:
-            ending["warning"] = habits.OWN_LOOP
+            ending["warning"] = hints.OWN_LOOP
         elif self._state.lacks_a_model and not self._files.has_own_files:
-            ending["warning"] = habits.NO_MODEL
+            ending["warning"] = hints.NO_MODEL
         if self._ignores_params and outcome != "interrupted" and self._is_a_search():
-            self.hooks.messages.warn(habits.NO_PARAMS)
+            self.hooks.messages.warn(hints.NO_PARAMS)
         if not self.rank and (lost := self._files.warning_of_losses()):
             self.hooks.messages.warn(lost)
         self.hooks.messages.attach_to(ending)

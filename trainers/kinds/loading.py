@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rungway.trainers.errors import LoadError
+from rungway.trainers.common.errors import LoadError
 
 _IMPORT_HOOK = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "")
 _OWN_FRAMES = (os.path.dirname(__file__), "<frozen importlib", importlib.__file__, _IMPORT_HOOK)

@@ -9,17 +9,17 @@ import tempfile
 from pathlib import Path
 from typing import SupportsFloat
 
-from rungway import caps, frozen
-from rungway.protocol import Job, Match, Rival
-from rungway.trainers.checkpoints import Checkpoints, SavedState
-from rungway.trainers.tracking import restore
+from rungway.common import frozen_tensors, size_limits
+from rungway.common.protocol import Job, Match, OpponentSnapshot
+from rungway.trainers.checkpoints.store import Checkpoints, SavedState
+from rungway.trainers.checkpoints.tracking import restore
 from rungway.trial import Opponent
 
 
 class _Frozen(Opponent):
     """Its checkpoint is fetched when it is first needed."""
 
-    def __init__(self, rival: Rival, lineup: "Lineup") -> None:
+    def __init__(self, rival: OpponentSnapshot, lineup: "OpponentSampler") -> None:
         self.number, self.step = rival["trial"], rival["step"]
         self.params, self.share = rival["params"], rival["share"]
         self._open = functools.cache(functools.partial(lineup.open, rival["checkpoint"]))
@@ -44,7 +44,7 @@ class _Frozen(Opponent):
         restore(objects, saved.load)
 
 
-class Lineup:
+class OpponentSampler:
     def __init__(self, checkpoints: Checkpoints, job: Job, rank: int) -> None:
         self.checkpoints, self._rank = checkpoints, rank
         self._opened = contextlib.ExitStack()
@@ -67,7 +67,7 @@ class Lineup:
 
     def whole(self, folder: Path) -> Path:
         """An open checkpoint, or a copy of it that has the frozen weights too."""
-        if not frozen.is_whole(folder) and folder not in self._copies:
+        if not frozen_tensors.is_whole(folder) and folder not in self._copies:
             copy = Path(self._opened.enter_context(tempfile.TemporaryDirectory()))
             self.checkpoints.copy_whole(folder, copy)
             self._copies[folder] = copy
@@ -101,7 +101,7 @@ class Lineup:
         )
         match = self._matches.setdefault(opponent, blank)
         for key, count in zip(("wins", "draws", "losses"), counts, strict=True):
-            match[key] = min(match[key] + int(count), caps.GAMES)  # type: ignore[literal-required]
+            match[key] = min(match[key] + int(count), size_limits.GAMES)  # type: ignore[literal-required]
 
     def take_matches(self) -> list[Match]:
         matches, self._matches = list(self._matches.values()), {}

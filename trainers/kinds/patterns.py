@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
-from rungway import caps
+from rungway.common import size_limits
+from rungway.trainers.common.metrics import MetricError
 from rungway.trainers.kinds.report_lines import NUMBER, ReportLine, without_colours
-from rungway.trainers.metrics import MetricError
 
 # Digits that go on after a comma may be decimals or thousands, so they are not guessed at.
 _VALUE = re.compile(
@@ -112,7 +112,8 @@ class PatternReader:
                         found[name] = value
         except TimeoutError:
             raise MetricError(
-                f"the pattern trial.metrics.{name} took over {caps.PATTERN_SECONDS} s on the line "
+                f"the pattern trial.metrics.{name} took over {size_limits.PATTERN_SECONDS} "
+                f"s on the line "
                 f"{line[:100]!r}; avoid a repeat within a repeat, such as (\\w+\\s?)+"
             ) from None
         return found
@@ -138,7 +139,7 @@ def _time_limit() -> Iterator[None]:
         yield
         return
     signal.signal(signal.SIGVTALRM, _time_out)
-    signal.setitimer(signal.ITIMER_VIRTUAL, caps.PATTERN_SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, size_limits.PATTERN_SECONDS)
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rungway.trainers.metrics import MetricError
+from rungway.trainers.common.metrics import MetricError
 
 _MARK = re.compile(r"rungway:")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rungway.trainers.errors import LoadError
+from rungway.trainers.common.errors import LoadError
 
 
 def receive(module_file: str, python: tuple[int, int]) -> dict[str, Any]:

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rungway.trainers.checkpoints import SavedState
-from rungway.trainers.frozen_weights import FrozenWeights
-from rungway.trainers.inheritance import (
+from rungway.trainers.checkpoints.frozen_weights import FrozenWeights
+from rungway.trainers.checkpoints.inheritance import (
     Settings,
     inherit,
     is_optimizer_or_schedule,
     reconcile,
     settings_of,
 )
-from rungway.trainers.tracking import Handle, handle_for, sharding_of
+from rungway.trainers.checkpoints.store import SavedState
+from rungway.trainers.checkpoints.tracking import Handle, handle_for, sharding_of
 
 
 class TrackedState:

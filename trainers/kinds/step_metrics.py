@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rungway.common.usage import USAGE_METRICS, derived, measured
+from rungway.trainers.common.metrics import MetricChecker
 from rungway.trainers.frameworks.hooks import Hooks
-from rungway.trainers.metrics import MetricChecker
-from rungway.usage import USAGE_METRICS, derived, measured
 from rungway.wire import Metrics
 
 

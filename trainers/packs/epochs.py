@@ -10,8 +10,8 @@ import torch
 from rungway.trainers.packs.dropout import limits_and_scales
 from rungway.trainers.packs.stack import Masks, Stack
 from rungway.trainers.parallel.task import Totals
-from rungway.trainers.recipes.batches import Batches
-from rungway.trainers.recipes.optimization import rate_factors
+from rungway.trainers.recipes.supervised.batches import Batches
+from rungway.trainers.recipes.supervised.optimization import rate_factors
 
 
 class Lesson(NamedTuple):

@@ -13,8 +13,8 @@ from rungway.trainers.packs.dropout import limits_and_scales
 from rungway.trainers.packs.shapes import Tape, Unfusable, refuse_hooks, shape_of, tensors_of
 from rungway.trainers.packs.stack import Masks, Stack
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.recipes.solo import Solo
-from rungway.trainers.recipes.training import Materials
+from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trainers.recipes.supervised.training import Materials
 
 _SAMPLES = 8
 # Its own model, its row, and their optimizer's moments; and gradients, as they come and as a row.

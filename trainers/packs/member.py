@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
-from rungway.protocol import Checkpoint, Ending, Report
-from rungway.trainers import randomness
-from rungway.trainers.checkpoints import SavedState, checkpoint_name
+from rungway.common.protocol import Checkpoint, Ending, Report
+from rungway.trainers.checkpoints.store import SavedState, checkpoint_name
+from rungway.trainers.common import randomness
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import RunningTrial, Unwind
 from rungway.trainers.packs.graphs import Lane
 from rungway.trainers.packs.kinds import Fit, fit_of
 from rungway.trainers.packs.parking import Parked, Parking
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.solo import Solo
-from rungway.trainers.recipes.training import RecipeTrainer
-from rungway.trainers.worker.seat import Seat
+from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trainers.recipes.supervised.training import RecipeTrainer
+from rungway.trainers.worker.member_job import MemberJob
 
 
 class Member(RunningTrial):
     def __init__(
-        self, context: Context, seat: Seat, parking: Parking, trainer: RecipeTrainer
+        self, context: Context, seat: MemberJob, parking: Parking, trainer: RecipeTrainer
     ) -> None:
         super().__init__(dataclasses.replace(context, channel=seat, workspace=None), seat.job)
         self._state.frozen = None  # Its states are written later, from copies.

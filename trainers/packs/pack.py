@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from rungway.protocol import Ending
+from rungway.common.protocol import Ending
+from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import spoils_the_process
-from rungway.trainers.memory import is_out_of_memory
 from rungway.trainers.packs import rounds
 from rungway.trainers.packs.graphs import runs_side_by_side
 from rungway.trainers.packs.member import Member
@@ -17,9 +17,9 @@ from rungway.trainers.packs.parking import Parking
 from rungway.trainers.packs.rounds import Unit
 from rungway.trainers.packs.sizing import Review
 from rungway.trainers.packs.stacks import Kind, Stacks
-from rungway.trainers.recipes.training import RecipeTrainer, epoch_metrics
-from rungway.trainers.worker.pack_link import PackLink
-from rungway.trainers.worker.seat import Seat
+from rungway.trainers.recipes.supervised.training import RecipeTrainer, epoch_metrics
+from rungway.trainers.worker.member_job import MemberJob
+from rungway.trainers.worker.pack_channel import PackChannel
 
 _PARKED_SHARE = 0.15
 _MOST_PARKED_ON_HOST = 2**28
@@ -31,7 +31,7 @@ class Pack:
         self,
         context: Context,
         trainer: RecipeTrainer,
-        link: PackLink,
+        link: PackChannel,
         stacks: Stacks,
         review: Review | None,
     ) -> None:
@@ -70,7 +70,7 @@ class Pack:
         self._link.caller.meter.begin()
         return has_jobs
 
-    def _admit(self, seat: Seat) -> None:
+    def _admit(self, seat: MemberJob) -> None:
         if seat.order or len(self._members) >= self._link.size:
             seat.end(None, Ending(outcome="interrupted"))
             return
@@ -91,7 +91,7 @@ class Pack:
         seat.add_output(self._link.caller.output.take(final=True))
         self._charge([seat], time.perf_counter() - began)
 
-    def _charge(self, seats: list[Seat], seconds: float) -> None:
+    def _charge(self, seats: list[MemberJob], seconds: float) -> None:
         """These share what was used since the last call. The pack's memory is shared by all."""
         lap, held = self._link.caller.meter.lap() | {"seconds": seconds}, len(self._members) or 1
         share = {n: lap[n] / (held if n.startswith("peak_") else len(seats)) for n in lap}

@@ -2,7 +2,7 @@
 
 import torch
 
-from rungway.protocol import Job
+from rungway.common.protocol import Job
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.packs.kinds import fit_of
@@ -10,16 +10,16 @@ from rungway.trainers.packs.pack import Pack
 from rungway.trainers.packs.sizing import WORTHWHILE_GAIN, Review, free_memory, longest_round
 from rungway.trainers.packs.speed import Speed
 from rungway.trainers.packs.stacks import Stacks
-from rungway.trainers.recipes.training import Materials, RecipeTrainer
-from rungway.trainers.worker.link import Link
-from rungway.trainers.worker.pack_link import PackLink
+from rungway.trainers.recipes.supervised.training import Materials, RecipeTrainer
+from rungway.trainers.worker.job_channel import JobChannel
+from rungway.trainers.worker.pack_channel import PackChannel
 
 # Graphs and streams have never been run. `make gpu` runs their tests.
 AUTO_PACKS_ON_A_GPU = False
 
 
 class Packer:
-    def __init__(self, context: Context, runner: Runner, link: Link) -> None:
+    def __init__(self, context: Context, runner: Runner, link: JobChannel) -> None:
         assert isinstance(runner, FunctionRunner) and isinstance(runner.function, RecipeTrainer)
         self._context = context
         self._trainer = runner.function
@@ -53,7 +53,7 @@ class Packer:
             gain = f"{speed.gain(size):.1f} times as fast as one by one"
             self._say(f"up to {size} trials fused on a worker, which measured {gain}")
         with self._link.lent() as caller:
-            link = PackLink(caller, job, self._size)
+            link = PackChannel(caller, job, self._size)
             Pack(self._context, self._trainer, link, self._stacks, review).run()
         self._size, self._stacks = 1, None
         return True

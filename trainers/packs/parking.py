@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from rungway.trainers.checkpoints import SavedState
-from rungway.trainers.inheritance import Settings
+from rungway.trainers.checkpoints.inheritance import Settings
+from rungway.trainers.checkpoints.store import SavedState
 
 _T = TypeVar("_T")
 

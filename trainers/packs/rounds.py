@@ -9,7 +9,7 @@ from rungway.trainers.packs.graphs import Lane
 from rungway.trainers.packs.member import Member
 from rungway.trainers.packs.stack import Stack
 from rungway.trainers.parallel.task import Totals
-from rungway.trainers.recipes.training import scheduled
+from rungway.trainers.recipes.supervised.training import scheduled
 
 
 @dataclass(eq=False)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rungway.trainers import effects, randomness
+from rungway.trainers.common import randomness
+from rungway.trainers.data import side_effects
 from rungway.trainers.packs.dropout import as_dropout
 
 _HOOKS = "it has backward hooks"
@@ -103,7 +104,7 @@ def shape_of(model: nn.Module, inputs: Tensor) -> Shape:
     registered = set(map(id, tensors.values()))
     modules = list(model.modules())
     marks, generators = (
-        [effects.marks_of(vars(m), registered) for m in modules],
+        [side_effects.marks_of(vars(m), registered) for m in modules],
         randomness.positions(),
     )
     modes = [module.training for module in modules]
@@ -115,7 +116,7 @@ def shape_of(model: nn.Module, inputs: Tensor) -> Shape:
         tape.calls.append(tape.word(outputs))
     for module, mode, before in zip(modules, modes, marks, strict=True):
         module.training = mode
-        if changed := effects.changed(before, effects.marks_of(vars(module), registered)):
+        if changed := side_effects.changed(before, side_effects.marks_of(vars(module), registered)):
             raise Unfusable(f"its forward pass sets {type(module).__name__}.{changed[0]}")
     if randomness.positions() != generators or any(testing.dropout_rates):
         raise Unfusable("it draws random numbers other than by plain dropout in training")

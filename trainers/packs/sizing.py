@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.trainers.packs.speed import Speed
 
 WORTHWHILE_GAIN = 1.2
@@ -59,7 +59,7 @@ class Review:
             return size
         self._spent = self._worth = 0
         # Where kinds recur, each may fill a stack of its own.
-        wider = min(self._speed.best_size() * kinds, by_time, caps.PACK)
+        wider = min(self._speed.best_size() * kinds, by_time, size_limits.PACK)
         if is_over and kinds < members and members > size / 2 and wider > 1.5 * size:
             return wider
         return 0 if is_pointless else size

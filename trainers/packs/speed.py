@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rungway.trainers import randomness
+from rungway.trainers.common import randomness
 from rungway.trainers.packs.epochs import Lesson, fused_updates
 from rungway.trainers.packs.kinds import Fit
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.solo import Solo
-from rungway.trainers.recipes.training import Materials
+from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trainers.recipes.supervised.training import Materials
 
 # A CPU that takes so long over a batch is computing, and has no overhead left for fusing to save.
 _BUSY_SECONDS = 0.05

@@ -15,7 +15,7 @@ from rungway.trainers.packs.dropout import Noise, OwnDropout
 from rungway.trainers.packs.optimizers import Rule, Settings
 from rungway.trainers.packs.shapes import tensors_of
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.recipes.solo import Solo
+from rungway.trainers.recipes.supervised.solo import Solo
 
 _Tensors = dict[str, Tensor]
 _WEIGHTS, _GRADS, _SUMS = " weights", " grads", " sums"  # No tensor of a model has such a name.

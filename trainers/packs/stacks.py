@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import torch
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.trainers.packs.graphs import Lane
 from rungway.trainers.packs.kinds import Fit, proven_stack
 from rungway.trainers.packs.shapes import Unfusable
 from rungway.trainers.packs.speed import Speed, is_busy, measure_alone, measure_stack
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.training import Materials
+from rungway.trainers.recipes.supervised.training import Materials
 
 _SECONDS_TO_MEASURE = 0.5
 _SHARE_TO_MEASURE = 0.02  # of a worker's time, after the first measurements
 _IDLE_STACKS = 4
-_KNOWN_KINDS = caps.PACK + 1
+_KNOWN_KINDS = size_limits.PACK + 1
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Stacks:
             if not (kind.speed and is_busy(kind.speed, self.device)):
                 kind.stack = proven_stack(materials, fit)
             if kind.speed and kind.stack:
-                most = int(min(self.memory / fit.bytes, caps.PACK))
+                most = int(min(self.memory / fit.bytes, size_limits.PACK))
                 seconds = _SECONDS_TO_MEASURE * (10 if self.device.type == "cuda" else 1)
                 measure_stack(kind.speed, kind.stack, materials, fit, most, seconds)
                 kind.stack.release()

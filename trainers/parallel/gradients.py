@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rungway import caps
-from rungway.trainers.collectives.communicator import Communicator, Wait
+from rungway.common import size_limits
+from rungway.trainers.parallel.collectives.communicator import Communicator, Wait
 from rungway.trainers.parallel.network import Group, Ranks
 
-_FIRST_BUCKET_BYTES = caps.MIB  # small, so that sending starts early
-BUCKET_BYTES = 4 * caps.MIB
+_FIRST_BUCKET_BYTES = size_limits.MIB  # small, so that sending starts early
+BUCKET_BYTES = 4 * size_limits.MIB
 
 
 class Holding(NamedTuple):

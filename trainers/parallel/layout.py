@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rungway.trainers.errors import LoadError
+from rungway.trainers.common.errors import LoadError
 
 
 class LayoutError(LoadError):
@@ -17,7 +17,7 @@ class Stage(NamedTuple):
     splits_image: bool
 
 
-class Seat(NamedTuple):
+class MeshCoordinate(NamedTuple):
     replica: int
     position: int  # among the ranks of one pipeline
     lane: int
@@ -88,16 +88,20 @@ class Layout:
         down = range(first, first + self.stage_of(piece).ranks)
         return [self.width - 1 - position if direction else position for position in down]
 
-    def rank_at(self, seat: Seat) -> int:
+    def rank_at(self, seat: MeshCoordinate) -> int:
         """Lanes talk the most, so they are neighbours; then come the ranks of a stage."""
         return (seat.replica * self.width + seat.position) * self.tensor + seat.lane
 
-    def seat_of(self, rank: int) -> Seat:
+    def seat_of(self, rank: int) -> MeshCoordinate:
         rest, lane = divmod(rank, self.tensor)
-        return Seat(*divmod(rest, self.width), lane)
+        return MeshCoordinate(*divmod(rest, self.width), lane)
 
     def across_replicas(self, positions: list[int], lane: int) -> tuple[int, ...]:
-        seats = (Seat(replica, at, lane) for replica in range(self.data) for at in set(positions))
+        seats = (
+            MeshCoordinate(replica, at, lane)
+            for replica in range(self.data)
+            for at in set(positions)
+        )
         return tuple(sorted(map(self.rank_at, seats)))
 
     def grid(self, tiles: int) -> tuple[int, int]:

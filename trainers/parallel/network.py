@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rungway.trainers.collectives.communicator import Communicator
-from rungway.trainers.collectives.profile import Profile, Span
+from rungway.trainers.parallel.collectives.communicator import Communicator
+from rungway.trainers.parallel.collectives.profile import Profile, Span
 
 _T = TypeVar("_T")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rungway.trainers.parallel.boxes import Box, extent, shares, within
-from rungway.trainers.parallel.layout import Layout, Seat
+from rungway.trainers.parallel.layout import Layout, MeshCoordinate
 from rungway.trainers.parallel.network import Exchange, Message
 from rungway.trainers.parallel.piece import Pass, Piece, Stash, Tape
 from rungway.trainers.parallel.placement import Part, links, parts
@@ -59,7 +59,7 @@ class Pipeline:
     def __init__(
         self,
         layout: Layout,
-        seat: Seat,
+        seat: MeshCoordinate,
         plans: Sequence[PiecePlan],
         pieces: Mapping[tuple[int, int], Piece],
         device: torch.device,

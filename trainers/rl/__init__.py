@@ -1,1 +1,1 @@
-"""Reinforcement learning: the `impala` recipe, for environments and for two-player games."""
+"""The former path of `recipes.impala`, which users' pickled agents still name."""

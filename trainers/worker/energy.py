@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rungway.protocol import Launch
+from rungway.common.protocol import Launch
 from rungway.trainers.worker.register import register
 
 _POWERCAP = "/sys/class/powercap"

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rungway.trainers.errors import LoadError
-from rungway.variables import is_inherited
+from rungway.common.variables import is_inherited
+from rungway.trainers.common.errors import LoadError
 
 USER_HOME = "RUNGWAY_USER_HOME"
 """Embedded Ray runs under another HOME; this holds the real one."""

@@ -11,29 +11,29 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from rungway.kinds import kind_of
-from rungway.protocol import Job, Launch
-from rungway.storage import open_storage
-from rungway.trainers.checkpoints import Checkpoints
+from rungway.common.protocol import Job, Launch
+from rungway.common.storage import open_storage
+from rungway.common.trial_kinds import kind_of
+from rungway.trainers.checkpoints.store import Checkpoints
+from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.data.shelf import Shelf, node_folder
-from rungway.trainers.gang import meeting
-from rungway.trainers.gang.crew import linger
+from rungway.trainers.data.cache_folder import CacheFolder, node_folder
+from rungway.trainers.gang import rendezvous
 from rungway.trainers.gang.follower import Silence
+from rungway.trainers.gang.rank_group import linger
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe
-from rungway.trainers.profiles import Profiles
 from rungway.trainers.worker.energy import EnergyShare, counters_for
 from rungway.trainers.worker.environment import require_secrets
 from rungway.trainers.worker.import_path import add_to_import_path
+from rungway.trainers.worker.job_channel import JobChannel
 from rungway.trainers.worker.leftovers import Leftovers
-from rungway.trainers.worker.line import Line
-from rungway.trainers.worker.link import Link
 from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.patience import Patience
+from rungway.trainers.worker.outage_retry import OutageRetry
 from rungway.trainers.worker.process_state import ProcessState
 from rungway.trainers.worker.progress import CODE_FILE, StepFile
+from rungway.trainers.worker.retrying_client import RetryingClient
 from rungway.trainers.worker.workspace import Workspace
 
 _USUAL_THRESHOLDS = gc.get_threshold()
@@ -41,13 +41,13 @@ _USUAL_THRESHOLDS = gc.get_threshold()
 
 def work(launch: Launch, scratch: Path) -> None:
     storage, spec = open_storage(launch["storage_url"], scratch), launch["spec"]
-    line, patience = Line(launch), Patience(launch)
+    line, patience = RetryingClient(launch), OutageRetry(launch)
     is_follower = "place" in launch and launch["place"]["rank"] > 0
     meter = Meter(EnergyShare(counters_for(launch), scratch.parent))
-    link = None if is_follower else Link(launch, storage, patience, meter)
-    crew = meeting.lead(launch, link) if link else meeting.follow(launch, line, meter)
+    link = None if is_follower else JobChannel(launch, storage, patience, meter)
+    crew = rendezvous.lead(launch, link) if link else rendezvous.follow(launch, line, meter)
     checkpoints = Checkpoints(storage, launch["experiment"], patience.insist)
-    shelf = Shelf(node_folder(scratch), launch.get("data_cache_bytes"))
+    shelf = CacheFolder(node_folder(scratch), launch.get("data_cache_bytes"))
     data, interval = DataCache(shelf, launch["experiment"]), launch["checkpoint_seconds"]
     channel, profiles = link or Silence(), Profiles(storage, patience.insist)
     aside = link.aside if link else contextlib.nullcontext
@@ -71,7 +71,7 @@ def work(launch: Launch, scratch: Path) -> None:
     _take_jobs(link, context, runner, workspace, patience, meter)
 
 
-def _lay_out(launch: Launch, line: Line, patience: Patience) -> Workspace:
+def _lay_out(launch: Launch, line: RetryingClient, patience: OutageRetry) -> Workspace:
     spec, scratch = launch["spec"], Path(str(launch["scratch"]))
     require_secrets(spec)
     code = None
@@ -86,7 +86,7 @@ def _load(context: Context, workspace: Workspace) -> Runner:
     workspace.reset()
     add_to_import_path(workspace.folder)
     if _needs_process_group(context):
-        meeting.require_torch()
+        rendezvous.require_torch()
     runner = load_runner(context)
     workspace.keep()
     return runner
@@ -97,11 +97,11 @@ def _needs_process_group(context: Context) -> bool:
 
 
 def _take_jobs(
-    link: Link | None,
+    link: JobChannel | None,
     context: Context,
     runner: Runner,
     workspace: Workspace,
-    patience: Patience,
+    patience: OutageRetry,
     meter: Meter,
 ) -> None:
     crew, pack = context.crew, _packing(link, context, runner)
@@ -113,7 +113,7 @@ def _take_jobs(
         patience.wait_for_room()
         if _needs_process_group(context):
             with context.aside():
-                meeting.join_process_group(crew, job["resources"]["gpus"])
+                rendezvous.join_process_group(crew, job["resources"]["gpus"])
         if not pack(job):
             with workspace.for_trial(job["trial"], crew.rank), process.restored():
                 runner.run(job)
@@ -134,7 +134,7 @@ def _take_jobs(
             return
 
 
-def _packing(link: Link | None, context: Context, runner: Runner) -> Callable[[Job], bool]:
+def _packing(link: JobChannel | None, context: Context, runner: Runner) -> Callable[[Job], bool]:
     if not (link and kind_of(context.spec["trial"]) == "supervised"):
         return lambda job: False
     from rungway.trainers.packs.packer import Packer  # It loads torch.

@@ -8,13 +8,13 @@ import threading
 import time
 from typing import Any
 
-from rungway import caps
+from rungway.common import size_limits
+from rungway.common.usage import combined
 from rungway.trainers.worker.energy import EnergyShare
-from rungway.usage import combined
 from rungway.wire import Usage
 
 _RESCAN_SECONDS = 0.25
-_RSS_UNIT = 1 if sys.platform == "darwin" else caps.KIB
+_RSS_UNIT = 1 if sys.platform == "darwin" else size_limits.KIB
 
 
 def has_children() -> bool:
@@ -31,8 +31,8 @@ def _own_peak() -> float:
     """Since the job began, on Linux. Other kernels know only the process's whole life."""
     with contextlib.suppress(OSError, IndexError):
         with open("/proc/self/status", "rb", 0) as file:
-            status = file.read(8 * caps.KIB)
-        return int(status.partition(b"VmHWM:")[2].split(None, 1)[0]) * caps.KIB
+            status = file.read(8 * size_limits.KIB)
+        return int(status.partition(b"VmHWM:")[2].split(None, 1)[0]) * size_limits.KIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
 
 

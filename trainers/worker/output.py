@@ -3,11 +3,11 @@
 import codecs
 import os
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.trainers.worker.environment import Redactor
 
-_MOST_AT_ONCE = caps.OUTPUT_BYTES // 2
-_LARGEST_FILE = 16 * caps.MIB
+_MOST_AT_ONCE = size_limits.OUTPUT_BYTES // 2
+_LARGEST_FILE = 16 * size_limits.MIB
 
 
 class Output:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rungway import archive
-from rungway.kinds import kind_of
+from rungway.common import archive
+from rungway.common.trial_kinds import kind_of
 
 TORCH = ["torch", "torch._dynamo"]  # Every optimizer imports the second.
 
@@ -32,7 +32,7 @@ def preloads_for(spec: Mapping[str, Any], code: bytes | None) -> list[str]:
             is_digits = spec["trial"]["recipe"]["data"] == "digits"
             return ["rungway.trainers.packs.packer"] + ["sklearn.datasets"] * is_digits
         case "impala":
-            return ["rungway.trainers.rl.impala"]
+            return ["rungway.trainers.recipes.impala.training"]
         case "function" if code:
             return TORCH if _may_preload_torch(spec["trial"]["function"], code) else []
     return []

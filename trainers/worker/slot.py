@@ -21,19 +21,19 @@ from pathlib import Path
 
 import psutil
 
-from rungway import caps
-from rungway.connection import Connection, Refused, Unreachable
-from rungway.processes import ProcessTree, describe_exit
-from rungway.protocol import Launch
-from rungway.trainers.data.shelf import Shelf, node_folder
+from rungway.common import size_limits
+from rungway.common.http import HttpConnection, Refused, Unreachable
+from rungway.common.processes import ProcessTree, describe_exit
+from rungway.common.protocol import Launch
+from rungway.trainers.data.cache_folder import CacheFolder, node_folder
 from rungway.trainers.worker.cores import CAN_PIN, Cores, NoSuchCores, pool_for
 from rungway.trainers.worker.environment import Redactor, trial_environment
-from rungway.trainers.worker.patience import Patience
+from rungway.trainers.worker.outage_retry import OutageRetry
 from rungway.trainers.worker.preloading import TORCH, is_read_at_start, preloads_for
 from rungway.trainers.worker.progress import CODE_FILE, StepFile
 from rungway.trainers.worker.scratch import scratch_folder, shared_folder
 
-_LAST_WORDS_BYTES = 12 * caps.KIB
+_LAST_WORDS_BYTES = 12 * size_limits.KIB
 _USUAL_SPEC = {"resources": {"cpus": 1, "gpus": 0}, "trial": {}, "secrets": [], "env": {}}
 
 
@@ -94,7 +94,7 @@ class Slot:
             pool = pool_for(spec["resources"].get("affinity", "any"), exclusive * mates or 1)
         except NoSuchCores as error:
             return f"cannot have its cores: {error}"
-        Patience(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
+        OutageRetry(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
         with contextlib.ExitStack() as cleanup:
             scratch = Path(cleanup.enter_context(scratch_folder(launch["scratch"])))
             shared = cleanup.enter_context(shared_folder(launch["scratch"], launch["experiment"]))
@@ -105,7 +105,7 @@ class Slot:
             process = self._take_spare(early, self._preloads_for(launch, scratch))
             self._running = (launch["worker"], process.tree)
             try:
-                Shelf(node_folder(scratch)).sweep()
+                CacheFolder(node_folder(scratch)).sweep()
                 cores = Cores(scratch.parent, process.tree.root.pid, pool, exclusive)
                 with self._seated(cores, launch):
                     if self._stopped != launch["worker"]:
@@ -139,7 +139,7 @@ class Slot:
         def is_settled() -> bool:
             return not CAN_PIN or self._stopped == launch["worker"] or cores.take()
 
-        Patience(launch).wait_for(is_settled, "other trials have its cores to themselves")
+        OutageRetry(launch).wait_for(is_settled, "other trials have its cores to themselves")
         try:
             yield
         finally:
@@ -166,7 +166,7 @@ class Slot:
 
 def _fetch_code(launch: Launch) -> bytes | None:
     """One try. If it fails, the worker fetches the code itself, and waits for it."""
-    connection = Connection(launch["url"], launch["token"], timeout=launch["lease_seconds"] / 4)
+    connection = HttpConnection(launch["url"], launch["token"], timeout=launch["lease_seconds"] / 4)
     with contextlib.suppress(Refused, Unreachable), contextlib.closing(connection):
         connection.download(f"/workers/{launch['worker']}/code", buffer := io.BytesIO())
         return buffer.getvalue()
@@ -178,7 +178,7 @@ def _supervise(process: "subprocess.Popen[bytes]", launch: Launch) -> None:
 
     The worker renews its own lease, but not while a long native call holds Python's lock.
     """
-    connection = Connection(launch["url"], launch["token"], timeout=launch["lease_seconds"] / 4)
+    connection = HttpConnection(launch["url"], launch["token"], timeout=launch["lease_seconds"] / 4)
     watched = psutil.Process(process.pid)
     used, rank = 0.0, launch["place"]["rank"] if "place" in launch else 0
     while True:

@@ -9,12 +9,12 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rungway import archive, caps
-from rungway.trainers.errors import LoadError
+from rungway.common import archive, size_limits
+from rungway.trainers.common.errors import LoadError
 from rungway.trainers.worker.trial_folder import SPARE, TrialFolder
 
 _Mark = tuple[int, ...]  # empty for a folder
-_LARGEST_COPY = caps.MIB
+_LARGEST_COPY = size_limits.MIB
 
 
 class Workspace:

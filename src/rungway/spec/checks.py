@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.spec.configurations import rule_faults
 from rungway.spec.errors import Fault
 from rungway.spec.goals import goal_faults
@@ -56,8 +56,8 @@ def _applied_faults(spec: "Spec") -> Iterator[Fault]:
     for name in spec.apply:
         if (parameter := spec.parameters.get(name)) is None:
             yield Fault("apply", f"the space has no parameter {name}; add it, or remove it here")
-        elif parameter.size is None or parameter.size > caps.APPLIED_VALUES:
-            most = f"at most {caps.APPLIED_VALUES} values"
+        elif parameter.size is None or parameter.size > size_limits.APPLIED_VALUES:
+            most = f"at most {size_limits.APPLIED_VALUES} values"
             yield Fault(f"space.{name}", f"is applied, so it must be a choice or an int, of {most}")
         else:
             values = map(parameter.at, range(parameter.size))

@@ -12,11 +12,13 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.spec.errors import Fault, SpecError
 
-_TOO_DEEP = f"is nested more than {caps.SPEC_DEPTH} levels deep; flatten it"
-_TOO_MANY = f"holds more than {caps.SPEC_VALUES:,} values once aliases are expanded; shorten it"
+_TOO_DEEP = f"is nested more than {size_limits.SPEC_DEPTH} levels deep; flatten it"
+_TOO_MANY = (
+    f"holds more than {size_limits.SPEC_VALUES:,} values once aliases are expanded; shorten it"
+)
 
 
 class _Constructor(SafeConstructor):
@@ -38,8 +40,11 @@ _Representer.add_representer(str, _Representer.represent_str)
 
 
 def read_document(raw: bytes, *, is_json: bool = False) -> dict[str, Any]:
-    if len(raw) > caps.SPEC_BYTES:
-        _refuse(f"is larger than {caps.SPEC_BYTES // caps.KIB} KiB; pass data through `inputs`")
+    if len(raw) > size_limits.SPEC_BYTES:
+        _refuse(
+            f"is larger than {size_limits.SPEC_BYTES // size_limits.KIB} KiB; pass data "
+            f"through `inputs`"
+        )
     try:
         document = json.loads(raw, object_pairs_hook=_without_repeats) if is_json else _yaml(raw)
     except SpecError:
@@ -61,7 +66,7 @@ def read_document(raw: bytes, *, is_json: bool = False) -> dict[str, Any]:
         _refuse(f"is not valid {'JSON' if is_json else 'YAML'}: {error}")
     if not isinstance(document, dict):
         _refuse("must be a mapping of keys to values, with lines such as `metric: val_loss`")
-    if _check_plain(document, ()) > caps.SPEC_VALUES:
+    if _check_plain(document, ()) > size_limits.SPEC_VALUES:
         _refuse(_TOO_MANY)
     return document
 
@@ -70,7 +75,7 @@ def write_document(document: dict[str, Any]) -> str:
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     writer.Representer = _Representer
-    writer.width = caps.SPEC_BYTES
+    writer.width = size_limits.SPEC_BYTES
     writer.dump(document, text)
     return text.getvalue()
 
@@ -116,15 +121,15 @@ def _check_expansion(raw: bytes) -> None:
         elif isinstance(event, events.CollectionEndEvent):
             anchor, before = opened.pop()
             sizes[anchor or ""] = total - before
-        if len(opened) > caps.SPEC_DEPTH:
+        if len(opened) > size_limits.SPEC_DEPTH:
             _refuse(_TOO_DEEP)
-        if total > caps.SPEC_VALUES:
+        if total > size_limits.SPEC_VALUES:
             _refuse(_TOO_MANY)
 
 
 def _check_plain(value: object, path: tuple[object, ...]) -> int:
     """Refuse what JSON or a database cannot hold, and count the values."""
-    if len(path) > caps.SPEC_DEPTH:
+    if len(path) > size_limits.SPEC_DEPTH:
         _refuse(_TOO_DEEP)
     if isinstance(value, dict):
         for key in value:

@@ -10,8 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from rungway import caps
-from rungway.goals import Goals
+from rungway.common import size_limits
+from rungway.common.goals import Goals
+from rungway.common.usage import INFERENCE_METRICS, TIMINGS, USAGE_METRICS, derived, measured
 from rungway.spec.checks import spec_faults
 from rungway.spec.configurations import Space, try_first_faults
 from rungway.spec.errors import Fault, SpecError
@@ -50,7 +51,6 @@ from rungway.spec.resources import APPLICABLE, Resources, Setting
 from rungway.spec.rules import Rule
 from rungway.spec.space import Entry, Parameter, as_parameter
 from rungway.spec.trial import TrialSpec, command_warnings, unread_parameters
-from rungway.usage import INFERENCE_METRICS, TIMINGS, USAGE_METRICS, derived, measured
 
 _SectionT = TypeVar("_SectionT", bound=Section)
 
@@ -108,8 +108,8 @@ def _digest(code: str) -> str:
 
 _Variable = Annotated[str, AfterValidator(_variable)]
 _Rules = Annotated[
-    list[Annotated[str, Field(max_length=caps.RULE_LENGTH)]],
-    Field(max_length=caps.RULES),
+    list[Annotated[str, Field(max_length=size_limits.RULE_LENGTH)]],
+    Field(max_length=size_limits.RULES),
     OneOrMore,
 ]
 # Stored only when they are set, so that specs from before them keep their fingerprints.
@@ -122,17 +122,17 @@ _Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
 
 
 def _pack_setting(given: Any) -> Any:
-    is_count = type(given) is int and 1 <= given <= caps.PACK
+    is_count = type(given) is int and 1 <= given <= size_limits.PACK
     if not (is_count or given is False or given == "auto"):
         raise ValueError(
-            f"must be auto, false, or the most trials at once, from 1 to {caps.PACK}; "
+            f"must be auto, false, or the most trials at once, from 1 to {size_limits.PACK}; "
             f"got {repr(given)[:60]}"
         )
     return given
 
 
 _Pack = Annotated[
-    Literal["auto", False] | Annotated[int, Field(ge=1, le=caps.PACK)],
+    Literal["auto", False] | Annotated[int, Field(ge=1, le=size_limits.PACK)],
     BeforeValidator(_pack_setting),
 ]
 
@@ -151,18 +151,18 @@ class Spec(Section):
     metric: str = Field(
         description="the reported metric to optimise, such as val_loss",
         min_length=1,
-        max_length=caps.METRIC_NAME_LENGTH,
+        max_length=size_limits.METRIC_NAME_LENGTH,
     )
     mode: Mode = "min"
     objectives: Objectives | None = None
     constraints: Constraints = Field(default_factory=dict)
     tolerance: ToleranceText | None = None
     measure: Measures = Field(default_factory=list)
-    max_steps: Annotated[Count, Field(le=caps.STEPS)] = Field(
+    max_steps: Annotated[Count, Field(le=size_limits.STEPS)] = Field(
         description="the steps (often epochs) of a full training"
     )
     space: dict[str, Entry] = Field(
-        description="the parameters to search", max_length=caps.PARAMETERS
+        description="the parameters to search", max_length=size_limits.PARAMETERS
     )
     trial: TrialSpec = Field(description="a `function`, a `command` or a `recipe`")
     limits: Limits = Field(default_factory=Limits)
@@ -184,16 +184,16 @@ class Spec(Section):
     ] = Field(default_factory=dict)
     outputs: Annotated[
         list[Annotated[Text, Field(max_length=200), AfterValidator(_output_pattern)]],
-        Field(max_length=caps.OUTPUT_PATTERNS),
+        Field(max_length=size_limits.OUTPUT_PATTERNS),
         OneOrMore,
     ] = Field(default_factory=list, description="files of the working folder to keep, like runs/")
     keep_best: bool = False
-    try_first: Annotated[list[dict[str, Any]], Field(max_length=caps.TRY_FIRST), OneOrMore] = Field(
-        default_factory=list
-    )
+    try_first: Annotated[
+        list[dict[str, Any]], Field(max_length=size_limits.TRY_FIRST), OneOrMore
+    ] = Field(default_factory=list)
     forbid: _Rules = Field(default_factory=list)
-    repeats: Annotated[Count, Field(le=caps.REPEATS)] = 1
-    warm_start: Annotated[list[Text], Field(max_length=caps.WARM_STARTS), OneOrMore] = Field(
+    repeats: Annotated[Count, Field(le=size_limits.REPEATS)] = 1
+    warm_start: Annotated[list[Text], Field(max_length=size_limits.WARM_STARTS), OneOrMore] = Field(
         default_factory=list
     )
     code: Annotated[str, AfterValidator(_digest)] | None = None
@@ -257,7 +257,7 @@ class Spec(Section):
     def most_packed(self) -> int:
         if self.why_not_packed:
             return 1
-        return caps.PACK if self.pack == "auto" else max(self.pack, 1)
+        return size_limits.PACK if self.pack == "auto" else max(self.pack, 1)
 
     @property
     def plans_its_layout(self) -> bool:

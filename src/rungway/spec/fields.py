@@ -15,8 +15,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
+from rungway.common.templates import as_text
 from rungway.spec.errors import suggest
-from rungway.templates import as_text
 
 
 class Section(BaseModel):

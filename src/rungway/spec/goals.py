@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rungway import caps
-from rungway.goals import Goals, Tolerance
+from rungway.common import size_limits
+from rungway.common.goals import Goals, Tolerance
+from rungway.common.usage import INFERENCE_METRICS, USAGE_METRICS, derived, measured
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Number, OneOrMore, Section, one_of
 from rungway.spec.trial import TrialSpec
-from rungway.usage import INFERENCE_METRICS, USAGE_METRICS, derived, measured
 
 _MEASURABLE = (*USAGE_METRICS, *INFERENCE_METRICS)
 _RATING = {"rating": "max"}
@@ -47,16 +47,16 @@ def _tolerance(given: object) -> object:
     return given
 
 
-MetricName = Annotated[str, Field(min_length=1, max_length=caps.METRIC_NAME_LENGTH)]
+MetricName = Annotated[str, Field(min_length=1, max_length=size_limits.METRIC_NAME_LENGTH)]
 Mode = Annotated[Literal["min", "max"], one_of("min", "max")]
 Objectives = Annotated[
     dict[MetricName, Mode],
-    Field(min_length=1, max_length=caps.OBJECTIVES),
+    Field(min_length=1, max_length=size_limits.OBJECTIVES),
     _mapping("{val_accuracy: max, cost: min}"),
 ]
 Constraints = Annotated[
     dict[MetricName, Bounds],
-    Field(max_length=caps.CONSTRAINTS),
+    Field(max_length=size_limits.CONSTRAINTS),
     _mapping("{latency_ms: {max: 5}}"),
 ]
 ToleranceText = Annotated[float | str, BeforeValidator(_tolerance)]
@@ -75,7 +75,7 @@ def with_first_objective(document: Mapping[str, Any]) -> Mapping[str, Any]:
     if objectives is None:
         return document
     name, mode = next(iter(objectives.items() if isinstance(objectives, dict) else ()), ("", ""))
-    first = {"metric": str(name)[: caps.METRIC_NAME_LENGTH] or "?", "mode": "min"}
+    first = {"metric": str(name)[: size_limits.METRIC_NAME_LENGTH] or "?", "mode": "min"}
     first |= {"mode": "max"} if mode == "max" else {}
     return {**document, **{k: v for k, v in first.items() if document.get(k) is None}}
 

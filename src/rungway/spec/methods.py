@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, field_validator
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Count, Integer, Number, Section
 from rungway.spec.space import Parameter
@@ -48,7 +48,7 @@ class FullSpec(Section):
 
 
 class PopulationSpec(Section):
-    population: Annotated[Integer, Field(ge=2, le=caps.POPULATION)] = Field(
+    population: Annotated[Integer, Field(ge=2, le=size_limits.POPULATION)] = Field(
         description="how many members train side by side, such as 8"
     )
     interval: Count = Field(description="the steps between two comparisons")
@@ -197,10 +197,11 @@ def _league_faults(block: LeagueSpec, max_steps: int, trial: TrialSpec) -> Itera
         yield Fault("scheduler.exploiters", "must leave two main agents; raise the population")
     if block.snapshots < block.population:
         yield Fault("scheduler.snapshots", "must be at least scheduler.population")
-    if (made := block.population * -(-max_steps // block.interval)) > caps.SNAPSHOTS:
+    if (made := block.population * -(-max_steps // block.interval)) > size_limits.SNAPSHOTS:
         yield Fault(
             "scheduler.interval",
-            f"the league would rate {made:,} snapshots, and its limit is {caps.SNAPSHOTS:,}; "
+            f"the league would rate {made:,} snapshots, and its limit is "
+            f"{size_limits.SNAPSHOTS:,}; "
             "raise the interval",
         )
 

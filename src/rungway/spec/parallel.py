@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from rungway import caps
+from rungway.common import size_limits
 from rungway.spec.errors import Fault
 from rungway.spec.fields import Count, Section, one_of
 from rungway.spec.recipes import IMAGE_MODELS
 from rungway.spec.space import ChoiceParameter, Parameter
 from rungway.spec.trial import TrialSpec
 
-_Degree = Annotated[Count, Field(le=caps.RANKS)]
+_Degree = Annotated[Count, Field(le=size_limits.RANKS)]
 
 
 class StageSpec(Section):
@@ -26,8 +26,10 @@ class ParallelSpec(Section):
     layer: _Degree | None = None
     spatial: _Degree | None = None
     tensor: _Degree = 1
-    stages: Annotated[list[StageSpec], Field(min_length=1, max_length=caps.RANKS)] | None = None
-    microbatches: Annotated[Count, Field(le=caps.MICROBATCHES)] = 1
+    stages: Annotated[list[StageSpec], Field(min_length=1, max_length=size_limits.RANKS)] | None = (
+        None
+    )
+    microbatches: Annotated[Count, Field(le=size_limits.MICROBATCHES)] = 1
     schedule: Annotated[
         Literal["gpipe", "1f1b", "interleaved", "pipedream"],
         one_of("gpipe", "1f1b", "interleaved", "pipedream"),

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
+from rungway.common.usage import INFERENCE_METRICS
 from rungway.spec.errors import suggest
 from rungway.spec.fields import Count, OneOrMore, Section, one_of
-from rungway.usage import INFERENCE_METRICS
 
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
 LR_SCHEDULES = ("constant", "cosine", "linear", "step")

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from rungway.common.templates import NAME
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Count, Integer, Number, Section
-from rungway.templates import NAME
 
 _Wanted = Annotated[
     list[Any],

@@ -7,7 +7,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from rungway import caps
+from rungway.common import size_limits
+from rungway.common.templates import BUILT_IN, NAME, STYLES, placeholders
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Section, Text
 from rungway.spec.recipes import (
@@ -19,7 +20,6 @@ from rungway.spec.recipes import (
     function_or,
 )
 from rungway.spec.space import ChoiceParameter, Parameter
-from rungway.templates import BUILT_IN, NAME, STYLES, placeholders
 
 _WORDS = {"optimizer", "lr_schedule", "activation"}
 
@@ -46,14 +46,14 @@ def _regular_expression(pattern: str) -> str:
 
 _Patterns = Annotated[
     dict[
-        Annotated[str, Field(min_length=1, max_length=caps.METRIC_NAME_LENGTH)],
+        Annotated[str, Field(min_length=1, max_length=size_limits.METRIC_NAME_LENGTH)],
         Annotated[
             str,
-            Field(min_length=1, max_length=caps.PATTERN_LENGTH),
+            Field(min_length=1, max_length=size_limits.PATTERN_LENGTH),
             AfterValidator(_regular_expression),
         ],
     ],
-    Field(min_length=1, max_length=caps.METRICS_PER_TRIAL),
+    Field(min_length=1, max_length=size_limits.METRICS_PER_TRIAL),
 ]
 
 

@@ -5,13 +5,13 @@ import torch
 from packing import Searches
 
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.worker.pack_link import PackLink
+from rungway.trainers.worker.pack_channel import PackChannel
 
 
 @pytest.fixture(autouse=True)
 def patient_packs(monkeypatch):
     """A pack that waits for jobs waits until they come, so that no delay changes its size."""
-    exchange = PackLink.exchange
+    exchange = PackChannel.exchange
 
     def patiently(link, patience):
         waiting = threading.Thread(target=exchange, args=[link, patience and 60], daemon=True)
@@ -21,7 +21,7 @@ def patient_packs(monkeypatch):
         ):  # A link that is over answers no more.
             waiting.join(0.01)
 
-    monkeypatch.setattr(PackLink, "exchange", patiently)
+    monkeypatch.setattr(PackChannel, "exchange", patiently)
 
 
 @pytest.fixture

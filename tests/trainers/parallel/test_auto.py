@@ -10,23 +10,23 @@ from local import Local
 from specs import spec
 from splitting import Case, assert_same, plain, split
 
-from rungway.storage import open_storage
-from rungway.trainers.layouts import tryouts
-from rungway.trainers.layouts.planner import Circumstances, Planner
-from rungway.trainers.layouts.ranking import Ranker
-from rungway.trainers.layouts.tariff import Tariff
-from rungway.trainers.memory import tracing
+from rungway.common.storage import open_storage
+from rungway.trainers.common.memory import tracing
+from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.parallel.hybrid import Hybrid
 from rungway.trainers.parallel.layout import Layout
+from rungway.trainers.parallel.layouts import tryouts
+from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
+from rungway.trainers.parallel.layouts.planner import Circumstances, Planner
+from rungway.trainers.parallel.layouts.ranking import Ranker
 from rungway.trainers.parallel.task import Epoch
-from rungway.trainers.profiles import Profiles
 from rungway.trainers.recipes.models import build_model
 
 OWN = {"trial": {"recipe": {"model": "own:build", "data": "digits"}}, "metric": "val_loss"}
 
 
 def ranked(model, task, epoch, ranks, **tariff):
-    return Ranker(model, task, epoch, ranks, Tariff(**tariff), math.inf).rank()
+    return Ranker(model, task, epoch, ranks, CommunicationCost(**tariff), math.inf).rank()
 
 
 @pytest.mark.parametrize("name", ["convnet", "fancy", "tied"])

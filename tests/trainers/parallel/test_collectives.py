@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from ranks import on_ranks
 from splitting import Case, assert_same, plain
 
-from rungway.storage import open_storage
-from rungway.trainers.collectives import deciding
-from rungway.trainers.collectives.methods import ALGORITHMS, GLOO, Method
-from rungway.trainers.collectives.models import Link, fit_models, predict
-from rungway.trainers.collectives.profile import UNTUNED, table_for
-from rungway.trainers.collectives.routes import route
-from rungway.trainers.collectives.survey import Cell, Point
-from rungway.trainers.collectives.timing import Timing
-from rungway.trainers.profiles import Profiles
+from rungway.common.storage import open_storage
+from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.parallel.collectives import deciding
+from rungway.trainers.parallel.collectives.methods import ALGORITHMS, GLOO, Method
+from rungway.trainers.parallel.collectives.models import Link, fit_models, predict
+from rungway.trainers.parallel.collectives.profile import UNTUNED, table_for
+from rungway.trainers.parallel.collectives.routes import route
+from rungway.trainers.parallel.collectives.survey import Cell, Point
+from rungway.trainers.parallel.collectives.timing import Timing
 
 ROUTED = [(c, name) for c, names in ALGORITHMS.items() for name in names if "shared" not in name]
 RING, TREE = Method("ring"), Method("binomial")

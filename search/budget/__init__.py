@@ -1,0 +1,1 @@
+"""Holding a scheduler to an experiment's limits, and repeating its trials."""

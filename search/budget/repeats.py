@@ -1,0 +1,159 @@
+"""`repeats`: each configuration is several trials, which move together and count by their mean."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
+from rungway.search.samplers.proposer import Proposal
+from rungway.search.schedulers.base import Move
+from rungway.search.search import Decision, Open, Search, SearchStatus
+from rungway.wire import Metrics, Params, to_value
+
+
+@dataclass
+class _Group:
+    params: Params
+    stop_step: int | None  # set until all its trials have got there
+    reason: str | None = None  # set once its trials are to stop
+    results: dict[int, Result] = field(default_factory=dict)  # the latest of each trial
+    waiting: set[int] = field(default_factory=set)
+    owed: set[int] = field(default_factory=set)  # yet to follow the first one's move
+
+
+def mean_metrics(samples: list[Metrics]) -> Metrics:
+    """Of the metrics that all have."""
+    shared = [name for name in samples[0] if all(name in sample for sample in samples)]
+    return {n: to_value(sum(float(s[n]) / len(samples) for s in samples)) for n in shared}
+
+
+class RepeatedSearch(Search):
+    """Trial n is a repeat of configuration n // repeats. `inner` sees only configurations."""
+
+    def __init__(self, inner: Search, repeats: int) -> None:
+        self.proposer = inner.proposer
+        self.opened = 0
+        self.underway = {}
+        self._inner = inner
+        self._repeats = repeats
+        self._groups: dict[int, _Group] = {}
+        self._owing: dict[int, _Group] = {}
+        self._most_at_once = 1
+        self._merged: Result | None = None  # if the last event completed a group's job
+
+    @property
+    def tally(self) -> SearchStatus:
+        return self._inner.tally
+
+    def _members(self, number: int) -> range:
+        return range(number * self._repeats, (number + 1) * self._repeats)
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, Recalled):
+            self._inner.observe(event)
+            return
+        number, self._merged = event.trial // self._repeats, None
+        if isinstance(event, Opened):
+            self.opened += 1
+            if number not in self._groups:
+                owed = set(self._members(number))
+                self._groups[number] = _Group(event.params, event.stop_step, owed=owed)
+                self._inner.observe(dataclasses.replace(event, trial=number))
+        group = self._groups[number]
+        if isinstance(event, Result):
+            self._record(event, number, group)
+        else:
+            self._follow(event, number, group)
+        if group.owed:
+            self._owing[number] = group
+        else:
+            self._owing.pop(number, None)
+
+    def _follow(self, move: Opened | Move, number: int, group: _Group) -> None:
+        if move.trial not in group.owed:  # It is the first, and so the group's own move.
+            self._inner.observe(dataclasses.replace(move, trial=number))
+            group.owed = set(group.waiting)
+            if isinstance(move, Stopped):
+                group.reason = move.reason
+            else:
+                group.stop_step = move.stop_step
+        group.owed.remove(move.trial)
+        group.waiting.discard(move.trial)
+        if not isinstance(move, Stopped):
+            self.underway[move.trial] = move.stop_step
+            self._most_at_once = max(self._most_at_once, len(self.underway))
+
+    def _record(self, result: Result, number: int, group: _Group) -> None:
+        del self.underway[result.trial]
+        group.results[result.trial] = result
+        if result.outcome == "reached":
+            group.waiting.add(result.trial)
+        if group.owed or any(trial in self.underway for trial in self._members(number)):
+            return
+        self._merged = self._merge(number, group)
+        self._inner.observe(self._merged)
+        group.stop_step = None
+        if casualty := next((r for r in group.results.values() if not r.is_valid), None):
+            group.reason = f"its repeat, trial {casualty.trial}, {casualty.outcome}"
+            group.owed = set(group.waiting)
+
+    def _merge(self, number: int, group: _Group) -> Result:
+        results = [group.results[trial] for trial in self._members(number)]
+        step = math.ceil(statistics.mean(result.step for result in results))
+        cost = sum(result.cost for result in results)
+        if casualty := next((result for result in results if not result.is_valid), None):
+            return Result(number, step, casualty.outcome, {}, cost=cost)
+        timings = [result.step_seconds for result in results if result.step_seconds is not None]
+        turns = math.ceil(self._repeats / self._most_at_once)
+        return Result(
+            number,
+            group.stop_step or step if group.waiting else step,
+            "reached" if group.waiting else "completed",
+            mean_metrics([result.metrics for result in results]),
+            max(timings) * turns if timings else None,
+            cost=cost,
+            overrun=max(result.overrun for result in results),
+        )
+
+    def decide(self, seconds_left: float = math.inf) -> Decision | None:
+        for group in self._owing.values():
+            trial = min(group.owed)
+            if group.stop_step is None:
+                return Stopped(trial, group.reason or "")
+            if trial == self.opened:
+                return Open(trial, group.stop_step, needs_proposal=False)
+            return Promoted(trial, group.stop_step)
+        decision = self._inner.decide(seconds_left)
+        if isinstance(decision, Open):
+            return Open(self.opened, decision.stop_step)
+        return decision and self._for_member(decision)
+
+    def _for_member(self, move: Move, preferred: int = -1) -> Move:
+        waiting = self._groups[move.trial].waiting
+        return dataclasses.replace(move, trial=preferred if preferred in waiting else min(waiting))
+
+    def open(self, decision: Open, proposal: Proposal | None) -> Opened:
+        if not decision.needs_proposal:
+            proposal = Proposal(self._groups[decision.trial // self._repeats].params, "repeat")
+        return super().open(decision, proposal)
+
+    def verdict(self, result: Result) -> Move | None:
+        verdict = self._inner.verdict(self._merged) if self._merged else None
+        return verdict and self._for_member(verdict, preferred=result.trial)
+
+    def standings(self) -> Iterator[tuple[int, str | None]]:
+        standings = dict(self._inner.standings())
+        for number, group in self._groups.items():
+            yield from ((trial, group.reason or standings.get(number)) for trial in group.waiting)
+
+    def closed_by(self, seconds_left: float = math.inf) -> str | None:
+        return self._inner.closed_by(seconds_left)
+
+    def room_for_trials(self, seconds_left: float = math.inf) -> float:
+        owed = sum(len(group.owed) for group in self._owing.values())
+        return self._inner.room_for_trials(seconds_left) * self._repeats + owed
+
+    def exhaust_space(self) -> None:
+        self._inner.exhaust_space()

@@ -1,1 +1,0 @@
-"""Explorers choose the parameters of a population's clones."""

@@ -1,0 +1,1 @@
+"""Loading users' samplers and schedulers, and checking that they behave."""

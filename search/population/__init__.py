@@ -1,0 +1,1 @@
+"""Population-based searches: PBT, PB2 and leagues."""

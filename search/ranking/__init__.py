@@ -1,0 +1,1 @@
+"""Comparing results, under one objective or several."""

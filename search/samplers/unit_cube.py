@@ -1,0 +1,123 @@
+"""A space as a unit cube, in which a uniform point is a random configuration."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rungway.spec.configurations import Space
+from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, dependency_order
+from rungway.wire import Params
+
+Array = NDArray[np.float64]
+
+_MOST_CATEGORIES = 16  # A longer choice stays one column, in the order of its values.
+_CATEGORY_HEIGHT = 0.35  # Two categories are then as far apart as half of a range.
+
+
+class _Axis:
+    """One parameter. A discrete value stands at the middle of its share of the axis."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        self._parameter = parameter
+        self._is_log = not isinstance(parameter, ChoiceParameter) and parameter.log
+        self._is_indexed = parameter.size is not None and not self._is_log
+        if isinstance(parameter, ChoiceParameter) or self._is_indexed:
+            self._least, self._most = 0.0, (parameter.size or 1) - 1.0
+        else:
+            self._least, self._most = parameter.low, parameter.high
+        margin = 0.5 * (parameter.size is not None)
+        self._start = self._warp(np.float64(self._least - margin))
+        self._length = self._warp(np.float64(self._most + margin)) - self._start
+
+    def _warp(self, numbers: Any) -> Any:
+        return np.log(numbers) if self._is_log else numbers
+
+    def numbers(self, units: Any) -> Any:
+        """Indices for a parameter on a grid, and else the values themselves."""
+        numbers = self._start + units * self._length
+        if self._is_log:
+            numbers = np.exp(numbers)
+        if self._parameter.size is not None:
+            numbers = np.round(numbers)
+        return np.clip(numbers, self._least, self._most)
+
+    def units(self, numbers: Any) -> Any:
+        return (self._warp(np.clip(numbers, self._least, self._most)) - self._start) / self._length
+
+    def value(self, unit: float) -> Any:
+        number = self.numbers(unit)
+        if self._is_indexed:
+            return self._parameter.at(int(number))
+        return int(number) if isinstance(self._parameter, IntParameter) else float(number)
+
+    def number(self, value: object) -> float:
+        """NaN for a value that has no place here, as after a change of the space."""
+        parameter = self._parameter
+        if isinstance(parameter, ChoiceParameter):
+            index = parameter.index_of(value)
+            return math.nan if index is None else index
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return math.nan
+        return (value - parameter.low) / (parameter.step or 1) if self._is_indexed else value
+
+
+class UnitCube:
+    """A row is a configuration and a column a parameter that varies. An absent one is NaN."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._axes = {n: _Axis(p) for n, p in sorted(space.parameters.items()) if p.size != 1}
+        self.names = list(self._axes)
+        self.dimensions = len(self.names)
+        self.categories = np.array(
+            [
+                parameter.size if isinstance(parameter, ChoiceParameter) else 0
+                for parameter in (space.parameters[name] for name in self.names)
+            ]
+        )
+        """For each column, how many unordered values it has; 0 for a number."""
+
+    def encode(self, configurations: Sequence[Params]) -> Array:
+        units = np.empty((len(configurations), self.dimensions))
+        for column, (name, axis) in enumerate(self._axes.items()):
+            numbers = [axis.number(c[name]) if name in c else math.nan for c in configurations]
+            units[:, column] = axis.units(np.array(numbers, dtype=float))
+        return units
+
+    def decode(self, unit: Sequence[float] | Array) -> Params:
+        given = dict(zip(self.names, unit, strict=True))
+        return self._space.build(
+            lambda name, p: self._axes[name].value(given[name]) if name in given else p.at(0)
+        )
+
+    def snap(self, units: Array) -> Array:
+        """What decoding and encoding would give, for many points at once."""
+        numbers = {
+            name: axis.numbers(units[:, i]) for i, (name, axis) in enumerate(self._axes.items())
+        }
+        active: dict[str, NDArray[np.bool_]] = {}
+        for name in dependency_order(self._space.parameters):
+            active[name] = np.ones(len(units), dtype=bool)
+            for other, wanted in self._space.parameters[name].when.items():
+                active[name] &= active[other]
+                if axis := self._axes.get(other):
+                    targets = np.round([axis.number(value) for value in wanted])
+                    active[name] &= np.isin(numbers[other], targets)
+        snapped = np.empty_like(units)
+        for column, (name, axis) in enumerate(self._axes.items()):
+            snapped[:, column] = np.where(active[name], axis.units(numbers[name]), np.nan)
+        return snapped
+
+    def features(self, units: Array) -> Array:
+        """Columns in which distance means something: no order among categories, and no NaN."""
+        columns = [np.empty((len(units), 0))]
+        for column, count in zip(units.T, self.categories, strict=True):
+            if 0 < count <= _MOST_CATEGORIES:
+                is_chosen = np.floor(column * count)[:, None] == np.arange(count)
+                columns.append(_CATEGORY_HEIGHT * is_chosen)
+            else:
+                columns.append(np.nan_to_num(column, nan=0.5)[:, None])
+        return np.hstack(columns)

@@ -1,0 +1,125 @@
+"""Rungs: the trials that got to a step, ranked."""
+
+import bisect
+from typing import NamedTuple
+
+from sortedcontainers import SortedList
+
+from rungway.search.events import Opened, Promoted, Result, TrialEvent
+from rungway.search.ranking.ordering import Entry, Ordering
+from rungway.wire import Rung
+
+
+class Cut(NamedTuple):
+    """At this step, the best `kept` go on, and `value` is that of the last of them."""
+
+    step: int
+    value: float
+    kept: int
+    of: int
+    bracket: int | None = None
+
+
+def steps_of(bracket: list[Rung]) -> int:
+    """What a planned bracket trains in all."""
+    done = [0, *(rung["steps"] for rung in bracket)]
+    return sum(
+        r["trials"] * (r["steps"] - before) for r, before in zip(bracket, done, strict=False)
+    )
+
+
+class Ranking:
+    """The results at one step."""
+
+    def __init__(self, step: int, ordering: Ordering) -> None:
+        self.step = step
+        self.ranked = ordering.ranks()
+        self.casualties = 0  # trials that failed or diverged on the way count as worst
+
+    def __len__(self) -> int:
+        return len(self.ranked) + self.casualties
+
+    def place(self, entry: Entry) -> int:
+        return self.ranked.index(entry) + 1
+
+    def cut(self, kept: int) -> Cut:
+        kept = min(kept, len(self.ranked))
+        return Cut(self.step, self.ranked[kept - 1][0], kept, len(self))
+
+    def describe(self, entry: Entry, kept: int) -> str:
+        """Such as "17th of 27 at step 3; the cut was 0.412"."""
+        place = self.place(entry)
+        ending = "th" if 11 <= place % 100 <= 13 else {1: "st", 2: "nd", 3: "rd"}.get(place % 10)
+        where = f"{place}{ending or 'th'} of {len(self)} at step {self.step}"
+        if place <= kept:
+            return f"{where}, within the cut"
+        return f"{where}; {self.ranked.explain(entry, kept)}"
+
+
+class LadderRung(Ranking):
+    def __init__(self, step: int, ordering: Ordering) -> None:
+        super().__init__(step, ordering)
+        self.waiting: SortedList[Entry] = SortedList()
+        self.expected = 0  # trials on their way here
+
+    def candidate(self, kept: int) -> int | None:
+        """The best waiting trial, if it is among the best `kept`."""
+        if not (kept and self.waiting):
+            return None
+        best = self.ranked.first_of(self.waiting)
+        return best[1] if self.place(best) <= kept else None
+
+
+class Ladder:
+    """The rungs of one successive halving. `steps` ends with max_steps, where none is needed."""
+
+    def __init__(self, steps: list[int], eta: int, ordering: Ordering) -> None:
+        self.steps = steps
+        self.rungs = {step: LadderRung(step, ordering) for step in steps[:-1]}
+        self.waiting: dict[int, tuple[LadderRung, Entry]] = {}
+        self.underway: dict[int, int] = {}
+        self._eta = eta
+        self._ordering = ordering
+
+    def next_stop(self, step: int) -> int:
+        return self.steps[min(bisect.bisect_right(self.steps, step), len(self.steps) - 1)]
+
+    def promotion(self, rung: LadderRung, kept: int) -> list[Promoted]:
+        trial = rung.candidate(kept)
+        return [] if trial is None else [Promoted(trial, self.next_stop(rung.step))]
+
+    def plan(self, trials: int) -> list[Rung]:
+        return [
+            Rung(trials=max(1, trials // self._eta**level), steps=steps)
+            for level, steps in enumerate(self.steps)
+        ]
+
+    def observe(self, event: TrialEvent) -> None:
+        if isinstance(event, Result):
+            self._record(event, self.underway.pop(event.trial))
+            return
+        if event.trial in self.waiting:
+            rung, entry = self.waiting.pop(event.trial)
+            rung.waiting.remove(entry)
+        if isinstance(event, Opened | Promoted):
+            self.underway[event.trial] = event.stop_step
+            if event.stop_step in self.rungs:
+                self.rungs[event.stop_step].expected += 1
+
+    def _record(self, result: Result, stop_step: int) -> None:
+        rung = self.rungs.get(stop_step)
+        if rung is not None:
+            rung.expected -= 1
+            rung.casualties += not result.is_valid
+        if not result.is_valid:
+            return
+        entry = (self._ordering.key(result.metrics), result.trial)
+        if result.outcome == "completed":
+            # A trial that ended early keeps its last value at every later step.
+            for later in self.rungs.values():
+                if later.step >= stop_step:
+                    later.ranked.add(entry)
+        elif rung is not None:
+            rung.ranked.add(entry)
+            rung.waiting.add(entry)
+            self.waiting[result.trial] = (rung, entry)

@@ -1,0 +1,1 @@
+"""Running a search without workers: the simulator, and plans."""

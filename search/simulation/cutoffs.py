@@ -1,0 +1,26 @@
+"""Where a search's rungs cut, by the very scheduler that cut there."""
+
+from collections.abc import Iterable
+
+from rungway.search.events import StoredEvent
+from rungway.search.factory import make_ordering, make_scheduler, make_search
+from rungway.search.ranking.ordering import is_feasible
+from rungway.search.schedulers.asha import Asha
+from rungway.search.schedulers.hyperband import Hyperband
+from rungway.search.schedulers.rungs import Cut
+from rungway.spec.experiment import Spec
+from rungway.spec.methods import AshaSpec, HyperbandSpec, SamplerSpec
+
+
+def cuts_after(spec: Spec, events: Iterable[StoredEvent]) -> list[Cut]:
+    """Hyperband has one for each bracket at a rung. Other schedulers, and fronts, have none."""
+    if not isinstance(spec.scheduler, AshaSpec | HyperbandSpec) or len(spec.goals.objectives) > 1:
+        return []
+    scheduler = make_scheduler(spec)
+    assert isinstance(scheduler, Asha | Hyperband)
+    search = make_search(spec.model_copy(update={"sampler": SamplerSpec(name="random")}), scheduler)
+    for event in events:
+        search.take(event)
+    sign = make_ordering(spec).sign
+    cuts = (cut for cut in scheduler.cuts() if is_feasible(cut.value))
+    return [cut._replace(value=sign * cut.value) for cut in cuts]

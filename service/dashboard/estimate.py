@@ -1,0 +1,43 @@
+"""How far an experiment has got, and how long it has left."""
+
+from typing_extensions import TypedDict
+
+from rungway import wire
+from rungway.search.simulation.plan import make_plan
+from rungway.spec.errors import SpecError
+from rungway.spec.experiment import load_spec
+from rungway.spec.methods import PopulationSpec
+
+
+class ProgressEstimate(TypedDict):
+    progress: float
+    seconds_left: float | None
+
+
+def outlook_of(experiment: wire.Experiment) -> ProgressEstimate:
+    if experiment["state"] in wire.ENDED:
+        return ProgressEstimate(progress=1, seconds_left=None)
+    seconds, limits = experiment["seconds"], experiment["spec"]["limits"]
+    shares = [_share_of_work(experiment)]
+    shares += [seconds / limits["time"]] if "time" in limits else []
+    shares += [experiment["usage"].get("cost", 0) / limits["cost"]] if "cost" in limits else []
+    share = min(max(shares), 0.99)
+    return ProgressEstimate(
+        progress=share, seconds_left=seconds / share - seconds if share else None
+    )
+
+
+def _share_of_work(experiment: wire.Experiment) -> float:
+    spec, steps = load_spec(experiment["spec"]), experiment["steps"]
+    is_population = isinstance(spec.scheduler, PopulationSpec)
+    trials = spec.limits.trials or (spec.configurations.size() or 0) * spec.repeats
+    if not (is_population or trials or spec.limits.steps):
+        return 0
+    try:
+        total: float = make_plan(spec)["total_steps"]
+    except SpecError:  # Its plugin has gone.
+        return 0
+    # ASHA promotes more trials than its plan says, since the early ones have few to beat.
+    if trials and experiment["trials"] > trials / 2 and not is_population:
+        total = max(total, steps * trials / experiment["trials"])
+    return steps / max(min(total, spec.limits.steps or total), 1)

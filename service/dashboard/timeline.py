@@ -1,0 +1,108 @@
+"""What happened when: the best value so far, and which worker ran what."""
+
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from typing_extensions import TypedDict
+
+from rungway.service.store.tables import attempts, experiments, results
+
+MOST_JOBS = 3000
+_EVERY_REPORT_UP_TO = 5000
+_LONGEST_LULL_SECONDS = 60
+_DOTS = 600
+
+
+class BestSoFar(TypedDict):
+    """Each is (seconds, score, trial, step)."""
+
+    records: list[tuple[float, float, int, int]]
+    dots: list[tuple[float, float, int, int]]
+    end: float
+
+
+class TimelineJob(TypedDict):
+    experiment: str
+    name: str
+    trial: int
+    worker: str
+    start: float
+    seconds: float
+    start_step: int
+    end_step: int
+    outcome: str | None
+
+
+def progress(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
+    """Reports have no times, so they are spread over their job. Long lulls are left out.
+
+    In a large experiment, only the last report of each job counts.
+    """
+    job, report = attempts.c, results.c
+    own = report.step == job.end_step
+    if steps <= _EVERY_REPORT_UP_TO:
+        own = report.step <= job.end_step
+    joined = attempts.join(
+        results,
+        sa.and_(report.experiment == job.experiment, report.trial == job.trial, own),
+    )
+    held = sa.func.coalesce(job.held_seconds, job.seconds)
+    columns = (job.started_at, held, job.start_step, job.end_step)
+    query = sa.select(*columns, report.score, report.trial, report.step).select_from(joined)
+    query = query.where(
+        job.experiment == id, report.step > job.known_step, report.score.is_not(None)
+    )
+    points, ends = [], []
+    skipped = busy_until = 0.0
+    for start, seconds, first, last, score, trial, step in connection.execute(
+        query.order_by(job.started_at)
+    ):
+        if start - busy_until > _LONGEST_LULL_SECONDS:
+            skipped += start - busy_until
+        busy_until = max(busy_until, start + seconds)
+        point = (
+            start - skipped + seconds * (step - first) / max(last - first, 1),
+            score,
+            trial,
+            step,
+        )
+        points.append(point)
+        if step == last:
+            ends.append(point)
+    records: list[tuple[float, float, int, int]] = []
+    for point in sorted(points):
+        if not records or point[1] < records[-1][1]:
+            records.append(point)
+    return BestSoFar(
+        records=records, dots=ends[:: len(ends) // _DOTS + 1], end=busy_until - skipped
+    )
+
+
+def jobs(connection: sa.Connection, ids: Sequence[str]) -> list[TimelineJob]:
+    """The latest, oldest first."""
+    named = sa.select(experiments.c.id, experiments.c.spec).where(experiments.c.id.in_(ids))
+    names = {id: spec["name"] for id, spec in connection.execute(named)}
+    query = attempts.select().where(attempts.c.experiment.in_(ids))
+    newest = query.order_by(attempts.c.started_at.desc(), attempts.c.trial.desc()).limit(MOST_JOBS)
+    found, now = [], time.time()
+    free_at: dict[str, float] = {}
+    for row in reversed(connection.execute(newest).all()):
+        # The jobs of a batch or a pack are held at once. Each is drawn as its share of that time.
+        start = max(row.started_at, free_at.get(row.worker, 0))
+        seconds = row.seconds if row.outcome else max(now - start, 0)
+        free_at[row.worker] = start + seconds
+        found.append(
+            TimelineJob(
+                experiment=row.experiment,
+                name=names[row.experiment],
+                trial=row.trial,
+                worker=row.worker,
+                start=start,
+                seconds=seconds,
+                start_step=row.start_step,
+                end_step=row.end_step,
+                outcome=row.outcome,
+            )
+        )
+    return found

@@ -1,0 +1,78 @@
+"""Deletes files in the background, once the database no longer names them."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from rungway.common.storage import HOLDS, Storage, StorageUnavailable, checkpoint_key
+from rungway.service.errors import Unavailable
+
+_log = logging.getLogger(__name__)
+_Chore = TypeVar("_Chore")
+
+_ROUND_SECONDS = 1.0  # Waking for each file would slow the workers' calls.
+_SWEEPS_A_ROUND = 50
+
+
+class CheckpointCollector:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._sweeps: deque[tuple[str, Callable[[list[str]], list[str]]]] = deque()
+        self._obsolete: deque[str] = deque()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="janitor", daemon=True)
+        self._thread.start()
+
+    def delete(self, experiment: str, name: str = "") -> None:
+        """One checkpoint, or with no name all of the experiment's."""
+        self._obsolete.append(checkpoint_key(experiment, name))
+
+    def sweep(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
+        """Delete what was written and never reported, or was still to be deleted at a crash."""
+        self._sweeps.append((experiment, unneeded))
+
+    def close(self) -> None:
+        """Returns after a last round."""
+        self._closing.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._closing.wait(_ROUND_SECONDS)
+            # What meets an outage stays in its queue for the next round.
+            with contextlib.suppress(StorageUnavailable, Unavailable):
+                _work_off(
+                    self._sweeps,
+                    min(len(self._sweeps), _SWEEPS_A_ROUND),
+                    lambda sweep: self._survey(*sweep),
+                )
+            with contextlib.suppress(OSError):
+                # Counted first: a backup that begins later has no need of these.
+                if (count := len(self._obsolete)) and not self._is_held():
+                    _work_off(self._obsolete, count, self._storage.delete)
+
+    def _survey(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
+        for name in unneeded(self._storage.names(checkpoint_key(experiment))):
+            self.delete(experiment, name)
+
+    def _is_held(self) -> bool:
+        """A backup names its hold by the time at which that lapses."""
+        ends = [name.partition("-")[0] for name in self._storage.names(HOLDS)]
+        return any(end.isdecimal() and int(end) > time.time() for end in ends)
+
+
+def _work_off(queue: deque[_Chore], count: int, do: Callable[[_Chore], None]) -> None:
+    for _ in range(count):
+        try:
+            do(queue[0])
+        except (StorageUnavailable, Unavailable):
+            queue.append(queue.popleft())  # One that keeps failing must not hold the rest up.
+            raise
+        except Exception:
+            _log.exception("could not delete old checkpoints")
+        queue.popleft()

@@ -1,0 +1,82 @@
+"""`rungway check`: choosing the trial to check."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rungway.cli.errors import BAD_INPUT, CommandError
+from rungway.cli.lookup import find_trial
+from rungway.cli.specs import first_trials, job_for, prepare
+from rungway.common.terminal import say, tell
+from rungway.launch.services import connect
+from rungway.search.seeds import derive_seed
+from rungway.spec.errors import SpecError
+from rungway.spec.experiment import Spec, load_spec, parse_spec
+from rungway.trainers.check.session import CheckFailed, Project
+from rungway.trainers.check.verdict import Request, check
+from rungway.wire import Params
+
+
+def run(path: Path | None, params: str | None, trial: str | None, is_full: bool) -> None:
+    if (path is None) == (trial is None):
+        raise CommandError("name either a spec, or a stored trial with --trial", BAD_INPUT)
+    if trial and params:
+        raise CommandError("--trial has its own parameters; drop --params", BAD_INPUT)
+    project, request = _of_spec(path, params) if path else _of_trial(str(trial))
+    if is_full:
+        request = Request(**vars(request) | {"least_steps": project.spec["max_steps"]})
+    listed = ", ".join(f"{name}={value}" for name, value in request.job["params"].items())
+    say(f"Trial {request.job['trial']}: {listed}")
+    try:
+        say(check(project, request, say))
+    except CheckFailed as failure:
+        raise CommandError(str(failure)) from None
+
+
+def _of_spec(path: Path, chosen: str | None) -> tuple[Project, Request]:
+    submission = prepare(path)
+    spec = submission.spec
+    for warning in (*spec.warnings(), *submission.warnings(is_local=True)):
+        tell(f"Warning: {warning}")
+    first, *others = first_trials(spec if chosen is None else _starting_with(spec, chosen), 2)
+    widest, job = job_for(spec, first)
+    searched = [other for other in others if spec.setting_of(other) == spec.setting_of(first)]
+    project = Project(widest, submission.code, path.parent.resolve())
+    return project, Request(job, next(iter(searched), None) if chosen is None else None)
+
+
+def _starting_with(spec: Spec, chosen: str) -> Spec:
+    """The sampler fills in the parameters that are not given."""
+    try:
+        params: Any = json.loads(chosen)
+        if not isinstance(params, dict):
+            raise ValueError("it is no mapping")
+    except ValueError as error:
+        raise CommandError(
+            f"--params takes JSON in quotes, such as '{{\"lr\": 0.01}}': {error}", BAD_INPUT
+        ) from None
+    try:
+        return parse_spec(spec.as_json() | {"try_first": [params]})
+    except SpecError as error:
+        faults = (f"{field.removeprefix('try_first.0')}: {text}" for field, text in error.faults)
+        raise CommandError("\n".join(f"--params{fault}" for fault in faults), BAD_INPUT) from None
+
+
+def _of_trial(reference: str) -> tuple[Project, Request]:
+    with connect() as client:
+        trial = find_trial(client, reference, None)
+        spec = load_spec(client.experiment(trial["experiment_id"])["spec"])
+        code = client.download_code(trial["experiment_id"]) if spec.code else None
+        first, *_ = lineage = client.lineage(trial["id"])
+        stored = {each["step"]: each["metrics"] for each in client.metrics(trial["id"])}
+    widest, job = job_for(spec, trial["params"])
+    job["trial"], job["start_step"] = trial["number"], first["start_step"]
+    job["seed"] = derive_seed(spec.seed, "trial", first["number"])
+    ancestors: list[tuple[Params, int]] = [
+        (each["params"], each["end_step"])
+        for each in lineage[:-1]
+        if each["end_step"] > each["start_step"]
+    ]
+    # One that failed is trained into the step that it failed in.
+    request = Request(job, None, ancestors, trial["step"] + 1, stored)
+    return Project(widest, code, None), request

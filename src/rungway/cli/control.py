@@ -1,0 +1,82 @@
+"""The commands that start or change an experiment."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from rungway import wire
+from rungway.cli.errors import BAD_INPUT, CommandError
+from rungway.cli.lookup import find
+from rungway.cli.results import no_service_hint
+from rungway.cli.running import follow
+from rungway.client import Client
+from rungway.common.terminal import say, tell
+from rungway.launch.services import connect
+
+
+def submit(path: Path) -> None:
+    from rungway.cli.specs import prepare
+
+    spec, code, *_ = submission = prepare(path)
+    with connect() as client:
+        if code:
+            client.upload_code(code)
+        experiment = client.create(spec.as_json())
+    say(experiment["id"])
+    for warning in (*experiment["warnings"], *submission.warnings(is_local=False)):
+        tell(f"Warning: {warning}")
+    if not client.has_workers:
+        tell(no_service_hint(experiment["id"]))
+
+
+def command(
+    reference: str, action: Literal["pause", "resume", "cancel"], wait: bool = False
+) -> None:
+    _change(lambda client: getattr(client, action)(find(client, reference)["id"]), wait)
+
+
+def _blocks(path: Path, required: str, optional: str, absent: object) -> dict[str, object]:
+    from rungway.cli.specs import read_spec_document
+
+    document = read_spec_document(path)
+    if not document.get(required):
+        raise CommandError(f"{path} has no `{required}`", BAD_INPUT)
+    return {required: document[required], optional: document.get(optional) or absent}
+
+
+def extend(
+    reference: str,
+    limits: dict[str, object],
+    claim: dict[str, object],
+    space: Path | None,
+    layout: Path | None,
+    wait: bool,
+) -> None:
+    if not (limits or claim or space or layout):
+        raise CommandError("name a change, such as --trials 100, --time 2h or --space", BAD_INPUT)
+    change: dict[str, object] = {"limits": limits} | claim
+    change |= _blocks(space, "space", "forbid", []) if space else {}
+    change |= _blocks(layout, "resources", "parallel", None) if layout else {}
+
+    def amend(client: Client) -> wire.Experiment:
+        experiment = client.amend(find(client, reference)["id"], **change)
+        if experiment["state"] in wire.ENDED:
+            tell(
+                f"These limits leave no work. They are totals, and it has used "
+                f"{experiment['trials']} trials, {experiment['steps']} steps and "
+                f"{experiment['seconds']:.0f} s. {experiment['reason'] or ''}"
+            )
+        return experiment
+
+    _change(amend, wait)
+
+
+def _change(change: Callable[[Client], wire.Experiment], wait: bool) -> None:
+    if wait:
+        follow(change, as_json=False)
+        return
+    with connect() as client:
+        experiment = change(client)
+    say(f"{experiment['name']} ({experiment['id']}): {experiment['state']}")
+    if experiment["state"] == "running" and not client.has_workers:
+        tell(no_service_hint(experiment["id"]))

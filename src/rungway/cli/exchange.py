@@ -1,0 +1,101 @@
+"""The commands that bring a search in from another tool, and take its results out."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Literal
+
+from rungway import wire
+from rungway.cli.errors import BAD_INPUT, CommandError
+from rungway.cli.lookup import find
+from rungway.client import Client
+from rungway.common.terminal import say, tell
+from rungway.interop.exporting import plain
+from rungway.launch.services import connect
+from rungway.spec.errors import SpecError
+
+Format = Literal["csv", "json", "tensorboard", "optuna"]
+
+_BY_SUFFIX: dict[str, Format] = {
+    ".csv": "csv",
+    ".json": "json",
+    **dict.fromkeys((".db", ".sqlite", ".sqlite3"), "optuna"),
+}
+
+
+def import_sweep(path: Path) -> None:
+    from rungway.interop.importing.formats import convert
+    from rungway.launch.submission import read_file
+
+    try:
+        draft = convert(read_file(path))
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}", BAD_INPUT) from None
+    except SpecError as error:
+        causes = (f"{'it' if field == 'spec' else field} {cause}" for field, cause in error.faults)
+        raise CommandError(f"cannot import {path}: {'; '.join(causes)}", BAD_INPUT) from None
+    say(draft.as_yaml().rstrip("\n"))
+    if not sys.stdout.isatty():
+        tell("\n".join(draft.notes()))
+
+
+def export(
+    reference: str | None, format: Format | None, output: Path | None, history: bool
+) -> None:
+    if output and output.parts[:1] == ("sqlite:",):
+        raise CommandError("-o takes a file's name, such as study.db, not a URL", BAD_INPUT)
+    format = format or (_BY_SUFFIX.get(output.suffix.lower()) if output else "csv")
+    if format is None:
+        raise CommandError(f"the name {output} does not tell the format; add --format", BAD_INPUT)
+    if output is None and format not in ("csv", "json"):
+        raise CommandError(f"name a new file or folder for {format} with -o", BAD_INPUT)
+    if format == "tensorboard" and importlib.util.find_spec("tensorboard") is None:
+        raise CommandError("this format needs TensorBoard: pip install tensorboard")
+    with connect() as client:
+        experiment = find(client, reference)
+        if output is None:
+            _write_text(client, experiment, format, history, sys.stdout)
+            return
+        with _drafting(output) as draft:
+            if format == "tensorboard":
+                from rungway.interop.exporting import boards
+
+                draft.mkdir()
+                boards.write(client, experiment, draft)
+            elif format == "optuna":
+                from rungway.interop.exporting import study
+
+                study.write(client, experiment, draft)
+            else:
+                # Without the mark, Excel reads UTF-8 as the system's code page.
+                encoding = "utf-8-sig" if format == "csv" else "utf-8"
+                with draft.open("w", encoding=encoding, newline="") as file:
+                    _write_text(client, experiment, format, history, file)
+    tell(f"Wrote {experiment['trials']} trials of {experiment['id']} to {output}")
+
+
+def _write_text(
+    client: Client, experiment: wire.Experiment, format: Format, history: bool, file: IO[str]
+) -> None:
+    if format == "csv":
+        plain.write_csv(client, experiment, file, history)
+    else:
+        plain.write_json(client, experiment, file)
+
+
+@contextlib.contextmanager
+def _drafting(output: Path) -> Iterator[Path]:
+    """The output appears whole or not at all, and replaces nothing."""
+    if output.is_file() or (output.exists() and (not output.is_dir() or any(output.iterdir()))):
+        raise CommandError(f"{output} is in the way; name a new one with -o", BAD_INPUT)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".rungway-") as scratch:
+            yield Path(scratch, "draft").absolute()
+            os.rename(Path(scratch, "draft"), output)
+    except OSError as error:
+        raise CommandError(f"cannot write {output}: {error.strerror}") from None

@@ -1,0 +1,56 @@
+"""Finding the experiment or the trial that a user names."""
+
+import re
+from typing import Literal
+
+from rungway import wire
+from rungway.cli.errors import CommandError
+from rungway.client import Client
+from rungway.common.http import Refused, Unreachable
+from rungway.service.errors import StartupError, Unavailable
+
+
+def find(client: Client, reference: str | None) -> wire.Experiment:
+    """By id, by the start of an id, or by name. Of several with one name, the newest."""
+    if reference is None:
+        for newest in client.experiments(limit=1):
+            return newest
+        raise CommandError("there are no experiments yet; start one with `rungway run SPEC`")
+    if re.fullmatch("[0-9a-f]+", reference):
+        try:
+            return client.experiment(reference)
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+    known = list(client.experiments())
+    named = [experiment for experiment in known if experiment["name"] == reference]
+    begun = [experiment for experiment in known if experiment["id"].startswith(reference)]
+    if named or (reference and len(begun) == 1):
+        return (named or begun)[0]
+    problem = "several experiments start with" if begun else "there is no experiment"
+    raise CommandError(f"{problem} {reference!r}; see `rungway list`")
+
+
+def completions(start: str) -> list[str]:
+    """For a shell, which must get no error and no name that it would have to quote."""
+    try:
+        with Client(patience=0, timeout=2) as client:
+            known = list(client.experiments(limit=200))
+    except (Refused, StartupError, Unavailable, Unreachable):
+        return []
+    words = dict.fromkeys(word for each in known for word in (each["id"], each["name"]))
+    return [word for word in words if word.startswith(start) and re.fullmatch(r"\w[\w.-]*", word)]
+
+
+def find_trial(
+    client: Client, reference: str | None, number: int | None, by: Literal["last", "best"] = "last"
+) -> wire.TrialDetail:
+    """With only an experiment, its leader."""
+    if reference and number is None and re.fullmatch("[0-9a-f]{10}-[0-9]+", reference):
+        return client.trial(reference)
+    id = find(client, reference)["id"]
+    if number is not None:
+        return client.trial(f"{id}-{number}")
+    for leader in client.leaderboard(id, by=by, limit=1):
+        return client.trial(leader["trial_id"])
+    raise CommandError(f"experiment {id} has no leader; name a trial, such as {id}-0")

@@ -1,0 +1,363 @@
+"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import rungway
+from rungway.cli import operations
+from rungway.cli.errors import BAD_INPUT, FAILED, CommandError
+from rungway.service.errors import StartupError, Unavailable
+from rungway.spec.errors import SpecError
+
+app = typer.Typer(
+    help="Hyperparameter search: run a spec, read the leaderboard, take the best checkpoint.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(rungway.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _complete(incomplete: str) -> list[str]:
+    from rungway.cli.lookup import completions
+
+    return completions(incomplete)
+
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
+Which = Annotated[
+    str,
+    typer.Argument(
+        help="An experiment's id, the start of it, or its name.", autocompletion=_complete
+    ),
+]
+WhichOrLatest = Annotated[
+    str | None,
+    typer.Argument(
+        help="An experiment's id or name; the newest if left out.", autocompletion=_complete
+    ),
+]
+Target = Annotated[
+    str | None,
+    typer.Argument(
+        help="A trial's id, or an experiment's id or name; the newest if left out.",
+        autocompletion=_complete,
+    ),
+]
+Number = Annotated[
+    int | None, typer.Argument(min=0, help="A trial's number; the leader if left out.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Follow it to its end, as `run` does.")]
+
+
+@app.command()
+def run(
+    spec: SpecFile,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the leaderboard as JSON.")] = False,
+    new: Annotated[bool, typer.Option("--new", help="Do not go on with an earlier run.")] = False,
+) -> None:
+    """Run a spec to its end, with live progress."""
+    from rungway.cli import running
+
+    running.run(spec, as_json, new)
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8642,
+) -> None:
+    """Run the service, and go on with every running experiment."""
+    from rungway.client import Client
+    from rungway.common.http import Unreachable
+    from rungway.common.settings import read_settings
+    from rungway.common.terminal import dashboard_line
+    from rungway.service import daemon
+
+    settings = read_settings()
+    token = "RUNGWAY_TOKEN" if settings.token else settings.home / "token"
+
+    def announce(url: str) -> None:
+        print(f"Rungway is serving at {url}\nIts token is in {token}", flush=True)
+        with contextlib.suppress(Unreachable), Client(url, patience=0) as client:
+            is_exposed = host not in ("127.0.0.1", "localhost", "::1") and not sys.stdout.isatty()
+            print(dashboard_line(client.dashboard_link(), is_exposed), flush=True)
+
+    daemon.serve(settings, host, port, on_ready=announce)
+
+
+@app.command()
+def dashboard() -> None:
+    """Print a link that signs in to the dashboard. With no service, keep one up until Ctrl-C."""
+    from rungway.cli import running
+
+    running.dashboard()
+
+
+@app.command()
+def check(
+    spec: Annotated[
+        Path | None, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")
+    ] = None,
+    params: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The parameters to check, or some of them.")
+    ] = None,
+    trial: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A stored trial to train again, with its seed and code."),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Train to the end, however long.")] = False,
+) -> None:
+    """Train one trial straight and with pauses, and compare the two."""
+    from rungway.cli import checking
+
+    checking.run(spec, params, trial, full)
+
+
+@app.command()
+def submit(spec: SpecFile) -> None:
+    """Upload a spec with its code, and print the experiment's id."""
+    from rungway.cli import control
+
+    control.submit(spec)
+
+
+@app.command()
+def plan(spec: SpecFile, as_json: AsJson = False) -> None:
+    """Show what a spec would run."""
+    from rungway.cli import specs
+
+    specs.plan(spec, as_json)
+
+
+@app.command()
+def simulate(
+    spec: SpecFile,
+    curve: Annotated[
+        str,
+        typer.Option(
+            metavar="MODULE:FUNCTION", help="From parameters to (value, seconds) by step."
+        ),
+    ],
+    workers: Annotated[int, typer.Option(help="How many are simulated.")] = 4,
+    seconds: Annotated[str | None, typer.Option(help="Cut it off then: 3600, or 1h.")] = None,
+    stragglers: Annotated[float, typer.Option(help="The spread of each job's slowdown.")] = 0,
+    losses: Annotated[float, typer.Option(help="The chance that a step loses its worker.")] = 0,
+    speedup: Annotated[float, typer.Option(help="From twice the ranks, in a range.")] = 1.5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every report as JSON.")] = False,
+) -> None:
+    """Run a spec's search on made-up learning curves, in simulated time."""
+    from rungway.cli import simulation
+
+    given = {"workers": workers, "stragglers": stragglers, "losses": losses, "speedup": speedup}
+    simulation.simulate(spec, curve, as_json, seconds, **given)
+
+
+@app.command("list")
+def list_experiments(as_json: AsJson = False) -> None:
+    """List the experiments, newest first."""
+    from rungway.cli import results
+
+    results.list_experiments(as_json)
+
+
+@app.command()
+def status(experiment: WhichOrLatest = None, as_json: AsJson = False) -> None:
+    """Show an experiment's progress, failures and warnings."""
+    from rungway.cli import results
+
+    results.status(experiment, as_json)
+
+
+@app.command()
+def leaderboard(
+    experiment: WhichOrLatest = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="How many trials.")] = 10,
+    by: Annotated[Literal["last", "best"], typer.Option(help="Which value counts.")] = "last",
+    step: Annotated[int | None, typer.Option(min=1, help="Compare at this step.")] = None,
+    where: Annotated[list[str] | None, typer.Option(help="Only such as 'latency_ms<5'.")] = None,
+    within: Annotated[
+        str | None, typer.Option(help="Only those so near the best, such as 1%; cheapest first.")
+    ] = None,
+    prefer: Annotated[str | None, typer.Option(help="Order by this metric.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the best trials."""
+    from rungway.cli import results
+
+    question = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
+    results.leaderboard(experiment, limit, question, as_json)
+
+
+@app.command()
+def logs(target: Target = None, number: Number = None) -> None:
+    """Print a trial's output."""
+    from rungway.cli import results
+
+    results.logs(target, number)
+
+
+@app.command()
+def lineage(target: Target = None, number: Number = None, as_json: AsJson = False) -> None:
+    """Show where a trial came from, its parameters by step, and why it ended."""
+    from rungway.cli import results
+
+    results.lineage(target, number, as_json)
+
+
+@app.command()
+def checkpoint(
+    target: Target = None,
+    number: Number = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Copy it into this new folder.")
+    ] = None,
+    best: Annotated[bool, typer.Option("--best", help="The best step's (`keep_best`).")] = False,
+    step: Annotated[
+        int | None, typer.Option(min=1, help="A league's snapshot of this step.")
+    ] = None,
+) -> None:
+    """Print the folder of a trial's checkpoint."""
+    from rungway.cli import results
+
+    results.checkpoint(target, number, output, best, step)
+
+
+@app.command()
+def export(
+    experiment: WhichOrLatest = None,
+    format: Annotated[
+        Literal["csv", "json", "tensorboard", "optuna"] | None,
+        typer.Option(help="By default, what the output's name says, or CSV."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A new file, or a folder for TensorBoard.")
+    ] = None,
+    history: Annotated[bool, typer.Option("--history", help="In CSV, a row per step.")] = False,
+) -> None:
+    """Write an experiment's trials for a spreadsheet, TensorBoard or Optuna."""
+    from rungway.cli import exchange
+
+    exchange.export(experiment, format, output, history)
+
+
+@app.command("import")
+def import_sweep(file: Annotated[Path, typer.Argument(help="A YAML or JSON file.")]) -> None:
+    """Print a W&B sweep, Katib Experiment, Determined config or NNI search space as a spec."""
+    from rungway.cli import exchange
+
+    exchange.import_sweep(file)
+
+
+@app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, for editors."""
+    from rungway.common.terminal import say_json
+    from rungway.spec.schema import spec_schema
+
+    say_json(spec_schema())
+
+
+@app.command()
+def pause(experiment: Which) -> None:
+    """Pause an experiment; its trials save at the end of their step."""
+    from rungway.cli import control
+
+    control.command(experiment, "pause")
+
+
+@app.command()
+def resume(experiment: Which, wait: Wait = False) -> None:
+    """Go on with a paused or interrupted experiment."""
+    from rungway.cli import control
+
+    control.command(experiment, "resume", wait)
+
+
+@app.command()
+def cancel(experiment: Which) -> None:
+    """End an experiment for good; its results stay."""
+    from rungway.cli import control
+
+    control.command(experiment, "cancel")
+
+
+@app.command()
+def extend(
+    experiment: Which,
+    trials: Annotated[int | None, typer.Option(help="The new total of trials.")] = None,
+    steps: Annotated[int | None, typer.Option(help="The new total of steps.")] = None,
+    time: Annotated[str | None, typer.Option(help="The new total time, such as 2h.")] = None,
+    cost: Annotated[float | None, typer.Option(help="The new total cost.")] = None,
+    concurrent: Annotated[int | None, typer.Option(help="Trials at once.")] = None,
+    failures: Annotated[int | None, typer.Option(help="Failures in a row that end it.")] = None,
+    space: Annotated[
+        Path | None, typer.Option(metavar="SPEC", help="Take this file's `space` and `forbid`.")
+    ] = None,
+    layout: Annotated[
+        Path | None, typer.Option(metavar="SPEC", help="Take its `resources` and `parallel`.")
+    ] = None,
+    priority: Annotated[int | None, typer.Option(help="A higher one preempts lower ones.")] = None,
+    weight: Annotated[float | None, typer.Option(help="Its share among equal priorities.")] = None,
+    wait: Wait = False,
+) -> None:
+    """Change an experiment's limits, space, layout or priority; one that has ended goes on."""
+    from rungway.cli import control
+
+    limits = {
+        "trials": trials,
+        "steps": steps,
+        "time": time,
+        "cost": cost,
+        "concurrent": concurrent,
+        "failures": failures,
+    }
+    claim = {"priority": priority, "weight": weight}
+    control.extend(experiment, _given(limits), _given(claim), space, layout, wait)
+
+
+def _given(options: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+app.add_typer(operations.app)
+
+
+def main() -> None:
+    from rungway.common.http import Refused, Unreachable
+    from rungway.common.terminal import tell
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A spec or a CSV is UTF-8 in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
+    try:
+        app(prog_name="rungway")
+    except SpecError as error:
+        tell("The spec has errors:\n" + "\n".join(f"  {f}: {m}" for f, m in error.faults))
+        sys.exit(BAD_INPUT)
+    except (CommandError, Refused, StartupError, Unavailable, Unreachable) as error:
+        tell(f"Error: {error}")
+        if isinstance(error, CommandError):
+            sys.exit(error.exit_code)
+        sys.exit(BAD_INPUT if isinstance(error, Refused) and error.status in (413, 422) else FAILED)

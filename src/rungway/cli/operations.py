@@ -1,0 +1,138 @@
+"""The commands for running a shared service: its cluster, its tokens and its backups."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rungway.cli.errors import CommandError
+from rungway.common import size_limits
+
+if TYPE_CHECKING:
+    from rungway.client import Client
+
+app = typer.Typer()
+_tokens = typer.Typer(
+    help="Make, list and revoke named tokens.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(_tokens, name="token")
+
+_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Name = Annotated[str, typer.Argument(help="Such as a user's; it is recorded as the owner.")]
+
+
+def _client() -> "Client":
+    from rungway.client import Client
+
+    return Client(patience=0)
+
+
+@app.command()
+def cluster(as_json: _AsJson = False) -> None:
+    """Show the nodes, who holds their CPUs and GPUs, and who waits."""
+    from rungway.common.terminal import occupancy, say, say_json
+
+    found = _client().cluster()
+    say_json(found) if as_json else say(occupancy(found))
+
+
+@app.command()
+def tune_collectives(
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=2, max=size_limits.RANKS, help="The most; by default one a CPU, up to 8."),
+    ] = None,
+    cpus: Annotated[float | None, typer.Option(min=0.01, help="Of each rank.")] = None,
+    largest: Annotated[str, typer.Option(help="The largest message.")] = "16MiB",
+    as_json: _AsJson = False,
+) -> None:
+    """Measure on the workers which all-reduce and broadcast are quickest, and use those."""
+    from rungway.cli import tuning
+
+    tuning.tune(ranks, cpus, largest, as_json)
+
+
+@_tokens.command()
+def create(
+    name: _Name,
+    read_only: Annotated[bool, typer.Option("--read-only", help="It can change nothing.")] = False,
+) -> None:
+    """Print a new token, once. Unless it is read-only, it can run code on the workers."""
+    print(_client().create_token(name, read_only=read_only)["token"])
+
+
+@_tokens.command("list")
+def list_tokens(as_json: _AsJson = False) -> None:
+    """List the named tokens."""
+    from rungway.common.terminal import date, say, say_json, table
+
+    tokens = _client().tokens()
+    rows = [
+        [t["name"], "read" if t["read_only"] else "write", date(t["created_at"])] for t in tokens
+    ]
+    say_json({"items": tokens, "next": None}) if as_json else say(
+        table(["name", "access", "created"], rows)
+    )
+
+
+@_tokens.command()
+def revoke(name: _Name) -> None:
+    """End a token at once. Its experiments go on."""
+    if not name:
+        raise CommandError("name a token; see `rungway token list`")
+    _client().revoke_token(name)
+
+
+@contextlib.contextmanager
+def _on_the_stores(doing: str) -> Iterator[None]:
+    from sqlalchemy.exc import DBAPIError
+
+    from rungway.common.settings import read_settings
+
+    if read_settings().url:
+        raise CommandError(
+            f"a {doing} reads the database itself: use the service's settings, not RUNGWAY_URL"
+        )
+    try:
+        yield
+    except (OSError, ValueError, DBAPIError) as error:
+        raise CommandError(f"the {doing} failed: {getattr(error, 'orig', error)}") from None
+
+
+@app.command()
+def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> None:
+    """Copy the database, code and checkpoints. The service may be running."""
+    from rungway.common.settings import read_settings
+    from rungway.common.terminal import say, tell
+    from rungway.service.backup import back_up
+
+    with _on_the_stores("backup"):
+        missing = back_up(read_settings(), folder)
+    say(f"Backed up to {folder}")
+    if missing:
+        tell(f"{len(missing)} files were not in the storage, such as {missing[0]}")
+        raise CommandError("the backup lacks them; check RUNGWAY_STORAGE_URL")
+
+
+@app.command()
+def restore(
+    folder: Annotated[Path, typer.Argument(help="What `backup` made.")],
+    replace_files: Annotated[
+        bool,
+        typer.Option(
+            "--replace-files", help="Delete these experiments' checkpoints from the storage first."
+        ),
+    ] = False,
+) -> None:
+    """Fill a new database and the storage from a backup. No service may be running."""
+    from rungway.common.home import Home
+    from rungway.common.settings import read_settings
+    from rungway.common.terminal import say
+    from rungway.service import backup
+
+    with _on_the_stores("restore"):
+        settings = read_settings()
+        Home(settings.home)
+        say(f"Restored {backup.restore(settings, folder, replace_files)} experiments")

@@ -1,0 +1,143 @@
+"""The commands that read."""
+
+import os
+import re
+import sys
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from rungway.cli.errors import BAD_INPUT, CommandError
+from rungway.cli.lookup import find, find_trial
+from rungway.common import archive, frozen_tensors
+from rungway.common.terminal import (
+    board,
+    date,
+    inert,
+    progress,
+    say,
+    say_json,
+    searched_names,
+    spent,
+    table,
+    tell,
+)
+from rungway.launch.follower import troubles
+from rungway.launch.services import connect
+
+
+def list_experiments(as_json: bool) -> None:
+    with connect() as client:
+        experiments = list(client.experiments())
+    if as_json:
+        say_json({"items": experiments, "next": None})
+        return
+    rows = [
+        [e["id"], e["name"], e["state"], e["trials"], e["steps"], date(e["created_at"]), e["owner"]]
+        for e in experiments
+    ]
+    say(table(["id", "name", "state", "trials", "steps", "created", "owner"], rows))
+
+
+def status(reference: str | None, as_json: bool) -> None:
+    with connect() as client:
+        experiment = find(client, reference)
+        if as_json:
+            say_json(experiment)
+            return
+        id, spec = experiment["id"], experiment["spec"]
+        say(f"{experiment['name']} ({id}): {experiment['state']}\n{progress(experiment)}")
+        if experiment["state"] == "running" and not client.has_workers:
+            say(no_service_hint(id))
+        elif experiment["reason"]:
+            say(f"Reason: {experiment['reason']}")
+        for best in client.leaderboard(id, limit=1):
+            value = f"{spec['metric']} {best['value']:.5g}"
+            say(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
+        if experiment.get("usage"):
+            say(f"Spent: {spent(experiment['usage'])}")
+            for total in client.spending():
+                if total["owner"] == experiment["owner"] and total["experiments"] > 1:
+                    whose = f"{total['owner']}'s {total['experiments']} experiments"
+                    say(f"Spent by {whose}: {spent(total['usage'])}")
+        if packing := experiment.get("packing"):
+            say(f"Packing: {packing}")
+        for line in troubles(client, experiment):
+            say(line)
+
+
+def no_service_hint(id: str) -> str:
+    return f"No service is running. To go on: `rungway resume {id} --wait`, or `rungway serve`"
+
+
+def leaderboard(reference: str | None, limit: int, question: dict[str, Any], as_json: bool) -> None:
+    with connect() as client:
+        experiment = find(client, reference)
+        page = client.leaderboard_page(experiment["id"], limit=limit, **question)
+    if as_json:
+        return say_json(page)
+    asked = [re.split("[<>]", text)[0].strip() for text in question["where"] or ()]
+    asked += [question["prefer"]] if question["prefer"] else []
+    asked += ["cost"] if question["within"] and not question["prefer"] else []
+    return say(board(experiment, page, asked))
+
+
+def logs(reference: str | None, number: int | None) -> None:
+    with connect() as client:
+        trial = find_trial(client, reference, number)
+        output = client.logs(trial["id"])
+    sys.stdout.write(inert(output.replace("\r", "\n")) if sys.stdout.isatty() else output)
+    sys.stdout.flush()
+    if trial["error"] and trial["error"] not in output:
+        tell(f"Trial {trial['id']} failed:\n{trial['error']}")
+
+
+def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
+    with connect() as client:
+        trial = find_trial(client, reference, number)
+        spec = client.experiment(trial["experiment_id"])["spec"]
+        line = client.lineage(trial["id"])
+    if as_json:
+        say_json({"items": line, "next": None})
+        return
+    searched = searched_names(spec)
+    rows = [
+        [
+            f"{each['start_step'] + 1}-{each['end_step']}" if each["value"] is not None else "-",
+            *(each["trial_id"], each["origin"], "-" if each["value"] is None else each["value"]),
+            *(each["params"].get(name, "-") for name in searched),
+        ]
+        for each in line
+    ]
+    say(table(["steps", "trial", "origin", spec["metric"], *searched], rows))
+    say(
+        f"Trial {trial['id']}: {trial['state']}"
+        + (f"; {trial['reason']}" if trial["reason"] else "")
+    )
+
+
+def checkpoint(
+    reference: str | None, number: int | None, output: Path | None, best: bool, step: int | None
+) -> None:
+    with connect() as client:
+        trial = find_trial(client, reference, number, "best" if best else "last")
+        stored = trial["best_checkpoint_url"] if best else trial["checkpoint_url"]
+        # A trial that may train on will delete this checkpoint, so the user gets a copy.
+        is_final = trial["state"] not in ("pending", "running", "paused")
+        saved = trial["checkpoint_step"]
+        if not (best or step) and saved and saved < trial["step"]:
+            tell(
+                f"This checkpoint is of step {saved}; the trial's value is of step {trial['step']}."
+            )
+        is_usable = stored and os.path.isdir(stored) and frozen_tensors.is_whole(Path(stored))
+        if output is None and step is None and stored and is_final and is_usable:
+            say(stored)
+            return
+        folder = output or Path(trial["id"])
+        try:
+            client.download_checkpoint(trial["id"], folder, best=best, step=step)
+        except FileExistsError as error:
+            raise CommandError(f"{error} with -o", BAD_INPUT) from None
+        except (OSError, tarfile.TarError, archive.ArchiveError) as error:
+            raise CommandError(f"cannot write the checkpoint to {folder}: {error}") from None
+    say(str(folder.absolute()))

@@ -1,0 +1,70 @@
+"""The commands that need a service with workers: `run`, `dashboard`, and `--wait`."""
+
+import contextlib
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from rungway import wire
+from rungway.cli.errors import FAILED, INTERRUPTED
+from rungway.client import Client
+from rungway.common.terminal import board, say, say_json, tell
+from rungway.launch.follower import Follower, Start, starter, summary
+from rungway.launch.services import WorkingService
+
+
+def run(path: Path, as_json: bool, new: bool) -> None:
+    from rungway.cli.specs import prepare
+
+    submission = prepare(path)
+    follow(starter(submission, new, afresh="--new"), as_json, submission.warnings)
+
+
+def dashboard() -> None:
+    end_on_signals()
+    with contextlib.closing(WorkingService()) as service, contextlib.suppress(KeyboardInterrupt):
+        say(Follower(service).ask(Client.dashboard_link))
+        if service.is_embedded:
+            tell("The service stays up until Ctrl-C.")
+            while True:
+                signal.pause()
+
+
+def end_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, signal.default_int_handler)
+
+
+def follow(
+    start: Start, as_json: bool, warnings: Callable[[bool], list[str]] = lambda _: []
+) -> None:
+    end_on_signals()
+    with contextlib.closing(WorkingService()) as service:
+        for warning in warnings(service.will_start_workers):
+            tell(f"Warning: {warning}")
+        follower = Follower(service)
+        try:
+            experiment = follower.follow(start)
+        except KeyboardInterrupt:
+            raise SystemExit(INTERRUPTED) from None
+        follower.ask(lambda client: _print_outcome(client, experiment, as_json))
+    if experiment["state"] != "finished":
+        raise SystemExit(FAILED)
+
+
+def _print_outcome(client: Client, experiment: wire.Experiment, as_json: bool) -> None:
+    notes = "\n".join(summary(client, experiment))
+    leaders = client.leaderboard(experiment["id"], limit=None if as_json else 10)
+    page = client.leaderboard_page(experiment["id"], limit=1) | {"items": leaders, "next": None}
+    if as_json:
+        tell(notes)
+        say_json(page)
+        return
+    location = client.trial(leaders[0]["trial_id"])["checkpoint_url"] if leaders else None
+    tell(notes)
+    if leaders:
+        say(board(experiment, page))
+        say(f"Best checkpoint: {location or 'none, as the trial saved nothing'}")
+        if not location and "command" in experiment["spec"]["trial"]:
+            tell("To keep its files, list them under `outputs`, or write to {checkpoint_dir}.")

@@ -1,0 +1,95 @@
+"""Checkpoint files whose frozen weights are stored once for the whole experiment.
+
+Such a file is cut into the bytes of its frozen tensors, which are stored under their digests, and
+the rest. Putting it together needs no torch, so the service can do it. docs/trials.md has the
+format.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from rungway.common.storage import Storage, checkpoint_key, open_storage
+
+FROZEN = "frozen"
+"""The folder of an experiment's frozen tensors, beside its checkpoints."""
+PARTS = ".rungway-parts"
+"""In a checkpoint: for a file NAME, the rest of its bytes as NAME, and its gaps as NAME.json."""
+
+_completing = threading.Lock()
+
+
+class Gap(NamedTuple):
+    """A frozen tensor that belongs at this `offset` of the rest."""
+
+    offset: int
+    digest: str
+
+
+def tensor_key(experiment: str, digest: str) -> str:
+    return checkpoint_key(experiment, f"{FROZEN}/{digest}")
+
+
+def split_files(folder: Path) -> list[str]:
+    """The names of a checkpoint's files that lack their frozen weights."""
+    return sorted(index.stem for index in (folder / PARTS).glob("*.json"))
+
+
+def assemble(storage: Storage, experiment: str, folder: Path, name: str, into: IO[bytes]) -> None:
+    """Write out the whole of one of the `split_files`."""
+    gaps = [Gap(*gap) for gap in json.loads((folder / PARTS / f"{name}.json").read_bytes())]
+    with (folder / PARTS / name).open("rb") as rest:
+        for gap in gaps:
+            into.write(rest.read(gap.offset - rest.tell()))
+            into.write(storage.read(tensor_key(experiment, gap.digest)))
+        shutil.copyfileobj(rest, into)
+
+
+def complete_in_place(storage: Storage, experiment: str, checkpoint: str) -> None:
+    """Replace each stand-in of a stored checkpoint by the whole file, once."""
+    key = checkpoint_key(experiment, checkpoint)
+    marker = f"{key}/{PARTS}/completed"
+    with _completing:
+        if storage.exists(marker) or not storage.exists(f"{key}/{PARTS}"):
+            return
+        with storage.reading(key) as folder:
+            for name in split_files(folder):
+                with storage.replacing(f"{key}/{name}") as file:
+                    assemble(storage, experiment, folder, name, file)
+        storage.write(marker, b"yes")
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether a stored checkpoint can be used without Rungway."""
+    return not (folder / PARTS).exists() or (folder / PARTS / "completed").exists()
+
+
+def load_whole(storage_url: str, experiment: str, checkpoint: str, name: str) -> Any:
+    """What `torch.load` calls for a stand-in, so stored files rely on its name and arguments."""
+    storage = open_storage(storage_url)
+    # Once it counts as safe, a stranger's file that names it must not read any other place.
+    if _offered and (storage.url, experiment) not in _offered:
+        raise PermissionError(
+            f"{name} lacks its frozen weights; `rungway checkpoint` makes a whole copy"
+        )
+    key = checkpoint_key(experiment, os.path.basename(checkpoint))
+    with storage.reading(key) as folder, tempfile.TemporaryFile() as file:
+        assemble(storage, experiment, folder, os.path.basename(name), file)
+        file.seek(0)
+        return sys.modules["torch"].load(file, map_location="cpu", weights_only=True)
+
+
+_offered: set[tuple[str, str]] = set()
+
+
+def allow_loading(checkpoint_url: str) -> None:
+    """Let `torch.load` read the stand-ins of an experiment whose URL the service has just given."""
+    storage_url, _, rest = checkpoint_url.rpartition("/checkpoints/")
+    _offered.add((storage_url, rest.partition("/")[0]))
+    if serialization := sys.modules.get("torch.serialization"):
+        serialization.add_safe_globals([load_whole])

@@ -1,0 +1,153 @@
+"""A kept-alive connection to the service.
+
+It uses `http.client` because workers and commands start often and call often: a fuller client
+costs a quarter of a second to import, and several times as much per call.
+"""
+
+import contextlib
+import http.client
+import json
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+from urllib.parse import urlsplit
+
+from rungway.wire import API, Problem
+
+
+class Unreachable(Exception):
+    """No answer came, or a 5xx did. The call may or may not have taken effect."""
+
+
+class Waiting(Unreachable):
+    """The service is there, but waits for its database or its storage, or stands by."""
+
+
+class Refused(Exception):
+    """The service answered with a 4xx."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem["detail"])
+        self.problem = problem
+        self.status = problem["status"]
+
+
+class _PlainConnection(http.client.HTTPConnection):
+    """Sends a request's head and body as one packet, so that the service wakes once for it."""
+
+    _unsent = b""
+
+    def send(self, data: Any) -> None:
+        self._unsent += data
+
+    def getresponse(self) -> http.client.HTTPResponse:
+        request, self._unsent = self._unsent, b""
+        super().send(request)
+        return super().getresponse()
+
+    def close(self) -> None:
+        self._unsent = b""
+        super().close()
+
+
+class HttpConnection:
+    """Not safe to share between threads."""
+
+    def __init__(self, url: str, token: str, timeout: float = 120) -> None:
+        """`url` may list a service and its standbys, with commas between."""
+        self._urls = deque(url.split(","))
+        self._timeout = timeout
+        self._aim()
+        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+
+    def _aim(self) -> None:
+        self.url = self._urls[0]
+        parts = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else _PlainConnection
+        self._http = kind(parts.netloc, timeout=self._timeout)
+        self._root = parts.path.rstrip("/")
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+        at_root: bool = False,
+    ) -> Any:
+        """Send bytes as they are and anything else as JSON. Only a JSON answer is parsed."""
+        payload = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        return self._at_any_address(
+            lambda: self._exchange(method, path if at_root else API + path, payload, headers or {})
+        )
+
+    def download(self, path: str, into: IO[bytes]) -> None:
+        def afresh() -> None:
+            into.seek(0)
+            into.truncate()
+            response = self._exchange("GET", API + path, None, {}, streams=True)
+            with self._guard():
+                shutil.copyfileobj(response, into)
+                if response.length:  # Reading in parts does not notice a cut by itself.
+                    raise http.client.IncompleteRead(b"", response.length)
+
+        self._at_any_address(afresh)
+
+    def lines(self, path: str) -> Iterator[str]:
+        """An answer's lines, as they arrive."""
+        response = self._at_any_address(
+            lambda: self._exchange("GET", API + path, None, {}, streams=True)
+        )
+        with self._guard():
+            yield from (line.decode() for line in response)
+
+    def _at_any_address(self, exchange: Callable[[], Any]) -> Any:
+        errors = []
+        for _ in range(len(self._urls)):
+            try:
+                return exchange()
+            except Unreachable as error:
+                errors.append(error)
+                self.close()
+                self._urls.rotate(-1)
+                self._aim()
+        raise max(errors, key=lambda error: isinstance(error, Waiting))
+
+    def close(self) -> None:
+        self._http.close()
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()  # After Ctrl-C too: half an exchange would spoil the next one.
+            if isinstance(error, OSError | http.client.HTTPException):
+                raise Unreachable(f"no answer from {self.url}: {error}") from error
+            raise
+
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        payload: bytes | None,
+        headers: dict[str, str],
+        streams: bool = False,
+    ) -> Any:
+        with self._guard():
+            self._http.request(method, self._root + path, payload, self._headers | headers)
+            response = self._http.getresponse()
+            if response.length is None and not response.chunked and not response.peek(1):
+                raise http.client.IncompleteRead(b"")  # It was cut within its head.
+            if streams and response.status == 200:
+                return response
+            content = response.read()
+        kind = response.getheader("Content-Type", "")
+        if response.status < 300:
+            return json.loads(content) if content and "json" in kind else content.decode()
+        if response.status < 500 and "problem+json" in kind:
+            raise Refused(json.loads(content))
+        if response.status == 503 and "problem+json" in kind:
+            raise Waiting(f"{self.url} answered: {json.loads(content)['detail']}")
+        raise Unreachable(f"{self.url} answered {response.status}: {content[:300]!r}")

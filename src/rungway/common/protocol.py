@@ -1,0 +1,201 @@
+"""What a worker and the service say to each other. docs/architecture.md walks through it."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from rungway.wire import Metrics, Params, Usage
+
+TUNING_REPORT = "report.json"
+"""What the trial behind `rungway tune-collectives` leaves in its checkpoint."""
+
+
+class WorkerResources(TypedDict):
+    cpus: float
+    gpus: float
+    accelerator: NotRequired[str]
+
+
+class GangPlacement(TypedDict):
+    """One rank of a gang. A gang is one worker, and only its rank 0 takes jobs."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    devices: str
+
+
+class Address(TypedDict):
+    """Where rank 0 waits for the others."""
+
+    host: str
+    port: int
+
+
+class Launch(TypedDict):
+    """Everything that a new worker process needs."""
+
+    worker: str
+    token: str
+    url: str
+    experiment: str
+    spec: dict[str, Any]
+    storage_url: str
+    scratch: str | None
+    lease_seconds: float
+    checkpoint_seconds: float
+    data_cache_bytes: NotRequired[float]
+    powercap_dir: NotRequired[str]
+    place: NotRequired[GangPlacement]
+    devices: NotRequired[str]
+    """This rank's own GPUs."""
+    shared: NotRequired[str]
+    """The folder that the experiment's workers on this node share."""
+    variables: NotRequired[dict[str, str]]
+    """The spec's own, for a process that was started before they were known."""
+
+
+class Checkpoint(TypedDict):
+    name: str
+    size: int
+    is_resumable: NotRequired[bool]
+    """False if it holds files or weights to hand over, but training cannot go on from it."""
+
+
+class OpponentSnapshot(TypedDict):
+    """A frozen trial that a job may play. It stays in the storage until the job has a result."""
+
+    trial: int
+    step: int
+    params: Params
+    checkpoint: str
+    share: float
+
+
+class Match(TypedDict):
+    """Games against the trial `opponent`, as it was at `opponent_step`."""
+
+    opponent: int
+    opponent_step: int
+    wins: int
+    draws: int
+    losses: int
+
+
+class Job(TypedDict):
+    """Train `trial` from `checkpoint`, which holds `start_step` steps, up to `stop_step`.
+
+    A newcomer to a league has a `start_step`, and no checkpoint.
+    """
+
+    trial: int
+    attempt: int
+    params: Params
+    seed: int
+    data_seed: int
+    checkpoint: str | None
+    start_step: int
+    stop_step: int
+    best_value: float | None
+    lease_seconds: float
+    resources: WorkerResources
+    inherited: NotRequired[bool]
+    """Whether the checkpoint is a parent's, which had other parameters."""
+    room: NotRequired[int]
+    """How many jobs this worker could hold now, if it packed them."""
+    losses: NotRequired[int]
+    """How many workers have died on it since its checkpoint, perhaps for lack of memory."""
+    opponents: NotRequired[list[OpponentSnapshot]]
+    is_reached: NotRequired[bool]
+    """The value at `start_step` is already the first one at or past `stop_step`."""
+
+
+class Report(TypedDict):
+    step: int
+    metrics: Metrics
+    checkpoint: NotRequired[Checkpoint]
+    usage: NotRequired[Usage]
+    """Of the job up to this step, if the spec asks for it."""
+    matches: NotRequired[list[Match]]
+    notes: NotRequired[dict[str, Any]]
+    warnings: NotRequired[list[str]]
+    """For the whole experiment. They are shown without waiting for the job's end."""
+
+
+Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]
+
+
+class Ending(TypedDict):
+    outcome: Outcome
+    seconds: NotRequired[float]
+    step_seconds: NotRequired[float]
+    data_seconds: NotRequired[float]
+    """The part of `seconds` that it waited for data."""
+    error: NotRequired[str]
+    reason: NotRequired[str]
+    """The `error` in one line."""
+    warning: NotRequired[str]
+    """For the whole experiment, so it names no trial."""
+    warnings: NotRequired[list[str]]
+    notes: NotRequired[dict[str, Any]]
+    """These two hold what no report has carried yet."""
+    starts_over: NotRequired[bool]
+    """Its checkpoint turned out to be of no use, so the trial is to train again from step 1."""
+
+
+class Update(TypedDict):
+    """News of one job since the last call."""
+
+    trial: int
+    attempt: int
+    reports: list[Report]
+    output: str
+    usage: NotRequired[Usage]
+    """Of the job so far. The service adds what follows from `seconds`."""
+    ending: NotRequired[Ending]
+
+
+class SyncRequest(TypedDict):
+    """A worker's call, with an update for every job that it holds.
+
+    Repeating a `sequence` repeats the answer and changes nothing.
+    """
+
+    sequence: int
+    updates: list[Update]
+    wanted: int
+    broken: NotRequired[str]
+    warning: NotRequired[str]
+    """Why this worker has to be replaced."""
+    is_pack: NotRequired[bool]
+    """Whether it trains the `wanted` jobs at once, beside those that it holds."""
+    packing: NotRequired[str]
+    """How it packs its trials, or why it does not."""
+    overhead: NotRequired[float]
+    """CPU seconds outside any job, such as for imports, since it last told of them."""
+
+
+Action = Literal["pause", "yield", "drop"]
+
+
+class Order(TypedDict):
+    """`pause`: save and end the job after this step. `yield`: the same, unless work would be lost.
+
+    `drop`: the job is no longer yours.
+    """
+
+    trial: int
+    attempt: int
+    action: Action
+
+
+class SyncAnswer(TypedDict):
+    jobs: list[Job]
+    orders: list[Order]
+    retire: bool
+    quiet_seconds: NotRequired[float]
+    """How long to wait before the next call that has no news."""
+    has_more: NotRequired[bool]
+    """A pack got fewer jobs than it wanted only because the sampler is still at work."""

@@ -1,0 +1,278 @@
+"""Where code archives and checkpoints live: a folder, or any fsspec URL."""
+
+import contextlib
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO
+
+from rungway.common import size_limits
+
+_MANY_FOLDERS = 4
+_LITTLE_UNWRITTEN = 32 * size_limits.MIB
+
+HOLDS = "holds"
+"""While a backup keeps a hold in this folder, no checkpoint is deleted."""
+PROFILES = "profiles"
+DRAFT_PREFIX = ".rungway-draft-"
+
+
+class StorageUnavailable(OSError):
+    """A remote store did not do as it was asked. It may later."""
+
+
+def passing_fault(error: BaseException | None) -> str | None:
+    """The cause, if this error comes of a full disk or an absent store. torch wraps both."""
+    while error:
+        if isinstance(error, StorageUnavailable):
+            return str(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return "the disk for checkpoints and code is full"
+        error = error.__context__
+    return None
+
+
+def code_key(digest: str) -> str:
+    return f"code/{digest}"
+
+
+def checkpoint_key(experiment: str, name: str = "") -> str:
+    return f"checkpoints/{experiment}/{name}".rstrip("/")
+
+
+def checkpoint_prefix(trial: int, attempt: int) -> str:
+    """Each attempt writes under names of its own, so a stale one can overwrite nothing."""
+    return f"trial{trial}-attempt{attempt}-"
+
+
+class Storage(ABC):
+    """Files and folders by key. A file is durable once written, and a folder after `sync`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+
+    def locate(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it is an object store, which keeps no links, modes, times or empty folders."""
+        return "://" in self.url
+
+    @abstractmethod
+    def write(self, key: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def replacing(self, key: str) -> AbstractContextManager[IO[bytes]]:
+        """A file that takes the place of `key`, all at once, when the block ends."""
+
+    @abstractmethod
+    def read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def exists(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def names(self, key: str) -> list[str]:
+        """The entries of a folder; none if it is absent."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove a folder, if it is there."""
+
+    @abstractmethod
+    def writing(self, key: str) -> AbstractContextManager[Path]:
+        """An empty local folder, whose content is stored under `key` when the block ends."""
+
+    def sync(self) -> None:  # noqa: B027 (an upload is durable when it ends)
+        """Make the folders written so far durable. Another thread may be writing more."""
+
+    @abstractmethod
+    def reading(self, key: str) -> AbstractContextManager[Path]:
+        """A local folder with the content of `key`, which must not be changed."""
+
+
+def open_storage(url: str, staging: Path | None = None) -> Storage:
+    """`staging` is where local copies of remote folders are made."""
+    path = url.removeprefix("file://")
+    return _Remote(url, staging) if "://" in path else _Folder(os.path.abspath(path))
+
+
+def _sync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _is_quick_to_sync_whole(path: str) -> bool:
+    """Whether it lies on a local disk under Linux, and other programs have little to write."""
+    if sys.platform != "linux" or not os.major(os.stat(path).st_dev):
+        return False
+    unwritten = Path("/proc/meminfo").read_bytes().partition(b"Dirty:")[2].split(None, 1)
+    return bool(unwritten) and int(unwritten[0]) * size_limits.KIB < _LITTLE_UNWRITTEN
+
+
+def _sync_file_system(path: str) -> None:
+    """One call in place of several for each small checkpoint."""
+    import ctypes  # Only a batch of very short jobs pays for this import.
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+    finally:
+        os.close(descriptor)
+
+
+def _make_durably(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_durably(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+class _Folder(Storage):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._unsynced: deque[str] = deque()
+        self._syncers = ThreadPoolExecutor(4)  # A disk serves several syncs in the time of one.
+
+    def write(self, key: str, content: bytes) -> None:
+        with self.replacing(key) as file:
+            file.write(content)
+
+    @contextlib.contextmanager
+    def replacing(self, key: str) -> Iterator[IO[bytes]]:
+        path = Path(self.locate(key))
+        _make_durably(path.parent)
+        with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as drafts:
+            with (draft := Path(drafts, "draft")).open("wb") as file:
+                yield file
+            _sync(draft)
+            os.replace(draft, path)
+        _sync(path.parent)
+
+    def read(self, key: str) -> bytes:
+        return Path(self.locate(key)).read_bytes()
+
+    def exists(self, key: str) -> bool:
+        return os.path.exists(self.locate(key))
+
+    def names(self, key: str) -> list[str]:
+        return os.listdir(self.locate(key)) if self.exists(key) else []
+
+    def delete(self, key: str) -> None:
+        shutil.rmtree(self.locate(key), ignore_errors=True)
+
+    @contextlib.contextmanager
+    def writing(self, key: str) -> Iterator[Path]:
+        # No rename is needed: a checkpoint exists only once the database names it.
+        folder = Path(self.locate(key))
+        _make_durably(folder.parent)
+        folder.mkdir()
+        try:
+            yield folder
+        except BaseException:
+            self.delete(key)
+            raise
+        self._unsynced.append(str(folder))
+
+    def sync(self) -> None:
+        folders = [self._unsynced.popleft() for _ in range(len(self._unsynced))]
+        if len(folders) >= _MANY_FOLDERS and _is_quick_to_sync_whole(folders[0]):
+            _sync_file_system(folders[0])
+            return
+        files, parents = [], {os.path.dirname(folder) for folder in folders}
+        for folder in folders:
+            for parent, _, names in os.walk(folder):
+                parents.add(parent)
+                files += [os.path.join(parent, name) for name in names]
+        list(self._syncers.map(_sync, [*files, *parents]))
+
+    @contextlib.contextmanager
+    def reading(self, key: str) -> Iterator[Path]:
+        if not self.exists(key):
+            raise FileNotFoundError(self.locate(key))
+        yield Path(self.locate(key))
+
+
+class _Remote(Storage):
+    def __init__(self, url: str, staging: Path | None) -> None:
+        import fsspec  # Slow to import, and a folder needs none of it.
+
+        super().__init__(url)
+        self._staging = staging
+        self._has_root = False
+        self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
+
+    @contextlib.contextmanager
+    def _reaching(self, key: str, may_be_absent: bool = True) -> Iterator[str]:
+        """Each back end has errors of its own."""
+        try:
+            yield f"{self._root}/{key}"
+        except Exception as error:
+            if may_be_absent and isinstance(error, FileNotFoundError):
+                raise
+            raise StorageUnavailable(f"the storage is not available: {error}") from None
+
+    def _make_root(self) -> None:
+        """Such as a bucket."""
+        if not self._has_root:
+            self._files.makedirs(self._root, exist_ok=True)
+            self._has_root = True
+
+    def write(self, key: str, content: bytes) -> None:
+        with self._reaching(key, may_be_absent=False) as path:
+            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._files.pipe_file(path, content)
+
+    @contextlib.contextmanager
+    def replacing(self, key: str) -> Iterator[IO[bytes]]:
+        with tempfile.NamedTemporaryFile(dir=self._staging) as file:
+            yield file
+            file.flush()
+            with self._reaching(key, may_be_absent=False) as path:
+                self._files.put_file(file.name, path)
+
+    def read(self, key: str) -> bytes:
+        with self._reaching(key) as path:
+            return bytes(self._files.cat_file(path))
+
+    def exists(self, key: str) -> bool:
+        with self._reaching(key) as path:
+            return bool(self._files.exists(path))
+
+    def names(self, key: str) -> list[str]:
+        paths = []
+        with contextlib.suppress(FileNotFoundError), self._reaching(key) as path:
+            paths = self._files.ls(path, detail=False)
+        return [path.rstrip("/").rpartition("/")[2] for path in paths]
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self._reaching(key) as path:
+            self._files.rm(path, recursive=True)
+
+    @contextlib.contextmanager
+    def writing(self, key: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._staging) as folder:
+            yield Path(folder)
+            with self._reaching(key, may_be_absent=False) as path:
+                self._make_root()
+                self._files.put(f"{folder}/", path, recursive=True)
+
+    @contextlib.contextmanager
+    def reading(self, key: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._staging) as folder:
+            with self._reaching(key) as path:
+                self._files.get(f"{path}/", folder, recursive=True)
+            yield Path(folder)

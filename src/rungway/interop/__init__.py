@@ -1,0 +1,1 @@
+"""Importing other tools' sweeps, and exporting results to their formats."""

@@ -1,0 +1,49 @@
+"""`rungway.run`."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from rungway.client import Client, SpecSource
+from rungway.common.terminal import tell
+from rungway.launch.follower import Follower, starter, summary
+from rungway.launch.services import WorkingService
+from rungway.launch.submission import prepare
+from rungway.result import ExperimentFailed, Result
+
+
+def run(
+    spec: SpecSource,
+    function: Callable[..., object] | None = None,
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    new: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Run a spec, given as a dict or a file, to its end.
+
+    `function` stands for the spec's `trial`, and may be defined in a script or a notebook. `folder`
+    is uploaded whole, and paths start there. An interrupt pauses the search, and the same call
+    goes on with it, unless `new` is set. Raises ExperimentFailed if it failed or was cancelled.
+    """
+    submission = prepare(spec, function, folder)
+    start = starter(submission, new, afresh="new=True")
+    with contextlib.closing(WorkingService()) as service:
+        for warning in submission.warnings(service.will_start_workers):
+            tell(f"Warning: {warning}")
+        follower = Follower(service, is_quiet=not progress)
+        experiment = follower.follow(start)
+        id = experiment["id"]
+        result = Result(id)
+        notes = "\n".join(follower.ask(lambda client: summary(client, experiment)))
+        if experiment["state"] != "finished":
+            raise ExperimentFailed(notes + follower.ask(lambda c: _first_error(c, id)), result)
+    if progress:
+        tell(notes)
+    return result
+
+
+def _first_error(client: Client, id: str) -> str:
+    for failed in client.trials(id, state="failed", limit=1):
+        return f"\n\nTrial {failed['id']}:\n{client.trial(failed['id'])['error']}"
+    return ""

@@ -1,0 +1,154 @@
+"""From what a user hands over to a checked spec and an archive of its code."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rungway.client import SpecSource
+from rungway.common import archive, size_limits
+from rungway.common.settings import read_settings
+from rungway.launch.code import files_in
+from rungway.launch.hints import dropped_variables, unused_parameters
+from rungway.spec.document import read_document
+from rungway.spec.errors import Fault, SpecError
+from rungway.spec.experiment import Spec, parse_spec
+
+_FUNCTION_FIELDS = (
+    "trial.function",
+    *(f"trial.recipe.{key}" for key in ("model", "data", "loss", "env", "game", "policy")),
+)
+
+
+class Submission(NamedTuple):
+    spec: Spec
+    code: bytes | None
+    is_pickled: bool = False
+    """Then equal work may have unequal code, and the name of its module tells work apart."""
+    files: Mapping[str, Path] = {}
+
+    def warnings(self, is_local: bool) -> list[str]:
+        """`is_local`: whether the workers are started from this process's environment."""
+        inherited = os.environ if is_local else {}
+        return [
+            *dropped_variables(self.spec, self.files, os.environ, inherited),
+            *unused_parameters(self.spec, self.files),
+        ]
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        raw = file.read(size_limits.SPEC_BYTES + 1)
+    return read_document(raw, is_json=path.suffix.lower() == ".json")
+
+
+def prepare(
+    source: SpecSource,
+    function: Callable[..., object] | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    is_remote: bool = False,
+) -> Submission:
+    """The spec with its paths made absolute, and its code."""
+    if callable(source):
+        raise TypeError("the spec comes first, and then the function: run(spec, function)")
+    path = None if isinstance(source, Mapping) else Path(source)
+    given = dict(source) if isinstance(source, Mapping) else read_file(Path(source))
+    if path and "space" not in given and given.keys() & {"parameters", "apiVersion", "searcher"}:
+        mend = f"convert it with `rungway import {path} > spec.yaml`"
+        raise SpecError(Fault("spec", f"has no `space`, and looks like another tool's; {mend}"))
+    if function is not None:
+        if not callable(function):
+            raise TypeError(f"`function` must be a function, not {function!r:.60}")
+        given["trial"] = {"function": function}
+    functions: dict[str, Callable[..., object]] = {}
+    spec = parse_spec(
+        read_document(json.dumps(_plain(given, "", functions)).encode(), is_json=True)
+    )
+    base = Path(folder or (path.parent if path else ".")).expanduser().resolve()
+    settings = read_settings()
+    document = spec.as_json()
+    is_local = not (is_remote or settings.url or settings.ray_address)
+    left_out = _locate_inputs(spec, document, base, is_local)
+    left_out |= {settings.home.resolve(), Path(settings.storage_url).resolve()}
+    left_out |= {path.resolve()} if path else set()
+    if functions and spec.code:
+        raise SpecError(Fault("code", "cannot be combined with a function object; remove it"))
+    if spec.code or spec.trial.is_built_in:
+        return Submission(parse_spec(document), None)
+    if folder or spec.trial.command or (path and not functions):
+        files = files_in(base, left_out)
+    else:
+        from rungway.launch.modules import own_modules
+
+        files = own_modules(base, _named_modules(document), left_out)
+    code = _pack_with(functions, files, document) if functions else archive.pack(files)
+    document["code"] = hashlib.sha256(code).hexdigest()
+    return Submission(parse_spec(document), code, bool(functions), files)
+
+
+def _plain(value: Any, field: str, functions: dict[str, Callable[..., object]]) -> object:
+    """As JSON would hold it. Functions are set aside, by the last part of their field."""
+    if field.count(".") > 100 + size_limits.SPEC_DEPTH:
+        raise SpecError(Fault("spec", "holds itself, or is nested too deeply"))
+    if field == "trial" and callable(value):
+        value = {"function": value}
+    if isinstance(value, Mapping):
+        return {k: _plain(v, f"{field}.{k}".lstrip("."), functions) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, f"{field}.{index}", functions) for index, item in enumerate(value)]
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if field in _FUNCTION_FIELDS and callable(value):
+        functions[role := field.rpartition(".")[2]] = value
+        return f"sent:{role}"
+    if isinstance(value, range) and len(value) <= size_limits.SPEC_VALUES:
+        return list(value)
+    if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's numbers and arrays
+        return _plain(value.tolist(), field, functions)
+    raise SpecError(
+        Fault(field, f"is {value!r:.60}, which cannot be stored; use text, numbers and lists")
+    )
+
+
+def _locate_inputs(spec: Spec, document: dict[str, Any], base: Path, is_local: bool) -> set[Path]:
+    found = set()
+
+    def locate(field: str, source: str) -> str:
+        if "://" in source:
+            return source
+        located = base / os.path.expanduser(source)
+        if is_local and not located.exists():
+            raise SpecError(Fault(field, f"{located} does not exist; paths start at the spec"))
+        found.add(located.resolve())
+        return os.path.normpath(located)
+
+    document["inputs"] = {name: locate(f"inputs.{name}", to) for name, to in spec.inputs.items()}
+    recipe = document["trial"].get("recipe", {})
+    for key in recipe.keys() & {"data_dir", "data_file"}:
+        if recipe[key].partition("/")[0] not in spec.inputs:
+            recipe[key] = locate(f"trial.recipe.{key}", recipe[key])
+    return found
+
+
+def _named_modules(document: dict[str, Any]) -> set[str]:
+    block = document["trial"].get("recipe", document["trial"])
+    references = (block.get(field.rpartition(".")[2], "") for field in _FUNCTION_FIELDS)
+    return {each.partition(":")[0].partition(".")[0] for each in references if ":" in each}
+
+
+def _pack_with(
+    functions: dict[str, Callable[..., object]], files: dict[str, Path], document: dict[str, Any]
+) -> bytes:
+    from rungway.launch.functions import write_module
+
+    with tempfile.TemporaryDirectory() as scratch:
+        module = write_module(functions, Path(scratch), salt=archive.pack(files))
+        block = document["trial"].get("recipe", document["trial"])
+        block |= {role: f"{module}:{role}" for role in functions}
+        return archive.pack(files | {path.name: path for path in Path(scratch).iterdir()})

@@ -1,0 +1,1 @@
+"""Saving a trial's state and files, and restoring them."""

@@ -1,0 +1,223 @@
+"""A checkpoint is a folder: the trial's own files, a file per tracked object, and a manifest.
+
+The manifest is a stored format; docs/trials.md describes it.
+"""
+
+import contextlib
+import functools
+import io
+import operator
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import IO, Any
+
+from rungway.common import frozen_tensors, size_limits
+from rungway.common.protocol import Checkpoint, Job
+from rungway.common.storage import Storage, checkpoint_key, checkpoint_prefix
+from rungway.trainers.checkpoints.file_index import INDEX, StoredFiles, relocated
+from rungway.trainers.checkpoints.files import TrialFiles
+from rungway.trainers.checkpoints.frozen_weights import FrozenWeights, Splitter, set_aside
+from rungway.trainers.checkpoints.inheritance import Settings
+from rungway.trainers.common import randomness
+
+MANIFEST = ".rungway.pkl"
+_FORMAT = 2
+
+
+def checkpoint_name(job: Job, step: int) -> str:
+    return f"{checkpoint_prefix(job['trial'], job['attempt'])}step{step}"
+
+
+class Checkpoints:
+    """One experiment's part of the storage."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        experiment: str,
+        insist: Callable[[Callable[[], Any]], Any] = operator.call,
+    ) -> None:
+        """`insist` runs each read and write. A worker's waits out a full disk or an outage."""
+        self._storage = storage
+        self.experiment = experiment
+        self._insist = insist
+        self._shared: set[str] = set()  # the frozen tensors that are known to be stored
+
+    @property
+    def is_remote(self) -> bool:
+        return self._storage.is_remote
+
+    def save_state(
+        self,
+        job: Job,
+        step: int,
+        states: Mapping[str, Any],
+        extras: Mapping[str, Any],
+        files: TrialFiles | None = None,
+        weights: FrozenWeights | None = None,
+        adds_frozen: bool = True,
+    ) -> Checkpoint:
+        """Save tracked objects. `extras` go into the manifest, unless they are empty.
+
+        Without `adds_frozen`, only those frozen weights are shared that are stored already.
+        """
+        torch = sys.modules.get("torch")
+        names = {name: f"{name}.pt" if torch else f"{name}.pkl" for name in states}
+        for name, file in names.items():
+            if files and files.has_own_files and (files.checkpoint_dir / file).exists():
+                raise ValueError(f"{file} in checkpoint_dir clashes with track({name}=...)")
+        share = functools.partial(self._share, may_add=adds_frozen)
+
+        def write(folder: Path) -> None:
+            if files:
+                files.store(
+                    folder, [MANIFEST, frozen_tensors.PARTS, *names.values()], self.is_remote
+                )
+            for name, state in states.items():
+                with _EagerFile(io.FileIO(path := folder / names[name], "w")) as file:
+                    splitter = Splitter(file, weights, share) if weights and weights.sizes else None
+                    (torch.save if torch else pickle.dump)(state, splitter or file)
+                if splitter and splitter.gaps:
+                    where = self._storage.url, self.experiment, checkpoint_name(job, step)
+                    set_aside(path, splitter.gaps, *where)
+            # One that holds nothing of format 2 stays readable by older workers and programs.
+            is_new = not {INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
+            manifest: dict[str, Any] = {"format": _FORMAT if is_new else 1, "objects": names}
+            manifest |= {key: value for key, value in extras.items() if value}
+            manifest["random"] = extras.get("random") or randomness.capture()
+            (folder / MANIFEST).write_bytes(pickle.dumps(manifest))
+
+        return self.save(job, step, write)
+
+    def _share(self, digest: str, content: Any, may_add: bool) -> bool:
+        key = frozen_tensors.tensor_key(self.experiment, digest)
+        if digest not in self._shared and not self._storage.exists(key):
+            if not may_add:
+                return False
+            self._storage.write(key, bytes(content))
+        self._shared.add(digest)
+        return True
+
+    def copy_whole(self, folder: Path, target: Path) -> None:
+        """Copy an open checkpoint, with the frozen weights that it left out."""
+        shutil.copytree(
+            folder, target, ignore=lambda *_: [frozen_tensors.PARTS], dirs_exist_ok=True
+        )
+        for name in frozen_tensors.split_files(folder):
+            with (target / name).open("wb") as file:
+                frozen_tensors.assemble(self._storage, self.experiment, folder, name, file)
+
+    def load_split(self, folder: Path, name: str) -> Any:
+        """Load a file of an open checkpoint, with the frozen weights that it left out."""
+        with tempfile.TemporaryFile() as file:
+
+            def assemble() -> None:
+                file.truncate(file.seek(0))
+                frozen_tensors.assemble(self._storage, self.experiment, folder, name, file)
+
+            self._insist(assemble)
+            file.seek(0)
+            return _load_with_torch(file)
+
+    def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
+        saved: Checkpoint = self._insist(lambda: self._write(job, step, write))
+        return saved
+
+    def _write(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
+        name = checkpoint_name(job, step)
+        with self._storage.writing(checkpoint_key(self.experiment, name)) as folder:
+            write(folder)
+            size = _bytes_in(folder)
+        return Checkpoint(name=name, size=size)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[Path]:
+        key = checkpoint_key(self.experiment, name)
+        with contextlib.ExitStack() as cleanup:
+            yield self._insist(lambda: cleanup.enter_context(self._storage.reading(key)))
+
+
+def _bytes_in(folder: Path | str) -> int:
+    with os.scandir(folder) as entries:
+        return sum(_bytes_in(e.path) if e.is_dir() else e.stat().st_size for e in entries)
+
+
+class _EagerFile(io.BufferedWriter):
+    """Sends each large tensor on to the disk while the next one is being copied."""
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        if count >= 256 * size_limits.KIB and sys.platform == "linux":
+            # On pages that are not yet written, this advice starts the write.
+            os.posix_fadvise(self.fileno(), self.tell() - count, 0, os.POSIX_FADV_DONTNEED)
+        return count
+
+
+class SavedState:
+    """A checkpoint, opened to resume from."""
+
+    attributes: bytes | None = None
+    validations: Any = None
+    """The history and the latest of a `Validations`."""
+
+    def __init__(self, folder: Path, rank: int = 0, source: Checkpoints | None = None) -> None:
+        """`source` has the frozen weights, which a downloaded copy holds itself."""
+        self._folder, self._source = folder, source
+        manifest = pickle.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] > _FORMAT:
+            raise ValueError("a newer Rungway wrote this checkpoint; upgrade the workers")
+        self.objects: dict[str, str] = manifest["objects"]
+        # A rank that the saving gang did not have starts from rank 0's state.
+        own = dict(enumerate(manifest.get("ranks", []), start=1)).get(rank, {})
+        self.random: dict[str, Any] = own.get("random", manifest["random"])
+        self.attributes = own.get("attributes", manifest.get("attributes"))
+        self.validations = manifest.get("validations")
+        self._own_objects: dict[str, Any] = own.get("objects", {})
+        self._folders: list[str] = manifest.get("folders", [])
+        self.built: dict[str, Settings] = manifest.get("built", {})
+
+    def load(self, name: str) -> Any:
+        if name in self._own_objects:
+            return self._own_objects[name]
+        path = self._folder / self.objects[name]
+        if path.suffix == ".pkl":
+            return pickle.loads(path.read_bytes())
+        if self._source and path.name in frozen_tensors.split_files(self._folder):
+            return self._source.load_split(self._folder, path.name)
+        return _load_with_torch(path)
+
+    @property
+    def files(self) -> StoredFiles | None:
+        return StoredFiles(self._folder, [MANIFEST, frozen_tensors.PARTS, *self.objects.values()])
+
+    def relocate(self, state: Any, folders: list[str]) -> Any:
+        """Point the paths in a state at these folders, where it was saved in others.
+
+        That is so for a clone, and for a trial that has moved to a node with another TMPDIR.
+        """
+        moves = {old: new for old, new in zip(self._folders, folders, strict=False) if old != new}
+        return _relocate(state, moves) if moves else state
+
+
+def _load_with_torch(file: Path | IO[bytes]) -> Any:
+    import torch
+
+    # The trial's own code wrote this file, so it may hold more than tensors.
+    return torch.load(file, map_location="cpu", weights_only=False)
+
+
+def _relocate(state: Any, moves: Mapping[str, str]) -> Any:
+    if type(state) is str:
+        return relocated(state, moves)
+    if isinstance(state, PurePath):
+        return type(state)(relocated(str(state), moves))
+    if type(state) is dict:
+        return {_relocate(key, moves): _relocate(value, moves) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(_relocate(item, moves) for item in state)
+    return state

@@ -1,0 +1,59 @@
+"""Which weights a trial's values belong to.
+
+Code often ends by loading its best weights back. The last value then describes weights that are
+no longer there, so each value is kept with a checksum of the weights that gave it.
+"""
+
+import hashlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rungway.common.goals import Goals
+from rungway.wire import Metrics
+
+_MOST_KEPT = 256  # Past this, the worst values are forgotten.
+
+
+def checksum(tensors: Iterable[Any]) -> bytes:
+    """A digest of sums of their bits. It is the same on every device and number of threads."""
+    torch = sys.modules["torch"]
+    by_size = {2: torch.int16, 4: torch.int32, 8: torch.int32}
+    sums: dict[object, list[Any]] = {}
+    for tensor in tensors:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
+        if is_plain and tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
+            flat = tensor.detach().resolve_conj().contiguous().view(-1)
+            bits = flat.view(by_size.get(flat.element_size(), torch.uint8))
+            sums.setdefault(tensor.device, []).append(bits.sum(dtype=torch.int32))
+    # One wait for each device, rather than one for each tensor.
+    totals = sorted(total for each in sums.values() for total in torch.stack(each).tolist())
+    return hashlib.blake2b(repr(totals).encode(), digest_size=8).digest()
+
+
+class Validations:
+    def __init__(self, goals: Goals | None = None) -> None:
+        self.history: dict[bytes, Metrics] = {}
+        self.latest: bytes | None = None
+        self.models: list[Any] = []
+        self._goals = goals
+
+    def weights(self) -> bytes | None:
+        """The checksum of the models' parameters as they are now."""
+        if not self.models:
+            return None
+        return checksum(weight for model in self.models for weight in model.parameters())
+
+    def record(self, weights: bytes | None, metrics: Metrics) -> None:
+        if weights is None or self._goals is None:
+            return
+        goals, first = self._goals, next(iter(self._goals.objectives))
+        if first in metrics:
+            self.history[weights], self.latest = metrics, weights
+        if len(self.history) > _MOST_KEPT:
+            earlier = self.history.keys() - {weights}
+            del self.history[max(earlier, key=lambda w: (goals.score(first, self.history[w]), w))]
+
+    def are_unknown(self) -> bool:
+        """Whether there are values, and none is of the present weights."""
+        return bool(self.history) and self.weights() not in self.history

@@ -1,0 +1,1 @@
+"""Small parts that the other packages of `trainers` share."""

@@ -1,0 +1,111 @@
+"""The node's folder of data sets. One that is in use has a shared lock, and is never removed."""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.data import arrays
+
+_IDLE_SECONDS = 600  # long enough for a worker's successor to find its data
+_LOCKS = "locks"
+
+
+def node_folder(scratch: Path) -> Path:
+    """Beside a worker's own folder."""
+    return scratch.parent / f"rungway-data-{os.getuid()}"
+
+
+class CacheFolder:
+    def __init__(self, folder: Path, cap: float | None = None) -> None:
+        """`cap` is in bytes; by default, a quarter of the node's memory."""
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.cap = memory / 4 if cap is None else cap
+        self._folder = folder
+        self._locks: int | None = None
+
+    def _open(self) -> int:
+        if self._locks is None:
+            self._folder.mkdir(0o700, exist_ok=True)
+            status = self._folder.lstat()
+            if status.st_uid != os.getuid() or status.st_mode & 0o022:  # Its files are unpickled.
+                raise LoadError(f"others may write to the data cache, {self._folder}; remove it")
+            self._locks = os.open(self._folder / _LOCKS, os.O_RDWR | os.O_CREAT, 0o600)
+        return self._locks
+
+    @contextlib.contextmanager
+    def alone(self, name: str) -> Iterator[None]:
+        """Keeps other processes out of a block of this name. Each name locks a byte of one file."""
+        locks, byte = self._open(), zlib.crc32(name.encode())
+        fcntl.lockf(locks, fcntl.LOCK_EX, 1, byte)
+        try:
+            yield
+        finally:
+            fcntl.lockf(locks, fcntl.LOCK_UN, 1, byte)
+
+    def get(self, name: str) -> Any:
+        """None if it is absent."""
+        self._open()
+        with contextlib.suppress(FileNotFoundError), open(self._folder / name, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            os.utime(file.fileno())
+            return arrays.read(file)
+
+    def put(self, name: str, value: object) -> bool:
+        """Says whether it could be pickled, and had room under the cap and on the disk."""
+        draft = self._folder / f"{name}.{os.getpid()}"
+        try:
+            image = arrays.Image(value)
+            with contextlib.ExitStack() as cleanup:
+                with self.alone(_LOCKS):
+                    if not self._make_room(image.size):
+                        return False
+                    file = cleanup.enter_context(open(draft, "wb"))
+                    fcntl.flock(file, fcntl.LOCK_SH)
+                    file.truncate(image.size)
+                image.write(file)
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(self._folder / name)
+        except (OSError, pickle.PicklingError, AttributeError, TypeError):
+            draft.unlink(missing_ok=True)
+            return False
+        return True
+
+    def _entries(self) -> list[tuple[Path, os.stat_result]]:
+        """The least recently used first."""
+        found = []
+        for path in self._folder.glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                found += [(path, path.stat())] if path.name != _LOCKS else []
+        return sorted(found, key=lambda entry: entry[1].st_mtime)
+
+    def _make_room(self, size: int) -> bool:
+        if size > min(self.cap, shutil.disk_usage(self._folder).free / 2):
+            return False
+        entries = self._entries()
+        excess = size + sum(status.st_size for _, status in entries) - self.cap
+        for path, status in entries:
+            if excess > 0 and _remove_if_unused(path):
+                excess -= status.st_size
+        return excess <= 0
+
+    def sweep(self) -> None:
+        for path, status in self._entries():
+            if time.time() - status.st_mtime > _IDLE_SECONDS:
+                _remove_if_unused(path)
+
+
+def _remove_if_unused(path: Path) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()
+        return True
+    return False

@@ -1,0 +1,82 @@
+"""A process group whose collectives go by a profile."""
+
+import functools
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rungway.trainers.parallel.collectives import shared
+from rungway.trainers.parallel.collectives.messages import exchange
+from rungway.trainers.parallel.collectives.methods import GLOO, Collective, Method
+from rungway.trainers.parallel.collectives.profile import UNTUNED, Profile, Span, table_for
+
+Wait = Callable[[], object]
+# A pipeline's messages have the tag 0, and each thread's must keep their own order.
+_TAG, _BACKGROUND_TAG = 1, 2
+
+
+class Communicator:
+    """All ranks make the same calls, and wait for what they started, in the same order."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self._table = UNTUNED
+        self._background = ThreadPoolExecutor(1)
+
+    @functools.cached_property
+    def memory(self) -> shared.SharedMemory | None:
+        """All ranks must ask for it together, the first time."""
+        return shared.connect(self.group)
+
+    def follow(self, profiles: Mapping[Span, Profile]) -> None:
+        profile = profiles.get("host" if self.memory else "network") if profiles else None
+        self._table = table_for(profile, self.group.size())
+
+    def method_for(self, collective: Collective, tensor: Tensor) -> Method:
+        """It depends on nothing in which ranks differ. A GPU's tensors are left to the back end."""
+        return self._table[collective][tensor.nbytes.bit_length()] if tensor.is_cpu else GLOO
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self.run("all_reduce", self.method_for("all_reduce", tensor), tensor)
+
+    def start(self, collective: Collective, tensor: Tensor, root: int = 0) -> Wait:
+        """Shared memory needs this rank's core and no network, so it waits until it is wanted."""
+        method = self.method_for(collective, tensor)
+        if method == GLOO:
+            return self._start_own(collective, tensor, root)
+        if method.shares_memory:
+            return functools.partial(self.run, collective, method, tensor, root)
+        arguments = (collective, method, tensor, root, _BACKGROUND_TAG)
+        return self._background.submit(self.run, *arguments).result
+
+    def run(
+        self, collective: Collective, method: Method, tensor: Tensor, root: int = 0, tag: int = _TAG
+    ) -> None:
+        """In place. `root` is a rank within the group."""
+        if method == GLOO:
+            self._start_own(collective, tensor, root)()
+            return
+        dense = tensor.detach().contiguous()
+        flat = dense.view(-1)
+        if method.sends_messages:
+            exchange(self.group, tag, collective, method, flat, root)
+        elif self.memory is None:
+            raise ValueError(f"{method} needs all its ranks on one host")
+        elif collective == "all_reduce":
+            self.memory.all_reduce(method, flat)
+        else:
+            self.memory.broadcast(method, flat, root)
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(dense)
+
+    def _start_own(self, collective: Collective, tensor: Tensor, root: int) -> Wait:
+        work: Any
+        if collective == "all_reduce":
+            work = dist.all_reduce(tensor, group=self.group, async_op=True)
+        else:
+            work = dist.broadcast(tensor, group=self.group, group_src=root, async_op=True)
+        wait: Wait = work.wait
+        return wait

@@ -1,0 +1,73 @@
+"""Hockney, LogGP and PLogP: three models of a link, and what each says that a route costs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rungway.trainers.parallel.collectives.profile import Curve, read_off
+from rungway.trainers.parallel.collectives.routes import Round
+
+
+class Link(NamedTuple):
+    """As measured between two ranks."""
+
+    one_way: Curve  # half a round trip
+    gap: Curve  # between messages that follow each other
+    overhead: float  # of posting a small one
+    adding: float  # per byte
+
+
+class Model(NamedTuple):
+    parameters: str
+    busy: Callable[[int], float]
+    """How long a message of so many bytes keeps its sender, or its receiver, from the next."""
+    latency: float
+    """How much longer it takes to arrive."""
+
+
+def straight_line(curve: Curve) -> tuple[float, float]:
+    """Fitted by relative error, or the large messages alone would count."""
+    sizes, seconds = np.array(curve).T
+    slope, start = np.polyfit(sizes, seconds, 1, w=1 / seconds)
+    return max(float(start), 0), max(float(slope), 0)
+
+
+def fit_models(link: Link) -> dict[str, Model]:
+    alpha, beta = straight_line(link.one_way)
+    gap, per_byte = straight_line(link.gap)
+    first, overhead = link.one_way[0][1], link.overhead
+    wire, beyond_gap = max(first - 2 * overhead, 0), max(first - link.gap[0][1], 0)
+    turn = max(gap, overhead)
+    return {
+        "Hockney": Model(
+            f"alpha {alpha * 1e6:.0f} us, beta {beta * 1e9:.2f} ns/B",
+            lambda size: alpha + beta * size,
+            0,
+        ),
+        "LogGP": Model(
+            f"L {wire * 1e6:.0f} us, o {overhead * 1e6:.0f} us, g {gap * 1e6:.0f} us, "
+            f"G {per_byte * 1e9:.2f} ns/B",
+            lambda size: turn + per_byte * size,
+            max(wire + 2 * overhead - turn, 0),
+        ),
+        "PLogP": Model(
+            f"L {beyond_gap * 1e6:.0f} us, g(m) from {len(link.gap)} sizes",
+            lambda size: read_off(link.gap, size),
+            beyond_gap,
+        ),
+    }
+
+
+def predict(model: Model, adding: float, rounds: list[Round], ranks: int) -> float:
+    """For a route that counts bytes. A rank can send one message while it receives another."""
+    clocks = [0.0] * ranks
+    for transfers in rounds:
+        sending, receiving, sums = list(clocks), list(clocks), [0.0] * ranks
+        for source, target, span, adds in transfers:
+            busy = model.busy(len(span))
+            sending[source] += busy
+            receiving[target] = max(sending[source] + model.latency, receiving[target] + busy)
+            sums[target] += adding * len(span) * adds
+        clocks = [max(s, r) + a for s, r, a in zip(sending, receiving, sums, strict=True)]
+    return max(clocks)

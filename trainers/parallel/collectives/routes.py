@@ -1,0 +1,115 @@
+"""The classic algorithms, each as a table of who sends what to whom. It is run, and also priced.
+
+Every element is summed by one rank and then copied, or by two that add the same pair. So all ranks
+end with the same bits.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from rungway.trainers.parallel.boxes import shares
+from rungway.trainers.parallel.collectives.methods import Collective
+
+
+class Transfer(NamedTuple):
+    source: int
+    target: int
+    span: range
+    adds: bool = False
+
+
+Round = list[Transfer]
+"""All its transfers carry what their sources held when it began."""
+
+_PARENTS: dict[str, Callable[[int], int]] = {
+    "linear": lambda rank: 0,
+    "binomial": lambda rank: rank & (rank - 1),
+    "binary": lambda rank: (rank - 1) // 2,
+    "chain": lambda rank: rank - 1,
+}
+
+
+def route(
+    collective: Collective, algorithm: str, ranks: int, length: int, segment: int
+) -> list[Round]:
+    """`length` and `segment` count elements. A broadcast starts at rank 0."""
+    sums, whole, segment = collective == "all_reduce", range(length), segment or length or 1
+    if algorithm in _PARENTS:
+        rounds = _down_a_tree(_PARENTS[algorithm], ranks, _cut(whole, segment))
+        rounds = [*_summed_backwards(rounds), *rounds] if sums else rounds
+    elif algorithm == "ring":
+        rounds = [r for part in _cut(whole, segment * ranks) for r in _ring(ranks, part, sums)]
+    else:
+        core = {"doubling": _doubling, "rabenseifner": _rabenseifner}[algorithm]
+        rounds = _on_a_power_of_two(core, ranks, whole)
+    kept = ([transfer for transfer in each if transfer.span] for each in rounds)
+    return [each for each in kept if each]
+
+
+def _cut(span: range, size: int) -> list[range]:
+    return [span[start : start + size] for start in range(0, len(span), size)]
+
+
+def _deal(span: range, count: int) -> list[range]:
+    return [span[part.start : part.stop] for part in shares(len(span), count)]
+
+
+def _down_a_tree(parent: Callable[[int], int], ranks: int, segments: list[range]) -> list[Round]:
+    """A rank passes one segment on while it takes the next."""
+    depths, rounds = [0], defaultdict(list)
+    for rank in range(1, ranks):
+        depths.append(depths[parent(rank)] + 1)
+    for rank in reversed(range(1, ranks)):  # A binomial tree's largest branch goes first.
+        for turn, span in enumerate(segments, start=depths[rank]):
+            rounds[turn].append(Transfer(parent(rank), rank, span))
+    return [rounds[turn] for turn in sorted(rounds)]
+
+
+def _summed_backwards(rounds: list[Round]) -> Iterator[Round]:
+    """What spreads data gathers a sum, when it is run in reverse."""
+    for each in reversed(rounds):
+        yield [Transfer(t.target, t.source, t.span, adds=True) for t in reversed(each)]
+
+
+def _ring(ranks: int, span: range, sums: bool) -> list[Round]:
+    parts = _deal(span, ranks)
+    around = [
+        [Transfer(rank, (rank + 1) % ranks, parts[(rank - turn) % ranks]) for rank in range(ranks)]
+        for turn in range(ranks - 1)
+    ]
+    if sums:
+        return [*_summed_backwards(around), *around]
+    scatter = [Transfer(0, rank, parts[rank]) for rank in range(1, ranks)]
+    return [scatter, *([transfer for transfer in each if transfer.target] for each in around)]
+
+
+def _on_a_power_of_two(
+    core: Callable[[int, range], list[Round]], ranks: int, span: range
+) -> list[Round]:
+    """The ranks beyond it hand their values in first, and get the result last."""
+    count = 1 << (ranks.bit_length() - 1)
+    result = [[Transfer(rank - count, rank, span) for rank in range(count, ranks)]]
+    return [*_summed_backwards(result), *core(count, span), *result]
+
+
+def _distances(ranks: int) -> list[int]:
+    return [1 << bit for bit in range(ranks.bit_length() - 1)]
+
+
+def _doubling(ranks: int, span: range) -> list[Round]:
+    return [
+        [Transfer(rank, rank ^ distance, span, adds=True) for rank in range(ranks)]
+        for distance in _distances(ranks)
+    ]
+
+
+def _rabenseifner(ranks: int, span: range) -> list[Round]:
+    edges = [part.start for part in shares(len(span), ranks)] + [len(span)]
+    gather: list[Round] = [[] for _ in _distances(ranks)]
+    for (turn, distance), rank in itertools.product(enumerate(_distances(ranks)), range(ranks)):
+        first = rank - rank % distance
+        held = span[edges[first] : edges[first + distance]]
+        gather[turn].append(Transfer(rank, rank ^ distance, held))
+    return [*_summed_backwards(gather), *gather]

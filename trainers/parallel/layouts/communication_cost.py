@@ -1,0 +1,74 @@
+"""What talking costs a gang, and how much its ranks slow each other."""
+
+import timeit
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from rungway.common.size_limits import MIB
+from rungway.trainers.parallel.collectives.profile import Profile, Span, read_off, row_for
+from rungway.trainers.parallel.layouts.profiling import now
+from rungway.trainers.parallel.network import everyone, from_first, own_rank, summed, world_size
+
+
+@dataclass(frozen=True)
+class CommunicationCost:
+    """The defaults are about gloo's on one host. They serve where there is no gang to measure."""
+
+    latency: float = 2e-4
+    seconds_a_byte: float = 5e-10
+    crowding: float = 1
+    """How much longer a rank computes when all do."""
+    profiles: Mapping[Span, Profile] = field(default_factory=dict)
+    ranks_a_host: float = float("inf")
+
+    def _profile(self, reach: int) -> Profile | None:
+        return self.profiles.get("host" if reach <= self.ranks_a_host else "network")
+
+    def message(self, size: float, reach: int) -> float:
+        """`reach`: how many consecutive ranks hold both ends."""
+        if profile := self._profile(reach):
+            return read_off(profile["link"], size)
+        return self.latency + size * self.seconds_a_byte
+
+    def all_reduce(self, size: float, ranks: int, reach: int) -> float:
+        if ranks == 1:
+            return 0
+        profile = self._profile(reach)
+        if profile and (row := row_for(profile, ranks)):
+            return read_off(list(zip(profile["sizes"], row["seconds"], strict=True)), size)
+        return 2 * (ranks - 1) * (self.latency + size / ranks * self.seconds_a_byte)  # a ring's
+
+
+def probe(
+    device: torch.device, profiles: Mapping[Span, Profile], ranks_a_host: int
+) -> CommunicationCost:
+    """All ranks call it. It takes a fraction of a second."""
+    ranks = world_size()
+    if ranks == 1:
+        return CommunicationCost()
+
+    def seconds_to_sum(size: int) -> float:
+        message = torch.zeros(size // 4, device=device)
+        times = timeit.repeat(
+            lambda: summed(message, everyone()), number=1, repeat=6, timer=lambda: now(device)
+        )
+        return sorted(times)[2] / (2 * (ranks - 1))
+
+    latency = seconds_to_sum(64)
+    per_byte = max(seconds_to_sum(4 * MIB) - latency, 0) * ranks / (4 * MIB)
+    if device.type != "cpu":
+        return CommunicationCost(latency, per_byte)
+    return CommunicationCost(latency, per_byte, _crowding(), profiles, ranks_a_host)
+
+
+def _crowding() -> float:
+    square = torch.ones(256, 256)
+
+    def work() -> float:
+        return timeit.timeit(lambda: square @ square, number=100)
+
+    alone = from_first(min(work(), work()) if own_rank() == 0 else 0)
+    together = summed(torch.tensor(work()), everyone()) / world_size()
+    return max(float(together / alone), 1)

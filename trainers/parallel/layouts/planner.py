@@ -1,0 +1,198 @@
+"""Chooses one job's layout. All ranks call it, and rank 0 decides."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rungway.common.templates import as_yaml
+from rungway.trainers.common import randomness
+from rungway.trainers.common.errors import TryAgain
+from rungway.trainers.common.memory import room_for_a_rank
+from rungway.trainers.common.profiles import Profiles, hardware
+from rungway.trainers.parallel.collectives.profile import Profile, Span
+from rungway.trainers.parallel.hybrid import plan_for, uncompiled
+from rungway.trainers.parallel.layout import Layout, LayoutError
+from rungway.trainers.parallel.layouts import tryouts
+from rungway.trainers.parallel.layouts.candidates import Block
+from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost, probe
+from rungway.trainers.parallel.layouts.ranking import Ranker
+from rungway.trainers.parallel.network import on_first, own_rank, to_first, world_size
+from rungway.trainers.parallel.task import Epoch, Task
+from rungway.wire import LayoutRanking, RankedLayout
+
+_USABLE = 0.85  # of the free memory, as predictions err
+_SHRINKAGE = 0.7  # from a layout that ran out of memory to the next
+_LISTED = 10
+
+
+class Circumstances(NamedTuple):
+    profiles: Profiles
+    collectives: Mapping[Span, Profile]
+    experiment: str
+    gpus: float
+    updates: int  # of a full training
+
+
+class Planner:
+    def __init__(
+        self, model: nn.Module, task: Task, epoch: Epoch, ranks: int, circumstances: Circumstances
+    ) -> None:
+        self._model, self._task, self._epoch = uncompiled(model), task, epoch
+        self._ranks, self._circumstances = ranks, circumstances
+        self._profiles = circumstances.profiles
+        self._ranks_a_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        # Rank 0's, as other ranks may be on other hardware.
+        self._shape: str = on_first(self._describe)
+        self._on_trial: RankedLayout | None = None
+        self._has_successor = False
+
+    def _describe(self) -> str:
+        """All that a ranking depends on. Rates, such as dropout's, are not among it."""
+        task, inputs = self._task, self._epoch.load(self._epoch.batches[0][:1])[0]
+        optimizer = task.make_optimizer(list(self._model.parameters())[:1])
+        facts = [
+            [type(module).__qualname__ for module in self._model.modules()],
+            [(w.shape, w.dtype, w.requires_grad) for w in self._model.parameters()],
+            (len(self._epoch.batches[0]), inputs.shape, inputs.dtype, task.is_mixed),
+            (type(optimizer).__name__, bool(optimizer.defaults.get("momentum"))),
+            (self._ranks, self._ranks_a_host, torch.get_num_threads(), self._circumstances.gpus),
+            torch.cuda.get_device_name() if task.device.type == "cuda" else hardware(),
+            json.dumps(self._circumstances.collectives),
+        ]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    @property
+    def _room(self) -> float:
+        return _USABLE * room_for_a_rank(self._task.device, self._circumstances.gpus)
+
+    def preview(self) -> LayoutRanking:
+        """With no gang: what one has remembered, or else predictions alone."""
+        cores = (os.cpu_count() or 1) / torch.get_num_threads()
+        tariff = CommunicationCost(
+            crowding=max(self._ranks / cores, 1) if self._task.device.type == "cpu" else 1,
+            profiles=self._circumstances.collectives,
+        )
+        return self._recall() or _abridged(self._predict(tariff, self._room))
+
+    def choose(self, losses: int) -> Block | None:
+        """None for one rank that has had no trouble. `losses` may have been for lack of memory."""
+        with randomness.seeded(0):
+            overflow = on_first(lambda: self._profiles.read("overflows", self._overflow_subject))
+            if self._ranks == 1 and not (overflow or losses):
+                self._has_successor = True
+                return None
+            room = min(to_first(self._room), default=0)
+            ranking = on_first(self._recall) or self._rank(room, overflow)
+        layouts = _others(valid_layouts(ranking), overflow)
+        chosen = on_first(lambda: _pick(layouts, _limit(layouts, room, overflow), losses))
+        self._put_on_trial(chosen, layouts, overflow)
+        if own_rank() == 0:
+            seconds = chosen["measured"] or chosen["seconds"]
+            how = "measured" if chosen["measured"] else "predicted"
+            print(
+                f"parallel: {as_yaml(chosen['parallel'])} ({how} at {1000 * seconds:.3g} ms an "
+                f"update; {ranking['valid']} layouts are valid on {self._ranks} ranks)"
+            )
+        return chosen["parallel"]
+
+    def after_running_out(self) -> TryAgain | None:
+        """On any rank. This experiment's trials of this shape then start in less memory."""
+        if not self._has_successor:
+            return None
+        overflow = self._on_trial or {"memory": None, "parallel": None}
+        self._profiles.write("overflows", self._overflow_subject, overflow)
+        return TryAgain("a trial ran out of memory, and went on with another layout")
+
+    @property
+    def _overflow_subject(self) -> str:
+        return f"{self._circumstances.experiment} {self._shape}"
+
+    def _put_on_trial(self, layout: RankedLayout, among: list[RankedLayout], overflow: Any) -> None:
+        """Predictions err, so even the smallest layout gets one successor."""
+        self._on_trial = layout
+        has_smaller = any(other["memory"] < layout["memory"] for other in among)
+        self._has_successor = has_smaller or (overflow is None and len(among) > 1)
+
+    def _recall(self) -> LayoutRanking | None:
+        ranking: LayoutRanking | None = self._profiles.read("layouts", self._shape)
+        return ranking if ranking and self._still_holds(ranking) else None
+
+    def _still_holds(self, ranking: LayoutRanking) -> bool:
+        """Models of one shape may differ in their code."""
+        layouts = [Layout.of(each["parallel"], self._ranks) for each in ranking["layouts"]]
+        try:
+            plans = plan_for(self._model, layouts[0], self._task, self._epoch)
+        except LayoutError:
+            return False
+        normalizes = any(plan.normalizes for plan in plans)
+        return not (normalizes and any(layout.microbatches > 1 for layout in layouts))
+
+    def _predict(self, tariff: CommunicationCost, room: float) -> LayoutRanking:
+        return Ranker(self._model, self._task, self._epoch, self._ranks, tariff, room).rank()
+
+    def _rank(self, room: float, overflow: Any) -> LayoutRanking:
+        tariff = probe(self._task.device, self._circumstances.collectives, self._ranks_a_host)
+        ranking = on_first(lambda: self._predict(tariff, room))
+        if not (layouts := ranking["layouts"]):
+            return ranking
+        limit = on_first(lambda: _limit(layouts, room, overflow))
+        fitting = [each for each in _others(layouts, overflow) if each["memory"] <= limit]
+        tried = tryouts.finalists(fitting, self._circumstances.updates) if world_size() > 1 else []
+        for _ in range(tryouts.PASSES):
+            for layout, updates in tried:
+                self._put_on_trial(layout, layouts, overflow)
+                seconds = tryouts.seconds_an_update(
+                    self._model, layout["parallel"], self._task, self._epoch, updates
+                )
+                layout["measured"] = min(seconds, layout["measured"] or math.inf)
+            tried = tryouts.still_close(tried)
+
+        def remember() -> LayoutRanking:
+            self._profiles.write("layouts", self._shape, kept := _abridged(ranking))
+            return kept
+
+        return on_first(remember)
+
+
+def valid_layouts(ranking: LayoutRanking) -> list[RankedLayout]:
+    if not ranking["layouts"]:
+        reasons = "; ".join(f"{each['what']}: {each['why']}" for each in ranking["refusals"])
+        raise LayoutError(f"no layout can train this model on {ranking['ranks']} ranks. {reasons}")
+    return ranking["layouts"]
+
+
+def _abridged(ranking: LayoutRanking) -> LayoutRanking:
+    """The best few, led by those that were tried; then each that needs less memory than all."""
+    layouts = sorted(ranking["layouts"], key=lambda e: (e["measured"] or math.inf, e["seconds"]))
+    kept = layouts[:_LISTED]
+    for layout in layouts[_LISTED:]:
+        if all(layout["memory"] < other["memory"] for other in kept):
+            kept.append(layout)
+    return {**ranking, "layouts": kept}
+
+
+def _others(layouts: list[RankedLayout], overflow: Any) -> list[RankedLayout]:
+    """Without the one that ran out of memory, unless it is the only one."""
+    failed = overflow and overflow["parallel"]
+    return [each for each in layouts if each["parallel"] != failed] or layouts
+
+
+def _limit(layouts: list[RankedLayout], room: float, overflow: Any) -> float:
+    if overflow is None:
+        return room
+    return min(room, _SHRINKAGE * float(overflow["memory"] or layouts[0]["memory"]))
+
+
+def _pick(layouts: list[RankedLayout], limit: float, losses: int) -> RankedLayout:
+    """If none is predicted to fit, the smallest gets its chance."""
+    smallest = min(layouts, key=lambda each: each["memory"])
+    for _ in range(losses + 1):
+        chosen = next((each for each in layouts if each["memory"] <= limit), smallest)
+        limit = _SHRINKAGE * chosen["memory"]
+    return chosen

@@ -1,0 +1,1 @@
+"""Reinforcement learning: the `impala` recipe, for environments and for two-player games."""

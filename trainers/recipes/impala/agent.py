@@ -1,0 +1,120 @@
+"""A policy, with what turns observations into its inputs and its outputs into actions."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import nn
+
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.kinds.loading import resolve
+from rungway.trainers.recipes.impala.actions import ILLEGAL, Array, head_for
+from rungway.trainers.recipes.impala.policies import POLICIES, Mlp
+
+_MASK = "action_mask"
+PolicySource = str | Callable[..., nn.Module]
+
+
+class Sight(NamedTuple):
+    """A batch."""
+
+    observations: Array
+    legal: Array | None = None
+
+
+def _unmasked(parts: Mapping[str, Any]) -> Any:
+    rest = {name: part for name, part in parts.items() if name != _MASK}
+    return next(iter(rest.values())) if len(rest) == 1 else rest
+
+
+class Senses:
+    """A Box is passed on as it is, and any other space is flattened into one."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        has_mask = isinstance(space, spaces.Dict) and _MASK in space.spaces
+        if isinstance(space, spaces.Dict) and has_mask:
+            rest = _unmasked(space.spaces)
+            space = spaces.Dict(rest) if isinstance(rest, dict) else rest
+        self._given, self._is_box = space, isinstance(space, spaces.Box)
+        flat = space if self._is_box else spaces.flatten_space(space)
+        if not isinstance(flat, spaces.Box):
+            raise LoadError(f"observations must have a fixed size, and {space!r:.80} has none")
+        self.space = flat
+        self.is_plain = self._is_box and not has_mask
+
+    def read(self, observations: Iterable[Any], masks: Iterable[Array | None] = ()) -> Sight:
+        """`masks` are for a game that has them in its infos."""
+        seen = list(observations)
+        if isinstance(seen[0], Mapping) and _MASK in seen[0]:  # Not every game declares it.
+            masks, seen = [each[_MASK] for each in seen], list(map(_unmasked, seen))
+        if not self._is_box:
+            seen = [spaces.flatten(self._given, each) for each in seen]
+        masks = list(masks)
+        known = next((mask for mask in masks if mask is not None), None)
+        if known is None:
+            return Sight(np.array(seen))
+        filled = [np.ones_like(known) if mask is None else mask for mask in masks]
+        return Sight(np.array(seen), np.array(filled, bool))
+
+
+class Agent:
+    """`params` and `policy` are those of its trial. Load its weights into `model`."""
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        params: Mapping[str, Any] | None = None,
+        policy: PolicySource = "mlp",
+        *,
+        device: str = "cpu",
+        seed: int | None = None,
+    ) -> None:
+        self.senses, self.head = Senses(observation_space), head_for(action_space)
+        self._device, self._luck = device, np.random.default_rng(seed)
+        space, params = self.senses.space, params or {}
+        if isinstance(policy, str) and policy in POLICIES:
+            model = POLICIES[policy](space, self.head.outputs, params)
+        else:
+            model = (resolve(policy) if isinstance(policy, str) else policy)(
+                params, space, action_space
+            )
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the policy function returned {model!r:.60}, not an nn.Module")
+        self.model: nn.Module = model.to(device).eval()
+        self._check_outputs()
+        self._outputs = model.act if isinstance(model, Mlp) else lambda batch: model(batch)[0]
+
+    def _check_outputs(self) -> None:
+        with torch.no_grad():
+            given = self.model(self.tensor(np.zeros((3, *self.senses.space.shape))))
+        parts = given if isinstance(given, tuple | list) else [given]
+        shapes = [list(getattr(part, "shape", ())) for part in parts]
+        if shapes not in ([[3, self.head.outputs], [3]], [[3, self.head.outputs], [3, 1]]):
+            raise ValueError(
+                f"for 3 observations, a policy returns its actions' outputs and the values, of the "
+                f"shapes [3, {self.head.outputs}] and [3]; got {' and '.join(map(str, shapes))}"
+            )
+
+    def act(self, observation: Any, mask: Array | None = None, *, greedy: bool = False) -> Any:
+        """For one observation, as the environment gives it. `greedy` takes the likeliest action."""
+        outputs = self.outputs(self.senses.read([observation], [mask]))
+        return self.head.decode(self.head.draw(outputs, None if greedy else self._luck))[0]
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device, torch.float32)
+
+    def outputs(self, sight: Sight) -> Array:
+        with torch.inference_mode():
+            outputs: Array = self._outputs(self.tensor(sight.observations)).cpu().numpy()
+        return outputs if sight.legal is None else np.where(sight.legal, outputs, ILLEGAL)
+
+    def actions(self, sight: Sight, luck: np.random.Generator, blunders: float = 0) -> Array:
+        """`blunders` is the share of them that ignore the policy, and are merely legal."""
+        outputs = self.outputs(sight)
+        if blunders:
+            is_blind = luck.random((len(outputs), 1)) < blunders
+            outputs = np.where(is_blind & (outputs != ILLEGAL), 0, outputs)
+        return self.head.decode(self.head.draw(outputs, luck))

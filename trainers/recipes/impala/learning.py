@@ -1,0 +1,103 @@
+"""One update of an actor-critic from one unroll."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+
+from rungway.trainers.recipes.impala.acting import Parcel
+from rungway.trainers.recipes.impala.actions import ILLEGAL
+from rungway.trainers.recipes.impala.agent import Agent
+from rungway.trainers.recipes.impala.vtrace import vtrace
+from rungway.trainers.recipes.supervised.optimization import build_optimizer
+
+_STRAY_WEIGHT = 0.1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The trial's parameters that the recipe itself reads."""
+
+    discount: float = 0.99
+    entropy_weight: float = 0.01
+    value_weight: float = 0.5
+    reward_scale: float = 1.0
+    clip_norm: float = 40.0
+    blunders: float = 0.0
+    envs: int = 32
+    unroll: int = 16
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> "Settings":
+        given = {field.name: params[field.name] for field in fields(cls) if field.name in params}
+        given |= {"clip_norm": 0} if given.get("clip_norm", 0) is None else {}
+        for name, value in given.items():
+            is_fit, wanted = isinstance(value, int | float) and value >= 0, "a number, 0 or above"
+            if name in ("envs", "unroll"):
+                is_fit, wanted = isinstance(value, int) and value > 0, "a whole number above 0"
+            elif name in ("discount", "blunders"):
+                is_fit, wanted = is_fit and value <= 1, "from 0 to 1"
+            if not is_fit:
+                raise ValueError(f"{name} must be {wanted}; got {value!r:.60}")
+        return cls(**given)
+
+
+class Learner:
+    def __init__(self, agent: Agent, params: Mapping[str, Any]) -> None:
+        self._agent, self._settings = agent, Settings.of(params)
+        self._weights = list(agent.model.parameters())
+        self.optimizer = build_optimizer(self._weights, params)
+        self.version = 0
+        self.has_diverged = False
+        self._sums: Counter[str] = Counter()
+        self._updates = 0
+
+    def learn(self, unroll: Parcel) -> None:
+        loss, measures = self.loss(unroll)
+        self.optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.clip_norm or math.inf)
+        # The weights stay finite, as an environment may not survive actions that are not.
+        self.has_diverged |= not math.isfinite(norm.item() + loss.item())
+        if not self.has_diverged:
+            self.optimizer.step()
+        self._sums.update(measures | {"policy_lag": self.version - int(unroll["version"][0])})
+        self.version, self._updates = self.version + 1, self._updates + 1
+
+    def loss(self, unroll: Parcel) -> tuple[torch.Tensor, dict[str, float]]:
+        agent, settings, is_frame = self._agent, self._settings, unroll["is_frame"]
+
+        def rows(name: str) -> torch.Tensor:
+            return agent.tensor(unroll[name]).flatten(0, 1)
+
+        agent.model.train()
+        outputs, values = agent.model(rows("observations"))
+        agent.model.eval()
+        behaviour, draws, counts = rows("outputs"), rows("draws"), rows("is_frame")
+        outputs = outputs[: len(draws)].masked_fill(behaviour == ILLEGAL, ILLEGAL)
+        logs, entropies = agent.head.assess(outputs, draws)
+        ratios = (logs.detach() - agent.head.assess(behaviour, draws)[0]).clamp(max=0).exp()
+        with np.errstate(all="ignore"):
+            targets = vtrace(
+                ratios.cpu().numpy().reshape(is_frame.shape) * is_frame,
+                unroll["rewards"] * settings.reward_scale,
+                np.float32(settings.discount) * ~unroll["terminated"],
+                values.detach().cpu().numpy().reshape(-1, is_frame.shape[1]),
+            )
+        wanted, advantages = (agent.tensor(each).flatten() for each in targets)
+        shares = counts / max(is_frame.sum(), 1)
+        value_loss = shares @ (values.flatten()[: len(draws)] - wanted).square() / 2
+        entropy, gain = shares @ entropies, shares @ (advantages * logs)
+        loss = settings.value_weight * value_loss - settings.entropy_weight * entropy - gain
+        loss += _STRAY_WEIGHT * shares @ agent.head.strays(outputs)
+        return loss, {"entropy": entropy.item(), "value_loss": value_loss.item()}
+
+    def take_means(self) -> dict[str, float]:
+        """Over the updates since the last call."""
+        means = {name: total / self._updates for name, total in self._sums.items()}
+        self._sums, self._updates = Counter(), 0
+        return means

@@ -1,0 +1,93 @@
+"""The built-in policies. Each maps a batch of observations to its actions' outputs and a value."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.recipes.models import activation_named
+
+_SMALLEST_IMAGE = 36
+
+
+def _quiet(layer: nn.Linear) -> nn.Linear:
+    """So that the first policy tries all actions alike."""
+    with torch.no_grad():
+        layer.weight.mul_(0.01)
+        layer.bias.zero_()
+    return layer
+
+
+def _count(params: Mapping[str, Any], name: str, default: int) -> int:
+    if not isinstance(value := params.get(name, default), int) or value < 0:
+        raise ValueError(f"{name} must be a whole number; got {value!r:.60}")
+    return value
+
+
+def _scale(space: spaces.Box) -> float:
+    return 1 / 255 if space.dtype == "uint8" and space.high.max() == 255 else 1
+
+
+class Mlp(nn.Module):
+    """Two towers, since a value of hundreds would drown the policy's gradient in a shared one."""
+
+    def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
+        super().__init__()
+        sizes = [math.prod(space.shape)] + [_count(params, "width", 64)] * _count(
+            params, "depth", 2
+        )
+        activation = activation_named(params.get("activation", "tanh"))
+
+        def hidden() -> list[nn.Module]:
+            pairs = itertools.pairwise(sizes)
+            return [layer for pair in pairs for layer in (nn.Linear(*pair), activation())]
+
+        self.actor = nn.Sequential(*hidden(), _quiet(nn.Linear(sizes[-1], outputs)))
+        self.critic = nn.Sequential(*hidden(), nn.Linear(sizes[-1], 1))
+        self._scale = _scale(space)
+
+    def act(self, observations: torch.Tensor) -> torch.Tensor:
+        """Without the value, which an actor does not need."""
+        outputs: torch.Tensor = self.actor(self._flat(observations))
+        return outputs
+
+    def forward(self, observations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        flat = self._flat(observations)
+        return self.actor(flat), self.critic(flat)
+
+    def _flat(self, observations: torch.Tensor) -> torch.Tensor:
+        flat = observations.reshape(len(observations), -1)
+        return flat if self._scale == 1 else flat * self._scale
+
+
+class Cnn(nn.Module):
+    """DQN's convolutions (Mnih et al.). The channels are the shorter of the first and last axis."""
+
+    def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
+        super().__init__()
+        shape, width = space.shape, _count(params, "width", 512)
+        if len(shape) != 3 or sorted(shape)[1] < _SMALLEST_IMAGE:
+            raise LoadError(
+                f"the cnn policy needs images of {_SMALLEST_IMAGE} pixels a side or more, with an "
+                f"axis of channels; the observations' shape is {shape}"
+            )
+        self._channels, self._scale = 1 if shape[0] < shape[2] else 3, _scale(space)
+        sight = nn.Sequential(
+            *(nn.Conv2d(shape[self._channels - 1], 32, 8, 4), nn.ReLU()),
+            *(nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()),
+        )
+        features = sight(torch.zeros(1, *shape).movedim(self._channels, 1)).numel()
+        self.body = nn.Sequential(*sight, nn.Linear(features, width), nn.ReLU())
+        self.actor, self.critic = _quiet(nn.Linear(width, outputs)), nn.Linear(width, 1)
+
+    def forward(self, observations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        features = self.body(observations.movedim(self._channels, 1) * self._scale)
+        return self.actor(features), self.critic(features)
+
+
+POLICIES = {"mlp": Mlp, "cnn": Cnn}

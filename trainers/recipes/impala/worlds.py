@@ -1,0 +1,93 @@
+"""Gymnasium's environments, many side by side."""
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.kinds.loading import resolve
+from rungway.trainers.recipes.impala.actions import Array
+from rungway.trainers.recipes.impala.agent import Senses, Sight
+
+
+class Outcome(NamedTuple):
+    sight: Sight
+    rewards: Array
+    terminated: Array
+    truncated: Array
+
+
+class World(Protocol):
+    """An episode's last step shows its last observation. The next step only starts a new one."""
+
+    size: int
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+
+    def reset(self, seed: int) -> Sight: ...
+    def step(self, actions: Array) -> Outcome: ...
+    def close(self) -> None: ...
+
+
+def is_function(name: str) -> bool:
+    """An id may have a colon too, as in module:Name-v0."""
+    return bool(re.fullmatch(r"[\w.\-]+:[\w.]+", name))
+
+
+def call_with(reference: str, params: Mapping[str, Any]) -> Any:
+    function = resolve(reference)
+    try:
+        inspect.signature(function).bind(params)
+    except TypeError:
+        mend = "wrap it in a function that does, or give a registered id"
+        raise LoadError(f"{reference} must take one argument, the parameters; {mend}") from None
+    return function(params)
+
+
+def _single(reference: str, params: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
+    env = call_with(reference, params)
+    if not isinstance(env, gymnasium.Env):
+        raise TypeError(f"the recipe's env function returned {env!r:.60}, not one gymnasium.Env")
+    return env
+
+
+def _side_by_side(name: str, params: Mapping[str, Any], size: int) -> VectorEnv[Any, Any, Any]:
+    if is_function(name):
+        return SyncVectorEnv([functools.partial(_single, name, params)] * size, copy=False)
+    try:
+        envs = gymnasium.make_vec(name, size)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise LoadError(f"trial.recipe.env: {error}") from None
+    if envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP:
+        return envs
+    envs.close()
+    return gymnasium.make_vec(name, size, "sync")
+
+
+class Environments:
+    def __init__(self, name: str, params: Mapping[str, Any], size: int) -> None:
+        self._envs, self.size = _side_by_side(name, params, size), size
+        self.observation_space = self._envs.single_observation_space
+        self.action_space = self._envs.single_action_space
+        self._senses = Senses(self.observation_space)
+
+    def _sight(self, observations: Any) -> Sight:
+        if self._senses.is_plain:
+            return Sight(observations)
+        return self._senses.read(iterate(self._envs.observation_space, observations))
+
+    def reset(self, seed: int) -> Sight:
+        return self._sight(self._envs.reset(seed=seed)[0])
+
+    def step(self, actions: Array) -> Outcome:
+        observations, rewards, terminated, truncated, _ = self._envs.step(actions)
+        return Outcome(self._sight(observations), rewards, terminated, truncated)
+
+    def close(self) -> None:
+        self._envs.close()

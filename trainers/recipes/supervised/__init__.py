@@ -1,0 +1,1 @@
+"""The supervised recipe: its data sets, batches and training loop."""

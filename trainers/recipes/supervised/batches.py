@@ -1,0 +1,115 @@
+"""Batches from any map-style data set of (input, target) pairs."""
+
+import functools
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rungway.trainers.parallel.task import Epoch
+from rungway.trainers.recipes.supervised.augmentation import augment, draw_augmentations
+from rungway.trainers.recipes.supervised.sources import Pair, Stream, Table
+
+
+class Order(NamedTuple):
+    """All that is random in an epoch's data."""
+
+    indices: Tensor
+    draws: Tensor | None
+    """For the augmentation of each sample, by its index."""
+
+
+class Batches:
+    def __init__(
+        self,
+        source: Table | Stream,
+        size: int,
+        dtype: torch.dtype,
+        augmentations: Sequence[str] = (),
+    ) -> None:
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"batch_size must be a whole number of 1 or more, not {size!r}")
+        self.source = source
+        self.size = size
+        self._waited = 0.0
+        self._dtype = dtype
+        self._augmentations = augmentations
+
+    def order(self, seed: int, epoch: int) -> Order:
+        """It depends on the seed and the epoch alone, so a resume needs no state for it."""
+        # A CPU generator reads only 32 bits of its seed, so the two are mixed, not joined.
+        generator = torch.Generator().manual_seed((seed + epoch * 0x9E3779B1) % 2**32)
+        indices = torch.randperm(len(self.source), generator=generator)
+        draws = draw_augmentations(len(indices), generator) if self._augmentations else None
+        return Order(indices, draws)
+
+    def in_order(self) -> Epoch:
+        return self._epoch(Order(torch.arange(len(self.source)), None), ())
+
+    def shuffled(self, seed: int, epoch: int) -> Epoch:
+        return self._epoch(self.order(seed, epoch), (seed, epoch))
+
+    def _epoch(self, order: Order, seed: tuple[int, ...]) -> Epoch:
+        load = functools.partial(self._load, order, seed)
+        stream = functools.partial(self._stream, order, seed)
+        return Epoch(torch.split(order.indices, self.size), load, seed, stream=stream)
+
+    def prepare(self, pair: Pair, draws: Tensor | None = None) -> Pair:
+        inputs, targets = (
+            part.to(self._dtype) if part.is_floating_point() else part for part in pair
+        )
+        if draws is not None:
+            inputs = augment(inputs, draws.to(inputs.device), self._augmentations)
+        return inputs, targets
+
+    def _load(self, order: Order, seed: tuple[int, ...], indices: Tensor) -> Pair:
+        began = time.perf_counter()
+        draws = None if order.draws is None else order.draws[indices]
+        pair = self.prepare(self.source.take(indices, seed), draws)
+        self._waited += time.perf_counter() - began
+        return pair
+
+    def _stream(self, order: Order, seed: tuple[int, ...], device: torch.device) -> Iterator[Pair]:
+        began = time.perf_counter()
+        pairs = self.source.each(order.indices, self.size, seed, device)
+        for indices, pair in zip(torch.split(order.indices, self.size), pairs, strict=True):
+            pair = self.prepare(pair, None if order.draws is None else order.draws[indices])
+            self._waited += time.perf_counter() - began
+            yield pair
+            began = time.perf_counter()
+
+    def side_by_side(
+        self, epochs: Sequence[tuple[int, int]], device: torch.device
+    ) -> Iterator[Pair]:
+        """The batches of several trials' (seed, epoch), each as (trial, sample, ...)."""
+        began, source = time.perf_counter(), self.source.on(device)
+        orders = [self.order(*epoch) for epoch in epochs]
+        indices = torch.stack([order.indices for order in orders]).to(source.device)
+        drawn = [order.draws[order.indices] for order in orders if order.draws is not None]
+        draws = torch.stack(drawn).to(device) if drawn else None
+        for start in range(0, len(source), self.size):
+            part = slice(start, start + self.size)
+            inputs, targets = source.take(indices[:, part].reshape(-1))
+            own = None if draws is None else draws[:, part].reshape(-1)
+            inputs, targets = self.prepare((inputs.to(device), targets.to(device)), own)
+            self._waited += time.perf_counter() - began
+            sizes = (len(epochs), -1)
+            yield torch.unflatten(inputs, 0, sizes), torch.unflatten(targets, 0, sizes)
+            began = time.perf_counter()
+
+    def sample(self, count: int) -> Pair:
+        """Some from all over the data, to try a model on."""
+        return self.prepare(self.source.take(torch.arange(count) * len(self.source) // count))
+
+    def take_wait(self) -> float:
+        """The seconds spent on getting batches since the last call."""
+        waited, self._waited = self._waited, 0
+        return waited
+
+    def model_shape(self) -> tuple[tuple[int, ...], int]:
+        """The shape of one input, and how many outputs the targets call for."""
+        inputs, targets = self.source.take(torch.arange(1), ())
+        outputs = targets.numel() if targets.is_floating_point() else self.source.class_count
+        return tuple(inputs.shape[1:]), outputs

@@ -1,0 +1,202 @@
+"""Supervised training, an epoch a step, written as an ordinary function trial."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo  # The first optimizer would import it, and slow the first trial by seconds.
+from torch import nn
+
+from rungway.common.templates import as_yaml
+from rungway.common.usage import INFERENCE_METRICS, measured
+from rungway.trainers.common import randomness
+from rungway.trainers.common.memory import is_out_of_memory
+from rungway.trainers.common.profiles import hardware
+from rungway.trainers.data.cache import DataCache
+from rungway.trainers.data.side_effects import Project
+from rungway.trainers.kinds.function import RunningTrial
+from rungway.trainers.kinds.loading import resolve
+from rungway.trainers.parallel.collectives.profile import Profile, Span, stored_profiles
+from rungway.trainers.parallel.hybrid import Hybrid, plan_for
+from rungway.trainers.parallel.layout import Layout
+from rungway.trainers.parallel.layouts.planner import Circumstances, Planner, valid_layouts
+from rungway.trainers.parallel.network import follow_profiles, on_first
+from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task, Totals
+from rungway.trainers.recipes.models import build_model
+from rungway.trainers.recipes.supervised import inference
+from rungway.trainers.recipes.supervised.batches import Batches
+from rungway.trainers.recipes.supervised.data import RecipeData
+from rungway.trainers.recipes.supervised.optimization import (
+    build_optimizer,
+    optimizer_name,
+    rate_factors,
+)
+from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trial import Trial
+from rungway.wire import LayoutRanking
+
+
+class Materials(NamedTuple):
+    model: nn.Module  # whole, on the host
+    task: Task
+    training: Batches
+    validation: Batches
+    optimizer: str
+
+
+class RecipeTrainer:
+    def __init__(
+        self,
+        recipe: Mapping[str, Any],
+        cache: DataCache,
+        parallel: Mapping[str, Any] | str | None = None,
+    ) -> None:
+        model, loss = recipe["model"], recipe["loss"]
+        self._parallel = parallel
+        self._model_name = model
+        self._own_model = resolve(model) if ":" in model else None
+        self._loss = Loss(resolve(loss) if ":" in loss else LOSSES[loss])
+        self._dtype = torch.float64 if recipe["precision"] == "float64" else torch.float32
+        self._is_mixed = recipe["precision"] == "bfloat16"
+        self._data = RecipeData(recipe, cache, self._dtype)
+        self.project = Project([self._own_model, self._loss.function, self._data.own_loader])
+        self._waited = 0.0
+        self._previewed: tuple[int, Materials, dict[str, Any]] | None = None
+
+    def preview(self, trial: Trial) -> Materials:
+        """Those of the next job, which then gets these same ones: nothing is built twice."""
+        materials = self.materials(trial)
+        self._previewed = trial.number, materials, randomness.capture()
+        return materials
+
+    def take_wait(self, materials: Materials) -> float:
+        """The seconds spent on data since the last call."""
+        waited, self._waited = self._waited, 0
+        return waited + materials.training.take_wait() + materials.validation.take_wait()
+
+    def materials(self, trial: Trial) -> Materials:
+        previewed, self._previewed = self._previewed, None
+        if previewed and previewed[0] == trial.number:
+            randomness.restore(previewed[2])
+            return previewed[1]
+        began = time.perf_counter()
+        training, validation = self._data.batches(trial.data_seed, trial.params)
+        self._waited += time.perf_counter() - began
+        shape = None if self._own_model else training.model_shape()
+
+        randomness.seed_everything(trial.seed)
+        if self._own_model:
+            model = self._own_model(trial.params)
+        else:
+            assert shape
+            model = build_model(self._model_name, trial.params, *shape)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the recipe's model function returned {model!r:.60}, not an nn.Module")
+        clip_norm = trial.params.get("clip_norm")
+        if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm >= 0):
+            raise ValueError(
+                f"clip_norm must be a number above 0, or 0 for none; got {clip_norm!r}"
+            )
+        make_optimizer = functools.partial(build_optimizer, params=trial.params)
+        task = Task(
+            self._loss, make_optimizer, torch.device(trial.device), clip_norm, self._is_mixed
+        )
+        return Materials(
+            model.to(self._dtype), task, training, validation, optimizer_name(trial.params)
+        )
+
+    def rank_layouts(self, trial: RunningTrial, ranks: int) -> LayoutRanking:
+        """What `parallel: auto` would choose from. It needs only this process."""
+        collectives = stored_profiles(trial.profiles, hardware())
+        return _planner(trial, self.materials(trial), ranks, collectives).preview()
+
+    def describe_layout(self, trial: RunningTrial, ranks: int) -> Iterator[str]:
+        """What each stage would train. It needs only this process, and meets every refusal."""
+        block = self._parallel
+        if not isinstance(block, Mapping):
+            block = valid_layouts(self.rank_layouts(trial, ranks))[0]["parallel"]
+            yield f"parallel: auto expects the most of {as_yaml(block)}; `rungway plan` says why."
+        layout = Layout.of(block, ranks)
+        model, task, training, *_ = self.materials(trial)
+        for piece, plan in enumerate(plan_for(model, layout, task, training.in_order())):
+            stage, blocks = layout.stage_of(piece), f"blocks {plan.blocks[0]} to {plan.blocks[-1]}"
+            split = "tiles of the image" if plan.is_tiled else "shares of the batch"
+            how = f", in {stage.ranks} {split}" if stage.ranks > 1 else ""
+            yield f"Stage {piece % len(layout.stages)}: {blocks}{how}"
+
+    def __call__(self, trial: RunningTrial) -> None:
+        materials = self.materials(trial)
+        if trial.world_size == 1 and self._parallel is None:
+            return self._train(trial, materials, None)
+        collectives = on_first(lambda: stored_profiles(trial.profiles, hardware()))
+        follow_profiles(collectives)
+        if isinstance(self._parallel, Mapping):
+            return self._train(trial, materials, self._parallel)
+        planner = _planner(trial, materials, trial.world_size, collectives)
+        try:
+            with trial.aside():
+                chosen = planner.choose(trial.losses)
+            return self._train(trial, materials, chosen)
+        except Exception as error:
+            if is_out_of_memory(error) and (again := planner.after_running_out()):
+                raise again from error
+            raise
+
+    def _train(
+        self, trial: RunningTrial, materials: Materials, block: Mapping[str, Any] | None
+    ) -> None:
+        model, task, training, validation, _ = materials
+        in_use = {}
+        if trial.rank == 0 and (names := measured(trial.spec, INFERENCE_METRICS)):
+            with trial.aside():
+                in_use = inference.measure(model, task, training.in_order(), names)
+        learner: Solo | Hybrid
+        if block is None:
+            learner = Solo(model, task)
+        else:
+            learner = Hybrid(model, Layout.of(block, trial.world_size), task, training.in_order())
+        with contextlib.ExitStack() as cleanup:
+            for held in (learner, training.source, validation.source):
+                cleanup.callback(held.close)
+            rate = learner.optimizer.param_groups[0]["lr"]
+            trial.track(model=learner.model, optimizer=learner.optimizer)
+            for step in trial.steps():
+                trained = learner.train(scheduled(training, trial, step, learner, rate))
+                tested = learner.validate(validation.in_order())
+                trial.wait_for_data(self.take_wait(materials))
+                trial.report(epoch_metrics(trained, tested) | in_use)
+
+
+def _planner(
+    trial: RunningTrial, materials: Materials, ranks: int, collectives: Mapping[Span, Profile]
+) -> Planner:
+    epoch = materials.training.in_order()
+    updates = trial.max_steps * len(epoch.batches)
+    facts = Circumstances(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
+    return Planner(materials.model, materials.task, epoch, ranks, facts)
+
+
+def scheduled(
+    training: Batches, trial: Trial, step: int, learner: Solo | Hybrid, rate: float
+) -> Epoch:
+    epoch = training.shuffled(trial.seed, step)
+    factors = rate_factors(trial.params, trial.max_steps, step, len(epoch.batches))
+
+    def set_rate(batch: int) -> None:
+        learner.optimizer.param_groups[0]["lr"] = rate * factors[batch]
+
+    return dataclasses.replace(epoch, before_update=set_rate)
+
+
+def epoch_metrics(trained: Totals, tested: Totals) -> dict[str, float]:
+    metrics = {"train_loss": trained.loss, "val_loss": tested.loss}
+    if tested.labels:
+        # NaN outputs still have an argmax, and would pass for a poor accuracy.
+        is_finite = math.isfinite(tested.loss)
+        metrics["val_accuracy"] = tested.hits / tested.labels if is_finite else math.nan
+    return metrics

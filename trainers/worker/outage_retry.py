@@ -1,0 +1,81 @@
+"""Waiting out a full disk or an absent store, with the lease kept and the user told why."""
+
+import contextlib
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+from urllib.parse import urlencode
+
+from rungway.common import size_limits
+from rungway.common.http import HttpConnection, Refused, Unreachable
+from rungway.common.protocol import Launch
+from rungway.common.storage import passing_fault
+
+_T = TypeVar("_T")
+
+_LEAST_ROOM = size_limits.MIB
+_LONGEST_PAUSE_SECONDS = 15
+
+
+class OutageRetry:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._scratch = launch["scratch"] or tempfile.gettempdir()
+
+    @contextlib.contextmanager
+    def _telling(self, cause: str) -> Iterator[None]:
+        """From a thread, since one try at a store that is cut off can take minutes."""
+        launch, done = self._launch, threading.Event()
+        rank = launch["place"]["rank"] if "place" in launch else 0
+        told = f"{cause[:400]} (on {socket.gethostname()})"
+        query = urlencode({"rank": rank, "hindrance": told}, errors="replace")
+
+        def tell() -> None:
+            connection = HttpConnection(launch["url"], launch["token"], launch["lease_seconds"] / 4)
+            while not done.is_set():
+                with contextlib.suppress(Refused, Unreachable):
+                    connection.call("POST", f"/workers/{launch['worker']}/heartbeat?{query}")
+                done.wait(1)
+            connection.close()
+
+        threading.Thread(target=tell, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def insist(self, action: Callable[[], _T]) -> _T:
+        pause = 0
+        with contextlib.ExitStack() as waiting:
+            while True:
+                try:
+                    return action()
+                except Exception as error:
+                    if not (cause := passing_fault(error)):
+                        raise
+                if not pause:
+                    waiting.enter_context(self._telling(cause))
+                pause = min(2 * pause or 1, _LONGEST_PAUSE_SECONDS)
+                time.sleep(pause)
+
+    def wait_for_room(self, unless: Callable[[], bool] = lambda: False) -> bool:
+        """On the disk that trials work on. Says whether it had to wait."""
+        if not self._is_full():
+            return False
+        with self._telling(f"the disk of {self._scratch} is full"):
+            while self._is_full() and not unless():
+                time.sleep(1)
+        return True
+
+    def wait_for(self, is_there: Callable[[], bool], cause: str) -> None:
+        if not is_there():
+            with self._telling(cause):
+                while not is_there():
+                    time.sleep(0.2)
+
+    def _is_full(self) -> bool:
+        return shutil.disk_usage(self._scratch).free < _LEAST_ROOM
