@@ -1,4 +1,4 @@
-# `make .env` generates the secrets. docs/deployment.md has the rest.
+# `make .env` generates the secrets. docs/guides/deployment.md has the rest.
 name: rungway
 
 x-node: &node

@@ -1,4 +1,4 @@
-"""200 seeded faults against the compose stack. docs/guarantees.md says what is checked.
+"""200 seeded faults against the compose stack. docs/design/guarantees.md says what is checked.
 
 Usage, as root, after `make tools`: python benchmarks/chaos_run.py [SEED]
 """

@@ -1,6 +1,6 @@
 """Real learning curves: LCBench through the YAHPO Gym surrogate, and TaskSet.
 
-docs/performance.md describes the folder that they are read from, and credits their makers.
+docs/design/performance.md describes the folder that they are read from, and credits their makers.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/packs.py [searches] [auto] [data] [gpu_mlp] [gpu_lenet] [gpu_resnet]
 FASHION_MNIST names the folder of that data set, where Debian's package is not installed.
-docs/performance.md has the method.
+docs/design/performance.md has the method.
 """
 
 import functools

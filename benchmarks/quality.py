@@ -1,4 +1,6 @@
-"""How good a model each method finds on real learning curves. docs/performance.md has the method.
+"""How good a model each method finds on real learning curves.
+
+docs/design/performance.md has the method.
 
 Usage: python benchmarks/quality.py FOLDER [--seeds 20] [--keep FILE]
 """

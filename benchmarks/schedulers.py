@@ -1,4 +1,4 @@
-"""The schedulers on the problems of their papers. docs/performance.md has the method.
+"""The schedulers on the problems of their papers. docs/design/performance.md has the method.
 
 Usage: python benchmarks/schedulers.py [scaling] [stragglers] [ones] [toy] [cost]
 """

@@ -1,4 +1,4 @@
-"""Rungway's speed, beside Ray Tune's in the same run. docs/performance.md has the method.
+"""Rungway's speed, beside Ray Tune's in the same run. docs/design/performance.md has the method.
 
 Usage: python benchmarks/speed.py [trials] [reports] [fashion] [start] [scale]
 """

@@ -2,7 +2,7 @@
 
 A trial takes the best of a random number of candidates, so that some trials are greedy and some
 roam. A candidate is good if the forest expects a high rank or is unsure, and if it lies far from
-all that was tried. docs/search.md says what each part is for.
+all that was tried. docs/guides/search.md says what each part is for.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""What Prometheus reads. docs/operations.md lists the series."""
+"""What Prometheus reads. docs/guides/operations.md lists the series."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""Rungway: hyperparameter search as a service. docs/api.md names the public surface."""
+"""Rungway: hyperparameter search as a service. docs/reference/api.md names the public surface."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The REST API, as methods. docs/python.md lists them."""
+"""The REST API, as methods. docs/guides/python.md lists them."""
 
 import contextlib
 import io

@@ -1,4 +1,7 @@
-"""All that a sampler or a scheduler of your own needs. docs/plugins.md shows how to write one."""
+"""All that a sampler or a scheduler of your own needs.
+
+docs/guides/plugins.md shows how to write one.
+"""
 
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped, TrialEvent
 from rungway.search.plugins.conformance import NonConformance, check_sampler, check_scheduler

@@ -18,7 +18,7 @@ import rungway
 from rungway.spec.document import read_document
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem.lower(): path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.stem.lower(): path for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 TORCH = """
 import rungway, torch
 from torch.nn.parallel import DistributedDataParallel

@@ -3,7 +3,6 @@ import json
 import math
 
 import pytest
-from effort import THOROUGH
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -310,7 +309,7 @@ ODD = st.sampled_from(
 )
 
 
-@settings(max_examples=400 if THOROUGH else 150)
+@settings(max_examples=400)
 @given(st.sampled_from(FILES), st.data())
 def test_any_damage_gives_a_named_error_or_a_readable_spec(document, data):
     document = copy.deepcopy(document)

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from effort import THOROUGH
 from harness import FakeWorker
 from specs import curve, spec
 
@@ -45,7 +44,7 @@ def test_no_request_gives_a_server_error(database_url, tmp_path):
         )
         options = ["--checks=not_a_server_error", "--seed=1", "--no-color"]
         options += [
-            f"--max-examples={15 if THOROUGH else 8}",
+            "--max-examples=15",
             f"--phases={os.environ.get('FUZZ_PHASES', 'fuzzing')}",
             "--suppress-health-check=all",
         ]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
-from effort import THOROUGH
 from harness import LEASE, Harness
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -184,7 +183,7 @@ def test_nothing_is_lost_doubled_or_stuck(database_url):
     run_state_machine_as_test(
         lambda: Protocol(database_url),
         settings=settings(
-            max_examples=30 if THOROUGH else 12,
+            max_examples=30,
             stateful_step_count=50,
             phases=[Phase.generate],
             suppress_health_check=list(HealthCheck),

@@ -12,7 +12,6 @@ import uuid
 
 import httpx
 import psutil
-from effort import THOROUGH
 from specs import document, example
 
 from rungway.client import Client
@@ -85,10 +84,10 @@ class Live(Api):
         (folder / "spec.yaml").write_text(json.dumps(document(**changes)))
         return folder / "spec.yaml"
 
-    def example(self, name, **smaller):
-        """The spec of an example that has no code; cut down, unless the tests are thorough."""
+    def example(self, name):
+        """Copies the spec of an example that has no code, and returns its path."""
         path = self.folder / f"{name}.yaml"
-        path.write_text(json.dumps(example(name) | ({} if THOROUGH else smaller)))
+        path.write_text(json.dumps(example(name)))
         return path
 
     def start(self, *arguments, **variables):

@@ -245,6 +245,6 @@ def test_a_gang_too_large_for_the_cluster_says_why_it_waits(served):
 
 
 def test_the_resnet_example_learns_on_four_ranks(served):
-    spec = served.example("resnet", limits={"trials": 1})
+    spec = served.example("resnet")
     board = json.loads(served.cli("run", spec, "--json").stdout)["items"]
     assert board[0]["step"] == 4 and board[0]["value"] > 0.8

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from effort import THOROUGH
 from specs import EXAMPLES
 
 PBT = {"scheduler": {"name": "pbt", "population": 4, "interval": 2, "mutate": "x"}, "limits": {}}
@@ -79,10 +78,9 @@ def test_hyperband_retrains_a_command_that_cannot_resume(served):
 
 
 def test_the_pbt_example_learns(served):
-    spec = served.example("pbt", max_steps=9)
+    spec = served.example("pbt")
     winner = json.loads(served.cli("run", spec, "--json").stdout)["items"][0]
-    step, accuracy = (30, 0.95) if THOROUGH else (9, 0.93)
-    assert winner["step"] == step and winner["metrics"]["val_accuracy"] > accuracy
+    assert winner["step"] == 30 and winner["metrics"]["val_accuracy"] > 0.95
 
 
 def test_extend_takes_a_new_space(served):

@@ -1,4 +1,4 @@
-"""What a worker and the service say to each other. docs/architecture.md walks through it."""
+"""What a worker and the service say to each other. docs/design/architecture.md walks through it."""
 
 from typing import Any, Literal, NotRequired
 

@@ -1,4 +1,4 @@
-"""Settings, from the environment. docs/running.md lists them."""
+"""Settings, from the environment. docs/reference/running.md lists them."""
 
 import os
 import re

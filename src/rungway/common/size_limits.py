@@ -1,4 +1,4 @@
-"""The size limits on what users send. docs/spec.md lists them."""
+"""The size limits on what users send. docs/reference/spec.md lists them."""
 
 KIB = 1024
 MIB = 1024 * KIB

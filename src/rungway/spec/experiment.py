@@ -138,7 +138,7 @@ _Pack = Annotated[
 
 
 class Spec(Section):
-    """An experiment, as docs/spec.md describes it."""
+    """An experiment, as docs/reference/spec.md describes it."""
 
     spelt: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("n_trials", "num_samples", "trials"), "`limits: {trials: N}`"),

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from effort import THOROUGH
 from splitting import Case, assert_same, micro_losses, plain, split
 
 FIVE = {"data": 2, "layer": 2, "microbatches": 4, "spatial": 2, "bidirectional": True}
@@ -81,7 +80,7 @@ def random_case(luck):
     return Case(model, parallel, samples=luck.randint(9, 20), clip_norm=luck.choice([None, 0.01]))
 
 
-@pytest.mark.parametrize("seed", range(12 if THOROUGH else 6))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_layout(seed):
     case = random_case(random.Random(seed))
     assert_same(split(case)[0], plain(case))

@@ -78,7 +78,7 @@ class Tuner:
             dist.barrier()
 
     def conclude(self) -> tuple[Profile, dict[str, Any]]:
-        """The profile, and the report that docs/collectives.md describes."""
+        """The profile, and the report that docs/guides/collectives.md describes."""
         chosen, parts = {}, {}
         for collective, survey in self.surveys.items():
             chosen[collective], parts[collective] = _judge(survey)
