@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sortedcontainers import SortedDict
 
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
-from rungway.search.ranking.ordering import Entry
+from rungway.search.ranking.ranks import Entry
 from rungway.search.schedulers.base import Scheduler
 from rungway.search.schedulers.rungs import Ranking
 from rungway.search.seeds import derive_generator

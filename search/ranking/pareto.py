@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rungway.common.goals import Goals, Tolerance
-from rungway.search.ranking.ordering import Entry, Key, breach_of
+from rungway.search.ranking.ranks import Entry, Key, breach_of
 
 Points = Sequence[Sequence[float]] | NDArray[Any]
 _MARGIN = 0.1

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result
-from rungway.search.ranking.ordering import Ordering, Ranks, SortedRanks
+from rungway.search.ranking.ordering import Ordering
+from rungway.search.ranking.ranks import Ranks, SortedRanks
 from rungway.wire import Params
 
 _NORMAL = NormalDist()

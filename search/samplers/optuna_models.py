@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rungway.search.events import Event
-from rungway.search.ranking.ordering import Key
+from rungway.search.ranking.ranks import Key
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.history import History
 from rungway.search.samplers.optuna_study import new_study, quieten_optuna

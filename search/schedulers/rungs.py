@@ -6,7 +6,8 @@ from typing import NamedTuple
 from sortedcontainers import SortedList
 
 from rungway.search.events import Opened, Promoted, Result, TrialEvent
-from rungway.search.ranking.ordering import Entry, Ordering
+from rungway.search.ranking.ordering import Ordering
+from rungway.search.ranking.ranks import Entry
 from rungway.wire import Rung
 
 

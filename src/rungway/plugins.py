@@ -3,8 +3,8 @@
 docs/guides/plugins.md shows how to write one.
 """
 
+from rungway.search.conformance import NonConformance, check_sampler, check_scheduler
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped, TrialEvent
-from rungway.search.plugins.conformance import NonConformance, check_sampler, check_scheduler
 from rungway.search.samplers.base import Sampler
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
 from rungway.search.setup import Setup

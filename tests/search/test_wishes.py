@@ -8,8 +8,8 @@ import pytest
 from simulation import Simulation
 from specs import document, spec
 
+from rungway.search.conformance import check_rebuilt_decisions
 from rungway.search.events import Promoted, Stopped
-from rungway.search.plugins.conformance import check_rebuilt_decisions
 from rungway.search.simulation.plan import make_plan
 from rungway.search.simulation.simulator import Conditions, simulated_spec
 from rungway.search.simulation.simulator import Simulation as Plain
