@@ -60,10 +60,9 @@ def _setup(spec: Spec, options: Mapping[str, Any] | None = None, first_phase: in
 def make_scheduler(spec: Spec) -> Scheduler:
     match block := spec.scheduler:
         case AshaSpec():
-            pauses = spec.trial.can_pause if block.pause is None else block.pause
-            return Asha(_setup(spec), block.min_steps, block.eta, pauses)
+            return Asha(_setup(spec), block, spec.trial.can_pause)
         case HyperbandSpec():
-            return Hyperband(_setup(spec), block.min_steps, block.eta, block.brackets)
+            return Hyperband(_setup(spec), block)
         case PbtSpec() | Pb2Spec():
             return Population(_setup(spec), block)
         case LeagueSpec():

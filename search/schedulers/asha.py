@@ -6,6 +6,7 @@ from rungway.search.events import Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
 from rungway.search.schedulers.rungs import Cut, Ladder, LadderRung
 from rungway.search.setup import Setup
+from rungway.spec.methods import AshaSpec
 from rungway.wire import Rung
 
 
@@ -18,11 +19,12 @@ def rung_steps(min_steps: int, max_steps: int, eta: int) -> list[int]:
 
 
 class Asha(Scheduler):
-    def __init__(self, setup: Setup, min_steps: int, eta: int, pauses: bool) -> None:
+    def __init__(self, setup: Setup, options: AshaSpec, can_pause: bool) -> None:
         super().__init__(setup)
-        self.pauses = pauses
-        self._eta = eta
-        self._ladder = Ladder(rung_steps(min_steps, setup.max_steps, eta), eta, setup.ordering)
+        self.pauses = can_pause if options.pause is None else options.pause
+        self._options = options
+        steps = rung_steps(options.min_steps, setup.max_steps, options.eta)
+        self._ladder = Ladder(steps, options.eta, setup.ordering)
 
     def next_stop(self, trial: int, step: int) -> int:
         return self._ladder.next_stop(step)
@@ -42,7 +44,7 @@ class Asha(Scheduler):
     def moves(self, outlook: Outlook) -> Iterator[Move]:
         rungs = self._ladder.rungs.values()
         for rung in reversed(rungs):
-            kept = self._kept(rung) if outlook == "hurried" else len(rung) // self._eta
+            kept = self._kept(rung) if outlook == "hurried" else len(rung) // self._options.eta
             yield from self._ladder.promotion(rung, kept)
         if outlook != "open":
             # No more trials come. Settle the rungs from the bottom, each once all are in.
@@ -53,11 +55,11 @@ class Asha(Scheduler):
 
     def _kept(self, rung: LadderRung) -> int:
         """In the end, the best goes on however few it beat."""
-        return max(1, len(rung) // self._eta)
+        return max(1, len(rung) // self._options.eta)
 
     def _kept_for_good(self, rung: LadderRung) -> int:
         """Rounded up: a stop is final, and the first arrivals have nobody to beat."""
-        return -(-len(rung) // self._eta)
+        return -(-len(rung) // self._options.eta)
 
     def cuts(self) -> list[Cut]:
         kept = self._kept if self.pauses else self._kept_for_good
@@ -74,4 +76,4 @@ class Asha(Scheduler):
 
     @property
     def round_size(self) -> int:
-        return int(self._eta ** len(self._ladder.rungs))
+        return int(self._options.eta ** len(self._ladder.rungs))

@@ -8,6 +8,7 @@ from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
 from rungway.search.schedulers.rungs import Cut, Ladder, LadderRung, steps_of
 from rungway.search.setup import Setup
+from rungway.spec.methods import HyperbandSpec
 from rungway.wire import Rung
 
 
@@ -68,15 +69,19 @@ class Hyperband(Scheduler):
 
     pauses = True
 
-    def __init__(self, setup: Setup, min_steps: int, eta: int, brackets: int | None) -> None:
+    def __init__(self, setup: Setup, options: HyperbandSpec) -> None:
         super().__init__(setup)
-        self._eta = eta
-        self._shapes = bracket_shapes(min_steps, setup.max_steps, eta)[:brackets]
+        self._options = options
+        shapes = bracket_shapes(options.min_steps, setup.max_steps, options.eta)
+        self._shapes = shapes[: options.brackets]
         self._upcoming = itertools.cycle(self._shapes)
-        self._filling = _Bracket(next(self._upcoming), eta, setup)
+        self._filling = self._new_bracket(next(self._upcoming))
         self._full: list[_Bracket] = []  # that still hold a trial, oldest first
         self._bracket_of: dict[int, _Bracket] = {}
         self._has_winner = False
+
+    def _new_bracket(self, shape: BracketShape) -> _Bracket:
+        return _Bracket(shape, self._options.eta, self.setup)
 
     def next_stop(self, trial: int, step: int) -> int:
         return self._bracket_of.get(trial, self._filling).next_stop(step)
@@ -91,7 +96,7 @@ class Hyperband(Scheduler):
             bracket.opened += 1
             if bracket.opened == bracket.size:
                 self._full.append(bracket)
-                self._filling = _Bracket(next(self._upcoming), self._eta, self.setup)
+                self._filling = self._new_bracket(next(self._upcoming))
         elif isinstance(event, Result):
             self._has_winner |= event.outcome == "completed"
         if not (bracket.waiting or bracket.underway) and bracket in self._full:
@@ -126,7 +131,7 @@ class Hyperband(Scheduler):
         for shape in itertools.cycle(self._shapes):
             if trials <= 0:
                 break
-            brackets.append(_Bracket(shape, self._eta, self.setup).plan(min(trials, shape.trials)))
+            brackets.append(self._new_bracket(shape).plan(min(trials, shape.trials)))
             trials -= shape.trials
         return brackets
 
