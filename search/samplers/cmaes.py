@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rungway.search.events import Event, Opened, Result
-from rungway.search.samplers.base import Sampler
-from rungway.search.samplers.history import RECALLED_STEP, History
+from rungway.search.samplers.history import RECALLED_STEP
+from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.optuna_study import new_study, quieten_optuna, unit_box
 from rungway.search.samplers.unit_cube import UnitCube
 from rungway.search.seeds import derive_seed
@@ -25,7 +25,7 @@ _FEWEST_RECALLED = 20  # A warm start fits a normal distribution to their best t
 _GENERATIONS = 100
 
 
-class CmaesSampler(Sampler):
+class CmaesSampler(ModelBasedSampler):
     """A generation is the first trials of it to report, so a straggler holds nothing up.
 
     Optuna keeps the strategy's state on its trials. Only that is carried from one study to the
@@ -36,7 +36,6 @@ class CmaesSampler(Sampler):
         super().__init__(setup)
         self._cube = UnitCube(setup.space)
         self._size = 4 + int(3 * math.log(max(self._cube.dimensions, 1)))  # the usual default
-        self._history = History(setup.ordering)
         self._members: set[int] = set()
         self._reported: list[int] = []
         self._generation = 0
@@ -44,7 +43,7 @@ class CmaesSampler(Sampler):
         self._state: dict[str, Any] | None = None
 
     def observe(self, event: Event) -> None:
-        self._history.observe(event)
+        super().observe(event)
         if isinstance(event, Opened) and event.parent is None:
             self._members.add(event.trial)
         elif isinstance(event, Result) and event.trial in self._members:

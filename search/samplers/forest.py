@@ -11,8 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rungway.search.events import Event, Opened, Recalled
-from rungway.search.samplers.base import Sampler
-from rungway.search.samplers.history import History
+from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.unit_cube import Array, UnitCube
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
@@ -65,7 +64,7 @@ class _Pool:
         return self.units[field[np.argsort(losses - weight * novelty, kind="stable")]]
 
 
-class ForestSampler(Sampler):
+class ForestSampler(ModelBasedSampler):
     """It takes in results a batch of trials at a time, and fits once for each batch."""
 
     works_ahead = True
@@ -73,7 +72,6 @@ class ForestSampler(Sampler):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._cube = UnitCube(setup.space)
-        self._history = History(setup.ordering)
         self._batch: list[Event] = []
         self._batch_start = 0
         self._pool: _Pool | None = None
@@ -81,7 +79,7 @@ class ForestSampler(Sampler):
 
     def observe(self, event: Event) -> None:
         if isinstance(event, Recalled):
-            self._history.observe(event)
+            super().observe(event)
             return
         self._batch.append(event)
         if isinstance(event, Opened):
@@ -89,7 +87,7 @@ class ForestSampler(Sampler):
             length = min(max(self._batch_start // 10, 1), _LONGEST_BATCH)
             if event.trial + 1 >= self._batch_start + length:
                 for held in self._batch:
-                    self._history.observe(held)
+                    super().observe(held)
                 self._batch, self._batch_start = [], event.trial + 1
                 self._pool, self._unavoided = None, []
 

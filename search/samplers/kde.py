@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rungway.search.events import Event
-from rungway.search.samplers.base import Sampler
-from rungway.search.samplers.history import History
+from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.unit_cube import Array, UnitCube
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
@@ -57,14 +55,10 @@ class _Density:
         return np.where(self._is_category, switched, reflected)
 
 
-class KdeSampler(Sampler):
+class KdeSampler(ModelBasedSampler):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._cube = UnitCube(setup.space)
-        self._history = History(setup.ordering)
-
-    def observe(self, event: Event) -> None:
-        self._history.observe(event)
 
     def propose(self, number: int) -> Iterator[Params]:
         generator = np.random.default_rng(derive_seed(self.setup.seed, "kde", number))

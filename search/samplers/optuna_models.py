@@ -7,13 +7,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from rungway.search.events import Event
 from rungway.search.ranking.ranks import Key
-from rungway.search.samplers.base import Sampler
-from rungway.search.samplers.history import History
+from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.optuna_study import new_study, quieten_optuna
 from rungway.search.seeds import derive_generator, derive_seed
-from rungway.search.setup import Setup
 from rungway.spec.configurations import draw_value
 from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, own_value
 from rungway.wire import Params
@@ -27,22 +24,15 @@ _STARTUP_RESULTS = 10
 _RESULTS_FOR_A_FRONT = 20
 
 
-class _OptunaModel(Sampler):
+class _OptunaModel(ModelBasedSampler):
     """The model is given scores from `History`, so it never compares values of unequal budgets."""
 
     best: int
     latest: int
     candidates: int
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._history = History(setup.ordering)
-
     @abstractmethod
     def _optuna_sampler(self, seed: int) -> "BaseSampler": ...
-
-    def observe(self, event: Event) -> None:
-        self._history.observe(event)
 
     def propose(self, number: int) -> Iterator[Params]:
         if not self._history or self._history.reported < _STARTUP_RESULTS:

@@ -62,14 +62,10 @@ class Asha(Scheduler):
         return -(-len(rung) // self._options.eta)
 
     def cuts(self) -> list[Cut]:
-        kept = self._kept if self.pauses else self._kept_for_good
-        return [rung.cut(kept(rung)) for rung in self._ladder.rungs.values() if rung.ranked]
+        return self._ladder.cuts(self._kept if self.pauses else self._kept_for_good)
 
     def standing(self, trial: int) -> str | None:
-        if trial not in self._ladder.waiting:
-            return None
-        rung, entry = self._ladder.waiting[trial]
-        return rung.describe(entry, self._kept(rung))
+        return self._ladder.standing(trial, self._kept)
 
     def plan(self, trials: int) -> list[list[Rung]]:
         return [self._ladder.plan(trials)]

@@ -46,10 +46,6 @@ class _Bracket(Ladder):
         """The steps that its plan for so many trials has yet to spend."""
         return max(0, steps_of(self.plan(trials)) - self.spent)
 
-    def standing(self, trial: int) -> str:
-        rung, entry = self.waiting[trial]
-        return rung.describe(entry, self.kept(rung))
-
     def settle(self, may_stop: bool) -> Iterator[Move]:
         """The moves at each rung that has all its results."""
         for rung in self.rungs.values():
@@ -58,7 +54,8 @@ class _Bracket(Ladder):
             if promotion := self.promotion(rung, self.kept(rung)):
                 yield from promotion
             elif may_stop and rung.waiting:
-                yield Stopped(rung.waiting[0][1], self.standing(rung.waiting[0][1]))
+                entry = rung.waiting[0]
+                yield Stopped(entry[1], rung.describe(entry, self.kept(rung)))
 
 
 class Hyperband(Scheduler):
@@ -116,15 +113,14 @@ class Hyperband(Scheduler):
 
     def cuts(self) -> list[Cut]:
         return [
-            rung.cut(bracket.kept(rung))._replace(bracket=number)
+            cut._replace(bracket=number)
             for number, bracket in enumerate(dict.fromkeys(self._bracket_of.values()), start=1)
-            for rung in bracket.rungs.values()
-            if rung.ranked
+            for cut in bracket.cuts(bracket.kept)
         ]
 
     def standing(self, trial: int) -> str | None:
         bracket = self._bracket_of[trial]
-        return bracket.standing(trial) if trial in bracket.waiting else None
+        return bracket.standing(trial, bracket.kept)
 
     def plan(self, trials: int) -> list[list[Rung]]:
         brackets = []

@@ -1,6 +1,7 @@
 """Rungs: the trials that got to a step, ranked."""
 
 import bisect
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
@@ -88,6 +89,15 @@ class Ladder:
     def promotion(self, rung: LadderRung, kept: int) -> list[Promoted]:
         trial = rung.candidate(kept)
         return [] if trial is None else [Promoted(trial, self.next_stop(rung.step))]
+
+    def standing(self, trial: int, kept: Callable[[LadderRung], int]) -> str | None:
+        if trial not in self.waiting:
+            return None
+        rung, entry = self.waiting[trial]
+        return rung.describe(entry, kept(rung))
+
+    def cuts(self, kept: Callable[[LadderRung], int]) -> list[Cut]:
+        return [rung.cut(kept(rung)) for rung in self.rungs.values() if rung.ranked]
 
     def plan(self, trials: int) -> list[Rung]:
         return [
