@@ -1,4 +1,4 @@
-"""The checks that every sampler and scheduler must pass, built in or not."""
+"""The conformance checks that every sampler and scheduler must pass, built in or not."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from rungway.search.simulation.simulator import (
 from rungway.wire import Params
 
 _MAX_STEPS = 10
-_MIXED = {
+_MIXED_SPACE = {
     "x": {"type": "float", "low": 1e-4, "high": 1, "log": True},
     "units": {"type": "int", "low": 1, "high": 1000, "log": True},
     "width": {"type": "int", "low": 1, "high": 10, "step": 3},
@@ -28,36 +28,39 @@ _MIXED = {
     "nesterov": {"type": "choice", "values": [True, False], "when": {"momentum": [0.3, 0.6]}},
     "layers": [8, 8],
 }
-_SMALL = {name: _MIXED[name] for name in ("optimizer", "momentum", "nesterov", "layers")}
+_SMALL_SPACE = {
+    name: _MIXED_SPACE[name] for name in ("optimizer", "momentum", "nesterov", "layers")
+}
 _FORBIDDEN = "optimizer == 'adam' and width > 4"
 
 
 class NonConformance(AssertionError):
-    pass
+    """A sampler or a scheduler failed a conformance check."""
 
 
-def _require(holds: object, fault: str) -> None:
-    if not holds:
-        raise NonConformance(fault)
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise NonConformance(message)
 
 
 def _curve(params: Params, seed: int) -> Iterator[tuple[float, float]]:
-    """Noisy, of uneven cost, with ties. Now and then a trial fails, diverges or ends early."""
-    luck = random.Random(seed)
-    quality, seconds = params.get("x", 0) + luck.random(), luck.uniform(1, 2)
-    mishap, at = luck.random(), luck.randint(1, _MAX_STEPS)
+    """Yield a noisy learning curve with ties. Some trials fail, diverge or end early."""
+    generator = random.Random(seed)
+    quality, seconds = params.get("x", 0) + generator.random(), generator.uniform(1, 2)
+    draw, at = generator.random(), generator.randint(1, _MAX_STEPS)
     for step in range(1, _MAX_STEPS + 1):
-        if step == at and mishap < 0.05:
+        if step == at and draw < 0.05:
             raise MemoryError
-        if step == at and mishap < 0.1:
+        if step == at and draw < 0.1:
             yield math.nan, seconds
-        if step > at and mishap < 0.15:
+        if step > at and draw < 0.15:
             return
         yield round(quality + 1 / step, 1), seconds
 
 
 @contextmanager
 def _scenario(what: str) -> Iterator[None]:
+    """Add the scenario's description to any failure inside the block."""
     try:
         yield
     except (NonConformance, SimulationError) as error:
@@ -65,7 +68,7 @@ def _scenario(what: str) -> Iterator[None]:
 
 
 def _simulate(changes: Mapping[str, Any], conditions: Conditions) -> Simulation:
-    document = {"metric": "loss", "max_steps": _MAX_STEPS, "space": _MIXED, **changes}
+    document = {"metric": "loss", "max_steps": _MAX_STEPS, "space": _MIXED_SPACE, **changes}
     return Simulation(simulated_spec(document, conditions), _curve, conditions).run()
 
 
@@ -74,13 +77,14 @@ def _block(name: str | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_sampler(sampler: str | Mapping[str, Any]) -> None:
-    """Raises `NonConformance` unless the sampler, given as in a spec, behaves under any scheduler.
+    """Run a sampler under several schedulers, and raise `NonConformance` if it misbehaves.
 
-    It must propose only configurations of the space, bear failures, divergence, ties and running
-    trials, and propose the same again when it is rebuilt from the events.
+    `sampler` is a name or a block, as in a spec. The sampler must propose only configurations of
+    the space, cope with failures, divergence, ties and running trials, and make the same proposals
+    after it is rebuilt from the events.
     """
     block = _block(sampler)
-    space = {n: _MIXED[n] for n in _MIXED if block["name"] != "grid" or n != "x"}
+    space = {n: _MIXED_SPACE[n] for n in _MIXED_SPACE if block["name"] != "grid" or n != "x"}
     for scheduler, workers, mode in (("asha", 3, "min"), ("hyperband", 1, "max")):
         changes = {"sampler": block, "scheduler": scheduler, "mode": mode, "space": space}
         changes |= {"limits": {"trials": 30}, "forbid": [_FORBIDDEN]}
@@ -89,7 +93,7 @@ def check_sampler(sampler: str | Mapping[str, Any]) -> None:
             _check_configurations(run, 30)
             _check_rebuilt_proposals(run)
     with _scenario("a space of 8 configurations"):
-        small = {"sampler": block, "space": _SMALL, "limits": {"trials": 30}}
+        small = {"sampler": block, "space": _SMALL_SPACE, "limits": {"trials": 30}}
         _check_configurations(_simulate(small, Conditions(2)), 8)
 
 
@@ -109,25 +113,29 @@ def _check_rebuilt_proposals(run: Simulation) -> None:
         _require(
             proposal.params == opened.params,
             f"trial {opened.trial} got {opened.params}, but {proposal.params} after a restart. "
-            "Draw from the seed and the number, and change state only in observe",
+            "Seed random draws from setup.seed and the trial's number, "
+            "and change state only in observe",
         )
 
 
 def check_scheduler(scheduler: str | Mapping[str, Any], rounds: int = 25) -> None:
-    """Raises `NonConformance` unless the scheduler, given as in a spec, behaves in random searches.
+    """Run a scheduler in `rounds` random searches, and raise `NonConformance` if it misbehaves.
 
-    It must end, keep to the limits, train a winner fully, and decide the same again when it is
-    rebuilt from the events at any point. The searches have 10 steps, and a parameter `x`.
+    `scheduler` is a name or a block, as in a spec. The scheduler must terminate, keep to the
+    limits, train one trial fully, and make the same decisions after it is rebuilt from the events
+    at any point. The searches have 10 steps and a parameter `x`.
     """
     block = _block(scheduler)
     for seed in range(rounds):
-        luck = random.Random(seed)
-        limits = {"steps": luck.randint(40, 200)} if luck.random() < 0.6 else {}
+        generator = random.Random(seed)
+        limits = {"steps": generator.randint(40, 200)} if generator.random() < 0.6 else {}
         if "population" not in block:
-            limits["trials"] = luck.randint(8, 40)
+            limits["trials"] = generator.randint(8, 40)
         changes = {"scheduler": block, "sampler": "random", "seed": seed, "limits": limits}
-        changes["mode"] = luck.choice(["min", "max"])
-        conditions = Conditions(luck.randint(1, 9), stragglers=1, losses=luck.choice([0, 0.03]))
+        changes["mode"] = generator.choice(["min", "max"])
+        conditions = Conditions(
+            generator.randint(1, 9), stragglers=1, losses=generator.choice([0, 0.03])
+        )
         with _scenario(f"{changes} under {conditions}"):
             run = _simulate(changes, conditions)
             _check_limits(run)
@@ -136,18 +144,19 @@ def check_scheduler(scheduler: str | Mapping[str, Any], rounds: int = 25) -> Non
 
 def _check_limits(run: Simulation) -> None:
     limits = run.spec.limits
-    _require(run.search.opened <= (limits.trials or math.inf), "it passed limits.trials")
-    _require(len(run.reports) <= (limits.steps or math.inf), "it passed limits.steps")
+    _require(run.search.opened <= (limits.trials or math.inf), "it exceeded limits.trials")
+    _require(len(run.reports) <= (limits.steps or math.inf), "it exceeded limits.steps")
     outcomes = [event.outcome for event in run.events if isinstance(event, Result)]
-    # A last hope that dies may leave too few steps for another.
-    may_lack_one = limits.steps and outcomes[-3:] != ["reached"] * 3
-    _require("completed" in outcomes or may_lack_one, "it trained no trial to max_steps")
+    # If the trial that got the last steps fails, too few may be left to finish another.
+    may_lack_winner = limits.steps and outcomes[-3:] != ["reached"] * 3
+    _require("completed" in outcomes or may_lack_winner, "it trained no trial to max_steps")
 
 
 def check_rebuilt_decisions(run: Simulation) -> None:
-    """A search that is only told the events is asked, before each decision, what it would do."""
+    """Check that a search rebuilt from the events makes each decision that the original made."""
     for at, event in enumerate(run.events):
-        if at % 10 == 0:  # In between, it has been asked before, as after a failed transaction.
+        # Between rebuilds the search is reused, so that side effects of asking it show up too.
+        if at % 10 == 0:
             rebuilt = make_search(run.spec)
             for earlier in run.events[:at]:
                 rebuilt.observe(earlier)

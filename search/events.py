@@ -1,4 +1,7 @@
-"""The history of a search. Folding these events, in order, rebuilds all of its state."""
+"""The events of a search. Replaying them in order rebuilds all of its state.
+
+The class names and their fields are stored in the database, so they cannot be renamed.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +12,11 @@ from rungway.wire import Metrics, Params
 
 @dataclass(frozen=True, slots=True)
 class Opened:
-    """A new trial is to train from `start_step` up to `stop_step`. A clone has a `parent`."""
+    """A new trial was created, to train from `start_step` to `stop_step`.
+
+    `origin` says where its parameters came from, such as a sampler's name. A clone starts from the
+    checkpoint of its `parent`.
+    """
 
     trial: int
     params: Params
@@ -21,7 +28,7 @@ class Opened:
 
 @dataclass(frozen=True, slots=True)
 class Promoted:
-    """A waiting trial is to train on, up to `stop_step`."""
+    """A waiting trial was chosen to continue up to `stop_step`."""
 
     trial: int
     stop_step: int
@@ -29,7 +36,7 @@ class Promoted:
 
 @dataclass(frozen=True, slots=True)
 class Stopped:
-    """A waiting trial will never train again."""
+    """A waiting trial was stopped, and will never train again."""
 
     trial: int
     reason: str
@@ -37,7 +44,11 @@ class Stopped:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """What came of a trial's job. Lost workers and interruptions are not results."""
+    """A trial's job ended. A worker failure or an interruption produces no result.
+
+    The outcome is "reached" if the trial got to the job's stop step and now waits, and "completed"
+    if it has finished training.
+    """
 
     trial: int
     step: int
@@ -45,29 +56,36 @@ class Result:
     metrics: Metrics
     step_seconds: float | None = None
     is_saved: bool = False
-    """Whether a checkpoint holds this very step."""
+    """Whether a checkpoint was saved at exactly this step."""
     cost: float = 0
-    """Of all the trial's attempts so far."""
+    """The total cost of the trial's attempts so far."""
     overrun: int = 0
-    """The steps that it trained past `step`, to get to a value."""
+    """How many steps the trial trained past `step` before it reported a value."""
 
     @property
     def is_valid(self) -> bool:
+        """Whether the metrics can be ranked: the trial neither failed nor diverged."""
         return self.outcome in ("reached", "completed")
 
 
 @dataclass(frozen=True, slots=True)
 class Recalled:
-    """A configuration of an earlier experiment. These come first, and only samplers see them."""
+    """A configuration from an earlier experiment, passed on by `warm_start`.
+
+    These events come before all others, and only samplers see them.
+    """
 
     params: Params
     quantile: float
-    """Where it stood there: near 0 for the winner, and 1 if it failed or diverged."""
+    """Its rank in that experiment: near 0 for the best, and 1 if it failed or diverged."""
 
 
 @dataclass(frozen=True, slots=True)
 class Played:
-    """The matches of one step. Only a league sees them, and counts them at the trial's result."""
+    """A trial reported its matches for one step.
+
+    Only a league sees these events. It counts the matches when the trial's result arrives.
+    """
 
     trial: int
     step: int

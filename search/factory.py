@@ -1,4 +1,4 @@
-"""From a spec's names to the objects that carry them out."""
+"""Builds the search, scheduler and sampler that a spec names."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -6,18 +6,19 @@ from typing import Any
 
 from rungway.search.budget.limited_search import LimitedSearch
 from rungway.search.budget.repeats import RepeatedSearch
-from rungway.search.plugins.guards import GuardedScheduler, load_sampler
+from rungway.search.plugins.guarded_scheduler import GuardedScheduler
+from rungway.search.plugins.loading import load_sampler
 from rungway.search.population.explorer import Explorer
 from rungway.search.population.league.scheduler import LeagueScheduler
 from rungway.search.population.league.search import LeagueSearch
 from rungway.search.population.pbt import PbtExplorer
-from rungway.search.population.scheduler import Population
+from rungway.search.population.scheduler import PopulationScheduler
 from rungway.search.population.search import PopulationSearch
 from rungway.search.ranking.ordering import Ordering
 from rungway.search.samplers.proposer import Proposer
 from rungway.search.schedulers.asha import Asha
 from rungway.search.schedulers.base import Scheduler
-from rungway.search.schedulers.full import Full
+from rungway.search.schedulers.full import FullScheduler
 from rungway.search.schedulers.hyperband import Hyperband
 from rungway.search.search import Search
 from rungway.search.setup import Setup
@@ -33,7 +34,7 @@ from rungway.spec.methods import (
     PluginSpec,
 )
 
-# By name, so that NumPy is imported only for a sampler that needs it.
+# These are import paths, so that NumPy is loaded only for a sampler that needs it.
 _SAMPLERS = {
     "random": "random:RandomSampler",
     "grid": "grid:GridSampler",
@@ -45,50 +46,57 @@ _SAMPLERS = {
     "nsga2": "optuna_models:Nsga2Sampler",
     "qmc": "qmc:QmcSampler",
 }
-_FIRST_PHASE = 30  # trials, where `limits.trials` does not give half of all
+# `Ordering.first_phase` is half of `limits.trials`, or this many trials without that limit.
+_DEFAULT_FIRST_PHASE = 30
 
 
 def make_ordering(spec: Spec) -> Ordering:
+    """Build the ordering that compares results by the spec's goals."""
     return Ordering(spec.goals)
 
 
-def _setup(spec: Spec, options: Mapping[str, Any] | None = None, first_phase: int = 0) -> Setup:
+def _make_setup(
+    spec: Spec, options: Mapping[str, Any] | None = None, first_phase: int = 0
+) -> Setup:
     ordering = Ordering(spec.goals, first_phase)
     return Setup(spec.configurations, ordering, spec.max_steps, spec.seed, options or {})
 
 
 def make_scheduler(spec: Spec) -> Scheduler:
+    """Build the scheduler. A built-in one reads its options from its own block of the spec."""
     match block := spec.scheduler:
         case AshaSpec():
-            return Asha(_setup(spec), block, spec.trial.can_pause)
+            return Asha(_make_setup(spec), block, spec.trial.can_pause)
         case HyperbandSpec():
-            return Hyperband(_setup(spec), block)
+            return Hyperband(_make_setup(spec), block)
         case PbtSpec() | Pb2Spec():
-            return Population(_setup(spec), block)
+            return PopulationScheduler(_make_setup(spec), block)
         case LeagueSpec():
-            return LeagueScheduler(_setup(spec), block)
+            return LeagueScheduler(_make_setup(spec), block)
         case PluginSpec():
-            return GuardedScheduler(block.name, _setup(spec, block.options))
-    return Full(_setup(spec))
+            return GuardedScheduler(block.name, _make_setup(spec, block.options))
+    return FullScheduler(_make_setup(spec))
 
 
 def _sampler_name(spec: Spec) -> str:
-    """`auto` keeps the published methods as they were published."""
+    """Resolve `auto`. Hyperband, BOHB and the populations get the sampler of their papers."""
     if spec.sampler.name != "auto":
         return spec.sampler.name
     if spec.scheduler.name == "bohb":
         return "kde"
-    is_classic = spec.scheduler.name in ("hyperband", "pbt", "pb2", "league")
-    return "random" if is_classic and not spec.warm_start else "forest"
+    defaults_to_random = spec.scheduler.name in ("hyperband", "pbt", "pb2", "league")
+    return "random" if defaults_to_random and not spec.warm_start else "forest"
 
 
 def sampler_learns(spec: Spec) -> bool:
+    """Return whether the sampler's proposals depend on results."""
     return _sampler_name(spec) not in BLIND_SAMPLERS
 
 
 def make_proposer(spec: Spec) -> Proposer:
-    first_phase = (spec.limits.per_repeat(spec.repeats).trials or 2 * _FIRST_PHASE) // 2
-    name, setup = _sampler_name(spec), _setup(spec, spec.sampler.options, first_phase)
+    """Build the sampler, wrapped in the proposer that filters its candidates."""
+    first_phase = (spec.limits.per_repeat(spec.repeats).trials or 2 * _DEFAULT_FIRST_PHASE) // 2
+    name, setup = _sampler_name(spec), _make_setup(spec, spec.sampler.options, first_phase)
     if name in _SAMPLERS:
         sampler = pkgutil.resolve_name(f"rungway.search.samplers.{_SAMPLERS[name]}")(setup)
     else:
@@ -98,18 +106,19 @@ def make_proposer(spec: Spec) -> Proposer:
 
 def _make_explorer(spec: Spec) -> Explorer:
     if isinstance(spec.scheduler, PerturbingSpec):
-        return PbtExplorer(_setup(spec), spec.scheduler)
-    from rungway.search.population.pb2 import Pb2Explorer
+        return PbtExplorer(_make_setup(spec), spec.scheduler)
+    from rungway.search.population.pb2 import Pb2Explorer  # It loads NumPy.
 
     assert isinstance(spec.scheduler, Pb2Spec)
-    return Pb2Explorer(_setup(spec), spec.scheduler)
+    return Pb2Explorer(_make_setup(spec), spec.scheduler)
 
 
 def make_search(spec: Spec, scheduler: Scheduler | None = None) -> Search:
+    """Build a search that has observed no events. Pass `scheduler` to inspect it afterwards."""
     scheduler, proposer = scheduler or make_scheduler(spec), make_proposer(spec)
     if isinstance(scheduler, LeagueScheduler):
         return LeagueSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
-    if isinstance(scheduler, Population):
+    if isinstance(scheduler, PopulationScheduler):
         return PopulationSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
     retrains = not spec.trial.can_pause and (scheduler.pauses or spec.repeats > 1)
     search = LimitedSearch(scheduler, proposer, spec.limits.per_repeat(spec.repeats), retrains)

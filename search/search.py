@@ -1,4 +1,4 @@
-"""What drives an experiment. The service and the simulator both go through this."""
+"""The interface through which the service and the simulator drive a search."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rungway.search.events import Event, Opened, Played, Promoted, Result, Stopped
+from rungway.search.events import Event, Opened, Played, Promoted, Result, Stopped, StoredEvent
 from rungway.search.samplers.proposer import Proposal, Proposer
 from rungway.search.schedulers.base import Move
 from rungway.wire import Metrics, Params
@@ -14,7 +14,11 @@ from rungway.wire import Metrics, Params
 
 @dataclass(frozen=True, slots=True)
 class Open:
-    """Open trial `trial`. Unless it `needs_proposal`, the search has parameters for it."""
+    """A decision to open a new trial. `Search.open` turns it into an event.
+
+    If `needs_proposal` is true, the caller first gets the parameters from the proposer. Otherwise
+    the trial is a clone or a repeat, and the search supplies them.
+    """
 
     trial: int
     stop_step: int
@@ -27,99 +31,114 @@ Decision = Open | Promoted | Stopped
 Point = tuple[int, int]  # a trial and a step
 
 
-class OpponentPool(NamedTuple):
+class WeightedOpponent(NamedTuple):
+    """A snapshot that a trial plays against, with its share of the trial's games."""
+
     point: Point
     params: Params
     share: float
 
 
 class Search(ABC):
-    """Only `observe` changes it, so it can be rebuilt from its events at any point."""
+    """A state machine that observes events and decides what to train next.
+
+    Its state comes from the events that it observes, so it can be rebuilt from them at any point. A
+    decision takes effect only when the caller passes it back as an event.
+    """
 
     proposer: Proposer
     underway: dict[int, int]
-    """The trials that owe a result, each with its stop step."""
+    """The stop step of each trial whose job is queued or running."""
     opened: int
+    """How many trials have opened, which is also the number of the next one."""
 
     @abstractmethod
-    def observe(self, event: Event) -> None: ...
+    def observe(self, event: Event) -> None:
+        """Update the state with the next event."""
 
     @abstractmethod
     def decide(self, seconds_left: float = math.inf) -> Decision | None:
-        """What a free worker does next. With nothing, and nothing underway, the search is over.
+        """Return what a free worker should do next, or None if there is nothing to do now.
 
-        A stop takes no worker: observe it, and ask again.
+        The search is over when this returns None and no trial is underway. A `Stopped` decision
+        needs no worker: observe it, and call this again.
         """
 
     def open(self, decision: Open, proposal: Proposal | None) -> Opened:
+        """Turn a decision to open a trial into its event, with the trial's parameters."""
         assert proposal
         params, origin = proposal
         return Opened(decision.trial, params, decision.stop_step, origin, None, decision.start_step)
 
     @abstractmethod
     def verdict(self, result: Result) -> Move | None:
-        """What follows at once from a result that was just observed."""
+        """Return the move that follows at once from the result just observed, if there is one."""
 
     @abstractmethod
     def standings(self) -> Iterator[tuple[int, str | None]]:
-        """The waiting trials, each with how it compares."""
+        """Yield each waiting trial, with a description of its rank."""
 
     @abstractmethod
     def closed_by(self, seconds_left: float = math.inf) -> str | None:
-        """What keeps new configurations from opening, if anything does."""
+        """Return the limit that keeps new configurations from opening, or None."""
 
     @abstractmethod
     def room_for_trials(self, seconds_left: float = math.inf) -> float:
-        """An upper bound on the trials that could open now."""
+        """Return an upper bound on the number of trials that could open now."""
 
     @abstractmethod
     def exhaust_space(self) -> None:
-        """Take note that the proposer has no configuration left."""
+        """Record that the proposer has no untried configuration left."""
 
     @property
     @abstractmethod
-    def tally(self) -> "SearchStatus": ...
+    def tally(self) -> "SearchStatus":
+        """The counts and faults that tell the caller how the search is going."""
 
     @property
     def donors(self) -> set[Point]:
-        """The checkpoints that another trial may yet start from, or play against."""
+        """The checkpoints to keep, because a trial may still start from them or play them."""
         return set()
 
-    def opponents(self, trial: int) -> list[OpponentPool]:
-        """The `donors` that a trial which is underway may play."""
+    def opponents(self, trial: int) -> list[WeightedOpponent]:
+        """Return the snapshots that a trial plays in its current job. Only a league has any."""
         return []
 
-    def note_matches(self, played: Played) -> None:  # noqa: B027 (only a league has opponents)
-        """As `observe`."""
+    def observe_matches(self, played: Played) -> None:  # noqa: B027 (only a league has opponents)
+        """Record the matches that a trial reported."""
 
     def appraise(self, trial: int, step: int) -> Mapping[Point, Metrics]:
-        """The metrics that the search itself gives to results, if this trial now has one here."""
+        """Return the derived metrics, such as ratings, given a new result of `trial` at `step`.
+
+        A new result can change the metrics of earlier ones, so those are returned too.
+        """
         return {}
 
-    def take(self, event: Event | Played) -> None:
-        """Any event of a stored history."""
+    def take(self, event: StoredEvent) -> None:
+        """Pass a stored event of any kind to `observe` or `observe_matches`."""
         if isinstance(event, Played):
-            self.note_matches(event)
+            self.observe_matches(event)
         else:
             self.observe(event)
 
     @property
     def seated(self) -> set[int]:
-        """The present members of a population."""
+        """The trials that are now members of the population, if there is one."""
         return set()
 
 
 @dataclass
 class SearchStatus:
-    """How a search is going. With repeats it counts configurations, and else trials."""
+    """How a search is going. The counts are of trials or, under `repeats`, of configurations."""
 
     decides_on_arrival: bool
-    """Whether a verdict can keep a trial on its worker, so that jobs must not be batched."""
+    """Whether a verdict can keep a trial running on its worker. If so, jobs are not batched."""
     completed: int = 0
     failures_in_a_row: int = 0
     only_fails: bool = False
+    """Whether so many trials failed in a row that the experiment should fail."""
     space_is_exhausted: bool = False
     step_seconds: float = 0
-    """What a step has lately taken; 0 until one has been timed."""
+    """The median duration of recent steps; 0 until a step has been timed."""
     fault: str | None = None
-    """Why it cannot go on, through no fault of any one trial."""
+    """Why the whole search cannot continue, such as an error in a plugin."""

@@ -1,3 +1,5 @@
+"""The argument that every sampler and scheduler is constructed with."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +10,11 @@ from rungway.spec.configurations import Space
 
 @dataclass(frozen=True)
 class Setup:
-    """What a sampler or a scheduler is made from."""
+    """The parts of a spec that a sampler or a scheduler may use."""
 
     space: Space
     ordering: Ordering
     max_steps: int
     seed: int
     options: Mapping[str, Any]
-    """A plugin's `options` in the spec."""
+    """The `options` that the spec gives to a plugin."""

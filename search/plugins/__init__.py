@@ -1,1 +1,1 @@
-"""Loading users' samplers and schedulers, and checking that they behave."""
+"""Loads users' samplers and schedulers, and keeps their errors inside their experiment."""

@@ -1,4 +1,7 @@
-"""Population-based training (Jaderberg et al.): who trains next, and who takes whose weights."""
+"""The scheduler of PBT (Jaderberg et al.), PB2 and leagues: truncation selection.
+
+It decides which member trains next, and which members are replaced by clones of which donors.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -9,68 +12,75 @@ from sortedcontainers import SortedDict
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.ranking.ranks import Entry
 from rungway.search.schedulers.base import Scheduler
-from rungway.search.schedulers.rungs import Ranking
+from rungway.search.schedulers.rungs import StepResults
 from rungway.search.seeds import derive_generator
 from rungway.search.setup import Setup
 from rungway.spec.methods import PopulationSpec
 from rungway.wire import Rung
 
-# A seat is given up after so many deaths with no progress, or a hopeless search would never end.
-_PATIENCE = 10
+# A member is dropped after this many of its trials fail or diverge without getting any further.
+# Otherwise a search in which every trial fails would never end.
+_MAX_FAILURES = 10
 
 
-class Refill(NamedTuple):
-    """Fill an empty seat at `step`, from `parent`'s checkpoint or with a new configuration."""
+class NextTrial(NamedTuple):
+    """A decision to give a vacant member a trial at `step`: a clone of `parent`, or a new one."""
 
     parent: int | None
     step: int
 
 
 @dataclass(eq=False)
-class _Seat:
-    """A place in the population. It outlasts the trials that hold it."""
+class _Member:
+    """A member of the population. It runs one trial at a time, and outlives those trials."""
 
-    trial: int | None = None
+    trial: int | None = None  # None while the member is vacant
     step: int = 0  # of its last result
     stop_step: int | None = None  # set while it trains
     keys: dict[int, float] = field(default_factory=dict)  # its trial's results, by step
-    furthest: int = 0
-    deaths: int = 0
-    competes: bool = True  # If not, it is neither compared with the others nor copied.
-    starts_afresh: bool = False  # Its next trial is no clone, though it joins at this step.
+    furthest: int = 0  # the highest step that any of its trials reached
+    failures: int = 0  # failed or diverged trials since then
+    competes: bool = True  # If false, it is neither ranked nor cloned.
+    starts_afresh: bool = False  # If true, its next trial is a new configuration, not a clone.
 
     @property
-    def turn(self) -> tuple[int, float, int]:
-        """The least advanced goes first; then an empty seat, and then the best member."""
+    def priority(self) -> tuple[int, float, int]:
+        """The order of training: the lowest step first, then vacant members, then the best."""
         key = self.keys.get(self.step, -math.inf)
         return self.step, key, -1 if self.trial is None else self.trial
 
 
-class _Round(Ranking):
+class _Generation(StepResults):
+    """The members' results at one step, and the donors among them."""
+
     def __init__(self, step: int, setup: Setup) -> None:
         super().__init__(step, setup.ordering)
-        self.donors: list[Entry] = []  # the best that have a checkpoint here
+        self.donors: list[Entry] = []  # the best trials that have a checkpoint here
 
 
-class Population(Scheduler):
-    """Members are compared only at equal steps, and a clone starts at the step of the comparison.
+class PopulationScheduler(Scheduler):
+    """Replaces the worst members with clones of the best, every `interval` steps.
 
-    A member is judged when its turn comes, once most of the population has got as far. One that
-    is ahead of that goes on, unless it was among the worst the last time that most were there.
+    Members are compared only at equal steps, and a clone starts at the step of the comparison. A
+    member is compared when it is next to train, once more than half of the population has reached
+    its step. A member that is ahead of that continues, unless it was among the worst at the last
+    step that more than half had reached.
     """
 
     pauses = True
 
-    def __init__(self, setup: Setup, options: PopulationSpec, apart: int = 0) -> None:
-        """`apart`: how many seats do not compete."""
+    def __init__(self, setup: Setup, options: PopulationSpec, noncompeting: int = 0) -> None:
+        """The last `noncompeting` members are neither ranked nor cloned."""
         super().__init__(setup)
-        self._contenders = options.population - apart
+        self._competitors = options.population - noncompeting
         self._options = options
-        self._seats = [_Seat(competes=at < self._contenders) for at in range(options.population)]
-        self._seat_of: dict[int, _Seat] = {}
-        self._rounds: SortedDict[int, _Round] = SortedDict()
+        self._members = [
+            _Member(competes=at < self._competitors) for at in range(options.population)
+        ]
+        self._member_of: dict[int, _Member] = {}
+        self._generations: SortedDict[int, _Generation] = SortedDict()
         self._opened = 0
-        self._forbidden: set[int] = set()  # by a rule that was added after they opened
+        self._forbidden: set[int] = set()  # trials that break a `forbid` rule added later
 
     def next_stop(self, trial: int, step: int) -> int:
         interval = self._options.interval
@@ -81,15 +91,17 @@ class Population(Scheduler):
 
     @property
     def donors(self) -> set[tuple[int, int]]:
-        """The checkpoints that a clone may yet start from, as (trial, step)."""
-        return {(trial, r.step) for r in self._rounds.values() for _, trial in r.donors}
+        """The checkpoints that a clone may still start from, as (trial, step)."""
+        return {(trial, g.step) for g in self._generations.values() for _, trial in g.donors}
 
     @property
-    def idle_seats(self) -> int:
-        return sum(seat.stop_step is None for seat in self._seats)
+    def idle_members(self) -> int:
+        """How many members have no job."""
+        return sum(member.stop_step is None for member in self._members)
 
     def competes(self, trial: int) -> bool:
-        return self._seat_of[trial].competes
+        """Return whether the trial is ranked against the others, and may be cloned."""
+        return self._member_of[trial].competes
 
     # Events
 
@@ -98,131 +110,154 @@ class Population(Scheduler):
             self._opened += 1
             if not self.setup.space.allows(event.params):
                 self._forbidden.add(event.trial)
-            seat = self._seat_for(event)
-            seat.trial, seat.step, seat.stop_step = event.trial, event.start_step, event.stop_step
-            self._seat_of[event.trial] = seat
+            member = self._member_for(event)
+            member.trial = event.trial
+            member.step, member.stop_step = event.start_step, event.stop_step
+            self._member_of[event.trial] = member
         elif isinstance(event, Promoted):
-            self._seat_of[event.trial].stop_step = event.stop_step
+            self._member_of[event.trial].stop_step = event.stop_step
         elif isinstance(event, Stopped):
             self._vacate(event.trial)
         else:
-            self._record(event, self._seat_of[event.trial])
-        floor = min((seat.step for seat in self._seats), default=math.inf)
-        while self._rounds and self._rounds.peekitem(0)[0] < floor:
-            self._rounds.popitem(0)
+            self._record(event, self._member_of[event.trial])
+        # No member will be compared or cloned below the lowest step of any member.
+        floor = min((member.step for member in self._members), default=math.inf)
+        while self._generations and self._generations.peekitem(0)[0] < floor:
+            self._generations.popitem(0)
 
-    def _seat_for(self, opened: Opened) -> _Seat:
-        empty = sorted((s for s in self._seats if s.trial is None), key=lambda seat: seat.step)
-        refill = Refill(opened.parent, opened.start_step)
-        fitting = (s for new in (True, False) for s in empty if self._refill(s, new) == refill)
-        return next(fitting, empty[0])
+    def _member_for(self, opened: Opened) -> _Member:
+        """Find the vacant member that a trial was opened for, which its event does not name."""
+        vacant = sorted((m for m in self._members if m.trial is None), key=lambda m: m.step)
+        decision = NextTrial(opened.parent, opened.start_step)
+        matching = (
+            member
+            for can_sample in (True, False)
+            for member in vacant
+            if self._next_trial(member, can_sample) == decision
+        )
+        return next(matching, vacant[0])
 
     def _vacate(self, trial: int) -> None:
-        seat = self._seat_of.pop(trial)
-        seat.trial, seat.stop_step, seat.keys = None, None, {}
+        member = self._member_of.pop(trial)
+        member.trial, member.stop_step, member.keys = None, None, {}
 
-    def _record(self, result: Result, seat: _Seat) -> None:
-        assert seat.stop_step is not None
-        round = self._rounds.setdefault(seat.stop_step, _Round(seat.stop_step, self.setup))
-        seat.stop_step = None
+    def _record(self, result: Result, member: _Member) -> None:
+        assert member.stop_step is not None
+        generation = self._generations.setdefault(
+            member.stop_step, _Generation(member.stop_step, self.setup)
+        )
+        member.stop_step = None
         if not result.is_valid:
-            round.casualties += seat.competes
-            for earlier in self._rounds.values():
+            generation.failures += member.competes
+            for earlier in self._generations.values():
                 earlier.donors = [entry for entry in earlier.donors if entry[1] != result.trial]
             self._vacate(result.trial)
-            seat.deaths += 1
-            if seat.deaths >= _PATIENCE:
-                self._seats.remove(seat)
+            member.failures += 1
+            if member.failures >= _MAX_FAILURES:
+                self._members.remove(member)
             return
         entry = (self.setup.ordering.key(result.metrics), result.trial)
-        if seat.competes:
-            round.ranked.add(entry)
-            seat.keys[round.step] = entry[0]
+        if member.competes:
+            generation.ranked.add(entry)
+            member.keys[generation.step] = entry[0]
         if result.outcome == "completed":
-            self._seats.remove(self._seat_of.pop(result.trial))
+            self._members.remove(self._member_of.pop(result.trial))
             return
-        seat.step = round.step
-        if seat.step > seat.furthest:
-            seat.furthest, seat.deaths = seat.step, 0
-        if result.is_saved and seat.competes:
-            round.donors.append(entry)
-        round.donors.sort(key=round.place)
-        del round.donors[self._share(self._contenders) :]
+        member.step = generation.step
+        if member.step > member.furthest:
+            member.furthest, member.failures = member.step, 0
+        if result.is_saved and member.competes:
+            generation.donors.append(entry)
+        generation.donors.sort(key=generation.place)
+        del generation.donors[self._truncation_size(self._competitors) :]
 
     # Decisions
 
-    def next_move(self, takes_new: bool) -> Promoted | Stopped | Refill | None:
-        """`takes_new`: whether the sampler may still be asked for a configuration."""
-        idle = [seat for seat in self._seats if seat.stop_step is None]
-        is_stalled = len(idle) == len(self._seats)
-        for seat in sorted(idle, key=lambda seat: seat.turn):
-            if seat.trial is None:
-                if refill := self._refill(seat, takes_new):
-                    return refill
+    def next_move(self, can_sample: bool) -> Promoted | Stopped | NextTrial | None:
+        """Return the move for the most urgent idle member, or None if all must wait.
+
+        `can_sample` is whether the sampler may still be asked for a new configuration.
+        """
+        idle = [member for member in self._members if member.stop_step is None]
+        is_stalled = len(idle) == len(self._members)
+        for member in sorted(idle, key=lambda member: member.priority):
+            if member.trial is None:
+                if next_trial := self._next_trial(member, can_sample):
+                    return next_trial
                 continue
-            if reason := self.reason_to_retire(seat.trial):
-                if self._refill(seat, takes_new=False):
-                    return Stopped(seat.trial, reason)
+            if reason := self.reason_to_retire(member.trial):
+                if self._next_trial(member, can_sample=False):
+                    return Stopped(member.trial, reason)
                 if not is_stalled:
-                    continue  # It is ahead of all that could take its place.
-            round = self._last_full_round(seat)
+                    continue  # No donor has reached its step yet.
+            generation = self._last_comparable_generation(member)
             if (
-                round
-                and self.can_judge(seat.trial, round.step)
-                and self._is_outclassed(seat.trial, round)
+                generation
+                and self.can_compare(member.trial, generation.step)
+                and self._should_replace(member.trial, generation)
             ):
-                if round.step == seat.step:
-                    return Stopped(seat.trial, self._describe(seat.trial, round))
+                if generation.step == member.step:
+                    return Stopped(member.trial, self._describe(member.trial, generation))
                 if not is_stalled:
-                    continue  # Its steps would be wasted. It waits here to be judged again.
-            return Promoted(seat.trial, self.next_stop(seat.trial, seat.step))
+                    continue  # Training would be wasted, so it waits to be compared at this step.
+            return Promoted(member.trial, self.next_stop(member.trial, member.step))
         return None
 
-    def can_judge(self, trial: int, step: int) -> bool:
-        """Whether its result there says anything about it."""
+    def can_compare(self, trial: int, step: int) -> bool:
+        """Return whether the trial's result at this step is a fair basis for replacing it."""
         return True
 
     def reason_to_retire(self, trial: int) -> str | None:
-        """Why a waiting member should make way for a clone, whatever its rank."""
+        """Return why a waiting trial should be replaced whatever its rank, or None."""
         return None
 
-    def _share(self, members: int) -> int:
-        """How many are the best, and as many the worst."""
+    def _truncation_size(self, members: int) -> int:
+        """Return how many of this many members count as the best, and as many as the worst."""
         return max(1, min(math.ceil(round(members * self._options.truncation, 9)), members // 2))
 
-    def _last_full_round(self, seat: _Seat) -> _Round | None:
-        half = max(1, sum(each.competes for each in self._seats) // 2)
-        for step in self._rounds.irange(maximum=seat.step, reverse=True):
-            if step in seat.keys and len(self._rounds[step]) > half:
-                return self._rounds[step]
+    def _kept(self, generation: _Generation) -> int:
+        """Return how many of the generation are not among the worst."""
+        return len(generation) - self._truncation_size(len(generation))
+
+    def _last_comparable_generation(self, member: _Member) -> _Generation | None:
+        """Return the member's latest generation that more than half of the competitors reached."""
+        half = max(1, sum(each.competes for each in self._members) // 2)
+        for step in self._generations.irange(maximum=member.step, reverse=True):
+            if step in member.keys and len(self._generations[step]) > half:
+                return self._generations[step]
         return None
 
-    def _entry(self, trial: int, round: _Round) -> Entry:
-        return self._seat_of[trial].keys[round.step], trial
+    def _entry(self, trial: int, generation: _Generation) -> Entry:
+        return self._member_of[trial].keys[generation.step], trial
 
-    def _is_outclassed(self, trial: int, round: _Round) -> bool:
-        place, share = round.place(self._entry(trial, round)), self._share(len(round))
-        donors = self._eligible(round)
-        return bool(donors) and place > max(round.place(donors[-1]), len(round) - share)
+    def _should_replace(self, trial: int, generation: _Generation) -> bool:
+        """Return whether the trial is among the worst, and ranks below every eligible donor."""
+        place = generation.place(self._entry(trial, generation))
+        donors = self._eligible_donors(generation)
+        return bool(donors) and place > max(generation.place(donors[-1]), self._kept(generation))
 
-    def _eligible(self, round: _Round) -> list[Entry]:
-        allowed = [entry for entry in round.donors if entry[1] not in self._forbidden]
-        return allowed[: self._share(len(round))]
+    def _eligible_donors(self, generation: _Generation) -> list[Entry]:
+        allowed = [entry for entry in generation.donors if entry[1] not in self._forbidden]
+        return allowed[: self._truncation_size(len(generation))]
 
-    def _describe(self, trial: int, round: _Round) -> str:
-        return round.describe(self._entry(trial, round), len(round) - self._share(len(round)))
+    def _describe(self, trial: int, generation: _Generation) -> str:
+        return generation.describe(self._entry(trial, generation), self._kept(generation))
 
-    def _refill(self, seat: _Seat, takes_new: bool = True) -> Refill | None:
-        """A seat at step 0 gets a new configuration, unless those keep dying or have run out."""
-        if seat.starts_afresh and takes_new and seat.deaths < 2:
-            return Refill(None, seat.step)
-        if seat.step or seat.deaths > 1 or not takes_new:
-            for step in self._rounds.irange(minimum=seat.step):
-                if donors := self._eligible(self._rounds[step]):
+    def _next_trial(self, member: _Member, can_sample: bool = True) -> NextTrial | None:
+        """Choose how a vacant member continues, or return None if it cannot yet.
+
+        It gets a clone if there is a donor at or past its step. At step 0 it gets a new
+        configuration instead, unless those keep failing or have run out.
+        """
+        if member.starts_afresh and can_sample and member.failures < 2:
+            return NextTrial(None, member.step)
+        if member.step or member.failures > 1 or not can_sample:
+            for step in self._generations.irange(minimum=member.step):
+                if donors := self._eligible_donors(self._generations[step]):
                     generator = derive_generator(self.setup.seed, "donor", self._opened)
-                    return Refill(generator.choice(donors)[1], step)
-        return Refill(None, 0) if takes_new else None
+                    return NextTrial(generator.choice(donors)[1], step)
+        return NextTrial(None, 0) if can_sample else None
 
     def standing(self, trial: int) -> str | None:
-        round = self._last_full_round(self._seat_of[trial])
-        return self._describe(trial, round) if round else None
+        generation = self._last_comparable_generation(self._member_of[trial])
+        return self._describe(trial, generation) if generation else None

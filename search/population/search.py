@@ -1,13 +1,13 @@
-"""A population held to an experiment's limits."""
+"""The PBT search, which PB2 and leagues use too: a population under an experiment's limits."""
 
 import math
 
 from rungway.search.budget.limited_search import LimitedSearch
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result
 from rungway.search.population.explorer import Explorer
-from rungway.search.population.scheduler import Population, Refill
+from rungway.search.population.scheduler import NextTrial, PopulationScheduler
 from rungway.search.samplers.proposer import Proposal, Proposer
-from rungway.search.search import Decision, Open
+from rungway.search.search import Decision, Open, Point
 from rungway.spec.experiment import Limits
 from rungway.wire import Params
 
@@ -18,10 +18,14 @@ _NO_STATE = (
 
 
 class PopulationSearch(LimitedSearch):
-    """The members advance together. If the limits allow only one to finish, the leader does."""
+    """Advances the members together. If the limits let only one finish, the leader does."""
 
     def __init__(
-        self, population: Population, explorer: Explorer, proposer: Proposer, limits: Limits
+        self,
+        population: PopulationScheduler,
+        explorer: Explorer,
+        proposer: Proposer,
+        limits: Limits,
     ) -> None:
         super().__init__(population, proposer, limits)
         self._population = population
@@ -30,7 +34,7 @@ class PopulationSearch(LimitedSearch):
         self._has_saved = False
 
     @property
-    def donors(self) -> set[tuple[int, int]]:
+    def donors(self) -> set[Point]:
         return self._population.donors
 
     @property
@@ -58,7 +62,7 @@ class PopulationSearch(LimitedSearch):
             # If another member went first, the next chance would come an interval later.
             interval = self._population.next_stop(leader, 0)
             delay = interval * self._tally.step_seconds
-            is_short_of_steps = spare_steps < interval or self._leaves_no_money(leader, interval)
+            is_short_of_steps = spare_steps < interval or self._starves_leader(leader, interval)
             is_late = self._is_tight(self._seconds_to_finish(leader) + delay, seconds_left)
             if (is_short_of_steps or is_late) and leader not in self.underway:
                 return self._promote(leader)
@@ -66,25 +70,25 @@ class PopulationSearch(LimitedSearch):
                 return None
         elif self._is_short_of_money():
             return None
-        move = self._population.next_move(takes_new=not self._tally.space_is_exhausted)
-        if isinstance(move, Refill):
+        move = self._population.next_move(can_sample=not self._tally.space_is_exhausted)
+        if isinstance(move, NextTrial):
             stop_step = self._stop_within_steps(self.opened, move.step)
             return Open(self.opened, stop_step, move.parent is None, move.parent, move.step)
         return self._promote(move.trial) if isinstance(move, Promoted) else move
 
-    def _leaves_no_money(self, leader: int, steps: int) -> bool:
-        """Whether so many steps of another member would keep the leader from finishing."""
+    def _starves_leader(self, leader: int, steps: int) -> bool:
+        """Return whether `steps` of another member would cost what the leader needs to finish."""
         own = (self._max_steps - self._alive[leader].charged) * self._purse.step_cost(leader)
         return self._cost_left() < own + steps * self._purse.step_cost()
 
     def _leader_in_reach(self, seconds_left: float) -> int | None:
-        """The most advanced member, while none has finished and it still can."""
+        """Return the most advanced trial, if none has finished and the limits let this one."""
         limits = self._limits
         if self._tally.completed or not (limits.steps or limits.time or limits.cost):
             return None
 
         def order(trial: int) -> tuple[int, bool, object]:
-            # Of those at one step, the best goes first, so one that is underway is ahead.
+            # At equal steps the best member trains first, so one that is underway leads.
             progress = self._alive[trial]
             return -progress.step, trial not in self.underway, progress.standing or trial
 
@@ -107,10 +111,10 @@ class PopulationSearch(LimitedSearch):
             return "limits.steps"
         if self._is_short_of_money():
             return "limits.cost"
-        return None if self._population.idle_seats else "scheduler.population"
+        return None if self._population.idle_members else "scheduler.population"
 
     def _is_short_of_money(self) -> bool:
         return self._cost_left() < self._population.next_stop(0, 0) * self._purse.step_cost()
 
     def room_for_trials(self, seconds_left: float = math.inf) -> float:
-        return 0 if self.closed_by(seconds_left) else self._population.idle_seats
+        return 0 if self.closed_by(seconds_left) else self._population.idle_members

@@ -1,1 +1,1 @@
-"""Comparing results, under one objective or several."""
+"""Compares and ranks results, under one objective or several."""

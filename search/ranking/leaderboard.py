@@ -1,4 +1,4 @@
-"""The order of a leaderboard under several objectives, or under a question that is put to it."""
+"""Orders a leaderboard under several objectives, a tolerance or a preferred metric."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,29 +10,33 @@ from rungway.wire import Value
 def arrange(
     goals: Goals, results: Iterable[tuple[int, Mapping[str, Value]]], prefer: str | None = None
 ) -> Iterator[tuple[int, int | None]]:
-    """Takes steps and metrics, the furthest first. Yields each one's index, with its front from 1.
+    """Yield the index of each result in leaderboard order, with its Pareto front.
 
-    At one step they go by front, and then by the objectives in turn. With `prefer` they go by that
-    metric; under a tolerance, only those within it do, and they come first.
+    `results` are (step, metrics) pairs, highest step first. Fronts count from 1, and are None under
+    one objective.
+
+    Results at the same step are sorted by front, and then by each objective in turn. With `prefer`,
+    they are sorted by that metric instead. Under a tolerance, the results within it come first,
+    sorted by `prefer`, and the rest follow by their objectives.
     """
     _, *others = goals.objectives
     prefer = prefer or ((*others, "cost")[0] if goals.tolerance else None)
-    edge = None
+    threshold = None
     for _, group in itertools.groupby(enumerate(results), key=lambda each: each[1][0]):
-        metrics = {at: own for at, (_, own) in group}
-        points = {at: goals.point(own) for at, own in metrics.items()}
+        metrics = {at: values for at, (_, values) in group}
+        points = {at: goals.point(values) for at, values in metrics.items()}
         front: dict[int, int] = {}
         if others:
             from rungway.search.ranking.pareto import fronts  # It loads NumPy.
 
             front = dict(zip(points, (fronts(list(points.values())) + 1).tolist(), strict=True))
-        if edge is None and goals.tolerance:
-            edge = goals.tolerance.edge(min(points.values())[0])
+        if threshold is None and goals.tolerance:
+            threshold = goals.tolerance.edge(min(points.values())[0])
         keys = {}
         for at, point in points.items():
             if prefer is None:
                 keys[at] = (front.get(at, 0), 0.0, point)
-            elif edge is None or point[0] <= edge:
+            elif threshold is None or point[0] <= threshold:
                 keys[at] = (0, goals.score(prefer, metrics[at]), point)
             else:
                 keys[at] = (1, 0.0, point)

@@ -6,8 +6,12 @@ from typing import Protocol
 from sortedcontainers import SortedList
 
 
-class Key(float):
-    """As a number it is the first objective's score, or far above all those if infeasible."""
+class ResultKey(float):
+    """A sort key that also carries the score of every objective and any constraint violation.
+
+    As a float it is the first objective's score. An infeasible result gets a value above those of
+    all feasible ones.
+    """
 
     __slots__ = ("breach", "point", "violation")
     point: tuple[float, ...]
@@ -19,7 +23,7 @@ Entry = tuple[float, int]  # a result's key and its trial; the earlier trial win
 
 
 class Ranks(Protocol):
-    """The results at one step, best first. A new one may change the order of the others."""
+    """The results at one step, best first. Adding one may change the order of the others."""
 
     def add(self, entry: Entry, /) -> None: ...
     def index(self, entry: Entry, /) -> int: ...
@@ -28,17 +32,17 @@ class Ranks(Protocol):
     def __getitem__(self, index: int, /) -> Entry: ...
 
     def midrank(self, entry: Entry) -> float:
-        """How many are better, and half of those that are as good."""
+        """Return the number of better entries plus half of the tied ones, itself included."""
 
     def first_of(self, entries: Collection[Entry]) -> Entry:
-        """`entries` are in the order of their keys."""
+        """Return the best of `entries`, which must be sorted by key."""
 
     def explain(self, entry: Entry, kept: int) -> str:
-        """Why it is not among the first `kept`."""
+        """Say why the entry is not among the best `kept`."""
 
 
 class SortedRanks(SortedList[Entry]):
-    """Under one objective, a result's key alone fixes its place."""
+    """Ranks results under one objective, where the key alone gives the order."""
 
     sign = 1
 
@@ -53,4 +57,5 @@ class SortedRanks(SortedList[Entry]):
 
 
 def breach_of(key: float) -> str:
-    return key.breach if isinstance(key, Key) else ""
+    """Describe the constraints that a key's result violates. It is empty if there are none."""
+    return key.breach if isinstance(key, ResultKey) else ""

@@ -1,3 +1,5 @@
+"""The interface of a sampler."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
@@ -7,25 +9,30 @@ from rungway.wire import Params
 
 
 class Sampler(ABC):
-    """Its answers depend only on the seed, the trial's number and the events observed."""
+    """Proposes the parameters of new trials.
+
+    A proposal may depend only on the seed, the trial's number and the events observed, so that a
+    restart does not change it.
+    """
 
     is_instant = False
-    """Whether it fits no model. All others run in a thread, beside the service's transactions."""
+    """Whether `propose` is quick enough to run in a transaction. If not, it runs in a thread."""
     works_ahead = False
-    """Whether it is asked as soon as the trial before has opened, so that no worker waits for it.
+    """Whether to ask for a proposal as soon as the previous trial opens, so that no worker waits.
 
-    It then misses the results that come in between. Otherwise it is asked when a worker is free.
+    The proposal then misses the results that arrive in between. Otherwise the sampler is asked
+    when a worker is free.
     """
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
     def observe(self, event: Event) -> None:  # noqa: B027 (some samplers need no history)
-        """Take in the next event of the search."""
+        """Update the state with the next event of the search."""
 
     @abstractmethod
     def propose(self, number: int) -> Iterable[Params]:
-        """Candidates for trial `number`, best first.
+        """Return candidate configurations for trial `number`, best first.
 
-        The first that is allowed and untried runs. If there is none, a random one does.
+        The trial gets the first one that is allowed and untried, or else a random one.
         """

@@ -1,3 +1,5 @@
+"""The `grid` sampler."""
+
 import hashlib
 import json
 
@@ -7,12 +9,12 @@ from rungway.search.setup import Setup
 from rungway.wire import Params
 
 
-def _identity(params: Params) -> bytes:
+def _digest(params: Params) -> bytes:
     return hashlib.blake2b(json.dumps(params, sort_keys=True).encode(), digest_size=12).digest()
 
 
 class GridSampler(Sampler):
-    """Proposes the first configuration, in the space's order, that no trial has had."""
+    """Proposes the first untried configuration, in the order of the space."""
 
     is_instant = works_ahead = True
 
@@ -24,10 +26,10 @@ class GridSampler(Sampler):
 
     def observe(self, event: Event) -> None:
         if isinstance(event, Opened):
-            self._tried.add(_identity(event.params))
+            self._tried.add(_digest(event.params))
 
     def was_tried(self, params: Params) -> bool:
-        return _identity(params) in self._tried
+        return _digest(params) in self._tried
 
     def propose(self, number: int) -> list[Params]:
         if self._next is None or self.was_tried(self._next):

@@ -1,4 +1,4 @@
-"""What the trials so far say about their configurations, on one scale whatever their budgets."""
+"""The results that samplers learn from, on one scale however far each trial trained."""
 
 import itertools
 import math
@@ -14,27 +14,29 @@ from rungway.wire import Params
 _NORMAL = NormalDist()
 
 RECALLED_STEP = 0
-"""Where the configurations of earlier experiments are ranked: below every budget of this one."""
+"""The step at which recalled configurations are ranked, below every step of this experiment."""
 
 
 @dataclass(slots=True)
-class Observation:
+class TrialRecord:
+    """A configuration, the stop steps of its first and latest jobs, and its last result."""
+
     params: Params
     first_stop: int
     stop: int
     step: int | None = None  # of its last result
-    key: float = math.inf  # there; infinite if it failed or diverged
+    key: float = math.inf  # of its last result; infinite if it failed or diverged
 
 
 class History:
-    """A value is only ever compared with the values at its own step.
+    """Ranks each result among those at its own step, and turns the ranks into quantiles.
 
-    Trials have their numbers, and recalled configurations negative ones. Clones are left out, as
-    their results are not those of one configuration.
+    Trials are indexed by their numbers, and recalled configurations by negative numbers. Clones are
+    left out, because their results come from more than one configuration.
     """
 
     def __init__(self, ordering: Ordering) -> None:
-        self.records: dict[int, Observation] = {}
+        self.records: dict[int, TrialRecord] = {}
         self.at_step: dict[int, Ranks] = defaultdict(ordering.ranks)
         self.at_step[RECALLED_STEP] = SortedRanks()
         self.unreported: set[int] = set()
@@ -44,21 +46,21 @@ class History:
         self._arrivals: Counter[tuple[int, int]] = Counter()  # by first stop and step
 
     def __len__(self) -> int:
-        """How many configurations have a valid result."""
+        """Return how many configurations have a valid result."""
         return len(self._valid)
 
     @property
     def reported(self) -> int:
-        """How many have any result, failures included."""
+        """How many configurations have any result, failures included."""
         return len(self.records) - len(self.unreported)
 
     def observe(self, event: Event) -> None:
         if isinstance(event, Recalled):
             number = -1 - len(self.records)
-            self.records[number] = Observation(event.params, RECALLED_STEP, RECALLED_STEP)
+            self.records[number] = TrialRecord(event.params, RECALLED_STEP, RECALLED_STEP)
             self._rank(number, event.quantile if event.quantile < 1 else math.inf)
         elif isinstance(event, Opened) and event.parent is None:
-            self.records[event.trial] = Observation(event.params, event.stop_step, event.stop_step)
+            self.records[event.trial] = TrialRecord(event.params, event.stop_step, event.stop_step)
             self.unreported.add(event.trial)
         elif isinstance(event, Promoted) and event.trial in self.records:
             self.records[event.trial].stop = event.stop_step
@@ -70,16 +72,17 @@ class History:
 
     def _rank(self, trial: int, key: float) -> None:
         record = self.records[trial]
-        # One that ended early keeps its last value, up to where it was heading.
+        # A trial that ended early is ranked at its job's stop step, with its last value.
         record.step, record.key = record.stop, key
         self.at_step[record.step].add((key, trial))
         self._arrivals[record.first_stop, record.step] += 1
         (self._valid.add if key < math.inf else self._valid.discard)(trial)
 
     def quantile(self, trial: int) -> float:
-        """The share of trials that are better. It is 1 for one that failed or has no result.
+        """Estimate the share of trials that are better. It is 1 if the trial has no valid result.
 
-        Its rank at its last step is scaled by how few of those that began with it got so far.
+        This is the trial's relative rank at its last step, times the share of the trials with the
+        same first stop that got that far.
         """
         record = self.records[trial]
         if record.step is None or record.key == math.inf:
@@ -93,11 +96,11 @@ class History:
         return rank / len(peers) * self._arrivals[record.first_stop, record.step] / began
 
     def score(self, trial: int) -> float:
-        """The quantile on a normal scale, which spreads out the best as a regression needs."""
+        """Return the quantile on a normal scale, which spreads out the best trials for a model."""
         return _NORMAL.inv_cdf(min(self.quantile(trial), 1 - 0.5 / self.reported))
 
     def best(self, count: int) -> list[int]:
-        """Of the leaders of each step, those with the lowest quantiles."""
+        """Return the `count` trials with the lowest quantiles, among the leaders of each step."""
         leaders = {
             trial
             for peers in self.at_step.values()
@@ -107,5 +110,5 @@ class History:
         return sorted(leaders, key=lambda trial: (self.quantile(trial), trial))[:count]
 
     def window(self, best: int, latest: int) -> list[int]:
-        """The best and the latest trials. A model that sees only these has a bounded cost."""
+        """Return the best and the latest trials. Fitting only these bounds a model's cost."""
         return sorted({*self.best(best), *itertools.islice(reversed(self.records), latest)})

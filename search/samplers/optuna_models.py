@@ -1,4 +1,4 @@
-"""Optuna's Parzen estimator, Gaussian process and NSGA-II, set up afresh for each trial."""
+"""The `tpe`, `gp` and `nsga2` samplers, which build a new Optuna study for each trial."""
 
 import heapq
 import math
@@ -7,9 +7,9 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from rungway.search.ranking.ranks import Key
+from rungway.search.ranking.ranks import ResultKey
 from rungway.search.samplers.model_based import ModelBasedSampler
-from rungway.search.samplers.optuna_study import new_study, quieten_optuna
+from rungway.search.samplers.optuna_study import new_study, silence_optuna
 from rungway.search.seeds import derive_generator, derive_seed
 from rungway.spec.configurations import draw_value
 from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, own_value
@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
 
 _STARTUP_RESULTS = 10
-_RESULTS_FOR_A_FRONT = 20
+_MIN_FRONT_RESULTS = 20
 
 
-class _OptunaModel(ModelBasedSampler):
-    """The model is given scores from `History`, so it never compares values of unequal budgets."""
+class _OptunaSampler(ModelBasedSampler):
+    """Fits an Optuna sampler to the `best` and `latest` trials, and asks it for `candidates`.
+
+    The values come from `History`, so the model never compares raw values of different steps.
+    """
 
     best: int
     latest: int
@@ -37,7 +40,7 @@ class _OptunaModel(ModelBasedSampler):
     def propose(self, number: int) -> Iterator[Params]:
         if not self._history or self._history.reported < _STARTUP_RESULTS:
             return
-        quieten_optuna()
+        silence_optuna()
         from optuna.trial import TrialState
 
         sampler = self._optuna_sampler(derive_seed(self.setup.seed, "model", number))
@@ -45,16 +48,16 @@ class _OptunaModel(ModelBasedSampler):
         for _ in range(self.candidates):
             asked = study.ask()
             yield self._decode(asked)
-            study.tell(asked, state=TrialState.FAIL)  # It was forbidden, or has been tried.
+            study.tell(asked, state=TrialState.FAIL)  # It was forbidden, or already tried.
 
     def _study(self, sampler: "BaseSampler", generator: random.Random) -> "Study":
         from optuna.trial import TrialState, create_trial
 
         history, parameters = self._history, self.setup.space.parameters
         distributions = {n: _distribution(p) for n, p in parameters.items() if p.size != 1}
-        outcomes = self._on_all_objectives() or self._on_one_scale()
+        outcomes = self._multi_objective_outcomes() or self._scalar_outcomes()
         study = new_study(sampler, len(next(iter(outcomes.values()))["values"]))
-        # Optuna steers away from running trials, which spreads the workers.
+        # Optuna steers away from running trials, so that workers try different regions.
         running = history.unreported.intersection(history.window(0, self.latest))
         for trial in sorted({*outcomes, *running}):
             point = self._encode(history.records[trial].params, generator)
@@ -67,39 +70,44 @@ class _OptunaModel(ModelBasedSampler):
             )
         return study
 
-    def _on_one_scale(self) -> dict[int, dict[str, Any]]:
+    def _scalar_outcomes(self) -> dict[int, dict[str, Any]]:
         history = self._history
         reported = set(history.window(self.best, self.latest)) - history.unreported
         return {trial: {"values": [history.score(trial)]} for trial in reported}
 
-    def _on_all_objectives(self) -> dict[int, dict[str, Any]]:
-        """A front needs the values themselves, so these are of one step: the last with enough."""
+    def _multi_objective_outcomes(self) -> dict[int, dict[str, Any]]:
+        """Return each trial's objectives and constraint, or nothing if one score must do.
+
+        A Pareto front needs raw values, so all come from one step: the highest with enough results.
+        """
         goals, history = self.setup.ordering.goals, self._history
         if len(goals.objectives) == 1 or goals.tolerance:
             return {}
         steps = {step: len(peers) for step, peers in history.at_step.items() if step}
-        step = max(steps, key=lambda s: (min(steps[s], _RESULTS_FOR_A_FRONT), s), default=0)
+        step = max(steps, key=lambda s: (min(steps[s], _MIN_FRONT_RESULTS), s), default=0)
         entries = list(history.at_step[step])
         latest = heapq.nlargest(self.latest, entries[self.best :], key=lambda entry: entry[1])
         keys = {trial: key for key, trial in entries[: self.best] + latest}
-        whole = {t: k for t, k in keys.items() if isinstance(k, Key) and max(k.point) < math.inf}
-        if len(whole) < _STARTUP_RESULTS / 2:
+        finite = {
+            t: k for t, k in keys.items() if isinstance(k, ResultKey) and max(k.point) < math.inf
+        }
+        if len(finite) < _STARTUP_RESULTS / 2:
             return {}
-        worst = list(map(max, zip(*(key.point for key in whole.values()), strict=True)))
+        worst = list(map(max, zip(*(key.point for key in finite.values()), strict=True)))
 
-        def outcome(key: Key | None) -> dict[str, Any]:
-            # Squeezed below 1, which is left for a trial that failed.
+        def outcome(key: ResultKey | None) -> dict[str, Any]:
+            # Violations are mapped below 1, so that a failed trial, at 1, is the worst.
             excess = 1 - 1 / (1 + key.violation) if key is not None else 1
             bounds = {"constraints": {"bounds": excess or -0.1}} if goals.constraints else {}
             return {"values": worst if key is None else list(key.point), **bounds}
 
-        return {trial: outcome(whole.get(trial)) for trial in keys}
+        return {trial: outcome(finite.get(trial)) for trial in keys}
 
     def _decode(self, asked: "Trial") -> Params:
         return self.setup.space.build(lambda name, parameter: _suggest(asked, name, parameter))
 
     def _encode(self, params: Params, generator: random.Random) -> Params:
-        """Optuna's view of a trial. Values from another space are replaced by random ones."""
+        """Convert a configuration for Optuna. Values outside the space become random ones."""
 
         def coordinate(name: str, parameter: Parameter) -> Any:
             try:
@@ -115,7 +123,9 @@ class _OptunaModel(ModelBasedSampler):
         }
 
 
-class TpeSampler(_OptunaModel):
+class TpeSampler(_OptunaSampler):
+    """Optuna's multivariate tree-structured Parzen estimator (TPE)."""
+
     works_ahead = True
     best, latest, candidates = 25, 175, 8
 
@@ -125,7 +135,9 @@ class TpeSampler(_OptunaModel):
         return TPESampler(seed=seed, n_startup_trials=0, multivariate=True, group=True)
 
 
-class GpSampler(_OptunaModel):
+class GpSampler(_OptunaSampler):
+    """Optuna's Gaussian-process sampler."""
+
     best, latest, candidates = 30, 70, 1
 
     def _optuna_sampler(self, seed: int) -> "BaseSampler":
@@ -134,8 +146,8 @@ class GpSampler(_OptunaModel):
         return GPSampler(seed=seed, n_startup_trials=1, warn_independent_sampling=False)
 
 
-class Nsga2Sampler(_OptunaModel):
-    """In a steady state: each trial is bred from the best so far, with no wait for a generation."""
+class Nsga2Sampler(_OptunaSampler):
+    """Steady-state NSGA-II: breeds each trial from the best so far, with no generations."""
 
     works_ahead = True
     best, latest, candidates = 20, 0, 16
@@ -160,6 +172,7 @@ class Nsga2Sampler(_OptunaModel):
 
 
 def _is_indexed(parameter: Parameter) -> bool:
+    """Return whether Optuna sees the index of the parameter's value instead of the value."""
     return isinstance(parameter, ChoiceParameter) or not (parameter.size is None or parameter.log)
 
 

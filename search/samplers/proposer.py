@@ -1,4 +1,4 @@
-"""From a sampler's candidates to the parameters of a new trial."""
+"""Chooses a new trial's parameters from a sampler's candidates."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,19 +13,22 @@ from rungway.wire import Params
 
 _CANDIDATES = 64
 _DRAWS = 50_000
-_REPEATED_DRAWS = 50  # After so many, the space is nearly used up, and listing it is quicker.
+_REPEATED_DRAWS = 50  # After this many repeats, few configurations remain; the grid finds them.
 
 
 class Proposal(NamedTuple):
+    """A new trial's parameters, and the name of their source."""
+
     params: Params
     origin: str
 
 
 class Proposer:
-    """Sees to `try_first`, to `forbid`, and to it that no configuration runs twice.
+    """Applies `try_first` and `forbid`, and ensures that no configuration runs twice.
 
-    A sampler that works ahead sees the events up to the opening of the trial before, and any
-    other sees them all. Either is a count, so neither timing nor a restart changes a proposal.
+    A sampler that works ahead sees the events up to the opening of the previous trial, and any
+    other sees them all. Both depend only on the order of events, so neither timing nor a restart
+    changes a proposal.
     """
 
     def __init__(self, sampler: Sampler, name: str, try_first: Sequence[Params]) -> None:
@@ -37,31 +40,32 @@ class Proposer:
         self._space, self._seed = sampler.setup.space, sampler.setup.seed
         self._try_first = try_first
         self._grid = GridSampler(sampler.setup)
-        self._held: list[Event] = []
-        self._due = 0
+        self._pending: list[Event] = []
+        self._due = 0  # how many of the pending events the next proposal sees
 
     def observe(self, event: Event) -> None:
-        self._held.append(event)
+        """Queue an event. The sampler observes it inside a task, which may run in a thread."""
+        self._pending.append(event)
         self.opened += isinstance(event, Opened)
         if isinstance(event, Opened | Recalled) or not self.works_ahead:
-            self._due = len(self._held)
+            self._due = len(self._pending)
 
     def task(self) -> Callable[[], Proposal | None]:
-        """Works out the next proposal, or None if no configuration is left.
+        """Return a function that computes the next proposal, or None if no configuration is left.
 
-        It may run in another thread, but only after the task before it has run.
+        The function may run in another thread, but only after the previous one has finished.
         """
-        news, self._held, self._due = self._held[: self._due], self._held[self._due :], 0
-        return partial(self._propose, news, self.opened)
+        events, self._pending, self._due = self._pending[: self._due], self._pending[self._due :], 0
+        return partial(self._propose, events, self.opened)
 
-    def _propose(self, news: list[Event], number: int) -> Proposal | None:
-        for event in news:
+    def _propose(self, events: list[Event], number: int) -> Proposal | None:
+        for event in events:
             self._grid.observe(event)
             self._sampler.observe(event)
         for origin, source in (
-            ("try_first", self._wished),
-            (self._name, self._sampled),
-            ("random", self._drawn),
+            ("try_first", self._try_first_candidates),
+            (self._name, self._sampler_candidates),
+            ("random", self._random_candidates),
             ("grid", self._grid.propose),
         ):
             for params in itertools.islice(source(number), _CANDIDATES):
@@ -69,23 +73,23 @@ class Proposer:
                     return Proposal(params, origin)
         return None
 
-    def _wished(self, number: int) -> Iterator[Params]:
-        for wish in self._try_first[number : number + 1]:
+    def _try_first_candidates(self, number: int) -> Iterator[Params]:
+        for given in self._try_first[number : number + 1]:
             try:
                 yield from self._space.completions(
-                    wish, derive_generator(self._seed, "wish", number)
+                    given, derive_generator(self._seed, "wish", number)
                 )
             except ValueError:
-                return  # The space was changed, and no longer has it.
+                return  # The space changed, and no longer has these values.
 
-    def _sampled(self, number: int) -> Iterator[Params]:
+    def _sampler_candidates(self, number: int) -> Iterator[Params]:
         for params in self._sampler.propose(number):
             try:
                 yield self._space.adopt(params)
             except ValueError as error:
                 raise ValueError(f"it proposed {params!r:.200}, but {error}") from None
 
-    def _drawn(self, number: int) -> Iterable[Params]:
+    def _random_candidates(self, number: int) -> Iterable[Params]:
         generator = derive_generator(self._seed, "sample", number)
         draws = (self._space.draw(generator) for _ in range(_DRAWS))
         return itertools.islice(filter(self._space.allows, draws), _REPEATED_DRAWS)

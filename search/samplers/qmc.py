@@ -1,19 +1,21 @@
-"""Optuna's scrambled Sobol sequence, which covers a space more evenly than random draws."""
+"""The `qmc` sampler: quasi-Monte Carlo, which covers a space more evenly than random draws."""
 
 from collections.abc import Iterator
 
 from rungway.search.samplers.base import Sampler
-from rungway.search.samplers.optuna_study import new_study, quieten_optuna, unit_box
+from rungway.search.samplers.optuna_study import new_study, silence_optuna, unit_box
 from rungway.search.samplers.unit_cube import UnitCube
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
 from rungway.wire import Params
 
-# Optuna gives points only in turn, so a restart replays them. A new sequence bounds that cost.
+# Optuna yields points only in order, so a restart replays them. Short sequences bound that cost.
 _SEQUENCE_LENGTH = 512
 
 
 class QmcSampler(Sampler):
+    """Gives each trial the next point of Optuna's scrambled Sobol sequence."""
+
     works_ahead = True
 
     def __init__(self, setup: Setup) -> None:
@@ -32,7 +34,7 @@ class QmcSampler(Sampler):
         yield self._cube.decode(self._points[index])
 
     def _sobol(self, sequence: int) -> Iterator[list[float]]:
-        quieten_optuna()
+        silence_optuna()
         from optuna.samplers import QMCSampler
 
         sampler = QMCSampler(scramble=True, seed=derive_seed(self.setup.seed, "qmc", sequence))

@@ -1,9 +1,11 @@
+"""The `random` sampler."""
+
 from rungway.search.samplers.base import Sampler
 from rungway.wire import Params
 
 
 class RandomSampler(Sampler):
-    """Leaves every trial to the random draw that stands behind all samplers."""
+    """Proposes nothing, so that the proposer falls back to a random configuration."""
 
     is_instant = works_ahead = True
 

@@ -1,4 +1,4 @@
-"""A space as a unit cube, in which a uniform point is a random configuration."""
+"""Maps a space to a unit cube, in which a uniform point is a random configuration."""
 
 import math
 from collections.abc import Sequence
@@ -13,48 +13,50 @@ from rungway.wire import Params
 
 Array = NDArray[np.float64]
 
-_MOST_CATEGORIES = 16  # A longer choice stays one column, in the order of its values.
-_CATEGORY_HEIGHT = 0.35  # Two categories are then as far apart as half of a range.
+_MAX_CATEGORIES = 16  # A longer choice stays one column, in the order of its values.
+_ONE_HOT_SCALE = 0.35  # Two categories are then as far apart as half of a range.
 
 
 class _Axis:
-    """One parameter. A discrete value stands at the middle of its share of the axis."""
+    """Maps one parameter to the range 0 to 1. A discrete value maps to the middle of its bin."""
 
     def __init__(self, parameter: Parameter) -> None:
         self._parameter = parameter
         self._is_log = not isinstance(parameter, ChoiceParameter) and parameter.log
         self._is_indexed = parameter.size is not None and not self._is_log
         if isinstance(parameter, ChoiceParameter) or self._is_indexed:
-            self._least, self._most = 0.0, (parameter.size or 1) - 1.0
+            self._low, self._high = 0.0, (parameter.size or 1) - 1.0
         else:
-            self._least, self._most = parameter.low, parameter.high
+            self._low, self._high = parameter.low, parameter.high
         margin = 0.5 * (parameter.size is not None)
-        self._start = self._warp(np.float64(self._least - margin))
-        self._length = self._warp(np.float64(self._most + margin)) - self._start
+        self._start = self._warp(np.float64(self._low - margin))
+        self._length = self._warp(np.float64(self._high + margin)) - self._start
 
     def _warp(self, numbers: Any) -> Any:
         return np.log(numbers) if self._is_log else numbers
 
     def numbers(self, units: Any) -> Any:
-        """Indices for a parameter on a grid, and else the values themselves."""
+        """Convert coordinates to numbers: indices for a parameter on a grid, and else values."""
         numbers = self._start + units * self._length
         if self._is_log:
             numbers = np.exp(numbers)
         if self._parameter.size is not None:
             numbers = np.round(numbers)
-        return np.clip(numbers, self._least, self._most)
+        return np.clip(numbers, self._low, self._high)
 
     def units(self, numbers: Any) -> Any:
-        return (self._warp(np.clip(numbers, self._least, self._most)) - self._start) / self._length
+        """Convert numbers back to coordinates."""
+        return (self._warp(np.clip(numbers, self._low, self._high)) - self._start) / self._length
 
     def value(self, unit: float) -> Any:
+        """Convert a coordinate to the parameter's value."""
         number = self.numbers(unit)
         if self._is_indexed:
             return self._parameter.at(int(number))
         return int(number) if isinstance(self._parameter, IntParameter) else float(number)
 
     def number(self, value: object) -> float:
-        """NaN for a value that has no place here, as after a change of the space."""
+        """Convert a value to its number, or to NaN if a change of the space left it without one."""
         parameter = self._parameter
         if isinstance(parameter, ChoiceParameter):
             index = parameter.index_of(value)
@@ -65,7 +67,10 @@ class _Axis:
 
 
 class UnitCube:
-    """A row is a configuration and a column a parameter that varies. An absent one is NaN."""
+    """Converts configurations to and from rows of coordinates.
+
+    There is a column for each parameter that is not a constant. An inactive parameter is NaN.
+    """
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -94,7 +99,7 @@ class UnitCube:
         )
 
     def snap(self, units: Array) -> Array:
-        """What decoding and encoding would give, for many points at once."""
+        """Move many points to valid configurations at once, as decoding and encoding would."""
         numbers = {
             name: axis.numbers(units[:, i]) for i, (name, axis) in enumerate(self._axes.items())
         }
@@ -112,12 +117,12 @@ class UnitCube:
         return snapped
 
     def features(self, units: Array) -> Array:
-        """Columns in which distance means something: no order among categories, and no NaN."""
+        """Return columns for distances: one-hot categories, and 0.5 for an inactive number."""
         columns = [np.empty((len(units), 0))]
         for column, count in zip(units.T, self.categories, strict=True):
-            if 0 < count <= _MOST_CATEGORIES:
+            if 0 < count <= _MAX_CATEGORIES:
                 is_chosen = np.floor(column * count)[:, None] == np.arange(count)
-                columns.append(_CATEGORY_HEIGHT * is_chosen)
+                columns.append(_ONE_HOT_SCALE * is_chosen)
             else:
                 columns.append(np.nan_to_num(column, nan=0.5)[:, None])
         return np.hstack(columns)

@@ -1,4 +1,4 @@
-"""`warm_start`: what an earlier experiment passes on."""
+"""Selects the configurations that an earlier experiment passes on under `warm_start`."""
 
 import heapq
 import math
@@ -12,20 +12,21 @@ from rungway.search.samplers.history import History
 
 
 def recall(
-    events: Iterable[StoredEvent], ordering: Ordering, repeats: int, most: int
+    events: Iterable[StoredEvent], ordering: Ordering, repeats: int, limit: int
 ) -> list[Recalled]:
-    """Its best configurations, and an even sample of the rest.
+    """Return up to `limit` configurations: the best, and an even sample of them all.
 
-    They are passed on as ranks, so its metric, its scale and its budgets need not match.
+    They are passed on with their quantiles, so the two experiments need not have the same metric,
+    scale or steps.
     """
     history = History(ordering)
     for event in events:
         if isinstance(event, TrialEvent):
             history.observe(event)
-    quantiles: dict[int, list[float]] = defaultdict(list)  # under each configuration's first trial
+    quantiles: dict[int, list[float]] = defaultdict(list)  # by each configuration's first trial
     for trial in sorted(history.records.keys() - history.unreported):
         quantiles[trial - trial % repeats].append(history.quantile(trial))
     means = {first: statistics.fmean(own) for first, own in quantiles.items()}
-    best = heapq.nsmallest(most // 4, means, key=means.__getitem__)
-    sample = list(means)[:: math.ceil(len(means) / (most * 3 // 4)) or 1]
+    best = heapq.nsmallest(limit // 4, means, key=means.__getitem__)
+    sample = list(means)[:: math.ceil(len(means) / (limit * 3 // 4)) or 1]
     return [Recalled(history.records[n].params, means[n]) for n in sorted({*best, *sample})]

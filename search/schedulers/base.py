@@ -1,3 +1,5 @@
+"""The interface of a scheduler."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Literal
@@ -8,57 +10,61 @@ from rungway.wire import Rung
 
 Move = Promoted | Stopped
 Outlook = Literal["open", "closed", "hurried"]
-"""New trials may still come; no more will; or no more will, and time is running out."""
+"""Whether new trials may still open. When hurried, none will, and time is running out too."""
 
 
 class Scheduler(ABC):
-    """A state machine. Only `observe` changes it; the other methods just answer.
+    """Decides how far each trial trains. Only `observe` may change its state.
 
-    A decision takes effect when it comes back as an event, so a scheduler that is fed a stored
-    history reaches the same state without deciding anything again.
+    A decision takes effect when it comes back as an event. So a scheduler that observes the stored
+    events after a restart reaches the same state without deciding anything again.
     """
 
     pauses = False
-    """Whether trials wait between jobs. If not, `verdict` settles each one as it arrives."""
+    """Whether trials wait between jobs. If not, `verdict` must promote or stop each one."""
 
     fault: str | None = None
-    """Set this to fail the experiment, with the reason."""
+    """Set this to a reason to fail the experiment."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
     @abstractmethod
     def next_stop(self, trial: int, step: int) -> int:
-        """How far a trial's job goes from `step`. At step 0, the trial is the next to open."""
+        """Return the step at which the trial's job from `step` stops.
+
+        At step 0, `trial` is the number of the next trial to open.
+        """
 
     def observe(self, event: TrialEvent) -> None:  # noqa: B027 (a scheduler may need no history)
-        """Take in the next event of the search."""
+        """Update the state with the next event of the search."""
 
     def verdict(self, result: Result) -> Move | None:
-        """What becomes of a trial that just reached its stop; None leaves it waiting."""
+        """Promote or stop a trial that just reached its stop step. None leaves it waiting."""
         return None
 
     def moves(self, outlook: Outlook) -> Iterable[Move]:
-        """What to do with waiting trials, most urgent first. With none, a new trial opens.
+        """Return promotions and stops for waiting trials, most urgent first.
 
-        A free worker takes the first move that the limits allow.
+        A free worker takes the first move that the limits allow. If there is none, a new trial
+        opens.
         """
         return ()
 
     def standing(self, trial: int) -> str | None:
-        """How a waiting trial compares, for the reason that it is given when the search ends."""
+        """Describe a waiting trial's rank. This becomes its reason when the search ends."""
         return None
 
     def plan(self, trials: int) -> list[list[Rung]]:
-        """The brackets that so many trials would fill."""
+        """Return the brackets that this many trials would fill, for `rungway plan`."""
         return [[Rung(trials=trials, steps=self.setup.max_steps)]]
 
     @property
     def reserve(self) -> int:
-        """The steps that must be left for one more trial to open."""
+        """How many steps of the budget must remain for another trial to open."""
         return self.setup.max_steps
 
     @property
     def round_size(self) -> int:
-        """How many trials show the proportions of a plan."""
+        """How many trials a plan needs in order to show the scheduler's proportions."""
         return 1

@@ -1,4 +1,7 @@
-"""Hyperband (Li et al.): brackets of synchronous successive halving, which overlap in time."""
+"""Hyperband (Li et al.): brackets of synchronous successive halving, which overlap in time.
+
+BOHB is this scheduler with the sampler in `samplers/kde.py`.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,19 +9,24 @@ from typing import NamedTuple
 
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.rungs import Cut, Ladder, LadderRung, steps_of
+from rungway.search.schedulers.rungs import Bracket, BracketRung, Cut, steps_of
 from rungway.search.setup import Setup
 from rungway.spec.methods import HyperbandSpec
 from rungway.wire import Rung
 
 
 class BracketShape(NamedTuple):
+    """How many trials a bracket starts with, and the steps of its rungs."""
+
     trials: int
     steps: list[int]
 
 
 def bracket_shapes(min_steps: int, max_steps: int, eta: int) -> list[BracketShape]:
-    """The most aggressive first. In integers: a floating-point log of 243 to base 3 is below 5."""
+    """Return Hyperband's brackets, the most aggressive first.
+
+    This uses integers only, because the floating-point logarithm of 243 to base 3 is below 5.
+    """
     top = 0
     while min_steps * eta ** (top + 1) <= max_steps:
         top += 1
@@ -31,23 +39,25 @@ def bracket_shapes(min_steps: int, max_steps: int, eta: int) -> list[BracketShap
     ]
 
 
-class _Bracket(Ladder):
+class _SyncBracket(Bracket):
+    """A bracket of fixed size, whose rungs wait for all their results before they promote."""
+
     def __init__(self, shape: BracketShape, eta: int, setup: Setup) -> None:
         super().__init__(shape.steps, eta, setup.ordering)
         self.size = shape.trials
         self.opened = 0
         self.spent = 0  # steps
 
-    def kept(self, rung: LadderRung) -> int:
-        """A bracket that the limits cut short keeps its proportions."""
+    def kept(self, rung: BracketRung) -> int:
+        """Return how many trials the rung promotes, in proportion to how many have opened."""
         return self.plan(self.opened)[self.steps.index(rung.step) + 1]["trials"]
 
-    def owed(self, trials: int) -> int:
-        """The steps that its plan for so many trials has yet to spend."""
+    def steps_left(self, trials: int) -> int:
+        """Return how many steps the bracket has yet to spend if it gets this many trials."""
         return max(0, steps_of(self.plan(trials)) - self.spent)
 
-    def settle(self, may_stop: bool) -> Iterator[Move]:
-        """The moves at each rung that has all its results."""
+    def moves(self, may_stop: bool) -> Iterator[Move]:
+        """Yield the promotions and stops of each rung that has all its results."""
         for rung in self.rungs.values():
             if rung.expected:
                 return
@@ -59,9 +69,10 @@ class _Bracket(Ladder):
 
 
 class Hyperband(Scheduler):
-    """A trial's number fixes its bracket, so the promotions are the same on any number of workers.
+    """Fills one bracket after another, and cycles through their shapes.
 
-    A worker that finds every bracket at a barrier opens a trial in the next one.
+    A trial's number fixes its bracket, so the promotions are the same on any number of workers. A
+    worker that finds every bracket waiting for results opens a trial in the next one.
     """
 
     pauses = True
@@ -73,12 +84,12 @@ class Hyperband(Scheduler):
         self._shapes = shapes[: options.brackets]
         self._upcoming = itertools.cycle(self._shapes)
         self._filling = self._new_bracket(next(self._upcoming))
-        self._full: list[_Bracket] = []  # that still hold a trial, oldest first
-        self._bracket_of: dict[int, _Bracket] = {}
+        self._filled: list[_SyncBracket] = []  # those with unfinished trials, oldest first
+        self._bracket_of: dict[int, _SyncBracket] = {}
         self._has_winner = False
 
-    def _new_bracket(self, shape: BracketShape) -> _Bracket:
-        return _Bracket(shape, self._options.eta, self.setup)
+    def _new_bracket(self, shape: BracketShape) -> _SyncBracket:
+        return _SyncBracket(shape, self._options.eta, self.setup)
 
     def next_stop(self, trial: int, step: int) -> int:
         return self._bracket_of.get(trial, self._filling).next_stop(step)
@@ -92,26 +103,27 @@ class Hyperband(Scheduler):
         if isinstance(event, Opened):
             bracket.opened += 1
             if bracket.opened == bracket.size:
-                self._full.append(bracket)
+                self._filled.append(bracket)
                 self._filling = self._new_bracket(next(self._upcoming))
         elif isinstance(event, Result):
             self._has_winner |= event.outcome == "completed"
-        if not (bracket.waiting or bracket.underway) and bracket in self._full:
-            self._full.remove(bracket)
+        if not (bracket.waiting or bracket.underway) and bracket in self._filled:
+            self._filled.remove(bracket)
 
     def moves(self, outlook: Outlook) -> Iterator[Move]:
         if outlook == "hurried":
-            rungs = [(b, rung) for b in (*self._full, self._filling) for rung in b.rungs.values()]
+            rungs = [(b, rung) for b in (*self._filled, self._filling) for rung in b.rungs.values()]
             for bracket, rung in sorted(rungs, key=lambda pair: -pair[1].step):
                 yield from bracket.promotion(rung, bracket.kept(rung))
-        for bracket in self._full:
-            # Until one trial is fully trained, the losers may be needed in place of the leader.
-            yield from bracket.settle(may_stop=self._has_winner)
+        for bracket in self._filled:
+            # Until one trial is fully trained, keep the others in case the leader fails.
+            yield from bracket.moves(may_stop=self._has_winner)
         if outlook != "open":
-            # Its losers only wait: extending the search would fill the bracket, and move its cuts.
-            yield from self._filling.settle(may_stop=False)
+            # Stop none here: extending the search would fill this bracket and move its cutoffs.
+            yield from self._filling.moves(may_stop=False)
 
     def cuts(self) -> list[Cut]:
+        """Return the current cutoff of each rung that has a result, in every bracket."""
         return [
             cut._replace(bracket=number)
             for number, bracket in enumerate(dict.fromkeys(self._bracket_of.values()), start=1)
@@ -133,9 +145,12 @@ class Hyperband(Scheduler):
 
     @property
     def reserve(self) -> int:
-        """Or idle workers would spend on new brackets what the waiting ones need to finish."""
-        filling = self._filling.owed(self._filling.opened + 1)
-        return filling + sum(bracket.owed(bracket.size) for bracket in self._full)
+        """The steps that the open brackets need to finish, with one more trial.
+
+        Without this reserve, idle workers would spend those steps on new brackets.
+        """
+        filling = self._filling.steps_left(self._filling.opened + 1)
+        return filling + sum(bracket.steps_left(bracket.size) for bracket in self._filled)
 
     @property
     def round_size(self) -> int:

@@ -1,4 +1,4 @@
-"""All that a sampler or a scheduler of your own needs.
+"""The public classes and checks for writing your own sampler or scheduler.
 
 docs/guides/plugins.md shows how to write one.
 """

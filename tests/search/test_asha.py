@@ -1,3 +1,5 @@
+"""The ASHA scheduler."""
+
 import math
 
 import pytest

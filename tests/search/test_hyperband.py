@@ -1,3 +1,5 @@
+"""The Hyperband and BOHB schedulers."""
+
 import math
 import random
 from collections import Counter
@@ -75,7 +77,7 @@ def test_no_worker_idles_at_a_barrier():
 
 
 @pytest.mark.parametrize("bad", [None, math.nan, -math.inf])
-def test_casualties_neither_block_a_rung_nor_are_promoted(bad):
+def test_failed_trials_neither_block_a_rung_nor_are_promoted(bad):
     run = Simulation(hyperband(27, 49), lambda p, step: bad if p["x"] < 0.4 else p["x"], workers=3)
     assert all(run.params[move.trial]["x"] >= 0.4 for move in run.of_kind(Promoted))
     assert len(run.with_outcome("completed")) >= 4

@@ -57,10 +57,12 @@ def dominates(one, other):
 
 
 @given(POINTS, st.randoms(use_true_random=False))
-def test_a_rung_goes_by_feasibility_and_then_by_dominance_whoever_arrived_when(points, luck):
+def test_a_rung_goes_by_feasibility_and_then_by_dominance_in_any_order_of_arrival(
+    points, generator
+):
     results = [(trial, dict(zip("abc", point, strict=True))) for trial, point in enumerate(points)]
     order = ranked(Ordering(BOUNDED), results)
-    assert order == ranked(Ordering(BOUNDED), luck.sample(results, len(results)))
+    assert order == ranked(Ordering(BOUNDED), generator.sample(results, len(results)))
     for ahead, behind in itertools.combinations([points[trial] for trial in order], 2):
         assert max(ahead[2], 2) <= max(behind[2], 2)
         assert behind[2] > 2 or not dominates(behind[:2], ahead[:2])
@@ -73,7 +75,7 @@ def test_on_one_front_the_ends_go_first_and_the_crowded_last():
     assert ranked(Ordering(BOUNDED), results)[:5] == [0, 4, 3, 2, 1]
 
 
-def test_a_tolerance_has_two_phases_and_never_cuts_the_one_that_sets_the_bar():
+def test_a_tolerance_has_two_phases_and_never_cuts_the_best_on_the_first_objective():
     goals = Goals({"a": "max", "b": "min"}, tolerance=Tolerance.read("10%"))
     results = list(enumerate({"a": a, "b": b} for a, b in [(100, 9), (95, 5), (90, 3), (80, 1)]))
     assert ranked(Ordering(goals, first_phase=4), results) == [0, 1, 2, 3]

@@ -1,3 +1,5 @@
+"""Sampler and scheduler plugins, and the conformance checks."""
+
 import tomllib
 from pathlib import Path
 

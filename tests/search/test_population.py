@@ -1,3 +1,5 @@
+"""PBT and PB2, in simulated time."""
+
 import contextlib
 import math
 import random
@@ -76,21 +78,21 @@ def test_a_diverged_member_is_the_first_to_be_replaced(mode, bad):
 
 
 @pytest.mark.parametrize("from_step", [1, 5])
-def test_a_population_that_always_dies_ends(from_step):
-    deaths = []
+def test_a_population_that_always_diverges_ends(from_step):
+    failures = []
 
     def curve(params, step):
-        deaths.extend([params] * (step == from_step))
+        failures.extend([params] * (step == from_step))
         return math.nan if step == from_step else params["x"]
 
     with contextlib.suppress(SimulationError):
         Simulation(spec(**pbt()), curve, 2)
-    assert len(deaths) == 5 * 10
+    assert len(failures) == 5 * 10
 
 
 @settings(max_examples=60)
 @given(st.integers(2, 12), st.integers(1, 14), st.integers(3, 15), st.integers(0, 99))
-def test_every_seat_trains_exactly_max_steps(population, workers, max_steps, seed):
+def test_every_member_trains_exactly_max_steps(population, workers, max_steps, seed):
     made = spec(**pbt(population=population, max_steps=max_steps, seed=seed))
     run = Simulation(made, workers=workers, step_seconds=lambda p: 0.1 + p["x"], stragglers=1)
     assert len(run.reports) == population * max_steps
@@ -190,10 +192,10 @@ def test_a_clone_changes_only_what_is_named_and_obeys_the_space(name):
 
 def test_pb2_learns_which_values_gain_most():
     def curve(params, inherited):
-        total, luck = 0, random.Random(str(params))
+        total, generator = 0, random.Random(str(params))
         for used in inherited + [params] * 40:
             total += abs(used["x"] - 0.7)
-            yield total + luck.gauss(0, 0.01), 1
+            yield total + generator.gauss(0, 0.01), 1
 
     def late_error(name, **options):
         errors = []

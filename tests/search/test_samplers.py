@@ -1,3 +1,5 @@
+"""The built-in samplers."""
+
 import json
 import math
 import os
@@ -134,7 +136,7 @@ def test_a_sampler_learns_to_avoid_failures_and_divergence(sampler, outcome):
 
 @pytest.mark.parametrize("sampler", ["auto", "kde", "tpe", "cmaes"])
 def test_values_of_unequal_budgets_are_never_compared(sampler):
-    """So adding the same to all values of a step changes nothing."""
+    """Adding a constant to all the values of a step must not change the trials."""
 
     def trials(offset):
         made = spec(sampler=sampler, scheduler="hyperband", space=SQUARE, limits={"trials": 40})
@@ -197,7 +199,7 @@ def test_which_results_a_proposal_sees(sampler, sees_it):
 
 
 @pytest.mark.parametrize("sampler", ["auto", "kde", "tpe", "cmaes", "qmc"])
-def test_results_from_a_changed_space_are_borne(sampler):
+def test_results_from_a_changed_space_are_tolerated(sampler):
     old = {"x": {"type": "choice", "values": ["a", 7, None]}, "gone": UNIT}
     proposed = proposal(sampler, search("random", old, 30).events)
     assert proposed.params.keys() == {"x", "y"} and 0 <= proposed.params["x"] <= 1

@@ -1,1 +1,1 @@
-"""Leagues: a population that is rated by its games against frozen snapshots of itself."""
+"""Leagues: PBT in which members are rated by their games against frozen snapshots."""

@@ -1,4 +1,4 @@
-"""Every snapshot that a league has made, and every game between them."""
+"""The match history of a league: every snapshot, and every game between snapshots."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +10,9 @@ from rungway.search.search import Point
 from rungway.wire import Role
 
 
-class Score(NamedTuple):
+class MatchScore(NamedTuple):
+    """The games of one snapshot against another. A draw is worth half a point."""
+
     wins: int = 0
     draws: int = 0
     losses: int = 0
@@ -23,55 +25,66 @@ class Score(NamedTuple):
     def points(self) -> float:
         return self.wins + self.draws / 2
 
-    def plus(self, other: "Score") -> "Score":
-        return Score(*map(sum, zip(self, other, strict=True)))
+    def plus(self, other: "MatchScore") -> "MatchScore":
+        return MatchScore(*map(sum, zip(self, other, strict=True)))
 
 
 @dataclass
-class Snapshot:
+class SnapshotRecord:
+    """A member's frozen weights at one step, as the league knows them."""
+
     role: Role
-    forebear: Point | None
+    parent: Point | None
     """The snapshot that it was trained from."""
-    scores: dict[Point, Score] = field(default_factory=dict)
-    """Of the games that it reported, all against older snapshots."""
+    scores: dict[Point, MatchScore] = field(default_factory=dict)
+    """Its score against each opponent that it reported. All of them are older snapshots."""
 
 
 class MatchHistory:
-    def __init__(self) -> None:
-        self.snapshots: dict[Point, Snapshot] = {}  # oldest first
-        self.heads: dict[int, Point] = {}
-        """Each trial's latest snapshot, or its parent's while it has none."""
-        self._pending: defaultdict[int, dict[Point, Score]] = defaultdict(dict)
+    """Collects a trial's matches during a job, and credits them to the snapshot that ends it."""
 
-    def note(self, played: Played) -> None:
+    def __init__(self) -> None:
+        self.snapshots: dict[Point, SnapshotRecord] = {}  # oldest first
+        self.latest: dict[int, Point] = {}
+        """Each trial's latest snapshot, or its parent's while it has none."""
+        self._pending: defaultdict[int, dict[Point, MatchScore]] = defaultdict(dict)
+
+    def observe(self, played: Played) -> None:
+        """Hold the reported matches until the trial's next snapshot is added."""
         scores = self._pending[played.trial]
         for match in played.matches:
-            point = match["opponent"], match["opponent_step"]
-            score = Score(match["wins"], match["draws"], match["losses"])
-            scores[point] = score.plus(scores.get(point, Score()))
+            snapshot_id = match["opponent"], match["opponent_step"]
+            score = MatchScore(match["wins"], match["draws"], match["losses"])
+            scores[snapshot_id] = score.plus(scores.get(snapshot_id, MatchScore()))
 
-    def upcoming(self, point: Point, role: Role) -> Snapshot:
-        """What `add` would add. A trial that ends with no further step is the one that it was."""
-        new = Snapshot(role, self.heads.get(point[0]), self._pending.get(point[0], {}))
-        return self.snapshots.get(point, new)
+    def preview(self, snapshot_id: Point, role: Role) -> SnapshotRecord:
+        """Return the record that `add` would store, without storing it.
 
-    def add(self, point: Point, role: Role) -> Snapshot:
-        self.snapshots[point] = self.upcoming(point, role)
-        self.heads[point[0]] = point
-        self.discard_pending(point[0])
-        return self.snapshots[point]
+        A trial that ends without training another step keeps its existing record.
+        """
+        new = SnapshotRecord(
+            role, self.latest.get(snapshot_id[0]), self._pending.get(snapshot_id[0], {})
+        )
+        return self.snapshots.get(snapshot_id, new)
+
+    def add(self, snapshot_id: Point, role: Role) -> SnapshotRecord:
+        """Store a trial's new snapshot, with the matches that it has reported since its last."""
+        self.snapshots[snapshot_id] = self.preview(snapshot_id, role)
+        self.latest[snapshot_id[0]] = snapshot_id
+        self.discard_pending(snapshot_id[0])
+        return self.snapshots[snapshot_id]
 
     def discard_pending(self, trial: int) -> None:
         self._pending.pop(trial, None)
 
     def ancestry(self, trial: int) -> Iterator[Point]:
-        """Newest first, through its parents."""
-        point = self.heads.get(trial)
-        while point:
-            yield point
-            point = self.snapshots[point].forebear
+        """Yield the trial's snapshots and then those of its ancestors, newest first."""
+        snapshot_id = self.latest.get(trial)
+        while snapshot_id:
+            yield snapshot_id
+            snapshot_id = self.snapshots[snapshot_id].parent
 
-    def score(self, own: Point, other: Point) -> Score:
-        """Whichever of the two reported the games."""
-        wins, draws, losses = self.snapshots[other].scores.get(own, Score())
-        return self.snapshots[own].scores.get(other, Score(losses, draws, wins))
+    def score(self, own: Point, other: Point) -> MatchScore:
+        """Return the score of `own` against `other`, whichever of them reported the games."""
+        wins, draws, losses = self.snapshots[other].scores.get(own, MatchScore())
+        return self.snapshots[own].scores.get(other, MatchScore(losses, draws, wins))

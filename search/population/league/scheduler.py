@@ -1,34 +1,40 @@
-"""PBT among main agents, exploiters beside them, and the snapshots that they all play."""
+"""The league scheduler: PBT among the main agents, with exploiters and a pool of snapshots."""
 
 from collections import Counter
 from functools import reduce
 
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
-from rungway.search.population.league.match_history import MatchHistory, Score
-from rungway.search.population.league.matchmaking import choose
-from rungway.search.population.scheduler import Population
+from rungway.search.population.league.match_history import MatchHistory, MatchScore
+from rungway.search.population.league.matchmaking import choose_opponents
+from rungway.search.population.scheduler import PopulationScheduler
 from rungway.search.search import Point
 from rungway.search.seeds import derive_generator, derive_seed
 from rungway.search.setup import Setup
 from rungway.spec.methods import LeagueSpec
 from rungway.wire import Role
 
-_EXPLOITED = 0.7  # the share of the points at which an exploiter has made its case
-_EXPLOITER_INTERVALS = 4
+_EXPLOITER_TARGET = 0.7  # With this share of the points, an exploiter has found a weakness.
+_EXPLOITER_INTERVALS = 4  # An exploiter is replaced after this many intervals at most.
 _NO_MATCH = (
     "trial {trial} had opponents, and reported no match by step {step}, so it cannot be rated. "
     "Play trial.opponent(), and call trial.report_match(opponent, wins=..., losses=...)"
 )
 
 
-class LeagueScheduler(Population):
+class LeagueScheduler(PopulationScheduler):
+    """Adds a snapshot for each result, and draws the opponents of each job.
+
+    Exploiters play only the main agents. They are not ranked, but are replaced once they find a
+    weakness or run out of intervals.
+    """
+
     def __init__(self, setup: Setup, options: LeagueSpec) -> None:
-        super().__init__(setup, options, apart=options.exploiters)
+        super().__init__(setup, options, noncompeting=options.exploiters)
         self.annals = MatchHistory()
-        self.lineups: dict[int, dict[Point, float]] = {}
-        """The opponents of each trial that is underway, with their shares."""
+        self.opponents: dict[int, dict[Point, float]] = {}
+        """The opponents of each trial that is underway, with their shares of its games."""
         self._pool: list[Point] = []  # oldest first
-        self._most_kept, self._newest = options.snapshots, options.population
+        self._pool_size, self._newest = options.snapshots, options.population
         self._intervals: Counter[int] = Counter()
         self._clones: set[int] = set()
         self._has_played = False
@@ -38,54 +44,61 @@ class LeagueScheduler(Population):
 
     @property
     def donors(self) -> set[Point]:
-        return super().donors.union(self._pool, *self.lineups.values())
+        return super().donors.union(self._pool, *self.opponents.values())
 
     def observe(self, event: TrialEvent) -> None:
         if isinstance(event, Result):
-            self._freeze(event)  # First, as a trial that completes gives up its seat.
+            self._add_snapshot(event)  # First, as a completed trial leaves the population.
         elif isinstance(event, Stopped) and not self.competes(event.trial):
             self._choose_successor(event.trial)
         super().observe(event)
         if isinstance(event, Opened) and event.parent is not None:
-            self.annals.heads[event.trial] = event.parent, event.start_step
+            self.annals.latest[event.trial] = event.parent, event.start_step
             self._clones.add(event.trial)
         if isinstance(event, Opened | Promoted):
-            luck = derive_generator(self.setup.seed, f"opponents/{event.stop_step}", event.trial)
-            self.lineups[event.trial] = choose(
-                self.annals, event.trial, self.role(event.trial), self._pool, self._newest, luck
-            )
+            self.opponents[event.trial] = self._draw_opponents(event.trial, event.stop_step)
 
-    def _freeze(self, result: Result) -> None:
-        point, had_opponents = (result.trial, result.step), bool(self.lineups.pop(result.trial))
-        if not result.is_valid or point in self.annals.snapshots:
+    def _draw_opponents(self, trial: int, stop_step: int) -> dict[Point, float]:
+        generator = derive_generator(self.setup.seed, f"opponents/{stop_step}", trial)
+        role = self.role(trial)
+        return choose_opponents(self.annals, trial, role, self._pool, self._newest, generator)
+
+    def _add_snapshot(self, result: Result) -> None:
+        snapshot_id, had_opponents = (
+            (result.trial, result.step),
+            bool(self.opponents.pop(result.trial)),
+        )
+        if not result.is_valid or snapshot_id in self.annals.snapshots:
             return self.annals.discard_pending(result.trial)
-        self._has_played |= bool(self.annals.add(point, self.role(result.trial)).scores)
+        self._has_played |= bool(self.annals.add(snapshot_id, self.role(result.trial)).scores)
         self._intervals[result.trial] += 1
         if had_opponents and not self._has_played:
             self.fault = _NO_MATCH.format(trial=result.trial, step=result.step)
         if result.is_saved:
-            self._pool.append(point)
-        if len(self._pool) > self._most_kept:
-            # Beside the newest, those with the lowest tickets stay: an even sample of all history.
+            self._pool.append(snapshot_id)
+        if len(self._pool) > self._pool_size:
+            # Evicting the highest hash leaves a uniform sample of all the older snapshots.
             older = self._pool[: -self._newest]
             self._pool.remove(max(older, key=lambda each: derive_seed(self.setup.seed, str(each))))
         return None
 
     def _choose_successor(self, exploiter: int) -> None:
-        """A clone has the main agents' blind spots, and a newcomer lacks their skill.
+        """Decide whether a retiring exploiter is followed by a clone or by a new configuration.
 
-        So the kind that has just found a weakness goes again, and else the other.
+        A clone shares the main agents' blind spots, and a new agent lacks their skill. So the same
+        kind follows an exploiter that found a weakness, and the other kind follows one that did
+        not.
         """
-        is_newcomer = exploiter not in self._clones
-        has_won = self._share_of_points(exploiter) >= _EXPLOITED
-        self._seat_of[exploiter].starts_afresh = is_newcomer == has_won
+        is_fresh = exploiter not in self._clones
+        has_won = self._share_of_points(exploiter) >= _EXPLOITER_TARGET
+        self._member_of[exploiter].starts_afresh = is_fresh == has_won
 
     def _share_of_points(self, trial: int) -> float:
-        latest = self.annals.snapshots[self.annals.heads[trial]]
-        total = reduce(Score.plus, latest.scores.values(), Score())
+        latest = self.annals.snapshots[self.annals.latest[trial]]
+        total = reduce(MatchScore.plus, latest.scores.values(), MatchScore())
         return total.points / max(total.games, 1)
 
-    def can_judge(self, trial: int, step: int) -> bool:
+    def can_compare(self, trial: int, step: int) -> bool:
         snapshot = self.annals.snapshots.get((trial, step))
         return bool(snapshot and snapshot.scores)
 
@@ -93,7 +106,7 @@ class LeagueScheduler(Population):
         if self.competes(trial):
             return None
         share = self._share_of_points(trial)
-        if share < _EXPLOITED and self._intervals[trial] < _EXPLOITER_INTERVALS:
+        if share < _EXPLOITER_TARGET and self._intervals[trial] < _EXPLOITER_INTERVALS:
             return None
-        how = "found a weakness" if share >= _EXPLOITED else "found no weakness in time"
+        how = "found a weakness" if share >= _EXPLOITER_TARGET else "found no weakness in time"
         return f"this exploiter {how}: it took {share:.0%} of the points from the main agents"

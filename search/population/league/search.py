@@ -1,4 +1,4 @@
-"""What a league adds to a population's search: opponents, matches and ratings."""
+"""The league search: a PBT search with opponents, matches and ratings."""
 
 from collections.abc import Mapping
 
@@ -7,16 +7,19 @@ from rungway.search.population.explorer import Explorer
 from rungway.search.population.league.scheduler import LeagueScheduler
 from rungway.search.population.search import PopulationSearch
 from rungway.search.samplers.proposer import Proposer
-from rungway.search.search import OpponentPool, Point
+from rungway.search.search import Point, WeightedOpponent
 from rungway.spec.experiment import Limits
 from rungway.wire import Metrics
 
-# An exploiter is narrow by design, so its rating goes by a name that no leaderboard ranks.
-_NAMES = {"main": "rating", "exploiter": "exploiter_rating"}
+# An exploiter is a specialist, so its rating is a separate metric that no leaderboard ranks.
+_RATING_METRICS = {"main": "rating", "exploiter": "exploiter_rating"}
 
 
 class LeagueSearch(PopulationSearch):
-    """A result's event holds its rating as it was on arrival, so folding events fits nothing."""
+    """Gives each job its opponents, and derives ratings from the reported matches.
+
+    A `Result` event stores the rating as it was on arrival, so replaying events needs no fit.
+    """
 
     def __init__(
         self, league: LeagueScheduler, explorer: Explorer, proposer: Proposer, limits: Limits
@@ -24,21 +27,25 @@ class LeagueSearch(PopulationSearch):
         super().__init__(league, explorer, proposer, limits)
         self.league = league
 
-    def opponents(self, trial: int) -> list[OpponentPool]:
+    def opponents(self, trial: int) -> list[WeightedOpponent]:
         return [
-            OpponentPool(point, self._params[point[0]], share)
-            for point, share in self.league.lineups[trial].items()
+            WeightedOpponent(snapshot_id, self._params[snapshot_id[0]], share)
+            for snapshot_id, share in self.league.opponents[trial].items()
         ]
 
-    def note_matches(self, played: Played) -> None:
-        self.league.annals.note(played)
+    def observe_matches(self, played: Played) -> None:
+        self.league.annals.observe(played)
 
     def appraise(self, trial: int, step: int) -> Mapping[Point, Metrics]:
         from rungway.search.population.league.ratings import fit  # It loads NumPy.
 
-        annals, point = self.league.annals, (trial, step)
-        snapshots = annals.snapshots | {point: annals.upcoming(point, self.league.role(trial))}
+        history, snapshot_id = self.league.annals, (trial, step)
+        record = history.preview(snapshot_id, self.league.role(trial))
+        snapshots = history.snapshots | {snapshot_id: record}
         return {
-            each: {_NAMES[snapshots[each].role]: rating.value, "rating_error": rating.error}
+            each: {
+                _RATING_METRICS[snapshots[each].role]: rating.value,
+                "rating_error": rating.error,
+            }
             for each, rating in fit(snapshots).items()
         }

@@ -1,4 +1,4 @@
-"""try_first, forbid and repeats."""
+"""The spec's `try_first`, `forbid` and `repeats`."""
 
 import json
 import math
@@ -26,8 +26,8 @@ DIGIT = {"type": "int", "low": 0, "high": 9}
 
 @pytest.mark.parametrize("sampler", ["random", "auto", "qmc"])
 def test_try_first_runs_whole_and_partial_sets_first(sampler):
-    wishes = [{"x": 1, "optimizer": "adam"}, {"momentum": 0.9}, {}]
-    run = Simulation(spec(space=SPACE, try_first=wishes, sampler=sampler), workers=4)
+    given = [{"x": 1, "optimizer": "adam"}, {"momentum": 0.9}, {}]
+    run = Simulation(spec(space=SPACE, try_first=given, sampler=sampler), workers=4)
     assert json.dumps(run.params[0]) == '{"x": 1.0, "optimizer": "adam"}'
     assert (run.params[1]["optimizer"], run.params[1]["momentum"]) == ("sgd", 0.9)
     assert [opened.origin == "try_first" for opened in run.opened[:4]] == [True] * 3 + [False]
