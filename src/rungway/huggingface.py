@@ -44,10 +44,10 @@ class RungwayCallback(TrainerCallback):
         self._is_over = False
 
     def checkpoint_for(self, trainer: Trainer) -> str | None:
-        """Where the Trainer is to go on from, or None for a new trial."""
+        """Return the checkpoint for the Trainer to resume from, or None for a new trial."""
         if self._trainer is not None:
             raise RuntimeError("a trial has one `train`; leave the callback out of any other")
-        # A step ends before others begin their next one, and after the flow has had its say.
+        # This goes right after the flow callback, so a step ends before others begin the next.
         callbacks: list[Any] = trainer.callback_handler.callbacks
         callbacks[:] = [each for each in callbacks if each is not self]
         flows = [at for at, each in enumerate(callbacks) if isinstance(each, DefaultFlowCallback)]
@@ -127,7 +127,7 @@ class RungwayCallback(TrainerCallback):
             control.should_evaluate = False  # That has just been done.
 
     def _evaluate(self, evaluate: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        """Around the evaluations that the Trainer itself makes, which alone are validations."""
+        """Run one of the Trainer's own evaluations. Only these count as validations."""
         validations, self._evaluation = self._hooks.validations, {}
         try:
             return evaluate(*given, **named)
@@ -169,7 +169,7 @@ class RungwayCallback(TrainerCallback):
         weights = validations.weights()
         is_evaluated = self._evaluated is not None and weights == self._evaluated[0]
         is_unknown = not is_evaluated and weights not in validations.history
-        if self._hooks.crew.agree(is_unknown) and trainer.eval_dataset is not None:
+        if self._hooks.rank_group.broadcast(is_unknown) and trainer.eval_dataset is not None:
             self._evaluate_once_more()
         self._is_over = True
         if self._step == (self._hooks.last_step or self._trial.max_steps):
@@ -177,7 +177,7 @@ class RungwayCallback(TrainerCallback):
         self._steps.close()
 
     def _evaluate_once_more(self) -> None:
-        """The final weights have no value yet. Other callbacks must not act on it."""
+        """Evaluate the final weights, which have no value yet, without the other callbacks."""
         handler = self._trainer.callback_handler
         callbacks, handler.callbacks = handler.callbacks, [self]
         try:

@@ -21,9 +21,10 @@ __all__ = ["RungwayCallback"]
 
 
 class RungwayCallback(Callback):
-    """A step is an epoch, or `check_val_every_n_epoch` of them, and the spec sets their number.
+    """Connects a Lightning fit to a trial.
 
-    If the Trainer counts in batches, with `val_check_interval` and either `max_steps` or
+    A step is an epoch, or `check_val_every_n_epoch` of them, and the spec sets their number. If the
+    Trainer counts in batches, with `val_check_interval` and either `max_steps` or
     `check_val_every_n_epoch=None`, a step lasts from one validation to the next.
     """
 
@@ -78,7 +79,7 @@ class RungwayCallback(Callback):
                     callback.on_exception = lambda *_: None
 
     def _fit_of(self, trainer: Any) -> FitSteps | None:
-        """None in a sanity check, and in a `validate` before or after the fit."""
+        """Return the running fit, or None in a sanity check or a `validate` outside the fit."""
         return self._fit if trainer.state.fn == "fit" and not trainer.sanity_checking else None
 
 

@@ -1,4 +1,4 @@
-"""For using what the `impala` recipe trained. It needs the extra `rungway[rl]`."""
+"""The agent that the `impala` recipe trains, for use in your code. Needs `rungway[rl]`."""
 
 from rungway.trainers.recipes.impala.agent import Agent
 

@@ -1,4 +1,4 @@
-"""What a training function is handed."""
+"""The interfaces that a training function uses: its trial, and its opponents in a league."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ class Opponent(ABC):
     """A frozen snapshot of a league's member."""
 
     number: int
-    """Its trial's."""
+    """The number of its trial."""
     step: int
     params: dict[str, Any]
     share: float
@@ -20,12 +20,12 @@ class Opponent(ABC):
 
     @abstractmethod
     def load(self, /, **objects: object) -> None:
-        """Put its state into these, named as in `track`: `load(model=rival)`."""
+        """Load its state into these objects, named as in `track`: `load(model=network)`."""
 
     @property
     @abstractmethod
     def checkpoint_dir(self) -> Path:
-        """Its files, to read only."""
+        """The folder with its files. Do not write to it."""
 
 
 class Trial(ABC):
@@ -71,19 +71,23 @@ class Trial(ABC):
         """Store any JSON values with the trial, by name or as a dict. They are never ranked."""
 
     def data(self, load: Callable[[dict[str, Any]], _Data], /) -> _Data:
-        """What `load(params)` returns under `data_seed`, from one copy that a node's workers share.
+        """Return `load(params)` under `data_seed`, from one copy that a node's workers share.
 
-        It is kept if it is made of arrays, tensor data sets and data sets that are `cacheable`.
+        The result is cached if it is made of arrays, tensor data sets and data sets that are
+        `cacheable`.
         """
         return load(self.params)
 
     @property
     def opponents(self) -> Sequence[Opponent]:
-        """Those that a league chose for this interval. Ask again in each step."""
+        """The opponents that a league chose for this interval. Read this again in each step."""
         return ()
 
     def opponent(self) -> Opponent | None:
-        """One of `opponents`, drawn by its share. With None, there is none yet: play yourself."""
+        """Draw one of `opponents` by its share.
+
+        None means that there is none yet: play yourself.
+        """
         return None
 
     def report_match(

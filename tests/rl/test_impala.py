@@ -134,7 +134,7 @@ def test_a_mask_in_the_observation_is_honoured_however_it_is_declared(others):
 
 
 def test_tic_tac_toe_is_played_legally_from_both_seats_and_scored_for_the_learner():
-    games = Games("classic/tictactoe-v3", {}, 400, lambda: agent, goes_on=False)
+    games = Games("classic/tictactoe-v3", {}, 400, lambda: agent, auto_reset=False)
     agent = Agent(games.observation_space, games.action_space, SMALL)
     returns = play_once(agent, games, seed=0)
     assert (np.sign(games.leads) == returns).all()

@@ -21,11 +21,11 @@ def by_definition(ratios, rewards, discounts, values):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_it_equals_its_definition_in_each_episode_of_an_unroll(seed):
-    luck = np.random.default_rng(seed)
-    lengths = luck.integers(1, 7, 4)
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, 7, 4)
     slots = lengths.sum() + 3  # with one between each two episodes
-    ratios, discounts = luck.lognormal(size=slots), np.full(slots, luck.uniform(0.5, 1))
-    rewards, values = luck.normal(size=slots), luck.normal(size=slots + 1)
+    ratios, discounts = rng.lognormal(size=slots), np.full(slots, rng.uniform(0.5, 1))
+    rewards, values = rng.normal(size=slots), rng.normal(size=slots + 1)
     ends = np.cumsum(lengths + 1) - 1
     ratios[ends[:-1]] = 0
     discounts[ends[::2] - 1] = 0  # Two terminate, one is truncated, and the last goes on.
@@ -42,8 +42,8 @@ def test_on_policy_it_is_the_n_step_return():
 
 
 def test_chances_and_entropies_are_torchs():
-    luck, kinds = np.random.default_rng(0), torch.distributions
-    outputs = torch.from_numpy(luck.uniform(-1, 1, (5, 6)))
+    rng, kinds = np.random.default_rng(0), torch.distributions
+    outputs = torch.from_numpy(rng.uniform(-1, 1, (5, 6)))
     for space, parts in (
         (
             spaces.MultiDiscrete([2, 4]),
@@ -55,10 +55,10 @@ def test_chances_and_entropies_are_torchs():
         ),
     ):
         head = head_for(space)
-        draws = torch.from_numpy(head.draw(outputs.numpy(), luck))
+        draws = torch.from_numpy(head.draw(outputs.numpy(), rng))
         logs = sum(part.log_prob(draws[:, at]) for at, part in enumerate(parts))
         expected = logs, sum(part.entropy() for part in parts)
-        torch.testing.assert_close(head.assess(outputs, draws), expected)
+        torch.testing.assert_close(head.log_prob_and_entropy(outputs, draws), expected)
 
 
 def test_draws_follow_the_chances():

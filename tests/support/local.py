@@ -5,6 +5,7 @@ from specs import spec
 from rungway.common.storage import open_storage
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.data.cache_folder import CacheFolder
 from rungway.trainers.kinds.base import Context
@@ -32,7 +33,7 @@ class Local:
         storage = open_storage(str(folder))
         context = Context(
             *(
-                self.spec,
+                WorkerSpec.of(self.spec),
                 Checkpoints(storage, "e"),
                 self,
                 folder,

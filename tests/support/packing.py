@@ -10,14 +10,15 @@ from harness import Harness
 from local import cache
 
 from rungway.trainers.checkpoints.store import Checkpoints
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.packs.packer import Packer
+from rungway.trainers.process.output import Output
 from rungway.trainers.worker.energy import EnergyShare
 from rungway.trainers.worker.job_channel import JobChannel
 from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.outage_retry import OutageRetry
-from rungway.trainers.worker.output import Output
 
 
 class InProcessWorker:
@@ -29,21 +30,23 @@ class InProcessWorker:
         self.most_held, self.is_done = 0, False
         launch = {"worker": self.id, "token": token, "spec": spec, "scratch": str(folder)}
         launch |= {"url": "http://127.0.0.1:1", "lease_seconds": 30}
-        self.link = JobChannel(
+        self.channel = JobChannel(
             launch, harness.storage, OutageRetry(launch), Meter(EnergyShare([], folder))
         )
         self.printed = tempfile.TemporaryFile(buffering=0, mode="a+b")  # noqa: SIM115
-        self.link.caller.output = Output(self.printed.fileno(), self.link.caller._redact)
-        self.link.caller._line = self
+        self.channel.client.output = Output(self.printed.fileno(), self.channel.client._redact)
+        self.channel.client._retrying_client = self
         checkpoints = Checkpoints(harness.storage, experiment)
         data = cache(folder, experiment=experiment)
-        context = Context(spec, checkpoints, self.link, folder, data, checkpoint_seconds)
+        context = Context(
+            WorkerSpec.of(spec), checkpoints, self.channel, folder, data, checkpoint_seconds
+        )
         self.runner = load_runner(context)
-        self.packer = Packer(context, self.runner, self.link)
+        self.packer = Packer(context, self.runner, self.channel)
 
     def call(self, method, route, request):
         if self.is_done:
-            threading.Event().wait()  # A link's thread ends only with its process.
+            threading.Event().wait()  # A channel's thread ends only with its process.
         if self.on_call:
             self.on_call(request)
         self.most_held = max(self.most_held, len(request["updates"]))
@@ -54,7 +57,7 @@ class InProcessWorker:
 
     def work(self):
         try:
-            while job := self.link.wait_for_job():
+            while job := self.channel.wait_for_job():
                 self.packer.take_over(job) or self.runner.run(job)
         finally:
             self.is_done = True

@@ -12,11 +12,12 @@ from specs import spec
 from rungway.common.storage import open_storage
 from rungway.trainers.checkpoints.file_index import StoredFiles
 from rungway.trainers.checkpoints.store import MANIFEST, Checkpoints, SavedState
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.function import FunctionRunner
-from rungway.trainers.worker.process_state import ProcessState
-from rungway.trainers.worker.workspace import Workspace
+from rungway.trainers.process.global_state import ProcessState
+from rungway.trainers.process.workspace import Workspace
 
 
 class Run:
@@ -53,7 +54,7 @@ class Run:
     def train(self, stop_step):
         scratch, before = Path(tempfile.mkdtemp(dir=self.folder)), os.getcwd()
         workspace = Workspace(scratch, None, {}, self.folder)
-        parts = (self.spec, self.checkpoints, self, scratch, cache(scratch))
+        parts = (WorkerSpec.of(self.spec), self.checkpoints, self, scratch, cache(scratch))
         context = Context(*parts, workspace=workspace)
         runner = FunctionRunner(context, self.function) if self.function else CommandRunner(context)
         try:

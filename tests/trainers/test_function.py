@@ -197,7 +197,7 @@ def test_misuse_fails_the_trial_with_its_cause(tmp_path, main, cause):
 def test_running_out_of_memory_spends_the_process(tmp_path):
     local = Local(tmp_path, lambda trial: bytearray(2**60))
     local.train(1)
-    assert local.runner.is_spent and "MemoryError" in local.error
+    assert local.runner.must_exit and "MemoryError" in local.error
 
 
 def test_a_compiled_model_is_saved_under_its_plain_names(tmp_path):

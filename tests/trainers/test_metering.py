@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from local import Local
 from powercap import Powercap
 
+from rungway.trainers.common.spec import ResourcesView
 from rungway.trainers.worker.cores import Cores, NoSuchCores, pool_for
-from rungway.trainers.worker.energy import Counter, EnergyShare, counters_for, rapl_counters
+from rungway.trainers.worker.energy import EnergyCounter, EnergyShare, counters_for, rapl_counters
 from rungway.trainers.worker.meter import Meter
 
 BURN = "import time\nblock = b'x' * 2**28\nwhile time.process_time() < 0.5: pass\nprint()\ninput()"
@@ -32,33 +33,35 @@ def test_a_childs_time_and_memory_count_once_while_it_lives_and_after(tmp_path):
     meter = Meter(EnergyShare([], tmp_path))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     meter.begin()
-    before, own = meter.lap(), time.process_time()
+    before, own = meter.take_usage(), time.process_time()
     with subprocess.Popen([sys.executable, "-c", BURN], **pipes) as child:
         child.stdout.readline()
-        laps = [meter.lap()]
-        while laps[-1]["peak_memory"] < before["peak_memory"] + 2**27:  # until its next scan
+        readings = [meter.take_usage()]
+        while readings[-1]["peak_memory"] < before["peak_memory"] + 2**27:  # until its next scan
             time.sleep(0.05)
-            laps.append(meter.lap())
+            readings.append(meter.take_usage())
         child.communicate(b"\n")
-    laps.append(meter.lap())
-    of_child = sum(lap["cpu_seconds"] for lap in laps) - (time.process_time() - own)
-    assert 0.45 < of_child < 0.9 and "energy" not in laps[-1]
+    readings.append(meter.take_usage())
+    of_child = sum(take_usage["cpu_seconds"] for take_usage in readings) - (
+        time.process_time() - own
+    )
+    assert 0.45 < of_child < 0.9 and "energy" not in readings[-1]
 
 
 def test_a_job_does_not_inherit_the_peak_of_the_one_before(tmp_path):
     meter = Meter(EnergyShare([], tmp_path))
     meter.begin()
     assert len(b"x" * 2**28)
-    peak = meter.lap()["peak_memory"]
+    peak = meter.take_usage()["peak_memory"]
     meter.begin()
-    assert meter.lap()["peak_memory"] < peak - 2**27
+    assert meter.take_usage()["peak_memory"] < peak - 2**27
 
 
 @given(turns=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 99)), max_size=20))
 def test_the_parts_of_a_device_add_up_to_the_whole(tmp_path_factory, pids, turns):
     folder, device = tmp_path_factory.mktemp("node"), SimpleNamespace(joules=0)
     shares = [
-        EnergyShare([Counter("d", lambda: device.joules % 100, 1, 100, share)], folder, pid)
+        EnergyShare([EnergyCounter("d", lambda: device.joules % 100, 1, 100, share)], folder, pid)
         for share, pid in zip((0.25, 0.25, 0.5), pids, strict=True)
     ]
     parts = [share.take(stays_busy=True) for share in shares]
@@ -83,15 +86,15 @@ def test_rapl_counts_packages_and_memory_once_and_a_dead_holder_gets_nothing(tmp
 
 
 def test_a_gpu_that_cannot_be_read_leaves_energy_absent(tmp_path, monkeypatch):
-    launch = {"spec": {"resources": {"cpus": 1, "gpus": 0.5}}, "devices": "99"}
+    launch, resources = {"devices": "99"}, ResourcesView(cpus=1, gpus=0.5)
     launch["powercap_dir"] = str(Powercap(tmp_path / "powercap").folder)
-    assert counters_for(launch) == []
+    assert counters_for(launch, resources) == []
     millijoules = iter([0, 1000, 4500])
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", str)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", "GPU-{}".format)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: next(millijoules))
-    share = EnergyShare(counters_for(launch), tmp_path)
+    share = EnergyShare(counters_for(launch, resources), tmp_path)
     assert [share.take(stays_busy=True) for _ in range(2)] == [0, 3.5]
 
 

@@ -84,4 +84,4 @@ def test_a_step_pattern_counts_from_1_unless_its_numbers_are_declared():
         reader = PatternReader({"loss": "val", "step": "iter"}, "loss", 0, is_printed)
         reports = [*(report for line in lines for report in reader.read(line)), *reader.close()]
         assert [report.step for report in reports] == numbers
-        assert ("`step_numbers: printed`" in (reader.doubt or "")) != is_printed
+        assert ("`step_numbers: printed`" in (reader.warning or "")) != is_printed

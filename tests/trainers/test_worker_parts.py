@@ -7,9 +7,9 @@ import pytest
 
 from rungway.common import archive, size_limits
 from rungway.trainers.common.errors import LoadError
-from rungway.trainers.worker.environment import Redactor
-from rungway.trainers.worker.output import Output
-from rungway.trainers.worker.workspace import Workspace
+from rungway.trainers.process.environment import Redactor
+from rungway.trainers.process.output import Output
+from rungway.trainers.process.workspace import Workspace
 
 
 @pytest.fixture(autouse=True)

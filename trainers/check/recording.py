@@ -18,7 +18,7 @@ from rungway.wire import Metrics
 
 
 @dataclass(frozen=True)
-class Length:
+class RunLength:
     """How far a job of the check trains."""
 
     pause_step: int | None = None
@@ -75,7 +75,7 @@ class Recording:
 class CommandRecording(Recording):
     """Promotes a program that cannot pause, step by step, for as long as there is time."""
 
-    def follow(self, job: Job, length: Length) -> None:
+    def follow(self, job: Job, length: RunLength) -> None:
         self._job, self._length, self._began = job, length, time.monotonic()
 
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
@@ -88,7 +88,9 @@ class CommandRecording(Recording):
 
 
 class WatchedTrial(RunningTrial):
-    def __init__(self, context: Context, job: Job, recording: Recording, length: Length) -> None:
+    """A trial that a check pauses or ends early, and whose loop variables it records."""
+
+    def __init__(self, context: Context, job: Job, recording: Recording, length: RunLength) -> None:
         super().__init__(context, job)
         self.hooks.last_step = recording.cut_at = length.last_step
         self._recording, self._length = recording, length
@@ -108,7 +110,7 @@ class WatchedTrial(RunningTrial):
 
     def _end_soon(self, step: int, is_overdue: bool) -> None:
         """At the next step that is likely to validate."""
-        period = self._recording.first_with(self.spec["metric"])
+        period = self._recording.first_with(self.spec.metric)
         if self.hooks.last_step is None and (period or is_overdue):
             last = math.ceil(step / (period or 1)) * (period or 1)
             self.hooks.last_step = self._recording.cut_at = min(last, self.max_steps)
@@ -123,7 +125,7 @@ class WatchedTrial(RunningTrial):
 
 
 def digest(value: Any) -> bytes:
-    """Of the numbers and texts in a value. It is the same in every process."""
+    """Return a digest of the numbers and strings in a value that is the same in every process."""
     if isinstance(value, dict):
         content = b"".join(digest(key) + digest(item) for key, item in value.items())
     elif isinstance(value, list | tuple):

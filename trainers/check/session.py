@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 from rungway.common.processes import describe_exit
 from rungway.common.protocol import Job
 from rungway.common.storage import Storage, open_storage
-from rungway.common.trial_kinds import kind_of
-from rungway.trainers.check.recording import CommandRecording, Length, Recording, WatchedTrial
+from rungway.trainers.check.recording import CommandRecording, Recording, RunLength, WatchedTrial
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.data.cache_folder import CacheFolder
 from rungway.trainers.gang import rendezvous
@@ -28,15 +28,15 @@ from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.factory import load_function
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import describe
-from rungway.trainers.worker.environment import require_secrets, trial_environment
-from rungway.trainers.worker.import_path import add_to_import_path
-from rungway.trainers.worker.leftovers import Leftovers
-from rungway.trainers.worker.process_state import ProcessState
-from rungway.trainers.worker.workspace import Workspace
+from rungway.trainers.process.environment import require_secrets, trial_environment
+from rungway.trainers.process.global_state import ProcessState
+from rungway.trainers.process.import_path import add_to_import_path
+from rungway.trainers.process.leftovers import Leftovers
+from rungway.trainers.process.workspace import Workspace
 from rungway.wire import LayoutRanking
 
 if TYPE_CHECKING:
-    from rungway.trainers.recipes.supervised.training import RecipeTrainer
+    from rungway.trainers.recipes.supervised.training import SupervisedTrainer
 
 
 class CheckFailed(Exception):
@@ -51,24 +51,27 @@ class Project:
     """The folder that the code came from. Modules are imported there, so breakpoints are hit."""
 
 
-class Session:
+class CheckSession:
+    """The loaded code and the temporary storage that all jobs of one check share."""
+
     def __init__(self, project: Project, shared: Path) -> None:
-        self.spec = spec = project.spec
+        self.spec = spec = WorkerSpec.of(project.spec)
         self.checkpoints = Checkpoints(open_storage(str(shared)), "check")
         self._project, self._shared, self._started_in = project, shared, os.getcwd()
         self._scratch = Path(tempfile.mkdtemp(dir=shared))
-        self._workspace = Workspace(self._scratch, project.code, spec["inputs"], shared)
+        self._workspace = Workspace(self._scratch, project.code, spec.inputs, shared)
         self._workspace.reset()
         add_to_import_path(project.source or self._workspace.folder)
         self._attempts = 0
         self._data = DataCache(CacheFolder(shared / "data"), "check")
         self._function: Callable[[RunningTrial], object] | None = None
-        if "command" not in spec["trial"]:
-            self._function = load_function(spec["trial"], self._data)
+        if not spec.trial.command:
+            # A check trains in one process, whatever the layout.
+            self._function = load_function(dataclasses.replace(spec, parallel=None), self._data)
         self._workspace.keep()
         self._leftovers, self._process = Leftovers(), ProcessState()
 
-    def train(self, job: Job, length: Length, in_new_process: bool = False) -> Recording:
+    def train(self, job: Job, length: RunLength, in_new_process: bool = False) -> Recording:
         self._attempts += 1
         job = copy.deepcopy(job) | {"attempt": self._attempts}
         is_function = self._function is not None  # A command gets a new process in any case.
@@ -76,9 +79,9 @@ class Session:
             job, length
         )
 
-    def train_here(self, job: Job, length: Length) -> Recording:
+    def train_here(self, job: Job, length: RunLength) -> Recording:
         recording = Recording()
-        if not (self._function or self.spec["trial"]["resumable"]):
+        if not (self._function or self.spec.trial.resumable):
             (recording := CommandRecording()).follow(job, length)
         context = self._context(recording, Profiles())
         with self._workspace.for_trial(job["trial"]), self._process.restored():
@@ -90,11 +93,13 @@ class Session:
                 (runner := CommandRunner(context)).run(job | {"stop_step": stop_step})
                 recording.ranks_untrained = runner.ranks_untrained
             self._leftovers.finish_trackers()
-        if unfit := self._leftovers.clear():
-            recording.warnings.append(f"each job will cost its worker, as the trial leaves {unfit}")
+        if leftover := self._leftovers.clear():
+            recording.warnings.append(
+                f"each job will cost its worker, as the trial leaves {leftover}"
+            )
         return recording
 
-    def _train_elsewhere(self, job: Job, length: Length) -> Recording:
+    def _train_elsewhere(self, job: Job, length: RunLength) -> Recording:
         exchange = self._scratch / "exchange.pkl"
         exchange.write_bytes(pickle.dumps((self._project, self._shared, job, length)))
         command = [sys.executable, "-P", "-u", "-m", __name__, str(exchange)]
@@ -107,29 +112,32 @@ class Session:
         parts = (self.spec, self.checkpoints, recording, self._scratch, self._data)
         return Context(*parts, profiles=profiles, workspace=self._workspace)
 
-    def split_recipe(self, job: Job, profiles: Profiles) -> tuple["RecipeTrainer", RunningTrial]:
-        recipe: Any = load_function(self.spec["trial"], self._data, self.spec.get("parallel"))
+    def split_recipe(
+        self, job: Job, profiles: Profiles
+    ) -> tuple["SupervisedTrainer", RunningTrial]:
+        recipe: Any = load_function(self.spec, self._data)
         return recipe, RunningTrial(self._context(Recording(), profiles), job)
 
-    def stand_alone(self) -> None:
-        """Code for several ranks runs as a gang of one. A recipe needs none."""
-        trial = self.spec["trial"]
-        if self.spec["resources"]["ranks"] > 1 and kind_of(trial) != "supervised":
-            rendezvous.stand_alone(joins="command" not in trial)
+    def form_single_rank_gang(self) -> None:
+        """Set this process up as a gang of one, if the trial's code expects several ranks."""
+        kind = self.spec.trial.recipe_kind
+        if self.spec.resources.ranks > 1 and not (kind and kind.takes_layouts):
+            rendezvous.form_single_rank_gang(joins=not self.spec.trial.command)
 
 
 @contextlib.contextmanager
-def opened(project: Project) -> Iterator[Session]:
-    """It takes over this process's environment."""
-    env, started_in = trial_environment(project.spec, os.environ), os.getcwd()
+def opened(project: Project) -> Iterator[CheckSession]:
+    """Yield a session for a check. It takes over this process's environment."""
+    spec = WorkerSpec.of(project.spec)
+    env, started_in = trial_environment(spec, os.environ), os.getcwd()
     kept = {name: value for name, value in os.environ.items() if name.startswith(("TERM", "PY"))}
     os.environ.clear()
     os.environ.update(kept | env)
     del sys.argv[1:]  # As on a worker, the user's code finds no arguments.
     with tempfile.TemporaryDirectory(prefix="rungway-check-") as scratch:
         try:
-            require_secrets(project.spec)
-            session = Session(project, Path(scratch))
+            require_secrets(spec)
+            session = CheckSession(project, Path(scratch))
         except (Exception, SystemExit) as error:
             raise CheckFailed(f"The trial's code could not be loaded:\n{describe(error)}") from None
         try:
@@ -141,11 +149,11 @@ def opened(project: Project) -> Iterator[Session]:
 
 
 def rank_layouts(project: Project, job: Job, storage: Storage | None) -> LayoutRanking:
-    """For `rungway plan`, whose output the user's code must not print into."""
+    """Rank the layouts for `rungway plan`. What the user's code prints goes to stderr."""
     with contextlib.redirect_stdout(sys.stderr), opened(project) as session:
         recipe, trial = session.split_recipe(job, Profiles(storage))
         try:
-            return recipe.rank_layouts(trial, project.spec["resources"]["ranks"])
+            return recipe.rank_layouts(trial, session.spec.resources.ranks)
         except (Exception, SystemExit) as error:
             raise CheckFailed(describe(error).strip()) from None
 
@@ -153,7 +161,7 @@ def rank_layouts(project: Project, job: Job, storage: Storage | None) -> LayoutR
 if __name__ == "__main__":
     _exchange = Path(sys.argv.pop())
     _project, _shared, _job, _length = pickle.loads(_exchange.read_bytes())
-    _session = Session(_project, _shared)
-    _session.stand_alone()
+    _session = CheckSession(_project, _shared)
+    _session.form_single_rank_gang()
     _exchange.write_bytes(pickle.dumps(_session.train_here(_job, _length)))
     os._exit(0)  # A thread that the trial left running must not keep this process alive.

@@ -5,13 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from rungway.common.goals import Goals
 from rungway.common.protocol import Job, OpponentSnapshot
-from rungway.common.trial_kinds import kind_of
-from rungway.common.usage import USAGE_METRICS, derived, measured
 from rungway.trainers.check.differences import Differences, compare
-from rungway.trainers.check.recording import Length, Recording
-from rungway.trainers.check.session import CheckFailed, Project, Session, opened
+from rungway.trainers.check.recording import Recording, RunLength
+from rungway.trainers.check.session import CheckFailed, CheckSession, Project, opened
 from rungway.trainers.common.metrics import is_misspelt
 from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.kinds.patterns import DECLARE_STEPS
@@ -35,26 +32,24 @@ class Request:
 
 
 def check(project: Project, request: Request, say: Callable[[str], None]) -> str:
-    """Returns the good news, or raises `CheckFailed`."""
+    """Run the check, and return its summary. Raises `CheckFailed` if it finds a problem."""
     with opened(project) as session:
         return _Check(session, request, say).verdict()
 
 
 class _Check:
-    def __init__(self, session: Session, request: Request, say: Callable[[str], None]) -> None:
+    def __init__(self, session: CheckSession, request: Request, say: Callable[[str], None]) -> None:
         self._session, self._request, self._say = session, request, say
         self._spec, self._job = session.spec, request.job
-        self._kind, self._metric = kind_of(self._spec["trial"]), self._spec["metric"]
+        self._recipe, self._metric = self._spec.trial.recipe_kind, self._spec.metric
         self._told: set[str] = set()
-        self._length, self._is_cut = Length(), False  # of the straight run, once it is over
+        self._length, self._is_cut = RunLength(), False  # of the straight run, once it is over
 
     def verdict(self) -> str:
         self._prepare_ranks()
         self._train_ancestors()
-        spec, scheduler = self._spec, self._spec["scheduler"]
-        rung = self._job["start_step"] + (
-            scheduler.get("min_steps") or scheduler.get("interval", 1)
-        )
+        spec = self._spec
+        rung = self._job["start_step"] + spec.scheduler.first_rung
         straight = self._train_straight(rung)
         self._show(straight)
         if straight.ending["outcome"] == "diverged":
@@ -63,13 +58,13 @@ class _Check:
         if straight.ranks_untrained:
             raise CheckFailed(f"The first rung would rank untrained models; {DECLARE_STEPS}.")
         self._check_parameters(straight)
-        if self._kind == "command" and not spec["trial"]["resumable"]:
+        if self._spec.trial.command and not spec.trial.resumable:
             return "The command runs. It is not `resumable`, so it is stopped rather than paused."
         if straight.step <= rung:
             return "The trial runs. It ends before it could be paused."
         return self._check_pauses(straight, rung)
 
-    def _train(self, job: Job, length: Length, in_new_process: bool = False) -> Recording:
+    def _train(self, job: Job, length: RunLength, in_new_process: bool = False) -> Recording:
         recording = self._session.train(job, length, in_new_process)
         for warning in recording.warnings:
             if warning not in self._told:
@@ -78,7 +73,7 @@ class _Check:
         if (ending := recording.ending)["outcome"] == "failed":
             cause = ending.get("reason") or ending["error"].strip().splitlines()[-1]
             is_resumed = job["start_step"] > self._job["start_step"]
-            if recording.cut_at == recording.step < self._spec["max_steps"]:
+            if recording.cut_at == recording.step < self._spec.max_steps:
                 cause += (
                     f"\nIts loop was ended early, at step {recording.step}; --full avoids that."
                 )
@@ -86,39 +81,43 @@ class _Check:
         return recording
 
     def _prepare_ranks(self) -> None:
-        """A recipe's layout is tried on its model."""
-        ranks = self._spec["resources"]["ranks"]
-        if self._kind == "supervised" and (ranks > 1 or "parallel" in self._spec):
+        """Try a recipe's layout on its model, and set this process up as the only rank."""
+        ranks = self._spec.resources.ranks
+        if (
+            self._recipe
+            and self._recipe.takes_layouts
+            and (ranks > 1 or self._spec.parallel is not None)
+        ):
             recipe, first = self._session.split_recipe(self._job, Profiles())
             for line in recipe.describe_layout(first, ranks):
                 self._say(line)
-        self._session.stand_alone()
+        self._session.form_single_rank_gang()
         if ranks > 1:
             self._say(f"The rest of this check trains in one process, not on {ranks} ranks.")
 
     def _train_ancestors(self) -> None:
         for params, end_step in self._request.ancestors:
-            recording = self._train(self._job | {"params": params}, Length(pause_step=end_step))
+            recording = self._train(self._job | {"params": params}, RunLength(pause_step=end_step))
             self._job = _after(self._job, recording) | {"inherited": True}
 
     def _train_straight(self, rung: int) -> Recording:
         least = max(rung + 1, self._request.least_steps)
-        self._length = Length(seconds=_SECONDS, least_steps=least, watched_step=rung + 1)
-        if self._kind in ("supervised", "impala"):  # Nothing of the user's runs after their loop.
-            self._length = Length(last_step=min(least, self._spec["max_steps"]))
-        elif self._kind == "command" and self._spec["trial"]["resumable"]:
-            first = self._train(self._job, Length(pause_step=min(rung, self._spec["max_steps"])))
-            if first.ending.get("step_seconds", 0) * self._spec["max_steps"] > _SECONDS:
-                self._length = Length(
+        self._length = RunLength(seconds=_SECONDS, least_steps=least, watched_step=rung + 1)
+        if self._recipe:  # None of the user's code runs after a recipe's loop.
+            self._length = RunLength(last_step=min(least, self._spec.max_steps))
+        elif self._spec.trial.command and self._spec.trial.resumable:
+            first = self._train(self._job, RunLength(pause_step=min(rung, self._spec.max_steps)))
+            if first.ending.get("step_seconds", 0) * self._spec.max_steps > _SECONDS:
+                self._length = RunLength(
                     last_step=min(max(least, first.step + 1), self._job["stop_step"])
                 )
-        elif self._kind == "command":
+        elif self._spec.trial.command:
             self._length = dataclasses.replace(self._length, pause_step=1)
         straight = self._train(self._job, self._length)
         is_stopped = straight.ending["outcome"] == "reached"
-        self._is_cut = is_stopped or straight.cut_at == straight.step < self._spec["max_steps"]
+        self._is_cut = is_stopped or straight.cut_at == straight.step < self._spec.max_steps
         last = straight.step if self._is_cut else None
-        self._length = Length(last_step=last, watched_step=rung + 1)
+        self._length = RunLength(last_step=last, watched_step=rung + 1)
         return straight
 
     def _show(self, straight: Recording) -> None:
@@ -126,7 +125,7 @@ class _Check:
         for step in steps if len(steps) <= _STEPS_SHOWN else [*steps[:3], *steps[-2:]]:
             values = ", ".join(f"{name}={value}" for name, value in straight.metrics[step].items())
             self._say(f"Step {step}: {values}")
-        if self._is_cut and self._kind in ("function", "command"):
+        if self._is_cut and not self._recipe:
             self._say(f"To save time, it was ended at step {straight.step}. --full trains it all.")
         for step, stored in self._request.stored.items():
             then, now = stored.get(self._metric), straight.metrics.get(step, {}).get(self._metric)
@@ -135,18 +134,21 @@ class _Check:
                 break
 
     def _check_goals(self, straight: Recording, rung: int) -> None:
-        """A rung needs the first objective. The other goals may come as late as the end."""
+        """Check that the goals are reported.
+
+        A rung needs the first objective, and the other goals may come as late as the end.
+        """
         spec, metric = self._spec, self._metric
-        supplied = {*measured(spec, USAGE_METRICS), *derived(spec)}
+        supplied = spec.supplied_metrics
         seen = {name for metrics in straight.metrics.values() for name in metrics}
         if metric not in supplied:
             first = straight.first_with(metric)
-            is_late = "population" in spec["scheduler"] and (first or math.inf) > rung
+            is_late = spec.is_population and (first or math.inf) > rung
             if is_late or (first is None and (not self._is_cut or is_misspelt(metric, seen))):
                 names = ", ".join(sorted(seen - {metric})) or "nothing"
                 step = rung if is_late else straight.step
                 raise CheckFailed(f"By step {step} the trial reported {names}, but not {metric}.")
-        if absent := ", ".join(n for n in Goals.of(spec).names if n not in seen | supplied):
+        if absent := ", ".join(n for n in spec.goals.names if n not in seen | supplied):
             if not self._is_cut:
                 raise CheckFailed(f"The trial ended without reporting {absent}.")
             self._say(f"Warning: it has not yet reported {absent}, and fails if it ends without.")
@@ -154,24 +156,24 @@ class _Check:
     def _check_parameters(self, straight: Recording) -> None:
         """Train another configuration under the same seed, until its values differ."""
         params, first = self._request.other_params, straight.first_with(self._metric)
-        if params is None or first is None or self._kind in ("supervised", "impala"):
+        if params is None or first is None or self._recipe:
             return
         job = self._job | {"params": params}
 
-        def is_alike(length: Length) -> bool:
+        def is_alike(length: RunLength) -> bool:
             theirs = self._session.train(job, length).metrics
             values = {step: each.get(self._metric) for step, each in theirs.items()}
             own = {step: straight.metrics.get(step, {}).get(self._metric) for step in values}
             return first in values and values == own
 
-        if not is_alike(Length(pause_step=first, last_step=self._length.last_step, seconds=0)):
+        if not is_alike(RunLength(pause_step=first, last_step=self._length.last_step, seconds=0)):
             return
-        trial = self._spec["trial"]
+        trial = self._spec.trial
         if first == straight.step or is_alike(dataclasses.replace(self._length, pause_step=None)):
             self._say(
                 f"Warning: the parameters seem to change nothing, as {params} gives the same."
             )
-        elif "metrics" in trial and "step_numbers" not in trial:
+        elif trial.metrics and not trial.step_numbers:
             raise CheckFailed(
                 "Other parameters give the same first value, so it seems to be from before "
                 f"training, and the first rung would rank untrained models; {DECLARE_STEPS}."
@@ -197,28 +199,28 @@ class _Check:
                 + (f"Not saved: {', '.join(unsaved)}. " if unsaved else "")
                 + "Use trial.track(...) or trial.checkpoint_dir."
             )
-        if derived(self._spec):
+        if self._spec.derived_metrics:
             self._check_matches(paused, rung)
         first_pause = paused.step
         for pause_step in (straight.step - 1, None):
             if paused.step < (pause_step or straight.step) and not paused.has_ended:
                 later = dataclasses.replace(length, pause_step=pause_step)
                 paused = _joined(paused, self._train(_after(self._job, paused), later, True))
-        if self._kind == "impala":
-            return "The trial runs and resumes. Episodes begin anew then, so the numbers differ."
+        if self._recipe and (cause := self._recipe.inexact_resume):
+            return f"The trial runs and resumes. {cause}, so the numbers differ."
         return self._compare(straight, paused, first_pause)
 
     def _check_matches(self, paused: Recording, rung: int) -> None:
         job = _after(self._job, paused)
         own = {"trial": job["trial"], "step": paused.step, "params": job["params"], "share": 1.0}
         job["opponents"] = [cast(OpponentSnapshot, own | {"checkpoint": job["checkpoint"]})]
-        if not self._train(job, Length(pause_step=2 * rung)).has_matches:
+        if not self._train(job, RunLength(pause_step=2 * rung)).has_matches:
             raise CheckFailed("Given an opponent, the trial never called trial.report_match.")
         self._say("It plays its own snapshot, and reports the matches.")
 
     def _compare(self, straight: Recording, paused: Recording, first_pause: int) -> str:
         stored = self._session.checkpoints
-        tolerance = _GPU_TOLERANCE if self._spec["resources"]["gpus"] else 0
+        tolerance = _GPU_TOLERANCE if self._spec.resources.gpus else 0
         found, noise = compare(straight, paused, stored, tolerance), Differences()
         if found:
             # What differs between two straight runs, such as a timing, is no fault of the pause.
@@ -261,12 +263,12 @@ class _Check:
             return "\n".join([*lines, advice])
         if lost:
             lines.append(f"Not saved: {', '.join(sorted(lost))}.")
-        where = "in RUNGWAY_CHECKPOINT_DIR" if self._kind == "command" else "with trial.track"
+        where = "in RUNGWAY_CHECKPOINT_DIR" if self._spec.trial.command else "with trial.track"
         return "\n".join([*lines, f"Save all that training changes {where}."])
 
 
 def _after(job: Job, paused: Recording) -> Job:
-    """The job that goes on from where this one was paused."""
+    """Return the job that continues from where this one was paused."""
     if paused.checkpoint and paused.checkpoint.get("is_resumable", True):
         name = paused.checkpoint["name"]
         return job | {"checkpoint": name, "start_step": paused.step, "inherited": False}

@@ -64,7 +64,7 @@ class _Unpickler(pickle.Unpickler):
 
 @functools.cache
 def _managed(kind: type) -> frozenset[str]:
-    """The attributes that a class's bases in torch or a framework look after themselves."""
+    """Return the attributes that a class's bases in torch or a framework manage themselves."""
     names: set[str] = set()
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]
@@ -88,6 +88,8 @@ def _names_in(kind: type) -> Iterator[str]:
 
 
 class Attributes:
+    """Watches objects' attributes, and saves those that training has changed."""
+
     def __init__(self) -> None:
         self.unsaved: set[str] = set()
         """The attributes that training has made, and that cannot be pickled."""
@@ -116,7 +118,7 @@ class Attributes:
                     self.name(f"{name}.{path}:{own}", buffer)
 
     def begin(self, saved: bytes | None) -> None:
-        """The loop begins. Take note of every value, and then put back those that were saved."""
+        """Note every value as the loop begins, and then restore those that were saved."""
         self._before = {key: (value, digest) for key, value, _, digest in self._scan()}
         if saved and self._owners:
             torch = sys.modules["torch"]
@@ -137,9 +139,9 @@ class Attributes:
             elif packed and (digest != former_digest or key in self._restored):
                 changed[key] = packed.content, list(map(_on_host, packed.tensors)), value is former
         self.unsaved = {f"{type(self._live[owner]).__name__}.{name}" for owner, name in unsaved}
-        # A flag may say that the unsaved part is there, so its object gets its first use again.
-        spoilt = {owner for owner, _ in unsaved}
-        changed = {k: v for k, v in changed.items() if k[0] not in spoilt or k[1] == "training"}
+        # A flag may say that the unsaved part exists, so the whole object is left as built.
+        incomplete = {owner for owner, _ in unsaved}
+        changed = {k: v for k, v in changed.items() if k[0] not in incomplete or k[1] == "training"}
         if not changed:
             return None
         sys.modules["torch"].save(changed, buffer := io.BytesIO())
@@ -167,7 +169,7 @@ def _values(
 
 
 def _pack(value: Any, live: Mapping[int, str]) -> tuple[_Packed | None, object]:
-    """The value and its digest, or nothing if it cannot be pickled."""
+    """Return the pickled value and its digest, or two Nones if it cannot be pickled."""
     if type(value) in _ATOMS:
         return _Packed(content := pickle.dumps(value), []), content
     pickler = _Pickler(live)
@@ -193,7 +195,10 @@ def _placed(saved: tuple[Any, str, bool, bool]) -> Any:
 
 
 def _put(owner: Any, name: str, value: Any, was_edited: bool) -> None:
-    """What training edited in place is edited in place again, for others that refer to it."""
+    """Set an attribute.
+
+    What training edited in place is edited in place again, since others may refer to it.
+    """
     present, torch = getattr(owner, name, None), sys.modules["torch"]
     if not was_edited or type(present) is not type(value):
         setattr(owner, name, value)

@@ -46,7 +46,7 @@ def without_persistence(loaders: Iterable[Any]) -> None:
 
 
 def _holders(loaders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """The loaders, and their parts that may have a random generator of their own."""
+    """Yield the loaders, and those of their parts that may have a random generator of their own."""
     level = [(str(number), loader) for number, loader in enumerate(loaders)]
     for _ in range(_DEPTH + 1):
         level = [(path, thing) for path, thing in level if hasattr(thing, "__dict__")]
@@ -55,7 +55,7 @@ def _holders(loaders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def generators_of(loaders: Iterable[Any]) -> dict[tuple[str, str], Any]:
-    """Copies of the random generators that the loaders and their parts hold."""
+    """Return copies of the random generators that the loaders and their parts hold."""
     numpy = sys.modules["numpy"].random
     kinds = (random.Random, numpy.RandomState, numpy.Generator, sys.modules["torch"].Generator)
     return {
@@ -89,7 +89,7 @@ class EpochPosition:
         self.generators = generators or {}
 
     def mark(self, loaders: Iterable[Any], index: int | None = None) -> None:
-        """Call it before each fetch, and with `BEFORE_ITERATING` before making the iterator."""
+        """Record the generators before a fetch, or with `BEFORE_ITERATING` before `iter`."""
         if index is None:
             index, self.fetches = self.fetches, self.fetches + 1
         self.generators[index] = randomness.capture(with_devices=False), generators_of(loaders)

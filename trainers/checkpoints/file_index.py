@@ -18,10 +18,10 @@ INDEX = ".rungway-files.json"
 _CLASHING = "outputs"
 
 FileLocation = Literal["checkpoint_dir", "outputs", "framework"]
-"""The last two lie in the working folder. A framework's are those that it needs to go on."""
+"""The last two lie in the working folder. `framework` is what a framework needs to resume."""
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     place: FileLocation
     name: str
     stored: str
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 def names_in(folder: Path, prefix: str = "") -> Iterator[str]:
-    """Every file, link and folder below it, each folder before its content."""
+    """Yield every file, link and folder below a folder, each folder before its content."""
     with os.scandir(folder / prefix) as found:
         entries = sorted(found, key=lambda entry: entry.name)
     for entry in entries:
@@ -48,7 +48,10 @@ def store_files(
     root: Path,
     is_remote: bool,
 ) -> None:
-    """`sources` are names below a folder. `root` is the trial's folder, which links may name."""
+    """Copy files into a checkpoint, and write the index if it needs one.
+
+    Each source has names below a folder. `root` is the trial's folder, which links may point into.
+    """
     entries, taken, is_plain = [], set(reserved), not is_remote
     for place, folder, names in sources:
         tops = {name.partition("/")[0] for name in names}
@@ -66,7 +69,7 @@ def store_files(
                         link is not None or (target / stored).stat().st_mode == status.st_mode
                     )
                     entries.append(
-                        Entry(place, name, stored, status.st_mode, status.st_mtime_ns, link)
+                        FileEntry(place, name, stored, status.st_mode, status.st_mtime_ns, link)
                     )
     for entry in reversed(entries):
         if entry.link is None:
@@ -99,16 +102,16 @@ class StoredFiles:
         if (folder / INDEX).exists():
             index = json.loads((folder / INDEX).read_bytes())
             self._root = index["root"]
-            self._entries = [Entry(*entry) for entry in index["entries"]]
+            self._entries = [FileEntry(*entry) for entry in index["entries"]]
             return
         own = [name for name in names_in(folder) if name.partition("/")[0] not in reserved]
         self._entries = [
-            Entry("checkpoint_dir", name, name, status.st_mode, status.st_mtime_ns, None)
+            FileEntry("checkpoint_dir", name, name, status.st_mode, status.st_mtime_ns, None)
             for name, status in ((name, (folder / name).stat()) for name in own)
         ]
 
     def files(self, place: FileLocation) -> Mapping[str, Path]:
-        """Each plain file's name, with its stored copy."""
+        """Map each plain file's name to its stored copy."""
         own = (entry for entry in self._entries if entry.place == place)
         return {e.name: self._folder / e.stored for e in own if stat.S_ISREG(e.mode)}
 
@@ -138,7 +141,7 @@ class StoredFiles:
 
 
 def relocated(path: str, moves: Mapping[str, str]) -> str:
-    """The path, with a folder that it starts with replaced by where that has moved."""
+    """Return the path, with a leading folder that has moved replaced by its new place."""
     for old, new in moves.items():
         if path == old or path.startswith(old + os.sep):
             return new + path.removeprefix(old)

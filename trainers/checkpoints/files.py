@@ -12,7 +12,7 @@ from typing import Any
 
 from rungway.common import size_limits
 from rungway.trainers.checkpoints.file_index import FileLocation, StoredFiles, names_in, store_files
-from rungway.trainers.worker.workspace import Workspace
+from rungway.trainers.process.workspace import Workspace
 
 _MOST_NAMED = 8
 _REMADE = (".venv", ".cache", ".ruff_cache", ".pytest_cache", "uv.lock")  # Tools make them anew.
@@ -20,7 +20,10 @@ _EVENT_WRITERS = ("SummaryWriter", "EventFileWriter")
 
 
 class TrialFiles:
-    """With no workspace, as in a pack, a trial has only its `checkpoint_dir`."""
+    """Saves and restores a trial's files.
+
+    Without a workspace, as in a pack, a trial has only its `checkpoint_dir`.
+    """
 
     def __init__(self, scratch: Path, workspace: Workspace | None, outputs: Sequence[str]) -> None:
         self.root = workspace.root if workspace else scratch
@@ -44,7 +47,7 @@ class TrialFiles:
 
     @property
     def has_own_files(self) -> bool:
-        """Whether `checkpoint_dir` holds any."""
+        """Whether `checkpoint_dir` holds any files."""
         return self._checkpoint_dir is not None and any(self._checkpoint_dir.iterdir())
 
     @property
@@ -58,12 +61,15 @@ class TrialFiles:
         stored.restore("outputs", self.working_folder, self.root)
 
     def restore_framework_files(self) -> None:
-        """They come back late, as a set-up may expect to make their folder itself."""
+        """Restore a framework's files.
+
+        This comes late, since a set-up may expect to create their folder itself.
+        """
         if self._stored:
             self._stored.restore("framework", self.working_folder, self.root)
 
     def restore_output(self, path: Path) -> bool:
-        """Bring one file back again. Says whether the checkpoint has it."""
+        """Restore one output file again. Returns whether the checkpoint has it."""
         name = os.path.relpath(path.resolve(), self.working_folder)
         if copy := self._stored and self._stored.files("outputs").get(name):
             shutil.copyfile(copy, path)
@@ -91,7 +97,7 @@ class TrialFiles:
                     _seek_to_end(writers, path)
 
     def store(self, target: Path, reserved: Collection[str], is_remote: bool) -> None:
-        """Copy them into a checkpoint, whose `reserved` names are taken."""
+        """Copy the files into a checkpoint, whose `reserved` names are taken."""
         own = self._checkpoint_dir
         if not (own or self._outputs or self._framework_names()):
             return
@@ -104,8 +110,8 @@ class TrialFiles:
         ]
         store_files(target, sources, reserved, self.root, is_remote)
 
-    def warning_of_losses(self) -> str | None:
-        """Names what the job wrote into its working folder and no checkpoint keeps."""
+    def lost_files_warning(self) -> str | None:
+        """Return a warning about any files that the job wrote and no checkpoint keeps."""
         if not (self._workspace and (written := self._workspace.changes())):
             return None
         kept = {*self._output_names(), *self._framework_names()}

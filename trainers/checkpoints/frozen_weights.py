@@ -13,7 +13,7 @@ from rungway.common import frozen_tensors, size_limits
 from rungway.trainers.checkpoints.tracking import Handle
 
 _SMALLEST_TENSOR = 16 * size_limits.KIB
-_SMALLEST_TOTAL = size_limits.MIB  # Below this, whole files are worth more than the room.
+_SMALLEST_TOTAL = size_limits.MIB  # Below this, self-contained files are worth more than the space.
 
 
 class FrozenWeights:
@@ -46,7 +46,7 @@ class FrozenWeights:
 
 
 def _storage(tensor: Any) -> Any:
-    """None unless it is large, and holds its own values in one block."""
+    """Return a tensor's storage, or None unless it is large and holds its values in one block."""
     torch = sys.modules["torch"]
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or tensor.is_meta or tensor.nbytes < _SMALLEST_TENSOR:
@@ -54,8 +54,11 @@ def _storage(tensor: Any) -> Any:
     return tensor.untyped_storage()
 
 
-class Splitter(io.RawIOBase):
-    """A file for `torch.save`, which writes each tensor in one call. Frozen ones go to `share`."""
+class SplittingWriter(io.RawIOBase):
+    """A file for `torch.save` that diverts the frozen tensors to `share`.
+
+    It relies on `torch.save` writing each tensor in one call.
+    """
 
     def __init__(
         self, rest: IO[bytes], weights: FrozenWeights, share: Callable[[str, Any], bool]
@@ -73,7 +76,7 @@ class Splitter(io.RawIOBase):
         return self._rest.write(data)
 
 
-class _StandIn:
+class _Placeholder:
     def __init__(self, *location: str) -> None:
         self._location = location
 
@@ -81,11 +84,11 @@ class _StandIn:
         return frozen_tensors.load_whole, self._location
 
 
-def set_aside(
+def move_to_parts(
     file: Path, gaps: list[frozen_tensors.Gap], storage_url: str, *checkpoint: str
 ) -> None:
-    """Move a file that has gaps among the parts, and leave a stand-in that loads the whole."""
+    """Move a file with gaps into the parts folder, and leave a placeholder that loads it."""
     (parts := file.parent / frozen_tensors.PARTS).mkdir(exist_ok=True)
     file.rename(parts / file.name)
     (parts / f"{file.name}.json").write_text(json.dumps(gaps))
-    sys.modules["torch"].save(_StandIn(storage_url, *checkpoint, file.name), file)
+    sys.modules["torch"].save(_Placeholder(storage_url, *checkpoint, file.name), file)

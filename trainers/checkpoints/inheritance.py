@@ -20,7 +20,10 @@ def _is_optimizer(thing: Any) -> bool:
 
 
 def _is_schedule(thing: Any) -> bool:
-    """Anything that drives an optimizer and holds no weights, be it torch's or not."""
+    """Whether it drives an optimizer and holds no weights.
+
+    It need not be one of torch's classes.
+    """
     if not _is_optimizer(getattr(thing, "optimizer", None)) or "torch" not in sys.modules:
         return False
     from torch.utils._pytree import tree_leaves
@@ -33,7 +36,7 @@ def is_optimizer_or_schedule(thing: Any) -> bool:
 
 
 def settings_of(thing: Any) -> Settings | None:
-    """Of an optimizer or a learning-rate schedule that has not been restored or stepped yet."""
+    """Return the settings of an optimizer or a schedule before it is restored or stepped."""
     if _is_optimizer(thing):
         groups = [{k: v for k, v in g.items() if k != "params"} for g in thing.param_groups]
         return copy.deepcopy({"param_groups": groups})
@@ -41,7 +44,7 @@ def settings_of(thing: Any) -> Settings | None:
 
 
 def inherit(saved: Any, parents: Settings, own: Settings) -> Any:
-    """The state to load into the clone's object."""
+    """Return the state to load into the clone's object."""
     if "param_groups" not in own:
         return _merge(saved, parents, own)
     groups = zip(saved["param_groups"], parents["param_groups"], own["param_groups"], strict=False)
@@ -82,7 +85,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _add_momentum_buffers(state: Any) -> None:
-    """RMSprop makes them only at its first step, when the momentum may have been 0."""
+    """Add the buffers that RMSprop omits if the momentum was 0 at its first step."""
     for group in state["param_groups"]:
         for index in group["params"] if group.get("momentum") else ():
             moments = state["state"].get(index, {})

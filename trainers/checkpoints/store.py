@@ -21,7 +21,11 @@ from rungway.common.protocol import Checkpoint, Job
 from rungway.common.storage import Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers.checkpoints.file_index import INDEX, StoredFiles, relocated
 from rungway.trainers.checkpoints.files import TrialFiles
-from rungway.trainers.checkpoints.frozen_weights import FrozenWeights, Splitter, set_aside
+from rungway.trainers.checkpoints.frozen_weights import (
+    FrozenWeights,
+    SplittingWriter,
+    move_to_parts,
+)
 from rungway.trainers.checkpoints.inheritance import Settings
 from rungway.trainers.common import randomness
 
@@ -40,12 +44,12 @@ class Checkpoints:
         self,
         storage: Storage,
         experiment: str,
-        insist: Callable[[Callable[[], Any]], Any] = operator.call,
+        retry: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
-        """`insist` runs each read and write. A worker's waits out a full disk or an outage."""
+        """`retry` runs each read and write. On a worker it waits out a full disk or an outage."""
         self._storage = storage
         self.experiment = experiment
-        self._insist = insist
+        self._retry = retry
         self._shared: set[str] = set()  # the frozen tensors that are known to be stored
 
     @property
@@ -80,11 +84,13 @@ class Checkpoints:
                 )
             for name, state in states.items():
                 with _EagerFile(io.FileIO(path := folder / names[name], "w")) as file:
-                    splitter = Splitter(file, weights, share) if weights and weights.sizes else None
+                    splitter = (
+                        SplittingWriter(file, weights, share) if weights and weights.sizes else None
+                    )
                     (torch.save if torch else pickle.dump)(state, splitter or file)
                 if splitter and splitter.gaps:
                     where = self._storage.url, self.experiment, checkpoint_name(job, step)
-                    set_aside(path, splitter.gaps, *where)
+                    move_to_parts(path, splitter.gaps, *where)
             # One that holds nothing of format 2 stays readable by older workers and programs.
             is_new = not {INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
             manifest: dict[str, Any] = {"format": _FORMAT if is_new else 1, "objects": names}
@@ -120,12 +126,12 @@ class Checkpoints:
                 file.truncate(file.seek(0))
                 frozen_tensors.assemble(self._storage, self.experiment, folder, name, file)
 
-            self._insist(assemble)
+            self._retry(assemble)
             file.seek(0)
             return _load_with_torch(file)
 
     def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
-        saved: Checkpoint = self._insist(lambda: self._write(job, step, write))
+        saved: Checkpoint = self._retry(lambda: self._write(job, step, write))
         return saved
 
     def _write(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
@@ -139,7 +145,7 @@ class Checkpoints:
     def open(self, name: str) -> Iterator[Path]:
         key = checkpoint_key(self.experiment, name)
         with contextlib.ExitStack() as cleanup:
-            yield self._insist(lambda: cleanup.enter_context(self._storage.reading(key)))
+            yield self._retry(lambda: cleanup.enter_context(self._storage.reading(key)))
 
 
 def _bytes_in(folder: Path | str) -> int:
@@ -196,9 +202,9 @@ class SavedState:
         return StoredFiles(self._folder, [MANIFEST, frozen_tensors.PARTS, *self.objects.values()])
 
     def relocate(self, state: Any, folders: list[str]) -> Any:
-        """Point the paths in a state at these folders, where it was saved in others.
+        """Rewrite the paths in a state to these folders, if it was saved in others.
 
-        That is so for a clone, and for a trial that has moved to a node with another TMPDIR.
+        That happens to a clone, and to a trial that has moved to a node with another TMPDIR.
         """
         moves = {old: new for old, new in zip(self._folders, folders, strict=False) if old != new}
         return _relocate(state, moves) if moves else state

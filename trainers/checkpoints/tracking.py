@@ -1,4 +1,4 @@
-"""How the state of an object is taken out, and put back."""
+"""Getting and restoring the state of the objects that a trial tracks."""
 
 import numbers
 import os
@@ -25,7 +25,7 @@ class Handle(NamedTuple):
 
 
 def handle_for(thing: Any) -> Handle | None:
-    """None for an object whose state cannot be saved whole."""
+    """Return a handle on an object's state, or None if that cannot be saved whole."""
     if isinstance(thing, type | Handle):
         return thing if isinstance(thing, Handle) else None
     if isinstance(thing, random.Random):
@@ -73,7 +73,7 @@ def _put_entries(own: dict[Any, Any], saved: dict[Any, Any]) -> None:
 
 
 def _put_optimizer(optimizer: Any, saved: Any) -> None:
-    """Loading makes new groups, and code that sets the rate by hand may hold the old ones."""
+    """Load an optimizer's state, but keep its group dicts, since the user's code may hold them."""
     groups = list(optimizer.param_groups)
     optimizer.load_state_dict(saved)
     for index, (own, loaded) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
@@ -88,7 +88,7 @@ def _is_estimator(thing: Any) -> bool:
 
 
 def _put_fit(estimator: Any, saved: Any) -> None:
-    """Takes what was learnt, in a pipeline's steps too. A clone keeps its own parameters."""
+    """Restore what an estimator learnt, in a pipeline's steps too. A clone keeps its parameters."""
     own, theirs = ({"": each} | each.get_params(deep=True) for each in (estimator, saved))
     for path, part in own.items():
         if _is_estimator(part):
@@ -111,7 +111,7 @@ def sharding_of(thing: Any) -> str | None:
 
 
 def _unwrapped(torch: Any, model: Any) -> Any:
-    """Checkpoints use the plain model's names, whatever it is wrapped in."""
+    """Return the plain model inside any wrappers, since checkpoints use its names."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return _unwrapped(torch, model.module)
     if isinstance(model, torch.nn.Module) and hasattr(model, "_orig_mod"):  # torch.compile

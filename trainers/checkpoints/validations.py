@@ -16,7 +16,7 @@ _MOST_KEPT = 256  # Past this, the worst values are forgotten.
 
 
 def checksum(tensors: Iterable[Any]) -> bytes:
-    """A digest of sums of their bits. It is the same on every device and number of threads."""
+    """Return a digest of the tensors' bits that is the same on every device and thread count."""
     torch = sys.modules["torch"]
     by_size = {2: torch.int16, 4: torch.int32, 8: torch.int32}
     sums: dict[object, list[Any]] = {}
@@ -32,6 +32,8 @@ def checksum(tensors: Iterable[Any]) -> bytes:
 
 
 class Validations:
+    """A trial's validation results, by the checksum of the weights that gave them."""
+
     def __init__(self, goals: Goals | None = None) -> None:
         self.history: dict[bytes, Metrics] = {}
         self.latest: bytes | None = None
@@ -39,7 +41,7 @@ class Validations:
         self._goals = goals
 
     def weights(self) -> bytes | None:
-        """The checksum of the models' parameters as they are now."""
+        """Return the checksum of the models' present parameters."""
         if not self.models:
             return None
         return checksum(weight for model in self.models for weight in model.parameters())

@@ -1,3 +1,6 @@
+"""The errors that end a job without a fault in its training."""
+
+
 class LoadError(Exception):
     """The trial cannot run at all; the message says why, and needs no traceback."""
 

@@ -4,7 +4,7 @@ import os
 import re
 
 from rungway.trainers.common.errors import LoadError
-from rungway.trainers.kinds.report_lines import without_colours
+from rungway.trainers.common.terminal import without_colours
 
 _FRAME = re.compile(r'\s*File ".*", line \d+')
 _GUTTER = re.compile(r"^\[rank\d+\]: ")  # Under torch.distributed, each line of a traceback has it.
@@ -23,7 +23,7 @@ _ONCE_A_PROCESS = re.compile(
 
 
 def reason_for(error: BaseException) -> str:
-    """The error's type and the first line of its message."""
+    """Return the error's type and the first line of its message."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     usage = _usage_error(error)
@@ -39,14 +39,14 @@ def reason_for(error: BaseException) -> str:
 
 
 def reason_in(output: str) -> str:
-    """The line of a failed program's output that best says why."""
+    """Return the line of a failed program's output that best explains the failure."""
     lines = [_GUTTER.sub("", line) for line in without_colours(output).splitlines() if line.strip()]
     complaints = [line for line in lines[-10:] if _COMPLAINT.search(line)]
     return (_last_exception(lines) or (complaints or lines or [""])[-1]).strip()[:300]
 
 
 def _opening(lines: list[str]) -> str:
-    """The first line, and the next too if the first only announces it."""
+    """Return the first line, and the next too if the first ends in a colon."""
     first, second, *_ = [*filter(None, map(str.strip, lines)), "", ""]
     return f"{first} {second}".strip() if first.endswith(":") else first
 
@@ -64,7 +64,7 @@ def _last_exception(lines: list[str]) -> str | None:
 
 
 def _usage_error(error: BaseException) -> str | None:
-    """argparse prints what is wrong, and then exits with a bare code."""
+    """Return argparse's message, which it only prints before it exits with a bare code."""
     frames = error.__traceback__ if isinstance(error, SystemExit) else None
     while frames:
         frame, frames = frames.tb_frame, frames.tb_next
@@ -74,7 +74,7 @@ def _usage_error(error: BaseException) -> str | None:
 
 
 def with_advice(reason: str, working_folder: str, is_resumed: bool) -> str:
-    """Adds how to provide a file of the working folder, if that is what the trial missed."""
+    """Add advice on providing a file, if the trial missed one in its working folder."""
     match = _MISSING.search(reason)
     if match is None:
         return reason
@@ -92,5 +92,5 @@ def with_advice(reason: str, working_folder: str, is_resumed: bool) -> str:
 
 
 def needs_new_process(reason: str) -> bool:
-    """Whether it reads like a set-up that a process allows only once."""
+    """Whether the reason suggests a set-up that can run only once in a process."""
     return bool(_ONCE_A_PROCESS.search(reason))

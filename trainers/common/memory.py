@@ -1,4 +1,4 @@
-"""How much memory a device has left, how much some work takes, and running out of it."""
+"""Measuring free and used memory, and recognizing out-of-memory errors."""
 
 import contextlib
 import itertools
@@ -22,7 +22,10 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def room_for_a_rank(device: torch.device, gpus: float) -> float:
-    """In bytes. The ranks of a host have equal parts of its memory."""
+    """Return the bytes that one rank can still use.
+
+    The ranks of a host share its memory equally.
+    """
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info()
         return min(free + torch.cuda.memory_reserved(), total * gpus)
@@ -35,7 +38,7 @@ def room_for_a_rank(device: torch.device, gpus: float) -> float:
 
 @dataclass
 class Use:
-    """Bytes that torch's allocator gave out within a block, known once that has ended."""
+    """The bytes that torch allocated within a `tracing` block, known once the block has ended."""
 
     peak: int = 0
     at_mark: int = 0
@@ -48,7 +51,7 @@ class Use:
 
 @contextlib.contextmanager
 def tracing(device: torch.device) -> Iterator[Use]:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it prints each start and stop.
     use = Use()
     profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
     with profiler:

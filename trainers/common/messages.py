@@ -20,7 +20,7 @@ class Messages:
         self._unsent_warnings: list[str] = []
 
     def warn(self, warning: str) -> None:
-        """Show this on the experiment."""
+        """Queue a warning to be shown on the experiment, unless it was given before."""
         if warning not in self._warnings:
             self._warnings.add(warning)
             self._unsent_warnings.append(_storable(warning))

@@ -10,14 +10,14 @@ from rungway.wire import Metrics, to_value
 
 
 class MetricError(ValueError):
-    pass
+    """A trial has reported something that is not a valid metric or step."""
 
 
 class MetricChecker:
-    """For one trial, since the limit on names spans its steps."""
+    """Validates one trial's metrics. It spans the trial's steps, as the limit on names does."""
 
     def __init__(self, objective: str, derived: Container[str] = ()) -> None:
-        """Of the `derived` metrics, a trial may only say that they have diverged."""
+        """A trial may report a `derived` metric only as not finite, to say that it has diverged."""
         self._derived = derived
         self._objective = objective
         self._names: set[str] = set()
@@ -48,7 +48,7 @@ class MetricChecker:
 
 
 def is_misspelt(objective: str, reported: Collection[str]) -> bool:
-    """Whether the objective has not come, and a name that is nearly its own has."""
+    """Whether the objective has not been reported, but a very similar name has."""
     return objective not in reported and bool(
         difflib.get_close_matches(objective, reported, 1, 0.85)
     )

@@ -26,28 +26,28 @@ def hardware() -> str:
 
 
 class Profiles:
-    """With no storage, it finds nothing and keeps nothing."""
+    """Reads and writes stored measurements. Without a storage, it finds and keeps nothing."""
 
     def __init__(
         self,
         storage: Storage | None = None,
-        insist: Callable[[Callable[[], Any]], Any] = operator.call,
+        retry: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
         self._storage = storage
-        self._insist = insist
+        self._retry = retry
 
     def read(self, kind: str, subject: str) -> Any:
-        """None if there is none that this release can read: it can be measured again."""
+        """Return a stored measurement, or None if there is none that this release can read."""
         if storage := self._storage:
             with contextlib.suppress(FileNotFoundError, ValueError):
-                stored = json.loads(self._insist(lambda: storage.read(_key(kind, subject))))
+                stored = json.loads(self._retry(lambda: storage.read(_key(kind, subject))))
                 return stored["findings"] if stored["format"] == _FORMAT else None
         return None
 
     def write(self, kind: str, subject: str, findings: object) -> None:
         if storage := self._storage:
             content = json.dumps({"format": _FORMAT, "subject": subject, "findings": findings})
-            self._insist(lambda: storage.write(_key(kind, subject), content.encode()))
+            self._retry(lambda: storage.write(_key(kind, subject), content.encode()))
 
 
 def _key(kind: str, subject: str) -> str:

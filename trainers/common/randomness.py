@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch. Neither library is loaded for it."""
+"""The global random generators of Python, NumPy and torch, without importing the last two."""
 
 import contextlib
 import importlib
@@ -68,7 +68,7 @@ def seed_everything(seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """What follows the block draws as if it had not run."""
+    """Run the block under a seed, and then restore the generators as if it had not run."""
     state, own_seed = capture(), _on_import.seed
     seed_everything(seed)
     try:
@@ -91,7 +91,7 @@ def capture(with_devices: bool = True) -> dict[str, Any]:
 
 
 def positions() -> tuple[object, ...]:
-    """Differs once any of the host's generators has drawn."""
+    """Return a value that changes whenever one of the host's generators draws."""
     state = capture()
     _, words, *position = state.get("numpy", (None, b""))
     return state["python"], state.get("torch"), bytes(words), position

@@ -1,1 +1,1 @@
-"""What the callbacks for Lightning and Hugging Face are made of."""
+"""The internals of the callbacks for Lightning and Hugging Face."""

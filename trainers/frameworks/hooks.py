@@ -23,7 +23,7 @@ class Hooks:
     messages: Messages = field(default_factory=Messages)
     attributes: Attributes = field(default_factory=Attributes)
     validations: Validations = field(default_factory=Validations)
-    crew: RankGroup = field(default_factory=RankGroup)
+    rank_group: RankGroup = field(default_factory=RankGroup)
     is_resumed: bool = False
     is_population: bool = False
     last_step: int | None = None
@@ -49,7 +49,7 @@ class Hooks:
 
     def start_over(self, cause: str) -> None:
         """Give up the checkpoint that this job began from, where the trial can do without."""
-        if self.is_population or self.crew.size > 1:
+        if self.is_population or self.rank_group.size > 1:
             self.messages.warn(f"a resumed trial may differ from a straight one: {cause}")
         else:
             raise StartOver(f"a resumed trial had to train again from step 1: {cause}")

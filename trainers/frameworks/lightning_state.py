@@ -32,12 +32,12 @@ _KEPT_APART = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "hype
 
 
 def is_a(thing: object, *kinds: str) -> bool:
-    """By the class's name, since `lightning` and `pytorch_lightning` each have their own."""
+    """Check an object's class by name, since Lightning's two packages each have their own."""
     return any(kind.__name__ in kinds for kind in type(thing).__mro__)
 
 
 class FitState:
-    """Make it when the fit is about to train."""
+    """Saves and restores a Lightning fit. Create it when the fit is about to train."""
 
     def __init__(self, trial: Trial, hooks: Hooks, trainer: Any) -> None:
         self.position: data_loaders.EpochPosition | None = None
@@ -130,7 +130,7 @@ class FitState:
         for callback in self._callbacks("ModelCheckpoint"):
             folder = saved["checkpoint"]["callbacks"].get(callback.state_key, {}).get("dirpath")
             if folder and (self._hooks.files.is_private(folder) or not self._hooks.is_population):
-                callback.dirpath = folder  # Or it forgets its best, if the name holds a time.
+                callback.dirpath = folder  # Otherwise a time in the name loses its best.
         for callback in self._callbacks("SpikeDetection"):
             callback.running = callback.running_mean  # Its `load_state_dict` has this misspelt.
         connector = self._trainer._checkpoint_connector
@@ -154,7 +154,10 @@ class FitState:
             self.position = data_loaders.EpochPosition(*saved["position"])
 
     def _restore_format_1(self, parts: dict[str, Any]) -> None:
-        """It held only each part's `state_dict`, from just after an epoch had been counted in."""
+        """Restore a checkpoint of format 1.
+
+        It held only each part's `state_dict`, from just after an epoch had been counted.
+        """
         trainer, progress = self._trainer, self._loop.epoch_progress
         for epochs in (progress.total, progress.current):
             epochs.ready = epochs.completed
@@ -181,7 +184,7 @@ class FitState:
             loop.on_iteration_done()  # A `ckpt_path` of the user's has marked it as restarting.
 
     def finish_restoring(self) -> None:
-        """The part that must come after the loaders have been replayed."""
+        """Restore the parts that must wait until the loaders have been replayed."""
         saved = self._saved.pop("lightning", {})
         data_loaders.restore_generators(self._all_loaders, saved.get("generators", {}))
         for name, gradient in saved.get("gradients", {}).items():
@@ -189,7 +192,7 @@ class FitState:
             weight.grad = gradient.to(weight.device)
 
     def _restart_callbacks(self) -> None:
-        """These rebuild parts of the optimizer and its schedule, before those can be loaded."""
+        """Rerun the callbacks that rebuild the optimizer and its schedule, before those load."""
         trainer, epochs = self._trainer, self._loop.epoch_progress.current
         built = [list(optimizer.param_groups) for optimizer in trainer.optimizers]
         for callback in self._callbacks("BaseFinetuning"):
@@ -260,7 +263,7 @@ class FitState:
         }
 
     def _pending_gradients(self) -> dict[str, Any]:
-        """Those that have been accumulated, and not yet applied."""
+        """Return the gradients that have been accumulated and not yet applied."""
         is_mid_epoch = self.position is not None and self.position.fetches > 0
         if self._module.automatic_optimization and not (
             is_mid_epoch and self._loop._should_accumulate()

@@ -18,7 +18,10 @@ _CHANGE_THE_WEIGHTS = ("WeightAveraging", "StochasticWeightAveraging", "ModelPru
 
 
 class FitSteps:
-    """Make it in the fit's set-up, before the optimizers, whose schedules may read its length."""
+    """Drives a trial's steps from a fit.
+
+    Create it in the fit's set-up, before the optimizers, whose schedules may read the fit's length.
+    """
 
     def __init__(self, trial: Trial, trainer: Any, callback: object) -> None:
         self._trial, self._trainer, self._callback = trial, trainer, callback
@@ -34,10 +37,8 @@ class FitSteps:
         self._own_limit: int = trainer.max_steps
         self._epochs_per_step: int = trainer.check_val_every_n_epoch or 1
         self._loop.max_epochs = trial.max_steps * self._epochs_per_step
-        interval, has_no_epochs = (
-            trainer.val_check_interval,
-            trainer.check_val_every_n_epoch is None,
-        )
+        interval = trainer.val_check_interval
+        has_no_epochs = trainer.check_val_every_n_epoch is None
         is_within_epochs = not (isinstance(interval, float) and interval == 1)
         is_within_epochs |= getattr(trainer, "_val_check_time_interval", None) is not None
         counts_updates = has_no_epochs or self._own_limit != -1
@@ -105,7 +106,10 @@ class FitSteps:
         begin_epoch()
 
     def _rejoin_epoch(self) -> None:
-        """Its hooks have run before the pause. Only the samplers and the bars need them again."""
+        """Resume within an epoch.
+
+        Its hooks ran before the pause, and only the samplers and the progress bars need them again.
+        """
         trainer = self._trainer
         for loader in self._state.train_loaders:
             inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
@@ -168,7 +172,7 @@ class FitSteps:
         self._before_validation, self._validated = dict(self._trainer.callback_metrics), None
 
     def see_weights(self) -> None:
-        """At a validation's first batch, when an average may have been swapped in."""
+        """Note the weights at a validation's first batch, when an average may be swapped in."""
         if self._validated is None:
             self._validated = self._hooks.validations.weights(), self._trainer.global_step
 
@@ -184,7 +188,7 @@ class FitSteps:
         trainer, hooks = self._trainer, self._hooks
         weights, (validated, updates) = hooks.validations.weights(), self._validated or (None, -1)
         is_unknown = weights != validated and weights not in hooks.validations.history
-        if hooks.crew.agree(is_unknown) and trainer.enable_validation:
+        if hooks.rank_group.broadcast(is_unknown) and trainer.enable_validation:
             is_expected = any(is_a(each, *_CHANGE_THE_WEIGHTS) for each in trainer.callbacks)
             if updates == trainer.global_step and not is_expected:
                 hooks.messages.warn(
@@ -200,7 +204,7 @@ class FitSteps:
         self._steps.close()
 
     def _validate_once_more(self) -> None:
-        """The final weights have no value yet. Other callbacks are done, and must not act on it."""
+        """Validate the final weights, which have no value yet, without the other callbacks."""
         trainer = self._trainer
         callbacks, trainer.callbacks = trainer.callbacks, [self._callback]
         try:

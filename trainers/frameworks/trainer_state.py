@@ -45,7 +45,7 @@ class TrainerProgress:
         self._is_to_replay = False
         fetch = trainer.get_batch_samples
         trainer.get_batch_samples = lambda *arguments: self._fetch(fetch, *arguments)
-        # Their processes' generators could not be saved.
+        # The generators of persistent loader processes could not be saved.
         trainer.args.dataloader_persistent_workers = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class TrainerProgress:
     # Resuming
 
     def hand_over(self) -> str | None:
-        """A folder that the Trainer can resume from, if the trial has been saved."""
+        """Return a folder that the Trainer can resume from, if the trial has been saved."""
         trainer, arguments, hooks = self._trainer, self._trainer.args, self._hooks
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise ValueError("under DeepSpeed or FSDP, no rank has the whole state to save")
@@ -107,7 +107,7 @@ class TrainerProgress:
         return self._handover.name
 
     def track(self, own_callback: object) -> None:
-        """Call it before the first update. It restores all that the Trainer was not handed."""
+        """Track the Trainer's parts before the first update, and restore what it was not handed."""
         trainer, attributes = self._trainer, self._hooks.attributes
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         if "Dummy" in type(optimizer).__name__ or "lomo" in str(trainer.args.optim).lower():
@@ -154,7 +154,7 @@ class TrainerProgress:
         return max(math.ceil(len(loader) / together), 1) if has_length(loader) else 2**53
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any, count: int, *rest: Any) -> Any:
-        """Takes the place of `get_batch_samples`, which loads the batches of one update."""
+        """Replace `get_batch_samples`, which loads the batches of one update."""
         if self._is_to_replay:
             self._is_to_replay = False
             self._replay(fetch, *rest)
@@ -162,7 +162,10 @@ class TrainerProgress:
         return fetch(self._replayed or iterator, count, *rest)
 
     def _replay(self, fetch: Callable[..., Any], *rest: Any) -> None:
-        """The Trainer's own skipping draws other random numbers, for the order and in collators."""
+        """Replay the epoch's fetches so far.
+
+        The Trainer's own skipping would draw other random numbers, for the order and in collators.
+        """
         (loader,), together = self._loaders, self._trainer.args.gradient_accumulation_steps
         fetches, generators = self._saved["position"]
         # The step ended when the next update's batches had been loaded. They are loaded next.
@@ -177,7 +180,10 @@ class TrainerProgress:
         self._position = position
 
     def _check_position(self) -> None:
-        """The Trainer finds its epoch from its count of updates, which holds for whole epochs."""
+        """Turn resuming off if an epoch ended early.
+
+        The Trainer derives its epoch from its count of updates, which works only for whole epochs.
+        """
         trainer = self._trainer
         expected = self._epoch * self._updates_per_epoch + self._position.fetches - 1
         is_training = trainer.is_in_train and not trainer.control.should_training_stop

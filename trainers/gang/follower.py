@@ -1,4 +1,4 @@
-"""Any rank but 0: it trains what rank 0 trains, and passes its output on."""
+"""A rank other than 0. It trains what rank 0 trains, and forwards its output and usage."""
 
 import os
 import threading
@@ -8,28 +8,28 @@ from multiprocessing.connection import Client
 from typing import TypeVar
 
 from rungway.common.protocol import Action, Ending, Job, Report
-from rungway.trainers.gang.rank_group import RankGroup, linger
-from rungway.trainers.worker.environment import Redactor
+from rungway.trainers.gang.rank_group import RankGroup, wait_to_be_stopped
+from rungway.trainers.process.environment import Redactor
+from rungway.trainers.process.output import Output
 from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.output import Output
 
 _T = TypeVar("_T")
 
 _OUTPUT_SECONDS = 0.2
 
 
-class Follower(RankGroup):
+class GangFollower(RankGroup):
     def __init__(
         self, rank: int, size: int, address: tuple[str, int], secret: bytes, meter: Meter
     ) -> None:
         self._meter = meter
         self.rank, self.size = rank, size
-        self._line = Client(address, authkey=secret)
-        self._line.send(rank)
+        self._connection = Client(address, authkey=secret)
+        self._connection.send(rank)
         self._sending = threading.Lock()
         self._output = Output(os.dup(1), Redactor([], {}))  # Rank 0 masks the secrets.
         self._unfinished = ""
-        threading.Thread(target=self._pass_output_on, daemon=True).start()
+        threading.Thread(target=self._forward_output, daemon=True).start()
 
     def _send(self, kind: str, content: object = None) -> None:
         with self._sending:
@@ -40,40 +40,42 @@ class Follower(RankGroup):
                 lines, self._unfinished = f"{lines}\n{self._unfinished}".strip("\n"), ""
             try:
                 if lines:
-                    self._line.send(("output", lines))
+                    self._connection.send(("output", lines))
                 if self._meter.is_running:
-                    self._line.send(("usage", (self._meter.lap(), self._meter.take_overhead())))
+                    self._connection.send(
+                        ("usage", (self._meter.take_usage(), self._meter.take_overhead()))
+                    )
                 if kind != "output":
-                    self._line.send((kind, content))
+                    self._connection.send((kind, content))
             except OSError:
-                linger()
+                wait_to_be_stopped()
 
-    def _pass_output_on(self) -> None:
+    def _forward_output(self) -> None:
         while True:
             time.sleep(_OUTPUT_SECONDS)
             self._send("output")
 
-    def agree(self, value: _T) -> _T:
+    def broadcast(self, value: _T) -> _T:
         try:
-            agreed: _T = self._line.recv()
+            agreed: _T = self._connection.recv()
         except (EOFError, OSError):
-            linger()
+            wait_to_be_stopped()
         return agreed
 
     def gather(self, value: _T) -> list[_T]:
         self._send("value", value)
         return []
 
-    def has_word(self, seconds: float = 0) -> bool:
-        return self._line.poll(seconds)
+    def has_message(self, seconds: float = 0) -> bool:
+        return self._connection.poll(seconds)
 
     def fail(self, trial: int, ending: Ending, is_early: bool) -> bool:
         self._send("failure", (trial, ending))
         return True
 
 
-class Silence:
-    """A follower's channel: only rank 0's news reaches the service."""
+class NullChannel:
+    """A follower's channel, which discards everything. Only rank 0 reports to the service."""
 
     order: Action | None = None
 
@@ -84,7 +86,7 @@ class Silence:
         return None
 
 
-def keep_beating(beat: Callable[[], None], seconds: float) -> None:
+def start_heartbeat(beat: Callable[[], None], seconds: float) -> None:
     def loop() -> None:
         while True:
             beat()

@@ -11,16 +11,18 @@ from multiprocessing.connection import Connection, Listener
 from typing import Any, TypeVar
 
 from rungway.common.protocol import Ending
-from rungway.trainers.gang.rank_group import RankGroup, linger
+from rungway.trainers.gang.rank_group import RankGroup, wait_to_be_stopped
 from rungway.wire import Usage
 
 _T = TypeVar("_T")
 
-# One fault often shows on several ranks. This long tells a death from an error, and one from all.
+# One fault often shows on several ranks. Wait this long to learn which of them failed or died.
 _SETTLE_SECONDS = 2
 
 
-class Leader(RankGroup):
+class GangLeader(RankGroup):
+    """Rank 0 of a gang, which has a connection to each of the other ranks."""
+
     def __init__(
         self,
         size: int,
@@ -28,32 +30,35 @@ class Leader(RankGroup):
         secret: bytes,
         announce: Callable[[int], None],
         fail_job: Callable[[int, Ending], bool],
-        hear_usage: Callable[[Usage, float], None],
+        add_usage: Callable[[Usage, float], None],
     ) -> None:
-        """`announce` publishes the port. `fail_job` ends a trial's job, if it is still running."""
+        """Wait until all the other ranks have connected.
+
+        `announce` publishes the port. `fail_job` ends a trial's job, if it is still running.
+        """
         self.size = size
         self._fail_job = fail_job
-        self._hear_usage = hear_usage
+        self._add_usage = add_usage
         self._changed = threading.Condition()
         self._failed: dict[int, int] = {}  # each rank's last failed trial
-        self._is_whole = True
-        self._lines: dict[int, Connection[Any, Any]] = {}
+        self._all_connected = True
+        self._connections: dict[int, Connection[Any, Any]] = {}
         self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(size)]
-        with Listener((host, 0), backlog=size, authkey=secret) as door:
-            announce(int(door.address[1]))
-            while len(self._lines) < size - 1:
+        with Listener((host, 0), backlog=size, authkey=secret) as listener:
+            announce(int(listener.address[1]))
+            while len(self._connections) < size - 1:
                 with contextlib.suppress(AuthenticationError, EOFError, OSError):
-                    line = door.accept()
-                    self._lines[line.recv()] = line
-        for rank in self._lines:
+                    connection = listener.accept()
+                    self._connections[connection.recv()] = connection
+        for rank in self._connections:
             threading.Thread(target=self._listen, args=[rank], daemon=True).start()
 
-    def agree(self, value: _T) -> _T:
+    def broadcast(self, value: _T) -> _T:
         try:
-            for line in self._lines.values():
-                line.send(value)
+            for connection in self._connections.values():
+                connection.send(value)
         except OSError:
-            linger()
+            wait_to_be_stopped()
         return value
 
     def gather(self, value: _T) -> list[_T]:
@@ -66,36 +71,40 @@ class Leader(RankGroup):
         with self._changed:
             self._failed[0] = trial
             self._changed.notify_all()
-            self._changed.wait_for(lambda: have_all() or not self._is_whole, _SETTLE_SECONDS)
-        if not self._is_whole:
-            linger()
+            self._changed.wait_for(lambda: have_all() or not self._all_connected, _SETTLE_SECONDS)
+        if not self._all_connected:
+            wait_to_be_stopped()
         return is_early and have_all()
 
     def _listen(self, rank: int) -> None:
         while True:
             try:
-                kind, content = self._lines[rank].recv()
+                kind, content = self._connections[rank].recv()
             except (EOFError, OSError):
                 with self._changed:
-                    self._is_whole = False
+                    self._all_connected = False
                     self._changed.notify_all()
-                linger()
+                wait_to_be_stopped()
             if kind == "output":
                 sys.stdout.write(
                     "".join(f"[rank {rank}] {line}\n" for line in content.splitlines())
                 )
             elif kind == "usage":
-                self._hear_usage(*content)
+                self._add_usage(*content)
             elif kind == "failure":
-                self._hear_of_failure(rank, *content)
+                self._handle_failure(rank, *content)
             else:
                 self._inboxes[rank].put(content)
 
-    def _hear_of_failure(self, rank: int, trial: int, ending: Ending) -> None:
-        """Rank 0 may be waiting for that rank in a collective, so this thread ends the job."""
+    def _handle_failure(self, rank: int, trial: int, ending: Ending) -> None:
+        """End the job after another rank's failure, unless rank 0 fails too.
+
+        This runs on the listening thread, since rank 0 may be waiting for that rank in a
+        collective.
+        """
 
         def is_explained() -> bool:
-            return self._failed.get(0) == trial or not self._is_whole
+            return self._failed.get(0) == trial or not self._all_connected
 
         with self._changed:
             self._failed[rank] = trial

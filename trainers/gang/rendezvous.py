@@ -6,26 +6,26 @@ import time
 from urllib.parse import urlsplit
 
 from rungway.common.protocol import Address, GangPlacement, Launch
+from rungway.trainers.channel.retrying_client import RetryingClient
 from rungway.trainers.common.errors import LoadError
-from rungway.trainers.gang.follower import Follower, keep_beating
-from rungway.trainers.gang.leader import Leader
+from rungway.trainers.gang.follower import GangFollower, start_heartbeat
+from rungway.trainers.gang.leader import GangLeader
 from rungway.trainers.gang.rank_group import RankGroup
 from rungway.trainers.worker.job_channel import JobChannel
 from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.retrying_client import RetryingClient
 
 _LOOPBACK = "127.0.0.1"
 
 
 def _own_address(url: str) -> str:
-    """The address by which this node reaches the service is one that the other nodes can reach."""
+    """Return this node's address on the route to the service, which other nodes can reach."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((urlsplit(url).hostname, 1))  # This picks a route, and sends nothing.
         return str(probe.getsockname()[0])
 
 
 def _export(place: GangPlacement, own: str, leaders: str) -> None:
-    """torchrun's variables, but for the port."""
+    """Set the variables that torchrun sets, except for the port."""
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), place["rank"]),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), place["size"]),
@@ -37,36 +37,40 @@ def _export(place: GangPlacement, own: str, leaders: str) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
     import psutil  # A lone worker never pays for this import.
 
-    # Left to itself gloo takes the host name's address, which is often one of loopback's.
+    # By default gloo uses the host name's address, which is often a loopback address.
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == own for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
-def lead(launch: Launch, link: JobChannel) -> RankGroup:
+def lead(launch: Launch, channel: JobChannel) -> RankGroup:
+    """Set up the rank group on rank 0, and wait for the other ranks."""
     if (place := launch.get("place")) is None:
         return RankGroup()
-    line = RetryingClient(launch)
-    line.call("POST", "heartbeat")  # This finds the active service.
-    host = _own_address(line.url)
+    client = RetryingClient(launch)
+    client.call("POST", "heartbeat")  # This finds the active service.
+    host = _own_address(client.url)
     _export(place, host, host)
 
     def announce(port: int) -> None:
-        line.call("PUT", "address", Address(host=host, port=port))
+        client.call("PUT", "address", Address(host=host, port=port))
 
-    secret, meter = launch["token"].encode(), link.caller.meter
-    return Leader(place["size"], host, secret, announce, link.fail_job, meter.hear)
+    secret, meter = launch["token"].encode(), channel.client.meter
+    return GangLeader(place["size"], host, secret, announce, channel.fail_job, meter.add_usage)
 
 
-def follow(launch: Launch, line: RetryingClient, meter: Meter) -> RankGroup:
-    place, pulse = launch["place"], RetryingClient(launch)
+def follow(launch: Launch, client: RetryingClient, meter: Meter) -> RankGroup:
+    """Wait for rank 0's address, and connect to it."""
+    place, heartbeat_client = launch["place"], RetryingClient(launch)
     beat = f"heartbeat?rank={place['rank']}"
-    keep_beating(lambda: pulse.call("POST", beat), min(launch["lease_seconds"] / 4, 2))
-    while (address := line.call("GET", "address")) is None:
+    start_heartbeat(
+        lambda: heartbeat_client.call("POST", beat), min(launch["lease_seconds"] / 4, 2)
+    )
+    while (address := client.call("GET", "address")) is None:
         time.sleep(0.05)
-    _export(place, _own_address(line.url), address["host"])
+    _export(place, _own_address(client.url), address["host"])
     where = (address["host"], address["port"])
-    return Follower(place["rank"], place["size"], where, launch["token"].encode(), meter)
+    return GangFollower(place["rank"], place["size"], where, launch["token"].encode(), meter)
 
 
 def require_torch() -> None:
@@ -76,38 +80,38 @@ def require_torch() -> None:
         raise LoadError("a function on several ranks needs torch: pip install torch") from None
 
 
-def join_process_group(crew: RankGroup, gpus: float) -> None:
-    """Makes one unless there is one: it lasts from trial to trial, if no trial destroys it."""
+def join_process_group(rank_group: RankGroup, gpus: float) -> None:
+    """Create torch's process group, unless the one from an earlier trial still exists."""
     import torch
     import torch.distributed as dist
 
-    if crew.agree(all(crew.gather(dist.is_initialized()))):
+    if rank_group.broadcast(all(rank_group.gather(dist.is_initialized()))):
         return
     if dist.is_initialized():
         dist.destroy_process_group()
     if gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # Given a port and no socket, the store would listen on every interface.
-    door = (
+    listener = (
         None
-        if crew.rank
-        else socket.create_server((os.environ["MASTER_ADDR"], 0), backlog=crew.size)
+        if rank_group.rank
+        else socket.create_server((os.environ["MASTER_ADDR"], 0), backlog=rank_group.size)
     )
-    port = crew.agree(door.getsockname()[1] if door else 0)
+    port = rank_group.broadcast(listener.getsockname()[1] if listener else 0)
     os.environ["MASTER_PORT"] = str(port)
     store = dist.TCPStore(  # type: ignore[attr-defined]
         os.environ["MASTER_ADDR"],
         port,
-        crew.size,
-        is_master=crew.rank == 0,
-        master_listen_fd=door.detach() if door else None,
+        rank_group.size,
+        is_master=rank_group.rank == 0,
+        master_listen_fd=listener.detach() if listener else None,
     )
     # NCCL refuses ranks that share a GPU, which ranks with a fraction of one may.
     backend = "cpu:gloo,cuda:nccl" if gpus >= 1 else "gloo"
-    dist.init_process_group(backend, store=store, rank=crew.rank, world_size=crew.size)
+    dist.init_process_group(backend, store=store, rank=rank_group.rank, world_size=rank_group.size)
 
 
-def stand_alone(joins: bool) -> None:
+def form_single_rank_gang(joins: bool) -> None:
     """Make this process a gang of one, for `rungway check`."""
     place = GangPlacement(rank=0, size=1, local_rank=0, local_size=1, node_rank=0, devices="")
     _export(place, _LOOPBACK, _LOOPBACK)

@@ -1,4 +1,4 @@
-"""What the other ranks add to rank 0's checkpoint, and what cannot be saved from several."""
+"""Collecting the other ranks' states and files into rank 0's checkpoint."""
 
 import math
 import pickle
@@ -15,22 +15,22 @@ RankState = dict[str, Any]
 
 
 def own_states(
-    crew: RankGroup,
+    rank_group: RankGroup,
     tracked: Mapping[str, Handle],
     states: Mapping[str, Any],
     attributes: bytes | None,
 ) -> list[RankState]:
-    """For rank 0, each other rank's random generators and its objects that are not replicas."""
-    if crew.size == 1:
+    """Gather the other ranks' random generators and unreplicated objects on rank 0."""
+    if rank_group.size == 1:
         return []
     sizes = {
         name: _size(handle.model) for name, handle in tracked.items() if handle.model is not None
     }
     own = {name: states[name] for name, handle in tracked.items() if not handle.is_shared}
     # Plain bytes, or torch would try to pass its tensors through shared memory.
-    state: RankState = {"random": randomness.capture(), "objects": own if crew.rank else {}}
-    state["attributes"] = attributes if crew.rank else None
-    gathered = crew.gather((sizes, pickle.dumps(state)))
+    state: RankState = {"random": randomness.capture(), "objects": own if rank_group.rank else {}}
+    state["attributes"] = attributes if rank_group.rank else None
+    gathered = rank_group.gather((sizes, pickle.dumps(state)))
     for rank, (theirs, _) in enumerate(gathered):
         for name in sizes.keys() & theirs.keys():
             if abs(sizes[name] - theirs[name]) > 1e-4 * sizes[name]:
@@ -48,10 +48,10 @@ def _size(model: Any) -> float:
 
 
 class PooledFolder:
-    """Each rank has a folder for checkpoint files. What is saved is all of them together."""
+    """One rank's folder of checkpoint files. The checkpoint holds the files of all ranks."""
 
     def __init__(self, path: Path) -> None:
-        """Make it once the folder holds what it starts with."""
+        """Note the folder's present files, so that only later changes are collected."""
         self.path = path
         self._marks = self._scan()
 
@@ -61,19 +61,19 @@ class PooledFolder:
             str(f.relative_to(self.path)): (f.stat().st_mtime_ns, f.stat().st_size) for f in files
         }
 
-    def pool(self, crew: RankGroup) -> None:
-        """Bring the files to rank 0. Of two that have one name, the lower rank's stands."""
+    def pool(self, rank_group: RankGroup) -> None:
+        """Copy the changed files to rank 0. If two have the same name, the lower rank's wins."""
         changed = {name for name, mark in self._scan().items() if self._marks.get(name) != mark}
         writers = {
             name: rank
-            for rank, names in reversed(list(enumerate(crew.gather(changed))))
+            for rank, names in reversed(list(enumerate(rank_group.gather(changed))))
             for name in names
         }
-        wanted = crew.agree({name: rank for name, rank in writers.items() if rank})
+        wanted = rank_group.broadcast({name: rank for name, rank in writers.items() if rank})
         for name, rank in sorted(wanted.items()):
             file = self.path / name
-            contents = crew.gather(file.read_bytes() if rank == crew.rank else b"")
-            if crew.rank == 0:
+            contents = rank_group.gather(file.read_bytes() if rank == rank_group.rank else b"")
+            if rank_group.rank == 0:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(contents[rank])
                 self._marks[name] = (file.stat().st_mtime_ns, file.stat().st_size)

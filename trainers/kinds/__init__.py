@@ -1,1 +1,1 @@
-"""The kinds of trial. A recipe is a function that Rungway supplies."""
+"""The runners of function and command trials. A recipe is a function that Rungway supplies."""

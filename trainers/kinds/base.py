@@ -1,23 +1,24 @@
-"""What the kinds of trial share."""
+"""The context and the interfaces that all kinds of trial share."""
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from rungway.common.protocol import Action, Ending, Job, Report
 from rungway.trainers.checkpoints.files import TrialFiles
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.gang.rank_group import RankGroup
-from rungway.trainers.worker.workspace import Workspace
+from rungway.trainers.process.workspace import Workspace
 
 
 class Channel(Protocol):
-    """Where a running job sends its news: the service, or `rungway check`."""
+    """Where a running job sends its reports: the service, or `rungway check`."""
 
     order: Action | None
 
@@ -30,30 +31,33 @@ class Channel(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    spec: dict[str, Any]
+    """What a worker gives each job: the spec, the storage, the channel and the other ranks."""
+
+    spec: WorkerSpec
     checkpoints: Checkpoints
     channel: Channel
     scratch: Path
     data: DataCache
     checkpoint_seconds: float = math.inf
-    crew: RankGroup = field(default_factory=RankGroup)
+    rank_group: RankGroup = field(default_factory=RankGroup)
     profiles: Profiles = field(default_factory=Profiles)
-    aside: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Around Rungway's own measuring, which is billed but is not what the model took to train."""
+    outside_steps: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Wraps Rungway's own measurements, which are billed but left out of the steps' usage."""
     workspace: Workspace | None = None
 
     def files(self) -> TrialFiles:
-        """For a job that is about to begin."""
-        return TrialFiles(self.scratch, self.workspace, self.spec.get("outputs", ()))
-
-    @property
-    def is_population(self) -> bool:
-        return "population" in self.spec["scheduler"]
+        """Return the files of a job that is about to begin."""
+        return TrialFiles(self.scratch, self.workspace, self.spec.outputs)
 
 
 class Runner(Protocol):
-    is_spent: bool
-    """Whether this process is unfit for another job."""
+    """Runs the jobs of one kind of trial."""
+
+    must_exit: bool
+    """Whether this process must be replaced before another job."""
 
     def run(self, job: Job) -> Job | None:
-        """Train, going on in place while the same trial is promoted. Returns the next job."""
+        """Run a job, and continue in place while the same trial is promoted.
+
+        Returns the next job.
+        """

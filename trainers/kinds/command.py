@@ -4,10 +4,8 @@ import shutil
 import time
 from typing import NoReturn
 
-from rungway.common.goals import Goals
 from rungway.common.protocol import Ending, Job, Outcome, Report
 from rungway.common.templates import placeholders
-from rungway.common.usage import USAGE_METRICS, measured
 from rungway.trainers.checkpoints.file_index import StoredFiles
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.messages import Messages
@@ -27,14 +25,16 @@ _PAST_THE_END = (
 
 
 class CommandRunner:
-    is_spent = False
+    """Runs the jobs of a trial that is a command."""
+
+    must_exit = False
     ranks_untrained = False
     """Whether the last program's first value seemed to be from before training."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._value_steps: set[int] = set()
-        program = context.spec["trial"]["command"][0]
+        program = context.spec.trial.command[0]
         if not placeholders(program) and shutil.which(program) is None:
             raise LoadError(
                 f"{program!r} cannot be run: it is not on the workers' PATH, nor an executable "
@@ -46,38 +46,41 @@ class CommandRunner:
             return self._context.channel.end(None, Ending(outcome="reached"))
         execution = _Execution(self._context, job, self._value_steps)
         following = execution.run()
-        self.is_spent, self.ranks_untrained = execution.is_spent, execution.reader.ranks_untrained
+        self.must_exit, self.ranks_untrained = execution.must_exit, execution.reader.ranks_untrained
         return following
 
 
-class _Over(Exception):
-    """The job has been ended, with this next job."""
+class _JobEnded(Exception):
+    """Raised once the job has ended. It carries the next job."""
 
     def __init__(self, next_job: Job | None) -> None:
         self.next_job = next_job
 
 
 class _Execution:
-    """One job of a program. One that cannot pause spans all the jobs of its trial."""
+    """Runs one job of a command. For a command that cannot pause, it spans all the trial's jobs."""
 
     def __init__(self, context: Context, job: Job, value_steps: set[int]) -> None:
-        """`value_steps` are those past a rung at which earlier trials had their first value."""
-        self.is_spent = False
+        """Prepare the job.
+
+        `value_steps` are the steps past a rung at which earlier trials had their first value.
+        """
+        self.must_exit = False
         self._value_steps = value_steps
         self._files = context.files()
         self._messages = Messages()
         self._context = context
         self._job = job
-        self._max_steps: int = context.spec["max_steps"]
-        self._resumable: bool = context.spec["trial"]["resumable"]
-        self._checker = MetricChecker(context.spec["metric"])
+        self._max_steps = context.spec.max_steps
+        self._resumable = context.spec.trial.resumable
+        self._checker = MetricChecker(context.spec.metric)
         self._step = job["start_step"]
-        self._patterns: dict[str, str] = context.spec["trial"].get("metrics", {})
-        supplied = measured(context.spec, USAGE_METRICS)
-        printed = [*Goals.of(context.spec).names, *(n for n in self._patterns if n != "step")]
-        # The one whose report closes a step.
+        self._patterns = context.spec.trial.metrics
+        supplied = context.spec.usage_metrics
+        printed = [*context.spec.goals.names, *(n for n in self._patterns if n != "step")]
+        # The metric whose report closes a step.
         self._marker = next((name for name in printed if name not in supplied), "")
-        is_printed = "step_numbers" in context.spec["trial"]
+        is_printed = context.spec.trial.step_numbers is not None
         self.reader = (
             PatternReader(self._patterns, self._marker, self._step, is_printed)
             if self._patterns
@@ -104,19 +107,22 @@ class _Execution:
                 self._launch()
                 # It stopped between two validations, and is judged at its next one.
                 self._launched_at, self._last_step = self._step, self._stop_for(self._step + 1)
-        except _Over as over:
-            return over.next_job
+        except _JobEnded as ended:
+            return ended.next_job
 
     def _launch(self) -> None:
-        """Returns only if the program is to be started again, for more steps of this job."""
+        """Start the program and follow it.
+
+        This returns only if the program must be started again, for more steps of this job.
+        """
         job = self._job | {"start_step": self._launched_at}
         try:
             process = RankedProgram(self._context, job, self._last_step, self._files)
         except (OSError, ValueError) as error:
             self._fail(None, Ending(outcome="failed", error=f"it could not start: {error}"))
-        if self._context.crew.rank:
-            process.accompany()
-            raise _Over(None)
+        if self._context.rank_group.rank:
+            process.run_as_follower()
+            raise _JobEnded(None)
         try:
             self._follow(process)
         except MetricError as error:
@@ -127,11 +133,13 @@ class _Execution:
 
     def _end(self, last: Report | None, ending: Ending, more: bool = True) -> NoReturn:
         self._messages.attach_to(ending)
-        raise _Over(self._context.channel.end(last, ending, more=more))
+        raise _JobEnded(self._context.channel.end(last, ending, more=more))
 
     def _fail(self, last: Report | None, ending: Ending) -> NoReturn:
-        self.is_spent = not self._context.crew.fail(self._job["trial"], ending, is_early=False)
-        self._end(last, ending, more=not self.is_spent)
+        self.must_exit = not self._context.rank_group.fail(
+            self._job["trial"], ending, is_early=False
+        )
+        self._end(last, ending, more=not self.must_exit)
 
     def _follow(self, process: RankedProgram) -> None:
         channel = self._context.channel
@@ -163,7 +171,7 @@ class _Execution:
 
     @property
     def _waits_for_a_value(self) -> bool:
-        is_alone = self._context.crew.size == 1 and not self._context.is_population
+        is_alone = self._context.rank_group.size == 1 and not self._context.spec.is_population
         lacks_it = bool(self._marker) and self._marker not in self._metrics
         return is_alone and lacks_it and not self._checker.is_misspelt
 
@@ -172,7 +180,7 @@ class _Execution:
         if not self._patterns:
             return f"it exited without reporting step {self._step + 1}{later}"
         metric = self._marker or next(iter(self._patterns))
-        if "step_numbers" in self._context.spec["trial"]:
+        if self._context.spec.trial.step_numbers:
             later += f", after a step above {self._step} by the `step` pattern"
         return (
             f"{process.tail}\nno line of its output has a number where trial.metrics.{metric} "
@@ -195,14 +203,14 @@ class _Execution:
             report["checkpoint"]["is_resumable"] = False
 
     def _with_outputs(self, report: Report | None) -> Report | None:
-        """For a program that may be stopped here, and has no checkpoint to keep them."""
+        """Save the outputs of a program that cannot pause, since it may be stopped here."""
         if report and not self._resumable and self._files.has_outputs:
             self._save(report, is_resumable=False)
         return report
 
     def _take(self, line: ReportLine, process: RankedProgram) -> None:
-        if doubt := self.reader.doubt:
-            self._messages.warn(doubt)
+        if warning := self.reader.warning:
+            self._messages.warn(warning)
         if line.step == 0:
             return
         step = line.step or self._step + 1
@@ -258,7 +266,7 @@ class _Execution:
             self._messages.attach_to(ending := self._ending("reached"))
             following = self._context.channel.end(report, ending)
             if following is None or following["trial"] != self._job["trial"]:
-                raise _Over(following)
+                raise _JobEnded(following)
             self._job, report = following, None
 
     def _last(self) -> Report | None:
@@ -271,6 +279,6 @@ class _Execution:
         ending = Ending(outcome=outcome, step_seconds=seconds)
         if self._overran_at:
             ending["warning"] = _PAST_THE_END
-        if lost := self._files.warning_of_losses():
+        if lost := self._files.lost_files_warning():
             self._messages.warn(lost)
         return ending

@@ -31,8 +31,8 @@ class CommandProcess:
 
     @property
     def is_stopped(self) -> bool:
-        """By a signal, as a debugger or SIGSTOP does."""
-        import psutil  # Only a gang asks.
+        """Whether a signal has suspended it, as from a debugger or SIGSTOP."""
+        import psutil  # Only a gang needs this import.
 
         with contextlib.suppress(psutil.Error):
             return psutil.Process(self._tree.root.pid).status() == psutil.STATUS_STOPPED
@@ -43,7 +43,10 @@ class CommandProcess:
         return self._tail.decode(errors="replace").strip()
 
     def lines(self) -> Iterator[str]:
-        """Its output until it exits, copied to ours. Silence yields empty lines."""
+        """Yield its output until it exits, and copy it to ours.
+
+        While it prints nothing, empty lines are yielded so that the caller can check for orders.
+        """
         partial = b""
         while (chunk := self._read()) is not None:
             sys.stdout.buffer.write(chunk)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, SupportsFloat, TypeVar
 
-from rungway.common.goals import Goals
 from rungway.common.protocol import Checkpoint, Ending, Job, Outcome, Report
 from rungway.trainers.checkpoints.data_loaders import PersistentWorkers
 from rungway.trainers.checkpoints.store import SavedState
@@ -21,7 +20,7 @@ from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
 from rungway.trainers.kinds.opponents import OpponentSampler
 from rungway.trainers.kinds.state import TrackedState
-from rungway.trainers.kinds.step_metrics import StepMetrics
+from rungway.trainers.kinds.step_metrics import OpenStepMetrics
 from rungway.trial import Opponent, Trial
 from rungway.wire import Params
 
@@ -33,8 +32,10 @@ class Unwind(BaseException):
 
 
 class FunctionRunner:
+    """Runs the jobs of a trial that is a function or a recipe."""
+
     def __init__(self, context: Context, function: Callable[["RunningTrial"], object]) -> None:
-        self.is_spent = False
+        self.must_exit = False
         self._context = context
         self._is_used = False  # whether this process has run the function before
         self.function = function
@@ -55,7 +56,7 @@ class FunctionRunner:
                         raise
                 trial.complete()
             except TryAgain as again:
-                self.is_spent = True
+                self.must_exit = True
                 trial.give_back(again)
             except (Exception, SystemExit) as error:
                 self._fail(trial, error)
@@ -67,17 +68,17 @@ class FunctionRunner:
         reason = failures.reason_for(error)
         if self._is_used and trial.is_setting_up and failures.needs_new_process(reason):
             again = TryAgain(hints.USED_PROCESS.format(reason=reason[:200]))
-            again.__cause__, self.is_spent = error, True
+            again.__cause__, self.must_exit = error, True
             trial.give_back(again)
-        elif spoils_the_process(error):
+        elif corrupts_process(error):
             trial.hooks.messages.warn(f"a worker was replaced, after {reason[:200]}")
-            self.is_spent = not trial.fail(error, more=False)
+            self.must_exit = not trial.fail(error, more=False)
         else:
-            self.is_spent = not trial.fail(error, more=True)
+            self.must_exit = not trial.fail(error, more=True)
 
 
-def spoils_the_process(error: BaseException) -> bool:
-    """After these, memory may stay held, or the device's context may be dead."""
+def corrupts_process(error: BaseException) -> bool:
+    """Whether this error may leave memory held, or the device's context unusable."""
     is_device_error = isinstance(error, RuntimeError) and "CUDA" in str(error)
     return is_device_error or "MemoryError" in type(error).__name__
 
@@ -91,29 +92,29 @@ class RunningTrial(Trial):
         self.number = job["trial"]
         self.seed = job["seed"]
         self.data_seed = job["data_seed"]
-        self.max_steps = spec["max_steps"]
+        self.max_steps = spec.max_steps
         self.device = "cuda" if job["resources"]["gpus"] else "cpu"
-        self.rank, self.world_size = context.crew.rank, context.crew.size
+        self.rank, self.world_size = context.rank_group.rank, context.rank_group.size
         self.next_job: Job | None = None
-        self.profiles, self.losses = context.profiles, job.get("losses", 0)
+        self.profiles, self.worker_failures = context.profiles, job.get("losses", 0)
         self.experiment, self.gpus = context.checkpoints.experiment, job["resources"]["gpus"]
-        self.spec, self.aside = spec, context.aside
+        self.spec, self.outside_steps = spec, context.outside_steps
         self._files = context.files()
         self.hooks = Hooks(
             self._files,
-            validations=Validations(Goals.of(spec)),
-            crew=context.crew,
+            validations=Validations(spec.goals),
+            rank_group=context.rank_group,
             is_resumed=job["checkpoint"] is not None,
-            is_population=context.is_population,
+            is_population=context.spec.is_population,
         )
         self._context = context
-        self._crew = context.crew
+        self._rank_group = context.rank_group
         self._job = job
         self._state = TrackedState(
-            self._files.aliases, job.get("inherited", False), context.is_population
+            self._files.aliases, job.get("inherited", False), context.spec.is_population
         )
-        self._metrics = StepMetrics(spec, self.hooks)
-        self._lineup = OpponentSampler(context.checkpoints, job, self.rank)
+        self._metrics = OpenStepMetrics(spec, self.hooks)
+        self._opponent_sampler = OpponentSampler(context.checkpoints, job, self.rank)
         self._loader_workers = PersistentWorkers()
         self._saved: SavedState | None = None
         self._pooled: PooledFolder | None = None
@@ -142,7 +143,7 @@ class RunningTrial(Trial):
         # Once a step has run, the checkpoint is older than the object.
         is_fresh = self._step <= self._job["start_step"] + 1 and not self._has_looped
         self._state.add(objects, self._saved if is_fresh else None, not self._is_looping)
-        if "recipe" not in self.spec["trial"]:
+        if not self.spec.trial.recipe:
             models = self._state.models
             self.hooks.validations.models = (
                 [models["model"]] if "model" in models else list(models.values())
@@ -172,7 +173,7 @@ class RunningTrial(Trial):
             raise Unwind
         if self.rank:
             return
-        metrics = _by_name("report", self.spec["metric"], unnamed, metrics)
+        metrics = _by_name("report", self.spec.metric, unnamed, metrics)
         if self._step == 0:
             self._metrics.add_before_the_loop(metrics, is_repeat=self._saved is not None)
         elif self._has_left_loop:
@@ -199,15 +200,15 @@ class RunningTrial(Trial):
 
     @property
     def opponents(self) -> Sequence[Opponent]:
-        return self._lineup.opponents
+        return self._opponent_sampler.opponents
 
     def opponent(self) -> Opponent | None:
-        return self._lineup.draw(self._step)
+        return self._opponent_sampler.draw(self._step)
 
     def report_match(
         self, opponent: Opponent, /, *, wins: int = 0, draws: int = 0, losses: int = 0
     ) -> None:
-        self._lineup.count(opponent, wins, draws, losses)
+        self._opponent_sampler.count(opponent, wins, draws, losses)
 
     # What the runner calls
 
@@ -221,14 +222,14 @@ class RunningTrial(Trial):
 
     @property
     def is_setting_up(self) -> bool:
-        """Whether it has yet to finish a step of this job, as the only rank."""
+        """Whether it runs on one rank and has not finished a step of this job yet."""
         return self._step <= self._timed_from[0] + 1 and self.world_size == 1
 
     def wait_for_data(self, seconds: float) -> None:
         self._data_seconds = (self._data_seconds or 0) + seconds
 
     def begin(self, cleanup: contextlib.ExitStack) -> None:
-        cleanup.callback(self._lineup.close)
+        cleanup.callback(self._opponent_sampler.close)
         if name := self._job["checkpoint"]:
             self._saved = self._open(name, cleanup)
             if stored := self._saved.files:
@@ -243,22 +244,24 @@ class RunningTrial(Trial):
     def refuse_as_result(self, returned: object) -> None:
         has_nothing = not (self._step or self._saved or self._metrics.values or self.rank)
         if has_nothing and isinstance(returned, SupportsFloat):
-            call = f"trial.report({{{self._context.spec['metric']!r}: value}})"
+            call = f"trial.report({{{self._context.spec.metric!r}: value}})"
             raise TypeError(f"what the function returns is not read; call {call}")
 
     def complete(self) -> None:
         if not self._is_over:
-            if self._crew.decide("the function's end", self._metrics.has_diverged):
+            if self._rank_group.decide("the function's end", self._metrics.has_diverged):
                 self._leave("diverged", self._take_report())
             if not self.rank:
                 self._metrics.settle(self._step)
             self._leave("completed", self._with_checkpoint(self._take_report()))
 
     def fail(self, error: BaseException, more: bool) -> bool:
-        """Says whether this process can take another job."""
+        """End the job as failed. Returns whether this process can take another job."""
         folder = str(self._files.working_folder)
         reason = failures.with_advice(failures.reason_for(error), folder, self.hooks.is_resumed)
-        return self._break_off(Ending(outcome="failed", error=describe(error), reason=reason), more)
+        return self._abandon_job(
+            Ending(outcome="failed", error=describe(error), reason=reason), more
+        )
 
     def give_back(self, again: TryAgain) -> None:
         error = describe(again.__cause__ or again)
@@ -266,12 +269,12 @@ class RunningTrial(Trial):
         if isinstance(again, StartOver):
             ending["starts_over"] = True
         self._metrics.next_step()  # The step is not over, and will be trained again.
-        self._break_off(ending, more=False)
+        self._abandon_job(ending, more=False)
 
-    def _break_off(self, ending: Ending, more: bool) -> bool:
+    def _abandon_job(self, ending: Ending, more: bool) -> bool:
         if self._is_over:
             return more
-        more &= self._crew.fail(self.number, ending, is_early=self._step == 0)
+        more &= self._rank_group.fail(self.number, ending, is_early=self._step == 0)
         if not self.rank:
             _print_error(ending["error"])
         last = self._take_report() if self._metrics.values else None
@@ -287,14 +290,14 @@ class RunningTrial(Trial):
     # Between steps
 
     def _begin_loop(self) -> None:
-        """The set-up has run as in the first job. Put back what the steps since then changed."""
+        """Restore what training had changed, now that the set-up has run as in the first job."""
         self._is_looping, self._step = True, self._job["start_step"]
         self._metrics.begin_loop()
         self._loader_workers.restart()
         if not self._job.get("inherited"):  # A clone's set-up may write its own parameters.
             self._files.undo_truncation()
         attributes = self.hooks.attributes
-        if "recipe" not in self.spec["trial"] and self._state.models:
+        if not self.spec.trial.recipe and self._state.models:
             attributes.name("trial", self)
             for name, thing in self._state.objects.items():
                 attributes.name(f"tracked {name}", thing)
@@ -318,7 +321,7 @@ class RunningTrial(Trial):
         if self.world_size > 1:
             verdict = (order, saves, at_stop, self._metrics.has_diverged)
             point = f"the end of step {self._step}"
-            order, saves, at_stop, has_diverged = self._crew.decide(point, verdict)
+            order, saves, at_stop, has_diverged = self._rank_group.decide(point, verdict)
             if has_diverged:
                 self._leave("diverged", report)
         if saves:
@@ -332,32 +335,37 @@ class RunningTrial(Trial):
             channel.report(report)
 
     def _can_be_judged(self) -> bool:
-        """At a rung, a trial waits for its next value. A population compares at fixed steps."""
+        """Whether this step can be judged at a rung.
+
+        A trial normally trains on until its next value, but a population compares at fixed steps.
+        """
         if self._metrics.can_be_judged or self.rank:
             return True
-        if self._context.is_population:
-            self.hooks.messages.warn(hints.STALE_AT_INTERVAL.format(name=self.spec["metric"]))
-        return self._context.is_population
+        if self._context.spec.is_population:
+            self.hooks.messages.warn(hints.STALE_AT_INTERVAL.format(name=self.spec.metric))
+        return self._context.spec.is_population
 
     def _pass_rungs(self, report: Report | None) -> None:
         """Ask for the verdict at each rung that this step is at or past."""
         while self._step >= self._job["stop_step"]:
-            following = self._crew.agree(self._context.channel.end(report, self._ending("reached")))
+            following = self._rank_group.broadcast(
+                self._context.channel.end(report, self._ending("reached"))
+            )
             if following is None or following["trial"] != self.number:
                 self._unwind(following)
             self._job, self._saved, report = following, None, None
-            self._lineup.change_to(following)
+            self._opponent_sampler.change_to(following)
         self._timed_from = (self._step, time.monotonic())
 
     def _improves(self, report: Report) -> bool:
         spec = self._context.spec
-        if not spec["keep_best"] or spec["metric"] not in report["metrics"]:
+        if not spec.keep_best or spec.metric not in report["metrics"]:
             return False
-        if Goals.of(spec).violation(report["metrics"]):
+        if spec.goals.violation(report["metrics"]):
             return False
-        value = float(report["metrics"][spec["metric"]])
+        value = float(report["metrics"][spec.metric])
         if self._best is not None and (
-            value >= self._best if spec["mode"] == "min" else value <= self._best
+            value >= self._best if spec.mode == "min" else value <= self._best
         ):
             return False
         self._best = value
@@ -366,7 +374,7 @@ class RunningTrial(Trial):
     def _take_report(self) -> Report:
         step = self._step or max(self._job["start_step"], 1)
         report = Report(step=step, metrics=self._metrics.values)
-        if matches := self._lineup.take_matches():
+        if matches := self._opponent_sampler.take_matches():
             report["matches"] = matches
         self.hooks.messages.attach_to(report)
         return report
@@ -381,18 +389,18 @@ class RunningTrial(Trial):
         validations = hooks.validations
         extras = {
             "built": self._state.built,
-            "ranks": own_states(self._crew, self._state.handles, states, attributes),
+            "ranks": own_states(self._rank_group, self._state.handles, states, attributes),
             "attributes": attributes,
             "validations": validations.history and (validations.history, validations.latest),
             "folders": self._files.aliases,
         }
         if self._pooled:
-            self._pooled.pool(self._crew)
+            self._pooled.pool(self._rank_group)
         if not self.rank and (states or self._files.has_own_files or self._files.has_outputs):
             report["checkpoint"] = self._save(report["step"], states, extras)
             if not self._is_resumable:
                 report["checkpoint"]["is_resumable"] = False
-        self._crew.agree(None)  # A long wait for the storage would time a collective out.
+        self._rank_group.broadcast(None)  # A long wait for the storage would time a collective out.
         self._saved_at = time.monotonic()
         return report
 
@@ -401,15 +409,18 @@ class RunningTrial(Trial):
         return SavedState(cleanup.enter_context(checkpoints.open(name)), self.rank, checkpoints)
 
     def _save(self, step: int, states: dict[str, Any], extras: dict[str, Any]) -> Checkpoint:
-        # Shared weights are not dropped to meet that limit, so only one trial's may be added.
-        adds_frozen = "checkpoint_bytes" not in self.spec["limits"] or self.number == 0
+        # Frozen weights are never deleted to meet that limit, so only trial 0 may add any.
+        adds_frozen = self.spec.limits.checkpoint_bytes is None or self.number == 0
         return self._context.checkpoints.save_state(
             self._job, step, states, extras, self._files, self._state.frozen, adds_frozen
         )
 
     @property
     def _is_resumable(self) -> bool:
-        """`outputs` alone are no state: with them, a trial would go on with untrained weights."""
+        """Whether training can continue from a checkpoint.
+
+        `outputs` alone are not enough, since the trial would continue with untrained weights.
+        """
         has_state = bool(self._state.handles) or self._files.has_own_files
         return has_state and self.hooks.is_resumable
 
@@ -425,18 +436,21 @@ class RunningTrial(Trial):
             ending["warning"] = hints.NO_MODEL
         if self._ignores_params and outcome != "interrupted" and self._is_a_search():
             self.hooks.messages.warn(hints.NO_PARAMS)
-        if not self.rank and (lost := self._files.warning_of_losses()):
+        if not self.rank and (lost := self._files.lost_files_warning()):
             self.hooks.messages.warn(lost)
         self.hooks.messages.attach_to(ending)
         return ending
 
     def _is_a_search(self) -> bool:
-        """Whether parameters vary that only the function can use, and have been seen to."""
-        space, applied = self.spec["space"], self.spec.get("apply", ())
+        """Whether the search varies parameters that only the function can use.
+
+        The first two configurations do not count.
+        """
+        space, applied = self.spec.space, self.spec.apply
         varies = any(
             isinstance(entry, dict) for name, entry in space.items() if name not in applied
         )
-        return varies and self.number >= 2 * self.spec.get("repeats", 1) and not self.rank
+        return varies and self.number >= 2 * self.spec.repeats and not self.rank
 
     def _leave(self, outcome: Outcome, last: Report) -> NoReturn:
         ending = self._ending(outcome)
@@ -460,6 +474,6 @@ def _by_name(
 
 
 def _print_error(text: str) -> None:
-    """The trial may have closed or replaced `sys.stderr`."""
+    """Write to file descriptor 2, since the trial may have closed or replaced `sys.stderr`."""
     with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         stderr.write(text)

@@ -1,4 +1,4 @@
-"""What to tell someone whose function follows another tool's habits."""
+"""Hints for a user whose function follows another tool's conventions."""
 
 from rungway.trial import Trial
 
@@ -35,10 +35,10 @@ _INSTEAD = {
 
 
 def explain(error: BaseException) -> None:
-    """Adds what to do, if the function asked its trial for something that it lacks."""
+    """Add advice to the error, if the function used an attribute that a trial does not have."""
     if isinstance(error, AttributeError) and isinstance(error.obj, Trial):
-        mends = (mend for starts, mend in _INSTEAD.items() if str(error.name).startswith(starts))
+        fixes = (fix for starts, fix in _INSTEAD.items() if str(error.name).startswith(starts))
         members = (
             "it has params, steps(), report(), note(), track(), checkpoint_dir, device and seed"
         )
-        error.args = (f"a Rungway trial has no {error.name}; {next(mends, members)}",)
+        error.args = (f"a Rungway trial has no {error.name}; {next(fixes, members)}",)

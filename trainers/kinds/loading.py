@@ -9,12 +9,16 @@ from typing import Any
 
 from rungway.trainers.common.errors import LoadError
 
-_IMPORT_HOOK = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "")
-_OWN_FRAMES = (os.path.dirname(__file__), "<frozen importlib", importlib.__file__, _IMPORT_HOOK)
+_TRAINERS = os.path.dirname(os.path.dirname(__file__))
+_OWN_FRAMES = (
+    *(os.path.join(_TRAINERS, name, "") for name in ("kinds", "worker", "channel", "process")),
+    "<frozen importlib",
+    importlib.__file__,
+)
 
 
 def resolve(reference: str) -> Callable[..., Any]:
-    """The function that `module:function` names."""
+    """Import and return the function that `module:function` names."""
     module_name, _, path = reference.partition(":")
     try:
         module = importlib.import_module(module_name)

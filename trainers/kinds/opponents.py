@@ -16,28 +16,28 @@ from rungway.trainers.checkpoints.tracking import restore
 from rungway.trial import Opponent
 
 
-class _Frozen(Opponent):
-    """Its checkpoint is fetched when it is first needed."""
+class _SnapshotOpponent(Opponent):
+    """An opponent whose checkpoint is fetched when it is first needed."""
 
-    def __init__(self, rival: OpponentSnapshot, lineup: "OpponentSampler") -> None:
-        self.number, self.step = rival["trial"], rival["step"]
-        self.params, self.share = rival["params"], rival["share"]
-        self._open = functools.cache(functools.partial(lineup.open, rival["checkpoint"]))
-        self._lineup = lineup
+    def __init__(self, snapshot: OpponentSnapshot, sampler: "OpponentSampler") -> None:
+        self.number, self.step = snapshot["trial"], snapshot["step"]
+        self.params, self.share = snapshot["params"], snapshot["share"]
+        self._open = functools.cache(functools.partial(sampler.open, snapshot["checkpoint"]))
+        self._opponent_sampler = sampler
 
     def __repr__(self) -> str:
         return f"<Opponent: trial {self.number} at step {self.step}>"
 
     @property
     def checkpoint_dir(self) -> Path:
-        return self._lineup.whole(self._stored())
+        return self._opponent_sampler.whole(self._stored())
 
     def _stored(self) -> Path:
-        self._lineup.require(self)
+        self._opponent_sampler.require(self)
         return self._open()
 
     def load(self, /, **objects: object) -> None:
-        saved = SavedState(self._stored(), source=self._lineup.checkpoints)
+        saved = SavedState(self._stored(), source=self._opponent_sampler.checkpoints)
         if missing := sorted(objects.keys() - saved.objects.keys()):
             tracked = ", ".join(saved.objects) or "nothing"
             raise LookupError(f"the opponent tracked {tracked}, and not {missing[0]}")
@@ -45,17 +45,21 @@ class _Frozen(Opponent):
 
 
 class OpponentSampler:
+    """Draws a job's opponents, opens their checkpoints, and counts the matches against them."""
+
     def __init__(self, checkpoints: Checkpoints, job: Job, rank: int) -> None:
         self.checkpoints, self._rank = checkpoints, rank
         self._opened = contextlib.ExitStack()
         self._matches: dict[Opponent, Match] = {}
-        self._luck: tuple[int, random.Random] | None = None
+        self._rng: tuple[int, random.Random] | None = None
         self.change_to(job)
 
     def change_to(self, job: Job) -> None:
         self.close()
         self._seed = f"{job['seed']}/{job['trial']}/{self._rank}"
-        self.opponents = tuple(_Frozen(rival, self) for rival in job.get("opponents", ()))
+        self.opponents = tuple(
+            _SnapshotOpponent(snapshot, self) for snapshot in job.get("opponents", ())
+        )
         self._edges = list(itertools.accumulate(each.share for each in self.opponents))
 
     def close(self) -> None:
@@ -66,7 +70,7 @@ class OpponentSampler:
         return self._opened.enter_context(self.checkpoints.open(checkpoint))
 
     def whole(self, folder: Path) -> Path:
-        """An open checkpoint, or a copy of it that has the frozen weights too."""
+        """Return a checkpoint's folder, or a copy with the frozen weights that it lacks."""
         if not frozen_tensors.is_whole(folder) and folder not in self._copies:
             copy = Path(self._opened.enter_context(tempfile.TemporaryDirectory()))
             self.checkpoints.copy_whole(folder, copy)
@@ -74,12 +78,15 @@ class OpponentSampler:
         return self._copies.get(folder, folder)
 
     def draw(self, step: int) -> Opponent | None:
-        """Each step has a generator of its own, so a resumed trial meets the same opponents."""
+        """Draw an opponent by its share.
+
+        Each step has its own generator, so a resumed trial meets the same opponents.
+        """
         if not self.opponents:
             return None
-        if self._luck is None or self._luck[0] != step:
-            self._luck = step, random.Random(f"{self._seed}/{step}")
-        return self.opponents[bisect.bisect(self._edges[:-1], self._luck[1].random())]
+        if self._rng is None or self._rng[0] != step:
+            self._rng = step, random.Random(f"{self._seed}/{step}")
+        return self.opponents[bisect.bisect(self._edges[:-1], self._rng[1].random())]
 
     def require(self, opponent: Opponent) -> None:
         if opponent not in self.opponents:

@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from rungway.common import size_limits
 from rungway.trainers.common.metrics import MetricError
-from rungway.trainers.kinds.report_lines import NUMBER, ReportLine, without_colours
+from rungway.trainers.common.terminal import without_colours
+from rungway.trainers.kinds.report_lines import NUMBER, ReportLine
 
 # Digits that go on after a comma may be decimals or thousands, so they are not guessed at.
 _VALUE = re.compile(
@@ -24,20 +25,21 @@ DECLARE_STEPS = (
 
 
 class PatternReader:
-    """Counts the steps itself, as programs number theirs from 0, from 1, or by batch.
+    """Reads a command's metrics by patterns, and counts the steps itself.
 
-    Each value of the objective is a step. With a `step` pattern, a step lasts until that number
-    changes, which suits a progress bar that prints its metrics many times. Only if the numbers
-    are declared as `printed` is that number itself the step.
+    Programs number their steps from 0, from 1, or by batch. So each value of the objective is a
+    step. With a `step` pattern, a step lasts until that number changes, which suits a progress bar
+    that prints its metrics many times. That number is itself the step only if the spec declares it
+    as `printed`.
     """
 
     def __init__(
         self, patterns: Mapping[str, str], objective: str, start_step: int, is_printed: bool = False
     ) -> None:
-        self.doubt: str | None = None
+        self.warning: str | None = None
         """Why the steps that it counts may not be those that the user means."""
         self.ranks_untrained = False
-        """Whether the first value that it counted is all but surely from before training."""
+        """Whether the first value that it counted is almost certainly from before training."""
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self._objective = objective
         self._step = self._start_step = start_step
@@ -68,7 +70,7 @@ class PatternReader:
                 yield ReportLine(self._step, found)
 
     def close(self) -> Iterator[ReportLine]:
-        """Ends the step that is open, if it has the objective or a printed number."""
+        """End the open step, if it has the objective or a printed number."""
         if self._is_printed:
             values, self._waiting, mark = self._waiting, {}, float(self._mark or 0)
             if not mark.is_integer():
@@ -83,7 +85,7 @@ class PatternReader:
             yield ReportLine(self._step, values)
 
     def _compare_numbers(self, number: float, is_declared: bool) -> None:
-        """Numbers that go up by one are plain. Others may be meant as the steps."""
+        """Warn if the program's numbers rise by more than one, as they may be meant as steps."""
         if len(self._counters) >= 2 or self._start_step:
             return
         self._counters.append(number)
@@ -93,12 +95,12 @@ class PatternReader:
         self.ranks_untrained = first == 0
         numbered = f"the command numbers its first values {first:g} and {second:g}"
         if first == 0:
-            self.doubt = (
+            self.warning = (
                 f"{numbered}, so the first seems to be from before training. It counts as step 1, "
-                f"and the first rung ranks untrained models. To mend that, {DECLARE_STEPS}"
+                f"and the first rung ranks untrained models. To fix that, {DECLARE_STEPS}"
             )
         elif is_declared:
-            self.doubt = (
+            self.warning = (
                 f"{numbered}, but they count as steps 1 and 2, for max_steps and min_steps too. "
                 "To use its own numbers, set `step_numbers: printed`"
             )
@@ -134,7 +136,10 @@ def _time_out(*_: object) -> NoReturn:
 
 @contextlib.contextmanager
 def _time_limit() -> Iterator[None]:
-    """Matching holds Python's lock, and only a signal can interrupt it."""
+    """Raise `TimeoutError` if the block takes too long.
+
+    Matching holds the GIL, so only a signal can interrupt it.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

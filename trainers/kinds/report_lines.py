@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rungway.trainers.common.metrics import MetricError
+from rungway.trainers.common.terminal import without_colours
 
 _MARK = re.compile(r"rungway:")
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 _PAIR = re.compile(rf"([^\s=,;]+)\s*=\s*({NUMBER})(?:[,;]?\s+|[,;]?$|[,;](?=[^\W\d]))", re.I)
 
@@ -19,7 +19,9 @@ class ReportLine(NamedTuple):
 
 
 class MarkedReader:
-    doubt: str | None = None
+    """Reads a command's metrics from its `rungway:` lines."""
+
+    warning: str | None = None
     ranks_untrained = False
 
     def read(self, line: str) -> Iterator[ReportLine]:
@@ -30,12 +32,11 @@ class MarkedReader:
         return iter(())
 
 
-def without_colours(line: str) -> str:
-    return _COLOURS.sub("", line)
-
-
 def parse_line(line: str) -> ReportLine | None:
-    """None for ordinary output. A line that starts like a report and is none is an error."""
+    """Parse a report, or return None for ordinary output.
+
+    A line that starts like a report but is malformed is an error.
+    """
     line = without_colours(line).strip()
     mark = _MARK.search(line)
     if mark is None:

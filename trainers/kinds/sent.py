@@ -1,4 +1,4 @@
-"""Functions that came from a script or a notebook, by value."""
+"""Loading functions that were sent by value, from a script or a notebook."""
 
 import linecache
 import pickle
@@ -11,7 +11,10 @@ from rungway.trainers.common.errors import LoadError
 
 
 def receive(module_file: str, python: tuple[int, int]) -> dict[str, Any]:
-    """The uploaded module calls this, so stored experiments rely on its name and arguments."""
+    """Unpickle the functions that were sent with a module.
+
+    The uploaded module calls this, so stored experiments rely on its name and arguments.
+    """
     if sys.version_info[:2] != python:
         raise LoadError(
             "the function was sent from Python {}.{}, and the workers run {}.{}; use theirs, or "

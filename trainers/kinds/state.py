@@ -25,10 +25,13 @@ class TrackedState:
         self._folders = folders
         self._is_clone, self._may_be_cloned = is_clone, may_be_cloned
         self._inheritors: list[object] = []
-        self._optimizing: list[bool] = []  # for each object, whether that is all it does
+        self._optimizing: list[bool] = []  # for each object, whether it is an optimizer or schedule
 
     def add(self, objects: Mapping[str, object], saved: SavedState | None, is_strict: bool) -> None:
-        """Restore new ones from `saved`. If it `is_strict`, each must be there."""
+        """Track objects, and restore the new ones from `saved`.
+
+        With `is_strict`, each of them must be in the checkpoint.
+        """
         handles = {name: _handle(name, thing) for name, thing in objects.items()}
         new = {name: thing for name, thing in objects.items() if name not in self.handles}
         self.handles |= handles

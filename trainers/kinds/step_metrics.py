@@ -3,34 +3,37 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rungway.common.usage import USAGE_METRICS, derived, measured
 from rungway.trainers.common.metrics import MetricChecker
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.frameworks.hooks import Hooks
 from rungway.wire import Metrics
 
 
-class StepMetrics:
-    def __init__(self, spec: Mapping[str, Any], hooks: Hooks) -> None:
+class OpenStepMetrics:
+    def __init__(self, spec: WorkerSpec, hooks: Hooks) -> None:
         self.values: Metrics = {}
         self.has_diverged = False
         self.reports_before_the_loop = 0  # of the objective
-        self._objective: str = spec["metric"]
-        self._is_supplied = self._objective in (*derived(spec), *measured(spec, USAGE_METRICS))
-        self._checker = MetricChecker(self._objective, derived(spec))
+        self._objective = spec.metric
+        self._is_supplied = self._objective in spec.supplied_metrics
+        self._checker = MetricChecker(self._objective, spec.derived_metrics)
         self._hooks = hooks
         self._validated: Metrics | None = None  # this step's record among the validations
         self._last_value: tuple[int, object] | None = None  # in the loop, with its step
         self._afterwards: Metrics = {}
 
     def add_before_the_loop(self, reported: Mapping[str, Any], is_repeat: bool) -> None:
-        """`is_repeat`: the set-up runs again, and what it reports joined step 1 the first time."""
+        """Add a report from the set-up.
+
+        With `is_repeat` it is only checked, since the first job has already stored it with step 1.
+        """
         cleaned = self._checker.clean(reported)
         self.reports_before_the_loop += self._objective in cleaned
         if not is_repeat:
             self._merge(cleaned)
 
     def begin_loop(self) -> None:
-        """A value from before the loop is that of an untrained model, and is never ranked."""
+        """Drop the objective's value from before the loop: an untrained model is never ranked."""
         self.values.pop(self._objective, None)
 
     def add(self, reported: Mapping[str, Any], step: int) -> None:
@@ -64,14 +67,12 @@ class StepMetrics:
         return self._is_supplied or self._objective in self.values or self._checker.is_misspelt
 
     def settle(self, last_step: int) -> None:
-        """The function has returned. Make the last value that of the weights that it leaves."""
+        """Make the last value that of the final weights, once the function has returned."""
         if self._is_supplied or self.has_diverged:
             return
-        name, validations, warn = (
-            self._objective,
-            self._hooks.validations,
-            self._hooks.messages.warn,
-        )
+        name = self._objective
+        validations = self._hooks.validations
+        warn = self._hooks.messages.warn
         known = (
             validations.history.get(validations.weights() or b"") if validations.history else None
         )

@@ -1,4 +1,4 @@
-"""Dropout in a stack: each member at its own rates, and from its own seed."""
+"""Dropout in a stack, where each member has its own rates and its own seed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# With the dimensions of the batches whose whole channels it drops.
+# For those that drop whole channels, the number of dimensions that their input must have.
 _KINDS: dict[object, int | None] = {
     functional.dropout: None,
     functional.dropout1d: 3,
@@ -17,7 +17,7 @@ _KINDS: dict[object, int | None] = {
 }
 
 
-class Call(NamedTuple):
+class DropoutCall(NamedTuple):
     values: Tensor
     rate: float
     is_on: bool
@@ -27,26 +27,27 @@ class Call(NamedTuple):
 
 def as_dropout(
     function: object, arguments: Sequence[Any], options: Mapping[str, Any]
-) -> Call | None:
+) -> DropoutCall | None:
     if function not in _KINDS or _KINDS[function] not in (None, arguments[0].ndim):
         return None
     shape = tuple(arguments[0].shape)
     if _KINDS[function]:
         shape = shape[:2] + (1,) * (len(shape) - 2)
-    return Call(arguments[0], options["p"], options["training"], options["inplace"], shape)
+    return DropoutCall(arguments[0], options["p"], options["training"], options["inplace"], shape)
 
 
 def limits_and_scales(rates: Sequence[Sequence[float]]) -> tuple[Tensor, Tensor]:
-    """By member and place: the lowest draw that keeps a value, and what that is multiplied by."""
+    """Return the lowest draw that keeps a value, and the kept values' scale, by member and call."""
     table = torch.tensor(rates, dtype=torch.float64)
     limits = (table * 2**32 - 2**31).clamp(max=2**31 - 1).int()
     return limits, torch.where(table < 1, 1 / (1 - table), 0)
 
 
-class Noise:
+class DropoutNoise:
     """Turns one random key into a draw for every value, as `key * a + b` in 32 bits.
 
-    Unlike a generator, this owes nothing to the other members, and a CUDA graph can replay it.
+    Unlike a generator's, a member's draws do not depend on the other members, and a CUDA graph can
+    replay them.
     """
 
     def __init__(self) -> None:
@@ -61,17 +62,25 @@ class Noise:
         return key * factors + offsets
 
 
-class OwnDropout:
-    """For one forward pass, inside `vmap`. `is_used` says at which places any member drops."""
+class MemberDropout:
+    """Applies one member's dropout in one forward pass, inside `vmap`.
+
+    `is_used` says for each dropout call whether any member has a rate above 0.
+    """
 
     def __init__(
-        self, noise: Noise, is_used: Sequence[bool], key: Tensor, limits: Tensor, scales: Tensor
+        self,
+        noise: DropoutNoise,
+        is_used: Sequence[bool],
+        key: Tensor,
+        limits: Tensor,
+        scales: Tensor,
     ) -> None:
         self._noise, self._is_used = noise, is_used
         self._key, self._limits, self._scales = key, limits, scales
         self._place = -1
 
-    def apply(self, call: Call) -> Tensor:
+    def apply(self, call: DropoutCall) -> Tensor:
         self._place += call.is_on
         if not (call.is_on and self._is_used[self._place]):
             return call.values

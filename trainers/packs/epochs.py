@@ -1,4 +1,4 @@
-"""One epoch of a stack, or of a member that trains alone. Each yields after every batch."""
+"""Training a stack for one epoch. The functions are generators that yield after every batch."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from rungway.trainers.packs.dropout import limits_and_scales
-from rungway.trainers.packs.stack import Masks, Stack
+from rungway.trainers.packs.stack import DropoutMasks, Stack
 from rungway.trainers.parallel.task import Totals
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.optimization import rate_factors
 
 
-class Lesson(NamedTuple):
+class EpochPlan(NamedTuple):
     """What one member is to train next."""
 
     seed: int
@@ -25,58 +25,58 @@ class Lesson(NamedTuple):
     dropout_rates: list[float]
 
 
-class Outcome(NamedTuple):
+class EpochResult(NamedTuple):
     trained: Totals
     tested: Totals
     data_seconds: float
 
 
 def fused_updates(
-    stack: Stack, lessons: Sequence[Lesson], training: Batches
+    stack: Stack, plans: Sequence[EpochPlan], training: Batches
 ) -> Generator[None, None, None]:
-    """`lessons` are in the order of the stack's rows."""
+    """Train a stack for one epoch. `plans` are in the order of the stack's rows."""
     device, batches = stack.device, math.ceil(len(training.source) / training.size)
-    rows = [*range(len(lessons)), *[0] * (stack.rows - len(lessons))]
-    factors = [rate_factors(own.params, own.max_steps, own.step, batches) for own in lessons]
-    rates = np.array(factors) * [[own.rate] for own in lessons]
+    rows = [*range(len(plans)), *[0] * (stack.rows - len(plans))]
+    factors = [rate_factors(own.params, own.max_steps, own.step, batches) for own in plans]
+    rates = np.array(factors) * [[own.rate] for own in plans]
     constants = [
         (group["weight_decay"], group.get("momentum", 0), own.params.get("clip_norm") or 0)
-        for own, member in zip(lessons, stack.seated, strict=True)
+        for own, member in zip(plans, stack.members, strict=True)
         for group in member.optimizer.param_groups
     ]
-    timetable = stack.rule.timetable(torch.from_numpy(rates), stack.updates, constants)
-    timetable = timetable[:, :, rows].to(device, stack.dtype)
-    dropout = [lessons[row].dropout_rates for row in rows]
+    schedule = stack.optimizer.schedule(torch.from_numpy(rates), stack.updates, constants)
+    schedule = schedule[:, :, rows].to(device, stack.dtype)
+    dropout = [plans[row].dropout_rates for row in rows]
     is_used = tuple(map(any, zip(*dropout, strict=True)))
     limits, scales = (part.to(device) for part in limits_and_scales(dropout))
     keys = np.zeros((batches, len(rows)), np.int32)
-    for row, own in enumerate(lessons if any(is_used) else ()):
+    for row, own in enumerate(plans if any(is_used) else ()):
         generator = np.random.default_rng((own.seed, own.step))
         keys[:, row] = generator.integers(-(2**31), 2**31, batches, np.int32)
-    epochs = [(lessons[row].seed, lessons[row].step) for row in rows]
+    epochs = [(plans[row].seed, plans[row].step) for row in rows]
     stack.begin(training=True)
     for pair, settings, key in zip(
         training.side_by_side(epochs, device),
-        timetable,
+        schedule,
         torch.from_numpy(keys).to(device),
         strict=True,
     ):
-        stack.train(*pair, settings, Masks(is_used, key, limits, scales))
+        stack.train(*pair, settings, DropoutMasks(is_used, key, limits, scales))
         yield
     stack.updates = [count + batches for count in stack.updates]
 
 
 def fused_epoch(
-    stack: Stack, lessons: Sequence[Lesson], training: Batches, validation: Batches
-) -> Generator[None, None, list[Outcome]]:
-    yield from fused_updates(stack, lessons, training)
+    stack: Stack, plans: Sequence[EpochPlan], training: Batches, validation: Batches
+) -> Generator[None, None, list[EpochResult]]:
+    yield from fused_updates(stack, plans, training)
     stack.begin(training=False)
     for pair in validation.in_order().on(stack.device):
         stack.test(*pair)
         yield
-    waited = (training.take_wait() + validation.take_wait()) / len(lessons)
+    waited = (training.take_wait() + validation.take_wait()) / len(plans)
     return [
-        Outcome(
+        EpochResult(
             Totals(trained / len(training.source)),
             Totals(tested / len(validation.source), hits, labels),
             waited,

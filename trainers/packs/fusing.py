@@ -1,4 +1,4 @@
-"""What a stack computes otherwise than `vmap` would."""
+"""The operations that a stack computes differently from plain `vmap`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,18 +9,18 @@ from torch.func import vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from rungway.trainers.packs.dropout import OwnDropout, as_dropout
+from rungway.trainers.packs.dropout import MemberDropout, as_dropout
 from rungway.trainers.parallel.task import IGNORED, Loss
 
 
-class Fusing(TorchFunctionMode):
-    """For one forward pass, inside `vmap`."""
+class FusedOps(TorchFunctionMode):
+    """Replaces linear layers, embeddings and dropout in one forward pass, inside `vmap`."""
 
-    def __init__(self, dropout: OwnDropout | None, transposes: bool) -> None:
-        """`transposes`: a linear layer's outputs lie in memory with the samples last.
+    def __init__(self, dropout: MemberDropout | None, transposes: bool) -> None:
+        """With `transposes`, a linear layer's outputs lie in memory with the samples last.
 
-        Then the weights' gradients need no transposing, and sums over a few features or classes
-        run along whole vectors. For a small network that halves the time.
+        Then the weights' gradients need no transposing, and sums over a few features or classes run
+        along whole vectors. For a small network that halves the time.
         """
         self._dropout = dropout
         self._transposes = transposes
@@ -48,7 +48,7 @@ class Fusing(TorchFunctionMode):
 
 
 def losses(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
-    """Each member's. Both are (member, sample, ...)."""
+    """Return each member's loss. Both tensors are (member, sample, ...)."""
     if not (loss.has_labels(targets) and outputs.ndim == targets.ndim + 1):
         each: Tensor = vmap(loss)(outputs, targets)
         return each
@@ -58,7 +58,7 @@ def losses(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def hits(outputs: Tensor, targets: Tensor) -> Tensor:
-    """As `Loss.hits`, for each member. `max` is several times as quick as `argmax` here."""
+    """Compute `Loss.hits` for each member. `max` is several times as quick as `argmax` here."""
     if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
         return outputs.new_zeros(len(outputs), 2)
     counted = torch.stack([outputs.movedim(2, 1).max(1).indices == targets, targets != IGNORED], 1)

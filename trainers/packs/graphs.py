@@ -1,4 +1,4 @@
-"""CUDA graphs and streams. On a CPU, all that is here steps aside."""
+"""CUDA graphs and streams. On a CPU, these classes just run the code directly."""
 
 import contextlib
 import sys
@@ -20,15 +20,18 @@ def runs_side_by_side(device: torch.device) -> bool:
 
 
 def rows_for(members: int, device: torch.device) -> int:
-    """A graph has a fixed size. With few sizes, members come and go without a new one."""
+    """Round a number of members up to a stack size.
+
+    A CUDA graph has a fixed size. With few sizes, members can come and go without a new capture.
+    """
     if device.type != "cuda":
         return members
     grain = 2 ** max(members.bit_length() - 3, 0)
     return int(-(-members // grain) * grain)
 
 
-class Graphs:
-    """Those of one stack. They never run at once, so they share their memory."""
+class CudaGraphs:
+    """The CUDA graphs of one stack. They never run at once, so they share a memory pool."""
 
     def __init__(self, device: torch.device) -> None:
         self.is_on = device.type == "cuda"
@@ -39,7 +42,10 @@ class Graphs:
         self._pool: tuple[int, int] | None = None
 
     def run(self, name: Hashable, step: Step, arguments: Sequence[Tensor]) -> None:
-        """`name` must differ between steps that do different things with equal shapes."""
+        """Run a step, from a graph once it has one.
+
+        `name` must differ between steps that do different things with equal shapes.
+        """
         if not self.is_on:
             return step(*arguments)
         key = (name, *(argument.shape for argument in arguments))
@@ -79,18 +85,18 @@ class Graphs:
         return graph.replay
 
 
-class Lane:
-    """A stream of one's own."""
+class CudaStream:
+    """A CUDA stream for one stack or member, so that several can train at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
-    def catch_up(self) -> None:
-        """With what was copied to the device outside of it."""
+    def wait_for_current(self) -> None:
+        """Make this stream wait for the work that is queued on the current one, such as copies."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             yield

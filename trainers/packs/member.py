@@ -1,4 +1,4 @@
-"""A trial in a pack. It is an ordinary running trial, whose steps someone else trains."""
+"""A pack member: an ordinary running trial, whose steps the pack trains."""
 
 import contextlib
 import dataclasses
@@ -12,28 +12,37 @@ from rungway.trainers.checkpoints.store import SavedState, checkpoint_name
 from rungway.trainers.common import randomness
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import RunningTrial, Unwind
-from rungway.trainers.packs.graphs import Lane
-from rungway.trainers.packs.kinds import Fit, fit_of
-from rungway.trainers.packs.parking import Parked, Parking
+from rungway.trainers.packs.checkpoint_cache import CachedCheckpoint, CheckpointCache
+from rungway.trainers.packs.fusability import Fusability, fusability_of
+from rungway.trainers.packs.graphs import CudaStream
+from rungway.trainers.packs.member_job import MemberJob
 from rungway.trainers.packs.stack import Stack
 from rungway.trainers.recipes.supervised.solo import Solo
-from rungway.trainers.recipes.supervised.training import RecipeTrainer
-from rungway.trainers.worker.member_job import MemberJob
+from rungway.trainers.recipes.supervised.training import SupervisedTrainer
 
 
-class Member(RunningTrial):
+class PackMember(RunningTrial):
     def __init__(
-        self, context: Context, seat: MemberJob, parking: Parking, trainer: RecipeTrainer
+        self,
+        context: Context,
+        member_job: MemberJob,
+        cache: CheckpointCache,
+        trainer: SupervisedTrainer,
     ) -> None:
-        super().__init__(dataclasses.replace(context, channel=seat, workspace=None), seat.job)
+        super().__init__(
+            dataclasses.replace(context, channel=member_job, workspace=None), member_job.job
+        )
         self._state.frozen = None  # Its states are written later, from copies.
-        self.seat = seat
+        self.member_job = member_job
         self.stack: Stack | None = None
-        """While it has one, its own model and optimizer are out of date."""
-        self.lane = Lane(torch.device(self.device))
-        self._parking = parking
+        """The stack that trains it.
+
+        While it is in one, its own model and optimizer are out of date.
+        """
+        self.stream = CudaStream(torch.device(self.device))
+        self._checkpoint_cache = cache
         self._trainer = trainer
-        self._saved_step = seat.job["start_step"]
+        self._saved_step = member_job.job["start_step"]
         self._steps = self.steps()
 
     def prepare(self) -> None:
@@ -41,17 +50,17 @@ class Member(RunningTrial):
         with contextlib.ExitStack() as cleanup:
             self.begin(cleanup)
             params = dict(self.params)
-            self.materials = self._trainer.materials(self)
-            self.fit: Fit = fit_of(self.materials)
-            if self.fit.refusal:  # Trying it may have changed it.
+            self.setup = self._trainer.setup(self)
+            self.fusability: Fusability = fusability_of(self.setup)
+            if self.fusability.refusal:  # Trying it may have changed it.
                 self.params = params
-                self.materials = self._trainer.materials(self)
-            self.solo = Solo(self.materials.model, self.materials.task)
-            self.rate: float = self.solo.optimizer.param_groups[0]["lr"]
-            self.track(model=self.solo.model, optimizer=self.solo.optimizer)
+                self.setup = self._trainer.setup(self)
+            self.learner = Solo(self.setup.model, self.setup.task)
+            self.rate: float = self.learner.optimizer.param_groups[0]["lr"]
+            self.track(model=self.learner.model, optimizer=self.learner.optimizer)
             next(self._steps)
             self._random = randomness.capture()
-            self.wait_for_data(self._trainer.take_wait(self.materials))
+            self.wait_for_data(self._trainer.take_wait(self.setup))
 
     @property
     def step(self) -> int:
@@ -75,35 +84,40 @@ class Member(RunningTrial):
 
     def leave_stack(self) -> None:
         if self.stack:
-            self.stack.write_back(self.solo)
+            self.stack.write_back(self.learner)
         self.stack = None
 
     def hand_back(self, *, is_whole: bool) -> None:
-        """Give the job up before its next step. Weights that are not whole are not saved."""
+        """Give the job back before its next step.
+
+        It is saved only if `is_whole`, which says that its weights are from the end of a step.
+        """
         last = None
-        if is_whole and self._step - 1 > self._saved_step and self.seat.order != "drop":
+        if is_whole and self._step - 1 > self._saved_step and self.member_job.order != "drop":
             last = self._with_checkpoint(Report(step=self._step - 1, metrics={}))
         self._is_over = True
-        self.seat.end(last, Ending(outcome="interrupted", data_seconds=self._data_seconds or 0))
+        self.member_job.end(
+            last, Ending(outcome="interrupted", data_seconds=self._data_seconds or 0)
+        )
 
     def _with_checkpoint(self, report: Report) -> Report:
         if self.stack:
-            self.stack.write_back(self.solo)
+            self.stack.write_back(self.learner)
         return super()._with_checkpoint(report)
 
     def _open(self, name: str, cleanup: contextlib.ExitStack) -> SavedState:
-        return self._parking.get(name) or super()._open(name, cleanup)
+        return self._checkpoint_cache.get(name) or super()._open(name, cleanup)
 
     def _save(self, step: int, states: dict[str, Any], extras: dict[str, Any]) -> Checkpoint:
         job, checkpoints = self._job, self._context.checkpoints
-        parked = Parked(states, self._random, self._state.built)
+        cached = CachedCheckpoint(states, self._random, self._state.built)
         extras = extras | {"random": self._random}
 
         def write() -> Checkpoint:
-            return checkpoints.save_state(job, step, parked.states, extras)
+            return checkpoints.save_state(job, step, cached.states, extras)
 
-        self.seat.write_later(self._parking.for_writer(parked, write))
+        self.member_job.write_later(self._checkpoint_cache.for_writer(cached, write))
         self._saved_step, name = step, checkpoint_name(job, step)
         if step < self.max_steps:
-            self._parking.put(name, parked)
-        return Checkpoint(name=name, size=0)  # The seat learns its size.
+            self._checkpoint_cache.put(name, cached)
+        return Checkpoint(name=name, size=0)  # The member job gets the size later.

@@ -1,4 +1,4 @@
-"""torch's optimizers, on a matrix with a row of weights for each member, and settings by row."""
+"""torch's optimizers for a stack: each member has a row of weights and its own settings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,19 +7,22 @@ import torch
 from torch import Tensor
 
 
-class Settings(NamedTuple):
-    """Columns, with a row for each member."""
+class OptimizerSettings(NamedTuple):
+    """The settings of one update. Each is a column with a row for each member."""
 
     rate: Tensor
     decay: Tensor
     momentum: Tensor
     clip_norm: Tensor
     correction: Tensor
-    """Adam's, for the bias of its second moment."""
+    """Adam's bias correction for its second moment."""
 
 
-class Rule:
-    """One optimizer's update. Only `lr`, `weight_decay` and `momentum` differ between members."""
+class FusedOptimizer:
+    """Updates all rows of a stack.
+
+    Only `lr`, `weight_decay` and `momentum` differ between members.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, clips: bool) -> None:
         self._kind = type(optimizer).__name__
@@ -34,12 +37,13 @@ class Rule:
         }[self._kind]
         self.counts_updates = self._kind != "SGD"
 
-    def timetable(
+    def schedule(
         self, rates: Tensor, updates: Sequence[int], constants: Sequence[Sequence[float]]
     ) -> Tensor:
-        """The `Settings` of a whole epoch, as (batch, setting, member, 1).
+        """Return the `OptimizerSettings` of a whole epoch, as (batch, setting, member, 1).
 
-        `rates` are by member and batch. `constants` are each one's decay, momentum and clip norm.
+        `rates` are by member and batch. `constants` are each member's decay, momentum and clip
+        norm.
         """
         decay, momentum, clip_norm = torch.tensor(constants, dtype=rates.dtype).T[:, :, None]
         correction = torch.ones((), dtype=rates.dtype)
@@ -53,9 +57,9 @@ class Rule:
         return torch.stack(columns).permute(2, 0, 1)[..., None].contiguous()
 
     def update(
-        self, weights: Tensor, grads: Tensor, moments: Sequence[Tensor], own: Settings
+        self, weights: Tensor, grads: Tensor, moments: Sequence[Tensor], own: OptimizerSettings
     ) -> None:
-        """`grads` is used up as working space."""
+        """Update the weights and moments in place. This overwrites `grads`."""
         if self._clips:
             norms = torch.linalg.vector_norm(grads, dim=1, keepdim=True)
             grads.mul_((own.clip_norm / (norms + 1e-6)).clamp(max=1))
@@ -65,7 +69,9 @@ class Rule:
             grads.addcmul_(weights, own.decay)
         weights.addcmul_(self._direction(grads, moments, own), own.rate, value=-1)
 
-    def _direction(self, grads: Tensor, moments: Sequence[Tensor], own: Settings) -> Tensor:
+    def _direction(
+        self, grads: Tensor, moments: Sequence[Tensor], own: OptimizerSettings
+    ) -> Tensor:
         if self._kind == "SGD":
             return torch.addcmul(grads, moments[0], own.momentum, out=moments[0])
         eps = self._defaults["eps"]

@@ -1,43 +1,43 @@
-"""Training each of some members for one step: by turns on a CPU, and all at once on a GPU."""
+"""Training a round of one step for each member: in turn on a CPU, and all at once on a GPU."""
 
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
-from rungway.trainers.packs.epochs import Lesson, Outcome, fused_epoch
-from rungway.trainers.packs.graphs import Lane
-from rungway.trainers.packs.member import Member
+from rungway.trainers.packs.epochs import EpochPlan, EpochResult, fused_epoch
+from rungway.trainers.packs.graphs import CudaStream
+from rungway.trainers.packs.member import PackMember
 from rungway.trainers.packs.stack import Stack
 from rungway.trainers.parallel.task import Totals
 from rungway.trainers.recipes.supervised.training import scheduled
 
 
 @dataclass(eq=False)
-class Unit:
+class WorkUnit:
     """The members of a stack, or one member alone."""
 
-    members: list[Member]
+    members: list[PackMember]
     stack: Stack | None
-    lane: Lane
-    outcomes: list[Outcome] = field(default_factory=list)
+    stream: CudaStream
+    results: list[EpochResult] = field(default_factory=list)
     error: Exception | None = None
 
 
-def train(units: Sequence[Unit]) -> float:
-    """Returns the seconds that it took. An error stops only its own unit."""
+def train(units: Sequence[WorkUnit]) -> float:
+    """Train the units for one step, and return the seconds. An error stops only its own unit."""
     began = time.perf_counter()
     running = {unit: _epoch(unit, takes_turns=len(units) > 1) for unit in units}
     for unit in units:
-        unit.lane.catch_up()
+        unit.stream.wait_for_current()
     while running:
         for unit, epoch in list(running.items()):
             try:
-                with unit.lane.taken():
+                with unit.stream.active():
                     next(epoch)
                     while len(running) == 1:
                         next(epoch)
             except StopIteration as end:
-                unit.outcomes = end.value
+                unit.results = end.value
                 del running[unit]
             except Exception as error:
                 unit.error = error
@@ -45,28 +45,28 @@ def train(units: Sequence[Unit]) -> float:
     return time.perf_counter() - began
 
 
-def _epoch(unit: Unit, takes_turns: bool) -> Generator[None, None, list[Outcome]]:
+def _epoch(unit: WorkUnit, takes_turns: bool) -> Generator[None, None, list[EpochResult]]:
     first = unit.members[0]
     if unit.stack is None:
         return (yield from _alone(first, takes_turns))
-    lessons = [
-        Lesson(m.seed, m.step, m.max_steps, m.params, m.rate, m.fit.dropout_rates)
+    plans = [
+        EpochPlan(m.seed, m.step, m.max_steps, m.params, m.rate, m.fusability.dropout_rates)
         for m in unit.members
     ]
-    training, validation = first.materials.training, first.materials.validation
-    return (yield from fused_epoch(unit.stack, lessons, training, validation))
+    training, validation = first.setup.training, first.setup.validation
+    return (yield from fused_epoch(unit.stack, plans, training, validation))
 
 
-def _alone(member: Member, takes_turns: bool) -> Generator[None, None, list[Outcome]]:
-    solo, training, validation = member.solo, member.materials.training, member.materials.validation
-    epoch = scheduled(training, member, member.step, solo, member.rate)
-    updates = solo.updates(epoch)
+def _alone(member: PackMember, takes_turns: bool) -> Generator[None, None, list[EpochResult]]:
+    learner, training, validation = member.learner, member.setup.training, member.setup.validation
+    epoch = scheduled(training, member, member.step, learner, member.rate)
+    updates = learner.updates(epoch)
     for _ in epoch.batches[1:] if takes_turns else ():
         with member.own_generators():
             next(updates)
         yield
     with member.own_generators():
         *_, total = updates
-        tested = solo.validate(validation.in_order())
+        tested = learner.validate(validation.in_order())
     waited = training.take_wait() + validation.take_wait()
-    return [Outcome(Totals(float(total) / epoch.samples), tested, waited)]
+    return [EpochResult(Totals(float(total) / epoch.samples), tested, waited)]

@@ -1,4 +1,4 @@
-"""How much faster a kind of trial trains in a stack, by a short measurement."""
+"""Measuring how much faster trials train in a stack than alone."""
 
 import copy
 import itertools
@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import torch
 
 from rungway.trainers.common import randomness
-from rungway.trainers.packs.epochs import Lesson, fused_updates
-from rungway.trainers.packs.kinds import Fit
+from rungway.trainers.packs.epochs import EpochPlan, fused_updates
+from rungway.trainers.packs.fusability import Fusability
 from rungway.trainers.packs.stack import Stack
 from rungway.trainers.recipes.supervised.solo import Solo
-from rungway.trainers.recipes.supervised.training import Materials
+from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 # A CPU that takes so long over a batch is computing, and has no overhead left for fusing to save.
 _BUSY_SECONDS = 0.05
@@ -25,7 +25,7 @@ _NOISE = 1.05
 @dataclass
 class Speed:
     batch_seconds: float
-    """Of one trial alone."""
+    """The time of one batch, for one trial alone."""
     batches: int
     gains: dict[int, float] = field(default_factory=dict)
 
@@ -34,18 +34,22 @@ class Speed:
         return self.batch_seconds * self.batches
 
     def gain(self, members: int) -> float:
-        """That of the nearest smaller size that was measured."""
+        """Return the speed-up that was measured for this size, or for the nearest smaller one."""
         return self.gains.get(max((n for n in self.gains if n <= members), default=0), 1)
 
     def best_size(self, most: float = math.inf) -> int:
-        """The smallest that is about as good as any."""
+        """Return the smallest size that is about as fast as any."""
         gains = {1: 1.0} | {size: gain for size, gain in self.gains.items() if size <= most}
         return min(size for size, gain in gains.items() if gain * _NOISE >= max(gains.values()))
 
 
 def _quickest(updates: Iterator[object], device: torch.device) -> float:
-    """After the batches that set things up: one, and on a GPU those up to the graph's capture."""
-    # Workers measure while others start. The thread's own clock leaves out their turns on its core.
+    """Return the time of the quickest batch.
+
+    Extra batches are run for the warm-up: one on a CPU, and on a GPU those up to the graph's
+    capture.
+    """
+    # Other workers may be starting. The thread's own clock leaves out their time on its core.
     times, clock = [], time.thread_time if device.type == "cpu" else time.perf_counter
     for _ in range(_TIMED_BATCHES + (4 if device.type == "cuda" else 1)):
         began = clock()
@@ -58,18 +62,18 @@ def _quickest(updates: Iterator[object], device: torch.device) -> float:
     return min(times)
 
 
-def _full_batches(epochs: Iterator[Iterator[object]], materials: Materials) -> Iterator[object]:
-    """A short last batch would flatter whoever meets it."""
-    full = max(len(materials.training.source) // materials.training.size, 1)
+def _full_batches(epochs: Iterator[Iterator[object]], setup: TrainingSetup) -> Iterator[object]:
+    """Yield only the full batches, since a short last one would look faster than it is."""
+    full = max(len(setup.training.source) // setup.training.size, 1)
     return itertools.chain.from_iterable(itertools.islice(epoch, full) for epoch in epochs)
 
 
-def measure_alone(materials: Materials) -> Speed:
-    model, task, training, *_ = materials
-    solo, epoch = Solo(copy.deepcopy(model), task), training.shuffled(0, 0)
+def measure_alone(setup: TrainingSetup) -> Speed:
+    model, task, training, *_ = setup
+    learner, epoch = Solo(copy.deepcopy(model), task), training.shuffled(0, 0)
     with randomness.seeded(0):
-        epochs = (solo.updates(epoch) for _ in itertools.count())
-        seconds = _quickest(_full_batches(epochs, materials), task.device)
+        epochs = (learner.updates(epoch) for _ in itertools.count())
+        seconds = _quickest(_full_batches(epochs, setup), task.device)
     training.take_wait()
     return Speed(seconds, len(epoch.batches))
 
@@ -79,22 +83,29 @@ def is_busy(speed: Speed, device: torch.device) -> bool:
 
 
 def measure_stack(
-    speed: Speed, stack: Stack, materials: Materials, fit: Fit, most: int, seconds: float
+    speed: Speed,
+    stack: Stack,
+    setup: TrainingSetup,
+    fusability: Fusability,
+    most: int,
+    seconds: float,
 ) -> None:
-    """Doubles the size until that gains nothing, or the `seconds` are spent. `stack` is empty."""
+    """Time an empty stack at doubling sizes, until that gains nothing or `seconds` pass."""
     deadline, size, stalls = time.perf_counter() + seconds, 2, 0
-    solo = Solo(copy.deepcopy(materials.model), materials.task)
-    params = {"clip_norm": materials.task.clip_norm}
+    learner = Solo(copy.deepcopy(setup.model), setup.task)
+    params = {"clip_norm": setup.task.clip_norm}
     while size <= most and stalls < 2 and (size == 2 or time.perf_counter() < deadline):
-        lessons = [Lesson(seed, 1, 1, params, 0, fit.dropout_rates) for seed in range(size)]
+        plans = [EpochPlan(seed, 1, 1, params, 0, fusability.dropout_rates) for seed in range(size)]
         try:
-            stack.seat([*stack.seated, *(copy.copy(solo) for _ in lessons[len(stack.seated) :])])
-            epochs = (fused_updates(stack, lessons, materials.training) for _ in itertools.count())
-            together = _quickest(_full_batches(epochs, materials), stack.device)
+            stack.set_members(
+                [*stack.members, *(copy.copy(learner) for _ in plans[len(stack.members) :])]
+            )
+            epochs = (fused_updates(stack, plans, setup.training) for _ in itertools.count())
+            together = _quickest(_full_batches(epochs, setup), stack.device)
         except torch.OutOfMemoryError:
             break
         gain = size * speed.batch_seconds / together
         stalls = stalls + 1 if gain < _NOISE * max(speed.gains.values(), default=0) else 0
         speed.gains[size], size = gain, 2 * size
-    materials.training.take_wait()
-    stack.seat([])
+    setup.training.take_wait()
+    stack.set_members([])

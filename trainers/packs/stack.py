@@ -11,9 +11,9 @@ from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rungway.trainers.packs import fusing, graphs
-from rungway.trainers.packs.dropout import Noise, OwnDropout
-from rungway.trainers.packs.optimizers import Rule, Settings
-from rungway.trainers.packs.shapes import tensors_of
+from rungway.trainers.packs.dropout import DropoutNoise, MemberDropout
+from rungway.trainers.packs.optimizers import FusedOptimizer, OptimizerSettings
+from rungway.trainers.packs.signatures import tensors_of
 from rungway.trainers.parallel.task import Task
 from rungway.trainers.recipes.supervised.solo import Solo
 
@@ -21,7 +21,7 @@ _Tensors = dict[str, Tensor]
 _WEIGHTS, _GRADS, _SUMS = " weights", " grads", " sums"  # No tensor of a model has such a name.
 
 
-class Masks(NamedTuple):
+class DropoutMasks(NamedTuple):
     """What decides each member's dropout in one batch."""
 
     is_used: tuple[bool, ...]
@@ -31,22 +31,25 @@ class Masks(NamedTuple):
 
 
 class Stack:
-    """Members fill the first rows. One that leaves makes way for the last; nothing else moves."""
+    """The fused models of alike trials.
+
+    Members fill the first rows. When one leaves, the last takes its row and nothing else moves.
+    """
 
     def __init__(
         self, model: nn.Module, task: Task, learnt: Sequence[str], transposes: bool
     ) -> None:
         """`learnt` are the parameters that get a gradient. torch's optimizers skip the others."""
         self.device = task.device
-        self.seated: list[Solo] = []
+        self.members: list[Solo] = []
         self.updates: list[int] = []
-        """How many each member's optimizer has made."""
+        """The number of updates that each member's optimizer has made."""
         self._model = copy.deepcopy(model).to(task.device)
         self._task = task
         self._transposes = transposes
-        self.rule = Rule(task.make_optimizer([]), bool(task.clip_norm))
-        self._noise = Noise()
-        self._graphs = graphs.Graphs(task.device)
+        self.optimizer = FusedOptimizer(task.make_optimizer([]), bool(task.clip_norm))
+        self._noise = DropoutNoise()
+        self._graphs = graphs.CudaGraphs(task.device)
         tensors = tensors_of(self._model)
         ends = list(itertools.accumulate(tensors[name].numel() for name in learnt))
         self._spans = {
@@ -54,7 +57,7 @@ class Stack:
             for name, end in zip(learnt, ends, strict=True)
         }
         self._fixed = [name for name in tensors if name not in self._spans]
-        self._moments = [f" {name}" for name in self.rule.moments]
+        self._moments = [f" {name}" for name in self.optimizer.moments]
         flat = tensors[learnt[0]].detach().new_zeros(0, ends[-1])
         self.dtype = flat.dtype
         self._tables = dict.fromkeys([_WEIGHTS, _GRADS, *self._moments], flat)
@@ -64,16 +67,16 @@ class Stack:
 
     @property
     def rows(self) -> int:
-        """Those that are computed. Any past the members hold leftovers."""
-        return graphs.rows_for(len(self.seated), self.device)
+        """The number of rows that are computed. Any rows past the members hold stale values."""
+        return graphs.rows_for(len(self.members), self.device)
 
     # Members
 
-    def seat(self, members: Sequence[Solo]) -> None:
-        """Exactly these. Any other is dropped, without its progress."""
-        wanted, present = set(members), set(self.seated)
-        for row in reversed(range(len(self.seated))):
-            if self.seated[row] not in wanted:
+    def set_members(self, members: Sequence[Solo]) -> None:
+        """Make these the members. Any other member is dropped without its progress."""
+        wanted, present = set(members), set(self.members)
+        for row in reversed(range(len(self.members))):
+            if self.members[row] not in wanted:
                 self._vacate(row)
         if (rows := graphs.rows_for(len(members), self.device)) > len(self._tables[_WEIGHTS]):
             self._allocate(2 ** (rows - 1).bit_length())
@@ -83,20 +86,23 @@ class Stack:
 
     def release(self) -> None:
         """Drop all members, and free the memory."""
-        self.seated, self.updates = [], []
+        self.members, self.updates = [], []
         if len(self._tables[_WEIGHTS]):
             self._allocate(0)
 
     def _vacate(self, row: int) -> None:
-        last = len(self.seated) - 1
+        last = len(self.members) - 1
         if row < last:
             for table in self._tables.values():
                 table[row] = table[last]
-        self.seated[row], self.updates[row] = self.seated[last], self.updates[last]
-        del self.seated[last], self.updates[last]
+        self.members[row], self.updates[row] = self.members[last], self.updates[last]
+        del self.members[last], self.updates[last]
 
     def _allocate(self, rows: int) -> None:
-        self._graphs, kept = graphs.Graphs(self.device), len(self.seated)  # They hold addresses.
+        self._graphs, kept = (
+            graphs.CudaGraphs(self.device),
+            len(self.members),
+        )  # Graphs hold addresses.
         for name, table in self._tables.items():
             self._tables[name] = table.new_zeros(rows, *table.shape[1:])
             self._tables[name][:kept] = table[:kept]
@@ -109,36 +115,38 @@ class Stack:
         }
 
     def _kept_moments(self, member: Solo) -> list[str]:
-        """torch keeps no velocity without momentum."""
+        """List the moments that torch keeps for a member: no velocity without momentum."""
         has_momentum = member.optimizer.param_groups[0].get("momentum")
-        return [name for name in self.rule.moments if name != "momentum_buffer" or has_momentum]
+        return [
+            name for name in self.optimizer.moments if name != "momentum_buffer" or has_momentum
+        ]
 
     @torch.no_grad()
     def _read(self, member: Solo) -> None:
-        row, own = len(self.seated), tensors_of(member.model)
+        row, own = len(self.members), tensors_of(member.model)
         states = [member.optimizer.state.get(own[name], {}) for name in self._spans]
         torch.cat([own[name].reshape(-1) for name in self._spans], out=self._tables[_WEIGHTS][row])
         for name in self._fixed:
             self._tables[name][row] = own[name]
-        for moment in self.rule.moments:
+        for moment in self.optimizer.moments:
             matrix = self._tables[f" {moment}"]
             if states[0].get(moment) is None:
                 matrix[row] = 0
             else:
                 torch.cat([state[moment].reshape(-1) for state in states], out=matrix[row])
-        self.seated.append(member)
+        self.members.append(member)
         self.updates.append(int(states[0].get("step", 0)))
 
     @torch.no_grad()
     def write_back(self, member: Solo) -> None:
         """Bring a member's own model and optimizer up to date."""
-        row, own = self.seated.index(member), tensors_of(member.model)
+        row, own = self.members.index(member), tensors_of(member.model)
         for name, value in self._parts(_WEIGHTS, row).items():
             own[name].copy_(value)
         for name in self._fixed:
             own[name].copy_(self._tables[name][row])
         states = member.optimizer.state
-        for name in self._spans if self.rule.counts_updates else ():
+        for name in self._spans if self.optimizer.counts_updates else ():
             states[own[name]]["step"] = torch.tensor(float(self.updates[row]))
         for moment in self._kept_moments(member):
             for name, value in self._parts(f" {moment}", row).items():
@@ -150,20 +158,22 @@ class Stack:
         return {name: self._tables[name][: self.rows] for name in self._fixed}
 
     def _outputs(
-        self, tensors: _Tensors, inputs: Tensor, dropout: OwnDropout | None = None
+        self, tensors: _Tensors, inputs: Tensor, dropout: MemberDropout | None = None
     ) -> Tensor:
         # vmap would run any other kernel of attention member by member.
-        attention, rules = sdpa_kernel(SDPBackend.MATH), fusing.Fusing(dropout, self._transposes)
+        attention, rules = sdpa_kernel(SDPBackend.MATH), fusing.FusedOps(dropout, self._transposes)
         with self._task.precision(self.device), attention, rules:
             outputs: Tensor = functional_call(self._model, tensors, (inputs,))
         return outputs
 
-    def gradients(self, inputs: Tensor, targets: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
-        """Each row's loss on its own batch, and its gradient."""
+    def gradients(
+        self, inputs: Tensor, targets: Tensor, masks: DropoutMasks
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's loss on its own batch, and its gradient."""
 
         def forward(tensors: _Tensors, own_inputs: Tensor, *own_masks: Tensor) -> Tensor:
             return self._outputs(
-                tensors, own_inputs, OwnDropout(self._noise, masks.is_used, *own_masks)
+                tensors, own_inputs, MemberDropout(self._noise, masks.is_used, *own_masks)
             )
 
         rows = slice(self.rows)
@@ -176,19 +186,19 @@ class Stack:
             place.copy_(grad)
         return losses.detach(), self._tables[_GRADS][rows]
 
-    def train(self, inputs: Tensor, targets: Tensor, settings: Tensor, masks: Masks) -> None:
-        """One update. It adds to the sums, and waits for nothing."""
+    def train(self, inputs: Tensor, targets: Tensor, settings: Tensor, masks: DropoutMasks) -> None:
+        """Make one update and add to the sums, without waiting for the device."""
 
         def step(inputs: Tensor, targets: Tensor, settings: Tensor, *drawn: Tensor) -> None:
-            losses, grads = self.gradients(inputs, targets, Masks(masks.is_used, *drawn))
+            losses, grads = self.gradients(inputs, targets, DropoutMasks(masks.is_used, *drawn))
             weights, *moments = (self._tables[n][: self.rows] for n in [_WEIGHTS, *self._moments])
-            self.rule.update(weights, grads, moments, Settings(*settings))
+            self.optimizer.update(weights, grads, moments, OptimizerSettings(*settings))
             self._tables[_SUMS][: self.rows, 0].add_(losses, alpha=inputs.shape[1])
 
         self._graphs.run(masks.is_used, step, [inputs, targets, settings, *masks[1:]])
 
     def test(self, inputs: Tensor, targets: Tensor) -> None:
-        """All members on the same batch."""
+        """Validate all members on the same batch."""
 
         @torch.no_grad()
         def step(inputs: Tensor, targets: Tensor) -> None:
@@ -207,5 +217,5 @@ class Stack:
             self._tables[_SUMS].zero_()
 
     def sums(self) -> Iterator[list[float]]:
-        """For each member: training loss and validation loss, times the samples; hits; labels."""
-        return iter(self._tables[_SUMS][: len(self.seated)].tolist())
+        """Return each member's summed training loss, summed validation loss, hits and labels."""
+        return iter(self._tables[_SUMS][: len(self.members)].tolist())

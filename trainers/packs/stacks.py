@@ -1,4 +1,4 @@
-"""A worker's stacks, one for each kind of trial, and whether to use them."""
+"""A worker's stacks, one for each group of alike trials, and whether they are worth using."""
 
 import time
 from collections import OrderedDict
@@ -8,73 +8,79 @@ from dataclasses import dataclass
 import torch
 
 from rungway.common import size_limits
-from rungway.trainers.packs.graphs import Lane
-from rungway.trainers.packs.kinds import Fit, proven_stack
-from rungway.trainers.packs.shapes import Unfusable
+from rungway.trainers.packs.fusability import Fusability, verified_stack
+from rungway.trainers.packs.graphs import CudaStream
+from rungway.trainers.packs.signatures import Unfusable
 from rungway.trainers.packs.speed import Speed, is_busy, measure_alone, measure_stack
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.supervised.training import Materials
+from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 _SECONDS_TO_MEASURE = 0.5
 _SHARE_TO_MEASURE = 0.02  # of a worker's time, after the first measurements
 _IDLE_STACKS = 4
-_KNOWN_KINDS = size_limits.PACK + 1
+_MOST_ENTRIES = size_limits.PACK + 1
 
 
 @dataclass
-class Kind:
-    lane: Lane
+class StackEntry:
+    """The stack for one group of alike trials, or the reason that they have none."""
+
+    stream: CudaStream
     stack: Stack | None = None
     speed: Speed | None = None
     refusal: str | None = None
 
 
-class Stacks:
+class StackPool:
     def __init__(self, device: torch.device, memory: float, measures: bool) -> None:
         self.device = device
         self.memory = memory
         self._measures = measures
-        self._kinds: OrderedDict[Hashable, Kind] = OrderedDict()
+        self._entries: OrderedDict[Hashable, StackEntry] = OrderedDict()
         self._made_at = time.monotonic()
         self._measured_seconds = 0.0
 
-    def known(self, fit: Fit) -> Kind | None:
-        return self._kinds.get(fit.kind)
+    def known(self, fusability: Fusability) -> StackEntry | None:
+        return self._entries.get(fusability.stack_key)
 
-    def study_if_affordable(self, materials: Materials, fit: Fit) -> Kind | None:
+    def examine_if_affordable(
+        self, setup: TrainingSetup, fusability: Fusability
+    ) -> StackEntry | None:
         allowed = _SHARE_TO_MEASURE * (time.monotonic() - self._made_at) + 2 * _SECONDS_TO_MEASURE
         is_affordable = not self._measures or self._measured_seconds < allowed
-        return self.study(materials, fit) if is_affordable else None
+        return self.examine(setup, fusability) if is_affordable else None
 
-    def study(self, materials: Materials, fit: Fit) -> Kind:
-        """The model is not touched."""
-        kind = self._kinds[fit.kind] = Kind(Lane(self.device))
-        if len(self._kinds) > _KNOWN_KINDS:
-            self._kinds.popitem(last=False)
+    def examine(self, setup: TrainingSetup, fusability: Fusability) -> StackEntry:
+        """Verify and time a stack for trials like this one. The model is not changed."""
+        entry = self._entries[fusability.stack_key] = StackEntry(CudaStream(self.device))
+        if len(self._entries) > _MOST_ENTRIES:
+            self._entries.popitem(last=False)
         began = time.monotonic()
         try:
-            kind.speed = measure_alone(materials) if self._measures else None
-            if not (kind.speed and is_busy(kind.speed, self.device)):
-                kind.stack = proven_stack(materials, fit)
-            if kind.speed and kind.stack:
-                most = int(min(self.memory / fit.bytes, size_limits.PACK))
+            entry.speed = measure_alone(setup) if self._measures else None
+            if not (entry.speed and is_busy(entry.speed, self.device)):
+                entry.stack = verified_stack(setup, fusability)
+            if entry.speed and entry.stack:
+                most = int(min(self.memory / fusability.bytes, size_limits.PACK))
                 seconds = _SECONDS_TO_MEASURE * (10 if self.device.type == "cuda" else 1)
-                measure_stack(kind.speed, kind.stack, materials, fit, most, seconds)
-                kind.stack.release()
+                measure_stack(entry.speed, entry.stack, setup, fusability, most, seconds)
+                entry.stack.release()
         except Unfusable as refusal:
-            kind.refusal = str(refusal)
+            entry.refusal = str(refusal)
         except Exception as error:
-            kind.refusal = f"it fails on a few batches ({error!r:.200})"
+            entry.refusal = f"it fails on a few batches ({error!r:.200})"
         self._measured_seconds += time.monotonic() - began
-        return kind
+        return entry
 
     def free_all_but(self, used: Collection[Hashable]) -> None:
-        """A few idle stacks keep their memory and their graphs, for the next wave of trials."""
+        """Free the unused stacks. A few keep their memory and graphs for later trials."""
         for key in used:
-            if key in self._kinds:
-                self._kinds.move_to_end(key)
-        idle = [kind.stack for key, kind in self._kinds.items() if kind.stack and key not in used]
+            if key in self._entries:
+                self._entries.move_to_end(key)
+        idle = [
+            entry.stack for key, entry in self._entries.items() if entry.stack and key not in used
+        ]
         for age, stack in enumerate(reversed(idle)):
-            stack.seat([])
+            stack.set_members([])
             if age >= _IDLE_STACKS:
                 stack.release()

@@ -1,1 +1,1 @@
-"""The built-in trainer, models and data sets."""
+"""The built-in recipes, and the models that they train."""

@@ -58,7 +58,7 @@ class _Head(nn.Module):
         self.norm, self.scores = nn.LayerNorm(width), nn.Linear(width, tokens)
 
     def forward(self, states: Tensor) -> Tensor:
-        """As (samples, tokens, positions), which is how cross_entropy takes a sequence."""
+        """Return the scores as (samples, tokens, positions), as cross_entropy takes a sequence."""
         scores: Tensor = self.scores(self.norm(states))
         return scores.transpose(1, 2)
 

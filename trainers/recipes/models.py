@@ -20,7 +20,10 @@ def activation_named(name: str) -> type[nn.Module]:
 def build_model(
     name: str, params: Mapping[str, Any], shape: Sequence[int], outputs: int
 ) -> nn.Module:
-    """`shape` is that of one input, such as (1, 28, 28); `outputs` is the number of classes."""
+    """Build a built-in model.
+
+    `shape` is that of one input, such as (1, 28, 28), and `outputs` is the number of classes.
+    """
     for_images = {"lenet": _lenet, "resnet": _resnet, "alexnet": _alexnet}
     for_text = {"transformer": transformer, "lstm": lstm}
     if name in for_images and len(shape) != 3:
@@ -57,7 +60,7 @@ def _lenet(params: Mapping[str, Any], shape: Sequence[int], outputs: int) -> nn.
 
 
 def _alexnet(params: Mapping[str, Any], shape: Sequence[int], outputs: int) -> nn.Module:
-    """`width` 64 is the usual size. Images under 64 pixels get a finer first layer."""
+    """Build AlexNet, whose usual `width` is 64. Images under 64 pixels get a finer first layer."""
     channels, *sides = shape
     width, dropout = params.get("width", 64), params.get("dropout", 0.5)
     is_small = min(sides) < 64

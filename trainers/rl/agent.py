@@ -1,5 +1,8 @@
 """Keeps the names of the classes in a pickled agent."""
 
-from rungway.trainers.recipes.impala.agent import Agent, Senses, Sight
+from rungway.trainers.recipes.impala.agent import Agent, ObservationBatch, ObservationEncoder
+
+Senses = ObservationEncoder
+Sight = ObservationBatch
 
 __all__ = ["Agent", "Senses", "Sight"]

@@ -1,1 +1,1 @@
-"""The worker process, its line to the service, and the slot that supervises it."""
+"""The worker process, and the slot that starts and supervises it."""

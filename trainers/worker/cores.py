@@ -1,4 +1,4 @@
-"""Which cores the workers of a node run on. Ray only counts them."""
+"""Pinning the workers of a node to cores. Ray only counts cores, and assigns none."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from rungway.trainers.worker.register import register
+from rungway.trainers.process.node_registry import node_registry
 
 _NUMA = Path("/sys/devices/system/node")
 CAN_PIN = hasattr(os, "sched_setaffinity")
@@ -18,13 +18,13 @@ class NoSuchCores(Exception):
     pass
 
 
-def _listed(text: str) -> set[int]:
+def _parse_cpu_list(text: str) -> set[int]:
     spans = (part.split("-") for part in text.strip().split(",") if part)
     return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def pool_for(affinity: str, needed: int) -> set[int]:
-    """The cores that a worker may have."""
+    """Return the cores that a worker with this affinity may use."""
     if not CAN_PIN:
         if affinity != "any":
             raise NoSuchCores("resources.affinity needs Linux")
@@ -32,9 +32,9 @@ def pool_for(affinity: str, needed: int) -> set[int]:
     pool = allowed = os.sched_getaffinity(0)
     if affinity.startswith("numa:"):
         file = _NUMA / f"node{int(affinity.removeprefix('numa:'))}/cpulist"
-        pool = allowed & _listed(file.read_text() if file.exists() else "")
+        pool = allowed & _parse_cpu_list(file.read_text() if file.exists() else "")
     elif affinity != "any":
-        pool = allowed & _listed(affinity)
+        pool = allowed & _parse_cpu_list(affinity)
     if len(pool) < needed:
         raise NoSuchCores(
             f"affinity {affinity} has {len(pool)} of this node's cores "
@@ -44,20 +44,26 @@ def pool_for(affinity: str, needed: int) -> set[int]:
 
 
 class Cores:
-    """One worker's entry. A core that one has to itself is taken away from all the others."""
+    """One worker's claim on the node's cores.
+
+    A core that one worker holds exclusively is taken away from all the others.
+    """
 
     def __init__(self, folder: Path, pid: int, pool: set[int], exclusive: int) -> None:
         self._folder, self._pid, self._pool, self._exclusive = folder, str(pid), pool, exclusive
 
     def take(self) -> bool:
-        """False while others have the cores that it wants to itself."""
+        """Claim the cores and pin the workers.
+
+        Returns False while other workers hold the cores that this one needs exclusively.
+        """
         # Only a worker that needs cores of its own is held up by a file that cannot be written.
-        with contextlib.suppress(*[] if self._exclusive else [OSError]), self._seats() as seats:
-            free = sorted(self._pool - _owned(seats))
+        with contextlib.suppress(*[] if self._exclusive else [OSError]), self._entries() as entries:
+            free = sorted(self._pool - _owned(entries))
             if len(free) < self._exclusive:
                 return False
             with contextlib.suppress(psutil.Error):
-                seats[self._pid] = {
+                entries[self._pid] = {
                     "born": psutil.Process(int(self._pid)).create_time(),
                     "pool": sorted(self._pool),
                     "own": _idlest(free, self._exclusive),
@@ -66,39 +72,47 @@ class Cores:
         return True
 
     def leave(self) -> None:
-        with contextlib.suppress(OSError), self._seats() as seats:
-            seats.pop(self._pid, None)
+        with contextlib.suppress(OSError), self._entries() as entries:
+            entries.pop(self._pid, None)
 
     @contextlib.contextmanager
-    def _seats(self) -> Iterator[dict[str, Any]]:
-        with register(self._folder, "cores") as seats:
-            for gone in [pid for pid, seat in seats.items() if not _lives(pid, seat["born"])]:
-                del seats[gone]
-            yield seats
-            owned = _owned(seats)
-            for pid, seat in seats.items():
-                cores = seat["own"] or sorted(set(seat["pool"]) - owned) or seat["pool"]
-                if cores != seat["on"]:
-                    seat["on"] = cores
+    def _entries(self) -> Iterator[dict[str, Any]]:
+        with node_registry(self._folder, "cores") as entries:
+            for gone in [
+                pid for pid, entry in entries.items() if not _is_alive(pid, entry["born"])
+            ]:
+                del entries[gone]
+            yield entries
+            owned = _owned(entries)
+            for pid, entry in entries.items():
+                cores = entry["own"] or sorted(set(entry["pool"]) - owned) or entry["pool"]
+                if cores != entry["on"]:
+                    entry["on"] = cores
                     _pin(int(pid), cores)
 
 
 def _idlest(cores: list[int], count: int) -> list[int]:
-    """Workers in other containers are not in the register, but their load shows."""
+    """Pick the least loaded cores.
+
+    Workers in other containers are not in the registry, but their load shows.
+    """
     if 0 < count < len(cores):
         load = dict(enumerate(psutil.cpu_percent(0.05, percpu=True)))
         cores = sorted(cores, key=lambda core: (load.get(core, 0), -core))
     return sorted(cores[:count])
 
 
-def _owned(seats: Mapping[str, Any]) -> set[int]:
-    return {core for seat in seats.values() for core in seat["own"]}
+def _owned(entries: Mapping[str, Any]) -> set[int]:
+    return {core for entry in entries.values() for core in entry["own"]}
 
 
-def _lives(pid: str, born: float) -> bool:
-    """A pid alone may be another process's by now."""
+def _is_alive(pid: str, created_at: float) -> bool:
+    """Whether the process still exists.
+
+    Its creation time is compared, since a pid can be reused.
+    """
     with contextlib.suppress(psutil.Error):
-        return abs(psutil.Process(int(pid)).create_time() - born) < 2
+        return abs(psutil.Process(int(pid)).create_time() - created_at) < 2
     return False
 
 

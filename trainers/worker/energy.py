@@ -8,25 +8,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rungway.common.protocol import Launch
-from rungway.trainers.worker.register import register
+from rungway.trainers.common.spec import ResourcesView
+from rungway.trainers.process.node_registry import node_registry
 
 _POWERCAP = "/sys/class/powercap"
 
 
-class Counter(NamedTuple):
+class EnergyCounter(NamedTuple):
     name: str
     read: Callable[[], int]
-    joules: float  # of one count
-    period: int  # after which it starts again from 0
-    share: float  # that this worker holds of the device
+    joules: float  # per count
+    period: int  # the count at which it wraps to 0
+    share: float  # this worker's share of the device
 
 
 def _number_in(file: Path) -> int:
     return int(file.read_text())
 
 
-def rapl_counters(folder: Path, cpus: float) -> list[Counter]:
-    """The packages and their memory. Other zones are parts of these, or contain them."""
+def rapl_counters(folder: Path, cpus: float) -> list[EnergyCounter]:
+    """Return the RAPL counters of the CPU packages and their memory.
+
+    The other zones overlap with these.
+    """
     counters = []
     try:
         for zone in sorted(folder.glob("intel-rapl:*")):
@@ -34,17 +38,17 @@ def rapl_counters(folder: Path, cpus: float) -> list[Counter]:
                 read = partial(_number_in, zone / "energy_uj")
                 period = _number_in(zone / "max_energy_range_uj")
                 read()
-                counters.append(Counter(zone.name, read, 1e-6, period, cpus))
+                counters.append(EnergyCounter(zone.name, read, 1e-6, period, cpus))
     except (OSError, ValueError):  # By default, only root may read them.
         return []
     return counters
 
 
-def nvml_counters(devices: str, gpus: float) -> list[Counter]:
-    """`devices` as in CUDA_VISIBLE_DEVICES."""
+def nvml_counters(devices: str, gpus: float) -> list[EnergyCounter]:
+    """Return a counter for each GPU in `devices`, a list as in CUDA_VISIBLE_DEVICES."""
     import pynvml
 
-    def counter(device: str) -> Counter:
+    def counter(device: str) -> EnergyCounter:
         if device.isdecimal():
             handle = pynvml.nvmlDeviceGetHandleByIndex(int(device))
         else:
@@ -57,7 +61,7 @@ def nvml_counters(devices: str, gpus: float) -> list[Counter]:
                 raise OSError(str(error)) from None
 
         read()
-        return Counter(pynvml.nvmlDeviceGetUUID(handle), read, 1e-3, 2**64, min(gpus, 1))
+        return EnergyCounter(pynvml.nvmlDeviceGetUUID(handle), read, 1e-3, 2**64, min(gpus, 1))
 
     try:
         pynvml.nvmlInit()
@@ -66,37 +70,40 @@ def nvml_counters(devices: str, gpus: float) -> list[Counter]:
         return []
 
 
-def counters_for(launch: Launch) -> list[Counter]:
-    """None for a GPU that cannot be read, as the CPUs' part would pass for the whole."""
-    resources = launch["spec"]["resources"]
-    of_cpus = rapl_counters(Path(launch.get("powercap_dir", _POWERCAP)), resources["cpus"])
-    if not resources["gpus"]:
+def counters_for(launch: Launch, resources: ResourcesView) -> list[EnergyCounter]:
+    """Return the counters of a worker's devices.
+
+    There are none if its GPU cannot be read, since the CPUs' energy would pass for the total.
+    """
+    of_cpus = rapl_counters(Path(launch.get("powercap_dir", _POWERCAP)), resources.cpus)
+    if not resources.gpus:
         return of_cpus
-    of_gpus = nvml_counters(launch.get("devices", ""), resources["gpus"])
+    of_gpus = nvml_counters(launch.get("devices", ""), resources.gpus)
     return of_gpus and of_gpus + of_cpus
 
 
 class EnergyShare:
-    """Whoever reads a counter credits its rise to all who are busy on that device, by their shares.
+    """One worker's share of the energy that its devices use.
 
-    So the parts add up to the whole, however the readings of the workers interleave.
+    Whoever reads a counter credits its rise to all who are busy on that device, by their shares. So
+    the parts add up to the total, however the workers' readings interleave.
     """
 
-    def __init__(self, counters: list[Counter], folder: Path, pid: int | None = None) -> None:
+    def __init__(self, counters: list[EnergyCounter], folder: Path, pid: int | None = None) -> None:
         self._counters, self._folder = counters, folder
         self._pid = str(pid or os.getpid())
 
     def take(self, stays_busy: bool) -> float | None:
-        """The joules since the last call, or None if they cannot be known."""
+        """Return the joules since the last call, or None if they cannot be measured."""
         if self._counters:
             try:
-                with register(self._folder, "energy") as devices:
+                with node_registry(self._folder, "energy") as devices:
                     return sum(self._take(c, devices, stays_busy) for c in self._counters)
             except (OSError, ValueError):
                 pass
         return None
 
-    def _take(self, counter: Counter, devices: dict[str, Any], stays_busy: bool) -> float:
+    def _take(self, counter: EnergyCounter, devices: dict[str, Any], stays_busy: bool) -> float:
         count = counter.read()
         device = devices.setdefault(counter.name, {"count": count, "holders": {}})
         holders = {pid: held for pid, held in device["holders"].items() if _is_alive(int(pid))}

@@ -1,4 +1,4 @@
-"""A worker's line to the service."""
+"""The job channel: a worker gets its jobs and sends its reports through it."""
 
 import contextlib
 import math
@@ -11,10 +11,11 @@ from rungway.common import size_limits
 from rungway.common.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, Update
 from rungway.common.storage import Storage
 from rungway.common.usage import combined
-from rungway.trainers.worker.batch_size import JobBatchSize
+from rungway.trainers.channel.batch_size import JobBatchSize
+from rungway.trainers.channel.sync_client import SyncClient, not_started
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.outage_retry import OutageRetry
-from rungway.trainers.worker.sync_client import SyncClient, unbegun
 from rungway.wire import Usage
 
 _REPORT_SECONDS = 0.1
@@ -23,152 +24,156 @@ _REPORTS_PER_CALL = 1000
 
 
 class JobChannel:
-    """For one job at a time."""
+    """Runs the protocol for one job at a time. A background thread sends reports and heartbeats."""
 
     def __init__(
-        self, launch: Launch, storage: Storage, patience: OutageRetry, meter: Meter
+        self, launch: Launch, storage: Storage, outage_retry: OutageRetry, meter: Meter
     ) -> None:
         self.on_step: Callable[[int], None] = lambda step: None
         """Called with each step that begins."""
         self.order: Action | None = None
-        self.caller = SyncClient(launch, storage, meter)
-        self._one_job_only = launch["spec"]["resources"]["fresh_process"]
+        spec = WorkerSpec.of(launch["spec"])
+        self.client = SyncClient(launch, spec, storage, meter)
+        self._one_job_only = spec.resources.fresh_process
         self._calling = threading.RLock()
         self._reports: deque[Report] = deque()
         self._job: Job | None = None
         self._upcoming: deque[Job] = deque()
-        self._ended: list[Update] = []  # not yet told to the service
-        self._pace = JobBatchSize()
-        self._patience = patience
+        self._ended: list[Update] = []  # not yet sent to the service
+        self._batch_size = JobBatchSize()
+        self._outage_retry = outage_retry
         self._began_at = time.monotonic()
         self._used: Usage = {}
-        self._aside: Usage = {}
-        self._metering = threading.Lock()
-        threading.Thread(target=self._keep_in_touch, daemon=True).start()
+        self._used_outside_steps: Usage = {}
+        self._usage_lock = threading.Lock()
+        threading.Thread(target=self._sync_loop, daemon=True).start()
 
     def give_up(self, error: str) -> None:
-        """Say that the trial's code cannot be loaded."""
+        """Tell the service that the trial's code cannot be loaded."""
         with self._calling:
-            text = self.caller.presentable(self.caller.output.take(final=True) + error)
-            self.caller.sync([], wanted=0, broken=text)
+            text = self.client.sanitize(self.client.output.take(final=True) + error)
+            self.client.sync([], wanted=0, broken=text)
 
     def leave(self, warning: str) -> None:
         """Give back the jobs that have not begun, and say why this worker takes no more."""
         with self._calling:
             self._upcoming.extendleft([self._job] if self._job else [])
-            self._job, self.caller.retired = None, True
-            if (unbegun_jobs := self._settled()) or warning:
-                self.caller.sync(unbegun_jobs, wanted=0, warning=self.caller.presentable(warning))
+            self._job, self.client.retired = None, True
+            if (updates := self._take_finished()) or warning:
+                self.client.sync(updates, wanted=0, warning=self.client.sanitize(warning))
 
     def wait_for_job(self) -> Job | None:
-        """None once the worker is no longer needed."""
-        while not self.caller.retired and self._job is None:
+        """Wait for the next job. Returns None once the worker is no longer needed."""
+        while not self.client.retired and self._job is None:
             with self._calling:
-                self._accept(self.caller.sync([], wanted=1))
+                self._accept(self.client.sync([], wanted=1))
                 self._begin_next()
         return self._job
 
     def report(self, report: Report) -> None:
-        self.caller.mask(report)
-        if self.caller.meters_steps:
-            report["usage"] = _less(self._usage(), self._aside)
+        self.client.mask(report)
+        if self.client.meters_steps:
+            report["usage"] = _subtract(self._usage(), self._used_outside_steps)
         self._reports.append(report)
         self.on_step(report["step"] + 1)
         if len(self._reports) >= _REPORTS_PER_CALL:
             with self._calling:
-                self._send_news()
+                self._send_updates()
 
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
-        if ending["outcome"] == "failed" and self._patience.wait_for_room():
+        """End the running job and return the next. Without `more`, the worker retires."""
+        if ending["outcome"] == "failed" and self._outage_retry.wait_for_room():
             last, ending = None, Ending(outcome="interrupted")  # The full disk is the likely cause.
-        self.caller.mask(ending)
+        self.client.mask(ending)
         if last:
-            self.caller.mask(last)
+            self.client.mask(last)
         more &= not self._one_job_only
         with self._calling:
             while len(self._reports) > _REPORTS_PER_CALL // 2:
-                self._send_news()
+                self._send_updates()
             update = self._update(final=True)
-            if last and self.caller.meters_steps:
-                last["usage"] = _less(update["usage"], self._aside)
+            if last and self.client.meters_steps:
+                last["usage"] = _subtract(update["usage"], self._used_outside_steps)
             update["reports"] += [last] if last else []
             update["ending"] = ending
             ending["seconds"] = time.monotonic() - self._began_at
             self._ended.append(update)
-            # A trial that could not save must hear its verdict now, to go on in place.
+            # A trial that has no checkpoint needs its verdict now, to continue in place.
             can_wait = ending["outcome"] != "reached" or (last is not None and "checkpoint" in last)
             can_wait &= _is_small(update)
-            self._pace.note(ending["seconds"] if can_wait else math.inf)
+            self._batch_size.note(ending["seconds"] if can_wait else math.inf)
             if not (self._upcoming and more and can_wait and ending["outcome"] != "interrupted"):
-                wanted = self._pace.next_batch() if more else 0
-                self._accept(self.caller.sync(self._settled(), wanted), in_memory=update["trial"])
-            self.caller.retired |= not more
+                wanted = self._batch_size.next_batch() if more else 0
+                self._accept(
+                    self.client.sync(self._take_finished(), wanted), in_memory=update["trial"]
+                )
+            self.client.retired |= not more
             return self._begin_next()
 
     def fail_job(self, trial: int, ending: Ending) -> bool:
-        """From another thread: end this trial's job, if it is still running, and take no other."""
+        """End this trial's job from another thread, if it is still running, and take no other."""
         self._calling.acquire()
         if self._job is None or self._job["trial"] != trial:
             self._calling.release()
             return False
-        # The lock stays held, so that the training thread can say nothing more.
+        # The lock stays held, so that the training thread can send nothing more.
         self.end(None, ending, more=False)
         return True
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """What is used in here is left out of the readings of the job's steps."""
-        trained = _less(self._usage(), self._aside)
+    def outside_steps(self) -> Iterator[None]:
+        """Leave what the block uses out of the steps' usage. It still counts for the job."""
+        trained = _subtract(self._usage(), self._used_outside_steps)
         yield
-        self._aside = _less(self._usage(), trained)
+        self._used_outside_steps = _subtract(self._usage(), trained)
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[SyncClient]:
-        """For a pack, which takes over the job that is about to begin, and ends it."""
+    def lend_client(self) -> Iterator[SyncClient]:
+        """Lend the client to a pack, which takes over the next job and ends it."""
         with self._calling:
             if self._upcoming or self._ended:
-                self._send_news()
+                self._send_updates()
             self._job = None
-            self.caller.meter.hear({}, overhead=self._usage()["cpu_seconds"])
-            yield self.caller
-            self.caller.meter.rest()
+            self.client.meter.add_usage({}, overhead=self._usage()["cpu_seconds"])
+            yield self.client
+            self.client.meter.idle()
 
     def _accept(self, answer: SyncAnswer, in_memory: int | None = None) -> None:
         self._upcoming.extend(sorted(answer["jobs"], key=lambda job: job["trial"] != in_memory))
-        self.caller.retired |= answer["retire"]
+        self.client.retired |= answer["retire"]
 
     def _begin_next(self) -> Job | None:
         self._job = self._upcoming.popleft() if self._upcoming else None
         self._began_at, self.order = time.monotonic(), None
-        self._used, self._aside = {}, {}
+        self._used, self._used_outside_steps = {}, {}
         self.on_step(self._job["start_step"] + 1 if self._job else 0)
-        (self.caller.meter.begin if self._job else self.caller.meter.rest)()
+        (self.client.meter.begin if self._job else self.client.meter.idle)()
         return self._job
 
     def _usage(self) -> Usage:
-        with self._metering:
-            self._used = combined(self._used, self.caller.meter.lap())
+        with self._usage_lock:
+            self._used = combined(self._used, self.client.meter.take_usage())
             return self._used | {"seconds": time.monotonic() - self._began_at}
 
-    def _keep_in_touch(self) -> None:
+    def _sync_loop(self) -> None:
         while True:
             time.sleep(_REPORT_SECONDS)
             with self._calling:
                 if self._upcoming or self._ended:
-                    patience = _SLOW_BATCH_SECONDS
+                    interval = _SLOW_BATCH_SECONDS
                 else:
-                    patience = _REPORT_SECONDS / 2 if self._reports else self.caller.quiet_seconds
-                if self.caller.silence >= patience:
-                    self._send_news()
+                    interval = _REPORT_SECONDS / 2 if self._reports else self.client.quiet_seconds
+                if self.client.seconds_since_call >= interval:
+                    self._send_updates()
 
-    def _send_news(self) -> None:
+    def _send_updates(self) -> None:
         running = [self._update(final=False)] if self._job else []
-        answer = self.caller.sync(self._settled() + running, wanted=0)
+        answer = self.client.sync(self._take_finished() + running, wanted=0)
         self.order = next((order["action"] for order in answer["orders"]), None)
 
-    def _settled(self) -> list[Update]:
-        """The jobs that have ended, and those not yet begun, which go back for other workers."""
-        updates = self._ended + [unbegun(job) for job in self._upcoming]
+    def _take_finished(self) -> list[Update]:
+        """Take the updates of the ended jobs, and give back those that have not begun."""
+        updates = self._ended + [not_started(job) for job in self._upcoming]
         self._ended = []
         self._upcoming.clear()
         return updates
@@ -177,19 +182,19 @@ class JobChannel:
         assert self._job
         count = min(len(self._reports), _REPORTS_PER_CALL)
         reports = [self._reports.popleft() for _ in range(count)]
-        # Only the newest value of a note counts, and a thousand of them could overfill a call.
+        # Only the newest value of a note counts, and a thousand copies could overfill a call.
         if notes := {k: v for report in reports for k, v in report.pop("notes", {}).items()}:
             reports[-1]["notes"] = notes
         return Update(
             trial=self._job["trial"],
             attempt=self._job["attempt"],
             reports=reports,
-            output=self.caller.output.take(final),
+            output=self.client.output.take(final),
             usage=self._usage(),
         )
 
 
-def _less(whole: Usage, part: Usage) -> Usage:
+def _subtract(whole: Usage, part: Usage) -> Usage:
     return {
         name: amount if name.startswith("peak_") else max(amount - part.get(name, 0), 0)
         for name, amount in whole.items()
@@ -197,5 +202,5 @@ def _less(whole: Usage, part: Usage) -> Usage:
 
 
 def _is_small(update: Update) -> bool:
-    """Small enough that a whole batch of them fits in one call."""
+    """Whether a whole batch of such updates would fit in one call."""
     return len(update["output"]) < 64 * size_limits.KIB and len(update["reports"]) < 50

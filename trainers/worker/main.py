@@ -13,73 +13,86 @@ from pathlib import Path
 
 from rungway.common.protocol import Job, Launch
 from rungway.common.storage import open_storage
-from rungway.common.trial_kinds import kind_of
+from rungway.trainers.channel.retrying_client import RetryingClient
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.data.cache_folder import CacheFolder, node_folder
 from rungway.trainers.gang import rendezvous
-from rungway.trainers.gang.follower import Silence
-from rungway.trainers.gang.rank_group import linger
+from rungway.trainers.gang.follower import NullChannel
+from rungway.trainers.gang.rank_group import wait_to_be_stopped
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.process.environment import require_secrets
+from rungway.trainers.process.global_state import ProcessState
+from rungway.trainers.process.import_path import add_to_import_path
+from rungway.trainers.process.leftovers import Leftovers
+from rungway.trainers.process.workspace import Workspace
 from rungway.trainers.worker.energy import EnergyShare, counters_for
-from rungway.trainers.worker.environment import require_secrets
-from rungway.trainers.worker.import_path import add_to_import_path
 from rungway.trainers.worker.job_channel import JobChannel
-from rungway.trainers.worker.leftovers import Leftovers
 from rungway.trainers.worker.meter import Meter
 from rungway.trainers.worker.outage_retry import OutageRetry
-from rungway.trainers.worker.process_state import ProcessState
 from rungway.trainers.worker.progress import CODE_FILE, StepFile
-from rungway.trainers.worker.retrying_client import RetryingClient
-from rungway.trainers.worker.workspace import Workspace
 
 _USUAL_THRESHOLDS = gc.get_threshold()
 
 
 def work(launch: Launch, scratch: Path) -> None:
-    storage, spec = open_storage(launch["storage_url"], scratch), launch["spec"]
-    line, patience = RetryingClient(launch), OutageRetry(launch)
+    """Load the experiment's code, and run its jobs until this worker is no longer needed."""
+    storage, spec = open_storage(launch["storage_url"], scratch), WorkerSpec.of(launch["spec"])
+    client, outage_retry = RetryingClient(launch), OutageRetry(launch)
     is_follower = "place" in launch and launch["place"]["rank"] > 0
-    meter = Meter(EnergyShare(counters_for(launch), scratch.parent))
-    link = None if is_follower else JobChannel(launch, storage, patience, meter)
-    crew = rendezvous.lead(launch, link) if link else rendezvous.follow(launch, line, meter)
-    checkpoints = Checkpoints(storage, launch["experiment"], patience.insist)
-    shelf = CacheFolder(node_folder(scratch), launch.get("data_cache_bytes"))
-    data, interval = DataCache(shelf, launch["experiment"]), launch["checkpoint_seconds"]
-    channel, profiles = link or Silence(), Profiles(storage, patience.insist)
-    aside = link.aside if link else contextlib.nullcontext
-    context = Context(spec, checkpoints, channel, scratch, data, interval, crew, profiles, aside)
+    meter = Meter(EnergyShare(counters_for(launch, spec.resources), scratch.parent))
+    channel = None if is_follower else JobChannel(launch, storage, outage_retry, meter)
+    rank_group = (
+        rendezvous.lead(launch, channel) if channel else rendezvous.follow(launch, client, meter)
+    )
+    checkpoints = Checkpoints(storage, launch["experiment"], outage_retry.retry)
+    cache_folder = CacheFolder(node_folder(scratch), launch.get("data_cache_bytes"))
+    data = DataCache(cache_folder, launch["experiment"])
+    context = Context(
+        spec,
+        checkpoints,
+        channel or NullChannel(),
+        scratch,
+        data,
+        launch["checkpoint_seconds"],
+        rank_group,
+        profiles=Profiles(storage, outage_retry.retry),
+        outside_steps=channel.outside_steps if channel else contextlib.nullcontext,
+    )
     error = None
     try:
-        workspace = _lay_out(launch, line, patience)
+        workspace = _make_workspace(launch, spec, client, outage_retry)
         context = dataclasses.replace(context, workspace=workspace)
         runner = _load(context, workspace)
     except (Exception, SystemExit) as raised:
-        if patience.wait_for_room():
+        if outage_retry.wait_for_room():
             return
         error = describe(raised)
-    if error := crew.agree(next(filter(None, crew.gather(error)), None)):
-        if link is None:
-            linger()
-        link.give_up(error)
+    if error := rank_group.broadcast(next(filter(None, rank_group.gather(error)), None)):
+        if channel is None:
+            wait_to_be_stopped()
+        channel.give_up(error)
         return
-    if link:
-        link.on_step = StepFile(scratch).write
-    _take_jobs(link, context, runner, workspace, patience, meter)
+    if channel:
+        channel.on_step = StepFile(scratch).write
+    _take_jobs(channel, context, runner, workspace, outage_retry, meter)
 
 
-def _lay_out(launch: Launch, line: RetryingClient, patience: OutageRetry) -> Workspace:
-    spec, scratch = launch["spec"], Path(str(launch["scratch"]))
+def _make_workspace(
+    launch: Launch, spec: WorkerSpec, client: RetryingClient, outage_retry: OutageRetry
+) -> Workspace:
+    scratch = Path(str(launch["scratch"]))
     require_secrets(spec)
     code = None
     if (scratch / CODE_FILE).exists():
         code = (scratch / CODE_FILE).read_bytes()
-    elif "code" in spec:
-        code = patience.insist(line.fetch_code)
-    return Workspace(scratch, code, spec["inputs"], Path(launch["shared"]))
+    elif spec.code:
+        code = outage_retry.retry(client.fetch_code)
+    return Workspace(scratch, code, spec.inputs, Path(launch["shared"]))
 
 
 def _load(context: Context, workspace: Workspace) -> Runner:
@@ -93,63 +106,67 @@ def _load(context: Context, workspace: Workspace) -> Runner:
 
 
 def _needs_process_group(context: Context) -> bool:
-    return context.crew.size > 1 and "command" not in context.spec["trial"]
+    return context.rank_group.size > 1 and not context.spec.trial.command
 
 
 def _take_jobs(
-    link: JobChannel | None,
+    channel: JobChannel | None,
     context: Context,
     runner: Runner,
     workspace: Workspace,
-    patience: OutageRetry,
+    outage_retry: OutageRetry,
     meter: Meter,
 ) -> None:
-    crew, pack = context.crew, _packing(link, context, runner)
+    rank_group, pack = context.rank_group, _packing(channel, context, runner)
     leftovers, process = Leftovers(), ProcessState()
     gc.set_threshold(*_USUAL_THRESHOLDS)
-    while job := crew.agree(link and link.wait_for_job()):
-        if link is None:  # Rank 0's link sees to its own.
+    while job := rank_group.broadcast(channel and channel.wait_for_job()):
+        if channel is None:  # On rank 0, the job channel does this.
             meter.begin()
-        patience.wait_for_room()
+        outage_retry.wait_for_room()
         if _needs_process_group(context):
-            with context.aside():
-                rendezvous.join_process_group(crew, job["resources"]["gpus"])
+            with context.outside_steps():
+                rendezvous.join_process_group(rank_group, job["resources"]["gpus"])
         if not pack(job):
-            with workspace.for_trial(job["trial"], crew.rank), process.restored():
+            with workspace.for_trial(job["trial"], rank_group.rank), process.restored():
                 runner.run(job)
                 leftovers.finish_trackers()
-        if link is None:
-            meter.rest()
-        unfit = leftovers.clear()
-        # A spent rank 0 may have left the others in a collective, so it does not wait for them.
-        is_spent = runner.is_spent
-        if not (link and is_spent):
-            verdicts = crew.gather((is_spent, unfit))
-            is_spent = any(spent for spent, _ in verdicts)
-            unfit = next((cause for _, cause in verdicts if cause), None)
-        if link and (is_spent or unfit):
+        if channel is None:
+            meter.idle()
+        leftover = leftovers.clear()
+        # A rank 0 that must exit may have left the others in a collective, so it does not wait.
+        must_exit = runner.must_exit
+        if not (channel and must_exit):
+            verdicts = rank_group.gather((must_exit, leftover))
+            must_exit = any(exits for exits, _ in verdicts)
+            leftover = next((cause for _, cause in verdicts if cause), None)
+        if channel and (must_exit or leftover):
             # Only a new worker is sure to be clean; the slot kills this one's whole tree.
-            is_news = unfit and not context.spec["resources"]["fresh_process"]
-            link.leave(f"a worker was replaced, as a trial left {unfit}" if is_news else "")
+            is_unexpected = leftover and not context.spec.resources.fresh_process
+            channel.leave(
+                f"a worker was replaced, as a trial left {leftover}" if is_unexpected else ""
+            )
             return
 
 
-def _packing(link: JobChannel | None, context: Context, runner: Runner) -> Callable[[Job], bool]:
-    if not (link and kind_of(context.spec["trial"]) == "supervised"):
+def _packing(channel: JobChannel | None, context: Context, runner: Runner) -> Callable[[Job], bool]:
+    """Return a function that trains a job in a pack if that pays, and says whether it did."""
+    kind = context.spec.trial.recipe_kind
+    if not (channel and kind and kind.can_pack):
         return lambda job: False
     from rungway.trainers.packs.packer import Packer  # It loads torch.
 
-    return Packer(dataclasses.replace(context, workspace=None), runner, link).take_over
+    return Packer(dataclasses.replace(context, workspace=None), runner, channel).take_over
 
 
 def main() -> None:
     faulthandler.enable()
     gc.set_threshold(100_000)  # Until the code is loaded: it saves a fifth of importing torch.
     while len(sys.argv) > 1:  # The user's code must find no arguments.
-        with contextlib.suppress(ImportError):  # Loading the trial meets it again, and explains.
+        with contextlib.suppress(ImportError):  # Loading the trial raises it again, with advice.
             importlib.import_module(sys.argv.pop())
-    if line := sys.stdin.readline():
-        launch = json.loads(line)
+    if text := sys.stdin.readline():
+        launch = json.loads(text)
         os.environ.update(launch.get("variables", {}))
         work(launch, Path(launch["scratch"]))
     os._exit(0)  # A thread that the trial left running must not keep the worker alive.

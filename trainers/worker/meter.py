@@ -1,4 +1,4 @@
-"""What a worker's processes use, lap by lap."""
+"""Measuring the CPU time, memory and energy that a worker's processes use."""
 
 import contextlib
 import os
@@ -28,7 +28,10 @@ def has_children() -> bool:
 
 
 def _own_peak() -> float:
-    """Since the job began, on Linux. Other kernels know only the process's whole life."""
+    """Return this process's peak memory.
+
+    On Linux it is the peak since the job began, and elsewhere since the process began.
+    """
     with contextlib.suppress(OSError, IndexError):
         with open("/proc/self/status", "rb", 0) as file:
             status = file.read(8 * size_limits.KIB)
@@ -44,7 +47,10 @@ def _cuda() -> Any:
 
 
 class _Descendants:
-    """Those that have been waited for are counted by the kernel, and the living by looking."""
+    """Measures the child processes.
+
+    The kernel counts those that have been waited for, and the living ones are scanned.
+    """
 
     def __init__(self) -> None:
         self._known: list[Any] = []
@@ -52,7 +58,7 @@ class _Descendants:
         self._largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 
     def read(self) -> tuple[float, float]:
-        """Their CPU seconds so far, and their bytes in memory."""
+        """Return their CPU seconds so far, and their bytes in memory."""
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         seconds, memory = self._living() if has_children() else (0, 0)
         if ended.ru_maxrss > self._largest:
@@ -75,7 +81,10 @@ class _Descendants:
 
 
 class Meter:
-    """Safe to call from any thread. CPU time between `rest` and `begin` is overhead."""
+    """Measures a worker's usage.
+
+    It is thread-safe, and CPU time between `idle` and `begin` counts as overhead.
+    """
 
     def __init__(self, energy: EnergyShare) -> None:
         self.is_running = False
@@ -87,26 +96,30 @@ class Meter:
         self._of_ranks: list[Usage] = []
 
     def begin(self) -> None:
-        """A job begins. What was used since the last job's last lap is part of it."""
+        """Start a job.
+
+        Unless the worker was idle, what it used since the last reading counts for this job.
+        """
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", 0) as peaks:
             peaks.write(b"5")
         if cuda := _cuda():
             cuda.reset_peak_memory_stats()
         if not self.is_running:
             self.is_running = True
-            self.hear({}, self.lap()["cpu_seconds"])
+            self.add_usage({}, self.take_usage()["cpu_seconds"])
         with self._lock:  # The time of a descendant that was orphaned has dropped out of the count.
             self._their_seconds = min(self._their_seconds, self._descendants.read()[0])
 
-    def rest(self) -> None:
+    def idle(self) -> None:
+        """Note that no job is running."""
         if self.is_running:
             self.is_running = False
-            self.hear({}, self.lap()["cpu_seconds"])
+            self.add_usage({}, self.take_usage()["cpu_seconds"])
 
-    def hear(self, lap: Usage, overhead: float) -> None:
-        """Of another rank, to be passed on with this one's."""
+    def add_usage(self, usage: Usage, overhead: float) -> None:
+        """Add another rank's usage, to be reported together with this rank's."""
         with self._lock:
-            self._of_ranks.append(lap)
+            self._of_ranks.append(usage)
             self._overhead += overhead
 
     def take_overhead(self) -> float:
@@ -114,15 +127,16 @@ class Meter:
             overhead, self._overhead = self._overhead, 0
         return overhead
 
-    def lap(self) -> Usage:
+    def take_usage(self) -> Usage:
+        """Return what all ranks have used since the last call."""
         with self._lock:
             own, (theirs, their_memory) = time.process_time(), self._descendants.read()
             seconds = own - self._own_seconds + max(theirs - self._their_seconds, 0)
             self._own_seconds, self._their_seconds = own, max(theirs, self._their_seconds)
-            lap = {"cpu_seconds": seconds, "peak_memory": _own_peak() + their_memory}
+            usage = {"cpu_seconds": seconds, "peak_memory": _own_peak() + their_memory}
             if cuda := _cuda():
-                lap["peak_gpu_memory"] = cuda.max_memory_allocated()
+                usage["peak_gpu_memory"] = cuda.max_memory_allocated()
             if (joules := self._energy.take(self.is_running)) is not None:
-                lap["energy"] = joules
-            laps, self._of_ranks = [lap, *self._of_ranks], []
-        return combined(*laps)
+                usage["energy"] = joules
+            parts, self._of_ranks = [usage, *self._of_ranks], []
+        return combined(*parts)

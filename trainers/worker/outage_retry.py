@@ -1,4 +1,4 @@
-"""Waiting out a full disk or an absent store, with the lease kept and the user told why."""
+"""Waiting out a full disk or unreachable storage, while keeping the lease and reporting why."""
 
 import contextlib
 import shutil
@@ -27,14 +27,17 @@ class OutageRetry:
         self._scratch = launch["scratch"] or tempfile.gettempdir()
 
     @contextlib.contextmanager
-    def _telling(self, cause: str) -> Iterator[None]:
-        """From a thread, since one try at a store that is cut off can take minutes."""
+    def _reporting_blocked(self, cause: str) -> Iterator[None]:
+        """Send heartbeats with the blocked reason while the block runs.
+
+        A thread sends them, since one try at unreachable storage can take minutes.
+        """
         launch, done = self._launch, threading.Event()
         rank = launch["place"]["rank"] if "place" in launch else 0
-        told = f"{cause[:400]} (on {socket.gethostname()})"
-        query = urlencode({"rank": rank, "hindrance": told}, errors="replace")
+        reason = f"{cause[:400]} (on {socket.gethostname()})"
+        query = urlencode({"rank": rank, "hindrance": reason}, errors="replace")
 
-        def tell() -> None:
+        def send_heartbeats() -> None:
             connection = HttpConnection(launch["url"], launch["token"], launch["lease_seconds"] / 4)
             while not done.is_set():
                 with contextlib.suppress(Refused, Unreachable):
@@ -42,13 +45,14 @@ class OutageRetry:
                 done.wait(1)
             connection.close()
 
-        threading.Thread(target=tell, daemon=True).start()
+        threading.Thread(target=send_heartbeats, daemon=True).start()
         try:
             yield
         finally:
             done.set()
 
-    def insist(self, action: Callable[[], _T]) -> _T:
+    def retry(self, action: Callable[[], _T]) -> _T:
+        """Run an action, and retry it for as long as it meets a passing storage fault."""
         pause = 0
         with contextlib.ExitStack() as waiting:
             while True:
@@ -58,22 +62,23 @@ class OutageRetry:
                     if not (cause := passing_fault(error)):
                         raise
                 if not pause:
-                    waiting.enter_context(self._telling(cause))
+                    waiting.enter_context(self._reporting_blocked(cause))
                 pause = min(2 * pause or 1, _LONGEST_PAUSE_SECONDS)
                 time.sleep(pause)
 
     def wait_for_room(self, unless: Callable[[], bool] = lambda: False) -> bool:
-        """On the disk that trials work on. Says whether it had to wait."""
+        """Wait until the scratch disk has free space. Returns whether it had to wait."""
         if not self._is_full():
             return False
-        with self._telling(f"the disk of {self._scratch} is full"):
+        with self._reporting_blocked(f"the disk of {self._scratch} is full"):
             while self._is_full() and not unless():
                 time.sleep(1)
         return True
 
     def wait_for(self, is_there: Callable[[], bool], cause: str) -> None:
+        """Wait for a condition, and report `cause` as the blocked reason meanwhile."""
         if not is_there():
-            with self._telling(cause):
+            with self._reporting_blocked(cause):
                 while not is_there():
                     time.sleep(0.2)
 

@@ -1,14 +1,13 @@
-"""What a worker process may import before it has its code, so that it changes nothing."""
+"""Choosing the modules that a worker can import early without changing how a trial behaves."""
 
 import ast
 import contextlib
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from rungway.common import archive
-from rungway.common.trial_kinds import kind_of
+from rungway.trainers.common.spec import WorkerSpec
 
 TORCH = ["torch", "torch._dynamo"]  # Every optimizer imports the second.
 
@@ -22,24 +21,20 @@ _SET_BY_CODE = re.compile(rf"environ(\[|\.setdefault\(|\.update\()[^\n]*{_READ_A
 
 
 def is_read_at_start(variable: str) -> bool:
-    """Whether Python, torch or NumPy may read it as they load."""
+    """Whether Python, torch or NumPy may read this variable while they load."""
     return bool(_READ_AT_START.fullmatch(variable))
 
 
-def preloads_for(spec: Mapping[str, Any], code: bytes | None) -> list[str]:
-    match kind_of(spec["trial"]):
-        case "supervised":
-            is_digits = spec["trial"]["recipe"]["data"] == "digits"
-            return ["rungway.trainers.packs.packer"] + ["sklearn.datasets"] * is_digits
-        case "impala":
-            return ["rungway.trainers.recipes.impala.training"]
-        case "function" if code:
-            return TORCH if _may_preload_torch(spec["trial"]["function"], code) else []
-    return []
+def preloads_for(spec: WorkerSpec, code: bytes | None) -> list[str]:
+    """Return the modules that a worker for this spec can import before it is launched."""
+    trial = spec.trial
+    if kind := trial.recipe_kind:
+        return kind.preloads(trial.recipe)
+    return TORCH if trial.function and code and _may_preload_torch(trial.function, code) else []
 
 
 def _may_preload_torch(function: str, code: bytes) -> bool:
-    """Whether the code imports torch, and does nothing that would have to come first."""
+    """Whether the code imports torch, and does nothing that must come before that import."""
     files = {
         name.removeprefix("src/").removesuffix("/__init__.py").removesuffix(".py"): content
         for name, content in archive.read(code, (".py", ".pkl"))
@@ -74,8 +69,13 @@ def _statements(node: ast.AST, in_functions: bool) -> Iterator[ast.AST]:
 
 
 def _imported_by(module: str, source: bytes, in_functions: bool) -> Iterator[str]:
-    """The modules that it imports. A helper's function may never run, so those can be left out."""
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):  # Loading it will say so.
+    """Yield the modules that a source file imports.
+
+    Imports inside functions may never run, so they count only with `in_functions`.
+    """
+    with contextlib.suppress(
+        SyntaxError, ValueError, RecursionError
+    ):  # Loading the module reports it.
         for node in _statements(ast.parse(source), in_functions):
             if isinstance(node, ast.Import):
                 names = [alias.name for alias in node.names]

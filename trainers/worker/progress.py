@@ -1,4 +1,4 @@
-"""The files in a worker's folder that its slot uses too."""
+"""The files in a worker's folder through which it and its slot exchange data."""
 
 import contextlib
 import mmap
@@ -9,7 +9,7 @@ CODE_FILE = "code.tar"
 
 
 class StepFile:
-    """The step that the worker is in. It can still be read after the worker was killed."""
+    """Holds the step that the worker is in. The slot can read it after the worker was killed."""
 
     _NAME, _SIZE = "step", 8
 
@@ -23,7 +23,7 @@ class StepFile:
 
     @classmethod
     def read(cls, scratch: Path) -> int:
-        """0 if it was in none."""
+        """Return the step that the worker was in, or 0 if it was in none."""
         with contextlib.suppress(OSError):
             return int.from_bytes((scratch / cls._NAME).read_bytes())
         return 0

@@ -1,4 +1,4 @@
-"""A worker's own folder. One whose owner was killed is removed by the next worker on that node."""
+"""A worker's scratch folders. If a worker is killed, the next on that node removes its folder."""
 
 import contextlib
 import fcntl
@@ -20,7 +20,7 @@ def _lock(folder: Path | str, how: int, cleanup: contextlib.ExitStack) -> os.sta
 
 @contextlib.contextmanager
 def scratch_folder(base: str | None) -> Iterator[str]:
-    """A new folder for one worker."""
+    """Create and lock a new folder for one worker, and remove it afterwards."""
     for other in Path(base or tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         _remove_if_free(other)
     while True:  # Until it is locked, another worker may sweep the new folder away.
@@ -37,7 +37,10 @@ def scratch_folder(base: str | None) -> Iterator[str]:
 
 @contextlib.contextmanager
 def shared_folder(base: str | None, experiment: str) -> Iterator[Path]:
-    """The folder of an experiment's workers on this node. The last of them removes it."""
+    """Yield the folder that an experiment's workers share on this node.
+
+    The last of them removes it.
+    """
     folder = Path(base or tempfile.gettempdir(), f"{_PREFIX}of-{experiment}")
     while True:  # Until it is locked, another worker may remove it.
         with contextlib.ExitStack() as cleanup, contextlib.suppress(FileNotFoundError):

@@ -1,7 +1,7 @@
-"""The Ray actor: a share of one node, on which worker processes run one after another.
+"""The slot: a Ray actor that holds a share of one node and runs workers one after another.
 
 The user's code runs in a child process, not in the actor. So its environment is set before its
-interpreter starts, a crash is seen with its signal and last words, its whole tree can be killed,
+interpreter starts, a crash is seen with its signal and last output, its whole tree can be killed,
 and the next experiment gets a clean process without waiting for Ray to start one.
 """
 
@@ -25,16 +25,16 @@ from rungway.common import size_limits
 from rungway.common.http import HttpConnection, Refused, Unreachable
 from rungway.common.processes import ProcessTree, describe_exit
 from rungway.common.protocol import Launch
+from rungway.trainers.common.spec import ResourcesView, WorkerSpec
 from rungway.trainers.data.cache_folder import CacheFolder, node_folder
+from rungway.trainers.process.environment import Redactor, base_environment, trial_environment
 from rungway.trainers.worker.cores import CAN_PIN, Cores, NoSuchCores, pool_for
-from rungway.trainers.worker.environment import Redactor, trial_environment
 from rungway.trainers.worker.outage_retry import OutageRetry
 from rungway.trainers.worker.preloading import TORCH, is_read_at_start, preloads_for
 from rungway.trainers.worker.progress import CODE_FILE, StepFile
 from rungway.trainers.worker.scratch import scratch_folder, shared_folder
 
-_LAST_WORDS_BYTES = 12 * size_limits.KIB
-_USUAL_SPEC = {"resources": {"cpus": 1, "gpus": 0}, "trial": {}, "secrets": [], "env": {}}
+_OUTPUT_TAIL_BYTES = 12 * size_limits.KIB
 
 
 class _Process:
@@ -63,51 +63,51 @@ class _Process:
         """Kill its whole tree, and return the end of its output."""
         self.tree.kill()
         with self.output as output:
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
             return output.read().decode(errors="replace")
 
 
 class Slot:
-    """`stop` and `warm_up` are called from other threads, and may be while `run` blocks."""
+    """Runs one worker at a time. Other threads may call `stop` and `warm_up` while `run` blocks."""
 
     def __init__(self) -> None:
         self._running: tuple[str, ProcessTree] | None = None
         self._stopped: str | None = None
         self._choosing = threading.RLock()
-        self._spares: dict[bool, _Process] = {}  # by whether they have imported anything
+        self._spares: dict[bool, _Process] = {}  # keyed by whether they have preloads
         self._preloads: dict[str, list[str]] = {}  # of the last experiment
 
     def warm_up(self, storage_url: str) -> None:
-        """Have a process import torch, for a first experiment that is yet to be submitted."""
+        """Start a spare process that imports torch, before the first experiment is submitted."""
         if importlib.util.find_spec("torch") and not self._running:
-            self._prepare(trial_environment(_USUAL_SPEC, os.environ, storage_url), TORCH)
+            self._prepare(base_environment(ResourcesView(), os.environ, storage_url), TORCH)
 
     def run(self, launch: Launch) -> str:
-        """Run a worker to its end. Returns what completes the sentence "The worker ..."."""
-        spec = launch["spec"]
+        """Run a worker until it exits. The result completes the sentence "The worker ..."."""
+        spec = WorkerSpec.of(launch["spec"])
         env = trial_environment(spec, os.environ, launch["storage_url"])
-        if "place" in launch and spec["resources"]["gpus"]:
+        if "place" in launch and spec.resources.gpus:
             env["CUDA_VISIBLE_DEVICES"] = launch["place"]["devices"]
-        exclusive = int(spec["resources"]["cpus"]) if spec["resources"].get("exclusive") else 0
-        mates = launch["place"]["local_size"] if "place" in launch else 1
+        exclusive = int(spec.resources.cpus) if spec.resources.exclusive else 0
+        local_ranks = launch["place"]["local_size"] if "place" in launch else 1
         try:
-            pool = pool_for(spec["resources"].get("affinity", "any"), exclusive * mates or 1)
+            pool = pool_for(spec.resources.affinity, exclusive * local_ranks or 1)
         except NoSuchCores as error:
             return f"cannot have its cores: {error}"
         OutageRetry(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
         with contextlib.ExitStack() as cleanup:
             scratch = Path(cleanup.enter_context(scratch_folder(launch["scratch"])))
             shared = cleanup.enter_context(shared_folder(launch["scratch"], launch["experiment"]))
-            # The rest can be set in a process that was started for another experiment.
-            own = {name: env[name] for name in (*spec["env"], *spec["secrets"]) if name in env}
+            # Variables that are not read at start-up are set late, so that a spare can serve.
+            own = {name: env[name] for name in (*spec.env, *spec.secrets) if name in env}
             late = {name: value for name, value in own.items() if not is_read_at_start(name)}
             early = {name: value for name, value in env.items() if name not in late}
-            process = self._take_spare(early, self._preloads_for(launch, scratch))
+            process = self._take_spare(early, self._preloads_for(launch, spec, scratch))
             self._running = (launch["worker"], process.tree)
             try:
                 CacheFolder(node_folder(scratch)).sweep()
                 cores = Cores(scratch.parent, process.tree.root.pid, pool, exclusive)
-                with self._seated(cores, launch):
+                with self._holding_cores(cores, launch):
                     if self._stopped != launch["worker"]:
                         launch = launch | {"scratch": str(scratch), "shared": str(shared)}
                         devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
@@ -115,18 +115,21 @@ class Slot:
                         _supervise(process.tree.root, launch)
             finally:
                 self._running = None
-                last_words = Redactor(spec["secrets"], env)(process.close())
+                output_tail = Redactor(spec.secrets, env)(process.close())
             where = f" in step {step}" if (step := StepFile.read(scratch)) else ""
         # The next worker is most likely like this one, so its imports can start now.
-        if not (exclusive or "apply" in spec):  # They would disturb a timing, or be in vain.
+        if not (exclusive or spec.apply):  # They would disturb a timing, or go unused.
             self._prepare(*process.started_with)
-        return f"{describe_exit(process.tree.root.returncode)}{where}\n{last_words}".strip()
+        return f"{describe_exit(process.tree.root.returncode)}{where}\n{output_tail}".strip()
 
-    def _preloads_for(self, launch: Launch, scratch: Path) -> list[str]:
-        """A function's code shows what it imports. The worker then finds it in its folder."""
-        spec, id = launch["spec"], launch["experiment"]
+    def _preloads_for(self, launch: Launch, spec: WorkerSpec, scratch: Path) -> list[str]:
+        """Return the modules to preload, which for a function depend on its code.
+
+        The code is left in the worker's folder, so that it is fetched only once.
+        """
+        id = launch["experiment"]
         if id not in self._preloads:
-            code = _fetch_code(launch) if "code" in spec and "function" in spec["trial"] else None
+            code = _fetch_code(launch) if spec.code and spec.trial.function else None
             if code:
                 with contextlib.suppress(OSError):
                     (draft := scratch / "draft").write_bytes(code)
@@ -135,7 +138,7 @@ class Slot:
         return self._preloads[id]
 
     @contextlib.contextmanager
-    def _seated(self, cores: Cores, launch: Launch) -> Iterator[None]:
+    def _holding_cores(self, cores: Cores, launch: Launch) -> Iterator[None]:
         def is_settled() -> bool:
             return not CAN_PIN or self._stopped == launch["worker"] or cores.take()
 
@@ -165,7 +168,7 @@ class Slot:
 
 
 def _fetch_code(launch: Launch) -> bytes | None:
-    """One try. If it fails, the worker fetches the code itself, and waits for it."""
+    """Try once to download the code. If that fails, the worker fetches it itself, with retries."""
     connection = HttpConnection(launch["url"], launch["token"], timeout=launch["lease_seconds"] / 4)
     with contextlib.suppress(Refused, Unreachable), contextlib.closing(connection):
         connection.download(f"/workers/{launch['worker']}/code", buffer := io.BytesIO())

@@ -1,4 +1,4 @@
-"""What a worker and the service say to each other. docs/design/architecture.md walks through it."""
+"""The messages between a worker and the service. docs/design/architecture.md explains them."""
 
 from typing import Any, Literal, NotRequired
 
@@ -54,7 +54,7 @@ class Launch(TypedDict):
     shared: NotRequired[str]
     """The folder that the experiment's workers on this node share."""
     variables: NotRequired[dict[str, str]]
-    """The spec's own, for a process that was started before they were known."""
+    """The spec's environment variables, for a process that was started before they were known."""
 
 
 class Checkpoint(TypedDict):
@@ -104,9 +104,9 @@ class Job(TypedDict):
     inherited: NotRequired[bool]
     """Whether the checkpoint is a parent's, which had other parameters."""
     room: NotRequired[int]
-    """How many jobs this worker could hold now, if it packed them."""
+    """The pack quota: how many jobs this worker could hold now, if it packed them."""
     losses: NotRequired[int]
-    """How many workers have died on it since its checkpoint, perhaps for lack of memory."""
+    """The worker failures on this trial since its checkpoint, perhaps for lack of memory."""
     opponents: NotRequired[list[OpponentSnapshot]]
     is_reached: NotRequired[bool]
     """The value at `start_step` is already the first one at or past `stop_step`."""
@@ -117,7 +117,7 @@ class Report(TypedDict):
     metrics: Metrics
     checkpoint: NotRequired[Checkpoint]
     usage: NotRequired[Usage]
-    """Of the job up to this step, if the spec asks for it."""
+    """The job's usage up to this step, if the spec asks for it."""
     matches: NotRequired[list[Match]]
     notes: NotRequired[dict[str, Any]]
     warnings: NotRequired[list[str]]
@@ -140,20 +140,20 @@ class Ending(TypedDict):
     """For the whole experiment, so it names no trial."""
     warnings: NotRequired[list[str]]
     notes: NotRequired[dict[str, Any]]
-    """These two hold what no report has carried yet."""
+    """`warnings` and `notes` hold what no report has carried yet."""
     starts_over: NotRequired[bool]
     """Its checkpoint turned out to be of no use, so the trial is to train again from step 1."""
 
 
 class Update(TypedDict):
-    """News of one job since the last call."""
+    """What has happened in one job since the last call."""
 
     trial: int
     attempt: int
     reports: list[Report]
     output: str
     usage: NotRequired[Usage]
-    """Of the job so far. The service adds what follows from `seconds`."""
+    """The job's usage so far. The service adds what follows from `seconds`."""
     ending: NotRequired[Ending]
 
 
@@ -174,7 +174,7 @@ class SyncRequest(TypedDict):
     packing: NotRequired[str]
     """How it packs its trials, or why it does not."""
     overhead: NotRequired[float]
-    """CPU seconds outside any job, such as for imports, since it last told of them."""
+    """The CPU seconds outside any job, such as for imports, that have not been sent yet."""
 
 
 Action = Literal["pause", "yield", "drop"]
@@ -196,6 +196,6 @@ class SyncAnswer(TypedDict):
     orders: list[Order]
     retire: bool
     quiet_seconds: NotRequired[float]
-    """How long to wait before the next call that has no news."""
+    """How long to wait before the next call, if there is nothing to report."""
     has_more: NotRequired[bool]
     """A pack got fewer jobs than it wanted only because the sampler is still at work."""

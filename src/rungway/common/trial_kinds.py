@@ -1,13 +1,59 @@
-"""What kind of trial a stored spec has. Workers read it without the spec's models."""
+"""The kinds of recipe, and what differs between them.
 
-from collections.abc import Mapping
-from typing import Any, Literal
+The spec's models and the workers both read this table, so it imports neither pydantic nor torch.
+"""
 
-Kind = Literal["function", "command", "supervised", "impala"]
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 
-def kind_of(trial: Mapping[str, Any]) -> Kind:
-    if "recipe" in trial:
-        name: Kind = trial["recipe"].get("name", "supervised")
-        return name
-    return "command" if "command" in trial else "function"
+@dataclass(frozen=True)
+class RecipeKind:
+    name: str
+    implied_by: tuple[str, ...]
+    """The keys that select this kind in a `recipe` block that has no `name`."""
+    trainer: str
+    """Its trainer, as module:class. `Trainer(spec, data_cache)` is called like a trial function."""
+    requires: tuple[str, ...]
+    """The packages that its workers need."""
+    preloads: Callable[[Mapping[str, Any]], list[str]]
+    """Returns the modules that a worker imports before it is launched, given the `recipe` block."""
+    can_pack: bool = False
+    """Whether one worker can train many of its trials at once."""
+    takes_layouts: bool = False
+    """Whether `parallel` splits its model over ranks. If not, it uses the ranks in its own way."""
+    inexact_resume: str | None = None
+    """Why a resumed trial's numbers differ from a straight run's. None if they are the same."""
+
+
+def _supervised_preloads(recipe: Mapping[str, Any]) -> list[str]:
+    return ["rungway.trainers.packs.packer"] + ["sklearn.datasets"] * (recipe["data"] == "digits")
+
+
+SUPERVISED = RecipeKind(
+    name="supervised",
+    implied_by=("data",),
+    trainer="rungway.trainers.recipes.supervised.training:SupervisedTrainer",
+    requires=("torch",),
+    preloads=_supervised_preloads,
+    can_pack=True,
+    takes_layouts=True,
+)
+IMPALA = RecipeKind(
+    name="impala",
+    implied_by=("env", "game"),
+    trainer="rungway.trainers.recipes.impala.training:ImpalaTrainer",
+    requires=("torch", "gymnasium", "pettingzoo"),
+    preloads=lambda recipe: ["rungway.trainers.recipes.impala.training"],
+    inexact_resume="Episodes begin anew then",
+)
+RECIPE_KINDS = {kind.name: kind for kind in (SUPERVISED, IMPALA)}
+
+
+def recipe_kind_of(recipe: Mapping[str, Any]) -> RecipeKind:
+    """Look up a `recipe` block's kind by its `name`, or by its other keys if it has none."""
+    if (name := recipe.get("name")) is not None:
+        return RECIPE_KINDS[name]
+    implied = (kind for kind in RECIPE_KINDS.values() if recipe.keys() & kind.implied_by)
+    return next(implied, SUPERVISED)

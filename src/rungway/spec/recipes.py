@@ -4,8 +4,9 @@ import re
 from abc import abstractmethod
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from rungway.common.trial_kinds import RECIPE_KINDS, SUPERVISED, RecipeKind, recipe_kind_of
 from rungway.common.usage import INFERENCE_METRICS
 from rungway.spec.errors import suggest
 from rungway.spec.fields import Count, OneOrMore, Section, one_of
@@ -60,15 +61,26 @@ _Augmentation = Annotated[Literal["flip", "crop"], one_of("flip", "crop")]
 
 
 class RecipeBase(Section):
+    name: str
+
+    @property
+    def kind(self) -> RecipeKind:
+        return RECIPE_KINDS[self.name]
+
+    @property
+    def is_game(self) -> bool:
+        """Whether its trials play against opponents, as in a league."""
+        return False
+
     @property
     @abstractmethod
     def functions(self) -> list[str]:
-        """The user's own, each as module:function."""
+        """The user's functions that it names, each as module:function."""
 
     @property
     @abstractmethod
     def parameters(self) -> tuple[str, ...]:
-        """Those that its built-in parts read."""
+        """The parameters that its built-in parts read."""
 
     @property
     @abstractmethod
@@ -78,10 +90,12 @@ class RecipeBase(Section):
     @property
     @abstractmethod
     def metrics(self) -> list[str]:
-        """All that it can report."""
+        """All the metrics that it can report."""
 
 
 class Recipe(RecipeBase):
+    # Stored specs have no name for this kind, and dumping one would change their fingerprints.
+    name: Literal["supervised"] = Field("supervised", exclude=True)
     model: Annotated[str, function_or(*MODEL_PARAMETERS)] = Field(
         description=f"{', '.join(MODEL_PARAMETERS)} or module:function"
     )
@@ -143,13 +157,15 @@ def _id_or_function(name: str) -> str:
     return name.strip()
 
 
-_World = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_id_or_function)]
+_EnvironmentName = Annotated[
+    str, Field(min_length=1, max_length=200), AfterValidator(_id_or_function)
+]
 
 
 class ImpalaRecipe(RecipeBase):
-    name: Annotated[Literal["impala"], one_of("impala")] = "impala"
-    env: _World | None = Field(None, description="a Gymnasium id, or module:function")
-    game: _World | None = Field(None, description="a PettingZoo id, or module:function")
+    name: Literal["impala"] = "impala"
+    env: _EnvironmentName | None = Field(None, description="a Gymnasium id, or module:function")
+    game: _EnvironmentName | None = Field(None, description="a PettingZoo id, or module:function")
     policy: Annotated[str, function_or(*POLICY_PARAMETERS)] = "mlp"
     frames: Count = Field(10_000, description="the frames of one step, over all actors")
     episodes: Annotated[Count, Field(le=10_000)] = Field(
@@ -165,8 +181,12 @@ class ImpalaRecipe(RecipeBase):
         return self
 
     @property
+    def is_game(self) -> bool:
+        return self.game is not None
+
+    @property
     def functions(self) -> list[str]:
-        """With an id such as module:Name-v0, since that module may be the user's."""
+        """The user's functions, and ids such as module:Name-v0, whose module may be the user's."""
         return [name for name in (self.env, self.game, self.policy) if name and ":" in name]
 
     @property
@@ -183,14 +203,29 @@ class ImpalaRecipe(RecipeBase):
         return ["return", "frames", "frames_per_second", "policy_lag", "entropy", "value_loss"]
 
 
-def _tag(block: object) -> str:
+class _RecipeName(Section):
+    name: Annotated[str, one_of(*RECIPE_KINDS)] | None = None
+
+
+def _check_name(block: object) -> object:
+    """Refuse an unknown name by itself, since nothing says what the other keys should be."""
     if isinstance(block, dict):
-        keys = block.keys()
-        return "<impala>" if keys & {"name", "env", "game"} and "data" not in keys else "<plain>"
-    return "<impala>" if block == "impala" or isinstance(block, ImpalaRecipe) else "<plain>"
+        _RecipeName.model_validate({"name": block.get("name")})
+    return block
+
+
+def _kind_tag(block: object) -> str:
+    if isinstance(block, RecipeBase):
+        kind = block.kind
+    elif isinstance(block, dict):
+        kind = recipe_kind_of(block)
+    else:  # It is an error, which the model of the kind that it names explains best.
+        kind = RECIPE_KINDS.get(str(block), SUPERVISED)
+    return f"<{kind.name}>"
 
 
 RecipeBlock = Annotated[
-    Annotated[Recipe, Tag("<plain>")] | Annotated[ImpalaRecipe, Tag("<impala>")],
-    Discriminator(_tag),
+    Annotated[Recipe, Tag("<supervised>")] | Annotated[ImpalaRecipe, Tag("<impala>")],
+    Discriminator(_kind_tag),
+    BeforeValidator(_check_name),
 ]

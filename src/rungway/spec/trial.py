@@ -9,12 +9,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rungway.common import size_limits
 from rungway.common.templates import BUILT_IN, NAME, STYLES, placeholders
+from rungway.common.trial_kinds import RecipeKind
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Section, Text
 from rungway.spec.recipes import (
     LR_SCHEDULES,
     OPTIMIZERS,
-    ImpalaRecipe,
     Recipe,
     RecipeBlock,
     function_or,
@@ -94,11 +94,15 @@ class TrialSpec(Section):
 
     @property
     def is_game(self) -> bool:
-        return isinstance(self.recipe, ImpalaRecipe) and self.recipe.game is not None
+        return self.recipe is not None and self.recipe.is_game
+
+    @property
+    def recipe_kind(self) -> RecipeKind | None:
+        return self.recipe.kind if self.recipe else None
 
     @property
     def supervised(self) -> Recipe | None:
-        """The kind of recipe that can be packed, split over ranks and given a precision."""
+        """The recipe, if it is the supervised one."""
         return self.recipe if isinstance(self.recipe, Recipe) else None
 
 
@@ -137,8 +141,8 @@ def _argument_faults(argument: str, space: Mapping[str, Parameter]) -> Iterator[
         yield "an argument can hold only one {name:each}"
     for name, style in found:
         if name not in space and name not in BUILT_IN:
-            mend = f"{suggest(name, space)} (write {{{{{name}}}}} for plain braces)"
-            yield f"{{{name}}} is not a parameter; {mend}"
+            fix = f"{suggest(name, space)} (write {{{{{name}}}}} for plain braces)"
+            yield f"{{{name}}} is not a parameter; {fix}"
         elif style in ("flag", "each"):
             parameter = space.get(name)
             values = parameter.values if isinstance(parameter, ChoiceParameter) else [0]
@@ -148,7 +152,7 @@ def _argument_faults(argument: str, space: Mapping[str, Parameter]) -> Iterator[
 
 
 def command_warnings(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
-    """For braces that look like a placeholder and are passed on as they are."""
+    """Yield warnings for braces that look like a placeholder but are passed on as they are."""
     for argument in trial.command or []:
         for name, style in re.findall(rf"(?<![${{])\{{({NAME}):([\w.%]+)\}}", argument):
             if name in space and style not in STYLES:
@@ -159,7 +163,7 @@ def command_warnings(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterat
 
 
 def unread_parameters(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
-    """Warnings for parameters that a wholly built-in recipe would search in vain."""
+    """Yield warnings for parameters that a wholly built-in recipe never reads."""
     if trial.recipe and trial.is_built_in:
         read = trial.recipe.parameters
         for name in space:

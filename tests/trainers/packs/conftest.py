@@ -4,8 +4,8 @@ import pytest
 import torch
 from packing import Searches
 
+from rungway.trainers.packs.channel import PackChannel
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.worker.pack_channel import PackChannel
 
 
 @pytest.fixture(autouse=True)
@@ -13,12 +13,11 @@ def patient_packs(monkeypatch):
     """A pack that waits for jobs waits until they come, so that no delay changes its size."""
     exchange = PackChannel.exchange
 
-    def patiently(link, patience):
-        waiting = threading.Thread(target=exchange, args=[link, patience and 60], daemon=True)
+    def patiently(channel, timeout):
+        waiting = threading.Thread(target=exchange, args=[channel, timeout and 60], daemon=True)
         waiting.start()
-        while (
-            waiting.is_alive() and link._thread.is_alive()
-        ):  # A link that is over answers no more.
+        # A channel that is over answers no more.
+        while waiting.is_alive() and channel._thread.is_alive():
             waiting.join(0.01)
 
     monkeypatch.setattr(PackChannel, "exchange", patiently)
@@ -39,7 +38,7 @@ def fused(monkeypatch):
     sizes, train = [], Stack.train
 
     def counted(stack, *arguments):
-        sizes.append(len(stack.seated))
+        sizes.append(len(stack.members))
         train(stack, *arguments)
 
     monkeypatch.setattr(Stack, "train", counted)

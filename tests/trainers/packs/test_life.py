@@ -7,7 +7,9 @@ import pytest
 import torch
 from live import eventually
 from packing import assert_close, choice, recipe
+from specs import spec
 
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.packs import packer, rounds, sizing, stacks
 from rungway.trainers.packs.speed import Speed
 from rungway.trainers.packs.stack import Stack
@@ -54,7 +56,7 @@ def test_it_shrinks_until_it_fits_in_memory(searches, monkeypatch, fitting, said
 
     def cramped(stack, *arguments):
         train(stack, *arguments)  # The weights have changed by the time that it fails.
-        if len(stack.seated) > fitting and stack.updates[0]:
+        if len(stack.members) > fitting and stack.updates[0]:
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Stack, "train", cramped)
@@ -73,8 +75,8 @@ def measured(monkeypatch):
     """Set it to the gains that are to be measured, so that no test depends on a timing."""
     gains, measure = {}, stacks.measure_stack
 
-    def rigged(speed, stack, materials, fit, most, seconds):
-        measure(speed, stack, materials, fit, 4, 60)
+    def rigged(speed, stack, setup, fusability, most, seconds):
+        measure(speed, stack, setup, fusability, 4, 60)
         assert list(speed.gains) == [2, 4]
         speed.gains = gains
 
@@ -110,11 +112,12 @@ def test_auto_gives_up_when_no_two_trials_are_alike(searches, measured, monkeypa
 
 
 def test_a_review_widens_a_pack_of_several_kinds_and_narrows_a_slow_one():
-    review = sizing.Review(Speed(0.001, 10, {2: 1.5, 16: 6}), round_seconds=20)
-    review.note(2, 1.5, 16)
-    assert review.next_size(16, 16, kinds=4, seconds=1, is_over=True) == 64
-    assert review.next_size(64, 64, kinds=4, seconds=80, is_over=True) == 16
-    assert sizing.longest_round({"limits": {"time": 400}, "max_steps": 50}) == 2
+    sizer = sizing.PackSizer(Speed(0.001, 10, {2: 1.5, 16: 6}), round_seconds=20)
+    sizer.note(2, 1.5, 16)
+    assert sizer.next_size(16, 16, groups=4, seconds=1, is_over=True) == 64
+    assert sizer.next_size(64, 64, groups=4, seconds=80, is_over=True) == 16
+    limited = spec(limits={"time": 400}, max_steps=50).as_json()
+    assert sizing.longest_round(WorkerSpec.of(limited)) == 2
 
 
 def test_a_pause_loses_no_step_and_another_worker_goes_on(searches, monkeypatch):
@@ -124,7 +127,7 @@ def test_a_pause_loses_no_step_and_another_worker_goes_on(searches, monkeypatch)
     def pausing(units):
         if units[0].members[0].step == 3:
             searches.harness.engine.command(id, "pause")
-            eventually(lambda: units[0].members[0].seat.order)
+            eventually(lambda: units[0].members[0].member_job.order)
         return train(units)
 
     with monkeypatch.context() as patch:

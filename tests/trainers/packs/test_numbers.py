@@ -9,7 +9,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from rungway.search.seeds import derive_seed
 from rungway.spec.recipes import OPTIMIZERS
 from rungway.trainers.packs import fusing, graphs
-from rungway.trainers.packs.dropout import Call, Noise, OwnDropout, limits_and_scales
+from rungway.trainers.packs.dropout import (
+    DropoutCall,
+    DropoutNoise,
+    MemberDropout,
+    limits_and_scales,
+)
 
 SETTINGS = {
     "momentum": choice(0, 0.5, 0.9),
@@ -77,7 +82,7 @@ def test_trials_that_would_share_a_global_setting_are_not_packed(searches):
 
 
 def test_a_proof_catches_a_rule_that_is_right_only_in_the_first_row(searches, monkeypatch):
-    monkeypatch.setattr(fusing.Fusing, "__torch_function__", lambda _, f, __, a, k={}: f(*a, **k))
+    monkeypatch.setattr(fusing.FusedOps, "__torch_function__", lambda _, f, __, a, k={}: f(*a, **k))
     ended = searches.run(trial=recipe(model="packed_nets:padded", data="packed_nets:tokens"))
     assert "its numbers differ under torch's vmap" in ended["packing"]
 
@@ -144,12 +149,12 @@ def test_dropout_owes_nothing_to_the_other_members(searches, fused):
 
 
 def test_dropout_drops_at_each_members_rate_and_independently():
-    rates, noise = [0, 0.1, 0.5, 0.9, 1], Noise()
+    rates, noise = [0, 0.1, 0.5, 0.9, 1], DropoutNoise()
     limits, scales = limits_and_scales([[rate] * 2 for rate in rates])
     keys = torch.randint(-(2**31), 2**31, (200,), generator=torch.Generator().manual_seed(0)).int()
-    call = Call(torch.ones(400), 0, True, False, (400,))
+    call = DropoutCall(torch.ones(400), 0, True, False, (400,))
     for rate, *own in zip(rates, limits, scales, strict=True):
-        passes = [OwnDropout(noise, [True] * 2, key, *own) for key in keys]
+        passes = [MemberDropout(noise, [True] * 2, key, *own) for key in keys]
         first, second = (torch.stack([each.apply(call) for each in passes]) for _ in range(2))
         assert first.mean() == pytest.approx(float(rate < 1), abs=0.04)
         first, second = (first == 0).float(), (second == 0).float()
@@ -160,7 +165,7 @@ def test_dropout_drops_at_each_members_rate_and_independently():
 
 def test_a_recorded_step_can_be_replayed_with_spare_rows(searches, monkeypatch):
     """As on a GPU, with a trace in a graph's place: neither runs the step's Python again."""
-    captured, set_up, rows_for = [], graphs.Graphs.__init__, graphs.rows_for
+    captured, set_up, rows_for = [], graphs.CudaGraphs.__init__, graphs.rows_for
 
     def capture(_, step, fixed):
         captured.append(step)
@@ -174,8 +179,10 @@ def test_a_recorded_step_can_be_replayed_with_spare_rows(searches, monkeypatch):
     space = SETTINGS | {"dropout": choice(0.1, 0.3), "clip_norm": 1}
     changes = {"pack": 9, "limits": {"trials": 18}, "max_steps": 2}
     eager = searches.numbers(searches.run(space, **changes))
-    monkeypatch.setattr(graphs.Graphs, "__init__", lambda own, _: set_up(own, torch.device("cuda")))
-    monkeypatch.setattr(graphs.Graphs, "_capture", capture)
+    monkeypatch.setattr(
+        graphs.CudaGraphs, "__init__", lambda own, _: set_up(own, torch.device("cuda"))
+    )
+    monkeypatch.setattr(graphs.CudaGraphs, "_capture", capture)
     monkeypatch.setattr(graphs, "rows_for", lambda n, _: rows_for(n, torch.device("cuda")))
     assert graphs.rows_for(9, None) == 10
     assert_close(searches.numbers(searches.run(space, **changes)), eager)
@@ -184,5 +191,5 @@ def test_a_recorded_step_can_be_replayed_with_spare_rows(searches, monkeypatch):
     def refuse(*_):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(graphs.Graphs, "_capture", refuse)
+    monkeypatch.setattr(graphs.CudaGraphs, "_capture", refuse)
     assert_close(searches.numbers(searches.run(space, **changes)), eager)

@@ -22,13 +22,13 @@ GPU = {"resources": {"gpus": 1}, "max_steps": 5}
     ids=str,
 )
 def test_graphs_and_streams_change_no_number(searches, monkeypatch, options, space):
-    streams, capture = set(), graphs.Graphs._capture
+    streams, capture = set(), graphs.CudaGraphs._capture
 
     def noting(*arguments):
         streams.add(torch.cuda.current_stream())
         return capture(*arguments)
 
-    monkeypatch.setattr(graphs.Graphs, "_capture", noting)
+    monkeypatch.setattr(graphs.CudaGraphs, "_capture", noting)
     searches.assert_as_unpacked(
         space, trial=recipe(**options), pack=9, limits={"trials": 14}, **GPU
     )

@@ -7,13 +7,13 @@ import torch
 
 from rungway.trainers.recipes.impala.actions import Array
 from rungway.trainers.recipes.impala.agent import Agent
-from rungway.trainers.recipes.impala.worlds import World
+from rungway.trainers.recipes.impala.environments import VectorEnvironment
 
 LONGEST_TEST = 27_000
-"""In frames of one episode, for an environment that has no time limit."""
+"""The most frames of a test episode, for an environment that has no time limit."""
 
 
-class Parcel:
+class ArrayBuffer:
     """Named arrays in one block of memory, which travels as one message."""
 
     def __init__(self, fields: list[tuple[str, Any, tuple[int, ...]]]) -> None:
@@ -25,10 +25,13 @@ class Parcel:
         return self._arrays[name]
 
 
-def blank_unroll(agent: Agent, length: int, size: int) -> Parcel:
-    """`is_frame` is false in the slot between two episodes. `version` is that of the weights."""
+def blank_unroll(agent: Agent, length: int, size: int) -> ArrayBuffer:
+    """Allocate the buffer for one unroll.
+
+    `is_frame` is false in the slot between two episodes. `version` is that of the actor's weights.
+    """
     space, slots = agent.senses.space, (length, size)
-    return Parcel(
+    return ArrayBuffer(
         [
             ("observations", space.dtype, (length + 1, size, *space.shape)),
             ("outputs", np.float32, (*slots, agent.head.outputs)),
@@ -42,31 +45,36 @@ def blank_unroll(agent: Agent, length: int, size: int) -> Parcel:
 
 
 class Actor:
-    def __init__(self, agent: Agent, world: World, seed: int) -> None:
-        self._agent, self._world, self._luck = agent, world, np.random.default_rng(seed)
-        self._sight = world.reset(seed)
-        self._has_ended: Array = np.zeros(world.size, bool)
+    """Plays in a batch of environments, and records unrolls for the learner."""
 
-    def fill(self, unroll: Parcel, version: int) -> None:
-        agent, sight = self._agent, self._sight
+    def __init__(self, agent: Agent, envs: VectorEnvironment, seed: int) -> None:
+        self._agent, self._envs, self._rng = agent, envs, np.random.default_rng(seed)
+        self._observed = envs.reset(seed)
+        self._has_ended: Array = np.zeros(envs.size, bool)
+
+    def fill(self, unroll: ArrayBuffer, version: int) -> None:
+        agent, observed = self._agent, self._observed
         unroll["version"][0] = version
         for time in range(len(unroll["rewards"])):
-            unroll["observations"][time] = sight.observations
-            unroll["outputs"][time] = outputs = agent.outputs(sight)
-            unroll["draws"][time] = draws = agent.head.draw(outputs, self._luck)
+            unroll["observations"][time] = observed.observations
+            unroll["outputs"][time] = outputs = agent.outputs(observed)
+            unroll["draws"][time] = draws = agent.head.draw(outputs, self._rng)
             unroll["is_frame"][time] = ~self._has_ended
-            sight, rewards, terminated, truncated = self._world.step(agent.head.decode(draws))
+            observed, rewards, terminated, truncated = self._envs.step(agent.head.decode(draws))
             unroll["rewards"][time], unroll["terminated"][time] = rewards, terminated
             self._has_ended = terminated | truncated
-        unroll["observations"][-1], self._sight = sight.observations, sight
+        unroll["observations"][-1], self._observed = observed.observations, observed
 
 
-def play_once(agent: Agent, world: World, seed: int) -> Array:
-    """The return of each environment's first episode. Later ones would favour the short."""
-    luck, sight = np.random.default_rng(seed), world.reset(seed)
-    returns, is_playing = np.zeros(world.size), np.ones(world.size, bool)
+def play_once(agent: Agent, envs: VectorEnvironment, seed: int) -> Array:
+    """Return the total reward of each environment's first episode.
+
+    Counting later episodes would favour the short ones.
+    """
+    rng, observed = np.random.default_rng(seed), envs.reset(seed)
+    returns, is_playing = np.zeros(envs.size), np.ones(envs.size, bool)
     for _ in range(LONGEST_TEST):
-        sight, rewards, terminated, truncated = world.step(agent.actions(sight, luck))
+        observed, rewards, terminated, truncated = envs.step(agent.actions(observed, rng))
         returns += rewards * is_playing
         is_playing &= ~(terminated | truncated)
         if not is_playing.any():

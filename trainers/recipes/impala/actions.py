@@ -19,26 +19,29 @@ _LOG_SPREADS = (-7.0, 2.0)
 
 
 class Head(ABC):
-    """A draw is a row of `parts` numbers, which `decode` makes an action of the space."""
+    """The distribution of actions.
+
+    A draw is a row of `parts` numbers, which `decode` turns into an action of the space.
+    """
 
     outputs: int
     parts: int
 
     @abstractmethod
-    def draw(self, outputs: Array, luck: np.random.Generator | None) -> Array:
-        """With no generator, the likeliest."""
+    def draw(self, outputs: Array, rng: np.random.Generator | None) -> Array:
+        """Sample from the distribution. Without a generator, return the likeliest draw."""
 
     @abstractmethod
     def decode(self, draws: Array) -> Array: ...
 
     @abstractmethod
-    def assess(
+    def log_prob_and_entropy(
         self, outputs: torch.Tensor, draws: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The log of each draw's chance, and the entropy."""
+        """Return each draw's log probability, and the entropy."""
 
-    def strays(self, outputs: torch.Tensor) -> torch.Tensor:
-        """A penalty for each row, where outputs have left the range in which they matter."""
+    def out_of_range_penalty(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Return a penalty for each row whose outputs have left the range in which they matter."""
         return outputs.new_zeros(len(outputs))
 
 
@@ -49,15 +52,15 @@ class _Choices(Head):
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         self._slices = [slice(*edge) for edge in edges]
 
-    def draw(self, outputs: Array, luck: np.random.Generator | None) -> Array:
-        noisy = outputs + luck.gumbel(size=outputs.shape) if luck else outputs
+    def draw(self, outputs: Array, rng: np.random.Generator | None) -> Array:
+        noisy = outputs + rng.gumbel(size=outputs.shape) if rng else outputs
         return np.array([noisy[:, part].argmax(1) for part in self._slices]).T
 
     def decode(self, draws: Array) -> Array:
         shaped: Array = draws.reshape(-1, *self._space.shape or ()) + self._start
         return shaped.astype(self._space.dtype, copy=False)
 
-    def assess(
+    def log_prob_and_entropy(
         self, outputs: torch.Tensor, draws: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         logs = [outputs[:, part].log_softmax(1) for part in self._slices]
@@ -67,7 +70,10 @@ class _Choices(Head):
 
 
 class _Normal(Head):
-    """The means, then the logs of the spreads. Where the space has bounds, they are at ±1."""
+    """A diagonal Gaussian, whose outputs are the means and then the log standard deviations.
+
+    Where the space has bounds, they are mapped to ±1.
+    """
 
     def __init__(self, space: spaces.Box) -> None:
         self.parts = math.prod(space.shape)
@@ -77,9 +83,9 @@ class _Normal(Head):
         self._is_bounded = torch.from_numpy(is_bounded.ravel())
         self._middle, self._reach = low / 2 + high / 2, high / 2 - low / 2
 
-    def draw(self, outputs: Array, luck: np.random.Generator | None) -> Array:
+    def draw(self, outputs: Array, rng: np.random.Generator | None) -> Array:
         means, logs = outputs[:, : self.parts], outputs[:, self.parts :].clip(*_LOG_SPREADS)
-        drawn: Array = means + np.exp(logs) * luck.standard_normal(means.shape) if luck else means
+        drawn: Array = means + np.exp(logs) * rng.standard_normal(means.shape) if rng else means
         return drawn
 
     def decode(self, draws: Array) -> Array:
@@ -88,15 +94,15 @@ class _Normal(Head):
         actions = actions.round() if np.issubdtype(space.dtype, np.integer) else actions
         return actions.clip(space.low, space.high).astype(space.dtype)
 
-    def assess(
+    def log_prob_and_entropy(
         self, outputs: torch.Tensor, draws: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         means, logs = outputs[:, : self.parts], outputs[:, self.parts :].clamp(*_LOG_SPREADS)
         width = (logs + math.log(2 * math.pi) / 2).sum(1)
         return -((draws - means) / logs.exp()).square().sum(1) / 2 - width, width + self.parts / 2
 
-    def strays(self, outputs: torch.Tensor) -> torch.Tensor:
-        """Far past a bound all draws are clipped alike, so no reward would bring the mean back."""
+    def out_of_range_penalty(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Penalize means past a bound, where draws are clipped and no reward corrects them."""
         excess = (outputs[:, : self.parts].abs() - 1).relu() * self._is_bounded.to(outputs.device)
         return excess.square().sum(1)
 

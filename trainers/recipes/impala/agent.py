@@ -17,8 +17,8 @@ _MASK = "action_mask"
 PolicySource = str | Callable[..., nn.Module]
 
 
-class Sight(NamedTuple):
-    """A batch."""
+class ObservationBatch(NamedTuple):
+    """Encoded observations, with the masks of the legal actions if there are any."""
 
     observations: Array
     legal: Array | None = None
@@ -29,8 +29,11 @@ def _unmasked(parts: Mapping[str, Any]) -> Any:
     return next(iter(rest.values())) if len(rest) == 1 else rest
 
 
-class Senses:
-    """A Box is passed on as it is, and any other space is flattened into one."""
+class ObservationEncoder:
+    """Turns observations into a policy's inputs.
+
+    A Box is passed on as it is, and any other space is flattened into one.
+    """
 
     def __init__(self, space: Space[Any]) -> None:
         has_mask = isinstance(space, spaces.Dict) and _MASK in space.spaces
@@ -44,8 +47,10 @@ class Senses:
         self.space = flat
         self.is_plain = self._is_box and not has_mask
 
-    def read(self, observations: Iterable[Any], masks: Iterable[Array | None] = ()) -> Sight:
-        """`masks` are for a game that has them in its infos."""
+    def read(
+        self, observations: Iterable[Any], masks: Iterable[Array | None] = ()
+    ) -> ObservationBatch:
+        """Encode a batch. `masks` are for a game that gives its action masks in its infos."""
         seen = list(observations)
         if isinstance(seen[0], Mapping) and _MASK in seen[0]:  # Not every game declares it.
             masks, seen = [each[_MASK] for each in seen], list(map(_unmasked, seen))
@@ -54,13 +59,16 @@ class Senses:
         masks = list(masks)
         known = next((mask for mask in masks if mask is not None), None)
         if known is None:
-            return Sight(np.array(seen))
+            return ObservationBatch(np.array(seen))
         filled = [np.ones_like(known) if mask is None else mask for mask in masks]
-        return Sight(np.array(seen), np.array(filled, bool))
+        return ObservationBatch(np.array(seen), np.array(filled, bool))
 
 
 class Agent:
-    """`params` and `policy` are those of its trial. Load its weights into `model`."""
+    """A policy that acts in an environment.
+
+    Give it the `params` and `policy` of its trial, and load the trial's weights into `model`.
+    """
 
     def __init__(
         self,
@@ -72,7 +80,7 @@ class Agent:
         device: str = "cpu",
         seed: int | None = None,
     ) -> None:
-        self.senses, self.head = Senses(observation_space), head_for(action_space)
+        self.senses, self.head = ObservationEncoder(observation_space), head_for(action_space)
         self._device, self._luck = device, np.random.default_rng(seed)
         space, params = self.senses.space, params or {}
         if isinstance(policy, str) and policy in POLICIES:
@@ -99,22 +107,30 @@ class Agent:
             )
 
     def act(self, observation: Any, mask: Array | None = None, *, greedy: bool = False) -> Any:
-        """For one observation, as the environment gives it. `greedy` takes the likeliest action."""
+        """Return the action for one observation, as the environment gives it.
+
+        `greedy` takes the likeliest action.
+        """
         outputs = self.outputs(self.senses.read([observation], [mask]))
         return self.head.decode(self.head.draw(outputs, None if greedy else self._luck))[0]
 
     def tensor(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device, torch.float32)
 
-    def outputs(self, sight: Sight) -> Array:
+    def outputs(self, observed: ObservationBatch) -> Array:
         with torch.inference_mode():
-            outputs: Array = self._outputs(self.tensor(sight.observations)).cpu().numpy()
-        return outputs if sight.legal is None else np.where(sight.legal, outputs, ILLEGAL)
+            outputs: Array = self._outputs(self.tensor(observed.observations)).cpu().numpy()
+        return outputs if observed.legal is None else np.where(observed.legal, outputs, ILLEGAL)
 
-    def actions(self, sight: Sight, luck: np.random.Generator, blunders: float = 0) -> Array:
-        """`blunders` is the share of them that ignore the policy, and are merely legal."""
-        outputs = self.outputs(sight)
+    def actions(
+        self, observed: ObservationBatch, rng: np.random.Generator, blunders: float = 0
+    ) -> Array:
+        """Return a batch of actions.
+
+        `blunders` is the share of them that ignore the policy and are merely legal.
+        """
+        outputs = self.outputs(observed)
         if blunders:
-            is_blind = luck.random((len(outputs), 1)) < blunders
+            is_blind = rng.random((len(outputs), 1)) < blunders
             outputs = np.where(is_blind & (outputs != ILLEGAL), 0, outputs)
-        return self.head.decode(self.head.draw(outputs, luck))
+        return self.head.decode(self.head.draw(outputs, rng))

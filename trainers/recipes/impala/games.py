@@ -1,4 +1,4 @@
-"""PettingZoo's two-player games, as environments in which the opponent's moves just happen."""
+"""PettingZoo's two-player games, as environments that play the opponent's moves themselves."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,8 +13,8 @@ from pettingzoo.utils import parallel_to_aec
 from rungway.spec.errors import suggest
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.recipes.impala.actions import Array
-from rungway.trainers.recipes.impala.agent import Agent, Senses, Sight
-from rungway.trainers.recipes.impala.worlds import Outcome, call_with, is_function
+from rungway.trainers.recipes.impala.agent import Agent, ObservationBatch, ObservationEncoder
+from rungway.trainers.recipes.impala.environments import Transition, call_with, is_function
 
 
 def _make(name: str, params: Mapping[str, Any]) -> Any:
@@ -26,8 +26,8 @@ def _make(name: str, params: Mapping[str, Any]) -> Any:
         except FailedToImport as error:
             raise LoadError(f"trial.recipe.game: {error}") from None
         except PettingZooRegistryError:
-            mend = suggest(name, pettingzoo.aec_registry)
-            raise LoadError(f"trial.recipe.game: PettingZoo has no {name!r}; {mend}") from None
+            fix = suggest(name, pettingzoo.aec_registry)
+            raise LoadError(f"trial.recipe.game: PettingZoo has no {name!r}; {fix}") from None
     if isinstance(game, pettingzoo.ParallelEnv):
         game = parallel_to_aec(game)
     if not isinstance(game, pettingzoo.AECEnv):
@@ -38,114 +38,127 @@ def _make(name: str, params: Mapping[str, Any]) -> Any:
 
 
 @dataclass(eq=False)
-class _Table:
+class _GameState:
     game: Any
-    deals: int  # The learner takes the two seats in turn.
-    seat: Any = None
-    rival: Agent | None = None
+    started: int  # The learner plays the two sides in turn.
+    learner: Any = None
+    opponent: Agent | None = None
     reward: float = 0  # since its last move
-    lead: float = 0  # its rewards less the opponent's
+    lead: float = 0  # the learner's rewards less the opponent's
     is_terminated: bool = False
     is_over: bool = False
-    last: tuple[Any, Array | None] = (None, None)  # what it saw
+    last: tuple[Any, Array | None] = (None, None)  # the learner's last observation
 
     def move(self, action: Any) -> None:
         game = self.game
         game.step(action)
         for player, reward in game.rewards.items():
-            self.reward += reward * (player == self.seat)
-            self.lead += reward if player == self.seat else -reward
-        self.is_terminated = game.terminations.get(self.seat, True)
-        self.is_over = self.is_terminated or game.truncations[self.seat]
+            self.reward += reward * (player == self.learner)
+            self.lead += reward if player == self.learner else -reward
+        self.is_terminated = game.terminations.get(self.learner, True)
+        self.is_over = self.is_terminated or game.truncations[self.learner]
 
     def view(self, player: Any) -> tuple[Any, Array | None]:
         return self.game.observe(player), self.game.infos.get(player, {}).get("action_mask")
 
 
 class Games:
-    """`rivals` gives the opponent of each new game. Without `goes_on`, each table plays one."""
+    """A batch of games, in which `draw_opponent` gives the opponent of each new one.
+
+    Without `auto_reset`, each is played only once.
+    """
 
     def __init__(
         self,
         name: str,
         params: Mapping[str, Any],
         size: int,
-        rivals: Callable[[], Agent],
-        goes_on: bool = True,
+        draw_opponent: Callable[[], Agent],
+        auto_reset: bool = True,
         blunders: float = 0,
     ) -> None:
-        self.size, self.rivals, self._goes_on, self._blunders = size, rivals, goes_on, blunders
-        self._tables = [_Table(_make(name, params), deals=at) for at in range(size)]
-        game = self._tables[0].game
+        self.size = size
+        self.draw_opponent = draw_opponent
+        self._auto_reset = auto_reset
+        self._blunders = blunders
+        self._states = [_GameState(_make(name, params), started=at) for at in range(size)]
+        game = self._states[0].game
         own, other = (
             (game.observation_space(p), game.action_space(p)) for p in game.possible_agents
         )
         if own != other:
             raise LoadError(f"one policy plays both sides, but {name} gives them different spaces")
         self.observation_space, self.action_space = own
-        self._senses, self._luck = Senses(self.observation_space), np.random.default_rng()
+        self._encoder = ObservationEncoder(self.observation_space)
+        self._rng = np.random.default_rng()
 
     @property
     def leads(self) -> Array:
-        """Above 0 where the learner has won."""
-        return np.array([table.lead for table in self._tables])
+        """The learner's lead in each game, which is above 0 where it has won."""
+        return np.array([state.lead for state in self._states])
 
-    def reset(self, seed: int) -> Sight:
-        self._luck = np.random.default_rng(seed)
-        self._deal(self._tables)
-        return self._sight()
+    def reset(self, seed: int) -> ObservationBatch:
+        self._rng = np.random.default_rng(seed)
+        self._start(self._states)
+        return self._observed()
 
-    def step(self, actions: Array) -> Outcome:
-        ended = [table for table in self._tables if table.is_over]
-        playing = [table for table in self._tables if not table.is_over]
-        for table, action in zip(self._tables, actions, strict=True):
-            table.reward = 0
-            if not table.is_over:
-                table.move(action)
-        self._answer(playing)
-        self._deal(ended if self._goes_on else [])
+    def step(self, actions: Array) -> Transition:
+        ended = [state for state in self._states if state.is_over]
+        playing = [state for state in self._states if not state.is_over]
+        for state, action in zip(self._states, actions, strict=True):
+            state.reward = 0
+            if not state.is_over:
+                state.move(action)
+        self._play_opponents(playing)
+        self._start(ended if self._auto_reset else [])
         flags = np.array(
-            [(t.is_terminated, t.is_over and not t.is_terminated) for t in self._tables]
+            [(t.is_terminated, t.is_over and not t.is_terminated) for t in self._states]
         )
-        return Outcome(self._sight(), np.array([t.reward for t in self._tables]), *flags.T)
+        return Transition(self._observed(), np.array([t.reward for t in self._states]), *flags.T)
 
     def close(self) -> None:
-        for table in self._tables:
-            table.game.close()
+        for state in self._states:
+            state.game.close()
 
-    def _deal(self, tables: list[_Table]) -> None:
-        """A game that ends before the learner's first move is dealt again, with the other seat."""
-        while tables:
-            for table in tables:
-                table.game.reset(seed=int(self._luck.integers(2**31)))
-                table.seat, table.rival = table.game.possible_agents[table.deals % 2], self.rivals()
-                table.deals, table.lead = table.deals + 1, 0
-                table.is_over = table.is_terminated = False
-            self._answer(tables)
-            tables = [table for table in tables if table.is_over]
+    def _start(self, states: list[_GameState]) -> None:
+        """Start new games.
 
-    def _answer(self, tables: list[_Table]) -> None:
-        """The opponents move, each at all its tables at once, until it is the learner's turn."""
-        waiting = tables
-        while waiting := [t for t in waiting if not t.is_over and t.game.agent_selection != t.seat]:
-            by_rival: defaultdict[Agent, list[_Table]] = defaultdict(list)
-            for table in waiting:
-                game, player = table.game, table.game.agent_selection
-                assert table.rival
+        One that ends before the learner's first move restarts with sides swapped.
+        """
+        while states:
+            for state in states:
+                state.game.reset(seed=int(self._rng.integers(2**31)))
+                state.learner = state.game.possible_agents[state.started % 2]
+                state.opponent = self.draw_opponent()
+                state.started, state.lead = state.started + 1, 0
+                state.is_over = state.is_terminated = False
+            self._play_opponents(states)
+            states = [state for state in states if state.is_over]
+
+    def _play_opponents(self, states: list[_GameState]) -> None:
+        """Let the opponents move until it is the learner's turn, each in all its games at once."""
+        waiting = states
+        while waiting := [
+            t for t in waiting if not t.is_over and t.game.agent_selection != t.learner
+        ]:
+            by_opponent: defaultdict[Agent, list[_GameState]] = defaultdict(list)
+            for state in waiting:
+                game, player = state.game, state.game.agent_selection
+                assert state.opponent
                 if game.terminations[player] or game.truncations[player]:
-                    table.move(None)
+                    state.move(None)
                 else:
-                    by_rival[table.rival].append(table)
-            for rival, own in by_rival.items():
-                views = [table.view(table.game.agent_selection) for table in own]
-                sight = self._senses.read(*zip(*views, strict=True))
-                actions = rival.actions(sight, self._luck, self._blunders)
-                for table, action in zip(own, actions, strict=True):
-                    table.move(action)
-        for table in tables:
+                    by_opponent[state.opponent].append(state)
+            for opponent, own in by_opponent.items():
+                views = [state.view(state.game.agent_selection) for state in own]
+                observed = self._encoder.read(*zip(*views, strict=True))
+                actions = opponent.actions(observed, self._rng, self._blunders)
+                for state, action in zip(own, actions, strict=True):
+                    state.move(action)
+        for state in states:
             # Nothing follows a termination, and not every game can be observed after one.
-            if not table.is_terminated:
-                table.last = table.view(table.seat)
+            if not state.is_terminated:
+                state.last = state.view(state.learner)
 
-    def _sight(self) -> Sight:
-        return self._senses.read(*zip(*(table.last for table in self._tables), strict=True))
+    def _observed(self) -> ObservationBatch:
+        return self._encoder.read(*zip(*(state.last for state in self._states), strict=True))

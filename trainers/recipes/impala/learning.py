@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from rungway.trainers.recipes.impala.acting import Parcel
+from rungway.trainers.recipes.impala.acting import ArrayBuffer
 from rungway.trainers.recipes.impala.actions import ILLEGAL
 from rungway.trainers.recipes.impala.agent import Agent
 from rungway.trainers.recipes.impala.vtrace import vtrace
 from rungway.trainers.recipes.supervised.optimization import build_optimizer
 
-_STRAY_WEIGHT = 0.1
+_OUT_OF_RANGE_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
-class Settings:
+class ImpalaParams:
     """The trial's parameters that the recipe itself reads."""
 
     discount: float = 0.99
@@ -32,7 +32,7 @@ class Settings:
     unroll: int = 16
 
     @classmethod
-    def of(cls, params: Mapping[str, Any]) -> "Settings":
+    def of(cls, params: Mapping[str, Any]) -> "ImpalaParams":
         given = {field.name: params[field.name] for field in fields(cls) if field.name in params}
         given |= {"clip_norm": 0} if given.get("clip_norm", 0) is None else {}
         for name, value in given.items():
@@ -47,8 +47,10 @@ class Settings:
 
 
 class Learner:
+    """Updates an agent from unrolls, with V-trace."""
+
     def __init__(self, agent: Agent, params: Mapping[str, Any]) -> None:
-        self._agent, self._settings = agent, Settings.of(params)
+        self._agent, self._settings = agent, ImpalaParams.of(params)
         self._weights = list(agent.model.parameters())
         self.optimizer = build_optimizer(self._weights, params)
         self.version = 0
@@ -56,7 +58,7 @@ class Learner:
         self._sums: Counter[str] = Counter()
         self._updates = 0
 
-    def learn(self, unroll: Parcel) -> None:
+    def learn(self, unroll: ArrayBuffer) -> None:
         loss, measures = self.loss(unroll)
         self.optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
@@ -68,7 +70,7 @@ class Learner:
         self._sums.update(measures | {"policy_lag": self.version - int(unroll["version"][0])})
         self.version, self._updates = self.version + 1, self._updates + 1
 
-    def loss(self, unroll: Parcel) -> tuple[torch.Tensor, dict[str, float]]:
+    def loss(self, unroll: ArrayBuffer) -> tuple[torch.Tensor, dict[str, float]]:
         agent, settings, is_frame = self._agent, self._settings, unroll["is_frame"]
 
         def rows(name: str) -> torch.Tensor:
@@ -79,8 +81,12 @@ class Learner:
         agent.model.eval()
         behaviour, draws, counts = rows("outputs"), rows("draws"), rows("is_frame")
         outputs = outputs[: len(draws)].masked_fill(behaviour == ILLEGAL, ILLEGAL)
-        logs, entropies = agent.head.assess(outputs, draws)
-        ratios = (logs.detach() - agent.head.assess(behaviour, draws)[0]).clamp(max=0).exp()
+        logs, entropies = agent.head.log_prob_and_entropy(outputs, draws)
+        ratios = (
+            (logs.detach() - agent.head.log_prob_and_entropy(behaviour, draws)[0])
+            .clamp(max=0)
+            .exp()
+        )
         with np.errstate(all="ignore"):
             targets = vtrace(
                 ratios.cpu().numpy().reshape(is_frame.shape) * is_frame,
@@ -93,11 +99,11 @@ class Learner:
         value_loss = shares @ (values.flatten()[: len(draws)] - wanted).square() / 2
         entropy, gain = shares @ entropies, shares @ (advantages * logs)
         loss = settings.value_weight * value_loss - settings.entropy_weight * entropy - gain
-        loss += _STRAY_WEIGHT * shares @ agent.head.strays(outputs)
+        loss += _OUT_OF_RANGE_WEIGHT * shares @ agent.head.out_of_range_penalty(outputs)
         return loss, {"entropy": entropy.item(), "value_loss": value_loss.item()}
 
     def take_means(self) -> dict[str, float]:
-        """Over the updates since the last call."""
+        """Return the mean metrics of the updates since the last call."""
         means = {name: total / self._updates for name, total in self._sums.items()}
         self._sums, self._updates = Counter(), 0
         return means

@@ -15,8 +15,8 @@ from rungway.trainers.recipes.models import activation_named
 _SMALLEST_IMAGE = 36
 
 
-def _quiet(layer: nn.Linear) -> nn.Linear:
-    """So that the first policy tries all actions alike."""
+def _near_zero(layer: nn.Linear) -> nn.Linear:
+    """Scale a layer down, so that the initial policy tries all actions alike."""
     with torch.no_grad():
         layer.weight.mul_(0.01)
         layer.bias.zero_()
@@ -34,7 +34,10 @@ def _scale(space: spaces.Box) -> float:
 
 
 class Mlp(nn.Module):
-    """Two towers, since a value of hundreds would drown the policy's gradient in a shared one."""
+    """Separate networks for the policy and the value.
+
+    In a shared one, a value in the hundreds would drown the policy's gradient.
+    """
 
     def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
         super().__init__()
@@ -47,12 +50,12 @@ class Mlp(nn.Module):
             pairs = itertools.pairwise(sizes)
             return [layer for pair in pairs for layer in (nn.Linear(*pair), activation())]
 
-        self.actor = nn.Sequential(*hidden(), _quiet(nn.Linear(sizes[-1], outputs)))
+        self.actor = nn.Sequential(*hidden(), _near_zero(nn.Linear(sizes[-1], outputs)))
         self.critic = nn.Sequential(*hidden(), nn.Linear(sizes[-1], 1))
         self._scale = _scale(space)
 
     def act(self, observations: torch.Tensor) -> torch.Tensor:
-        """Without the value, which an actor does not need."""
+        """Compute only the actions' outputs, since an actor does not need the value."""
         outputs: torch.Tensor = self.actor(self._flat(observations))
         return outputs
 
@@ -77,13 +80,13 @@ class Cnn(nn.Module):
                 f"axis of channels; the observations' shape is {shape}"
             )
         self._channels, self._scale = 1 if shape[0] < shape[2] else 3, _scale(space)
-        sight = nn.Sequential(
+        convolutions = nn.Sequential(
             *(nn.Conv2d(shape[self._channels - 1], 32, 8, 4), nn.ReLU()),
             *(nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()),
         )
-        features = sight(torch.zeros(1, *shape).movedim(self._channels, 1)).numel()
-        self.body = nn.Sequential(*sight, nn.Linear(features, width), nn.ReLU())
-        self.actor, self.critic = _quiet(nn.Linear(width, outputs)), nn.Linear(width, 1)
+        features = convolutions(torch.zeros(1, *shape).movedim(self._channels, 1)).numel()
+        self.body = nn.Sequential(*convolutions, nn.Linear(features, width), nn.ReLU())
+        self.actor, self.critic = _near_zero(nn.Linear(width, outputs)), nn.Linear(width, 1)
 
     def forward(self, observations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         features = self.body(observations.movedim(self._channels, 1) * self._scale)

@@ -14,10 +14,11 @@ class Targets(NamedTuple):
 
 
 def vtrace(ratios: _Floats, rewards: _Floats, discounts: _Floats, values: _Floats) -> Targets:
-    """Time is the first axis, and `values` has one more of it.
+    """Compute the value targets and the advantages.
 
-    `ratios` are the learner's chances of the actions over the actor's. Give the slot between two
-    episodes a ratio of 0: it then stops the trace, and a truncated episode ends on its last value.
+    Time is the first axis, and `values` has one more entry on it. `ratios` are the learner's
+    probabilities of the actions over the actor's. Give the slot between two episodes a ratio of 0:
+    it then stops the trace, and a truncated episode ends on its last value.
     """
     weights = np.minimum(ratios, 1)
     errors = weights * (rewards + discounts * values[1:] - values[:-1])

@@ -7,12 +7,15 @@ from torch import Tensor, nn
 
 
 def draw_augmentations(samples: int, generator: torch.Generator) -> Tensor:
-    """A number for each sample decides all, so it is changed alike in any batch, rank or pack."""
+    """Draw one number for each sample, which fixes its augmentation in any batch, rank or pack."""
     return torch.randint(2**30, (samples,), generator=generator)
 
 
 def augment(images: Tensor, draws: Tensor, kinds: Sequence[str]) -> Tensor:
-    """`crop` moves an image by up to an eighth of its side, and fills with zeros."""
+    """Flip or crop a batch.
+
+    `crop` shifts an image by up to an eighth of its side, and pads with 0.
+    """
     if images.ndim != 4:
         shape = tuple(images.shape[1:])
         raise ValueError(f"`augment` needs images of (channels, height, width), not {shape}")

@@ -10,21 +10,23 @@ from torch import Tensor
 
 from rungway.trainers.parallel.task import Epoch
 from rungway.trainers.recipes.supervised.augmentation import augment, draw_augmentations
-from rungway.trainers.recipes.supervised.sources import Pair, Stream, Table
+from rungway.trainers.recipes.supervised.sources import DatasetSource, Pair, TensorSource
 
 
-class Order(NamedTuple):
+class EpochOrder(NamedTuple):
     """All that is random in an epoch's data."""
 
     indices: Tensor
     draws: Tensor | None
-    """For the augmentation of each sample, by its index."""
+    """The draw that decides each sample's augmentation, by its index."""
 
 
 class Batches:
+    """Cuts a source into shuffled, augmented batches."""
+
     def __init__(
         self,
-        source: Table | Stream,
+        source: TensorSource | DatasetSource,
         size: int,
         dtype: torch.dtype,
         augmentations: Sequence[str] = (),
@@ -37,21 +39,24 @@ class Batches:
         self._dtype = dtype
         self._augmentations = augmentations
 
-    def order(self, seed: int, epoch: int) -> Order:
-        """It depends on the seed and the epoch alone, so a resume needs no state for it."""
+    def order(self, seed: int, epoch: int) -> EpochOrder:
+        """Shuffle the data.
+
+        The order depends only on the seed and the epoch, so it needs no saving.
+        """
         # A CPU generator reads only 32 bits of its seed, so the two are mixed, not joined.
         generator = torch.Generator().manual_seed((seed + epoch * 0x9E3779B1) % 2**32)
         indices = torch.randperm(len(self.source), generator=generator)
         draws = draw_augmentations(len(indices), generator) if self._augmentations else None
-        return Order(indices, draws)
+        return EpochOrder(indices, draws)
 
     def in_order(self) -> Epoch:
-        return self._epoch(Order(torch.arange(len(self.source)), None), ())
+        return self._epoch(EpochOrder(torch.arange(len(self.source)), None), ())
 
     def shuffled(self, seed: int, epoch: int) -> Epoch:
         return self._epoch(self.order(seed, epoch), (seed, epoch))
 
-    def _epoch(self, order: Order, seed: tuple[int, ...]) -> Epoch:
+    def _epoch(self, order: EpochOrder, seed: tuple[int, ...]) -> Epoch:
         load = functools.partial(self._load, order, seed)
         stream = functools.partial(self._stream, order, seed)
         return Epoch(torch.split(order.indices, self.size), load, seed, stream=stream)
@@ -64,14 +69,16 @@ class Batches:
             inputs = augment(inputs, draws.to(inputs.device), self._augmentations)
         return inputs, targets
 
-    def _load(self, order: Order, seed: tuple[int, ...], indices: Tensor) -> Pair:
+    def _load(self, order: EpochOrder, seed: tuple[int, ...], indices: Tensor) -> Pair:
         began = time.perf_counter()
         draws = None if order.draws is None else order.draws[indices]
         pair = self.prepare(self.source.take(indices, seed), draws)
         self._waited += time.perf_counter() - began
         return pair
 
-    def _stream(self, order: Order, seed: tuple[int, ...], device: torch.device) -> Iterator[Pair]:
+    def _stream(
+        self, order: EpochOrder, seed: tuple[int, ...], device: torch.device
+    ) -> Iterator[Pair]:
         began = time.perf_counter()
         pairs = self.source.each(order.indices, self.size, seed, device)
         for indices, pair in zip(torch.split(order.indices, self.size), pairs, strict=True):
@@ -83,7 +90,7 @@ class Batches:
     def side_by_side(
         self, epochs: Sequence[tuple[int, int]], device: torch.device
     ) -> Iterator[Pair]:
-        """The batches of several trials' (seed, epoch), each as (trial, sample, ...)."""
+        """Yield the batches of several trials' (seed, epoch), each as (trial, sample, ...)."""
         began, source = time.perf_counter(), self.source.on(device)
         orders = [self.order(*epoch) for epoch in epochs]
         indices = torch.stack([order.indices for order in orders]).to(source.device)
@@ -100,16 +107,16 @@ class Batches:
             began = time.perf_counter()
 
     def sample(self, count: int) -> Pair:
-        """Some from all over the data, to try a model on."""
+        """Return samples from all over the data, to try a model on."""
         return self.prepare(self.source.take(torch.arange(count) * len(self.source) // count))
 
     def take_wait(self) -> float:
-        """The seconds spent on getting batches since the last call."""
+        """Return the seconds spent on getting batches since the last call."""
         waited, self._waited = self._waited, 0
         return waited
 
     def model_shape(self) -> tuple[tuple[int, ...], int]:
-        """The shape of one input, and how many outputs the targets call for."""
+        """Return the shape of one input, and the number of outputs that the targets call for."""
         inputs, targets = self.source.take(torch.arange(1), ())
         outputs = targets.numel() if targets.is_floating_point() else self.source.class_count
         return tuple(inputs.shape[1:]), outputs

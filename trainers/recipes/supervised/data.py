@@ -1,7 +1,7 @@
 """From a recipe's `data` to a trial's training and validation batches."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,31 +10,35 @@ from rungway.trainers.data.cache import DataCache
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.datasets import DECODERS, read_built_in
-from rungway.trainers.recipes.supervised.sources import Stream, Table, source_of
+from rungway.trainers.recipes.supervised.options import SupervisedOptions
+from rungway.trainers.recipes.supervised.sources import DatasetSource, TensorSource, source_of
 from rungway.wire import Params
 
 _KEPT = 4
 
 
 class RecipeData:
-    def __init__(self, recipe: Mapping[str, Any], cache: DataCache, dtype: torch.dtype) -> None:
-        name = recipe["data"]
+    def __init__(self, recipe: SupervisedOptions, cache: DataCache, dtype: torch.dtype) -> None:
+        name = recipe.data
         self._load: Callable[[int, Params], Any]
         self.own_loader = resolve(name) if ":" in name else None
         if self.own_loader:
             fetch = functools.partial(cache.fetch, self.own_loader, name, reuse=True)
             self._load = lambda seed, params: fetch(params, seed)
         else:
-            path = recipe.get("data_file") or recipe.get("data_dir")
+            path = recipe.data_file or recipe.data_dir
             self._load = read_built_in(name, path, cache)
         self._cache = cache
         self._decoders = DECODERS.get(name)
-        self._augmentations = recipe.get("augment", ())
+        self._augmentations = recipe.augment
         self._dtype = dtype
-        self._kept: list[tuple[Any, list[Table | Stream]]] = []
+        self._kept: list[tuple[Any, list[TensorSource | DatasetSource]]] = []
 
     def batches(self, seed: int, params: Params) -> tuple[Batches, Batches]:
-        """Trials with the same tables get the same sources, and so one copy on a device."""
+        """Return the training and the validation batches.
+
+        Trials with the same tensors get the same sources, and so share one copy on a device.
+        """
         pair = self._load(seed, params)
         sources = next((own for known, own in self._kept if known is pair), None)
         # A user's data set may hold threads or open files, which do not survive a fork.
@@ -46,7 +50,7 @@ class RecipeData:
             Batches(validation, size, self._dtype),
         )
 
-    def _sources(self, pair: Any, processes: Any) -> list[Table | Stream]:
+    def _sources(self, pair: Any, processes: Any) -> list[TensorSource | DatasetSource]:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError("the recipe's data function must return (training, validation)")
         if not (isinstance(processes, int) and processes >= 0):
@@ -54,7 +58,7 @@ class RecipeData:
         sources = [source_of(part, self._decoders, processes) for part in pair]
         # What is not cached is new for every job, and would only pile up here.
         is_lasting = not self.own_loader or self._cache.remembers(pair)
-        if is_lasting and all(isinstance(source, Table) for source in sources):
+        if is_lasting and all(isinstance(source, TensorSource) for source in sources):
             for source in sources:
                 source.is_lasting = True
             self._kept = [(pair, sources), *self._kept][:_KEPT]

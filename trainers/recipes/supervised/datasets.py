@@ -37,9 +37,8 @@ def read_built_in(name: str, path: str | None, cache: DataCache) -> Callable[[in
         cut_up = functools.lru_cache(4, typed=True)(functools.partial(passages, text))
         return lambda _, params: cut_up(params.get("context", 64))
     if name == "image-folder":
-        from rungway.trainers.recipes.supervised.images import (
-            ImageFolder,
-        )  # Only this needs Pillow.
+        # Only this data set needs Pillow.
+        from rungway.trainers.recipes.supervised.images import ImageFolder
 
         folder = ImageFolder(Path(str(path)).resolve())
         return lambda seed, params: cache.fetch(

@@ -1,4 +1,4 @@
-"""What a recipe's model is like in use: its latency, its throughput and its size."""
+"""Measuring a model for inference: its latency, its throughput and its size."""
 
 import copy
 import statistics
@@ -17,7 +17,7 @@ _SECONDS = 0.1
 
 
 def measure(model: nn.Module, task: Task, epoch: Epoch, names: Collection[str]) -> dict[str, float]:
-    """On a copy of the whole model, so that the training is the same with and without it."""
+    """Measure the named metrics on a copy of the model, so that training is not affected."""
     with randomness.seeded(0), torch.no_grad():
         model = copy.deepcopy(model).to(task.device).eval()
         inputs = epoch.load(epoch.batches[0])[0].to(task.device)

@@ -40,7 +40,7 @@ def build_optimizer(
 
 
 def rate_factor(params: Mapping[str, Any], max_steps: int, start: float, end: float) -> float:
-    """For the update that takes training from step `start` to step `end`.
+    """Return the learning rate's factor for the update that goes from step `start` to step `end`.
 
     It needs no state, so a resume, a clone and another layout all agree on it.
     """
@@ -54,7 +54,7 @@ def rate_factor(params: Mapping[str, Any], max_steps: int, start: float, end: fl
 def rate_factors(
     params: Mapping[str, Any], max_steps: int, step: int, batches: int
 ) -> tuple[float, ...]:
-    """For each update of one step. The members of a pack mostly ask for the same."""
+    """Return the factor for each update of one step. It is cached for the members of a pack."""
     return _factors(params.get("lr_schedule"), params.get("warmup_steps"), max_steps, step, batches)
 
 

@@ -15,7 +15,7 @@ class Solo:
         self._task = task
 
     def close(self) -> None:
-        """It holds nothing but the model."""
+        """Do nothing, since it holds only the model."""
 
     def _forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with self._task.precision(self._task.device):
@@ -23,7 +23,7 @@ class Solo:
         return self._task.loss(outputs, targets), outputs
 
     def updates(self, epoch: Epoch) -> Iterator[Tensor]:
-        """Trains, and after each batch yields the sum of the losses so far, without waiting."""
+        """Train, and after each batch yield the sum of the losses, without waiting for it."""
         self.model.train()
         total = torch.zeros((), dtype=torch.float64, device=self._task.device)
         for batch, (inputs, targets) in enumerate(epoch.on(self._task.device)):

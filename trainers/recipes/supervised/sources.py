@@ -1,4 +1,4 @@
-"""Where samples come from: a table of tensors, or a data set that is read sample by sample."""
+"""Where samples come from: tensors in memory, or a data set that is read sample by sample."""
 
 import functools
 import random
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 
 Pair = tuple[Tensor, Tensor]
 Decoder = Callable[[Tensor], Tensor]
-"""For data that is kept in a smaller form than the model takes."""
+"""Converts data that is stored in a smaller form than the model takes."""
 
 _NOT_PAIRS = "each item of the recipe's data must be a pair: (input, target)"
 _SHARE_OF_DEVICE = 1 / 3
@@ -21,7 +21,7 @@ _BATCHES_AHEAD = 4
 
 def source_of(
     dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int
-) -> "Table | Stream":
+) -> "TensorSource | DatasetSource":
     if not hasattr(dataset, "__getitem__") or not len(dataset):
         raise ValueError("the recipe's data must be two map-style data sets, neither empty")
     whole, rows = dataset, None
@@ -30,15 +30,17 @@ def source_of(
         own = own + (own < 0) * len(whole.dataset)  # type: ignore[arg-type]
         whole, rows = whole.dataset, own if rows is None else own[rows]
     if type(whole) is TensorDataset:
-        return Table(whole.tensors, rows, decoders, getattr(dataset, "classes", None))
-    return Stream(dataset, decoders, processes)
+        return TensorSource(whole.tensors, rows, decoders, getattr(dataset, "classes", None))
+    return DatasetSource(dataset, decoders, processes)
 
 
 def _decoded(pair: Any, decoders: tuple[Decoder, Decoder] | None) -> Pair:
     return (decoders[0](pair[0]), decoders[1](pair[1])) if decoders else (pair[0], pair[1])
 
 
-class Table:
+class TensorSource:
+    """Samples that are rows of two tensors in memory."""
+
     def __init__(
         self,
         tensors: tuple[Tensor, ...],
@@ -49,13 +51,13 @@ class Table:
         if len(tensors) != 2:
             raise ValueError(_NOT_PAIRS)
         self.is_lasting = False
-        """Whether other trials get this very table."""
+        """Whether other trials get this same source."""
         self.device: torch.device = tensors[0].device
         self._tensors = tuple(tensor.to(self.device) for tensor in tensors)
         self._rows = None if rows is None else rows.to(self.device)
         self._decoders = decoders
         self._classes = classes
-        self._moved: Table | None = None
+        self._moved: TensorSource | None = None
 
     def __len__(self) -> int:
         return len(self._tensors[0] if self._rows is None else self._rows)
@@ -67,15 +69,15 @@ class Table:
         labels = self._tensors[1]
         return int((labels if self._rows is None else labels[self._rows]).max()) + 1
 
-    def on(self, device: torch.device) -> "Table":
-        """A copy there, which is kept for later trials; or itself, if there is no room."""
+    def on(self, device: torch.device) -> "TensorSource":
+        """Return a copy on the device, kept for later trials, or itself if there is no room."""
         if self._moved is None and device.type != self.device.type:
             self._moved = self
             size = len(self) * sum(tensor[0].nbytes for tensor in self._tensors)
             if device.type == "cpu" or size < _SHARE_OF_DEVICE * torch.cuda.mem_get_info(device)[0]:
                 own = (t if self._rows is None else t[self._rows] for t in self._tensors)
                 tensors = tuple(tensor.to(device) for tensor in own)
-                self._moved = Table(tensors, None, self._decoders, self._classes)
+                self._moved = TensorSource(tensors, None, self._decoders, self._classes)
         return self._moved or self
 
     def take(self, indices: Tensor, seed: tuple[int, ...] = ()) -> Pair:
@@ -86,17 +88,20 @@ class Table:
     def each(
         self, indices: Tensor, size: int, seed: tuple[int, ...], device: torch.device
     ) -> Iterator[Pair]:
-        table = self.on(device)
-        for batch in torch.split(indices.to(table.device), size):
-            inputs, targets = table.take(batch)
+        source = self.on(device)
+        for batch in torch.split(indices.to(source.device), size):
+            inputs, targets = source.take(batch)
             yield inputs.to(device, non_blocking=True), targets.to(device, non_blocking=True)
 
     def close(self) -> None:
-        """It outlasts a job."""
+        """Do nothing. The data stays cached for the next job."""
 
 
-class Stream(Dataset[Pair]):
-    """Read ahead by processes. A thread would share the global random generators with the model."""
+class DatasetSource(Dataset[Pair]):
+    """A data set that loader processes read ahead.
+
+    A thread would share the global random generators with the model.
+    """
 
     is_lasting = False
     device = torch.device("cpu")
@@ -126,7 +131,7 @@ class Stream(Dataset[Pair]):
         )
 
     def _sample(self, index: int, seed: tuple[int, ...]) -> Any:
-        """Every rank and process that loads a sample must draw the same augmentation for it."""
+        """Load a sample under its own seed, so that every rank and process augments it alike."""
         own = hash((*seed, index)) % 2**32
         random.seed(own)
         np.random.seed(own)
@@ -135,7 +140,7 @@ class Stream(Dataset[Pair]):
 
     def __getitem__(self, request: tuple[list[int], tuple[int, ...]]) -> Pair:
         indices, seed = request
-        # Or dropout would go on from a sample's seed, and draw what its augmentation drew.
+        # Otherwise dropout would continue from a sample's seed, and repeat its draws.
         with torch.random.fork_rng(devices=[]):
             batch = default_collate([self._sample(index, seed) for index in indices])
         if not isinstance(batch, list | tuple) or len(batch) != 2:
@@ -164,12 +169,12 @@ class Stream(Dataset[Pair]):
                 persistent_workers=True,
                 prefetch_factor=_BATCHES_AHEAD,
                 pin_memory=device.type == "cuda",
-                generator=torch.Generator(),  # It would draw from the model's.
+                generator=torch.Generator(),  # Otherwise it draws from the model's generator.
             )
         return iter(self._loader)
 
-    def on(self, device: torch.device) -> "Stream":
+    def on(self, device: torch.device) -> "DatasetSource":
         return self
 
     def close(self) -> None:
-        self._loader = None  # That ends its processes.
+        self._loader = None  # This stops the loader processes.

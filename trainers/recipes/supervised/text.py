@@ -25,7 +25,10 @@ def read_text(path: Path) -> Tensor:
 
 
 def passages(text: Tensor, context: int) -> tuple[TensorDataset, TensorDataset]:
-    """The end of the text validates. A random split would put neighbours on both sides."""
+    """Split a text into training and validation passages.
+
+    The end of the text validates, since a random split would put neighbours on both sides.
+    """
     if not isinstance(context, int) or context < 1:
         raise ValueError(f"context must be a whole number of 1 or more, not {context!r}")
     cut = len(text) - int(len(text) * _HELD_OUT)

@@ -13,10 +13,10 @@ import torch._dynamo  # The first optimizer would import it, and slow the first 
 from torch import nn
 
 from rungway.common.templates import as_yaml
-from rungway.common.usage import INFERENCE_METRICS, measured
 from rungway.trainers.common import randomness
 from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.common.profiles import hardware
+from rungway.trainers.common.spec import WorkerSpec, from_json
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.data.side_effects import Project
 from rungway.trainers.kinds.function import RunningTrial
@@ -36,12 +36,15 @@ from rungway.trainers.recipes.supervised.optimization import (
     optimizer_name,
     rate_factors,
 )
+from rungway.trainers.recipes.supervised.options import SupervisedOptions
 from rungway.trainers.recipes.supervised.solo import Solo
 from rungway.trial import Trial
 from rungway.wire import LayoutRanking
 
 
-class Materials(NamedTuple):
+class TrainingSetup(NamedTuple):
+    """What one trial trains: its model, its task and its data."""
+
     model: nn.Module  # whole, on the host
     task: Task
     training: Batches
@@ -49,37 +52,38 @@ class Materials(NamedTuple):
     optimizer: str
 
 
-class RecipeTrainer:
-    def __init__(
-        self,
-        recipe: Mapping[str, Any],
-        cache: DataCache,
-        parallel: Mapping[str, Any] | str | None = None,
-    ) -> None:
-        model, loss = recipe["model"], recipe["loss"]
-        self._parallel = parallel
+class SupervisedTrainer:
+    """The trial function of the supervised recipe."""
+
+    def __init__(self, spec: WorkerSpec, cache: DataCache) -> None:
+        recipe = from_json(SupervisedOptions, spec.trial.recipe)
+        model, loss = recipe.model, recipe.loss
+        self._parallel = spec.parallel
         self._model_name = model
         self._own_model = resolve(model) if ":" in model else None
         self._loss = Loss(resolve(loss) if ":" in loss else LOSSES[loss])
-        self._dtype = torch.float64 if recipe["precision"] == "float64" else torch.float32
-        self._is_mixed = recipe["precision"] == "bfloat16"
+        self._dtype = torch.float64 if recipe.precision == "float64" else torch.float32
+        self._is_mixed = recipe.precision == "bfloat16"
         self._data = RecipeData(recipe, cache, self._dtype)
         self.project = Project([self._own_model, self._loss.function, self._data.own_loader])
         self._waited = 0.0
-        self._previewed: tuple[int, Materials, dict[str, Any]] | None = None
+        self._previewed: tuple[int, TrainingSetup, dict[str, Any]] | None = None
 
-    def preview(self, trial: Trial) -> Materials:
-        """Those of the next job, which then gets these same ones: nothing is built twice."""
-        materials = self.materials(trial)
-        self._previewed = trial.number, materials, randomness.capture()
-        return materials
+    def preview(self, trial: Trial) -> TrainingSetup:
+        """Build the next job's setup early.
 
-    def take_wait(self, materials: Materials) -> float:
-        """The seconds spent on data since the last call."""
+        The job then gets this same one, so nothing is built twice.
+        """
+        setup = self.setup(trial)
+        self._previewed = trial.number, setup, randomness.capture()
+        return setup
+
+    def take_wait(self, setup: TrainingSetup) -> float:
+        """Return the seconds spent on data since the last call."""
         waited, self._waited = self._waited, 0
-        return waited + materials.training.take_wait() + materials.validation.take_wait()
+        return waited + setup.training.take_wait() + setup.validation.take_wait()
 
-    def materials(self, trial: Trial) -> Materials:
+    def setup(self, trial: Trial) -> TrainingSetup:
         previewed, self._previewed = self._previewed, None
         if previewed and previewed[0] == trial.number:
             randomness.restore(previewed[2])
@@ -106,23 +110,26 @@ class RecipeTrainer:
         task = Task(
             self._loss, make_optimizer, torch.device(trial.device), clip_norm, self._is_mixed
         )
-        return Materials(
+        return TrainingSetup(
             model.to(self._dtype), task, training, validation, optimizer_name(trial.params)
         )
 
     def rank_layouts(self, trial: RunningTrial, ranks: int) -> LayoutRanking:
-        """What `parallel: auto` would choose from. It needs only this process."""
+        """Rank the layouts that `parallel: auto` would choose from, using only this process."""
         collectives = stored_profiles(trial.profiles, hardware())
-        return _planner(trial, self.materials(trial), ranks, collectives).preview()
+        return _planner(trial, self.setup(trial), ranks, collectives).preview()
 
     def describe_layout(self, trial: RunningTrial, ranks: int) -> Iterator[str]:
-        """What each stage would train. It needs only this process, and meets every refusal."""
+        """Describe what each stage would train, using only this process.
+
+        It raises the same errors about the layout as training would.
+        """
         block = self._parallel
         if not isinstance(block, Mapping):
             block = valid_layouts(self.rank_layouts(trial, ranks))[0]["parallel"]
             yield f"parallel: auto expects the most of {as_yaml(block)}; `rungway plan` says why."
         layout = Layout.of(block, ranks)
-        model, task, training, *_ = self.materials(trial)
+        model, task, training, *_ = self.setup(trial)
         for piece, plan in enumerate(plan_for(model, layout, task, training.in_order())):
             stage, blocks = layout.stage_of(piece), f"blocks {plan.blocks[0]} to {plan.blocks[-1]}"
             split = "tiles of the image" if plan.is_tiled else "shares of the batch"
@@ -130,30 +137,30 @@ class RecipeTrainer:
             yield f"Stage {piece % len(layout.stages)}: {blocks}{how}"
 
     def __call__(self, trial: RunningTrial) -> None:
-        materials = self.materials(trial)
+        setup = self.setup(trial)
         if trial.world_size == 1 and self._parallel is None:
-            return self._train(trial, materials, None)
+            return self._train(trial, setup, None)
         collectives = on_first(lambda: stored_profiles(trial.profiles, hardware()))
         follow_profiles(collectives)
         if isinstance(self._parallel, Mapping):
-            return self._train(trial, materials, self._parallel)
-        planner = _planner(trial, materials, trial.world_size, collectives)
+            return self._train(trial, setup, self._parallel)
+        planner = _planner(trial, setup, trial.world_size, collectives)
         try:
-            with trial.aside():
-                chosen = planner.choose(trial.losses)
-            return self._train(trial, materials, chosen)
+            with trial.outside_steps():
+                chosen = planner.choose(trial.worker_failures)
+            return self._train(trial, setup, chosen)
         except Exception as error:
             if is_out_of_memory(error) and (again := planner.after_running_out()):
                 raise again from error
             raise
 
     def _train(
-        self, trial: RunningTrial, materials: Materials, block: Mapping[str, Any] | None
+        self, trial: RunningTrial, setup: TrainingSetup, block: Mapping[str, Any] | None
     ) -> None:
-        model, task, training, validation, _ = materials
+        model, task, training, validation, _ = setup
         in_use = {}
-        if trial.rank == 0 and (names := measured(trial.spec, INFERENCE_METRICS)):
-            with trial.aside():
+        if trial.rank == 0 and (names := trial.spec.inference_metrics):
+            with trial.outside_steps():
                 in_use = inference.measure(model, task, training.in_order(), names)
         learner: Solo | Hybrid
         if block is None:
@@ -168,17 +175,17 @@ class RecipeTrainer:
             for step in trial.steps():
                 trained = learner.train(scheduled(training, trial, step, learner, rate))
                 tested = learner.validate(validation.in_order())
-                trial.wait_for_data(self.take_wait(materials))
+                trial.wait_for_data(self.take_wait(setup))
                 trial.report(epoch_metrics(trained, tested) | in_use)
 
 
 def _planner(
-    trial: RunningTrial, materials: Materials, ranks: int, collectives: Mapping[Span, Profile]
+    trial: RunningTrial, setup: TrainingSetup, ranks: int, collectives: Mapping[Span, Profile]
 ) -> Planner:
-    epoch = materials.training.in_order()
+    epoch = setup.training.in_order()
     updates = trial.max_steps * len(epoch.batches)
     facts = Circumstances(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
-    return Planner(materials.model, materials.task, epoch, ranks, facts)
+    return Planner(setup.model, setup.task, epoch, ranks, facts)
 
 
 def scheduled(

@@ -52,7 +52,10 @@ class TrialFolder:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     def _link_to_spare(self, path: Path) -> None:
-        """Many of these links share one inode, since making one takes longer than a short job."""
+        """Leave a link to the spare copy at this path.
+
+        Many links share one inode, since creating an inode takes longer than a short job.
+        """
         try:
             os.link(self._last_link, path, follow_symlinks=False)
         except FileExistsError:
@@ -67,7 +70,10 @@ class TrialFolder:
         return self._shared / f"evicted{status.st_ino}"
 
     def _vacate(self, path: Path) -> None:
-        """The trial's last worker may still be in its `finally` blocks, or be frozen, or dead."""
+        """Free a trial's path.
+
+        Its last worker may still be in its `finally` blocks, or be frozen or dead.
+        """
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while os.path.lexists(path):
             if os.path.islink(path):

@@ -26,19 +26,22 @@ _MOST_THREADS = 100  # Libraries keep a few, but each trial must not add more.
 
 
 class Leftovers:
-    """Make it once the user's code is loaded: what exists by then is meant to stay."""
+    """Cleans up after each job.
+
+    Create it once the user's code is loaded: whatever exists by then is meant to stay.
+    """
 
     def __init__(self) -> None:
         self._children = _children()
         self._threads = set(threading.enumerate())
         self._runs = {name: _active_run(name) for name in ("wandb", "mlflow")}
         self._modules = len(sys.modules)
-        gc.freeze()  # The collector need not walk what was imported, time after time.
+        gc.freeze()  # The collector then skips everything that was imported.
 
     def finish_trackers(self) -> None:
         """End the runs and writers that are still open, or the next trial would log into them."""
         for name, own in self._runs.items():
-            # A tracker's trouble is not the next trial's.
+            # A tracker's error must not fail the next trial.
             with contextlib.suppress(Exception):
                 while (run := _active_run(name)) is not None and run is not own:
                     run.finish() if name == "wandb" else sys.modules[name].end_run()
@@ -60,7 +63,10 @@ class Leftovers:
             pool.shutdown(kill_workers=True)
 
     def clear(self) -> str | None:
-        """Free the garbage. If the process is unfit, complete "A trial left ..."."""
+        """Collect the garbage, and return what the job left running, if anything.
+
+        The result completes the sentence "A trial left ...". The worker must then be replaced.
+        """
         if has_grown := len(sys.modules) != self._modules:
             gc.unfreeze()  # What was alive at the last freeze may be garbage by now.
         gc.collect()  # It also stops data loaders' processes, and closes files.
@@ -92,7 +98,7 @@ def _active_run(tracker: str) -> Any:
 
 
 def _users_function(frame: Any) -> str | None:
-    """The outermost function on a thread's stack that is not a library's."""
+    """Return the outermost function on a thread's stack that is not a library's."""
     found = None
     while frame:
         file = frame.f_code.co_filename

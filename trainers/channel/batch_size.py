@@ -5,7 +5,11 @@ _MOST_JOBS = 64
 
 
 class JobBatchSize:
-    """One, unless jobs are so short that a call and a commit for each would be most of the time."""
+    """Chooses how many jobs to ask for.
+
+    It is one, unless jobs are so short that a call and a commit for each would take most of the
+    time.
+    """
 
     def __init__(self) -> None:
         self.jobs = 1
@@ -17,7 +21,10 @@ class JobBatchSize:
         self._done += 1
 
     def next_batch(self) -> int:
-        """It at most doubles, as a few quick failures say little about the next job."""
+        """Return the size of the next batch of jobs.
+
+        It at most doubles, since a few quick failures say little about the next job.
+        """
         fitting = int(_BATCH_SECONDS * self._done / max(self._seconds, 1e-6))
         self.jobs = max(1, min(fitting, 2 * self.jobs, _MOST_JOBS))
         self._seconds, self._done = 0, 0

@@ -33,7 +33,7 @@ def _attribute(owner: object, name: str) -> _Switch:
 
 
 def _items(owner: object, name: str) -> _Switch:
-    """Of a list, which others may hold a reference to."""
+    """Return a switch for a list that is restored in place, as others may refer to it."""
 
     def put(items: tuple[Any, ...]) -> None:
         getattr(owner, name)[:] = items
@@ -121,6 +121,8 @@ _LIBRARIES: dict[str, Callable[[Any], dict[str, _Switch]]] = {
 
 
 class ProcessState:
+    """Saves and restores the global state of the process around each job."""
+
     def __init__(self) -> None:
         self._switches: dict[_Key, _Switch] = {}
         self._known: set[str] = set()
@@ -131,7 +133,7 @@ class ProcessState:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Around one job."""
+        """Restore the process's global state after the block, which runs one job."""
         self._clean = self._read()
         machinery: Any = importlib._bootstrap
         find_and_load = machinery._find_and_load

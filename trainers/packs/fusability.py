@@ -1,4 +1,4 @@
-"""Which trials can share a stack, and the proof that a stack computes what their model does."""
+"""Deciding which trials can share a stack, and verifying a stack against the plain model."""
 
 import contextlib
 import copy
@@ -10,19 +10,27 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from rungway.trainers.packs.dropout import limits_and_scales
-from rungway.trainers.packs.shapes import Tape, Unfusable, refuse_hooks, shape_of, tensors_of
-from rungway.trainers.packs.stack import Masks, Stack
+from rungway.trainers.packs.signatures import (
+    CallRecorder,
+    Unfusable,
+    refuse_hooks,
+    signature_of,
+    tensors_of,
+)
+from rungway.trainers.packs.stack import DropoutMasks, Stack
 from rungway.trainers.parallel.task import Task
 from rungway.trainers.recipes.supervised.solo import Solo
-from rungway.trainers.recipes.supervised.training import Materials
+from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 _SAMPLES = 8
-# Its own model, its row, and their optimizer's moments; and gradients, as they come and as a row.
+# A member's own model, its row, the moments of both, and gradients before and after stacking.
 _COPIES_OF_WEIGHTS = 8
 
 
-class Fit(NamedTuple):
-    kind: Hashable
+class Fusability(NamedTuple):
+    """Whether a trial can be fused, and with which others."""
+
+    stack_key: Hashable
     """Equal for trials that can share a stack."""
     dropout_rates: list[float]
     bytes: int
@@ -30,29 +38,35 @@ class Fit(NamedTuple):
     refusal: str | None = None
 
 
-def fit_of(materials: Materials, *, on_a_copy: bool = False) -> Fit:
-    """After a refusal, the model that was tried may no longer be as it was built."""
-    model, task, training, validation, _ = materials
+def fusability_of(setup: TrainingSetup, *, on_a_copy: bool = False) -> Fusability:
+    """Find out whether a trial can be fused, and with which others.
+
+    If it is refused, trying the model may have changed it, unless that was done `on_a_copy`.
+    """
+    model, task, training, validation, _ = setup
     try:
         if not (training.source.is_lasting and validation.source.is_lasting):
             raise Unfusable("its data is not cached, so each trial reads its own")
         if any(map(nn.parameter.is_lazy, tensors_of(model).values())):
             raise Unfusable("it has lazy layers")
         refuse_hooks(model)
-        shape = shape_of(copy.deepcopy(model) if on_a_copy else model, training.sample(2)[0])
+        shape = signature_of(copy.deepcopy(model) if on_a_copy else model, training.sample(2)[0])
     except Unfusable as refusal:
-        return Fit(object(), [], 0, str(refusal))
+        return Fusability(object(), [], 0, str(refusal))
     except Exception as error:
-        return Fit(object(), [], 0, f"it cannot be tried on two samples ({error!r:.200})")
+        return Fusability(object(), [], 0, f"it cannot be tried on two samples ({error!r:.200})")
     weights = sum(tensor.nbytes for tensor in tensors_of(model).values())
     size = _COPIES_OF_WEIGHTS * weights + 2 * shape.sample_bytes * training.size
-    kind = (shape.digest, materials.optimizer, bool(task.clip_norm), training.source, training.size)
-    return Fit(kind, shape.dropout_rates, size)
+    key = (shape.digest, setup.optimizer, bool(task.clip_norm), training.source, training.size)
+    return Fusability(key, shape.dropout_rates, size)
 
 
-def proven_stack(materials: Materials, fit: Fit) -> Stack:
-    """An empty stack, once two rows with other weights and samples have matched the model's own."""
-    model, task, training, *_ = materials
+def verified_stack(setup: TrainingSetup, fusability: Fusability) -> Stack:
+    """Return an empty stack, after checking it against the plain model.
+
+    The check uses two rows with different weights and samples, and raises `Unfusable` if it fails.
+    """
+    model, task, training, *_ = setup
     inputs, targets = (
         torch.stack([part[::2], part[1::2]]).to(task.device)
         for part in training.sample(2 * _SAMPLES)
@@ -62,12 +76,14 @@ def proven_stack(materials: Materials, fit: Fit) -> Stack:
         weight.detach().mul_(0.9)
     own = [_plain(copy.deepcopy(models[row]), task, inputs, targets, row) for row in range(2)]
 
-    def prove(transposes: bool) -> Stack:
+    def verify(transposes: bool) -> Stack:
         stack = Stack(model, task, list(own[0].grads), transposes)
-        stack.seat([Solo(each, task) for each in models])
+        stack.set_members([Solo(each, task) for each in models])
         stack.begin(training=True)
-        limits, scales = limits_and_scales([fit.dropout_rates] * 2)
-        masks = Masks((False,) * len(fit.dropout_rates), torch.zeros(2), limits, scales)
+        limits, scales = limits_and_scales([fusability.dropout_rates] * 2)
+        masks = DropoutMasks(
+            (False,) * len(fusability.dropout_rates), torch.zeros(2), limits, scales
+        )
         _, grads = stack.gradients(inputs, targets, masks)
         stack.begin(training=False)
         stack.test(inputs[0], targets[0])
@@ -78,9 +94,9 @@ def proven_stack(materials: Materials, fit: Fit) -> Stack:
         return stack
 
     with contextlib.suppress(Exception):  # A model may rely on the layout, as `view` does.
-        return prove(transposes=True)
+        return verify(transposes=True)
     try:
-        return prove(transposes=False)
+        return verify(transposes=False)
     except (Unfusable, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -96,7 +112,7 @@ class _Plain(NamedTuple):
 def _plain(model: nn.Module, task: Task, inputs: Tensor, targets: Tensor, row: int) -> _Plain:
     own_inputs = inputs[row]
     model.train().zero_grad()
-    with task.precision(task.device), Tape([own_inputs, *tensors_of(model).values()]):
+    with task.precision(task.device), CallRecorder([own_inputs, *tensors_of(model).values()]):
         outputs = model(own_inputs)
     loss = task.loss(outputs, targets[row])
     if _has_own_backward(loss):

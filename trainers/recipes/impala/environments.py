@@ -1,4 +1,4 @@
-"""Gymnasium's environments, many side by side."""
+"""Gymnasium's environments, stepped as a batch."""
 
 import functools
 import inspect
@@ -13,30 +13,33 @@ from gymnasium.vector.utils import iterate
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.recipes.impala.actions import Array
-from rungway.trainers.recipes.impala.agent import Senses, Sight
+from rungway.trainers.recipes.impala.agent import ObservationBatch, ObservationEncoder
 
 
-class Outcome(NamedTuple):
-    sight: Sight
+class Transition(NamedTuple):
+    observed: ObservationBatch
     rewards: Array
     terminated: Array
     truncated: Array
 
 
-class World(Protocol):
-    """An episode's last step shows its last observation. The next step only starts a new one."""
+class VectorEnvironment(Protocol):
+    """A batch of environments.
+
+    An episode's last step shows its last observation, and the next step only starts a new episode.
+    """
 
     size: int
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
 
-    def reset(self, seed: int) -> Sight: ...
-    def step(self, actions: Array) -> Outcome: ...
+    def reset(self, seed: int) -> ObservationBatch: ...
+    def step(self, actions: Array) -> Transition: ...
     def close(self) -> None: ...
 
 
 def is_function(name: str) -> bool:
-    """An id may have a colon too, as in module:Name-v0."""
+    """Whether a name is module:function. An id may have a colon too, as in module:Name-v0."""
     return bool(re.fullmatch(r"[\w.\-]+:[\w.]+", name))
 
 
@@ -45,8 +48,8 @@ def call_with(reference: str, params: Mapping[str, Any]) -> Any:
     try:
         inspect.signature(function).bind(params)
     except TypeError:
-        mend = "wrap it in a function that does, or give a registered id"
-        raise LoadError(f"{reference} must take one argument, the parameters; {mend}") from None
+        fix = "wrap it in a function that does, or give a registered id"
+        raise LoadError(f"{reference} must take one argument, the parameters; {fix}") from None
     return function(params)
 
 
@@ -57,7 +60,7 @@ def _single(reference: str, params: Mapping[str, Any]) -> gymnasium.Env[Any, Any
     return env
 
 
-def _side_by_side(name: str, params: Mapping[str, Any], size: int) -> VectorEnv[Any, Any, Any]:
+def _vector_env(name: str, params: Mapping[str, Any], size: int) -> VectorEnv[Any, Any, Any]:
     if is_function(name):
         return SyncVectorEnv([functools.partial(_single, name, params)] * size, copy=False)
     try:
@@ -70,24 +73,24 @@ def _side_by_side(name: str, params: Mapping[str, Any], size: int) -> VectorEnv[
     return gymnasium.make_vec(name, size, "sync")
 
 
-class Environments:
+class GymEnvironments:
     def __init__(self, name: str, params: Mapping[str, Any], size: int) -> None:
-        self._envs, self.size = _side_by_side(name, params, size), size
+        self._envs, self.size = _vector_env(name, params, size), size
         self.observation_space = self._envs.single_observation_space
         self.action_space = self._envs.single_action_space
-        self._senses = Senses(self.observation_space)
+        self._encoder = ObservationEncoder(self.observation_space)
 
-    def _sight(self, observations: Any) -> Sight:
-        if self._senses.is_plain:
-            return Sight(observations)
-        return self._senses.read(iterate(self._envs.observation_space, observations))
+    def _observed(self, observations: Any) -> ObservationBatch:
+        if self._encoder.is_plain:
+            return ObservationBatch(observations)
+        return self._encoder.read(iterate(self._envs.observation_space, observations))
 
-    def reset(self, seed: int) -> Sight:
-        return self._sight(self._envs.reset(seed=seed)[0])
+    def reset(self, seed: int) -> ObservationBatch:
+        return self._observed(self._envs.reset(seed=seed)[0])
 
-    def step(self, actions: Array) -> Outcome:
+    def step(self, actions: Array) -> Transition:
         observations, rewards, terminated, truncated, _ = self._envs.step(actions)
-        return Outcome(self._sight(observations), rewards, terminated, truncated)
+        return Transition(self._observed(observations), rewards, terminated, truncated)
 
     def close(self) -> None:
         self._envs.close()

@@ -1,17 +1,20 @@
-"""Reads back what this process and its children print, which the slot has sent to a file."""
+"""Reading what this process and its children print, which the slot redirects to a file."""
 
 import codecs
 import os
 
 from rungway.common import size_limits
-from rungway.trainers.worker.environment import Redactor
+from rungway.trainers.process.environment import Redactor
 
 _MOST_AT_ONCE = size_limits.OUTPUT_BYTES // 2
 _LARGEST_FILE = 16 * size_limits.MIB
 
 
 class Output:
-    """A file, unlike a pipe, never blocks a writer that holds Python's lock."""
+    """Reads new output from the file.
+
+    Unlike a pipe, a file never blocks a writer that holds the GIL.
+    """
 
     def __init__(self, descriptor: int, redact: Redactor) -> None:
         self._descriptor = descriptor

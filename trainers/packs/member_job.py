@@ -1,4 +1,4 @@
-"""One job of a pack, and what the service is still to hear of it."""
+"""One job of a pack, with the reports that have not been sent yet."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,32 +7,35 @@ from typing import NamedTuple
 
 from rungway.common.protocol import Action, Checkpoint, Ending, Job, Report, Update
 from rungway.common.usage import combined
+from rungway.trainers.channel.sync_client import SyncClient
 from rungway.trainers.kinds.loading import describe
-from rungway.trainers.worker.sync_client import SyncClient
 from rungway.wire import Usage
 
 
-class _News(NamedTuple):
+class _Pending(NamedTuple):
     report: Report | None
     ending: Ending | None
     writing: "Future[Checkpoint] | None"
 
 
 class MemberJob:
-    """The training thread fills it, and the one that calls the service empties it."""
+    """The channel of one pack member.
 
-    def __init__(self, job: Job, caller: SyncClient, writer: Executor) -> None:
+    The training thread fills it, and the thread that calls the service empties it.
+    """
+
+    def __init__(self, job: Job, client: SyncClient, writer: Executor) -> None:
         self.job = job
         self.order: Action | None = None
         self._used: Usage = {"seconds": 0.0}
-        self._caller = caller
+        self._client = client
         self._writer = writer
-        self._news: deque[_News] = deque()
+        self._pending: deque[_Pending] = deque()
         self._output: deque[str] = deque()
         self._writing: Future[Checkpoint] | None = None
 
     def charge(self, share: Usage) -> None:
-        """Its part of what the worker has used."""
+        """Add this job's share of what the worker has used."""
         self._used = combined(self._used, share)
 
     @property
@@ -40,7 +43,10 @@ class MemberJob:
         return self._used["seconds"]
 
     def write_later(self, write: Callable[[], Checkpoint]) -> None:
-        """The checkpoint of the next report. That waits for it, and so does all that follows."""
+        """Write the next report's checkpoint in the background.
+
+        That report, and all after it, are sent only once the checkpoint is written.
+        """
         self._writing = self._writer.submit(write)
 
     def add_output(self, text: str) -> None:
@@ -51,31 +57,31 @@ class MemberJob:
         self._add(report, None)
 
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> None:
-        self.add_output(self._caller.output.take(final=True))
+        self.add_output(self._client.output.take(final=True))
         ending["seconds"] = self.seconds
         self._add(last, ending)
 
     def _add(self, report: Report | None, ending: Ending | None) -> None:
-        if report and self._caller.meters_steps:
+        if report and self._client.meters_steps:
             report["usage"] = self._used
-        self._news.append(_News(report, ending, self._writing))
+        self._pending.append(_Pending(report, ending, self._writing))
         self._writing = None
 
     @property
     def backlog(self) -> int:
-        return len(self._news)
+        return len(self._pending)
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._news or self._output)
+    def has_updates(self) -> bool:
+        return bool(self._pending or self._output)
 
     def take_update(self, most_reports: int, most_output: int) -> Update:
         update = Update(trial=self.job["trial"], attempt=self.job["attempt"], reports=[], output="")
-        while self._news and len(update["reports"]) < most_reports and "ending" not in update:
-            report, ending, writing = self._news[0]
+        while self._pending and len(update["reports"]) < most_reports and "ending" not in update:
+            report, ending, writing = self._pending[0]
             if writing and not writing.done():
                 break
-            self._news.popleft()
+            self._pending.popleft()
             if writing and (error := writing.exception()):
                 report = None
                 ending = Ending(outcome="failed", error=describe(error), seconds=self.seconds)
@@ -84,7 +90,7 @@ class MemberJob:
             update["reports"] += [report] if report else []
             if ending:
                 update["ending"] = ending
-                self._caller.mask(ending)
+                self._client.mask(ending)
         output = "".join(self._output.popleft() for _ in range(len(self._output)))
         update["output"], update["usage"] = output[-most_output:], self._used
         return update

@@ -13,11 +13,11 @@ from rungway.common.storage import StorageUnavailable
 
 _T = TypeVar("_T")
 
-_PATIENCE_SECONDS = 900
+_RETRY_SECONDS = 900
 
 
 class RetryingClient:
-    """For one thread at a time."""
+    """Calls a worker's routes, and retries until the service answers. It is not thread-safe."""
 
     def __init__(self, launch: Launch) -> None:
         self._connection = HttpConnection(
@@ -26,11 +26,11 @@ class RetryingClient:
         self._path = f"/workers/{launch['worker']}"
 
     def call(self, method: str, route: str, body: Any = None) -> Any:
-        return _insist(lambda: self._connection.call(method, f"{self._path}/{route}", body))
+        return _retry(lambda: self._connection.call(method, f"{self._path}/{route}", body))
 
     @property
     def url(self) -> str:
-        """Of the service that answered last."""
+        """The URL of the service that answered last."""
         return self._connection.url
 
     def fetch_code(self) -> bytes:
@@ -42,11 +42,11 @@ class RetryingClient:
                 raise StorageUnavailable(str(error)) from None
             return buffer.getvalue()
 
-        return _insist(download)
+        return _retry(download)
 
 
-def _insist(call: Callable[[], _T]) -> _T:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _retry(call: Callable[[], _T]) -> _T:
+    deadline = time.monotonic() + _RETRY_SECONDS
     delay = 0.02
     while True:
         try:
@@ -54,8 +54,8 @@ def _insist(call: Callable[[], _T]) -> _T:
         except Refused as refusal:
             abort(f"the service refused this worker: {refusal}")
         except Unreachable as error:
-            if isinstance(error, Waiting):  # It knows of the trouble, and keeps this job open.
-                deadline = time.monotonic() + _PATIENCE_SECONDS
+            if isinstance(error, Waiting):  # The service is alive, and keeps this job open.
+                deadline = time.monotonic() + _RETRY_SECONDS
             if time.monotonic() > deadline:
                 abort(str(error))
             time.sleep(delay)
@@ -63,6 +63,6 @@ def _insist(call: Callable[[], _T]) -> _T:
 
 
 def abort(reason: str) -> NoReturn:
-    """End as a lost worker. This may be a background thread; the slot clears up."""
+    """Exit as a failed worker, from any thread. The slot cleans up."""
     print(reason, file=sys.stderr, flush=True)
     os._exit(3)

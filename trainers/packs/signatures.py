@@ -1,7 +1,7 @@
-"""Which models compute the same thing, so that one of them can stand for all in a stack.
+"""Finding models that compute the same thing, so that one can stand for all in a stack.
 
 Equal shapes of weights do not show that: an activation, a constant or a branch may differ. So a
-model is run on two samples, and every call to torch is written down.
+model is run on two samples, and every call to torch is recorded.
 """
 
 import hashlib
@@ -21,23 +21,23 @@ _HOOKS = "it has backward hooks"
 
 
 class Unfusable(Exception):
-    """Completes the sentence "The model cannot be fused, as ..."."""
+    """Its message completes the sentence "The model cannot be fused, as ..."."""
 
 
-class Shape(NamedTuple):
+class ModelSignature(NamedTuple):
     digest: bytes
     dropout_rates: list[float]
-    """At each place, in the order of the calls. Members may differ in these."""
+    """The rate of each dropout call, in order. Members of a stack may differ in these."""
     sample_bytes: int
-    """Of all that a forward pass computes from one sample."""
+    """The size of all the tensors that a forward pass computes for one sample."""
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-class Tape(TorchFunctionMode):
-    """It also leaves dropout out."""
+class CallRecorder(TorchFunctionMode):
+    """Records every call to torch. It notes the dropout calls, but does not apply them."""
 
     def __init__(self, known: Sequence[Tensor] = ()) -> None:
         self.calls: list[object] = []
@@ -56,12 +56,12 @@ class Tape(TorchFunctionMode):
             if dropout.is_on and not 0 <= dropout.rate <= 1:
                 raise Unfusable(f"a dropout rate is {dropout.rate}")
             self.dropout_rates += [dropout.rate] * dropout.is_on
-            self.calls.append((self.word(dropout.values), dropout[2:]))
+            self.calls.append((self.describe(dropout.values), dropout[2:]))
             return dropout.values
         if func is Tensor.register_hook:
             raise Unfusable(_HOOKS)
         name = getattr(func, "__self__", func)  # For a property, the method is new each time.
-        self.calls.append((repr(name), func.__name__, self.word(args), self.word(kwargs)))
+        self.calls.append((repr(name), func.__name__, self.describe(args), self.describe(kwargs)))
         result = func(*args, **(kwargs or {}))
         for part in result if isinstance(result, tuple | list) else [result]:
             if isinstance(part, Tensor) and id(part) not in self._seen:
@@ -70,11 +70,11 @@ class Tape(TorchFunctionMode):
                 self.bytes += part.numel() * part.element_size()
         return result
 
-    def word(self, argument: Any) -> object:
+    def describe(self, argument: Any) -> object:
         if isinstance(argument, tuple | list):
-            return type(argument).__name__, [self.word(part) for part in argument]
+            return type(argument).__name__, [self.describe(part) for part in argument]
         if isinstance(argument, dict):
-            return [(key, self.word(part)) for key, part in argument.items()]
+            return [(key, self.describe(part)) for key, part in argument.items()]
         if isinstance(argument, Tensor):
             if id(argument) in self._seen:
                 return "#", self._seen[id(argument)][0]
@@ -97,23 +97,21 @@ def refuse_hooks(model: nn.Module) -> None:
         raise Unfusable(_HOOKS)
 
 
-def shape_of(model: nn.Module, inputs: Tensor) -> Shape:
-    """The model is left as it was, unless this raises."""
+def signature_of(model: nn.Module, inputs: Tensor) -> ModelSignature:
+    """Record what a model computes. The model is left as it was, unless this raises."""
     tensors = tensors_of(model)
     saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors.values()]
     registered = set(map(id, tensors.values()))
     modules = list(model.modules())
-    marks, generators = (
-        [side_effects.marks_of(vars(m), registered) for m in modules],
-        randomness.positions(),
-    )
+    marks = [side_effects.marks_of(vars(m), registered) for m in modules]
+    generators = randomness.positions()
     modes = [module.training for module in modules]
-    training, testing = (Tape([inputs, *tensors.values()]) for _ in range(2))
-    for tape in (training, testing):
-        model.train(tape is training)
-        with torch.set_grad_enabled(tape is training), tape:
+    training, testing = (CallRecorder([inputs, *tensors.values()]) for _ in range(2))
+    for recorder in (training, testing):
+        model.train(recorder is training)
+        with torch.set_grad_enabled(recorder is training), recorder:
             outputs = model(inputs)
-        tape.calls.append(tape.word(outputs))
+        recorder.calls.append(recorder.describe(outputs))
     for module, mode, before in zip(modules, modes, marks, strict=True):
         module.training = mode
         if changed := side_effects.changed(before, side_effects.marks_of(vars(module), registered)):
@@ -124,4 +122,4 @@ def shape_of(model: nn.Module, inputs: Tensor) -> Shape:
         tensor.copy_(value)
     layout = [(name, t.shape, t.dtype, t.requires_grad) for name, t in tensors.items()]
     digest = hashlib.sha256(repr((layout, training.calls, testing.calls)).encode()).digest()
-    return Shape(digest, training.dropout_rates, training.bytes // len(inputs))
+    return ModelSignature(digest, training.dropout_rates, training.bytes // len(inputs))

@@ -11,14 +11,17 @@ from pathlib import Path
 
 from rungway.common import archive, size_limits
 from rungway.trainers.common.errors import LoadError
-from rungway.trainers.worker.trial_folder import SPARE, TrialFolder
+from rungway.trainers.process.trial_folder import SPARE, TrialFolder
 
 _Mark = tuple[int, ...]  # empty for a folder
 _LARGEST_COPY = size_limits.MIB
 
 
 class Workspace:
-    """Each job finds it as new. Undoing the last job's changes is much quicker than copying."""
+    """The working folder, which each job finds as new.
+
+    Undoing the last job's changes is much quicker than copying the code again.
+    """
 
     def __init__(
         self,
@@ -27,7 +30,10 @@ class Workspace:
         inputs: Mapping[str, str],
         shared: Path | None = None,
     ) -> None:
-        """`shared` is the folder that all of the experiment's workers on this node have."""
+        """Unpack the code and link the inputs.
+
+        `shared` is the folder that the experiment's workers share on this node.
+        """
         self.home = self.root = scratch.resolve() / "trial"
         """`home` always leads to the trial's folder, and `root` is where that now lies."""
         self.folder = self.home / "work"
@@ -49,7 +55,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def for_trial(self, number: int, rank: int = 0) -> Iterator[None]:
-        """Make it as new, and move it to the trial's own path for so long."""
+        """Reset the folder, and move it to the trial's own path while the block runs."""
         self.reset()
         try:
             with self._trial_folder.moved(number, rank) as self.root:
@@ -71,7 +77,7 @@ class Workspace:
         os.chdir(self.folder)
 
     def changes(self) -> list[str]:
-        """What this job has written or made, each folder before its content."""
+        """List what this job has written or created, each folder before its content."""
         found = _scan(self.folder) if self.folder.is_dir() else ()
         return sorted(name for name, mark in found if self._clean.get(name) != mark)
 
@@ -96,7 +102,7 @@ class Workspace:
 
     def _fill(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in self._inputs:  # Or code of the same name would be written through the link.
+        for name in self._inputs:  # Otherwise code of that name would be written through the link.
             _remove(folder / name)
         if self._code:
             archive.unpack(self._code, folder)

@@ -1,4 +1,4 @@
-"""A small file in which the workers of one node note what they share."""
+"""A small JSON file through which the workers of one node coordinate."""
 
 import contextlib
 import fcntl
@@ -10,8 +10,8 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def register(folder: Path, name: str) -> Iterator[dict[str, Any]]:
-    """Its content, to be changed in place. Other processes wait meanwhile."""
+def node_registry(folder: Path, name: str) -> Iterator[dict[str, Any]]:
+    """Lock the file and yield its content, to be changed in place."""
     path = folder / f"rungway-{name}-{os.getuid()}.json"
     with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -23,5 +23,5 @@ def register(folder: Path, name: str) -> Iterator[dict[str, Any]]:
             file.seek(0)
             file.write(json.dumps(content))
             file.truncate()
-        finally:  # Closing would not do, if a data loader has been forked meanwhile.
+        finally:  # Closing would not unlock it if a data loader has been forked meanwhile.
             fcntl.flock(file, fcntl.LOCK_UN)

@@ -11,7 +11,7 @@ _PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 def _entries(folder: Path, env: Mapping[str, str]) -> list[str]:
-    """PYTHONPATH, whose relative entries start at the project, and then a `src/` layout."""
+    """List the entries of PYTHONPATH, relative to the project, and then its `src/` folder."""
     given = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     entries = [os.path.normpath(folder / entry) for entry in given]
     if _has_source_layout(folder):
@@ -29,7 +29,7 @@ def _has_source_layout(folder: Path) -> bool:
     hidden = {name for name in names - {"__pycache__"} if PathFinder.find_spec(name, elsewhere)}
     if not hidden:
         return True
-    # A project that was installed from this very source hides only itself.
+    # A project that was installed from this same source shadows only itself.
     return len(hidden) == 1 and any(
         (folder / file).is_file() and _declares(folder / file, *hidden) for file in _PACKAGING
     )
@@ -41,12 +41,15 @@ def _declares(file: Path, package: str) -> bool:
 
 
 def python_path_of(folder: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """The variable for a command that runs in this folder, if it needs one."""
+    """Return the PYTHONPATH variable for a command that runs in this folder, if it needs one."""
     entries = _entries(folder, env)
     return {"PYTHONPATH": os.pathsep.join(entries)} if entries else {}
 
 
 def add_to_import_path(folder: Path) -> None:
-    """Python has resolved relative entries of PYTHONPATH already, but against another folder."""
+    """Put the project's folders at the front of `sys.path`.
+
+    Python has already resolved the relative entries of PYTHONPATH, but against another folder.
+    """
     own = [entry for entry in _entries(folder, os.environ) if entry not in sys.path]
     sys.path[:0] = dict.fromkeys([str(folder), *own])

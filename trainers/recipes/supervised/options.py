@@ -1,0 +1,15 @@
+"""A typed view of the supervised recipe's block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SupervisedOptions:
+    model: str
+    data: str
+    loss: str
+    precision: str
+    data_dir: str | None = None
+    data_file: str | None = None
+    augment: Sequence[str] = ()
