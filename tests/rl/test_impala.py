@@ -100,7 +100,7 @@ def test_a_reward_that_is_not_finite_is_a_divergence(tmp_path):
         ({"kind": "box", "envs": 2.5}, {}, "envs must be a whole number"),
     ],
 )
-def test_a_slip_is_named(tmp_path, params, recipe, cause):
+def test_a_mistake_is_named(tmp_path, params, recipe, cause):
     local = impala(tmp_path, params, **recipe)
     local.train(1)
     assert cause in local.error
@@ -133,7 +133,7 @@ def test_a_mask_in_the_observation_is_honoured_however_it_is_declared(others):
     assert {agent.act(seen) for _ in range(30)} == {1, 3}
 
 
-def test_tic_tac_toe_is_played_legally_from_both_seats_and_scored_for_the_learner():
+def test_tic_tac_toe_is_played_legally_from_both_sides_and_scored_for_the_learner():
     games = Games("classic/tictactoe-v3", {}, 400, lambda: agent, auto_reset=False)
     agent = Agent(games.observation_space, games.action_space, SMALL)
     returns = play_once(agent, games, seed=0)
@@ -159,8 +159,8 @@ def test_an_opponent_blunders_as_often_as_it_is_told_to_and_legally(blunders):
         def forward(self, boards):
             return -100 * torch.arange(9.0).expand(len(boards), 9), torch.zeros(len(boards))
 
-    games = Games("classic/tictactoe-v3", {}, 400, lambda: rival, blunders=blunders)
-    rival = Agent(games.observation_space, games.action_space, policy=lambda *_: FirstSquare())
+    games = Games("classic/tictactoe-v3", {}, 400, lambda: opponent, blunders=blunders)
+    opponent = Agent(games.observation_space, games.action_space, policy=lambda *_: FirstSquare())
     opened = games.reset(seed=0).legal[1::2]
     assert opened[:, 0].mean() == pytest.approx(blunders * 8 / 9, abs=0.08 if blunders else 0)
     assert not games.step(games.reset(seed=0).legal.argmax(1)).rewards.any()
@@ -175,8 +175,8 @@ def test_it_trains_against_frozen_opponents_and_reports_only_the_snapshots_games
 
     local = impala(tmp_path, {}, changes, game="toys:Bidding", episodes=60, frames=300)
     name = weak.saved["checkpoint"]["name"]
-    rival = {"trial": 7, "step": 2, "params": weak.params, "checkpoint": name, "share": 1.0}
-    local.runner.run(local.job(6) | {"opponents": [rival], "start_step": 4})  # a newcomer
+    opponent = {"trial": 7, "step": 2, "params": weak.params, "checkpoint": name, "share": 1.0}
+    local.runner.run(local.job(6) | {"opponents": [opponent], "start_step": 4})  # a newcomer
     first, last = local.reports
     (match,) = last["matches"]
     assert "matches" not in first and (match["opponent"], match["opponent_step"]) == (7, 2)

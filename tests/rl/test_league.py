@@ -179,12 +179,12 @@ def opposed(folder, function):
             if trial.opponents:
                 function(trial)
 
-    local, rivals = Local(folder, main, **LEAGUE), []
+    local, opponents = Local(folder, main, **LEAGUE), []
     for step, share in ((1, 0.9), (2, 0.1)):
         local.train(step)
         name = local.saved["checkpoint"]["name"]
-        rivals += [{"trial": 0, "step": step, "params": {}, "checkpoint": name, "share": share}]
-    local.runner.run(local.job(4) | {"opponents": rivals})
+        opponents += [{"trial": 0, "step": step, "params": {}, "checkpoint": name, "share": share}]
+    local.runner.run(local.job(4) | {"opponents": opponents})
     return local
 
 
@@ -206,7 +206,7 @@ def test_a_function_draws_opponents_by_their_shares_and_its_matches_add_up(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("slip", "cause"),
+    ("mistake", "cause"),
     [
         (lambda trial: trial.report_match(None, wins=1), "report no match while it gives None"),
         (lambda trial: trial.report_match(trial.opponent(), wins=0.5), "counts of games"),
@@ -215,5 +215,5 @@ def test_a_function_draws_opponents_by_their_shares_and_its_matches_add_up(tmp_p
         (lambda trial: trial.report(rating=3), "the league works out rating"),
     ],
 )
-def test_a_functions_slip_is_named(tmp_path, slip, cause):
-    assert cause in opposed(tmp_path, slip).error
+def test_a_functions_mistake_is_named(tmp_path, mistake, cause):
+    assert cause in opposed(tmp_path, mistake).error

@@ -237,7 +237,7 @@ def _forgets_its_model(trial):
 @pytest.mark.parametrize(
     ("main", "words"), [(_loops_by_itself, "in trial.steps()"), (_forgets_its_model, "no model")]
 )
-def test_a_slip_that_would_spoil_the_search_in_silence_is_warned_of(tmp_path, main, words):
+def test_a_mistake_that_would_spoil_the_search_in_silence_is_warned_of(tmp_path, main, words):
     local = Local(tmp_path, main)
     local.train(1)
     assert words in local.endings[-1]["warning"]

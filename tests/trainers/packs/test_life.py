@@ -111,7 +111,7 @@ def test_auto_gives_up_when_no_two_trials_are_alike(searches, measured, monkeypa
     assert "too few of the trials have the same shape" in ended["packing"]
 
 
-def test_a_review_widens_a_pack_of_several_kinds_and_narrows_a_slow_one():
+def test_the_sizer_grows_a_pack_of_several_groups_and_shrinks_a_slow_one():
     sizer = sizing.PackSizer(Speed(0.001, 10, {2: 1.5, 16: 6}), round_seconds=20)
     sizer.note(2, 1.5, 16)
     assert sizer.next_size(16, 16, groups=4, seconds=1, is_over=True) == 64

@@ -81,7 +81,7 @@ def test_trials_that_would_share_a_global_setting_are_not_packed(searches):
     assert ended["packing"].startswith("off, as building a trial changes packed_nets.SETTINGS")
 
 
-def test_a_proof_catches_a_rule_that_is_right_only_in_the_first_row(searches, monkeypatch):
+def test_verification_catches_a_rule_that_is_right_only_in_the_first_row(searches, monkeypatch):
     monkeypatch.setattr(fusing.FusedOps, "__torch_function__", lambda _, f, __, a, k={}: f(*a, **k))
     ended = searches.run(trial=recipe(model="packed_nets:padded", data="packed_nets:tokens"))
     assert "its numbers differ under torch's vmap" in ended["packing"]
