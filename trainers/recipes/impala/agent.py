@@ -117,20 +117,22 @@ class Agent:
     def tensor(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device, torch.float32)
 
-    def outputs(self, observed: ObservationBatch) -> Array:
+    # `sight` and `luck` are released argument names.
+
+    def outputs(self, sight: ObservationBatch) -> Array:
         with torch.inference_mode():
-            outputs: Array = self._outputs(self.tensor(observed.observations)).cpu().numpy()
-        return outputs if observed.legal is None else np.where(observed.legal, outputs, ILLEGAL)
+            outputs: Array = self._outputs(self.tensor(sight.observations)).cpu().numpy()
+        return outputs if sight.legal is None else np.where(sight.legal, outputs, ILLEGAL)
 
     def actions(
-        self, observed: ObservationBatch, rng: np.random.Generator, blunders: float = 0
+        self, sight: ObservationBatch, luck: np.random.Generator, blunders: float = 0
     ) -> Array:
         """Return a batch of actions.
 
         `blunders` is the share of them that ignore the policy and are merely legal.
         """
-        outputs = self.outputs(observed)
+        outputs = self.outputs(sight)
         if blunders:
-            is_blind = rng.random((len(outputs), 1)) < blunders
+            is_blind = luck.random((len(outputs), 1)) < blunders
             outputs = np.where(is_blind & (outputs != ILLEGAL), 0, outputs)
-        return self.head.decode(self.head.draw(outputs, rng))
+        return self.head.decode(self.head.draw(outputs, luck))
