@@ -197,7 +197,7 @@ def test_misuse_fails_the_trial_with_its_cause(tmp_path, main, cause):
 def test_running_out_of_memory_spends_the_process(tmp_path):
     local = Local(tmp_path, lambda trial: bytearray(2**60))
     local.train(1)
-    assert local.runner.is_spent and "MemoryError" in local.error
+    assert local.runner.must_exit and "MemoryError" in local.error
 
 
 def test_a_compiled_model_is_saved_under_its_plain_names(tmp_path):
@@ -237,7 +237,7 @@ def _forgets_its_model(trial):
 @pytest.mark.parametrize(
     ("main", "words"), [(_loops_by_itself, "in trial.steps()"), (_forgets_its_model, "no model")]
 )
-def test_a_slip_that_would_spoil_the_search_in_silence_is_warned_of(tmp_path, main, words):
+def test_a_mistake_that_would_spoil_the_search_in_silence_is_warned_of(tmp_path, main, words):
     local = Local(tmp_path, main)
     local.train(1)
     assert words in local.endings[-1]["warning"]
