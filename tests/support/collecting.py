@@ -12,9 +12,9 @@ from rungway.trainers.parallel.network import everyone, follow_profiles
 
 
 def message_of(rank, length):
-    """Of many magnitudes, so that the order of a sum shows."""
-    luck = torch.Generator().manual_seed(rank)
-    return torch.randn(length, generator=luck) * 10 ** torch.randn(length, generator=luck)
+    """Return values of many magnitudes, so that the order of a sum shows in its result."""
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randn(length, generator=generator) * 10 ** torch.randn(length, generator=generator)
 
 
 def by_every_method(lengths):
@@ -32,13 +32,13 @@ def by_every_method(lengths):
 
 
 def after_a_kill(victim):
-    """The victim hands its lines to a child, which is killed in its place."""
+    """The victim hands its sockets to a child, which is killed in its place."""
     memory = everyone().memory
     if dist.get_rank() == victim:
         if not (child := os.fork()):
             signal.pause()
-        for line in memory._lines:
-            line.close()
+        for peer in memory._peers:
+            peer.close()
         os.kill(child, signal.SIGKILL)
         return None
     try:
@@ -49,7 +49,7 @@ def after_a_kill(victim):
 
 
 def train_by(case, small, large):
-    """Also gives the methods that were run."""
+    """Train a case under a profile of two methods. Return the result and the methods that ran."""
     methods = {collective: [small, large] for collective in COLLECTIVES}
     rows = [{"ranks": n, "methods": methods, "seconds": [1, 1]} for n in (2, 3, 4)]
     follow_profiles({"host": {"sizes": [64, 256], "rows": rows, "link": [(1, 1)]}})

@@ -30,7 +30,7 @@ def _rank(rank, count, folder, function, arguments):
 
 
 def on_ranks(count, function, *arguments):
-    """Every rank's result."""
+    """Run `function` on `count` ranks, and return every rank's result."""
     pickled = pickle.dumps(arguments)  # Or torch would give all ranks one copy of each tensor.
     with tempfile.TemporaryDirectory() as folder:
         processes = [

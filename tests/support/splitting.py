@@ -201,7 +201,7 @@ def split(case, epochs=2, saved=None):
 
 
 def micro_losses(model, epoch, batch, count):
-    """Each micro-batch's share of the batch's mean, one at a time."""
+    """Yield each micro-batch's share of the batch's mean loss."""
     total = (epoch.load(batch)[1] != -100).sum()
     for indices in (part for part in batch.tensor_split(count) if len(part)):
         inputs, targets = epoch.load(indices)
@@ -209,7 +209,7 @@ def micro_losses(model, epoch, batch, count):
 
 
 def plain(case, epochs=2, saved=None):
-    """Uses nothing of the trainer."""
+    """Train a case in one process, by a loop that uses nothing of the trainer."""
     model, task, epoch = case.build()
     optimizer = task.make_optimizer(model.parameters())
     if saved:
@@ -252,7 +252,7 @@ def assert_same(ours, theirs):
 
 
 def sharded_by_torch():
-    """What `track` names as the cause, for three things that torch has sharded and a whole one."""
+    """Return the sharding that `track` finds in three sharded objects and in a whole one."""
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

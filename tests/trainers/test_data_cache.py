@@ -195,10 +195,10 @@ def test_a_function_gets_it_by_one_call_that_knows_what_its_loader_captured(tmp_
     assert [each["size"] for each in seen] == [4, 9, 4] and seen[0] == seen[2]
     assert local.endings[-1]["data_seconds"] > 0
     lock = threading.Lock()
-    for given, mend in ((lambda _: lock, "cannot tell what its"), ([1], "not the data itself")):
+    for given, advice in ((lambda _: lock, "cannot tell what its"), ([1], "not the data itself")):
         local = Local(tmp_path, lambda trial, given=given: trial.data(given))
         local.train(1)
-        assert mend in local.error
+        assert advice in local.error
 
 
 def test_a_subset_counts_from_the_end_but_never_wraps_past_it():

@@ -1,1 +1,1 @@
-"""The former path of `parallel.collectives`, which stored specs still name."""
+"""The trial that tunes collectives. Stored specs name it by this path."""

@@ -1,1 +1,1 @@
-"""One copy of a data set for all the workers of a node. It loads neither torch nor NumPy itself."""
+"""Shares one copy of a data set among a node's workers, without importing torch or NumPy."""

@@ -1,6 +1,6 @@
-"""A file whose arrays are mapped, not read, so that all processes share one copy in memory.
+"""A file format whose arrays are memory-mapped, so that all processes share one copy.
 
-It holds the arrays' bytes, then a pickle of what surrounds them, then where that pickle starts.
+A file holds the arrays' bytes, then a pickle of the rest of the value, then that pickle's offset.
 """
 
 import io
@@ -13,17 +13,17 @@ _ALIGNMENT = 64
 _TAIL = 8
 
 
-def is_array(thing: Any) -> bool:
-    """Whether its bytes alone bring it back."""
-    if (torch := sys.modules.get("torch")) and thing.__class__ is torch.Tensor:
-        is_dense = thing.layout == torch.strided and not (thing.is_quantized or thing.is_nested)
-        return is_dense and thing.is_cpu and not thing.requires_grad
+def is_array(value: Any) -> bool:
+    """Return whether it is a tensor or a NumPy array that can be restored from its bytes alone."""
+    if (torch := sys.modules.get("torch")) and value.__class__ is torch.Tensor:
+        is_dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+        return is_dense and value.is_cpu and not value.requires_grad
     numpy = sys.modules.get("numpy")
-    return bool(numpy and thing.__class__ is numpy.ndarray and not thing.dtype.hasobject)
+    return bool(numpy and value.__class__ is numpy.ndarray and not value.dtype.hasobject)
 
 
-class Image(pickle.Pickler):
-    """A value, laid out as its file will be."""
+class ArrayFile(pickle.Pickler):
+    """Lays a value out for its file, so that `size` is known before anything is written."""
 
     def __init__(self, value: object) -> None:
         self._pickled = io.BytesIO()
@@ -33,13 +33,13 @@ class Image(pickle.Pickler):
         self.dump(value)
         self.size = self._end + self._pickled.tell() + _TAIL
 
-    def persistent_id(self, thing: Any) -> object:
-        if not (is_array(thing) and thing.nbytes):
+    def persistent_id(self, value: Any) -> object:
+        if not (is_array(value) and value.nbytes):
             return None
-        if id(thing) not in self._arrays:
-            self._arrays[id(thing)] = self._end, thing
-            self._end += thing.nbytes + -thing.nbytes % _ALIGNMENT
-        return self._arrays[id(thing)][0], thing.nbytes, thing.dtype, tuple(thing.shape)
+        if id(value) not in self._arrays:
+            self._arrays[id(value)] = self._end, value
+            self._end += value.nbytes + -value.nbytes % _ALIGNMENT
+        return self._arrays[id(value)][0], value.nbytes, value.dtype, tuple(value.shape)
 
     def write(self, file: BinaryIO) -> None:
         for offset, array in self._arrays.values():
@@ -68,5 +68,5 @@ class _Reader(pickle.Unpickler):
 
 
 def read(file: BinaryIO) -> Any:
-    """A change to an array stays in this process. The arrays keep the file open, and its lock."""
+    """Map the value in a file, copy-on-write. The arrays keep the file open, and so its lock."""
     return _Reader(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)).load()

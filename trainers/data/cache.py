@@ -1,4 +1,4 @@
-"""Runs a loader once on a node, for each set of values of the parameters that it reads."""
+"""Runs a loader once on each node for each set of values of the parameters that it reads."""
 
 import hashlib
 import pickle
@@ -9,71 +9,87 @@ from typing import Any, NamedTuple
 from rungway.trainers.common import randomness
 from rungway.trainers.data import side_effects
 from rungway.trainers.data.cache_folder import CacheFolder
-from rungway.trainers.data.holding import held_form
-from rungway.trainers.data.reading import Reads, WatchedParams, values_of
+from rungway.trainers.data.cacheable import cached_form
+from rungway.trainers.data.param_reads import Reads, RecordingParams, values_of
 from rungway.wire import Params
 
 Loader = Callable[[Params], Any]
 
 _REMEMBERED = 4
+# Part of every key. The files pickle the two classes below by name and outlive an upgrade, so
+# raise this when either changes.
+_FORMAT = 2
 
 
 class _Entry(NamedTuple):
-    held: tuple[Any] | None
-    """None tells the other workers that each must run the loader itself."""
+    """A loader's cached result."""
+
+    cached: tuple[Any] | None
+    """The result in a tuple of one, or None if each worker must run the loader itself."""
 
 
-class _Habits(NamedTuple):
-    """What a loader has been seen to do, by any worker of the node."""
+class _LoaderHistory(NamedTuple):
+    """What the node's workers have seen a loader do: the sets of parameters that it has read."""
 
     patterns: tuple[Reads, ...] = ()
     has_effects: bool = False
-    """Whether it also set the parameters, or variables of the user's modules."""
+    """Whether it also changed the parameters, or global variables of the user's modules."""
 
 
 class DataCache:
-    """For one experiment, which fixes the code. Files that a loader reads may change after it."""
+    """Caches the results of one experiment's loaders.
 
-    def __init__(self, shelf: CacheFolder, experiment: str) -> None:
-        self._shelf = shelf
+    An experiment fixes the code. Entries are not shared between experiments, because the files that
+    a loader reads may have changed.
+    """
+
+    def __init__(self, folder: CacheFolder, experiment: str) -> None:
+        self._folder = folder
         self._experiment = experiment
-        self._habits: defaultdict[str, _Habits] = defaultdict(_Habits)
+        self._histories: defaultdict[str, _LoaderHistory] = defaultdict(_LoaderHistory)
         self._remembered: OrderedDict[str, _Entry] = OrderedDict()
 
     def fetch(
         self, load: Loader, identity: object, params: Params, seed: int, *, reuse: bool = False
     ) -> Any:
-        """What `load` returns under `seed`. The global random generators stay as they are.
+        """Return what `load` gives under `seed`, leaving the global random generators unchanged.
 
-        `reuse`: the caller changes nothing in it, and so may be given the very same object again.
+        With `reuse`, the caller promises not to change the result, and may get the same object
+        again.
         """
         if not getattr(load, "cacheable", True):
             return _run(load, params, seed)
-        family = _digest(self._experiment, identity, seed)
-        entry = self._find(family, params, reuse)
+        loader_key = _digest(_FORMAT, self._experiment, identity, seed)
+        entry = self._find(loader_key, params, reuse)
         while entry is None:
-            turn = self._names(family, params)[:1]
-            with self._shelf.alone(*turn or [family]):
-                self._habits[family] = self._shelf.get(family) or self._habits[family]
-                entry = self._find(family, params, reuse)
-                # Else the loader's first run has just shown which workers need not wait.
-                if entry is None and turn == self._names(family, params)[:1]:
-                    return self._load(load, family, params, seed, reuse)
-        if entry.held is None:
+            first_key = self._names(loader_key, params)[:1]
+            with self._folder.locked(*first_key or [loader_key]):
+                self._histories[loader_key] = (
+                    self._folder.get(loader_key) or self._histories[loader_key]
+                )
+                entry = self._find(loader_key, params, reuse)
+                # If the key has changed, another worker has just found out which parameters the
+                # loader reads. Lock the new key, so that workers with other values need not wait.
+                if entry is None and first_key == self._names(loader_key, params)[:1]:
+                    return self._load(load, loader_key, params, seed, reuse)
+        if entry.cached is None:
             return _run(load, params, seed)
-        if self._habits[family].has_effects:
+        if self._histories[loader_key].has_effects:
             _run(load, params, seed)
-        return entry.held[0]
+        return entry.cached[0]
 
     def remembers(self, fetched: object) -> bool:
-        return any(entry.held and entry.held[0] is fetched for entry in self._remembered.values())
+        """Return whether a fetch with `reuse` may return this same object again."""
+        return any(
+            entry.cached and entry.cached[0] is fetched for entry in self._remembered.values()
+        )
 
-    def _names(self, family: str, params: Params) -> list[str]:
-        return [_name(family, params, reads) for reads in self._habits[family].patterns]
+    def _names(self, loader_key: str, params: Params) -> list[str]:
+        return [_name(loader_key, params, reads) for reads in self._histories[loader_key].patterns]
 
-    def _find(self, family: str, params: Params, reuse: bool) -> _Entry | None:
-        for name in self._names(family, params):
-            if entry := (reuse and self._remembered.get(name)) or self._shelf.get(name):
+    def _find(self, loader_key: str, params: Params, reuse: bool) -> _Entry | None:
+        for name in self._names(loader_key, params):
+            if entry := (reuse and self._remembered.get(name)) or self._folder.get(name):
                 self._remember(name, entry, reuse)
                 return entry
         return None
@@ -85,26 +101,27 @@ class DataCache:
             if len(self._remembered) > _REMEMBERED:
                 self._remembered.popitem(last=False)
 
-    def _load(self, load: Loader, family: str, params: Params, seed: int, reuse: bool) -> Any:
-        watched, project = WatchedParams(params), side_effects.Project([load])
-        before = project.marks()
+    def _load(self, load: Loader, loader_key: str, params: Params, seed: int, reuse: bool) -> Any:
+        recording, variables = RecordingParams(params), side_effects.Project([load])
+        before = variables.marks()
         with randomness.seeded(seed):
-            loaded = load(watched)
-            has_effects = bool(project.changes_since(before)) or watched.unwatched() != params
-            entry = _Entry(held_form(loaded, self._shelf.cap))
-        name = _name(family, params, watched.reads)
+            loaded = load(recording)
+            has_effects = bool(variables.changes_since(before)) or recording.plain() != params
+            entry = _Entry(cached_form(loaded, self._folder.cap))
+        name = _name(loader_key, params, recording.reads)
         params.clear()
-        params.update(watched.unwatched())
-        if self._shelf.put(name, entry):
-            entry = self._shelf.get(name) or entry  # Its own copy is then freed.
+        params.update(recording.plain())
+        if self._folder.put(name, entry):
+            # Mapping the file frees this process's own copy.
+            entry = self._folder.get(name) or entry
         else:
-            self._shelf.put(name, _Entry(None))
+            self._folder.put(name, _Entry(None))
         self._remember(name, entry, reuse)
-        known = self._habits[family]
-        patterns = tuple(dict.fromkeys([*known.patterns, watched.reads]))
-        self._habits[family] = _Habits(patterns, has_effects or known.has_effects)
-        self._shelf.put(family, self._habits[family])
-        return entry.held[0] if entry.held else loaded
+        known = self._histories[loader_key]
+        patterns = tuple(dict.fromkeys([*known.patterns, recording.reads]))
+        self._histories[loader_key] = _LoaderHistory(patterns, has_effects or known.has_effects)
+        self._folder.put(loader_key, self._histories[loader_key])
+        return entry.cached[0] if entry.cached else loaded
 
 
 def identity_of(load: Loader) -> bytes:
@@ -128,8 +145,8 @@ def _run(load: Loader, params: Params, seed: int) -> Any:
         return load(params)
 
 
-def _name(family: str, params: Params, reads: Reads) -> str:
-    return _digest(family, reads, values_of(params, reads))
+def _name(loader_key: str, params: Params, reads: Reads) -> str:
+    return _digest(loader_key, reads, values_of(params, reads))
 
 
 def _digest(*parts: object) -> str:

@@ -1,4 +1,4 @@
-"""The node's folder of data sets. One that is in use has a shared lock, and is never removed."""
+"""The node's folder of cached data. A file in use has a shared lock, and is never removed."""
 
 import contextlib
 import fcntl
@@ -19,13 +19,15 @@ _LOCKS = "locks"
 
 
 def node_folder(scratch: Path) -> Path:
-    """Beside a worker's own folder."""
+    """Return the node's cache folder, which lies beside a worker's scratch folder."""
     return scratch.parent / f"rungway-data-{os.getuid()}"
 
 
 class CacheFolder:
+    """Stores values by name, and evicts the least recently used ones to stay under a cap."""
+
     def __init__(self, folder: Path, cap: float | None = None) -> None:
-        """`cap` is in bytes; by default, a quarter of the node's memory."""
+        """Use `folder`, up to `cap` bytes. The default cap is a quarter of the node's memory."""
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.cap = memory / 4 if cap is None else cap
         self._folder = folder
@@ -41,8 +43,8 @@ class CacheFolder:
         return self._locks
 
     @contextlib.contextmanager
-    def alone(self, name: str) -> Iterator[None]:
-        """Keeps other processes out of a block of this name. Each name locks a byte of one file."""
+    def locked(self, name: str) -> Iterator[None]:
+        """Hold an exclusive lock on a name across processes. Each name locks a byte of one file."""
         locks, byte = self._open(), zlib.crc32(name.encode())
         fcntl.lockf(locks, fcntl.LOCK_EX, 1, byte)
         try:
@@ -51,7 +53,7 @@ class CacheFolder:
             fcntl.lockf(locks, fcntl.LOCK_UN, 1, byte)
 
     def get(self, name: str) -> Any:
-        """None if it is absent."""
+        """Return the value stored under a name, or None if there is none."""
         self._open()
         with contextlib.suppress(FileNotFoundError), open(self._folder / name, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
@@ -59,18 +61,18 @@ class CacheFolder:
             return arrays.read(file)
 
     def put(self, name: str, value: object) -> bool:
-        """Says whether it could be pickled, and had room under the cap and on the disk."""
+        """Store a value. Return False if it cannot be pickled, or exceeds the cap or the disk."""
         draft = self._folder / f"{name}.{os.getpid()}"
         try:
-            image = arrays.Image(value)
+            array_file = arrays.ArrayFile(value)
             with contextlib.ExitStack() as cleanup:
-                with self.alone(_LOCKS):
-                    if not self._make_room(image.size):
+                with self.locked(_LOCKS):
+                    if not self._make_room(array_file.size):
                         return False
                     file = cleanup.enter_context(open(draft, "wb"))
                     fcntl.flock(file, fcntl.LOCK_SH)
-                    file.truncate(image.size)
-                image.write(file)
+                    file.truncate(array_file.size)
+                array_file.write(file)
                 file.flush()
                 os.fsync(file.fileno())
                 draft.replace(self._folder / name)
@@ -80,7 +82,7 @@ class CacheFolder:
         return True
 
     def _entries(self) -> list[tuple[Path, os.stat_result]]:
-        """The least recently used first."""
+        """List the stored files, the least recently used first."""
         found = []
         for path in self._folder.glob("*"):
             with contextlib.suppress(FileNotFoundError):
@@ -98,6 +100,7 @@ class CacheFolder:
         return excess <= 0
 
     def sweep(self) -> None:
+        """Remove the files that no worker holds or has opened recently."""
         for path, status in self._entries():
             if time.time() - status.st_mtime > _IDLE_SECONDS:
                 _remove_if_unused(path)

@@ -1,4 +1,7 @@
-"""Noticing that users' code changes, or reads, more than its arguments."""
+"""Detects changes to the user's global variables, by comparing cheap fingerprints of them.
+
+A fingerprint covers a few levels of a value, and only the length of a large container.
+"""
 
 import argparse
 import functools
@@ -15,14 +18,19 @@ _DEPTH = 3
 _OURS = ("rungway", "torch", "")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep  # Conda's may lie in the project.
 
-Marks = dict[str, object]
+Fingerprints = dict[str, object]
 
 
-def marks_of(variables: Mapping[str, Any], may_change: Container[int] = ()) -> Marks:
-    """Differs after a variable was set, or a part of it. `may_change` are the ids of tensors."""
+def marks_of(variables: Mapping[str, Any], may_change: Container[int] = ()) -> Fingerprints:
+    """Fingerprint each variable, so that assigning to it or to a part of it shows.
+
+    `may_change` holds the IDs of the tensors whose in-place changes are to be ignored.
+    """
     home = variables.get("__name__")
     return {
-        name: _mark(_attributes(value) if _is_class_of(value, home) else value, _DEPTH, may_change)
+        name: _fingerprint(
+            _attributes(value) if _is_class_of(value, home) else value, _DEPTH, may_change
+        )
         for name, value in list(variables.items())
         if not name.startswith("__")
     }
@@ -32,37 +40,41 @@ def _is_class_of(value: object, module: object) -> bool:
     return isinstance(value, type) and value.__module__ == module
 
 
-def _attributes(thing: object) -> dict[str, Any]:
-    return {name: value for name, value in vars(thing).items() if not name.startswith("__")}
+def _attributes(owner: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(owner).items() if not name.startswith("__")}
 
 
 def _holds_settings(value: object) -> bool:
-    """The standard library's objects, such as loggers, change all the time and to no effect."""
+    """Return whether an object's attributes may be settings.
+
+    The standard library's objects, such as loggers, change all the time without affecting results.
+    """
     module = str(type(value).__module__)  # Cython's own types give no string.
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
     is_record = hasattr(value, "__dict__") and not (is_standard or callable(value))
     return is_record or isinstance(value, SimpleNamespace | argparse.Namespace)
 
 
-def _mark(value: Any, depth: int, may_change: Container[int] | None) -> object:
-    """Without `may_change` it holds no address, and so is the same in every process."""
+def _fingerprint(value: Any, depth: int, may_change: Container[int] | None) -> object:
+    """Return a value's fingerprint, which is comparable only within this process."""
     if isinstance(value, int | float | str | os.PathLike | None):
         return repr(value)
     if isinstance(value, dict | list | tuple | set):
         if not (depth and 0 < len(value) <= _MOST_ITEMS):
             return len(value)
         parts = value.values() if isinstance(value, dict) else value
-        return [_mark(part, depth - 1, may_change) for part in list(parts)]
+        return [_fingerprint(part, depth - 1, may_change) for part in list(parts)]
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         if may_change is None or value.is_inference():
             return None
         return id(value), id(value) in may_change or value._version
     if depth and _holds_settings(value):
-        return _mark(_attributes(value), depth, may_change)
+        return _fingerprint(_attributes(value), depth, may_change)
     return None if may_change is None else id(value)
 
 
-def changed(before: Marks, after: Marks) -> list[str]:
+def changed(before: Fingerprints, after: Fingerprints) -> list[str]:
+    """Return the names of the variables whose fingerprints differ."""
     return sorted(
         name for name in before.keys() | after.keys() if before.get(name) != after.get(name)
     )
@@ -74,20 +86,23 @@ def _unwrapped(function: Any) -> Any:
 
 
 class Project:
-    """The variables of some functions' modules, and of the user's other modules beside them."""
+    """The global variables of some functions' modules, and of the user's modules beside them."""
 
     def __init__(self, functions: Iterable[object]) -> None:
-        homes = (getattr(_unwrapped(function), "__globals__", {}) for function in functions)
-        self._homes = [own for own in homes if own.get("__name__", "").split(".")[0] not in _OURS]
+        namespaces = (getattr(_unwrapped(function), "__globals__", {}) for function in functions)
+        self._namespaces = [
+            own for own in namespaces if own.get("__name__", "").split(".")[0] not in _OURS
+        ]
 
-    def marks(self) -> dict[str, Marks]:
-        roots = frozenset(_root(own) for own in self._homes if "__file__" in own)
-        spaces = [*self._homes, *map(vars, _modules_under(roots, len(sys.modules)))]
+    def marks(self) -> dict[str, Fingerprints]:
+        """Fingerprint the variables of each module."""
+        roots = frozenset(_root(own) for own in self._namespaces if "__file__" in own)
+        spaces = [*self._namespaces, *map(vars, _modules_under(roots, len(sys.modules)))]
         named = {own.get("__name__", ""): own for own in spaces}
         return {name: marks_of(own) for name, own in named.items()}
 
-    def changes_since(self, before: Mapping[str, Marks]) -> list[str]:
-        """A module that was imported in the meantime is no change."""
+    def changes_since(self, before: Mapping[str, Fingerprints]) -> list[str]:
+        """Return the variables that have changed. Newly imported modules are ignored."""
         after = self.marks()
         both = sorted(before.keys() & after.keys())
         return [f"{own}.{name}" for own in both for name in changed(before[own], after[own])]
@@ -122,11 +137,13 @@ def settings_read_by(function: object, seen: set[int] | None = None) -> list[obj
     found: list[object] = []
     for value in (variables[name] for name in names if name in variables):
         if isinstance(value, ModuleType | type):
-            found += [_mark(vars(value)[name], 1, None) for name in names if name in vars(value)]
+            found += [
+                _fingerprint(vars(value)[name], 1, None) for name in names if name in vars(value)
+            ]
         elif getattr(_unwrapped(value), "__globals__", None) is variables:
             found += settings_read_by(value, seen)
         else:
-            found.append(_mark(value, _DEPTH, None))
+            found.append(_fingerprint(value, _DEPTH, None))
     return found
 
 

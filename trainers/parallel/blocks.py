@@ -1,4 +1,4 @@
-"""A model as a chain of blocks, and a trial run that shows how each one behaves."""
+"""Lists a model's blocks, and runs each one to find out how it behaves."""
 
 import copy
 import math
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.normalization import BatchNorm
 from rungway.trainers.parallel.seeding import seed_at
-from rungway.trainers.parallel.watching import Watch
+from rungway.trainers.parallel.tracer import BlockTracer
 
 Precision = Callable[[torch.device], AbstractContextManager[Any]]
 _CORNER_PIXELS = 128
@@ -24,7 +24,7 @@ HOW_TO_LIST = (
 
 
 def list_blocks(model: nn.Module) -> list[nn.Module] | None:
-    """None for a model that is only known as a whole."""
+    """Return the model's blocks in order, or None if it does not list any."""
     listed: Any = getattr(model, "blocks", None)
     if isinstance(model, nn.Sequential) and (listed is None or isinstance(listed, nn.Module)):
         return list(model)
@@ -37,8 +37,8 @@ def list_blocks(model: nn.Module) -> list[nn.Module] | None:
 
 
 @dataclass(frozen=True)
-class Flow:
-    """A batch on its way between two blocks."""
+class ActivationSpec:
+    """The shape and type of the activations that pass between two blocks."""
 
     shape: tuple[int, ...]  # of one sample
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Flow:
 
     @property
     def size(self) -> int:
-        """Of one sample, in bytes."""
+        """The size of one sample, in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
@@ -55,25 +55,28 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Finding:
-    output: Flow | None  # None unless it is one tensor, with the samples first
+class BlockInspection:
+    """What running one block showed about it."""
+
+    output: ActivationSpec | None  # None unless it is one tensor, with the samples first
     seconds: float
     normalizes: bool
     mixes_samples: bool
     has_other_state: bool
-    has_strange_weights: bool  # that it reaches without owning them
-    norm_fault: str | None  # why ranks could not share its BatchNorms' statistics
+    uses_foreign_weights: bool  # weights that it uses without owning them
+    norm_refusal: str | None  # why its BatchNorms cannot be synchronized
     looped: frozenset[str]
 
 
-def flow_of(value: Any, samples: int) -> Flow | None:
+def activation_spec(value: Any, samples: int) -> ActivationSpec | None:
+    """Describe a value, or return None unless it is one tensor with the samples first."""
     if not isinstance(value, Tensor) or value.ndim == 0 or len(value) != samples:
         return None
-    return Flow(tuple(value.shape[1:]), value.dtype, value.requires_grad)
+    return ActivationSpec(tuple(value.shape[1:]), value.dtype, value.requires_grad)
 
 
 def _fresh(value: Any) -> Any:
-    """A copy that a block may change in place, with no graph behind it."""
+    """Return a copy that has no autograd graph, and that a block may change in place."""
     if isinstance(value, Tensor):
         return value.detach().requires_grad_(value.requires_grad).clone()
     if type(value) in (tuple, list):
@@ -81,12 +84,12 @@ def _fresh(value: Any) -> Any:
     return {k: _fresh(v) for k, v in value.items()} if type(value) is dict else value
 
 
-def stand_in_for(block: nn.Module, device: torch.device) -> nn.Module:
-    """A copy that shares the weights' memory, so that trying it out changes nothing."""
+def copy_sharing_weights(block: nn.Module, device: torch.device) -> nn.Module:
+    """Copy a block so that running it changes no state. The copy shares the weights' memory."""
     shared: dict[int, Tensor] = {
         id(w): nn.Parameter(w.data, w.requires_grad) for w in block.parameters()
     }
-    # A computed weight, as of weight_norm, cannot be copied with its graph.
+    # A computed weight, such as weight_norm's, cannot be copied with its graph.
     kept = (value for module in block.modules() for value in vars(module).values())
     shared |= {id(v): v.detach() for v in kept if isinstance(v, Tensor) and not v.is_leaf}
     return copy.deepcopy(block, shared).to(device)
@@ -102,8 +105,11 @@ def _corner(images: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _shape_if_a_corner_will_do(block: nn.Module, value: Any) -> torch.Size | None:
-    """The shape that a block gives for large images, if it takes any size and gives images."""
+def _output_shape_if_croppable(block: nn.Module, value: Any) -> torch.Size | None:
+    """Return a block's output shape for large images, if it can be inspected on a crop.
+
+    That needs a block that takes images of any size and returns images. Otherwise return None.
+    """
     if not isinstance(value, Tensor) or value.ndim != 4 or value.shape == _corner(value).shape:
         return None
     try:
@@ -115,11 +121,11 @@ def _shape_if_a_corner_will_do(block: nn.Module, value: Any) -> torch.Size | Non
     return whole.shape if is_image and whole.shape[:2] == corner.shape[:2] else None
 
 
-def survey(
+def inspect_blocks(
     blocks: list[nn.Module], inputs: Tensor, precision: Precision, timed: bool, is_tiled: bool
-) -> list[Finding]:
-    """Runs two or more samples through one block at a time, so that no more is on the device."""
-    findings, value, samples, device = [], inputs, len(inputs), inputs.device
+) -> list[BlockInspection]:
+    """Run two or more samples through the blocks, with only one block on the device at a time."""
+    inspections, value, samples, device = [], inputs, len(inputs), inputs.device
 
     def run(block: nn.Module, given: Any) -> Any:
         seed_at(device, 0)
@@ -136,52 +142,61 @@ def survey(
         return time.perf_counter() - began
 
     for original in blocks:
-        block = stand_in_for(original, device).train()
-        # Images are tiled because they do not fit, so the block is tried on a corner of them.
-        shape, scale = _shape_if_a_corner_will_do(block, value) if is_tiled else None, 1.0
+        block = copy_sharing_weights(original, device).train()
+        # Images are tiled because they do not fit, so run the block on a corner of them.
+        shape, scale = _output_shape_if_croppable(block, value) if is_tiled else None, 1.0
         if shape:
             value, scale = _corner(value), value.numel() / _corner(value).numel()
         before = _other_buffers(block)
-        # Nothing is kept for a backward pass: a model may be split because that does not fit.
-        watch = Watch()
+        # Save no activations: the model may be split because they do not fit.
+        tracer = BlockTracer()
         seed_at(device, 0)
-        with watch.over(block), torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty):
+        with tracer.over(block), torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty):
             output = _fresh(run(block, value))
         has_other_state = not all(map(torch.equal, before, _other_buffers(block)))
         output = output[..., :1, :1].expand(shape) if shape else output
-        flow = flow_of(output, samples)
+        activation = activation_spec(output, samples)
         mixes = False
-        if flow and flow_of(value, samples) and (not watch.normalizes or _freeze(block)):
+        if (
+            activation
+            and activation_spec(value, samples)
+            and (not tracer.normalizes or _freeze(block))
+        ):
             with torch.no_grad():
                 alone, among = (run(block, batch)[0] for batch in (value[[0] * samples], value))
             mixes = _differ(alone, among)
         seconds = scale * min(seconds_for(block.train()) for _ in range(3)) if timed else 0
         original.zero_grad()  # A closure in the block reaches the original's weights.
-        is_strange = not watch.weights <= {*block.parameters(), *original.parameters()}
-        traits = (watch.normalizes, mixes, has_other_state, is_strange)
-        findings.append(
-            Finding(flow, seconds, *traits, _norm_fault(watch), frozenset(watch.looped))
+        is_foreign = not tracer.weights <= {*block.parameters(), *original.parameters()}
+        traits = (tracer.normalizes, mixes, has_other_state, is_foreign)
+        inspections.append(
+            BlockInspection(
+                activation, seconds, *traits, _norm_refusal(tracer), frozenset(tracer.looped)
+            )
         )
         value = output
-    return findings
+    return inspections
 
 
-def _norm_fault(watch: Watch) -> str | None:
-    if watch.checkpoints_a_norm:
+def _norm_refusal(tracer: BlockTracer) -> str | None:
+    if tracer.checkpoints_a_norm:
         return "has a BatchNorm under torch.utils.checkpoint; use `recompute` in its place"
-    if watch.normalizes and watch.draws_a_branch:
+    if tracer.normalizes and tracer.draws_a_branch:
         return "may skip its BatchNorm at random, and ranks would differ; drop paths by a mask"
     return None
 
 
 def _freeze(block: nn.Module) -> bool:
-    """Stop its BatchNorms from mixing samples. Says whether that worked."""
+    """Stop the block's BatchNorms from mixing samples, and return whether that worked."""
     norms = [module for module in block.eval().modules() if isinstance(module, BatchNorm)]
     return all(norm.track_running_stats and not norm.training for norm in norms)
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:
-    """By more than rounding. NaN, which any layout would meet alike, does not count."""
+    """Return whether two tensors differ by more than rounding.
+
+    NaN does not count as a difference, since it would appear under any layout.
+    """
     if not one.is_floating_point():
         return not torch.equal(one, other)
     tolerance = torch.finfo(one.dtype).eps ** 0.5
@@ -190,7 +205,10 @@ def _differ(one: Tensor, other: Tensor) -> bool:
 
 @torch.no_grad()
 def check_chain(model: nn.Module, blocks: list[nn.Module], inputs: Tensor) -> None:
-    """A model's `blocks` may be only its trunk, or its `forward` may do more than call them."""
+    """Raise `LayoutError` unless running the blocks in turn equals the model's `forward`.
+
+    A model's `blocks` may be only its trunk, or its `forward` may do more than call them.
+    """
     has_hooks = model._forward_hooks or model._forward_pre_hooks
     if (
         type(model).forward is nn.Sequential.forward
@@ -198,7 +216,9 @@ def check_chain(model: nn.Module, blocks: list[nn.Module], inputs: Tensor) -> No
         and not has_hooks
     ):
         return
-    stand_ins = stand_in_for(nn.ModuleList([model, nn.Sequential(*blocks)]), inputs.device).train()
+    stand_ins = copy_sharing_weights(
+        nn.ModuleList([model, nn.Sequential(*blocks)]), inputs.device
+    ).train()
     outputs = []
     for stand_in in stand_ins.children():
         seed_at(inputs.device, 0)

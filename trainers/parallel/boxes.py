@@ -1,4 +1,4 @@
-"""Parts of a tensor, as a range along each of its dimensions."""
+"""Boxes: rectangular parts of a tensor, given as a range along each dimension."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ Box = tuple[range, ...]
 
 
 def shares(count: int, parts: int) -> list[range]:
-    """As `torch.tensor_split` cuts: the first shares are one longer."""
+    """Split `range(count)` as `torch.tensor_split` does, with the longer shares first."""
     size, longer = divmod(count, parts)
     starts = [part * size + min(part, longer) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
@@ -38,6 +38,6 @@ def covers(outer: Box, inner: Box) -> bool:
 
 
 def within(part: Box, held: Box) -> tuple[EllipsisType | slice, ...]:
-    """The index of `part` in a tensor whose last dimensions hold `held`."""
+    """Return the index of `part` in a tensor whose last dimensions hold `held`."""
     spans = zip(part, held, strict=True)
     return (..., *(slice(span.start - own.start, span.stop - own.start) for span, own in spans))

@@ -1,4 +1,4 @@
-"""Summing gradients over the ranks that hold the same weights."""
+"""All-reduces gradients in buckets over the ranks that hold the same weights."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,29 +8,31 @@ from torch import Tensor, nn
 
 from rungway.common import size_limits
 from rungway.trainers.parallel.collectives.communicator import Communicator, Wait
-from rungway.trainers.parallel.network import Group, Ranks
+from rungway.trainers.parallel.network import GlobalRanks, Group
 
 _FIRST_BUCKET_BYTES = size_limits.MIB  # small, so that sending starts early
 BUCKET_BYTES = 4 * size_limits.MIB
 
 
-class Holding(NamedTuple):
-    """Weights that the same ranks hold: data replicas, tiles, a mirror, or tied stages."""
+class ReplicatedWeights(NamedTuple):
+    """Weights that the same ranks hold: data replicas, tiles, mirrored or tied stages."""
 
-    ranks: Ranks
+    ranks: GlobalRanks
     group: Group
     weights: list[nn.Parameter]
-    piece: int | None
-    """Set if one piece's last backward pass completes their gradients, on all these ranks."""
+    chunk: int | None
+    """The chunk whose last backward pass completes these gradients on all these ranks, if any."""
 
 
 class _Bucket:
+    """A flat buffer in which the gradients of several weights are all-reduced together."""
+
     def __init__(self, weights: list[nn.Parameter], group: Communicator) -> None:
         self.weights = weights
         self.missing = len(weights)
         self._group = group
         sizes = [weight.numel() for weight in weights]
-        # After the gradients comes a flag for each: whether any rank has one at all.
+        # After the gradients comes a flag for each weight, which says whether any rank has one.
         self._flat = weights[0].new_zeros(sum(sizes) + len(weights))
         *parts, self._flags = torch.split(self._flat, [*sizes, len(weights)])
         self._views = {w: part.view(w.shape) for w, part in zip(weights, parts, strict=True)}
@@ -63,7 +65,7 @@ class _Bucket:
 
 
 def _bucketed(weights: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    """Last to first, which is about the order in which their gradients come."""
+    """Group the weights into buckets from last to first, roughly as their gradients arrive."""
     bucket: list[nn.Parameter] = []
     size, limit = 0, _FIRST_BUCKET_BYTES
     for weight in reversed(weights):
@@ -76,45 +78,48 @@ def _bucketed(weights: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
 
 
 class Reducer:
-    """Sends a bucket as soon as a piece's last backward pass has filled it."""
+    """Starts each bucket's all-reduce as soon as a chunk's last backward pass has filled it."""
 
-    def __init__(self, holdings: Sequence[Holding]) -> None:
+    def __init__(self, replicated_weights: Sequence[ReplicatedWeights]) -> None:
         self.closing: int | None = None
-        """The piece whose last backward pass of this batch is running."""
+        """The chunk that is running its last backward pass of this batch."""
         self._buckets: list[_Bucket] = []
         self._early: dict[int, list[_Bucket]] = {}
         self._hooks: list[Any] = []
-        for holding in holdings:
-            if holding.group is None:
+        for replicated in replicated_weights:
+            if replicated.group is None:
                 continue
-            buckets = [_Bucket(weights, holding.group) for weights in _bucketed(holding.weights)]
+            buckets = [
+                _Bucket(weights, replicated.group) for weights in _bucketed(replicated.weights)
+            ]
             self._buckets += buckets
-            if holding.piece is not None:
-                self._early[holding.piece] = buckets
+            if replicated.chunk is not None:
+                self._early[replicated.chunk] = buckets
                 for bucket in buckets:
-                    self._watch(bucket, holding.piece)
+                    self._watch(bucket, replicated.chunk)
 
-    def _watch(self, bucket: _Bucket, piece: int) -> None:
+    def _watch(self, bucket: _Bucket, chunk: int) -> None:
         def arrived(weight: Tensor) -> None:
-            if self.closing != piece:
+            if self.closing != chunk:
                 return
             bucket.missing -= 1
-            # In one order on every rank, whichever gradients each has.
-            for each in (each for each in self._early[piece] if each.work is None):
+            # Every rank must send the buckets in the same order, whichever gradients it has.
+            for each in (each for each in self._early[chunk] if each.work is None):
                 if each.missing:
                     return
                 each.send()
 
         self._hooks += [w.register_post_accumulate_grad_hook(arrived) for w in bucket.weights]  # type: ignore[no-untyped-call]
 
-    def close(self, piece: int) -> None:
-        """The piece's last backward pass has ended."""
+    def close(self, chunk: int) -> None:
+        """Send the chunk's remaining buckets, once its last backward pass has ended."""
         self.closing = None
-        for bucket in self._early.get(piece, []):
+        for bucket in self._early.get(chunk, []):
             if bucket.work is None:
                 bucket.send()
 
     def finish(self) -> None:
+        """Send all remaining buckets, and wait for every all-reduce."""
         for bucket in self._buckets:
             if bucket.work is None:
                 bucket.send()
@@ -122,6 +127,6 @@ class Reducer:
             bucket.wait()
 
     def release(self) -> None:
-        """The hooks tie the weights to the buckets in a cycle that the collector cannot see."""
+        """Remove the gradient hooks, which form a cycle that the garbage collector cannot see."""
         while self._hooks:
             self._hooks.pop().remove()

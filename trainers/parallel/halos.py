@@ -1,4 +1,4 @@
-"""Images cut into tiles, and fetching from the neighbours what a sliding window needs."""
+"""Spatial parallelism: images cut into tiles, and the halo exchange between neighbouring tiles."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ Size = tuple[int, ...]  # of a whole image: rows and columns
 
 @dataclass(frozen=True)
 class Grid:
-    """The tiles of one stage. Without `ranks` it is a rehearsal, in which halos stay blank."""
+    """The tiles of one stage. Without `ranks` it serves for a dry run, and halos stay blank."""
 
     shape: tuple[int, int]
     index: int
@@ -37,7 +37,10 @@ class Grid:
     group: Group = None
 
     def owned(self, size: Size) -> tuple[Box, ...]:
-        """Each tile's own part. It depends on the size alone, so that residual branches line up."""
+        """Return the region that each tile owns.
+
+        The regions depend only on the image's size, so residual branches line up.
+        """
         return _tiles(self.shape, size)
 
 
@@ -52,7 +55,7 @@ def _tiles(shape: tuple[int, int], size: Size) -> tuple[Box, ...]:
 
 
 class Patch(NamedTuple):
-    """This rank's part of a batch of images. `regions` says which part every rank holds.
+    """This rank's part of a batch of images. `regions` lists the part that each rank holds.
 
     Under fused halos, a region is larger than the tile that its rank owns.
     """
@@ -71,30 +74,32 @@ class Patch(NamedTuple):
         )
 
     def own(self) -> "Patch":
+        """Crop the patch to the tile that this rank owns."""
         return self.cropped(self.grid.owned(self.size))
 
 
 class Window(NamedTuple):
     """A sliding window along one axis."""
 
-    span: int  # the kernel, dilated
+    span: int  # the size of the dilated kernel
     stride: int
     before: int  # padding
     outputs: int
 
     def reach(self, outputs: range) -> range:
-        """The inputs that these outputs read; some may be padding."""
+        """Return the inputs that these outputs read, some of which may be padding."""
         first, last = (n * self.stride - self.before for n in (outputs.start, outputs.stop - 1))
         return range(first, last + self.span)
 
     def computable(self, inputs: range, length: int) -> range:
+        """Return the outputs that can be computed from these inputs of an axis of `length`."""
         start = -(-(inputs.start + self.before) // self.stride) if inputs.start > 0 else 0
         stop = (inputs.stop + self.before - self.span) // self.stride + 1
         return range(start, min(stop, self.outputs) if inputs.stop < length else self.outputs)
 
 
-class _Route(NamedTuple):
-    """How one rank's target is filled: from its own region, and from others' tiles."""
+class _HaloPlan(NamedTuple):
+    """How one rank fills its target box from its own region and from other ranks' tiles."""
 
     held: Box
     target: Box
@@ -120,49 +125,49 @@ def _swap(
     return Exchange(messages, expected, source.dtype, source.device).wait()
 
 
-class _Fetch(torch.autograd.Function):
+class _HaloExchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, route: _Route) -> Tensor:
-        ctx.route = route._replace(strips=[])
-        route.strips.extend(_swap(local, route.held, route.outgoing, route.incoming))
-        return route.assemble(local)
+    def forward(ctx: Any, local: Tensor, plan: _HaloPlan) -> Tensor:
+        ctx.plan = plan._replace(strips=[])
+        plan.strips.extend(_swap(local, plan.held, plan.outgoing, plan.incoming))
+        return plan.assemble(local)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        """A halo's gradient goes back to its owner. Without that, only the loss would be right."""
-        route, (gradient,) = ctx.route, gradients
-        returned = _swap(gradient, route.target, route.incoming, route.outgoing)
-        own = gradient.new_zeros((*gradient.shape[:2], *extent(route.held)))
-        own[within(route.kept, route.held)] = gradient[within(route.kept, route.target)]
-        for (_, box), strip in zip(route.outgoing, returned, strict=True):
-            own[within(box, route.held)] += strip
+        """Send each halo's gradient back to the rank that owns those pixels."""
+        plan, (gradient,) = ctx.plan, gradients
+        returned = _swap(gradient, plan.target, plan.incoming, plan.outgoing)
+        own = gradient.new_zeros((*gradient.shape[:2], *extent(plan.held)))
+        own[within(plan.kept, plan.held)] = gradient[within(plan.kept, plan.target)]
+        for (_, box), strip in zip(plan.outgoing, returned, strict=True):
+            own[within(box, plan.held)] += strip
         return own, None
 
 
-def _route(patch: Patch, targets: list[Box], fill: float, exchanges: bool) -> _Route:
+def _plan_halo(patch: Patch, targets: list[Box], fill: float, exchanges: bool) -> _HaloPlan:
     grid, at = patch.grid, patch.grid.index
-    route = _Route(patch.regions[at], targets[at], fill, (), [], [], [])
+    plan = _HaloPlan(patch.regions[at], targets[at], fill, (), [], [], [])
     owned = grid.owned(patch.size)
     if exchanges and grid.ranks:
         for other, rank in enumerate(grid.ranks):
             for parts, box in (
-                (route.outgoing, overlap(owned[at], targets[other])),
-                (route.incoming, overlap(owned[other], targets[at])),
+                (plan.outgoing, overlap(owned[at], targets[other])),
+                (plan.incoming, overlap(owned[other], targets[at])),
             ):
                 if other != at and not is_empty(box):
                     parts.append((rank, box))
-    return route._replace(kept=overlap(owned[at] if exchanges else route.held, route.target))
+    return plan._replace(kept=overlap(owned[at] if exchanges else plan.held, plan.target))
 
 
 def gather(patch: Patch) -> Tensor:
-    """The whole images, on every rank."""
-    route = _route(patch, [whole(patch.size)] * len(patch.regions), 0, exchanges=True)
-    gathered: Tensor = _Fetch.apply(patch.local, route)  # type: ignore[no-untyped-call]
+    """Return the whole images on every rank."""
+    plan = _plan_halo(patch, [whole(patch.size)] * len(patch.regions), 0, exchanges=True)
+    gathered: Tensor = _HaloExchange.apply(patch.local, plan)  # type: ignore[no-untyped-call]
     return gathered
 
 
 def _neighbourhood(grid: Grid, size: Size) -> list[Box]:
-    """For each tile, itself with the tiles around it."""
+    """Return for each tile the box that covers it and the tiles around it."""
     axes = [
         [
             range(cut[max(n - 1, 0)].start, cut[min(n + 1, len(cut) - 1)].stop)
@@ -173,8 +178,8 @@ def _neighbourhood(grid: Grid, size: Size) -> list[Box]:
     return list(itertools.product(*axes))
 
 
-def _widened(patch: Patch, needs: list[Box], windows: tuple[Window, ...]) -> list[Box]:
-    """What one exchange fetches: this layer's halo, and as much again for each fused layer."""
+def _fused_regions(patch: Patch, needs: list[Box], windows: tuple[Window, ...]) -> list[Box]:
+    """Return the regions to fetch: this layer's halo, and as much again for each fused layer."""
     margins = [(patch.grid.fused_layers - 1) * (w.span // 2) * w.stride for w in windows]
     regions = []
     for need, near in zip(needs, _neighbourhood(patch.grid, patch.size), strict=True):
@@ -203,29 +208,33 @@ def slide(
     outputs = patch.grid.owned(size)
     needs = [overlap(reach(box), whole(patch.size)) for box in outputs]
     exchanges = not all(map(covers, patch.regions, needs))
-    inputs = _widened(patch, needs, windows) if exchanges else patch.regions
+    inputs = _fused_regions(patch, needs, windows) if exchanges else patch.regions
     if patch.grid.fused_layers > 1 and not any(map(is_empty, needs)):
         outputs = tuple(tuple(map(Window.computable, windows, box, patch.size)) for box in inputs)
-    route = _route(patch, [reach(box) for box in outputs], fill, exchanges)
-    if not exchanges and covers(route.held, route.target):
+    plan = _plan_halo(patch, [reach(box) for box in outputs], fill, exchanges)
+    if not exchanges and covers(plan.held, plan.target):
         return Patch(
-            operation(patch.local[within(route.target, route.held)]), size, outputs, patch.grid
+            operation(patch.local[within(plan.target, plan.held)]), size, outputs, patch.grid
         )
-    assembled = _Fetch.apply(patch.local, route)  # type: ignore[no-untyped-call]
-    with _saving_strips_only(assembled, route, patch.local):
+    assembled = _HaloExchange.apply(patch.local, plan)  # type: ignore[no-untyped-call]
+    with _saving_strips_only(assembled, plan, patch.local):
         return Patch(operation(assembled), size, outputs, patch.grid)
 
 
 def _saving_strips_only(
-    assembled: Tensor, route: _Route, local: Tensor
+    assembled: Tensor, plan: _HaloPlan, local: Tensor
 ) -> contextlib.AbstractContextManager[object]:
-    """The layer before has saved the tile already. Saving a padded copy too would add half."""
+    """Make autograd save only the halo strips, and rebuild the padded input from them.
+
+    The previous layer has already saved the tile, so a padded copy would take half as much memory
+    again.
+    """
     address, shape, tile = assembled.data_ptr(), assembled.shape, local.detach()
 
     def pack(saved: Tensor) -> Tensor | None:
         return None if (saved.data_ptr(), saved.shape) == (address, shape) else saved.detach()
 
     def unpack(packed: Tensor | None) -> Tensor:
-        return route.assemble(tile) if packed is None else packed
+        return plan.assemble(tile) if packed is None else packed
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -1,4 +1,4 @@
-"""Process groups and messages between ranks."""
+"""Process groups, point-to-point messages, and collectives on Python objects."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,17 +14,17 @@ from rungway.trainers.parallel.collectives.profile import Profile, Span
 
 _T = TypeVar("_T")
 
-Ranks = tuple[int, ...]
+GlobalRanks = tuple[int, ...]
 Group = Communicator | None
-"""None stands for a group of one, which has nothing to exchange."""
+"""A process group. None stands for a group of one rank, which has nothing to exchange."""
 
 
 @dataclass
 class _World:
-    """What is kept from trial to trial, for as long as the process group lasts."""
+    """The groups and profiles that are kept between trials, while the default group lasts."""
 
     everyone: Communicator
-    groups: dict[tuple[str, Ranks], Group] = field(default_factory=dict)
+    groups: dict[tuple[str, GlobalRanks], Group] = field(default_factory=dict)
     profiles: Mapping[Span, Profile] = field(default_factory=dict)
 
 
@@ -42,24 +42,28 @@ def world_size() -> int:
 
 
 def everyone() -> Group:
+    """Return the group of all ranks."""
     return _world(dist.group.WORLD).everyone if world_size() > 1 else None
 
 
 def follow_profiles(profiles: Mapping[Span, Profile]) -> None:
-    """Every rank must pass the same ones. They hold for the groups that are made later too."""
+    """Make all present and future groups pick their algorithms from these profiles.
+
+    Every rank must pass the same profiles.
+    """
     if world_size() > 1 and profiles != (world := _world(dist.group.WORLD)).profiles:
         world.profiles = profiles
         for group in filter(None, [world.everyone, *world.groups.values()]):
             group.follow(profiles)
 
 
-def make_groups(purpose: str, wanted: Iterable[Ranks]) -> dict[Ranks, Group]:
-    """Every rank must ask for the same groups. They are kept for the trials that follow.
+def make_groups(purpose: str, wanted: Iterable[GlobalRanks]) -> dict[GlobalRanks, Group]:
+    """Create process groups, or reuse those of an earlier trial.
 
-    Each purpose has its own, because the operations on one group must come in one order. A rank
-    gets None for those that it is not in.
+    Every rank must ask for the same groups, and gets None for those that it is not in. Each purpose
+    has its own groups, because the operations on one group must come in one order.
     """
-    groups: dict[Ranks, Group] = {}
+    groups: dict[GlobalRanks, Group] = {}
     for ranks in sorted(set(wanted)):
         groups[ranks] = None
         if len(ranks) > 1:
@@ -70,7 +74,7 @@ def make_groups(purpose: str, wanted: Iterable[Ranks]) -> dict[Ranks, Group]:
     return groups
 
 
-def _new_group(ranks: Ranks, profiles: Mapping[Span, Profile]) -> Group:
+def _new_group(ranks: GlobalRanks, profiles: Mapping[Span, Profile]) -> Group:
     group = dist.new_group(list(ranks))
     if own_rank() not in ranks:
         return None
@@ -79,8 +83,8 @@ def _new_group(ranks: Ranks, profiles: Mapping[Span, Profile]) -> Group:
     return communicator
 
 
-def summed(tensor: Tensor, group: Group) -> Tensor:
-    """Adds up in place."""
+def all_reduce(tensor: Tensor, group: Group) -> Tensor:
+    """Sum a tensor in place over the group, and return it."""
     if group is not None:
         group.all_reduce(tensor)
     return tensor
@@ -91,13 +95,13 @@ class Message(NamedTuple):
     tensor: Tensor
 
 
-def _carrier(device: torch.device) -> torch.device:
-    """gloo aborts the process if it is asked to send from a GPU, so that goes through the host."""
+def _transport_device(device: torch.device) -> torch.device:
+    """Return the device to send from. gloo aborts the process if it sends from a GPU."""
     return device if "nccl" in str(dist.get_backend()) else torch.device("cpu")
 
 
 class Exchange:
-    """Messages in flight. They have no tags, so both ends must post them in the same order."""
+    """A batch of sends and receives. They have no tags, so both ends must post them in order."""
 
     def __init__(
         self,
@@ -106,17 +110,17 @@ class Exchange:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """`incoming` gives the sender and the shape of each message that is expected."""
+        """Post the messages. `incoming` gives the sender and shape of each one to receive."""
         self._device = device
         self._works: list[Any] = []
         self._sent: list[Message] = []
         self._received: list[Message] = []
         if not (outgoing or incoming):
             return
-        carrier = _carrier(device)
-        self._sent = [Message(peer, t.detach().to(carrier).contiguous()) for peer, t in outgoing]
+        transport = _transport_device(device)
+        self._sent = [Message(peer, t.detach().to(transport).contiguous()) for peer, t in outgoing]
         self._received = [
-            Message(peer, torch.empty(tuple(shape), dtype=dtype, device=carrier))
+            Message(peer, torch.empty(tuple(shape), dtype=dtype, device=transport))
             for peer, shape in incoming
         ]
         operations = [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in self._received]
@@ -124,7 +128,7 @@ class Exchange:
         self._works = dist.batch_isend_irecv(operations)
 
     def wait(self) -> list[Tensor]:
-        """What was received, in the order that it was asked for."""
+        """Wait for all messages, and return the received tensors in the order of `incoming`."""
         while self._works:
             self._works.pop().wait()
         self._sent = []
@@ -132,7 +136,7 @@ class Exchange:
 
 
 def from_first(value: _T) -> _T:
-    """Rank 0's value, on every rank."""
+    """Return rank 0's value on every rank."""
     holder = [value]
     if world_size() > 1:
         dist.broadcast_object_list(holder, device=_object_device())
@@ -140,7 +144,7 @@ def from_first(value: _T) -> _T:
 
 
 def on_first(work: Callable[[], _T]) -> _T:
-    """Rank 0 does it for all. If it cannot, all ranks fail together."""
+    """Call `work` on rank 0 and return its result on every rank. If it fails, all ranks fail."""
     try:
         results = [work()] if own_rank() == 0 else []
     except Exception:
@@ -153,7 +157,7 @@ def on_first(work: Callable[[], _T]) -> _T:
 
 
 def to_first(value: Any) -> list[Any]:
-    """Every rank's value on rank 0, in its host memory; nothing on the others."""
+    """Return every rank's value on rank 0, in host memory, and an empty list on the others."""
     if world_size() == 1:
         return [value]
     values = [None] * world_size() if own_rank() == 0 else None

@@ -1,4 +1,4 @@
-"""BatchNorm whose statistics span the tiles and the data replicas."""
+"""Synchronized BatchNorm, whose statistics span the tiles and the data replicas."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from rungway.trainers.parallel.boxes import within
-from rungway.trainers.parallel.network import Group, summed
+from rungway.trainers.parallel.network import Group, all_reduce
 from rungway.trainers.parallel.tiles import Tile
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -20,7 +20,7 @@ def _channelwise(values: Tensor, like: Tensor) -> Tensor:
 
 
 class _Normalize(torch.autograd.Function):
-    """All of the input is normalised, but only its `owned` part counts in the statistics."""
+    """Normalizes the whole input, of which only the `owned` part counts in the statistics."""
 
     @staticmethod
     def forward(
@@ -42,12 +42,13 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, variance = ctx.saved_tensors
         gain = torch.ones_like(mean) if weight is None else weight
-        # As if the statistics were fixed; then what flows through them, summed over all ranks.
+        # First take the gradients with the statistics fixed. Then subtract what flows through the
+        # statistics, summed over all ranks.
         scale = torch.rsqrt(variance + ctx.eps)
         to_input, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
             gradients[0], input, gain, mean, variance, mean, scale, False, ctx.eps, [True] * 3
         )
-        shift, stretch = summed(torch.stack([to_bias, to_weight]), ctx.group) / ctx.count
+        shift, stretch = all_reduce(torch.stack([to_bias, to_weight]), ctx.group) / ctx.count
         slope = gain * scale * scale * stretch
         offset = gain * scale * shift - slope * mean
         own = to_input[ctx.owned]
@@ -59,6 +60,7 @@ class _Normalize(torch.autograd.Function):
 
 @torch.no_grad()
 def _statistics(owned: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean, variance and count of each channel over all ranks of the group."""
     dtype = torch.promote_types(owned.dtype, torch.float32)
     moments = owned.new_zeros((3, owned.shape[1]), dtype=torch.float64)
     if count := owned.numel() // owned.shape[1]:
@@ -66,16 +68,16 @@ def _statistics(owned: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
         found = torch.batch_norm_update_stats(owned.to(dtype).contiguous(), None, None, 0.0)
         mean, variance = (part.double() for part in found)
         moments = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
-    counts, sums, squares = summed(moments, group)
+    counts, sums, squares = all_reduce(moments, group)
     mean = sums / counts
     return mean.to(dtype), (squares / counts - mean * mean).clamp(min=0).to(dtype), counts.to(dtype)
 
 
-class SharedStatistics(TorchFunctionMode):
-    """While it is active, `batch_norm` takes its statistics from all the ranks of a micro-batch."""
+class SyncBatchNormMode(TorchFunctionMode):
+    """Makes `batch_norm` take its statistics from all the ranks that share a micro-batch."""
 
     def __init__(self, of_tiles: Group, of_samples: Group, owns_samples: bool) -> None:
-        """A rank that has no sample of its own computes on a spare one, which must not count."""
+        """Pass `owns_samples=False` for a rank whose only sample is a dummy that must not count."""
         super().__init__()
         self._of_tiles = of_tiles
         self._of_samples = of_samples
@@ -112,7 +114,7 @@ class SharedStatistics(TorchFunctionMode):
             tile = within(patch.grid.owned(patch.size)[at], patch.regions[at])
             local, group, owned = patch.local, self._of_tiles, (self._samples, *tile)  # type: ignore[assignment]
         mean, variance, count = statistics = _statistics(local[owned], group)
-        # Reading the count stalls a GPU, so a rank that has enough values itself does not.
+        # Reading the count stalls a GPU, so a rank that has enough values of its own skips it.
         if local[owned].numel() < 2 * local.shape[1] and count[0] < 2:
             raise ValueError("BatchNorm got one value a channel; use fewer microbatches")
         if running_mean is not None and running_var is not None:
@@ -122,16 +124,17 @@ class SharedStatistics(TorchFunctionMode):
         return Tile(patch._replace(local=output)) if patch else output
 
 
-class MirroredAverages:
-    """Under `bidirectional`, joins two replicas' running statistics as if they had taken turns.
+class MirroredRunningStats:
+    """Merges the running statistics of a bidirectional pipeline's two replicas.
 
-    An update is linear, so each micro-batch's share is taken from zero, and decayed by those after.
+    The result is as if one replica had seen all micro-batches in order. The update is linear, so
+    each micro-batch's contribution is computed from zero and then decayed by the later ones.
     """
 
-    def __init__(self, piece: nn.Module, holders: Group, copies: int) -> None:
-        """`copies` of the `holders` see each micro-batch."""
+    def __init__(self, chunk: nn.Module, holders: Group, copies: int) -> None:
+        """Find the chunk's BatchNorms. `copies` is how many `holders` see each micro-batch."""
         self._norms = [
-            m for m in piece.modules() if isinstance(m, BatchNorm) and m.track_running_stats
+            m for m in chunk.modules() if isinstance(m, BatchNorm) and m.track_running_stats
         ]
         self._holders = holders
         self._copies = copies
@@ -146,6 +149,7 @@ class MirroredAverages:
         ]
 
     def begin(self) -> None:
+        """Save the running statistics and zero them, before a batch."""
         self._before = [tuple(b.clone() for b in buffers) for _, buffers in self._active()]
         self._shares = [mean.new_zeros(3, len(mean)).double() for mean, *_ in self._before]
         self._clear()
@@ -156,6 +160,7 @@ class MirroredAverages:
                 buffer.data.zero_()
 
     def collect(self, later_microbatches: int) -> None:
+        """Record the contribution of the micro-batch that has just run."""
         for share, (keep, (mean, variance, calls)) in zip(
             self._shares, self._active(), strict=True
         ):
@@ -166,9 +171,10 @@ class MirroredAverages:
         self._clear()
 
     def end(self) -> None:
+        """Sum the contributions of all ranks, and write the merged statistics back."""
         if not self._shares:
             return
-        totals = summed(torch.cat(self._shares, 1), self._holders) / self._copies
+        totals = all_reduce(torch.cat(self._shares, 1), self._holders) / self._copies
         parts = torch.split(totals, [share.shape[1] for share in self._shares], 1)
         for total, before, (keep, buffers) in zip(parts, self._before, self._active(), strict=True):
             calls = total[2, 0].round()

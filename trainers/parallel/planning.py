@@ -1,4 +1,4 @@
-"""From a model and a layout to the pieces that the ranks train, or to why they cannot."""
+"""Cuts a model into the chunks of a layout, or explains why the layout cannot train it exactly."""
 
 import dataclasses
 import functools
@@ -12,79 +12,86 @@ from torch import Tensor, nn
 
 from rungway.trainers.parallel.blocks import (
     HOW_TO_LIST,
-    Finding,
-    Flow,
+    ActivationSpec,
+    BlockInspection,
     Precision,
+    activation_spec,
     check_chain,
-    flow_of,
+    copy_sharing_weights,
+    inspect_blocks,
     list_blocks,
-    stand_in_for,
-    survey,
 )
 from rungway.trainers.parallel.boxes import whole, within
 from rungway.trainers.parallel.halos import Grid, Patch
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.normalization import BatchNorm
-from rungway.trainers.parallel.tensor import Lanes, Splitter
+from rungway.trainers.parallel.tensor import TensorGroup, TensorSplitter
 from rungway.trainers.parallel.tiles import Tile
 
-_timings: dict[str, list[float]] = {}  # by model and input, so that a resume is cut as before
+# Block timings by model and input, so that a resumed trial is cut as it was before.
+_timings: dict[str, list[float]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class PiecePlan:
+class ChunkPlan:
+    """The blocks of one model chunk, with what goes into it and comes out of it."""
+
     blocks: range
-    input: Flow
-    output: Flow
+    input: ActivationSpec
+    output: ActivationSpec
     is_tiled: bool
     gives_tiles: bool
     normalizes: bool
     looped: frozenset[str]
-    """The Sequentials in it, by name, whose layers `tensor` must not pair up."""
+    """The names of its Sequentials whose layers tensor parallelism must not pair up."""
 
 
 def blocks_for(model: nn.Module, layout: Layout) -> list[nn.Module]:
-    if layout.pieces == 1 and not (layout.recompute or type(model) is nn.Sequential):
+    """Return the blocks that the layout needs: the whole model as one, if it is not cut."""
+    if layout.total_chunks == 1 and not (layout.recompute or type(model) is nn.Sequential):
         return [model]
     blocks = list_blocks(model)
     if blocks is None:
-        need = "stages" if layout.pieces > 1 else "recomputation"
+        need = "stages" if layout.total_chunks > 1 else "recomputation"
         raise LayoutError(f"a {type(model).__name__} cannot be cut up for {need}; {HOW_TO_LIST}")
     return blocks
 
 
 def make_plan(
     model: nn.Module, layout: Layout, inputs: Tensor, precision: Precision, device: torch.device
-) -> list[PiecePlan]:
-    """`inputs` are two or more samples, on the host."""
+) -> list[ChunkPlan]:
+    """Inspect the model, and plan its chunks. `inputs` are two or more samples on the host."""
     blocks = blocks_for(model, layout)
     if blocks != [model]:
         check_chain(model, blocks, inputs[:2])
-    # A block fits the device, unless it is itself to be split.
+    # A block fits on the device, unless the block itself is to be split.
     is_tiled = any(stage.splits_image for stage in layout.stages)
     inputs = inputs if is_tiled or layout.tensor > 1 else inputs.to(device)
     key = f"{model!r} {inputs.shape} {inputs.dtype} {inputs.device}"
-    must_time = layout.pieces > 1 and layout.cuts is None and key not in _timings
-    findings = survey(blocks, inputs if must_time else inputs[:2], precision, must_time, is_tiled)
+    must_time = layout.total_chunks > 1 and layout.cuts is None and key not in _timings
+    inspections = inspect_blocks(
+        blocks, inputs if must_time else inputs[:2], precision, must_time, is_tiled
+    )
     if must_time:
-        _timings[key] = [finding.seconds for finding in findings]
-    flows = check_blocks(model, blocks, inputs, findings, layout)
-    if layout.pieces > 1 and layout.cuts is None:
-        layout = dataclasses.replace(layout, cuts=balance(_timings[key], flows, layout))
-    return plan_pieces(blocks, findings, flows, layout, precision)
+        _timings[key] = [inspection.seconds for inspection in inspections]
+    activations = check_blocks(model, blocks, inputs, inspections, layout)
+    if layout.total_chunks > 1 and layout.cuts is None:
+        layout = dataclasses.replace(layout, cuts=balance(_timings[key], activations, layout))
+    return plan_chunks(blocks, inspections, activations, layout, precision)
 
 
-def plan_pieces(
+def plan_chunks(
     blocks: list[nn.Module],
-    findings: list[Finding],
-    flows: list[Flow | None],
+    inspections: list[BlockInspection],
+    activations: list[ActivationSpec | None],
     layout: Layout,
     precision: Precision,
-) -> list[PiecePlan]:
+) -> list[ChunkPlan]:
+    """Plan each chunk between the layout's cuts."""
     cuts = layout.cuts or ()
     plans = [
-        _plan_piece(piece, range(start, stop), blocks, findings, flows, layout, precision)
-        for piece, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(blocks)]))
+        _plan_chunk(chunk, range(start, stop), blocks, inspections, activations, layout, precision)
+        for chunk, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(blocks)]))
     ]
     _check_sharing([[blocks[at] for at in plan.blocks] for plan in plans], layout)
     return plans
@@ -99,27 +106,30 @@ def check_blocks(
     model: nn.Module,
     blocks: list[nn.Module],
     inputs: Tensor,
-    findings: list[Finding],
+    inspections: list[BlockInspection],
     layout: Layout,
-) -> list[Flow | None]:
-    """Returns what goes into each block, and out of the last."""
-    if findings[-1].output is None:
+) -> list[ActivationSpec | None]:
+    """Raise `LayoutError` if a block cannot be trained exactly under the layout.
+
+    Return the activations that enter each block, followed by those that leave the last.
+    """
+    if inspections[-1].output is None:
         raise LayoutError("the model must return one tensor, with the samples first")
     splits_batches = layout.data > 1 or any(stage.ranks > 1 for stage in layout.stages)
-    for at, finding in enumerate(findings):
-        if finding.has_strange_weights and len(blocks) > 1:
+    for at, inspection in enumerate(inspections):
+        if inspection.uses_foreign_weights and len(blocks) > 1:
             raise LayoutError(
                 f"{_name(blocks, at)} uses a weight that is not among its own parameters, so no "
                 "rank would train it; make it an attribute of that block"
             )
-        if finding.norm_fault and splits_batches:
-            raise LayoutError(f"{_name(blocks, at)} {finding.norm_fault}")
-        if finding.mixes_samples and (splits_batches or layout.microbatches > 1):
+        if inspection.norm_refusal and splits_batches:
+            raise LayoutError(f"{_name(blocks, at)} {inspection.norm_refusal}")
+        if inspection.mixes_samples and (splits_batches or layout.microbatches > 1):
             raise LayoutError(
                 f"{_name(blocks, at)} mixes the samples of a batch, other than by BatchNorm, so "
                 "the batch cannot be split; use only `layer` and `tensor`, and one micro-batch"
             )
-        if finding.has_other_state and (splits_batches or layout.bidirectional):
+        if inspection.has_other_state and (splits_batches or layout.bidirectional):
             raise LayoutError(
                 f"{_name(blocks, at)} changes a buffer as it trains, and its copies would drift "
                 "apart; use only `layer` and `tensor`"
@@ -130,17 +140,21 @@ def check_blocks(
         if layout.bidirectional and isinstance(module, BatchNorm) and module.momentum is None:
             raise LayoutError("under `bidirectional`, BatchNorm needs a momentum; give it one")
     if layout.tensor > 1:
-        splitter = Splitter(model, Lanes(0, layout.tensor, None))
+        splitter = TensorSplitter(model, TensorGroup(0, layout.tensor, None))
         if not any(splitter.can_split(layer) for block in blocks for layer in block.modules()):
             raise LayoutError(
                 f"no layer can be split {layout.tensor} ways by `tensor`: it needs an nn.Linear "
                 "or an nn.MultiheadAttention with as many outputs or heads, and no tied weights"
             )
-    return [flow_of(inputs, len(inputs)), *(finding.output for finding in findings)]
+    return [
+        activation_spec(inputs, len(inputs)),
+        *(inspection.output for inspection in inspections),
+    ]
 
 
-def _check_sharing(pieces: list[list[nn.Module]], layout: Layout) -> None:
-    modules = [nn.ModuleList(piece) for piece in pieces]
+def _check_sharing(chunks: list[list[nn.Module]], layout: Layout) -> None:
+    """Refuse weights and BatchNorms that two chunks share, where that would not be exact."""
+    modules = [nn.ModuleList(chunk) for chunk in chunks]
     for one, other in itertools.combinations(modules, 2):
         if layout.schedule == "pipedream" and not set(one.parameters()).isdisjoint(
             other.parameters()
@@ -153,27 +167,34 @@ def _check_sharing(pieces: list[list[nn.Module]], layout: Layout) -> None:
             raise LayoutError("two stages use the same BatchNorm; set `cuts` to keep it in one")
 
 
-def balance(seconds: list[float], flows: list[Flow | None], layout: Layout) -> tuple[int, ...]:
-    """The cuts that make the slowest piece the quickest."""
+def balance(
+    seconds: list[float], activations: list[ActivationSpec | None], layout: Layout
+) -> tuple[int, ...]:
+    """Return the cuts that minimize the time of the slowest chunk."""
     elapsed = [0.0, *itertools.accumulate(seconds)]
-    places = [at for at in range(1, len(seconds)) if flows[at]]
-    if len(places) + 1 < layout.pieces:
+    places = [at for at in range(1, len(seconds)) if activations[at]]
+    if len(places) + 1 < layout.total_chunks:
         raise LayoutError(
-            f"the model can be cut into at most {len(places) + 1} pieces, between blocks that "
-            f"pass one tensor, but this layout needs {layout.pieces}"
+            f"the model can be cut into at most {len(places) + 1} chunks, between blocks that "
+            f"pass one tensor, but this layout needs {layout.total_chunks}"
         )
 
     @functools.cache
-    def best(piece: int, start: int) -> tuple[float, float, tuple[int, ...]]:
-        """The slowest piece from here on, then the sum of squares to break ties, and the cuts."""
-        stage, flow = layout.stage_of(piece), flows[start]
-        is_last = piece == layout.pieces - 1
+    def best(chunk: int, start: int) -> tuple[float, float, tuple[int, ...]]:
+        """Return the slowest chunk's time from here on, a sum of squares for ties, and the cuts."""
+        stage, activation = layout.stage_of(chunk), activations[start]
+        is_last = chunk == layout.total_chunks - 1
         options = [(math.inf, math.inf, ())]
-        if layout.lists_stages and stage.splits_image and piece and not (flow and flow.is_image):
+        if (
+            layout.lists_stages
+            and stage.splits_image
+            and chunk
+            and not (activation and activation.is_image)
+        ):
             return options[0]
         for stop in [len(seconds)] if is_last else (at for at in places if at > start):
             own = (elapsed[stop] - elapsed[start]) / stage.ranks
-            slowest, squares, cuts = (0, 0, ()) if is_last else best(piece + 1, stop)
+            slowest, squares, cuts = (0, 0, ()) if is_last else best(chunk + 1, stop)
             options.append((max(own, slowest), own * own + squares, (stop, *cuts)))  # type: ignore[arg-type]
         return min(options)
 
@@ -183,20 +204,20 @@ def balance(seconds: list[float], flows: list[Flow | None], layout: Layout) -> t
     return cuts[:-1]
 
 
-def _plan_piece(
-    piece: int,
+def _plan_chunk(
+    chunk: int,
     span: range,
     blocks: list[nn.Module],
-    findings: list[Finding],
-    flows: list[Flow | None],
+    inspections: list[BlockInspection],
+    activations: list[ActivationSpec | None],
     layout: Layout,
     precision: Precision,
-) -> PiecePlan:
+) -> ChunkPlan:
     if not span or span.stop > len(blocks):
         raise LayoutError(
             f"parallel.cuts must lie below {len(blocks)}, the model's number of blocks"
         )
-    input, output, stage = flows[span.start], flows[span.stop], layout.stage_of(piece)
+    input, output, stage = activations[span.start], activations[span.stop], layout.stage_of(chunk)
     if input is None or output is None:
         raise LayoutError(
             f"no cut can follow {_name(blocks, span.stop - 1)}: it does not give one tensor with "
@@ -204,38 +225,45 @@ def _plan_piece(
         )
     # Past the last image, the ranks that `spatial` gives every stage split the batch instead.
     is_tiled = stage.splits_image and stage.ranks > 1
-    if is_tiled and not input.is_image and (piece == 0 or layout.lists_stages):
+    if is_tiled and not input.is_image and (chunk == 0 or layout.lists_stages):
         raise LayoutError(
             f"{_name(blocks, span.start)} takes samples of shape {input.shape}, which are not "
             "images of (channels, height, width) to cut into tiles; split the batch instead"
         )
     is_tiled &= input.is_image
-    gives_tiles = is_tiled and _rehearse(
-        span, blocks, flows, Grid(layout.grid(stage.ranks), 0, layout.fused_layers), precision
+    gives_tiles = is_tiled and _dry_run_tile(
+        span, blocks, activations, Grid(layout.grid(stage.ranks), 0, layout.fused_layers), precision
     )
-    gives_tiles &= piece < layout.pieces - 1  # The loss is given whole samples.
-    normalizes = any(findings[at].normalizes for at in span)
+    gives_tiles &= chunk < layout.total_chunks - 1  # The loss is given whole samples.
+    normalizes = any(inspections[at].normalizes for at in span)
     looped = {
-        f"{n}.{name}".rstrip(".") for n, at in enumerate(span) for name in findings[at].looped
+        f"{n}.{name}".rstrip(".") for n, at in enumerate(span) for name in inspections[at].looped
     }
-    return PiecePlan(span, input, output, is_tiled, gives_tiles, normalizes, frozenset(looped))
+    return ChunkPlan(span, input, output, is_tiled, gives_tiles, normalizes, frozenset(looped))
 
 
 @torch.no_grad()
-def _rehearse(
-    span: range, blocks: list[nn.Module], flows: list[Flow | None], grid: Grid, precision: Precision
+def _dry_run_tile(
+    span: range,
+    blocks: list[nn.Module],
+    activations: list[ActivationSpec | None],
+    grid: Grid,
+    precision: Precision,
 ) -> bool:
-    """Runs one tile with blank halos, which meets every refusal. Says whether tiles come out."""
-    flow = flows[span.start]
-    assert flow
-    size = flow.shape[1:]
+    """Run the blocks on one tile with blank halos, and return whether they give tiles.
+
+    Any operation that cannot be tiled raises `LayoutError` here, before training starts.
+    """
+    activation = activations[span.start]
+    assert activation
+    size = activation.shape[1:]
     regions = grid.owned(size)
-    blank = torch.zeros((), dtype=flow.dtype).expand(2, *flow.shape)
+    blank = torch.zeros((), dtype=activation.dtype).expand(2, *activation.shape)
     value: Any = Tile(Patch(blank[within(regions[0], whole(size))].clone(), size, regions, grid))
     for at in span:
         try:
             with precision(blank.device):
-                value = stand_in_for(blocks[at], blank.device).train()(value)
+                value = copy_sharing_weights(blocks[at], blank.device).train()(value)
         except LayoutError as error:
             raise LayoutError(f"{_name(blocks, at)}: {error}") from None
         except (TypeError, AttributeError) as error:
@@ -247,8 +275,13 @@ def _rehearse(
     return isinstance(value, Tile)
 
 
-def check_loss(loss: Callable[[Tensor, Tensor], Tensor], output: Flow, targets: Tensor) -> None:
-    """Ranks and micro-batches add their losses up by weight, which holds only for a mean."""
+def check_loss(
+    loss: Callable[[Tensor, Tensor], Tensor], output: ActivationSpec, targets: Tensor
+) -> None:
+    """Raise `LayoutError` unless the loss of a batch is the mean of its samples' losses.
+
+    Ranks and micro-batches take a weighted sum of their losses, which is right only for a mean.
+    """
     outputs = torch.rand(
         len(targets), *output.shape, dtype=torch.promote_types(output.dtype, torch.float32)
     )

@@ -1,4 +1,4 @@
-"""The order of a pipeline's work. All ranks derive the same table, and each runs its own part."""
+"""Pipeline schedules. All ranks build the same schedule, and each runs its own actions."""
 
 import functools
 from collections import deque
@@ -10,45 +10,55 @@ Kind = Literal["forward", "backward"]
 
 
 class Action(NamedTuple):
+    """One forward or backward pass of a micro-batch through a model chunk."""
+
     kind: Kind
     micro: int
-    piece: int
+    chunk: int
     direction: int
 
 
-class Slot(NamedTuple):
+class ScheduledAction(NamedTuple):
+    """An action with its nominal start and end, in units of one forward pass."""
+
     start: float
     end: float
     action: Action
 
 
-def follower(action: Action, pieces: int) -> Action | None:
-    """The action on another piece that takes this one's output."""
-    piece = action.piece + (1 if action.kind == "forward" else -1)
-    return action._replace(piece=piece) if 0 <= piece < pieces else None
+def follower(action: Action, total_chunks: int) -> Action | None:
+    """Return the action on another chunk that takes this one's output, if there is one."""
+    chunk = action.chunk + (1 if action.kind == "forward" else -1)
+    return action._replace(chunk=chunk) if 0 <= chunk < total_chunks else None
 
 
-def prerequisite(action: Action, pieces: int) -> Action | None:
+def prerequisite(action: Action, total_chunks: int) -> Action | None:
+    """Return the action that must end before this one can start, if there is one."""
     if action.kind == "forward":
-        return action._replace(piece=action.piece - 1) if action.piece else None
-    if action.piece == pieces - 1:
+        return action._replace(chunk=action.chunk - 1) if action.chunk else None
+    if action.chunk == total_chunks - 1:
         return action._replace(kind="forward")
-    return action._replace(piece=action.piece + 1)
+    return action._replace(chunk=action.chunk + 1)
 
 
-def _queue(layout: Layout, stage: int, micros: range, direction: int, trains: bool) -> list[Action]:
-    """One stage's actions in one direction, in their order."""
+def _queue(
+    layout: Layout, stage: int, micro_batches: range, direction: int, trains: bool
+) -> list[Action]:
+    """Return one stage's actions in one direction, in the order in which it runs them."""
     stages, chunks = len(layout.stages), layout.chunks
     # Megatron's order takes micro-batches in rounds of one for each stage. A short last round is
-    # filled up, and the fillers are then dropped.
-    padded = -(-len(micros) // stages) * stages if chunks > 1 else len(micros)
+    # padded, and the padding is dropped afterwards.
+    padded = -(-len(micro_batches) // stages) * stages if chunks > 1 else len(micro_batches)
     forwards, backwards = [], []
     for turn in range(padded * chunks):
         round, offset = divmod(turn, stages * chunks)
-        chunk, micro = offset // stages, micros.start + round * stages + offset % stages
-        forwards.append(Action("forward", micro, chunk * stages + stage, direction))
+        local_chunk, micro = (
+            offset // stages,
+            micro_batches.start + round * stages + offset % stages,
+        )
+        forwards.append(Action("forward", micro, local_chunk * stages + stage, direction))
         backwards.append(
-            Action("backward", micro, (chunks - 1 - chunk) * stages + stage, direction)
+            Action("backward", micro, (chunks - 1 - local_chunk) * stages + stage, direction)
         )
     ahead = {
         "gpipe": len(forwards),
@@ -57,42 +67,42 @@ def _queue(layout: Layout, stage: int, micros: range, direction: int, trains: bo
     order = forwards[:ahead]
     for turn, backward in enumerate(backwards):
         order += [*forwards[ahead + turn : ahead + turn + 1], backward]
-    return [a for a in order if a.micro in micros and (trains or a.kind == "forward")]
+    return [a for a in order if a.micro in micro_batches and (trains or a.kind == "forward")]
 
 
 @functools.lru_cache(maxsize=16)
-def timetable(
+def build_schedule(
     layout: Layout, microbatches: int, trains: bool = True, backward_cost: float = 2
-) -> tuple[Slot, ...]:
-    """Every action, timed as if a forward pass took 1, in one order that all ranks keep to.
+) -> tuple[ScheduledAction, ...]:
+    """Return every action of one batch, in an order that all ranks follow.
 
-    Messages are posted in this order too, so not even blocking sends can deadlock.
+    Messages are posted in this order too, so even blocking sends cannot deadlock.
     """
     half = -(-microbatches // 2) if layout.bidirectional and trains else microbatches
     queues = [
-        deque(_queue(layout, stage, micros, direction, trains))
-        for direction, micros in enumerate((range(half), range(half, microbatches)))
+        deque(_queue(layout, stage, micro_batches, direction, trains))
+        for direction, micro_batches in enumerate((range(half), range(half, microbatches)))
         for stage in range(len(layout.stages))
     ]
-    free_at = [0.0] * layout.width
+    free_at = [0.0] * layout.pipeline_ranks
     ended: dict[Action | None, float] = {None: 0}
-    slots = []
+    scheduled = []
 
     def start_of(action: Action) -> float:
-        ready_at = ended.get(prerequisite(action, layout.pieces), float("inf"))
+        ready_at = ended.get(prerequisite(action, layout.total_chunks), float("inf"))
         return max(
-            ready_at, *(free_at[at] for at in layout.positions(action.piece, action.direction))
+            ready_at, *(free_at[at] for at in layout.positions(action.chunk, action.direction))
         )
 
     def urgency(queue: deque[Action]) -> tuple[float, int, int]:
         # Where two directions want one rank, the one that is further along the model goes first.
-        return start_of(queue[0]), -queue[0].piece, queue[0].direction
+        return start_of(queue[0]), -queue[0].chunk, queue[0].direction
 
     while queues := [queue for queue in queues if queue]:
         action = min(queues, key=urgency).popleft()
         start = start_of(action)
         ended[action] = start + (1 if action.kind == "forward" else backward_cost)
-        for position in layout.positions(action.piece, action.direction):
+        for position in layout.positions(action.chunk, action.direction):
             free_at[position] = ended[action]
-        slots.append(Slot(start, ended[action], action))
-    return tuple(slots)
+        scheduled.append(ScheduledAction(start, ended[action], action))
+    return tuple(scheduled)

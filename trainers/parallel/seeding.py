@@ -1,4 +1,4 @@
-"""Random numbers that depend on where they are drawn, so that no rank has state to save."""
+"""Seeds derived from the position in the training, so that no rank has random state to save."""
 
 import contextlib
 import random
@@ -16,7 +16,8 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 def seed_at(device: torch.device, *place: int) -> None:
-    seed = hash(place) % 2**32  # The hash of whole numbers is the same in every process.
+    """Seed all global generators from a position, such as the step, batch and block."""
+    seed = hash(place) % 2**32  # The hash of integers is the same in every process.
     torch.default_generator.manual_seed(seed)
     _generator(device).manual_seed(seed)
     random.seed(seed)
@@ -24,12 +25,15 @@ def seed_at(device: torch.device, *place: int) -> None:
 
 
 @contextlib.contextmanager
-def own_randomness(device: torch.device, member: int) -> Iterator[None]:
-    """For dropout on a rank's own part. The stream that the ranks share moves on alike in all."""
+def rank_local_rng(device: torch.device, index: int) -> Iterator[None]:
+    """Give this rank a random stream of its own, for dropout on its shard or tile.
+
+    The stream that the ranks share advances equally in all of them.
+    """
     shared = int(torch.randint(2**31, ()))
     generator = _generator(device)
     state = generator.get_state()
-    generator.manual_seed(hash((shared, member)) % 2**32)
+    generator.manual_seed(hash((shared, index)) % 2**32)
     try:
         yield
     finally:

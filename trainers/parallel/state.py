@@ -1,4 +1,4 @@
-"""A split model's state, saved and loaded as if it were whole. So any layout reads any other's."""
+"""Saves and loads a split model's state as if it were whole, so any layout can resume from it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,14 +14,14 @@ _Parts = dict[Any, tuple[Any, Shard | None]]
 
 
 def _part_of(value: Any, shard: Shard | None) -> Any:
-    """An optimizer's moments are cut like their weight, and its step count is not."""
+    """Return this rank's shard of a value. Optimizer moments are sharded, but step counts not."""
     if shard is None or not isinstance(value, Tensor) or value.shape != shard.shape:
         return value
     return value.index_select(shard.dim, shard.indices)
 
 
 def _assembled(own: _Parts) -> dict[Any, Any]:
-    """On rank 0, in host memory. Every rank must call it."""
+    """Gather the shards into whole tensors in rank 0's host memory. Every rank must call it."""
     whole: dict[Any, Any] = {}
     on_host = {
         key: (value.detach().cpu() if isinstance(value, Tensor) else value, shard)
@@ -37,8 +37,8 @@ def _assembled(own: _Parts) -> dict[Any, Any]:
     return whole
 
 
-class Names:
-    """The whole model's names for its weights and buffers, noted before it is split."""
+class StateNames:
+    """The whole model's names for its weights and buffers, recorded before it is split."""
 
     def __init__(self, model: nn.Module) -> None:
         self.weights = list(model.parameters())
@@ -50,7 +50,8 @@ class Names:
         for name in state:
             if name in weights:
                 self.places[name] = weights[name]
-            elif name in buffers:  # Moving a module replaces its buffers, so the owner is noted.
+            # Moving a module replaces its buffers, so keep the owner.
+            elif name in buffers:
                 owner, _, attribute = name.rpartition(".")
                 self.places[name] = (model.get_submodule(owner), attribute)
             else:
@@ -58,18 +59,21 @@ class Names:
 
 
 class SplitModel:
-    """`state_dict` is a collective, and gives the whole only on rank 0."""
+    """The checkpointed view of a split model.
+
+    `state_dict` is a collective, and returns the whole state only on rank 0.
+    """
 
     gathers_itself = True
 
     def __init__(
         self,
-        names: Names,
+        names: StateNames,
         shards: Mapping[nn.Parameter, Shard],
         held: set[nn.Parameter | nn.Module],
         saved: set[nn.Parameter | nn.Module],
     ) -> None:
-        """This rank has the `held` weights and modules, and speaks for the `saved` ones."""
+        """Wrap the weights and modules that this rank has (`held`) and writes out (`saved`)."""
         self._names = names
         self._shards = shards
         self._held = held
@@ -101,12 +105,12 @@ class SplitModel:
 
 
 class SplitOptimizer:
-    """Its state is numbered by the whole model's parameters, as one process would number it."""
+    """The checkpointed view of a split optimizer, whose state is numbered as in one process."""
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        names: Names,
+        names: StateNames,
         shards: Mapping[nn.Parameter, Shard],
         saved: set[nn.Parameter | nn.Module],
     ) -> None:

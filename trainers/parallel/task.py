@@ -1,4 +1,4 @@
-"""What is to be trained, whatever the layout."""
+"""The loss, optimizer and batches of a training, which are the same under every layout."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Loss:
-    """A mean over a batch."""
+    """A loss function that returns the mean over a batch."""
 
     function: Callable[[Tensor, Tensor], Tensor]
 
@@ -33,20 +33,22 @@ class Loss:
         return self.function in LOSSES.values()
 
     def has_labels(self, targets: Tensor) -> bool:
+        """Return whether the targets are class labels for the built-in cross entropy."""
         return self.function is nn.functional.cross_entropy and not targets.is_floating_point()
 
     def may_ignore(self, targets: Tensor) -> bool:
-        """Sequences and maps of labels may be padded."""
+        """Return whether the targets may hold padding, as sequences and maps of labels may."""
         return self.has_labels(targets) and targets.ndim > 1
 
     def counted_share(self, targets: Tensor) -> float:
+        """Return the fraction of the targets that are not padding."""
         if not self.has_labels(targets):
             return 1
         return int((targets != IGNORED).sum()) / targets.numel()
 
     @staticmethod
     def hits(outputs: Tensor, targets: Tensor) -> Tensor:
-        """How many class labels are right, and how many there are."""
+        """Return the number of correct predictions and the number of class labels."""
         if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
             return outputs.new_zeros(2, dtype=torch.int64)
         return torch.stack([(outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum()])
@@ -54,6 +56,8 @@ class Loss:
 
 @dataclass(frozen=True)
 class Task:
+    """How to train a model: its loss, optimizer, device, gradient clipping and precision."""
+
     loss: Loss
     make_optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
     device: torch.device
@@ -61,6 +65,7 @@ class Task:
     is_mixed: bool = False
 
     def precision(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        """Return the context in which forward passes run: autocast, under mixed precision."""
         return (
             torch.autocast(device.type, torch.bfloat16)
             if self.is_mixed
@@ -70,26 +75,31 @@ class Task:
 
 @dataclass(frozen=True)
 class Epoch:
+    """One pass over a data set, as batches that any rank can load."""
+
     batches: Sequence[Tensor]
     """The indices of each batch's samples."""
     load: Callable[[Tensor], tuple[Tensor, Tensor]]
-    """From indices to inputs and targets, on the host, and the same on every rank."""
+    """Loads the inputs and targets of some indices on the host. All ranks get the same ones."""
     seed: tuple[int, ...] = ()
     before_update: Callable[[int], None] = lambda batch: None
     stream: Callable[[torch.device], Iterator[tuple[Tensor, Tensor]]] | None = None
-    """A quicker way than `load` to get all the batches in turn."""
+    """Yields all the batches in order, faster than `load` would."""
 
     @property
     def samples(self) -> int:
         return sum(map(len, self.batches))
 
     def on(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the inputs and targets of each batch on `device`."""
         if self.stream:
             return self.stream(device)
         return ((x.to(device), y.to(device)) for x, y in map(self.load, self.batches))
 
 
 class Totals(NamedTuple):
+    """The mean loss of an epoch, with its numbers of correct predictions and of labels."""
+
     loss: float
     hits: float = 0
     labels: float = 0

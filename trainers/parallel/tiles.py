@@ -1,7 +1,7 @@
-"""What a model's own code sees in place of a tiled tensor.
+"""The object that a model's code sees in place of a tiled tensor.
 
-A `Tile` is no tensor, so an operation either has a rule here or is refused. None can act on a tile
-as if it were the whole image.
+A `Tile` is not a tensor, so an operation either has a rule here or is refused. No operation can
+silently treat a tile as the whole image.
 """
 
 import functools
@@ -16,8 +16,8 @@ from rungway.trainers.parallel import windows
 from rungway.trainers.parallel.boxes import overlap
 from rungway.trainers.parallel.halos import Patch, gather
 from rungway.trainers.parallel.layout import LayoutError
-from rungway.trainers.parallel.network import Group, summed
-from rungway.trainers.parallel.seeding import own_randomness
+from rungway.trainers.parallel.network import Group, all_reduce
+from rungway.trainers.parallel.seeding import rank_local_rng
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
 _BY_PIXEL = frozenset(
@@ -29,7 +29,7 @@ _BY_PIXEL = frozenset(
     clone contiguous detach to type_as float double bfloat16 half zeros_like ones_like
     """.split()  # noqa: SIM905 (a list of words)
 )
-# Each with the position of its `dim`.
+# Each operation maps to the position of its `dim` argument.
 _ALONG_CHANNELS = {"cat": 1, "concat": 1, "softmax": 1, "log_softmax": 1, "chunk": 2, "split": 2}
 _REDUCTIONS = ("mean", "sum", "amax", "amin")
 _ENDS_THE_IMAGE = ("flatten", "view", "reshape", "adaptive_avg_pool2d", "adaptive_max_pool2d")
@@ -40,7 +40,7 @@ _WINDOWED: dict[str, Callable[..., Patch | Tensor]] = {
 
 
 class Tile:
-    """It answers questions about its shape as the whole batch of images would."""
+    """One rank's tile of a batch of images, which reports the shape of the whole batch."""
 
     ndim = 4
 
@@ -129,7 +129,7 @@ def _apply(
         func = getattr(torch.nn.functional, name[:-1], None) or getattr(Tensor, name[:-1], func)
     if not (name.endswith("_") or kwargs.get("inplace")):
         return _dispatch(name, func, args, kwargs)
-    # A tile's storage is never changed, as a halo may have been saved with it.
+    # A tile's storage is never changed, because autograd may have saved it with a halo.
     if not isinstance(args[0], Tile):
         raise _refusal(f"{name} on a whole tensor")
     if args[0].is_view:
@@ -157,7 +157,7 @@ def _dispatch(
         return _wrapped(_WINDOWED[name](patch, *rest, **kwargs))
     if name == "dropout":
         # Each pixel must get one mask, so the copies in a fused halo are dropped.
-        with own_randomness(patch.local.device, patch.grid.index):
+        with rank_local_rng(patch.local.device, patch.grid.index):
             return _by_pixel(func, (Tile(patch.own()), *rest), kwargs)
     if name in _REDUCTIONS:
         return _reduce(name, first, *rest, **kwargs)
@@ -191,15 +191,19 @@ def _by_pixel(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
     return tree_map(lambda part: Tile(first._replace(local=part, regions=regions)), result)
 
 
-class _Total(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """All-reduces a value in the forward pass, and its gradient in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return summed(part.clone(), group)
+        return all_reduce(part.clone(), group)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return summed(gradients[0].clone(memory_format=torch.contiguous_format), ctx.group), None
+        return all_reduce(
+            gradients[0].clone(memory_format=torch.contiguous_format), ctx.group
+        ), None
 
 
 def _reduce(
@@ -211,5 +215,5 @@ def _reduce(
         return _by_pixel(reduce, (tile, 1, True), {})
     if dims != {2, 3} or name not in ("mean", "sum"):
         return reduce(gather(patch), sorted(dims), keepdim)
-    total = _Total.apply(patch.own().local.sum((2, 3), keepdim), patch.grid.group)  # type: ignore[no-untyped-call]
+    total = _AllReduce.apply(patch.own().local.sum((2, 3), keepdim), patch.grid.group)  # type: ignore[no-untyped-call]
     return total / (patch.size[0] * patch.size[1]) if name == "mean" else total

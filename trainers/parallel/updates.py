@@ -1,58 +1,70 @@
-"""The optimizer's step on a split model."""
+"""The optimizer step of a split model, with gradient clipping and optional ZeRO-1 sharding."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
 from torch import nn
 
-from rungway.trainers.parallel.gradients import Holding, Reducer
-from rungway.trainers.parallel.network import everyone, own_rank, summed
+from rungway.trainers.parallel.gradients import Reducer, ReplicatedWeights
+from rungway.trainers.parallel.network import all_reduce, everyone, own_rank
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 
-def _deal(holding: Holding) -> dict[int, list[nn.Parameter]]:
-    """Whole weights, the largest first to whoever has least; so any optimizer stays exact."""
-    dealt: dict[int, list[nn.Parameter]] = {rank: [] for rank in holding.ranks}
-    loads = dict.fromkeys(holding.ranks, 0)
-    for weight in sorted(holding.weights, key=lambda weight: -weight.numel()):
+def _assign_owners(replicated: ReplicatedWeights) -> dict[int, list[nn.Parameter]]:
+    """Assign each weight to one rank, the largest first to the rank with the least so far.
+
+    Weights are never cut, so the step of any optimizer stays exact.
+    """
+    owners: dict[int, list[nn.Parameter]] = {rank: [] for rank in replicated.ranks}
+    loads = dict.fromkeys(replicated.ranks, 0)
+    for weight in sorted(replicated.weights, key=lambda weight: -weight.numel()):
         rank = min(loads, key=loads.__getitem__)
-        dealt[rank].append(weight)
+        owners[rank].append(weight)
         loads[rank] += weight.numel()
-    return dealt
+    return owners
 
 
 class Updater:
+    """Reduces and clips the gradients, and steps the optimizer on this rank's weights."""
+
     def __init__(
         self,
-        holdings: Sequence[Holding],
+        replicated_weights: Sequence[ReplicatedWeights],
         make_optimizer: MakeOptimizer,
         is_sharded: bool,
         clip_norm: float | None,
         counted: Container[nn.Parameter],
         device: torch.device,
     ) -> None:
-        """`counted` are the weights whose gradients this lane adds to the norm."""
-        self.reducer = Reducer(holdings)
-        self._weights = [weight for holding in holdings for weight in holding.weights]
-        self._dealt = [(h, _deal(h)) for h in holdings if is_sharded and h.group is not None]
+        """Create the optimizer. Only the `counted` weights add to the gradient norm here."""
+        self.reducer = Reducer(replicated_weights)
+        self._weights = [
+            weight for replicated in replicated_weights for weight in replicated.weights
+        ]
+        self._owners = [
+            (h, _assign_owners(h)) for h in replicated_weights if is_sharded and h.group is not None
+        ]
         elsewhere = {
             weight
-            for _, dealt in self._dealt
-            for rank, weights in dealt.items()
+            for _, owners in self._owners
+            for rank, weights in owners.items()
             for weight in weights
             if rank != own_rank()
         }
         self.optimizer = make_optimizer(w for w in self._weights if w not in elsewhere)
         self._clip_norm = clip_norm
         first = [
-            w for holding in holdings if holding.ranks[0] == own_rank() for w in holding.weights
+            w
+            for replicated in replicated_weights
+            if replicated.ranks[0] == own_rank()
+            for w in replicated.weights
         ]
         self._counted = [weight for weight in first if weight in counted]
         self._device = device
 
     def step(self, correction: torch.Tensor | None = None) -> None:
-        """`correction` scales the summed gradients."""
+        """Update the weights, after scaling the summed gradients by `correction`."""
         self.reducer.finish()
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         if correction is not None:
@@ -61,7 +73,7 @@ class Updater:
         if self._clip_norm:
             own = [weight.grad for weight in self._counted if weight.grad is not None]
             squares = nn.utils.get_total_norm(own).to(self._device, torch.float64) ** 2
-            norm = summed(squares, everyone()).sqrt()
+            norm = all_reduce(squares, everyone()).sqrt()
             nn.utils.clip_grads_with_norm_(self._weights, self._clip_norm, norm)
         self.optimizer.step()
         self._share_updates()
@@ -70,11 +82,12 @@ class Updater:
 
     @torch.no_grad()
     def _share_updates(self) -> None:
+        """Broadcast each weight from the rank whose shard of the optimizer updated it."""
         waits = [
-            holding.group.start("broadcast", weight.data, holding.ranks.index(rank))
-            for holding, dealt in self._dealt
-            if holding.group
-            for rank, weights in dealt.items()
+            replicated.group.start("broadcast", weight.data, replicated.ranks.index(rank))
+            for replicated, owners in self._owners
+            if replicated.group
+            for rank, weights in owners.items()
             for weight in weights
         ]
         for wait in waits:

@@ -37,7 +37,7 @@ def _windows(
 
 
 def _collapses(windows: tuple[Window, ...]) -> bool:
-    """A window as large as the image leaves nothing to tile."""
+    """Return whether the window is as large as the image, which leaves nothing to tile."""
     return all(window.outputs == 1 for window in windows)
 
 
@@ -102,7 +102,7 @@ def avg_pool2d(
         0,
         lambda x: functional.avg_pool2d(x, kernel_size, steps, divisor_override=1),
     )
-    # At the borders the divisor depends on the options, so torch is asked what it would use.
+    # At the borders the divisor depends on the options, so ask torch which one it would use.
     ones = sums.local.new_ones((1, 1, *input.size))
     scale = (pool(ones) / pool(ones, 1))[within(sums.regions[sums.grid.index], whole(sums.size))]
     return sums._replace(local=sums.local * scale)

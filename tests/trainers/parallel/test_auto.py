@@ -15,7 +15,7 @@ from rungway.trainers.common.memory import tracing
 from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.parallel.hybrid import Hybrid
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.layouts import tryouts
+from rungway.trainers.parallel.layouts import timed_runs
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
 from rungway.trainers.parallel.layouts.planner import Circumstances, Planner
 from rungway.trainers.parallel.layouts.ranking import Ranker
@@ -25,8 +25,8 @@ from rungway.trainers.recipes.models import build_model
 OWN = {"trial": {"recipe": {"model": "own:build", "data": "digits"}}, "metric": "val_loss"}
 
 
-def ranked(model, task, epoch, ranks, **tariff):
-    return Ranker(model, task, epoch, ranks, CommunicationCost(**tariff), math.inf).rank()
+def ranked(model, task, epoch, ranks, **communication):
+    return Ranker(model, task, epoch, ranks, CommunicationCost(**communication), math.inf).rank()
 
 
 @pytest.mark.parametrize("name", ["convnet", "fancy", "tied"])
@@ -83,25 +83,25 @@ def test_memory_is_predicted_within_a_fifth(name, params, shape):
 
 
 def test_a_ranking_is_remembered_for_a_shape_and_no_other(tmp_path, monkeypatch):
-    facts, rank, ranked_for = (
+    context, rank, ranked_for = (
         Circumstances(Profiles(open_storage(str(tmp_path))), {}, "e", 0, 10),
         Ranker.rank,
         [],
     )
     monkeypatch.setattr(Ranker, "rank", lambda self: ranked_for.append(name) or rank(self))
     for name in ("mlp", "mlp", "segmenter", "mlp"):
-        Planner(*Case(name, {}).build(), 1, facts).choose(losses=1)
+        Planner(*Case(name, {}).build(), 1, context).choose(losses=1)
     assert ranked_for == ["mlp", "segmenter"]
 
 
-def test_tryouts_take_at_most_a_tenth_of_a_training():
+def test_timed_runs_take_at_most_a_tenth_of_a_training():
     blocks = [{"data": 2}, {"data": 2, "microbatches": 2}, {"layer": 2}, {"tensor": 2}]
     layouts = [{"parallel": b, "seconds": s} for b, s in zip(blocks, (1, 1.1, 1.5, 9), strict=True)]
-    assert tryouts.finalists(layouts, updates=50) == []
+    assert timed_runs.finalists(layouts, updates=50) == []
     for updates, tried in ((200, [0, 2]), (10_000, [0, 2, 1])):
-        found = tryouts.finalists(layouts, updates)
+        found = timed_runs.finalists(layouts, updates)
         assert [layouts.index(layout) for layout, _ in found] == tried
-        assert tryouts.PASSES * sum(e["seconds"] * (n + 1) for e, n in found) <= updates / 10
+        assert timed_runs.PASSES * sum(e["seconds"] * (n + 1) for e, n in found) <= updates / 10
 
 
 GREEDY = """

@@ -12,13 +12,15 @@ from rungway.common.storage import open_storage
 from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.parallel.collectives import deciding
 from rungway.trainers.parallel.collectives.methods import ALGORITHMS, GLOO, Method
-from rungway.trainers.parallel.collectives.models import Link, fit_models, predict
+from rungway.trainers.parallel.collectives.models import LinkTimings, fit_models, predict
 from rungway.trainers.parallel.collectives.profile import UNTUNED, table_for
-from rungway.trainers.parallel.collectives.routes import route
+from rungway.trainers.parallel.collectives.routes import rounds_of
 from rungway.trainers.parallel.collectives.survey import Cell, Point
 from rungway.trainers.parallel.collectives.timing import Timing
 
-ROUTED = [(c, name) for c, names in ALGORITHMS.items() for name in names if "shared" not in name]
+BY_MESSAGES = [
+    (c, name) for c, names in ALGORITHMS.items() for name in names if "shared" not in name
+]
 RING, TREE = Method("ring"), Method("binomial")
 
 
@@ -26,14 +28,14 @@ def terms(total):
     return [total] if isinstance(total, int) else [n for part in total for n in terms(part)]
 
 
-@pytest.mark.parametrize(("collective", "algorithm"), ROUTED)
+@pytest.mark.parametrize(("collective", "algorithm"), BY_MESSAGES)
 @settings(max_examples=40)
 @given(st.integers(1, 20), st.integers(0, 30), st.integers(0, 7))
 def test_every_rank_ends_with_the_same_sum_in_the_same_order(
     collective, algorithm, ranks, length, segment
 ):
     held = [[rank] * length for rank in range(ranks)]
-    for transfers in route(collective, algorithm, ranks, length, segment):
+    for transfers in rounds_of(collective, algorithm, ranks, length, segment):
         before = [list(own) for own in held]
         for source, target, span, adds in transfers:
             for at in span:
@@ -91,8 +93,8 @@ def test_a_profile_that_cannot_be_read_counts_as_none(tmp_path):
 def test_the_models_give_the_textbook_time_of_a_ring():
     alpha, beta, ranks, size = 1e-4, 1e-9, 4, 2**20
     line = [(n, alpha + beta * n) for n in (64, 2**12, 2**22)]
-    rounds = route("all_reduce", "ring", ranks, size, 0)
-    for model in fit_models(Link(line, line, overhead=1e-5, adding=0)).values():
+    rounds = rounds_of("all_reduce", "ring", ranks, size, 0)
+    for model in fit_models(LinkTimings(line, line, overhead=1e-5, adding=0)).values():
         expected = 2 * (ranks - 1) * (alpha + beta * size / ranks)
         assert predict(model, 0, rounds, ranks) == pytest.approx(expected, rel=0.01)
 

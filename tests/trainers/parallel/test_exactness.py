@@ -63,21 +63,26 @@ def test_six_dimensions_on_sixteen_ranks():
     assert_same(split(case)[0], plain(case))
 
 
-def random_case(luck):
-    model = luck.choice(["convnet", "convnet", "resnet", "tied", "mlp"])
+def random_case(generator):
+    model = generator.choice(["convnet", "convnet", "resnet", "tied", "mlp"])
     parallel = {
-        "microbatches": luck.randint(1, 5),
-        "schedule": luck.choice(["gpipe", "1f1b", "interleaved"]),
-        "tiles": luck.choice(["square", "vertical", "horizontal"]),
-        "halo": luck.choice(["layer", "fused"]),
-        **{key: luck.random() < 0.4 for key in ("bidirectional", "recompute", "shard_optimizer")},
-        **{key: luck.choice([1, 1, 2]) for key in ("data", "tensor")},
+        "microbatches": generator.randint(1, 5),
+        "schedule": generator.choice(["gpipe", "1f1b", "interleaved"]),
+        "tiles": generator.choice(["square", "vertical", "horizontal"]),
+        "halo": generator.choice(["layer", "fused"]),
+        **{
+            key: generator.random() < 0.4
+            for key in ("bidirectional", "recompute", "shard_optimizer")
+        },
+        **{key: generator.choice([1, 1, 2]) for key in ("data", "tensor")},
     }
-    if model in ("convnet", "resnet") and luck.random() < 0.6:
-        parallel |= {"layer": 2, "spatial": luck.randint(2, 3)}
+    if model in ("convnet", "resnet") and generator.random() < 0.6:
+        parallel |= {"layer": 2, "spatial": generator.randint(2, 3)}
     else:
-        parallel["stages"] = [{"ranks": luck.randint(1, 3)} for _ in range(2)]
-    return Case(model, parallel, samples=luck.randint(9, 20), clip_norm=luck.choice([None, 0.01]))
+        parallel["stages"] = [{"ranks": generator.randint(1, 3)} for _ in range(2)]
+    return Case(
+        model, parallel, samples=generator.randint(9, 20), clip_norm=generator.choice([None, 0.01])
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

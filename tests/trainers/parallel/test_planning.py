@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rungway.trainers.parallel.hybrid import plan_for
 from rungway.trainers.parallel.layout import Layout, LayoutError
-from rungway.trainers.parallel.schedule import Action, timetable
+from rungway.trainers.parallel.schedule import Action, build_schedule
 from rungway.trainers.parallel.task import Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
 
@@ -79,7 +79,7 @@ def twice(layer):
         (twice(nn.Conv2d(2, 2, 1)), {"layer": 2, "cuts": [2], "schedule": "pipedream"}, "tie"),
         (Fancy(), {"layer": 2}, "a Fancy cannot be cut up"),
         (Trunk(), {"layer": 2}, "do not give what its forward gives"),
-        (around(), {"layer": 5}, "at most 4 pieces"),
+        (around(), {"layer": 5}, "at most 4 chunks"),
         (around(), {"layer": 2, "cuts": [4]}, "must lie below 4"),
         (
             around(Do(lambda _, x: (x, x)), Do(lambda _, pair: pair[0])),
@@ -183,7 +183,7 @@ def test_stages_are_balanced_by_measured_cost(monkeypatch, parallel, costs, size
     model = nn.Sequential(*(Costly() for _ in costs))
     for block, cost in zip(model, costs, strict=True):
         block.cost = cost
-    assert [len(piece.blocks) for piece in plan(model, parallel)] == sizes
+    assert [len(chunk.blocks) for chunk in plan(model, parallel)] == sizes
 
 
 def layout(stages, **block):
@@ -200,7 +200,7 @@ def layout(stages, **block):
     ],
 )
 def test_four_stages_and_four_microbatches_take_the_published_slots(block, slots):
-    assert max(slot.end for slot in timetable(layout(4, **block), 4, backward_cost=1)) == slots
+    assert max(slot.end for slot in build_schedule(layout(4, **block), 4, backward_cost=1)) == slots
 
 
 @settings(max_examples=150)
@@ -210,26 +210,26 @@ def test_four_stages_and_four_microbatches_take_the_published_slots(block, slots
     st.sampled_from(["gpipe", "1f1b", "interleaved"]),
     st.booleans(),
 )
-def test_a_timetable_has_every_action_once_and_in_a_workable_order(
+def test_a_schedule_has_every_action_once_and_in_a_workable_order(
     widths, count, schedule, mirrored
 ):
     stages = [{"ranks": ranks, "split": "batch"} for ranks in widths]
     made = Layout.of(
         {"stages": stages, "schedule": schedule, "bidirectional": mirrored}, sum(widths)
     )
-    table = timetable(made, count)
+    table = build_schedule(made, count)
     for micro in range(count):
         own = [slot for slot in table if slot.action.micro == micro]
-        direction, pieces = own[0].action.direction, range(made.pieces)
+        direction, chunks = own[0].action.direction, range(made.total_chunks)
         assert [slot.action for slot in own] == [
-            *(Action("forward", micro, piece, direction) for piece in pieces),
-            *(Action("backward", micro, piece, direction) for piece in reversed(pieces)),
+            *(Action("forward", micro, chunk, direction) for chunk in chunks),
+            *(Action("backward", micro, chunk, direction) for chunk in reversed(chunks)),
         ]
     if schedule == "1f1b" and not mirrored:
-        held = [0] * made.pieces
+        held = [0] * made.total_chunks
         for _, _, action in table:
-            held[action.piece] += 1 if action.kind == "forward" else -1
-            assert held[action.piece] <= made.pieces - action.piece
+            held[action.chunk] += 1 if action.kind == "forward" else -1
+            assert held[action.chunk] <= made.total_chunks - action.chunk
 
 
 def test_state_that_torch_has_sharded_is_recognised():

@@ -1,1 +1,1 @@
-"""All-reduce and broadcast under gloo, by whichever method was measured to be the quickest."""
+"""All-reduce and broadcast under gloo, by whichever method was measured to be the fastest."""

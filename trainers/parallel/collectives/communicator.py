@@ -1,4 +1,4 @@
-"""A process group whose collectives go by a profile."""
+"""A process group that picks the method for each collective from a profile."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ _TAG, _BACKGROUND_TAG = 1, 2
 
 
 class Communicator:
-    """All ranks make the same calls, and wait for what they started, in the same order."""
+    """Runs collectives on a group. All ranks must start and await them in the same order."""
 
     def __init__(self, group: Any) -> None:
         self.group = group
@@ -28,22 +28,27 @@ class Communicator:
 
     @functools.cached_property
     def memory(self) -> shared.SharedMemory | None:
-        """All ranks must ask for it together, the first time."""
+        """The group's shared memory, if it has any. All ranks must first read this together."""
         return shared.connect(self.group)
 
     def follow(self, profiles: Mapping[Span, Profile]) -> None:
+        """Pick methods from now on by the profile that matches this group's locality."""
         profile = profiles.get("host" if self.memory else "network") if profiles else None
         self._table = table_for(profile, self.group.size())
 
     def method_for(self, collective: Collective, tensor: Tensor) -> Method:
-        """It depends on nothing in which ranks differ. A GPU's tensors are left to the back end."""
+        """Return the method for a tensor, the same on all ranks. GPU tensors use the back end's."""
         return self._table[collective][tensor.nbytes.bit_length()] if tensor.is_cpu else GLOO
 
     def all_reduce(self, tensor: Tensor) -> None:
         self.run("all_reduce", self.method_for("all_reduce", tensor), tensor)
 
     def start(self, collective: Collective, tensor: Tensor, root: int = 0) -> Wait:
-        """Shared memory needs this rank's core and no network, so it waits until it is wanted."""
+        """Start a collective, and return a function that waits for it.
+
+        A shared-memory method runs only in that function, since it needs this rank's core and has
+        no network time to overlap.
+        """
         method = self.method_for(collective, tensor)
         if method == GLOO:
             return self._start_own(collective, tensor, root)
@@ -55,7 +60,7 @@ class Communicator:
     def run(
         self, collective: Collective, method: Method, tensor: Tensor, root: int = 0, tag: int = _TAG
     ) -> None:
-        """In place. `root` is a rank within the group."""
+        """Run a collective in place. `root` is a rank within the group."""
         if method == GLOO:
             self._start_own(collective, tensor, root)()
             return

@@ -1,4 +1,4 @@
-"""Runs a route with gloo's messages from point to point."""
+"""Runs a collective algorithm with gloo's point-to-point messages."""
 
 import functools
 from typing import Any
@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from rungway.trainers.parallel.collectives.methods import Collective, Method
-from rungway.trainers.parallel.collectives.routes import Round, route
+from rungway.trainers.parallel.collectives.routes import Round, rounds_of
 
 
 @functools.lru_cache(maxsize=1024)
 def _own_rounds(
     collective: Collective, algorithm: str, ranks: int, rank: int, length: int, segment: int
 ) -> list[tuple[Round, Round]]:
-    """For each round, what the rank receives and what it sends."""
+    """Return the transfers that a rank receives and sends in each round."""
     rounds = (
         ([t for t in each if t.target == rank], [t for t in each if t.source == rank])
-        for each in route(collective, algorithm, ranks, length, segment)
+        for each in rounds_of(collective, algorithm, ranks, length, segment)
     )
     return [pair for pair in rounds if any(pair)]
 
@@ -25,6 +25,7 @@ def _own_rounds(
 def exchange(
     group: Any, tag: int, collective: Collective, method: Method, flat: Tensor, root: int = 0
 ) -> None:
+    """Run a collective in place on a flat tensor."""
     ranks, segment = group.size(), method.segment // flat.element_size()
     rank = (group.rank() - root) % ranks
     for incoming, outgoing in _own_rounds(
@@ -35,7 +36,7 @@ def exchange(
             landing = own = flat[span.start : span.stop]
             if adds:
                 landing = torch.empty_like(own)
-                # Two ranks that add the same pair do so in one order, or their NaNs could differ.
+                # Two ranks must add a pair in the same order, or their NaNs could differ.
                 sums.append((own, landing, own) if rank < source else (landing, own, own))
             works.append(group.recv([landing], (source + root) % ranks, tag))
         for _, target, span, _ in outgoing:

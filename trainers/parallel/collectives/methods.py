@@ -1,4 +1,4 @@
-"""A method is an algorithm with a segment size."""
+"""The methods for a collective. A method is an algorithm with a segment size."""
 
 from typing import Literal, NamedTuple
 
@@ -9,6 +9,8 @@ COLLECTIVES: tuple[Collective, ...] = ("all_reduce", "broadcast")
 
 
 class Method(NamedTuple):
+    """An algorithm and a segment size, written in profiles as `ring/128K`."""
+
     algorithm: str
     segment: int = 0  # in bytes; 0 sends the message whole
 
@@ -41,6 +43,7 @@ _SEGMENTS = (128 * KIB, LARGEST_SEGMENT)
 
 
 def methods_for(collective: Collective, on_one_host: bool) -> list[Method]:
+    """Return the methods worth timing. Shared memory needs all ranks on one host."""
     found = [GLOO]
     for algorithm in ALGORITHMS[collective]:
         if not Method(algorithm).shares_memory:

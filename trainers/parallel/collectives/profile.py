@@ -1,4 +1,4 @@
-"""What tuning found on one kind of hardware, as it is stored and as it is looked up."""
+"""The stored result of tuning on one kind of hardware, and the look-up of methods in it."""
 
 import bisect
 from typing import Literal, TypedDict
@@ -7,12 +7,12 @@ from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.parallel.collectives.methods import COLLECTIVES, GLOO, Collective, Method
 
 Span = Literal["host", "network"]
-Curve = list[tuple[int, float]]
-"""Seconds by bytes, the smallest message first."""
+TimingCurve = list[tuple[int, float]]
+"""Pairs of a message size in bytes and its seconds, the smallest message first."""
 
 
-class Row(TypedDict):
-    """For one number of ranks. Its lists go by the profile's `sizes`."""
+class ProfileRow(TypedDict):
+    """The choices for one group size. Its lists have an item for each of the profile's `sizes`."""
 
     ranks: int
     methods: dict[Collective, list[str]]
@@ -20,15 +20,17 @@ class Row(TypedDict):
 
 
 class Profile(TypedDict):
+    """The tuned methods for groups on one host or across a network. It is stored as JSON."""
+
     sizes: list[int]
-    rows: list[Row]
-    link: Curve  # of one message between two ranks
+    rows: list[ProfileRow]
+    link: TimingCurve  # of one message between two ranks
 
 
-Table = dict[Collective, list[Method]]
-"""By the bit length of a message's size in bytes."""
+MethodTable = dict[Collective, list[Method]]
+"""For each collective, the methods indexed by the bit length of the message's size in bytes."""
 
-UNTUNED: Table = {collective: [GLOO] * 65 for collective in COLLECTIVES}
+UNTUNED: MethodTable = {collective: [GLOO] * 65 for collective in COLLECTIVES}
 
 
 def profile_name(hardware: str, span: Span) -> tuple[str, str]:
@@ -41,14 +43,14 @@ def stored_profiles(profiles: Profiles, hardware: str) -> dict[Span, Profile]:
     return {span: profile for span, profile in found.items() if profile}
 
 
-def row_for(profile: Profile | None, ranks: int) -> Row | None:
+def row_for(profile: Profile | None, ranks: int) -> ProfileRow | None:
     return (
         next((row for row in profile["rows"] if row["ranks"] == ranks), None) if profile else None
     )
 
 
-def table_for(profile: Profile | None, ranks: int) -> Table:
-    """More ranks than were measured are left to gloo."""
+def table_for(profile: Profile | None, ranks: int) -> MethodTable:
+    """Return the methods for a group size. A size that was not tuned uses gloo's own."""
     row = row_for(profile, ranks)
     if not (profile and row):
         return UNTUNED
@@ -57,10 +59,10 @@ def table_for(profile: Profile | None, ranks: int) -> Table:
     return {c: [Method.named(row["methods"][c][at]) for at in columns] for c in COLLECTIVES}
 
 
-def read_off(curve: Curve, size: float) -> float:
-    """Between two points on a straight line, and past the last in proportion."""
+def interpolate(curve: TimingCurve, size: float) -> float:
+    """Interpolate the seconds for a size linearly. Past the last point, scale in proportion."""
     at = bisect.bisect_left(curve, size, key=lambda point: point[0])
     if at in (0, len(curve)):
         return curve[0][1] if at == 0 else curve[-1][1] * size / curve[-1][0]
-    (low, quick), (high, slow) = curve[at - 1 : at + 1]
-    return quick + (slow - quick) * (size - low) / (high - low)
+    (low, fast), (high, slow) = curve[at - 1 : at + 1]
+    return fast + (slow - fast) * (size - low) / (high - low)

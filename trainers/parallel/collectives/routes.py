@@ -1,7 +1,7 @@
-"""The classic algorithms, each as a table of who sends what to whom. It is run, and also priced.
+"""The classic collective algorithms, each as rounds of transfers between ranks.
 
-Every element is summed by one rank and then copied, or by two that add the same pair. So all ranks
-end with the same bits.
+The same rounds are both run and used to predict the time. Every element is summed by one rank and
+then copied, or by two ranks that add the same pair, so all ranks end with the same bits.
 """
 
 import itertools
@@ -14,6 +14,8 @@ from rungway.trainers.parallel.collectives.methods import Collective
 
 
 class Transfer(NamedTuple):
+    """A range of elements that one rank sends, and another copies or adds to its own."""
+
     source: int
     target: int
     span: range
@@ -21,7 +23,7 @@ class Transfer(NamedTuple):
 
 
 Round = list[Transfer]
-"""All its transfers carry what their sources held when it began."""
+"""Concurrent transfers. Each carries what its source held when the round began."""
 
 _PARENTS: dict[str, Callable[[int], int]] = {
     "linear": lambda rank: 0,
@@ -31,14 +33,17 @@ _PARENTS: dict[str, Callable[[int], int]] = {
 }
 
 
-def route(
+def rounds_of(
     collective: Collective, algorithm: str, ranks: int, length: int, segment: int
 ) -> list[Round]:
-    """`length` and `segment` count elements. A broadcast starts at rank 0."""
+    """Return an algorithm's rounds.
+
+    `length` and `segment` count elements. A broadcast starts at rank 0.
+    """
     sums, whole, segment = collective == "all_reduce", range(length), segment or length or 1
     if algorithm in _PARENTS:
         rounds = _down_a_tree(_PARENTS[algorithm], ranks, _cut(whole, segment))
-        rounds = [*_summed_backwards(rounds), *rounds] if sums else rounds
+        rounds = [*_as_reduction(rounds), *rounds] if sums else rounds
     elif algorithm == "ring":
         rounds = [r for part in _cut(whole, segment * ranks) for r in _ring(ranks, part, sums)]
     else:
@@ -57,7 +62,7 @@ def _deal(span: range, count: int) -> list[range]:
 
 
 def _down_a_tree(parent: Callable[[int], int], ranks: int, segments: list[range]) -> list[Round]:
-    """A rank passes one segment on while it takes the next."""
+    """Broadcast down a tree, in which a rank forwards one segment while it receives the next."""
     depths, rounds = [0], defaultdict(list)
     for rank in range(1, ranks):
         depths.append(depths[parent(rank)] + 1)
@@ -67,8 +72,8 @@ def _down_a_tree(parent: Callable[[int], int], ranks: int, segments: list[range]
     return [rounds[turn] for turn in sorted(rounds)]
 
 
-def _summed_backwards(rounds: list[Round]) -> Iterator[Round]:
-    """What spreads data gathers a sum, when it is run in reverse."""
+def _as_reduction(rounds: list[Round]) -> Iterator[Round]:
+    """Turn a broadcast or an all-gather into the matching reduction, by reversing it."""
     for each in reversed(rounds):
         yield [Transfer(t.target, t.source, t.span, adds=True) for t in reversed(each)]
 
@@ -80,7 +85,7 @@ def _ring(ranks: int, span: range, sums: bool) -> list[Round]:
         for turn in range(ranks - 1)
     ]
     if sums:
-        return [*_summed_backwards(around), *around]
+        return [*_as_reduction(around), *around]
     scatter = [Transfer(0, rank, parts[rank]) for rank in range(1, ranks)]
     return [scatter, *([transfer for transfer in each if transfer.target] for each in around)]
 
@@ -88,10 +93,13 @@ def _ring(ranks: int, span: range, sums: bool) -> list[Round]:
 def _on_a_power_of_two(
     core: Callable[[int, range], list[Round]], ranks: int, span: range
 ) -> list[Round]:
-    """The ranks beyond it hand their values in first, and get the result last."""
+    """Run `core` on the largest power of two of the ranks.
+
+    The remaining ranks send their values in first, and receive the result last.
+    """
     count = 1 << (ranks.bit_length() - 1)
     result = [[Transfer(rank - count, rank, span) for rank in range(count, ranks)]]
-    return [*_summed_backwards(result), *core(count, span), *result]
+    return [*_as_reduction(result), *core(count, span), *result]
 
 
 def _distances(ranks: int) -> list[int]:
@@ -112,4 +120,4 @@ def _rabenseifner(ranks: int, span: range) -> list[Round]:
         first = rank - rank % distance
         held = span[edges[first] : edges[first + distance]]
         gather[turn].append(Transfer(rank, rank ^ distance, held))
-    return [*_summed_backwards(gather), *gather]
+    return [*_as_reduction(gather), *gather]

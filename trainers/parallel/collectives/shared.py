@@ -1,7 +1,8 @@
 """Collectives through memory that the ranks of one host share.
 
-The memory has no name, so a kill leaves nothing behind. The ranks keep in step over sockets: a wait
-takes no core, a dead peer reads as the end of its socket, and the kernel orders the writes.
+The memory is anonymous, so a killed rank leaves nothing behind. The ranks synchronize over sockets,
+because then waiting takes no core, a dead peer shows as a closed socket, and the kernel orders the
+writes.
 """
 
 import contextlib
@@ -20,71 +21,71 @@ from torch import Tensor
 
 from rungway.trainers.parallel.collectives.methods import LARGEST_SEGMENT, Method
 
-_TIMEOUT = struct.pack("ll", 1800, 0)  # as gloo's
+_TIMEOUT = struct.pack("ll", 1800, 0)  # the same as gloo's
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 
 
 class SharedMemory:
-    """Each rank has two slots, and fills one while slower ranks may still read the other."""
+    """A double buffer for each rank, so it can fill one while slower ranks read the other."""
 
-    def __init__(self, rank: int, ranks: int, lines: list[socket.socket], memory: int) -> None:
-        """Rank 0 has a line to each other rank."""
-        self._rank, self._ranks, self._lines = rank, ranks, lines
+    def __init__(self, rank: int, ranks: int, peers: list[socket.socket], memory: int) -> None:
+        """Map the memory. `peers` has a socket to rank 0, or on rank 0 one to each other rank."""
+        self._rank, self._ranks, self._peers = rank, ranks, peers
         self._bytes = torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8)
         self._typed: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
         self._turn = 0
-        for line in lines:
-            line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
+        for peer in peers:
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
 
     def all_reduce(self, method: Method, flat: Tensor) -> None:
         for part in _segments(flat, method):
-            slots = self._next_slots(part)
-            slots[self._rank].copy_(part)
-            self._meet()
+            buffers = self._next_buffers(part)
+            buffers[self._rank].copy_(part)
+            self._barrier()
             if method.algorithm == "shared":
-                _add_up(slots, out=part)
+                _add_up(buffers, out=part)
                 continue
             start, stop = (len(part) * (self._rank + end) // self._ranks for end in (0, 1))
-            _add_up([slot[start:stop] for slot in slots], out=slots[0][start:stop])
-            self._meet()
-            part.copy_(slots[0])
+            _add_up([buffer[start:stop] for buffer in buffers], out=buffers[0][start:stop])
+            self._barrier()
+            part.copy_(buffers[0])
 
     def broadcast(self, method: Method, flat: Tensor, root: int) -> None:
         for part in _segments(flat, method):
-            slot = self._next_slots(part)[0]
+            buffer = self._next_buffers(part)[0]
             if self._rank == root:
-                slot.copy_(part)
-            self._meet()
+                buffer.copy_(part)
+            self._barrier()
             if self._rank != root:
-                part.copy_(slot)
+                part.copy_(buffer)
 
-    def _next_slots(self, part: Tensor) -> list[Tensor]:
+    def _next_buffers(self, part: Tensor) -> list[Tensor]:
         if part.dtype not in self._typed:
             halves = self._bytes.view(part.dtype).view(2, self._ranks, -1)
             self._typed[part.dtype] = [half.unbind() for half in halves]
         self._turn ^= 1
         length = len(part)
-        return [slot[:length] for slot in self._typed[part.dtype][self._turn]]
+        return [buffer[:length] for buffer in self._typed[part.dtype][self._turn]]
 
-    def _meet(self) -> None:
-        """Returns once all ranks have come. The last line need not wait to hear of itself."""
-        *others, last = self._lines
+    def _barrier(self) -> None:
+        """Wait for all ranks. The last peer is released early, since only it is still awaited."""
+        *others, last = self._peers
         try:
-            for line in others:
-                _hear(line)
+            for peer in others:
+                _await_signal(peer)
             last.send(b".")
-            _hear(last)
-            for line in others:
-                line.send(b".")
+            _await_signal(last)
+            for peer in others:
+                peer.send(b".")
         except OSError as error:
-            for line in self._lines:  # This passes the news on.
-                line.close()
+            for peer in self._peers:  # Closing tells the other ranks.
+                peer.close()
             raise RuntimeError(f"another rank has died or frozen ({error})") from None
 
 
-def _hear(line: socket.socket) -> None:
-    if not line.recv(1):
+def _await_signal(peer: socket.socket) -> None:
+    if not peer.recv(1):
         raise ConnectionResetError("it hung up")
 
 
@@ -93,55 +94,58 @@ def _segments(flat: Tensor, method: Method) -> tuple[Tensor, ...]:
     return (flat,) if len(flat) <= length else torch.split(flat, length)
 
 
-def _add_up(slots: list[Tensor], out: Tensor) -> None:
-    torch.add(slots[0], slots[1], out=out)
-    for slot in slots[2:]:
-        out.add_(slot)
+def _add_up(buffers: list[Tensor], out: Tensor) -> None:
+    torch.add(buffers[0], buffers[1], out=out)
+    for buffer in buffers[2:]:
+        out.add_(buffer)
 
 
 def host_id() -> str:
-    """Equal for the ranks that `connect` can join: one kernel, and one network namespace."""
+    """Return an ID that is equal for ranks with the same kernel and network namespace."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
             "/proc/self/ns/net"
         )
-    except OSError:  # Elsewhere than on Linux, ranks talk as if over a network.
+    except OSError:  # Outside Linux, ranks communicate as if over a network.
         return secrets.token_hex()
 
 
 def connect(group: Any) -> SharedMemory | None:
-    """All ranks of the group call it. All get None, unless they are on one Linux host."""
+    """Set up shared memory for a group, or return None unless it is all on one Linux host.
+
+    All ranks of the group must call it.
+    """
     rank, ranks = group.rank(), group.size()
     nonce = torch.tensor([secrets.randbits(63)])
     with contextlib.ExitStack() as cleanup:
         own = socket.socket(socket.AF_UNIX)
-        is_near = torch.tensor([0])
+        reachable = torch.tensor([0])
         if rank == 0:
             cleanup.enter_context(own)
             with contextlib.suppress(OSError):
                 own.bind(_address(nonce))
                 own.listen(ranks)
-                is_near += hasattr(_LIBC, "memfd_create")
+                reachable += hasattr(_LIBC, "memfd_create")
         dist.broadcast(nonce, group=group, group_src=0)
         if rank:
-            is_near += own.connect_ex(_address(nonce)) == 0
-        dist.all_reduce(is_near, group=group)
-        if is_near < ranks:
+            reachable += own.connect_ex(_address(nonce)) == 0
+        dist.all_reduce(reachable, group=group)
+        if reachable < ranks:
             own.close()
             return None
         if rank:
-            lines, (memory,) = [own], socket.recv_fds(own, 1, 1)[1]
+            peers, (memory,) = [own], socket.recv_fds(own, 1, 1)[1]
         else:
-            lines, memory = _admit(own, ranks - 1), _nameless_memory()
+            peers, memory = _accept_peers(own, ranks - 1), _anonymous_memory()
             os.ftruncate(memory, 2 * ranks * LARGEST_SEGMENT)
-            for line in lines:
-                socket.send_fds(line, [b"."], [memory])
+            for peer in peers:
+                socket.send_fds(peer, [b"."], [memory])
         cleanup.callback(os.close, memory)
-        return SharedMemory(rank, ranks, lines, memory)
+        return SharedMemory(rank, ranks, peers, memory)
 
 
-def _nameless_memory() -> int:
-    """Conda's builds of Python have no `os.memfd_create`."""
+def _anonymous_memory() -> int:
+    """Call `memfd_create` through libc, since Conda's builds of Python lack it in `os`."""
     memory: int = _LIBC.memfd_create(b"rungway-collectives", _MFD_CLOEXEC)
     if memory < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -152,11 +156,11 @@ def _address(nonce: Tensor) -> str:
     return f"\0rungway-{int(nonce)}"
 
 
-def _admit(door: socket.socket, count: int) -> list[socket.socket]:
-    """Any user of the host could knock."""
-    lines: list[socket.socket] = []
-    while len(lines) < count:
-        line, _ = door.accept()
-        _, user, _ = struct.unpack("3i", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        lines.append(line) if user == os.geteuid() else line.close()
-    return lines
+def _accept_peers(listener: socket.socket, count: int) -> list[socket.socket]:
+    """Accept `count` connections from this user. Any other user of the host could connect too."""
+    peers: list[socket.socket] = []
+    while len(peers) < count:
+        peer, _ = listener.accept()
+        _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        peers.append(peer) if user == os.geteuid() else peer.close()
+    return peers

@@ -1,4 +1,4 @@
-"""Measures the methods over ranks and sizes, but for those that the models call hopeless."""
+"""Times the methods over group and message sizes, skipping those predicted to be far too slow."""
 
 import statistics
 from collections.abc import Mapping
@@ -6,23 +6,27 @@ from typing import NamedTuple
 
 from rungway.trainers.parallel.collectives.communicator import Communicator
 from rungway.trainers.parallel.collectives.methods import GLOO, Collective, Method, methods_for
-from rungway.trainers.parallel.collectives.models import Link, fit_models, predict
-from rungway.trainers.parallel.collectives.routes import route
+from rungway.trainers.parallel.collectives.models import LinkTimings, fit_models, predict
+from rungway.trainers.parallel.collectives.routes import rounds_of
 from rungway.trainers.parallel.collectives.timing import Timing, time_methods
 
-_HOPELESS = 2.5
-_LONGEST_SKIP = 3  # sizes in a row; then its forecast is too old to trust
+_TOO_SLOW = 2.5
+_LONGEST_SKIP = 3  # sizes in a row, after which a method's forecast is too old to trust
 
 
 class Point(NamedTuple):
+    """A group size, and a message size in bytes."""
+
     ranks: int
     size: int
 
 
 class Cell(NamedTuple):
+    """The times of all methods at one point."""
+
     timings: dict[Method, Timing]
     forecasts: dict[Method, float]
-    """Of the methods that were skipped."""
+    """The predicted seconds of the methods that were skipped."""
 
     @property
     def seconds(self) -> dict[Method, float]:
@@ -30,34 +34,38 @@ class Cell(NamedTuple):
 
 
 def twins(collective: Collective, methods: list[Method], point: Point) -> dict[Method, Method]:
-    """For each method, the first that does the same here: a short message has no segments."""
+    """Map each method to the first that does the same work at this point.
+
+    For example, segment sizes make no difference to a message that is shorter than all of them.
+    """
     firsts: dict[object, Method] = {}
     found = {}
     for method in methods:
         work: object = (method.algorithm, min(method.segment, point.size))
         if method.sends_messages:
-            rounds = route(collective, method.algorithm, *point, method.segment)
+            rounds = rounds_of(collective, method.algorithm, *point, method.segment)
             work = tuple(map(tuple, rounds))
         found[method] = firsts.setdefault(work, method)
     return found
 
 
 class Survey:
-    """Of one collective. Give it each group's sizes from the smallest up."""
+    """Collects the timings of one collective. Measure each group's sizes in ascending order."""
 
-    def __init__(self, collective: Collective, link: Link) -> None:
+    def __init__(self, collective: Collective, link: LinkTimings) -> None:
         self.cells: dict[Point, Cell] = {}
         self.skipped = self.measured = 0
         self._collective = collective
         self._models = fit_models(link)
         self._adding = link.adding
         self._errors: dict[str, list[float]] = {name: [] for name in self._models}
-        # Where a method was last timed: the size, and what each model's figure had to be scaled by.
+        # For each method: the size at which it was last timed, and the factor by which each model's
+        # prediction was off there.
         self._scales: dict[tuple[int, Method], tuple[int, dict[str, float]]] = {}
 
     @property
     def errors(self) -> dict[str, float]:
-        """Each model's median error, as a share of the measured time."""
+        """Each model's median error, as a fraction of the measured time."""
         return {name: statistics.median(errors) for name, errors in self._errors.items()}
 
     def measure(self, communicator: Communicator, size: int) -> None:
@@ -66,9 +74,9 @@ class Survey:
         stand_ins = twins(self._collective, methods, point)
         distinct = list(dict.fromkeys(stand_ins.values()))
         predicted = {m: self._predict(m, point) for m in distinct if m.sends_messages}
-        forecasts = self._hopeless(predicted, point)
-        hopeful = [method for method in distinct if method not in forecasts]
-        timings = time_methods(communicator, self._collective, hopeful, size)
+        forecasts = self._too_slow(predicted, point)
+        to_time = [method for method in distinct if method not in forecasts]
+        timings = time_methods(communicator, self._collective, to_time, size)
         self.skipped, self.measured = self.skipped + len(forecasts), self.measured + len(timings)
         for method in predicted.keys() & timings.keys():
             for name, seconds in predicted[method].items():
@@ -83,14 +91,17 @@ class Survey:
         )
 
     def _predict(self, method: Method, point: Point) -> dict[str, float]:
-        rounds = route(self._collective, method.algorithm, *point, method.segment)
+        rounds = rounds_of(self._collective, method.algorithm, *point, method.segment)
         models = self._models.items()
         return {name: predict(model, self._adding, rounds, point.ranks) for name, model in models}
 
-    def _hopeless(
+    def _too_slow(
         self, predicted: Mapping[Method, dict[str, float]], point: Point
     ) -> dict[Method, float]:
-        """By the kindest model, once each is scaled to where the method was last timed."""
+        """Return the methods to skip, with their predicted seconds.
+
+        Each model is scaled to the method's last timing, and the most optimistic one counts.
+        """
         before = self.cells.get(point._replace(size=point.size // 2))
         forecasts = {}
         for method, by_model in predicted.items():
@@ -99,7 +110,7 @@ class Survey:
                 forecasts[method] = min(by_model[name] * scale for name, scale in scales.items())
         if before is None:
             return {}
-        # No model covers these, but twice the bytes take at most twice as long.
+        # No model covers these methods, but twice the bytes take at most twice as long.
         others = [2 * t.median for m, t in before.timings.items() if m == GLOO or m.shares_memory]
-        bar = _HOPELESS * min([*others, *forecasts.values()])
+        bar = _TOO_SLOW * min([*others, *forecasts.values()])
         return {method: seconds for method, seconds in forecasts.items() if seconds > bar}

@@ -1,4 +1,4 @@
-"""Timing a group's methods. All its ranks call these, and all get the same figures."""
+"""Times collectives and links. All ranks of a group call these, and get the same figures."""
 
 import functools
 import statistics
@@ -13,18 +13,18 @@ import torch.distributed as dist
 from rungway.common.size_limits import KIB, MIB
 from rungway.trainers.parallel.collectives.communicator import Communicator
 from rungway.trainers.parallel.collectives.methods import GLOO, Collective, Method
-from rungway.trainers.parallel.collectives.models import Link
+from rungway.trainers.parallel.collectives.models import LinkTimings
 
 _SAMPLE_SECONDS = 0.008
 _SAMPLES = 9
 _FIRST_SAMPLES = 3
-_OUTRUN = 1.7  # So much slower than the best, a method gets only its first samples.
+_OUTRUN = 1.7  # A method this much slower than the best gets only the first samples.
 _LINK_SIZES = (64, KIB, 16 * KIB, 128 * KIB, MIB, 4 * MIB)
-_TRAIN = 8  # messages in a row
+_BURST = 8  # messages in a row
 
 
 class Timing(NamedTuple):
-    """Seconds a call: the median, with the quartiles."""
+    """The quartiles of the seconds that one call takes."""
 
     low: float
     median: float
@@ -36,6 +36,7 @@ class Timing(NamedTuple):
 
 
 def slowest(communicator: Communicator, seconds: Sequence[float]) -> list[float]:
+    """Return the maximum of each time over the group's ranks."""
     values = torch.tensor(seconds, dtype=torch.float64)
     dist.all_reduce(values, dist.ReduceOp.MAX, communicator.group)
     return values.tolist()
@@ -48,13 +49,13 @@ def time_methods(
     size: int,
     samples: int = _SAMPLES,
 ) -> dict[Method, Timing]:
-    """The methods take turns, so that each meets the machine at the same speeds."""
+    """Time the methods in turns, so that changes in the machine's speed affect all alike."""
     message, ranks = torch.zeros(size // 4), communicator.group.size()
-    # The quickest way to start together; gloo's barrier lets the ranks go far apart.
-    gun = Method("shared", KIB) if communicator.memory else Method("doubling")
+    # A tiny all-reduce starts the ranks together. They leave gloo's barrier far apart.
+    starter = Method("shared", KIB) if communicator.memory else Method("doubling")
 
     def sample(method: Method, calls: int) -> float:
-        communicator.run("all_reduce", gun, message[:1])
+        communicator.run("all_reduce", starter, message[:1])
         began = time.perf_counter()
         for call in range(calls):  # With one root, a broadcast would overlap the next.
             communicator.run(collective, method, message, root=call % ranks)
@@ -78,7 +79,8 @@ def _median_seconds(work: Callable[[], object]) -> float:
     return statistics.median(timeit.repeat(work, number=1, repeat=_SAMPLES))
 
 
-def time_link(pair: Communicator) -> Link:
+def time_link(pair: Communicator) -> LinkTimings:
+    """Time round trips and bursts of messages between two ranks."""
     group, posting = pair.group, []
 
     def there_and_back(message: torch.Tensor, count: int, answer: int) -> None:
@@ -94,15 +96,15 @@ def time_link(pair: Communicator) -> Link:
             work.wait()
         group.recv([message[:answer]], 1, 0).wait()
 
-    trips, trains = [], []
+    trips, bursts = [], []
     for size in _LINK_SIZES:
         message = torch.zeros(size // 4)
         trips.append(_median_seconds(functools.partial(there_and_back, message, 1, len(message))))
-        trains.append(_median_seconds(functools.partial(there_and_back, message, _TRAIN, 1)))
+        bursts.append(_median_seconds(functools.partial(there_and_back, message, _BURST, 1)))
     adding = _median_seconds(functools.partial(message.add_, message.clone())) / message.nbytes
     overhead = statistics.median(posting[:_SAMPLES] or [0])
-    overhead, adding, *seconds = slowest(pair, [overhead, adding, *trips, *trains])
-    trips, trains = seconds[: len(trips)], seconds[len(trips) :]
-    gaps = [max((train - trips[0]) / _TRAIN, overhead) for train in trains]
+    overhead, adding, *seconds = slowest(pair, [overhead, adding, *trips, *bursts])
+    trips, bursts = seconds[: len(trips)], seconds[len(trips) :]
+    gaps = [max((burst - trips[0]) / _BURST, overhead) for burst in bursts]
     one_way = [(size, trip / 2) for size, trip in zip(_LINK_SIZES, trips, strict=True)]
-    return Link(one_way, list(zip(_LINK_SIZES, gaps, strict=True)), overhead, adding)
+    return LinkTimings(one_way, list(zip(_LINK_SIZES, gaps, strict=True)), overhead, adding)

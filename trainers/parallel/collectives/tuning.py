@@ -1,4 +1,4 @@
-"""The trial that `rungway tune-collectives` runs on a gang: a step for each size of message."""
+"""The trial that `rungway tune-collectives` runs on a gang, with a step for each message size."""
 
 import itertools
 import json
@@ -14,8 +14,8 @@ from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.parallel.collectives import deciding
 from rungway.trainers.parallel.collectives.communicator import Communicator
 from rungway.trainers.parallel.collectives.methods import COLLECTIVES, GLOO, Collective
-from rungway.trainers.parallel.collectives.models import Link, fit_models
-from rungway.trainers.parallel.collectives.profile import Profile, Row, Span, profile_name
+from rungway.trainers.parallel.collectives.models import LinkTimings, fit_models
+from rungway.trainers.parallel.collectives.profile import Profile, ProfileRow, Span, profile_name
 from rungway.trainers.parallel.collectives.shared import host_id
 from rungway.trainers.parallel.collectives.survey import Point, Survey
 from rungway.trainers.parallel.collectives.timing import time_link
@@ -25,7 +25,7 @@ _EVERY_COUNT_UP_TO = 8
 
 
 class Site(NamedTuple):
-    """The ranks on which one profile is measured. A group of n is the first n of them."""
+    """The ranks on which one profile is measured. A group of size n takes the first n of them."""
 
     hardware: str
     span: Span
@@ -33,39 +33,42 @@ class Site(NamedTuple):
 
     @property
     def counts(self) -> list[int]:
-        """Past the first few, those at and between the powers of two, and the largest."""
+        """The group sizes to time: the first few, the powers of two, their midpoints, and all."""
         rounded = (odd << bits for odd in (2, 3) for bits in range(len(self.ranks).bit_length()))
         wanted = {*range(2, _EVERY_COUNT_UP_TO + 1), *rounded, len(self.ranks)}
         return sorted(count for count in wanted if count <= len(self.ranks))
 
 
 def find_sites() -> list[Site]:
-    """The fullest host of each kind, and all the hosts together."""
-    seats: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(seats, (host_id(), hardware()))
+    """Return a site for the fullest host of each kind of hardware, and one across all hosts."""
+    machines: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(machines, (host_id(), hardware()))
     hosts: dict[tuple[str, str], list[int]] = {}
-    for rank, seat in enumerate(seats):
-        hosts.setdefault(seat, []).append(rank)
+    for rank, machine in enumerate(machines):
+        hosts.setdefault(machine, []).append(rank)
     fullest = {kind: own for (_, kind), own in sorted(hosts.items(), key=lambda h: len(h[1]))}
     sites = [Site(kind, "host", tuple(own)) for kind, own in fullest.items() if len(own) > 1]
     if len(hosts) > 1:
         dealt = itertools.chain(*itertools.zip_longest(*hosts.values()))
-        sites.append(Site(seats[0][1], "network", tuple(r for r in dealt if r is not None)))
+        sites.append(Site(machines[0][1], "network", tuple(r for r in dealt if r is not None)))
     return sites
 
 
 class Tuner:
-    """Every rank makes one for each site, and calls it alike. The site's first has the results."""
+    """Tunes the collectives of one site.
+
+    Every rank makes one for each site and calls it alike. The site's first rank has the results.
+    """
 
     def __init__(self, site: Site) -> None:
         self.site = site
-        members = [tuple(sorted(site.ranks[:count])) for count in site.counts]
-        groups = make_groups("tuning", members)
-        self.groups: list[Communicator | None] = [groups[ranks] for ranks in members]
+        wanted = [tuple(sorted(site.ranks[:count])) for count in site.counts]
+        groups = make_groups("tuning", wanted)
+        self.groups: list[Communicator | None] = [groups[ranks] for ranks in wanted]
         measured = [time_link(pair) if (pair := self.groups[0]) else None]
         dist.broadcast_object_list(measured, site.ranks[0])
         assert measured[0]
-        self.link: Link = measured[0]
+        self.link: LinkTimings = measured[0]
         self.surveys = {collective: Survey(collective, self.link) for collective in COLLECTIVES}
         self._sizes: list[int] = []
 
@@ -78,10 +81,10 @@ class Tuner:
             dist.barrier()
 
     def conclude(self) -> tuple[Profile, dict[str, Any]]:
-        """The profile, and the report that docs/guides/collectives.md describes."""
+        """Return the profile, and the report that docs/guides/collectives.md describes."""
         chosen, parts = {}, {}
         for collective, survey in self.surveys.items():
-            chosen[collective], parts[collective] = _judge(survey)
+            chosen[collective], parts[collective] = _best_decision(survey)
         rows = [self._row(ranks, chosen) for ranks in range(2, len(self.site.ranks) + 1)]
         profile = Profile(sizes=self._sizes, rows=rows, link=self.link.one_way)
         report = {
@@ -93,16 +96,17 @@ class Tuner:
         }
         return profile, report
 
-    def _row(self, ranks: int, chosen: Mapping[Collective, deciding.Decision]) -> Row:
+    def _row(self, ranks: int, chosen: Mapping[Collective, deciding.Decision]) -> ProfileRow:
         points = [Point(ranks, size) for size in self._sizes]
         methods = {c: [str(decision.choose(p)) for p in points] for c, decision in chosen.items()}
         nearest = min(count for count in self.site.counts if count >= ranks)
         cells, choose = self.surveys["all_reduce"].cells, chosen["all_reduce"].choose
         seconds = [cells[Point(nearest, p.size)].seconds[choose(p)] for p in points]
-        return Row(ranks=ranks, methods=methods, seconds=seconds)
+        return ProfileRow(ranks=ranks, methods=methods, seconds=seconds)
 
 
-def _judge(survey: Survey) -> tuple[deciding.Decision, dict[str, Any]]:
+def _best_decision(survey: Survey) -> tuple[deciding.Decision, dict[str, Any]]:
+    """Return the decision function with the least held-out penalty, and its part of the report."""
     cells, decisions, functions = survey.cells, {}, {}
     for name, fitter in deciding.FITTERS.items():
         decisions[name], found = (
@@ -127,6 +131,7 @@ def _judge(survey: Survey) -> tuple[deciding.Decision, dict[str, Any]]:
 
 
 def main(trial: RunningTrial) -> None:
+    """Time every message size, and then store the profiles and the report."""
     tuners = [Tuner(site) for site in find_sites()]
     for step in trial.steps():
         size = trial.params["sizes"][step - 1]

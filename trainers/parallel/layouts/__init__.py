@@ -1,1 +1,1 @@
-"""`parallel: auto`: predicts every layout, tries the best few, and remembers the ranking."""
+"""`parallel: auto`: predicts every layout's cost, times the best few, and stores the ranking."""

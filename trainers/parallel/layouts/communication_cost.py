@@ -1,4 +1,4 @@
-"""What talking costs a gang, and how much its ranks slow each other."""
+"""The cost of communication within a gang, and how much its ranks slow each other down."""
 
 import timeit
 from collections.abc import Mapping
@@ -7,19 +7,22 @@ from dataclasses import dataclass, field
 import torch
 
 from rungway.common.size_limits import MIB
-from rungway.trainers.parallel.collectives.profile import Profile, Span, read_off, row_for
+from rungway.trainers.parallel.collectives.profile import Profile, Span, interpolate, row_for
 from rungway.trainers.parallel.layouts.profiling import now
-from rungway.trainers.parallel.network import everyone, from_first, own_rank, summed, world_size
+from rungway.trainers.parallel.network import all_reduce, everyone, from_first, own_rank, world_size
 
 
 @dataclass(frozen=True)
 class CommunicationCost:
-    """The defaults are about gloo's on one host. They serve where there is no gang to measure."""
+    """Predicts the seconds that messages and all-reduces take.
+
+    The defaults are about gloo's on one host, and serve where there is no gang to measure.
+    """
 
     latency: float = 2e-4
     seconds_a_byte: float = 5e-10
-    crowding: float = 1
-    """How much longer a rank computes when all do."""
+    contention: float = 1
+    """The factor by which a rank's computation slows down when all ranks compute at once."""
     profiles: Mapping[Span, Profile] = field(default_factory=dict)
     ranks_a_host: float = float("inf")
 
@@ -27,24 +30,26 @@ class CommunicationCost:
         return self.profiles.get("host" if reach <= self.ranks_a_host else "network")
 
     def message(self, size: float, reach: int) -> float:
-        """`reach`: how many consecutive ranks hold both ends."""
+        """Return the seconds for one message whose ends lie within `reach` consecutive ranks."""
         if profile := self._profile(reach):
-            return read_off(profile["link"], size)
+            return interpolate(profile["link"], size)
         return self.latency + size * self.seconds_a_byte
 
     def all_reduce(self, size: float, ranks: int, reach: int) -> float:
+        """Return the seconds for an all-reduce among ranks within `reach` consecutive ones."""
         if ranks == 1:
             return 0
         profile = self._profile(reach)
         if profile and (row := row_for(profile, ranks)):
-            return read_off(list(zip(profile["sizes"], row["seconds"], strict=True)), size)
-        return 2 * (ranks - 1) * (self.latency + size / ranks * self.seconds_a_byte)  # a ring's
+            return interpolate(list(zip(profile["sizes"], row["seconds"], strict=True)), size)
+        # a ring
+        return 2 * (ranks - 1) * (self.latency + size / ranks * self.seconds_a_byte)
 
 
 def probe(
     device: torch.device, profiles: Mapping[Span, Profile], ranks_a_host: int
 ) -> CommunicationCost:
-    """All ranks call it. It takes a fraction of a second."""
+    """Measure the gang's communication cost in a fraction of a second. All ranks must call it."""
     ranks = world_size()
     if ranks == 1:
         return CommunicationCost()
@@ -52,7 +57,7 @@ def probe(
     def seconds_to_sum(size: int) -> float:
         message = torch.zeros(size // 4, device=device)
         times = timeit.repeat(
-            lambda: summed(message, everyone()), number=1, repeat=6, timer=lambda: now(device)
+            lambda: all_reduce(message, everyone()), number=1, repeat=6, timer=lambda: now(device)
         )
         return sorted(times)[2] / (2 * (ranks - 1))
 
@@ -60,15 +65,15 @@ def probe(
     per_byte = max(seconds_to_sum(4 * MIB) - latency, 0) * ranks / (4 * MIB)
     if device.type != "cpu":
         return CommunicationCost(latency, per_byte)
-    return CommunicationCost(latency, per_byte, _crowding(), profiles, ranks_a_host)
+    return CommunicationCost(latency, per_byte, _contention(), profiles, ranks_a_host)
 
 
-def _crowding() -> float:
+def _contention() -> float:
     square = torch.ones(256, 256)
 
     def work() -> float:
         return timeit.timeit(lambda: square @ square, number=100)
 
     alone = from_first(min(work(), work()) if own_rank() == 0 else 0)
-    together = summed(torch.tensor(work()), everyone()) / world_size()
+    together = all_reduce(torch.tensor(work()), everyone()) / world_size()
     return max(float(together / alone), 1)

@@ -1,4 +1,4 @@
-"""Chooses one job's layout. All ranks call it, and rank 0 decides."""
+"""Chooses the layout for one job. All ranks take part, and rank 0 decides."""
 
 import hashlib
 import json
@@ -18,20 +18,22 @@ from rungway.trainers.common.profiles import Profiles, hardware
 from rungway.trainers.parallel.collectives.profile import Profile, Span
 from rungway.trainers.parallel.hybrid import plan_for, uncompiled
 from rungway.trainers.parallel.layout import Layout, LayoutError
-from rungway.trainers.parallel.layouts import tryouts
-from rungway.trainers.parallel.layouts.candidates import Block
+from rungway.trainers.parallel.layouts import timed_runs
+from rungway.trainers.parallel.layouts.candidates import ParallelBlock
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost, probe
 from rungway.trainers.parallel.layouts.ranking import Ranker
 from rungway.trainers.parallel.network import on_first, own_rank, to_first, world_size
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.wire import LayoutRanking, RankedLayout
 
-_USABLE = 0.85  # of the free memory, as predictions err
-_SHRINKAGE = 0.7  # from a layout that ran out of memory to the next
+_USABLE = 0.85  # the fraction of the free memory to plan for, as predictions err
+_SHRINKAGE = 0.7  # the next layout's memory, relative to one that ran out
 _LISTED = 10
 
 
 class Circumstances(NamedTuple):
+    """What the planner needs to know about the trial, besides its model and data."""
+
     profiles: Profiles
     collectives: Mapping[Span, Profile]
     experiment: str
@@ -40,20 +42,22 @@ class Circumstances(NamedTuple):
 
 
 class Planner:
+    """Picks the fastest layout that fits, and a smaller one after running out of memory."""
+
     def __init__(
-        self, model: nn.Module, task: Task, epoch: Epoch, ranks: int, circumstances: Circumstances
+        self, model: nn.Module, task: Task, epoch: Epoch, ranks: int, context: Circumstances
     ) -> None:
         self._model, self._task, self._epoch = uncompiled(model), task, epoch
-        self._ranks, self._circumstances = ranks, circumstances
-        self._profiles = circumstances.profiles
+        self._ranks, self._context = ranks, context
+        self._profiles = context.profiles
         self._ranks_a_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        # Rank 0's, as other ranks may be on other hardware.
+        # Rank 0 computes the key for all, because other ranks may be on other hardware.
         self._shape: str = on_first(self._describe)
-        self._on_trial: RankedLayout | None = None
-        self._has_successor = False
+        self._current: RankedLayout | None = None
+        self._has_fallback = False
 
     def _describe(self) -> str:
-        """All that a ranking depends on. Rates, such as dropout's, are not among it."""
+        """Hash all that a ranking depends on. That leaves out rates, such as that of dropout."""
         task, inputs = self._task, self._epoch.load(self._epoch.batches[0][:1])[0]
         optimizer = task.make_optimizer(list(self._model.parameters())[:1])
         facts = [
@@ -61,37 +65,40 @@ class Planner:
             [(w.shape, w.dtype, w.requires_grad) for w in self._model.parameters()],
             (len(self._epoch.batches[0]), inputs.shape, inputs.dtype, task.is_mixed),
             (type(optimizer).__name__, bool(optimizer.defaults.get("momentum"))),
-            (self._ranks, self._ranks_a_host, torch.get_num_threads(), self._circumstances.gpus),
+            (self._ranks, self._ranks_a_host, torch.get_num_threads(), self._context.gpus),
             torch.cuda.get_device_name() if task.device.type == "cuda" else hardware(),
-            json.dumps(self._circumstances.collectives),
+            json.dumps(self._context.collectives),
         ]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property
     def _room(self) -> float:
-        return _USABLE * room_for_a_rank(self._task.device, self._circumstances.gpus)
+        return _USABLE * room_for_a_rank(self._task.device, self._context.gpus)
 
     def preview(self) -> LayoutRanking:
-        """With no gang: what one has remembered, or else predictions alone."""
+        """Return the stored ranking, or else one from predictions alone. It needs no gang."""
         cores = (os.cpu_count() or 1) / torch.get_num_threads()
-        tariff = CommunicationCost(
-            crowding=max(self._ranks / cores, 1) if self._task.device.type == "cpu" else 1,
-            profiles=self._circumstances.collectives,
+        communication = CommunicationCost(
+            contention=max(self._ranks / cores, 1) if self._task.device.type == "cpu" else 1,
+            profiles=self._context.collectives,
         )
-        return self._recall() or _abridged(self._predict(tariff, self._room))
+        return self._recall() or _abridged(self._predict(communication, self._room))
 
-    def choose(self, losses: int) -> Block | None:
-        """None for one rank that has had no trouble. `losses` may have been for lack of memory."""
+    def choose(self, losses: int) -> ParallelBlock | None:
+        """Return the `parallel` block to train with, or None for one rank that has not failed.
+
+        Each earlier worker failure may have been for lack of memory, so it lowers the limit.
+        """
         with randomness.seeded(0):
             overflow = on_first(lambda: self._profiles.read("overflows", self._overflow_subject))
             if self._ranks == 1 and not (overflow or losses):
-                self._has_successor = True
+                self._has_fallback = True
                 return None
             room = min(to_first(self._room), default=0)
             ranking = on_first(self._recall) or self._rank(room, overflow)
         layouts = _others(valid_layouts(ranking), overflow)
         chosen = on_first(lambda: _pick(layouts, _limit(layouts, room, overflow), losses))
-        self._put_on_trial(chosen, layouts, overflow)
+        self._set_current(chosen, layouts, overflow)
         if own_rank() == 0:
             seconds = chosen["measured"] or chosen["seconds"]
             how = "measured" if chosen["measured"] else "predicted"
@@ -102,29 +109,36 @@ class Planner:
         return chosen["parallel"]
 
     def after_running_out(self) -> TryAgain | None:
-        """On any rank. This experiment's trials of this shape then start in less memory."""
-        if not self._has_successor:
+        """Record that this layout ran out of memory, and return the error that retries the job.
+
+        Any rank may call it. The experiment's trials of this shape then start with a smaller
+        layout. Return None if there is no other layout to try.
+        """
+        if not self._has_fallback:
             return None
-        overflow = self._on_trial or {"memory": None, "parallel": None}
+        overflow = self._current or {"memory": None, "parallel": None}
         self._profiles.write("overflows", self._overflow_subject, overflow)
         return TryAgain("a trial ran out of memory, and went on with another layout")
 
     @property
     def _overflow_subject(self) -> str:
-        return f"{self._circumstances.experiment} {self._shape}"
+        return f"{self._context.experiment} {self._shape}"
 
-    def _put_on_trial(self, layout: RankedLayout, among: list[RankedLayout], overflow: Any) -> None:
-        """Predictions err, so even the smallest layout gets one successor."""
-        self._on_trial = layout
+    def _set_current(self, layout: RankedLayout, among: list[RankedLayout], overflow: Any) -> None:
+        """Record the layout in use, and whether there is another to fall back on.
+
+        Predictions can be wrong, so even the smallest layout gets one fallback.
+        """
+        self._current = layout
         has_smaller = any(other["memory"] < layout["memory"] for other in among)
-        self._has_successor = has_smaller or (overflow is None and len(among) > 1)
+        self._has_fallback = has_smaller or (overflow is None and len(among) > 1)
 
     def _recall(self) -> LayoutRanking | None:
         ranking: LayoutRanking | None = self._profiles.read("layouts", self._shape)
         return ranking if ranking and self._still_holds(ranking) else None
 
     def _still_holds(self, ranking: LayoutRanking) -> bool:
-        """Models of one shape may differ in their code."""
+        """Check a stored ranking against this model, whose code may differ despite its shape."""
         layouts = [Layout.of(each["parallel"], self._ranks) for each in ranking["layouts"]]
         try:
             plans = plan_for(self._model, layouts[0], self._task, self._epoch)
@@ -133,25 +147,25 @@ class Planner:
         normalizes = any(plan.normalizes for plan in plans)
         return not (normalizes and any(layout.microbatches > 1 for layout in layouts))
 
-    def _predict(self, tariff: CommunicationCost, room: float) -> LayoutRanking:
-        return Ranker(self._model, self._task, self._epoch, self._ranks, tariff, room).rank()
+    def _predict(self, communication: CommunicationCost, room: float) -> LayoutRanking:
+        return Ranker(self._model, self._task, self._epoch, self._ranks, communication, room).rank()
 
     def _rank(self, room: float, overflow: Any) -> LayoutRanking:
-        tariff = probe(self._task.device, self._circumstances.collectives, self._ranks_a_host)
-        ranking = on_first(lambda: self._predict(tariff, room))
+        communication = probe(self._task.device, self._context.collectives, self._ranks_a_host)
+        ranking = on_first(lambda: self._predict(communication, room))
         if not (layouts := ranking["layouts"]):
             return ranking
         limit = on_first(lambda: _limit(layouts, room, overflow))
         fitting = [each for each in _others(layouts, overflow) if each["memory"] <= limit]
-        tried = tryouts.finalists(fitting, self._circumstances.updates) if world_size() > 1 else []
-        for _ in range(tryouts.PASSES):
+        tried = timed_runs.finalists(fitting, self._context.updates) if world_size() > 1 else []
+        for _ in range(timed_runs.PASSES):
             for layout, updates in tried:
-                self._put_on_trial(layout, layouts, overflow)
-                seconds = tryouts.seconds_an_update(
+                self._set_current(layout, layouts, overflow)
+                seconds = timed_runs.seconds_an_update(
                     self._model, layout["parallel"], self._task, self._epoch, updates
                 )
                 layout["measured"] = min(seconds, layout["measured"] or math.inf)
-            tried = tryouts.still_close(tried)
+            tried = timed_runs.still_close(tried)
 
         def remember() -> LayoutRanking:
             self._profiles.write("layouts", self._shape, kept := _abridged(ranking))
@@ -161,6 +175,7 @@ class Planner:
 
 
 def valid_layouts(ranking: LayoutRanking) -> list[RankedLayout]:
+    """Return the ranked layouts, or raise `LayoutError` with the refusals if there are none."""
     if not ranking["layouts"]:
         reasons = "; ".join(f"{each['what']}: {each['why']}" for each in ranking["refusals"])
         raise LayoutError(f"no layout can train this model on {ranking['ranks']} ranks. {reasons}")
@@ -168,7 +183,7 @@ def valid_layouts(ranking: LayoutRanking) -> list[RankedLayout]:
 
 
 def _abridged(ranking: LayoutRanking) -> LayoutRanking:
-    """The best few, led by those that were tried; then each that needs less memory than all."""
+    """Keep the best few layouts, timed ones first, and each later one that needs less memory."""
     layouts = sorted(ranking["layouts"], key=lambda e: (e["measured"] or math.inf, e["seconds"]))
     kept = layouts[:_LISTED]
     for layout in layouts[_LISTED:]:
@@ -178,7 +193,7 @@ def _abridged(ranking: LayoutRanking) -> LayoutRanking:
 
 
 def _others(layouts: list[RankedLayout], overflow: Any) -> list[RankedLayout]:
-    """Without the one that ran out of memory, unless it is the only one."""
+    """Leave out the layout that ran out of memory, unless it is the only one."""
     failed = overflow and overflow["parallel"]
     return [each for each in layouts if each["parallel"] != failed] or layouts
 
@@ -190,7 +205,7 @@ def _limit(layouts: list[RankedLayout], room: float, overflow: Any) -> float:
 
 
 def _pick(layouts: list[RankedLayout], limit: float, losses: int) -> RankedLayout:
-    """If none is predicted to fit, the smallest gets its chance."""
+    """Return the fastest layout within the limit, or the smallest if none is predicted to fit."""
     smallest = min(layouts, key=lambda each: each["memory"])
     for _ in range(losses + 1):
         chosen = next((each for each in layouts if each["memory"] <= limit), smallest)

@@ -1,4 +1,4 @@
-"""What each block costs one rank, in time and in memory. It needs only this process."""
+"""Measures the time and memory that each block costs one rank. It needs no other process."""
 
 import contextlib
 import time
@@ -11,68 +11,71 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from rungway.trainers.common.memory import tracing
-from rungway.trainers.parallel.blocks import stand_in_for
-from rungway.trainers.parallel.boxes import within
+from rungway.trainers.parallel.blocks import copy_sharing_weights
+from rungway.trainers.parallel.boxes import whole, within
+from rungway.trainers.parallel.chunk import as_leaves, mutable_copy, tensors_in
 from rungway.trainers.parallel.collectives.communicator import Communicator
 from rungway.trainers.parallel.halos import Grid, Patch
-from rungway.trainers.parallel.normalization import SharedStatistics
-from rungway.trainers.parallel.piece import as_leaves, changeable, tensors_in
+from rungway.trainers.parallel.normalization import SyncBatchNormMode
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.parallel.tensor import Lanes, Splitter
+from rungway.trainers.parallel.tensor import TensorGroup, TensorSplitter
 from rungway.trainers.parallel.tiles import Tile
 
 _WINDOWED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 
 
-class Variant(NamedTuple):
-    """How one rank's version of the blocks differs from the whole."""
+class BlockVariant(NamedTuple):
+    """How one rank's version of the blocks differs from the unsplit model."""
 
-    lanes: int = 1
+    tensor: int = 1
     grid: tuple[int, int] = (1, 1)
     shares_statistics: bool = False
 
 
-class Figures(NamedTuple):
-    """Of one pass through a block, in seconds and bytes. Each grows in line with the samples."""
+class BlockCost(NamedTuple):
+    """The seconds and bytes of one pass through a block. Each is linear in the samples."""
 
     forward: float
     backward: float
     input: float
     output: float
-    kept: float  # for the backward pass, beyond what the block before has kept
-    working: float  # on top of that, at the worst moment
-    lane_bytes: float  # in each of its sums over the lanes
+    kept: float  # saved for the backward pass, beyond what the previous block saved
+    working: float  # the peak on top of that
+    all_reduce_bytes: float  # in each tensor-parallel all-reduce
 
 
-class Traits(NamedTuple):
-    """What does not depend on the samples."""
+class BlockTraits(NamedTuple):
+    """The properties of a block that do not depend on the number of samples."""
 
     weights: dict[int, tuple[int, bool]]  # by identity: its bytes, and whether it is trained
     keeps_input: bool
     keeps_output: bool
-    lane_sums: int
-    statistics_sums: int
+    tensor_all_reduces: int
+    statistics_all_reduces: int
     halos: int
 
 
-class Costs(NamedTuple):
-    traits: list[Traits]
-    by_samples: dict[int, list[Figures]]
+class ModelCosts(NamedTuple):
+    """The measurements of all blocks, at one or two numbers of samples."""
 
-    def figures(self, at: int, samples: int) -> Figures:
+    traits: list[BlockTraits]
+    by_samples: dict[int, list[BlockCost]]
+
+    def figures(self, at: int, samples: int) -> BlockCost:
+        """Interpolate the cost of block `at` for a number of samples."""
         low, high = min(self.by_samples), max(self.by_samples)
         few, many = self.by_samples[low][at], self.by_samples[high][at]
         if low == high:
-            return Figures(*(value * samples / high for value in many))
-        # No figure falls with the samples, or grows faster than they do; that would be noise.
+            return BlockCost(*(value * samples / high for value in many))
+        # A cost that falls with the samples, or grows faster than they do, is noise.
         slopes = [
             min(max(b - a, 0) / (high - low), b / high) for a, b in zip(few, many, strict=True)
         ]
-        return Figures(*(b + s * (samples - high) for b, s in zip(many, slopes, strict=True)))
+        return BlockCost(*(b + s * (samples - high) for b, s in zip(many, slopes, strict=True)))
 
 
 class _Recorder(Communicator):
-    """Stands in for the other ranks."""
+    """Stands in for a process group, and records the size of each all-reduce."""
 
     def __init__(self) -> None:
         self.sizes: list[int] = []
@@ -81,26 +84,28 @@ class _Recorder(Communicator):
         self.sizes.append(tensor.nbytes)
 
 
-class Bench:
-    """Runs one block at a time, so that a model which does not fit can still be measured."""
+class BlockProfiler:
+    """Profiles one block at a time, so that a model that does not fit can still be measured."""
 
-    def __init__(self, blocks: Sequence[nn.Module], variant: Variant, task: Task) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], variant: BlockVariant, task: Task) -> None:
         self._variant, self._task = variant, task
-        self._lanes, self._statistics = _Recorder(), _Recorder()
-        # Nested, so that the splitter meets a lone model as it would in a piece.
-        self._chain = stand_in_for(nn.Sequential(*blocks), torch.device("cpu")).train()
-        if variant.lanes > 1:
-            Splitter(self._chain, Lanes(0, variant.lanes, self._lanes)).split(self._chain)
+        self._tensor_group, self._statistics = _Recorder(), _Recorder()
+        # Wrap the blocks, so that the splitter sees a lone model as it would in a chunk.
+        self._chain = copy_sharing_weights(nn.Sequential(*blocks), torch.device("cpu")).train()
+        if variant.tensor > 1:
+            TensorSplitter(self._chain, TensorGroup(0, variant.tensor, self._tensor_group)).split(
+                self._chain
+            )
 
-    def run(self, inputs: Tensor) -> tuple[list[Traits], list[Figures]]:
+    def run(self, inputs: Tensor) -> tuple[list[BlockTraits], list[BlockCost]]:
         value: Any = inputs
         if self._variant.grid != (1, 1):
             size, grid = inputs.shape[2:], Grid(self._variant.grid, 0, group=self._statistics)
-            own = inputs[within(grid.owned(size)[0], tuple(map(range, size)))]
+            own = inputs[within(grid.owned(size)[0], whole(size))]
             value = Tile(Patch(own.to(self._task.device), size, grid.owned(size), grid))
         else:
             value = inputs.to(self._task.device)
-        traits: list[Traits] = []
+        traits: list[BlockTraits] = []
         figures = []
         for block in self._chain._modules.values():
             assert block is not None
@@ -117,13 +122,16 @@ class Bench:
     def _forward(self, block: nn.Module, given: Any) -> Any:
         shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._variant.shares_statistics:
-            shared = SharedStatistics(self._statistics, self._statistics, True)
+            shared = SyncBatchNormMode(self._statistics, self._statistics, True)
         with self._task.precision(self._task.device), shared:
             return block(given)
 
     def _measure(self, block: nn.Module, value: Any, is_kept: bool) -> tuple[Any, Any, Any]:
-        """`is_kept`: whether the block before holds on to this one's input."""
-        self._lanes.sizes, self._statistics.sizes = [], []
+        """Return a block's output, traits and cost.
+
+        `is_kept` says whether the previous block has already saved this one's input.
+        """
+        self._tensor_group.sizes, self._statistics.sizes = [], []
         with tracing(self._task.device) as use:
             given = _copy_of(value)
             output = self._forward(block, given)
@@ -139,20 +147,25 @@ class Bench:
             if ends:
                 torch.autograd.backward([edge for edge, *_ in ends], gradients)
             del gradients, ends
-        lane_sums, statistics_sums = list(self._lanes.sizes), len(self._statistics.sizes)
+        tensor_all_reduces, statistics_all_reduces = (
+            list(self._tensor_group.sizes),
+            len(self._statistics.sizes),
+        )
         forward, backward, output = self._time(block, value)
-        traits = Traits(
+        traits = BlockTraits(
             {id(w): (w.nbytes, w.requires_grad) for w in block.parameters()},
             keeps_input,
             keeps_output or (is_view and is_kept),
-            len(lane_sums),
-            statistics_sums,
+            len(tensor_all_reduces),
+            statistics_all_reduces,
             sum(map(_has_halo, block.modules())) if isinstance(value, Tile) else 0,
         )
         sizes = [sum(tensor.nbytes for tensor in tensors_in(each)) for each in (value, output)]
         kept = max(use.at_mark - sizes[0] * (keeps_input and is_kept), 0)
-        lane_bytes = sum(lane_sums) / (len(lane_sums) or 1)
-        figures = Figures(forward, backward, *sizes, kept, use.peak - use.at_mark, lane_bytes)  # type: ignore[call-arg]
+        all_reduce_bytes = sum(tensor_all_reduces) / (len(tensor_all_reduces) or 1)
+        figures = BlockCost(
+            forward, backward, *sizes, kept, use.peak - use.at_mark, all_reduce_bytes
+        )  # type: ignore[call-arg]
         return output, traits, figures
 
     def _time(self, block: nn.Module, value: Any) -> tuple[float, float, Any]:
@@ -170,6 +183,7 @@ class Bench:
 
 
 def now(device: torch.device) -> float:
+    """Return the time, once the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -178,7 +192,7 @@ def now(device: torch.device) -> float:
 def _copy_of(value: Any) -> Any:
     if isinstance(value, Tile):
         return Tile(value.patch._replace(local=value.patch.local.clone()))
-    return changeable(value)
+    return mutable_copy(value)
 
 
 def _differentiable(value: Any) -> list[Tensor]:
@@ -194,16 +208,19 @@ def _has_halo(layer: nn.Module) -> bool:
     return isinstance(layer, _WINDOWED) and layer.kernel_size not in (1, (1, 1), layer.stride)
 
 
-class Updates(NamedTuple):
-    """The optimizer's costs. Its memory is in multiples of the weights'."""
+class OptimizerCosts(NamedTuple):
+    """The costs of an optimizer step. Memory is in multiples of the size of the weights."""
 
     seconds_a_byte: float
     seconds_a_weight: float
     state: float
-    working: float  # of one weight, or on a GPU of all, which it takes at once
+    # relative to one weight, or to all on a GPU, which updates them at once
+    working: float
 
 
-def measure_updates(task: Task, largest: nn.Parameter) -> Updates:
+def measure_optimizer(task: Task, largest: nn.Parameter) -> OptimizerCosts:
+    """Measure the optimizer's time and memory on dummy weights."""
+
     def step_over(count: int, length: int) -> tuple[float, float, float]:
         weights = [
             nn.Parameter(torch.ones(length, dtype=largest.dtype, device=task.device))
@@ -224,4 +241,6 @@ def measure_updates(task: Task, largest: nn.Parameter) -> Updates:
 
     length = min(max(largest.numel(), 2**12), 2**20)
     (bare, *_), (loaded, state, working) = step_over(8, 1), step_over(4, length)
-    return Updates(max(loaded - bare, 0) / (length * largest.element_size()), bare, state, working)
+    return OptimizerCosts(
+        max(loaded - bare, 0) / (length * largest.element_size()), bare, state, working
+    )

@@ -1,4 +1,4 @@
-"""A run of blocks on one rank: its forward pass, and the backward pass that belongs to it."""
+"""The forward and backward passes of one model chunk, with optional recomputation."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,36 +14,40 @@ from rungway.trainers.parallel.boxes import extent, within
 from rungway.trainers.parallel.halos import Grid, Patch, gather
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.network import Group
-from rungway.trainers.parallel.normalization import SharedStatistics
-from rungway.trainers.parallel.placement import Part
-from rungway.trainers.parallel.planning import PiecePlan
+from rungway.trainers.parallel.normalization import SyncBatchNormMode
+from rungway.trainers.parallel.placement import LocalPart
+from rungway.trainers.parallel.planning import ChunkPlan
 from rungway.trainers.parallel.seeding import seed_at
 from rungway.trainers.parallel.tiles import Tile
 
 Stash = dict[nn.Parameter, Tensor]
-"""Earlier values to use in place of the weights."""
+"""PipeDream's stashed weights: the earlier values to use in place of the current ones."""
 
 
-class Pass(NamedTuple):
+class ForwardContext(NamedTuple):
     """What one micro-batch's forward pass depends on, besides its input."""
 
-    part: Part
-    counts: bool  # False for the spare sample of a replica that has none
+    part: LocalPart
+    counts: bool  # False for the dummy sample of a replica that has none
     seed: tuple[int, ...]
     stash: Stash | None
 
 
 @dataclass
-class Tape:
-    """What a backward pass needs. Under recomputation, that is the inputs of the earlier blocks."""
+class SavedActivations:
+    """What a forward pass keeps for its backward pass.
 
-    details: Pass
+    Under recomputation, `skipped` holds the inputs of the blocks whose graphs were dropped.
+    """
+
+    context: ForwardContext
     skipped: list[tuple[int, Any]]
     entry: Any
     output: Tensor
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors in a nested value, including the local part of each tile."""
     found: list[Tensor] = []
     _on_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     return found
@@ -59,25 +63,31 @@ def _on_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def as_leaves(value: Any) -> Any:
+    """Detach the tensors in a nested value, so that they collect gradients of their own."""
     return _on_tensors(value, lambda t: t.detach().requires_grad_(t.is_floating_point()))
 
 
-def changeable(value: Any) -> Any:
-    """A block may work in place, which a leaf forbids and a saved input must not suffer."""
+def mutable_copy(value: Any) -> Any:
+    """Return a copy that a block may change in place.
+
+    Autograd forbids in-place changes to a leaf, and they would corrupt a saved input.
+    """
     return Tile(value.patch) if isinstance(value, Tile) else _on_tensors(value, Tensor.clone)
 
 
-class Piece:
+class ModelChunk:
+    """Consecutive blocks of the model that one rank runs as a unit of the pipeline."""
+
     def __init__(
         self,
         blocks: nn.Sequential,
-        plan: PiecePlan,
+        plan: ChunkPlan,
         grid: Grid | None,
         statistics: tuple[Group, Group],
         precision: Precision,
         recomputes: bool,
     ) -> None:
-        """`statistics` are the ranks that share BatchNorm's: on tiles, and on whole samples."""
+        """Wrap the blocks. `statistics` are BatchNorm's groups for tiles and for whole samples."""
         self.blocks = blocks
         self.plan = plan
         self._grid = grid
@@ -85,8 +95,8 @@ class Piece:
         self._precision = precision
         self._recomputes = recomputes
 
-    def forward(self, input: Tensor, details: Pass) -> Tape:
-        """The tape's output is the part that this rank owns."""
+    def forward(self, input: Tensor, context: ForwardContext) -> SavedActivations:
+        """Run the blocks on one micro-batch. The output is the part that this rank owns."""
         input.requires_grad_(self.plan.input.needs_gradient and torch.is_grad_enabled())
         value: Any = input
         if self._grid:
@@ -98,35 +108,35 @@ class Piece:
             for at in indices[:-1]:
                 skipped.append((at, value))
                 with torch.no_grad():
-                    value = as_leaves(self._run(range(at, at + 1), changeable(value), details))
+                    value = as_leaves(self._run(range(at, at + 1), mutable_copy(value), context))
             indices = indices[-1:]
         is_leaf = bool(skipped) or input.requires_grad
-        output = self._run(indices, changeable(value) if is_leaf else value, details)
-        return Tape(details, skipped, value, self._owned(output, details.part))
+        output = self._run(indices, mutable_copy(value) if is_leaf else value, context)
+        return SavedActivations(context, skipped, value, self._owned(output, context.part))
 
-    def _run(self, indices: range, value: Any, details: Pass) -> Any:
+    def _run(self, indices: range, value: Any, context: ForwardContext) -> Any:
         device = tensors_in(value)[0].device
         shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self.plan.normalizes and self._statistics[0] is not None:
-            shared = SharedStatistics(
-                *self._statistics, details.counts and details.part.owns_samples
+            shared = SyncBatchNormMode(
+                *self._statistics, context.counts and context.part.owns_samples
             )
         with self._precision(device), shared:
             for at in indices:
                 block = self.blocks[at]
-                seed_at(device, *details.seed, self.plan.blocks[at])
-                if details.stash is None:
+                seed_at(device, *context.seed, self.plan.blocks[at])
+                if context.stash is None:
                     value = block(value)
                 else:
                     stashed = {
-                        n: details.stash[w]
+                        n: context.stash[w]
                         for n, w in block.named_parameters()
-                        if w in details.stash
+                        if w in context.stash
                     }
                     value = torch.func.functional_call(block, stashed, (value,))
         return value
 
-    def _owned(self, output: Any, part: Part) -> Tensor:
+    def _owned(self, output: Any, part: LocalPart) -> Tensor:
         owned: Tensor
         if self.plan.gives_tiles:
             owned = output.patch.own().local
@@ -140,15 +150,20 @@ class Piece:
             )
         return owned
 
-    def backward(self, tape: Tape, root: Tensor, gradient: Tensor | None) -> Tensor | None:
-        """From `root`, the tape's output or a loss of it. Returns the gradient of the input."""
+    def backward(
+        self, saved: SavedActivations, root: Tensor, gradient: Tensor | None
+    ) -> Tensor | None:
+        """Backpropagate from `root`, and return the gradient of the chunk's input.
+
+        `root` is the saved output, or a loss computed from it.
+        """
         if root.requires_grad:
             torch.autograd.backward(root, gradient)
-        entry = tape.entry
-        while tape.skipped:
-            at, earlier = tape.skipped.pop()
+        entry = saved.entry
+        while saved.skipped:
+            at, earlier = saved.skipped.pop()
             buffers = [(buffer, buffer.clone()) for buffer in self.blocks[at].buffers()]
-            again = self._run(range(at, at + 1), changeable(earlier), tape.details)
+            again = self._run(range(at, at + 1), mutable_copy(earlier), saved.context)
             pairs = [
                 (output, leaf.grad)
                 for output, leaf in zip(tensors_in(again), tensors_in(entry), strict=True)

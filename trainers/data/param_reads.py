@@ -1,4 +1,4 @@
-"""Which parameters a loader reads."""
+"""Records which parameters a loader reads."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,14 @@ from typing import Any
 from rungway.wire import Params
 
 Reads = tuple[str, ...] | None
-"""The names, be they present or not. None stands for all."""
+"""The names that were looked up, whether or not they exist. None stands for all names."""
 
 
-class WatchedParams(dict[str, Any]):
-    """A real dict, for code that checks. Any use that names no key reads all of them."""
+class RecordingParams(dict[str, Any]):
+    """A dict of parameters that records reads. Any use that names no key reads all of them.
+
+    It subclasses `dict` for the sake of code that checks the type.
+    """
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -20,15 +23,16 @@ class WatchedParams(dict[str, Any]):
     def reads(self) -> Reads:
         return None if self.names is None else tuple(sorted(self.names))
 
-    def unwatched(self) -> Params:
+    def plain(self) -> Params:
+        """Return a plain copy, without counting that as a read."""
         return dict(dict.items(self))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return dict, (dict(self.items()),)
 
 
-def _noting(method: str, names_a_key: bool) -> Callable[..., Any]:
-    def call(self: WatchedParams, *arguments: Any) -> Any:
+def _recording(method: str, names_a_key: bool) -> Callable[..., Any]:
+    def call(self: RecordingParams, *arguments: Any) -> Any:
         if not names_a_key:
             self.names = None
         elif self.names is not None:
@@ -44,8 +48,9 @@ _WHOLE = (
     *("keys", "values", "items", "copy", "popitem"),
 )
 for _method in _BY_KEY + _WHOLE:
-    setattr(WatchedParams, _method, _noting(_method, _method in _BY_KEY))
+    setattr(RecordingParams, _method, _recording(_method, _method in _BY_KEY))
 
 
 def values_of(params: Params, reads: Reads) -> list[tuple[str, Any]]:
+    """Return the names and values of the parameters that were read, sorted by name."""
     return sorted((name, params[name]) for name in params if reads is None or name in reads)

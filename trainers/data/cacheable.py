@@ -1,4 +1,7 @@
-"""Which data may be kept. Any other might draw something new each time that a sample is read."""
+"""Decides which results of a loader can be cached, and decodes the data sets that opt in.
+
+Any other data set might draw something new each time that a sample is read.
+"""
 
 import sys
 from typing import Any
@@ -9,35 +12,35 @@ _PLAIN = (int, float, str, bytes, bool, type(None))
 _SAMPLES_AT_ONCE = 256
 
 
-def _kind_of(thing: Any) -> str | None:
-    """Types count exactly, since a subclass may transform its samples."""
-    if type(thing) in _PLAIN or is_array(thing):
+def _kind_of(value: Any) -> str | None:
+    """Classify a value by its exact type, since a subclass may transform its samples."""
+    if type(value) in _PLAIN or is_array(value):
         return "plain"
-    if type(thing) in (tuple, list, dict):
-        return type(thing).__name__
-    if (numpy := sys.modules.get("numpy")) and isinstance(thing, numpy.generic):
+    if type(value) in (tuple, list, dict):
+        return type(value).__name__
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic):
         return "plain"
     if not (data := sys.modules.get("torch.utils.data")):
         return None
-    if type(thing) is data.TensorDataset:
-        return "plain" if all(map(is_array, thing.tensors)) else None
-    if type(thing) is data.Subset:
+    if type(value) is data.TensorDataset:
+        return "plain" if all(map(is_array, value.tensors)) else None
+    if type(value) is data.Subset:
         return "subset"
-    return "opted in" if getattr(thing, "cacheable", False) is True else None
+    return "opted in" if getattr(value, "cacheable", False) is True else None
 
 
-def _opted_in(thing: Any) -> list[Any] | None:
-    """The data sets in it that are still to be decoded; None if a part may not be kept."""
-    match _kind_of(thing):
+def _opted_in(value: Any) -> list[Any] | None:
+    """Return the data sets in it that need decoding, or None if any part cannot be cached."""
+    match _kind_of(value):
         case "plain":
             return []
         case "opted in":
-            return [thing]
+            return [value]
         case "subset":
-            return _opted_in(thing.dataset)
+            return _opted_in(value.dataset)
         case "tuple" | "list" | "dict":
             found: list[Any] = []
-            for part in [*thing, *thing.values()] if type(thing) is dict else thing:
+            for part in [*value, *value.values()] if type(value) is dict else value:
                 if (inner := _opted_in(part)) is None:
                     return None
                 found += inner
@@ -45,8 +48,8 @@ def _opted_in(thing: Any) -> list[Any] | None:
     return None
 
 
-def held_form(loaded: Any, room: float) -> tuple[Any] | None:
-    """`loaded` with its data sets decoded, in a tuple of one; None if it may not be kept."""
+def cached_form(loaded: Any, room: float) -> tuple[Any] | None:
+    """Return `loaded` with its data sets decoded, in a tuple of one, or None if uncacheable."""
     if (found := _opted_in(loaded)) is None:
         return None
     datasets = {id(dataset): dataset for dataset in found if len(dataset)}
@@ -56,18 +59,20 @@ def held_form(loaded: Any, room: float) -> tuple[Any] | None:
     return (_replaced(loaded, decoded) if decoded else loaded,)
 
 
-def _replaced(thing: Any, decoded: dict[int, Any]) -> Any:
-    match _kind_of(thing):
+def _replaced(value: Any, decoded: dict[int, Any]) -> Any:
+    """Rebuild a value with its data sets replaced by their decoded versions."""
+    match _kind_of(value):
         case "subset":
-            return type(thing)(_replaced(thing.dataset, decoded), thing.indices)
+            return type(value)(_replaced(value.dataset, decoded), value.indices)
         case "tuple" | "list":
-            return type(thing)(_replaced(part, decoded) for part in thing)
+            return type(value)(_replaced(part, decoded) for part in value)
         case "dict":
-            return {key: _replaced(part, decoded) for key, part in thing.items()}
-    return decoded.get(id(thing), thing)
+            return {key: _replaced(part, decoded) for key, part in value.items()}
+    return decoded.get(id(value), value)
 
 
 def _columns(dataset: Any, rows: range, like: list[Any] | None = None) -> list[Any]:
+    """Collate some samples into tensors, whose samples must have the shapes of those of `like`."""
     from torch.utils.data import default_collate
 
     samples, why = [dataset[row] for row in rows], ""
@@ -86,6 +91,7 @@ def _columns(dataset: Any, rows: range, like: list[Any] | None = None) -> list[A
 
 
 def _decode(dataset: Any) -> Any:
+    """Read every sample of a data set into a `TensorDataset`."""
     from torch.utils.data import TensorDataset
 
     rows = range(len(dataset))

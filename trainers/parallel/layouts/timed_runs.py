@@ -1,4 +1,4 @@
-"""Timing layouts for a few updates, on a copy of the model. All ranks call these."""
+"""Times the most promising layouts for a few updates each. All ranks must call these together."""
 
 import contextlib
 import dataclasses
@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from rungway.trainers.parallel.blocks import stand_in_for
+from rungway.trainers.parallel.blocks import copy_sharing_weights
 from rungway.trainers.parallel.hybrid import Hybrid
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.layouts.candidates import Block, family_of
+from rungway.trainers.parallel.layouts.candidates import ParallelBlock, family_of
 from rungway.trainers.parallel.layouts.profiling import now
 from rungway.trainers.parallel.network import from_first, world_size
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.wire import RankedLayout
 
-PASSES = 2  # over the finalists, as a machine's speed drifts
+PASSES = 2  # The finalists are timed more than once, because a machine's speed drifts.
 _FINALISTS = 5
 _FAMILIES = 3
 _WITHIN = 2  # times the best prediction
@@ -26,9 +26,13 @@ _ENOUGH_SECONDS = 0.3
 
 
 def finalists(layouts: Sequence[RankedLayout], updates: int) -> list[tuple[RankedLayout, int]]:
-    """Each with its updates in a pass. There are none if a training of `updates` is too short."""
+    """Choose the layouts to time, each with its number of updates in one pass.
+
+    None are chosen if a training of `updates` is too short to pay for the timing.
+    """
     close = [each for each in layouts if each["seconds"] <= _WITHIN * layouts[0]["seconds"]]
-    # Predictions err by family, so the best of several families go before one's runners-up.
+    # Layouts with the same degrees are mispredicted alike, so the best of several families come
+    # before the runners-up of any one.
     heads = {family_of(each["parallel"]): each for each in reversed(close)}
     chosen = sorted(heads.values(), key=close.index)[:_FAMILIES]
     chosen += [e for e in close if e not in chosen and "recompute" not in e["parallel"]]
@@ -41,19 +45,20 @@ def finalists(layouts: Sequence[RankedLayout], updates: int) -> list[tuple[Ranke
 
 
 def still_close(tried: list[tuple[RankedLayout, int]]) -> list[tuple[RankedLayout, int]]:
-    """Those that another pass could tell apart."""
+    """Return the layouts that are close enough to the fastest to be worth another pass."""
     seconds = from_first([layout["measured"] or 0 for layout, _ in tried])
     close = [each for each, own in zip(tried, seconds, strict=True) if own <= _CLOSE * min(seconds)]
     return close if len(close) > 1 else []
 
 
 def seconds_an_update(
-    model: nn.Module, block: Block, task: Task, epoch: Epoch, updates: int
+    model: nn.Module, parallel: ParallelBlock, task: Task, epoch: Epoch, updates: int
 ) -> float:
-    copy = stand_in_for(model, torch.device("cpu"))
+    """Train a copy of the model under a layout, and return the seconds for each update."""
+    copy = copy_sharing_weights(model, torch.device("cpu"))
     for weight in copy.parameters():
         weight.data = weight.data.clone()
-    with contextlib.closing(Hybrid(copy, Layout.of(block, world_size()), task, epoch)) as hybrid:
+    with contextlib.closing(Hybrid(copy, Layout.of(parallel, world_size()), task, epoch)) as hybrid:
         hybrid.train(dataclasses.replace(epoch, batches=epoch.batches[:1]))
         began = now(task.device)
         hybrid.train(dataclasses.replace(epoch, batches=[epoch.batches[0]] * updates))

@@ -1,4 +1,4 @@
-"""What a block does in one forward pass that a split could not reproduce."""
+"""Traces a block's forward pass for behaviour that a split could not reproduce."""
 
 import contextlib
 import random
@@ -20,7 +20,9 @@ def _host_generators() -> tuple[object, ...]:
     return random.getstate(), np.asarray(keys).tobytes(), position
 
 
-class Watch(TorchFunctionMode):
+class BlockTracer(TorchFunctionMode):
+    """Records which weights a block uses, how it calls BatchNorm, and any random branching."""
+
     def __init__(self) -> None:
         super().__init__()
         self.normalizes = False
@@ -28,7 +30,7 @@ class Watch(TorchFunctionMode):
         self.draws_a_branch = False
         self.weights: set[nn.Parameter] = set()
         self.looped: set[str] = set()
-        """The Sequentials whose layers were called one by one, with unknown code between."""
+        """The Sequentials whose layers were called one by one, with unknown code between them."""
         self._reads_a_number = False
 
     def __torch_function__(
@@ -51,7 +53,7 @@ class Watch(TorchFunctionMode):
 
     @contextlib.contextmanager
     def over(self, block: nn.Module) -> Iterator[None]:
-        """torch's generator must have been seeded already."""
+        """Trace `block` for the duration of the context. Seed torch's generator first."""
         running: set[str] = set()
 
         def follow(name: str, chain: nn.Sequential) -> Iterator[Any]:
