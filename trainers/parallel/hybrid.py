@@ -141,15 +141,15 @@ class _EpochRun:
 
     def pass_through(self, batches: Sequence[int]) -> None:
         """Run these batches through the pipeline, with no flush between them."""
-        micro_batches, self._batch_of = [], []
+        microbatches, self._batch_of = [], []
         for batch in batches:
             parts = self._epoch.batches[batch].tensor_split(self._layout.microbatches)
             for number, indices in enumerate(part for part in parts if len(part)):
-                micro_batches.append(MicroBatch(indices, (*self._epoch.seed, batch, number)))
+                microbatches.append(MicroBatch(indices, (*self._epoch.seed, batch, number)))
                 self._batch_of.append(batch)
         for running_stats in self._running_stats.values():
             running_stats.begin()
-        self._local_model.pipeline.run(self, micro_batches, self._trains)
+        self._local_model.pipeline.run(self, microbatches, self._trains)
         for running_stats in self._running_stats.values():
             running_stats.end()
         if self._trains and not self._is_stale:

@@ -23,7 +23,7 @@ Group = Communicator | None
 class _World:
     """The groups and profiles that are kept between trials, while the default group lasts."""
 
-    everyone: Communicator
+    default_group: Communicator
     groups: dict[tuple[str, GlobalRanks], Group] = field(default_factory=dict)
     profiles: Mapping[Span, Profile] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ def world_size() -> int:
 
 def everyone() -> Group:
     """Return the group of all ranks."""
-    return _world(dist.group.WORLD).everyone if world_size() > 1 else None
+    return _world(dist.group.WORLD).default_group if world_size() > 1 else None
 
 
 def follow_profiles(profiles: Mapping[Span, Profile]) -> None:
@@ -53,7 +53,7 @@ def follow_profiles(profiles: Mapping[Span, Profile]) -> None:
     """
     if world_size() > 1 and profiles != (world := _world(dist.group.WORLD)).profiles:
         world.profiles = profiles
-        for group in filter(None, [world.everyone, *world.groups.values()]):
+        for group in filter(None, [world.default_group, *world.groups.values()]):
             group.follow(profiles)
 
 

@@ -85,11 +85,11 @@ class Pipeline:
         self._sending: deque[Exchange] = deque()
 
     def run(
-        self, callbacks: PipelineCallbacks, micro_batches: Sequence[MicroBatch], trains: bool
+        self, callbacks: PipelineCallbacks, microbatches: Sequence[MicroBatch], trains: bool
     ) -> None:
         layout = self._layout
-        for action in self._in_own_order(build_schedule(layout, len(micro_batches), trains)):
-            micro, result = micro_batches[action.micro], None
+        for action in self._in_own_order(build_schedule(layout, len(microbatches), trains)):
+            micro, result = microbatches[action.micro], None
             if (action.chunk, action.direction) in self._chunks:
                 result = self._compute(callbacks, action, micro, trains)
             if target := follower(action, layout.total_chunks):

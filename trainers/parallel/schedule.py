@@ -42,19 +42,19 @@ def prerequisite(action: Action, total_chunks: int) -> Action | None:
 
 
 def _queue(
-    layout: Layout, stage: int, micro_batches: range, direction: int, trains: bool
+    layout: Layout, stage: int, numbers: range, direction: int, trains: bool
 ) -> list[Action]:
     """Return one stage's actions in one direction, in the order in which it runs them."""
     stages, chunks = len(layout.stages), layout.chunks
     # Megatron's order takes micro-batches in rounds of one for each stage. A short last round is
     # padded, and the padding is dropped afterwards.
-    padded = -(-len(micro_batches) // stages) * stages if chunks > 1 else len(micro_batches)
+    padded = -(-len(numbers) // stages) * stages if chunks > 1 else len(numbers)
     forwards, backwards = [], []
     for turn in range(padded * chunks):
         round, offset = divmod(turn, stages * chunks)
         local_chunk, micro = (
             offset // stages,
-            micro_batches.start + round * stages + offset % stages,
+            numbers.start + round * stages + offset % stages,
         )
         forwards.append(Action("forward", micro, local_chunk * stages + stage, direction))
         backwards.append(
@@ -67,7 +67,7 @@ def _queue(
     order = forwards[:ahead]
     for turn, backward in enumerate(backwards):
         order += [*forwards[ahead + turn : ahead + turn + 1], backward]
-    return [a for a in order if a.micro in micro_batches and (trains or a.kind == "forward")]
+    return [a for a in order if a.micro in numbers and (trains or a.kind == "forward")]
 
 
 @functools.lru_cache(maxsize=16)
@@ -80,8 +80,8 @@ def build_schedule(
     """
     half = -(-microbatches // 2) if layout.bidirectional and trains else microbatches
     queues = [
-        deque(_queue(layout, stage, micro_batches, direction, trains))
-        for direction, micro_batches in enumerate((range(half), range(half, microbatches)))
+        deque(_queue(layout, stage, numbers, direction, trains))
+        for direction, numbers in enumerate((range(half), range(half, microbatches)))
         for stage in range(len(layout.stages))
     ]
     free_at = [0.0] * layout.pipeline_ranks
