@@ -1,9 +1,12 @@
 """One copy of the data for a node, and the batches that are made of it."""
 
 import functools
+import importlib
 import json
 import os
 import random
+import subprocess
+import sys
 import threading
 import types
 
@@ -149,6 +152,140 @@ def test_the_key_holds_the_global_settings_that_a_loader_names(monkeypatch):
     monkeypatch.setattr(packed_nets.SETTINGS, "smoothing", 0.7)
     assert identity_of(packed_nets.smoothed) != before[0]
     assert identity_of(packed_nets.pictures) == before[1]
+
+
+HELPER = """
+import dataclasses, datetime, enum, functools, logging, random, threading
+import numpy as np
+import torch
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    size: int = 1
+
+class Mode(enum.Enum):
+    A = 1
+
+class Reader:
+    def __init__(self):
+        self.value = VALUE
+
+VALUE = None
+INERT = (logging.getLogger("x"), threading.Lock(), Mode.A, {"a", "b", "c"}, torch.ones(2))
+GENERATORS = (random.Random(0), np.random.default_rng(0), torch.Generator())
+TABLE = np.zeros(3)
+
+@functools.lru_cache(0)
+def read():
+    return Reader().value
+
+def draw():
+    return INERT and GENERATORS[0].random() + GENERATORS[1].random()
+
+def fill():
+    TABLE[:] = 7
+"""
+LOADERS = """
+import os
+import helper
+
+def reads(params):
+    return helper.read()
+
+def imports(params):
+    from helper import VALUE
+    return VALUE
+
+def draws(params):
+    return helper.draw()
+
+def fills(params):
+    helper.fill()
+
+def from_environment(params):
+    return os.environ["SPLIT"]
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's loaders, and the module of theirs that they call."""
+    for name, code in (("helper", HELPER), ("loaders", LOADERS)):
+        (tmp_path / f"{name}.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("loaders"), importlib.import_module("helper")
+    del sys.modules["loaders"], sys.modules["helper"]
+
+
+def fetched(folder, load):
+    return cache(folder).fetch(load, identity_of(load), {}, 0)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "torch.full((2, 3), n, dtype=torch.bfloat16).T",
+        "np.append(np.zeros(5000), n)",
+        "[*range(1000), n]",
+        "{n: 'a'}",
+        "[[[[[n]]]]]",
+        "bytes([n])",
+        "Settings(n)",
+        "datetime.date(2000, 1, n)",
+        "torch.nn.Dropout(n / 10)",
+    ],
+)
+def test_the_key_holds_all_of_a_variable_in_another_module(project, expression):
+    loaders, helper = project
+    for load in (loaders.reads, loaders.imports):
+        identities = []
+        for n in (1, 2, 1):
+            helper.VALUE = eval(expression, vars(helper) | {"n": n})
+            identities.append(identity_of(load))
+        assert identities[0] == identities[2] != identities[1]
+
+
+def test_a_changed_array_is_not_answered_with_stale_data(tmp_path, project):
+    loaders, helper = project
+    for n in (1, 2):
+        helper.VALUE = np.full(3, n)
+        assert fetched(tmp_path, loaders.reads).tolist() == [n] * 3
+
+
+def test_a_variable_that_cannot_be_hashed_never_matches(project):
+    loaders, helper = project
+    helper.VALUE = functools.reduce(lambda inner, _: [inner], range(5000), [])
+    assert identity_of(loaders.reads) != identity_of(loaders.reads)
+
+
+def test_locks_loggers_and_generators_leave_the_key_the_same_in_every_process(tmp_path, project):
+    loaders, _ = project
+    assert fetched(tmp_path, loaders.draws) == fetched(tmp_path, loaders.draws)
+    code = f"import loaders, {identity_of.__module__} as c; print(c.identity_of(loaders.draws))"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed.strip() == str(identity_of(loaders.draws))
+
+
+def test_a_loader_that_fills_an_array_in_place_still_does(tmp_path, project):
+    loaders, helper = project
+    for _ in range(2):
+        helper.TABLE[:] = 0
+        cache(tmp_path).fetch(loaders.fills, "fills", {}, 0)
+        assert helper.TABLE.tolist() == [7] * 3
+
+
+def test_a_declared_key_replaces_the_global_variables(tmp_path, project, monkeypatch):
+    loaders, helper = project
+    loaders.from_environment.cache_key = lambda: os.environ["SPLIT"]
+    for split in "ab":
+        monkeypatch.setenv("SPLIT", split)
+        assert fetched(tmp_path, loaders.from_environment) == split
+    for key, helper.VALUE, expected in (([tmp_path], 1, 1), ([tmp_path], 2, 1), (0, 3, 3)):
+        loaders.reads.cache_key = key
+        assert fetched(tmp_path, loaders.reads) == expected
+    loaders.reads.cache_key = object()
+    with pytest.raises(TypeError, match="cache_key must be made of"):
+        fetched(tmp_path, loaders.reads)
 
 
 def test_what_cannot_be_pickled_is_loaded_by_each_worker(tmp_path):

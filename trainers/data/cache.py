@@ -1,6 +1,8 @@
 """Runs a loader once on each node for each set of values of the parameters that it reads."""
 
 import hashlib
+import json
+import os
 import pickle
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -10,6 +12,7 @@ from rungway.trainers.common import randomness
 from rungway.trainers.data import side_effects
 from rungway.trainers.data.cache_folder import CacheFolder
 from rungway.trainers.data.cacheable import cached_form
+from rungway.trainers.data.global_reads import hash_globals
 from rungway.trainers.data.param_reads import Reads, RecordingParams, values_of
 from rungway.wire import Params
 
@@ -59,7 +62,7 @@ class DataCache:
         """
         if not getattr(load, "cacheable", True):
             return _run(load, params, seed)
-        loader_key = _digest(_FORMAT, self._experiment, identity, seed)
+        loader_key = _digest(_FORMAT, self._experiment, identity, seed, _declared_key(load))
         entry = self._find(loader_key, params, reuse)
         while entry is None:
             first_key = self._names(loader_key, params)[:1]
@@ -103,10 +106,16 @@ class DataCache:
 
     def _load(self, load: Loader, loader_key: str, params: Params, seed: int, reuse: bool) -> Any:
         recording, variables = RecordingParams(params), side_effects.Project([load])
-        before = variables.marks()
+        before, contents = variables.marks(), _inferred_key(load)
         with randomness.seeded(seed):
             loaded = load(recording)
-            has_effects = bool(variables.changes_since(before)) or recording.plain() != params
+            # Fingerprints cover all variables roughly, and hashes the loader's own exactly.
+            after = _inferred_key(load)
+            has_effects = (
+                bool(variables.changes_since(before))
+                or any(after.get(name, digest) != digest for name, digest in contents.items())
+                or recording.plain() != params
+            )
             entry = _Entry(cached_form(loaded, self._folder.cap))
         name = _name(loader_key, params, recording.reads)
         params.clear()
@@ -125,7 +134,10 @@ class DataCache:
 
 
 def identity_of(load: Loader) -> bytes:
-    """Its name, or else its code and all that it has captured; and the settings that it reads."""
+    """Hash a loader and the global variables that it reads, unless it has a `cache_key`.
+
+    An importable loader counts by its name, and any other by its code and what it has captured.
+    """
     import cloudpickle  # Few trials need it.
 
     if not callable(load):
@@ -137,7 +149,27 @@ def identity_of(load: Loader) -> bytes:
             f"trial.data cannot tell what its loader depends on ({error}); give it a function that "
             "takes the parameters, and uses neither the trial nor an open file from outside"
         ) from None
-    return hashlib.sha256(pickled + repr(side_effects.settings_read_by(load)).encode()).digest()
+    return hashlib.sha256(pickled + repr(_inferred_key(load)).encode()).digest()
+
+
+def _declared_key(load: Loader) -> str | None:
+    """Return the loader's `cache_key` as JSON, after calling it if it is a function."""
+    if (key := getattr(load, "cache_key", None)) is None:
+        return None
+    value = key() if callable(key) else key
+    try:
+        return json.dumps(value, sort_keys=True, default=os.fspath)
+    except TypeError as error:
+        raise TypeError(
+            "a loader's cache_key must be made of numbers, text, paths, lists and dicts, or be a "
+            f"function that returns those ({error})"
+        ) from None
+
+
+def _inferred_key(load: Loader) -> dict[str, bytes]:
+    """Hash the global variables that the loader reads, unless it declares what it depends on."""
+    is_inferred = getattr(load, "cacheable", True) and getattr(load, "cache_key", None) is None
+    return hash_globals(load) if is_inferred else {}
 
 
 def _run(load: Loader, params: Params, seed: int) -> Any:

@@ -10,7 +10,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Container, Iterable, Mapping
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _MOST_ITEMS = 200
@@ -29,7 +29,7 @@ def marks_of(variables: Mapping[str, Any], may_change: Container[int] = ()) -> F
     home = variables.get("__name__")
     return {
         name: _fingerprint(
-            _attributes(value) if _is_class_of(value, home) else value, _DEPTH, may_change
+            attributes_of(value) if _is_class_of(value, home) else value, _DEPTH, may_change
         )
         for name, value in list(variables.items())
         if not name.startswith("__")
@@ -40,11 +40,11 @@ def _is_class_of(value: object, module: object) -> bool:
     return isinstance(value, type) and value.__module__ == module
 
 
-def _attributes(owner: object) -> dict[str, Any]:
+def attributes_of(owner: object) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if not name.startswith("__")}
 
 
-def _holds_settings(value: object) -> bool:
+def holds_settings(value: object) -> bool:
     """Return whether an object's attributes may be settings.
 
     The standard library's objects, such as loggers, change all the time without affecting results.
@@ -55,7 +55,7 @@ def _holds_settings(value: object) -> bool:
     return is_record or isinstance(value, SimpleNamespace | argparse.Namespace)
 
 
-def _fingerprint(value: Any, depth: int, may_change: Container[int] | None) -> object:
+def _fingerprint(value: Any, depth: int, may_change: Container[int]) -> object:
     """Return a value's fingerprint, which is comparable only within this process."""
     if isinstance(value, int | float | str | os.PathLike | None):
         return repr(value)
@@ -65,12 +65,12 @@ def _fingerprint(value: Any, depth: int, may_change: Container[int] | None) -> o
         parts = value.values() if isinstance(value, dict) else value
         return [_fingerprint(part, depth - 1, may_change) for part in list(parts)]
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        if may_change is None or value.is_inference():
+        if value.is_inference():
             return None
         return id(value), id(value) in may_change or value._version
-    if depth and _holds_settings(value):
-        return _fingerprint(_attributes(value), depth, may_change)
-    return None if may_change is None else id(value)
+    if depth and holds_settings(value):
+        return _fingerprint(attributes_of(value), depth, may_change)
+    return id(value)
 
 
 def changed(before: Fingerprints, after: Fingerprints) -> list[str]:
@@ -115,38 +115,18 @@ def _root(variables: Mapping[str, Any]) -> str:
     return root + os.sep
 
 
+def is_library(module: str, file: str | None) -> bool:
+    """Return whether a module is installed, built in or Rungway's, and so not the user's."""
+    package = module.partition(".")[0]
+    if file is None:  # Of the user's code, only a notebook's has no file.
+        return package != "__main__"
+    return "-packages" in file or file.startswith(_STANDARD_LIBRARY) or package == "rungway"
+
+
 @functools.lru_cache(4)
 def _modules_under(roots: frozenset[str], modules_so_far: int) -> list[ModuleType]:
     def is_own(name: str, module: ModuleType) -> bool:
         file = str(getattr(module, "__dict__", {}).get("__file__"))
-        is_installed = "-packages" in file or file.startswith(_STANDARD_LIBRARY)
-        is_library = is_installed or name.partition(".")[0] == "rungway"
-        return file.startswith(tuple(roots)) and not is_library
+        return file.startswith(tuple(roots)) and not is_library(name, file)
 
     return [module for name, module in list(sys.modules.items()) if is_own(name, module)]
-
-
-def settings_read_by(function: object, seen: set[int] | None = None) -> list[object]:
-    """The plain values of the global variables that it names, or its module's functions do."""
-    seen = set() if seen is None else seen
-    function = _unwrapped(function)
-    if not isinstance(function, FunctionType) or id(function) in seen:
-        return []
-    seen.add(id(function))
-    names, variables = sorted(_names_in(function.__code__)), function.__globals__
-    found: list[object] = []
-    for value in (variables[name] for name in names if name in variables):
-        if isinstance(value, ModuleType | type):
-            found += [
-                _fingerprint(vars(value)[name], 1, None) for name in names if name in vars(value)
-            ]
-        elif getattr(_unwrapped(value), "__globals__", None) is variables:
-            found += settings_read_by(value, seen)
-        else:
-            found.append(_fingerprint(value, _DEPTH, None))
-    return found
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
