@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from rungway.common.version import VERSION
 from rungway.trial import Opponent, Trial
 
 __all__ = [
@@ -17,10 +18,10 @@ __all__ = [
     "run",
     "simulate",
 ]
-__version__ = "0.1.0"
+__version__ = VERSION
 
 # Every worker imports this package, and none should pay for the rest.
-_HOMES = {
+_LAZY_MODULES = {
     "Client": "rungway.client",
     "ExperimentFailed": "rungway.result",
     "Refused": "rungway.common.http",
@@ -41,9 +42,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'rungway' has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(_LAZY_MODULES[name]), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -8,7 +8,7 @@ from local import Local
 from specs import EXAMPLES
 
 import rungway
-from rungway.launch.submission import read_file
+from rungway.submission.prepare import read_file
 
 PBT = {"scheduler": {"name": "pbt", "population": 2, "interval": 1, "mutate": "x"}, "limits": {}}
 pytestmark = pytest.mark.filterwarnings("ignore")

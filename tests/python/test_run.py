@@ -19,8 +19,8 @@ from specs import document
 
 import rungway
 from rungway.common import size_limits
-from rungway.launch.follower import starter
-from rungway.launch.submission import prepare
+from rungway.launch.start import start_or_resume
+from rungway.submission.prepare import prepare
 
 SCRIPT = """
     import dataclasses, os, time
@@ -174,7 +174,7 @@ def test_what_cannot_be_sent_is_named(here, monkeypatch):
     with pytest.raises(rungway.SpecError, match="must be a finite number"):
         rungway.run(document(space={"x": float("nan")}))
     monkeypatch.setattr(size_limits, "CODE_BYTES", 100_000)
-    monkeypatch.setattr("rungway.launch.modules._imported", list)
+    monkeypatch.setattr("rungway.submission.modules._imported", list)
     monkeypatch.setattr(sys.modules["__main__"], "__file__", "", raising=False)
     with pytest.raises(rungway.SpecError, match="with `table`, the function is over"):
         rungway.run(document(), lambda trial: table)
@@ -183,7 +183,7 @@ def test_what_cannot_be_sent_is_named(here, monkeypatch):
 def test_a_function_is_named_by_its_work_alone(tmp_path):
     script = """
         import enum, json, numpy, torch
-        from rungway.launch.submission import prepare
+        from rungway.submission.prepare import prepare
         def name(number=1, word="a", weight=1.0, text="0" * 32, power=2):
             scope = {"__name__": "__main__", "data": numpy.full(100_000, number), "text": text}
             scope["weights"] = torch.full([3], weight)
@@ -216,7 +216,7 @@ def test_a_fresh_start_names_the_new_file_and_no_unrelated_search(tmp_path, monk
 
     def start(**changes):
         with rungway.Client() as client:
-            starter(prepare(document(**changes), folder=folder), False, "--new")(client)
+            start_or_resume(prepare(document(**changes), folder=folder), False, "--new")(client)
         return capsys.readouterr().err
 
     assert start() == ""

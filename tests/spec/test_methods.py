@@ -5,7 +5,7 @@ from specs import spec
 
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import amend, parse_spec
-from rungway.spec.rules import Rule, RuleError
+from rungway.spec.rules import ForbidRule, RuleError
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 SPACE = {
@@ -128,7 +128,7 @@ def test_an_error_names_the_field_and_the_mend(changes, field, mend):
 )
 def test_rules(text, holds):
     params = {"x": 0.5, "n": 4, "model.kind": "adam", "layers": [8, 8]}
-    assert Rule(text, spec(space=SPACE).parameters).holds(params) is holds
+    assert ForbidRule(text, spec(space=SPACE).parameters).holds(params) is holds
 
 
 @settings(max_examples=500)
@@ -163,7 +163,7 @@ def test_rules(text, holds):
 )
 def test_any_rule_is_refused_cleanly_or_gives_an_answer(words):
     try:
-        rule = Rule(" ".join(words), spec(space=SPACE).parameters)
+        rule = ForbidRule(" ".join(words), spec(space=SPACE).parameters)
     except RuleError:
         return
     assert rule.holds({"x": 0.0, "n": 8, "layers": [8, 8]}) in (True, False, None)

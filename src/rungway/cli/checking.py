@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.cli.lookup import find_trial
 from rungway.cli.specs import first_trials, job_for, prepare
-from rungway.common.terminal import say, tell
-from rungway.launch.services import connect
+from rungway.common.terminal import print_err, print_out
 from rungway.search.seeds import derive_seed
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import Spec, load_spec, parse_spec
@@ -26,9 +26,9 @@ def run(path: Path | None, params: str | None, trial: str | None, is_full: bool)
     if is_full:
         request = Request(**vars(request) | {"least_steps": project.spec["max_steps"]})
     listed = ", ".join(f"{name}={value}" for name, value in request.job["params"].items())
-    say(f"Trial {request.job['trial']}: {listed}")
+    print_out(f"Trial {request.job['trial']}: {listed}")
     try:
-        say(check(project, request, say))
+        print_out(check(project, request, print_out))
     except CheckFailed as failure:
         raise CommandError(str(failure)) from None
 
@@ -37,7 +37,7 @@ def _of_spec(path: Path, chosen: str | None) -> tuple[Project, Request]:
     submission = prepare(path)
     spec = submission.spec
     for warning in (*spec.warnings(), *submission.warnings(is_local=True)):
-        tell(f"Warning: {warning}")
+        print_err(f"Warning: {warning}")
     first, *others = first_trials(spec if chosen is None else _starting_with(spec, chosen), 2)
     widest, job = job_for(spec, first)
     searched = [other for other in others if spec.setting_of(other) == spec.setting_of(first)]

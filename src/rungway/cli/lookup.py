@@ -10,7 +10,7 @@ from rungway.common.http import Refused, Unreachable
 from rungway.service.errors import StartupError, Unavailable
 
 
-def find(client: Client, reference: str | None) -> wire.Experiment:
+def find_experiment(client: Client, reference: str | None) -> wire.Experiment:
     """By id, by the start of an id, or by name. Of several with one name, the newest."""
     if reference is None:
         for newest in client.experiments(limit=1):
@@ -48,7 +48,7 @@ def find_trial(
     """With only an experiment, its leader."""
     if reference and number is None and re.fullmatch("[0-9a-f]{10}-[0-9]+", reference):
         return client.trial(reference)
-    id = find(client, reference)["id"]
+    id = find_experiment(client, reference)["id"]
     if number is not None:
         return client.trial(f"{id}-{number}")
     for leader in client.leaderboard(id, by=by, limit=1):

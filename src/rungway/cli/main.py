@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 import rungway
-from rungway.cli import operations
+from rungway.cli import admin
 from rungway.cli.errors import BAD_INPUT, FAILED, CommandError
 from rungway.service.errors import StartupError, Unavailable
 from rungway.spec.errors import SpecError
@@ -79,9 +79,9 @@ def run(
     new: Annotated[bool, typer.Option("--new", help="Do not go on with an earlier run.")] = False,
 ) -> None:
     """Run a spec to its end, with live progress."""
-    from rungway.cli import running
+    from rungway.cli import foreground
 
-    running.run(spec, as_json, new)
+    foreground.run(spec, as_json, new)
 
 
 @app.command()
@@ -93,7 +93,7 @@ def serve(
     from rungway.client import Client
     from rungway.common.http import Unreachable
     from rungway.common.settings import read_settings
-    from rungway.common.terminal import dashboard_line
+    from rungway.launch.formatting import dashboard_line
     from rungway.service import daemon
 
     settings = read_settings()
@@ -111,9 +111,9 @@ def serve(
 @app.command()
 def dashboard() -> None:
     """Print a link that signs in to the dashboard. With no service, keep one up until Ctrl-C."""
-    from rungway.cli import running
+    from rungway.cli import foreground
 
-    running.dashboard()
+    foreground.dashboard()
 
 
 @app.command()
@@ -139,17 +139,17 @@ def check(
 @app.command()
 def submit(spec: SpecFile) -> None:
     """Upload a spec with its code, and print the experiment's id."""
-    from rungway.cli import control
+    from rungway.cli import lifecycle
 
-    control.submit(spec)
+    lifecycle.submit(spec)
 
 
 @app.command()
 def plan(spec: SpecFile, as_json: AsJson = False) -> None:
     """Show what a spec would run."""
-    from rungway.cli import specs
+    from rungway.cli import planning
 
-    specs.plan(spec, as_json)
+    planning.plan(spec, as_json)
 
 
 @app.command()
@@ -258,50 +258,50 @@ def export(
     history: Annotated[bool, typer.Option("--history", help="In CSV, a row per step.")] = False,
 ) -> None:
     """Write an experiment's trials for a spreadsheet, TensorBoard or Optuna."""
-    from rungway.cli import exchange
+    from rungway.cli import import_export
 
-    exchange.export(experiment, format, output, history)
+    import_export.export(experiment, format, output, history)
 
 
 @app.command("import")
 def import_sweep(file: Annotated[Path, typer.Argument(help="A YAML or JSON file.")]) -> None:
     """Print a W&B sweep, Katib Experiment, Determined config or NNI search space as a spec."""
-    from rungway.cli import exchange
+    from rungway.cli import import_export
 
-    exchange.import_sweep(file)
+    import_export.import_sweep(file)
 
 
 @app.command()
 def schema() -> None:
     """Print the spec's JSON Schema, for editors."""
-    from rungway.common.terminal import say_json
+    from rungway.common.terminal import print_json
     from rungway.spec.schema import spec_schema
 
-    say_json(spec_schema())
+    print_json(spec_schema())
 
 
 @app.command()
 def pause(experiment: Which) -> None:
     """Pause an experiment; its trials save at the end of their step."""
-    from rungway.cli import control
+    from rungway.cli import lifecycle
 
-    control.command(experiment, "pause")
+    lifecycle.command(experiment, "pause")
 
 
 @app.command()
 def resume(experiment: Which, wait: Wait = False) -> None:
     """Go on with a paused or interrupted experiment."""
-    from rungway.cli import control
+    from rungway.cli import lifecycle
 
-    control.command(experiment, "resume", wait)
+    lifecycle.command(experiment, "resume", wait)
 
 
 @app.command()
 def cancel(experiment: Which) -> None:
     """End an experiment for good; its results stay."""
-    from rungway.cli import control
+    from rungway.cli import lifecycle
 
-    control.command(experiment, "cancel")
+    lifecycle.command(experiment, "cancel")
 
 
 @app.command()
@@ -324,7 +324,7 @@ def extend(
     wait: Wait = False,
 ) -> None:
     """Change an experiment's limits, space, layout or priority; one that has ended goes on."""
-    from rungway.cli import control
+    from rungway.cli import lifecycle
 
     limits = {
         "trials": trials,
@@ -335,29 +335,29 @@ def extend(
         "failures": failures,
     }
     claim = {"priority": priority, "weight": weight}
-    control.extend(experiment, _given(limits), _given(claim), space, layout, wait)
+    lifecycle.extend(experiment, _given(limits), _given(claim), space, layout, wait)
 
 
 def _given(options: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-app.add_typer(operations.app)
+app.add_typer(admin.app)
 
 
 def main() -> None:
     from rungway.common.http import Refused, Unreachable
-    from rungway.common.terminal import tell
+    from rungway.common.terminal import print_err
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # A spec or a CSV is UTF-8 in any locale.
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         app(prog_name="rungway")
     except SpecError as error:
-        tell("The spec has errors:\n" + "\n".join(f"  {f}: {m}" for f, m in error.faults))
+        print_err("The spec has errors:\n" + "\n".join(f"  {f}: {m}" for f, m in error.faults))
         sys.exit(BAD_INPUT)
     except (CommandError, Refused, StartupError, Unavailable, Unreachable) as error:
-        tell(f"Error: {error}")
+        print_err(f"Error: {error}")
         if isinstance(error, CommandError):
             sys.exit(error.exit_code)
         sys.exit(BAD_INPUT if isinstance(error, Refused) and error.status in (413, 422) else FAILED)

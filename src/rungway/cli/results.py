@@ -7,63 +7,60 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
+from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
-from rungway.cli.lookup import find, find_trial
+from rungway.cli.lookup import find_experiment, find_trial
 from rungway.common import archive, frozen_tensors
-from rungway.common.terminal import (
-    board,
-    date,
-    inert,
-    progress,
-    say,
-    say_json,
+from rungway.common.terminal import date, escape_controls, print_err, print_json, print_out, table
+from rungway.launch.formatting import (
+    leaderboard_text,
+    problem_lines,
+    progress_line,
     searched_names,
-    spent,
-    table,
-    tell,
+    usage_text,
 )
-from rungway.launch.follower import troubles
-from rungway.launch.services import connect
 
 
 def list_experiments(as_json: bool) -> None:
     with connect() as client:
         experiments = list(client.experiments())
     if as_json:
-        say_json({"items": experiments, "next": None})
+        print_json({"items": experiments, "next": None})
         return
     rows = [
         [e["id"], e["name"], e["state"], e["trials"], e["steps"], date(e["created_at"]), e["owner"]]
         for e in experiments
     ]
-    say(table(["id", "name", "state", "trials", "steps", "created", "owner"], rows))
+    print_out(table(["id", "name", "state", "trials", "steps", "created", "owner"], rows))
 
 
 def status(reference: str | None, as_json: bool) -> None:
     with connect() as client:
-        experiment = find(client, reference)
+        experiment = find_experiment(client, reference)
         if as_json:
-            say_json(experiment)
+            print_json(experiment)
             return
         id, spec = experiment["id"], experiment["spec"]
-        say(f"{experiment['name']} ({id}): {experiment['state']}\n{progress(experiment)}")
+        print_out(
+            f"{experiment['name']} ({id}): {experiment['state']}\n{progress_line(experiment)}"
+        )
         if experiment["state"] == "running" and not client.has_workers:
-            say(no_service_hint(id))
+            print_out(no_service_hint(id))
         elif experiment["reason"]:
-            say(f"Reason: {experiment['reason']}")
+            print_out(f"Reason: {experiment['reason']}")
         for best in client.leaderboard(id, limit=1):
             value = f"{spec['metric']} {best['value']:.5g}"
-            say(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
+            print_out(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
         if experiment.get("usage"):
-            say(f"Spent: {spent(experiment['usage'])}")
+            print_out(f"Spent: {usage_text(experiment['usage'])}")
             for total in client.spending():
                 if total["owner"] == experiment["owner"] and total["experiments"] > 1:
                     whose = f"{total['owner']}'s {total['experiments']} experiments"
-                    say(f"Spent by {whose}: {spent(total['usage'])}")
+                    print_out(f"Spent by {whose}: {usage_text(total['usage'])}")
         if packing := experiment.get("packing"):
-            say(f"Packing: {packing}")
-        for line in troubles(client, experiment):
-            say(line)
+            print_out(f"Packing: {packing}")
+        for line in problem_lines(client, experiment):
+            print_out(line)
 
 
 def no_service_hint(id: str) -> str:
@@ -72,24 +69,24 @@ def no_service_hint(id: str) -> str:
 
 def leaderboard(reference: str | None, limit: int, question: dict[str, Any], as_json: bool) -> None:
     with connect() as client:
-        experiment = find(client, reference)
+        experiment = find_experiment(client, reference)
         page = client.leaderboard_page(experiment["id"], limit=limit, **question)
     if as_json:
-        return say_json(page)
+        return print_json(page)
     asked = [re.split("[<>]", text)[0].strip() for text in question["where"] or ()]
     asked += [question["prefer"]] if question["prefer"] else []
     asked += ["cost"] if question["within"] and not question["prefer"] else []
-    return say(board(experiment, page, asked))
+    return print_out(leaderboard_text(experiment, page, asked))
 
 
 def logs(reference: str | None, number: int | None) -> None:
     with connect() as client:
         trial = find_trial(client, reference, number)
         output = client.logs(trial["id"])
-    sys.stdout.write(inert(output.replace("\r", "\n")) if sys.stdout.isatty() else output)
+    sys.stdout.write(escape_controls(output.replace("\r", "\n")) if sys.stdout.isatty() else output)
     sys.stdout.flush()
     if trial["error"] and trial["error"] not in output:
-        tell(f"Trial {trial['id']} failed:\n{trial['error']}")
+        print_err(f"Trial {trial['id']} failed:\n{trial['error']}")
 
 
 def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
@@ -98,7 +95,7 @@ def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
         spec = client.experiment(trial["experiment_id"])["spec"]
         line = client.lineage(trial["id"])
     if as_json:
-        say_json({"items": line, "next": None})
+        print_json({"items": line, "next": None})
         return
     searched = searched_names(spec)
     rows = [
@@ -109,8 +106,8 @@ def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
         ]
         for each in line
     ]
-    say(table(["steps", "trial", "origin", spec["metric"], *searched], rows))
-    say(
+    print_out(table(["steps", "trial", "origin", spec["metric"], *searched], rows))
+    print_out(
         f"Trial {trial['id']}: {trial['state']}"
         + (f"; {trial['reason']}" if trial["reason"] else "")
     )
@@ -126,12 +123,12 @@ def checkpoint(
         is_final = trial["state"] not in ("pending", "running", "paused")
         saved = trial["checkpoint_step"]
         if not (best or step) and saved and saved < trial["step"]:
-            tell(
+            print_err(
                 f"This checkpoint is of step {saved}; the trial's value is of step {trial['step']}."
             )
         is_usable = stored and os.path.isdir(stored) and frozen_tensors.is_whole(Path(stored))
         if output is None and step is None and stored and is_final and is_usable:
-            say(stored)
+            print_out(stored)
             return
         folder = output or Path(trial["id"])
         try:
@@ -140,4 +137,4 @@ def checkpoint(
             raise CommandError(f"{error} with -o", BAD_INPUT) from None
         except (OSError, tarfile.TarError, archive.ArchiveError) as error:
             raise CommandError(f"cannot write the checkpoint to {folder}: {error}") from None
-    say(str(folder.absolute()))
+    print_out(str(folder.absolute()))

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.cli.specs import read_spec_document
-from rungway.common.terminal import duration, say, say_json, table, tell
+from rungway.common.terminal import duration, print_err, print_json, print_out, table
 from rungway.search.events import Result
 from rungway.search.simulation.simulator import (
     Conditions,
@@ -59,7 +59,7 @@ def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given
         raise CommandError(f"--{error}", BAD_INPUT) from None
     spec = simulated_spec(read_spec_document(path), conditions)
     for warning in spec.warnings():
-        tell(f"Warning: {warning}")
+        print_err(f"Warning: {warning}")
     try:
         run = Simulation(spec, _load_curve(curve, path.parent.resolve()), conditions).run()
     except SimulationError as error:
@@ -67,7 +67,7 @@ def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given
     outcomes = Counter(event.outcome for event in run.events if isinstance(event, Result))
     if outcomes["failed"] or outcomes["diverged"]:
         raised = f"; the curve last raised {run.last_error!r}" if run.last_error else ""
-        tell(f"{outcomes['failed']} failed and {outcomes['diverged']} diverged{raised}")
+        print_err(f"{outcomes['failed']} failed and {outcomes['diverged']} diverged{raised}")
     if as_json:
         items = [
             dataclasses.asdict(report)
@@ -75,7 +75,7 @@ def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given
             | {"metrics": {name: to_value(value) for name, value in report.metrics.items()}}
             for report in run.reports
         ]
-        say_json({"items": items, "next": None})
+        print_json({"items": items, "next": None})
         return
     searched = [name for name, parameter in spec.parameters.items() if parameter.size != 1]
     rows = [
@@ -83,8 +83,8 @@ def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given
         + [best.params.get(name, "-") for name in searched]
         for rank, best in enumerate(leaders(run)[:_SHOWN], start=1)
     ]
-    say(table(["rank", "trial", "step", *spec.goals.names, *searched], rows))
-    say(_totals(run, conditions))
+    print_out(table(["rank", "trial", "step", *spec.goals.names, *searched], rows))
+    print_out(_totals(run, conditions))
 
 
 def _totals(run: Simulation, conditions: Conditions) -> str:

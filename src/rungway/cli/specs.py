@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from rungway.cli import layouts
 from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.common.archive import ArchiveError
 from rungway.common.protocol import Job, WorkerResources
-from rungway.common.settings import read_settings, storage_at
-from rungway.common.terminal import say, say_json, table, tell
-from rungway.launch import submission
 from rungway.spec.experiment import Spec, parse_spec
-from rungway.wire import LayoutRanking, Params
+from rungway.submission.prepare import Submission, read_file
+from rungway.submission.prepare import prepare as prepare_submission
+from rungway.wire import Params
 
 
 def read_spec(path: Path) -> Spec:
@@ -20,7 +18,7 @@ def read_spec(path: Path) -> Spec:
 
 def read_spec_document(path: Path) -> dict[str, Any]:
     try:
-        return submission.read_file(path)
+        return read_file(path)
     except OSError as error:
         raise _unreadable(path, error) from None
 
@@ -29,52 +27,13 @@ def _unreadable(path: Path, error: OSError) -> CommandError:
     return CommandError(f"cannot read the spec {path}: {error.strerror}", BAD_INPUT)
 
 
-def prepare(path: Path) -> submission.Submission:
+def prepare(path: Path) -> Submission:
     try:
-        return submission.prepare(path)
+        return prepare_submission(path)
     except (ArchiveError, OSError) as error:
         if isinstance(error, OSError) and error.filename == str(path):
             raise _unreadable(path, error) from None
         raise CommandError(f"cannot upload the code: {error}", BAD_INPUT) from None
-
-
-def plan(path: Path, as_json: bool) -> None:
-    from rungway.search.simulation.plan import make_plan
-
-    spec = read_spec(path)
-    planned = make_plan(spec)
-    is_split = spec.plans_its_layout
-    if "ranks" in spec.apply:
-        is_split = job_for(spec, *first_trials(spec, 1))[0].get("parallel") == "auto"
-    ranking = _rank_layouts(path, planned["warnings"]) if is_split else None
-    if as_json:
-        return say_json({**planned, "layouts": ranking} if ranking else planned)
-    for number, bracket in enumerate(planned["brackets"], start=1):
-        if len(planned["brackets"]) > 1:
-            say(f"Bracket {number}")
-        say(table(["trials", "to step"], ([rung["trials"], rung["steps"]] for rung in bracket)))
-    say(f"About {planned['total_steps']:,} steps in all.")
-    if ranking:
-        say("\n" + layouts.describe(ranking))
-    for warning in planned["warnings"]:
-        tell(f"Warning: {warning}")
-    return None
-
-
-def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
-    """The rest of the plan holds where the model cannot be built, as on a laptop with no GPU."""
-    from rungway.trainers.check.session import CheckFailed, Project, rank_layouts
-
-    settings = read_settings()
-    storage = None if settings.url else storage_at(settings.storage_url)
-    spec, code, *_ = prepare(path)
-    widest, job = job_for(spec, *first_trials(spec, 1))
-    tell("Profiling the first trial's model.")
-    try:
-        return rank_layouts(Project(widest, code, path.parent.resolve()), job, storage)
-    except CheckFailed as failure:
-        warnings.append(f"the layouts cannot be ranked here: {str(failure).splitlines()[-1]}")
-        return None
 
 
 def first_trials(spec: Spec, count: int) -> list[Params]:

@@ -11,14 +11,15 @@ from typing import Any
 
 from rungway import wire
 from rungway.cli.errors import BAD_INPUT, INTERRUPTED, CommandError
-from rungway.cli.running import end_on_signals
+from rungway.cli.foreground import interrupt_on_signals
 from rungway.client import Client
 from rungway.common import size_limits
 from rungway.common.protocol import TUNING_REPORT
-from rungway.common.terminal import byte_size, say, say_json, table, tell
-from rungway.launch.follower import Follower
-from rungway.launch.services import WorkingService
-from rungway.spec.fields import parse_bytes
+from rungway.common.retry import Backoff
+from rungway.common.terminal import byte_size, print_err, print_json, print_out, table
+from rungway.common.units import parse_bytes
+from rungway.launch.embedded import ServiceLauncher
+from rungway.launch.watcher import ExperimentWatcher
 
 _SMALLEST_BITS = 6
 _MOST_DEFAULT_RANKS = 8
@@ -27,21 +28,21 @@ _NODES_SECONDS = 120
 
 def tune(ranks: int | None, cpus: float | None, largest: str, as_json: bool) -> None:
     sizes = _sizes(largest)
-    end_on_signals()
+    interrupt_on_signals()
     try:
-        with contextlib.closing(WorkingService()) as service:
-            follower = Follower(service, is_quiet=True)
+        with contextlib.closing(ServiceLauncher()) as service:
+            follower = ExperimentWatcher(service, is_quiet=True)
             nodes = _nodes(follower)
             reports = _run(follower, _gang(nodes, ranks, cpus), sizes)
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED) from None
     if as_json:
-        say_json({"items": reports, "next": None})
+        print_json({"items": reports, "next": None})
     else:
-        say("\n\n".join(part for report in reports for part in _describe(report)))
-    tell("Stored. Recipes on this kind of hardware use it from their next job on.")
+        print_out("\n\n".join(part for report in reports for part in _describe(report)))
+    print_err("Stored. Recipes on this kind of hardware use it from their next job on.")
     if len(nodes) > 1 and all(report["span"] == "host" for report in reports):
-        tell("All ranks were on one host. To tune the network too, raise --ranks or --cpus.")
+        print_err("All ranks were on one host. To tune the network too, raise --ranks or --cpus.")
 
 
 def _sizes(largest: str) -> list[int]:
@@ -54,15 +55,14 @@ def _sizes(largest: str) -> list[int]:
     return [2**bits for bits in range(_SMALLEST_BITS, (int(most) - 1).bit_length() + 1)]
 
 
-def _nodes(follower: Follower) -> list[wire.HeldNode]:
-    deadline = time.monotonic() + _NODES_SECONDS
+def _nodes(follower: ExperimentWatcher) -> list[wire.HeldNode]:
+    backoff = Backoff(_NODES_SECONDS, first_delay=0.2, longest_delay=0.2)
     while True:
         cluster = follower.ask(Client.cluster)
         if nodes := [node for node in cluster["nodes"] if node["cpus"]]:
             return nodes
-        if time.monotonic() > deadline:
+        if not backoff.wait():
             raise CommandError(cluster["reason"] or "the cluster has no node with CPUs")
-        time.sleep(0.2)
 
 
 def _gang(nodes: list[wire.HeldNode], ranks: int | None, cpus: float | None) -> dict[str, float]:
@@ -78,7 +78,7 @@ def _gang(nodes: list[wire.HeldNode], ranks: int | None, cpus: float | None) -> 
     return {"ranks": ranks, "cpus": cpus}
 
 
-def _run(follower: Follower, resources: dict[str, float], sizes: list[int]) -> list[Any]:
+def _run(follower: ExperimentWatcher, resources: dict[str, float], sizes: list[int]) -> list[Any]:
     spec = {
         "name": "tune-collectives",
         "trial": {"function": "rungway.trainers.parallel.collectives.tuning:main"},
@@ -99,7 +99,7 @@ def _run(follower: Follower, resources: dict[str, float], sizes: list[int]) -> l
             )
             line = found["reason"] or (doing if found["counts"]["running"] else told)
             if line != told:
-                tell(told := line)
+                print_err(told := line)
             time.sleep(0.3)
         if found["state"] != "finished":
             raise CommandError(f"the tuning is {found['state']}: {found['reason']}")

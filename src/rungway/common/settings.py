@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rungway.common import size_limits
 from rungway.common.storage import Storage, open_storage
+from rungway.common.units import parse_bytes
 from rungway.common.usage import DEFAULT_PRICES, Prices
 from rungway.service.errors import StartupError
 
@@ -107,8 +108,6 @@ def _prices(text: str) -> Prices:
 def _bytes(env: Mapping[str, str], name: str) -> float | None:
     if not (text := env.get(name, "").strip()):
         return None
-    from rungway.spec.fields import parse_bytes  # pydantic is slow to import.
-
     try:
         return float(parse_bytes(text))
     except ValueError as error:

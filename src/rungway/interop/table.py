@@ -10,12 +10,12 @@ _OF_A_TRIAL = ("rank", "number", "trial_id", "state", "step", "value")
 _AFTERWARDS = ("seconds", "origin", "parent", "reason")
 
 
-class Table(NamedTuple):
+class TrialTable(NamedTuple):
     columns: list[str]
     rows: list[list[Any]]
 
 
-def tabulate(client: Client, experiment: wire.Experiment, history: bool) -> Table:
+def tabulate(client: Client, experiment: wire.Experiment, history: bool) -> TrialTable:
     """Parameters and metrics have a prefix, so that no name can clash with another."""
     records = list(client.records(experiment["id"], history=history))
     if history:
@@ -42,7 +42,7 @@ def tabulate(client: Client, experiment: wire.Experiment, history: bool) -> Tabl
         for part in ("params.", "metrics.", "notes.", "usage.")
     )
     columns = [*first, *params, *metrics, *last, *usage, *notes]
-    return Table(columns, [[row.get(column) for column in columns] for row in rows])
+    return TrialTable(columns, [[row.get(column) for column in columns] for row in rows])
 
 
 def _summary(record: wire.Record, rank: int | None) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from rungway import wire
-from rungway.common.terminal import inert, progress, standings, tell
+from rungway.common.terminal import escape_controls, print_err
+from rungway.launch.formatting import progress_line, standings_table
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -33,10 +34,10 @@ class ProgressDisplay:
 
     def show(self, experiment: wire.Experiment, leaders: list[wire.Standing]) -> None:
         note = experiment["reason"] if experiment["state"] == "running" else experiment["state"]
-        line = progress(experiment) + (f"; {note}" if note else "")
+        line = progress_line(experiment) + (f"; {note}" if note else "")
         if self._notebook or sys.stderr.isatty():
             draw = self._draw_in_notebook if self._notebook else self._draw
-            draw(line + (f"\n{standings(experiment, leaders)}" if leaders else ""))
+            draw(line + (f"\n{standings_table(experiment, leaders)}" if leaders else ""))
             return
         if leaders:
             best = leaders[0]
@@ -46,11 +47,11 @@ class ProgressDisplay:
         is_first_result = bool(leaders) and not self._has_result
         is_due = time.monotonic() - self._told_at >= (_LINE_SECONDS if leaders else 1)
         if line != self._last and (is_due or is_first_result):
-            tell(line)
+            print_err(line)
             self._last, self._told_at, self._has_result = line, time.monotonic(), bool(leaders)
 
     def _draw_in_notebook(self, text: str) -> None:
-        shown = {"text/plain": inert(text)}
+        shown = {"text/plain": escape_controls(text)}
         if self._cell is None:
             self._cell = self._notebook.display(shown, raw=True, display_id=True)
         elif text != self._last:
@@ -65,7 +66,9 @@ class ProgressDisplay:
         if self._live is None:
             self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
             self._live.start()
-        self._live.update(Text(inert(text), no_wrap=True, overflow="ellipsis"), refresh=True)
+        self._live.update(
+            Text(escape_controls(text), no_wrap=True, overflow="ellipsis"), refresh=True
+        )
 
     def close(self) -> None:
         if self._cell:

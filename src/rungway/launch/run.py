@@ -4,12 +4,15 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from rungway.client import Client, SpecSource
-from rungway.common.terminal import tell
-from rungway.launch.follower import Follower, starter, summary
-from rungway.launch.services import WorkingService
-from rungway.launch.submission import prepare
+from rungway.client import Client
+from rungway.common.terminal import print_err
+from rungway.launch.embedded import ServiceLauncher
+from rungway.launch.formatting import summary_lines
+from rungway.launch.start import start_or_resume
+from rungway.launch.watcher import ExperimentWatcher
 from rungway.result import ExperimentFailed, Result
+from rungway.submission.prepare import prepare
+from rungway.submission.types import SpecSource
 
 
 def run(
@@ -27,19 +30,19 @@ def run(
     goes on with it, unless `new` is set. Raises ExperimentFailed if it failed or was cancelled.
     """
     submission = prepare(spec, function, folder)
-    start = starter(submission, new, afresh="new=True")
-    with contextlib.closing(WorkingService()) as service:
+    start = start_or_resume(submission, new, afresh="new=True")
+    with contextlib.closing(ServiceLauncher()) as service:
         for warning in submission.warnings(service.will_start_workers):
-            tell(f"Warning: {warning}")
-        follower = Follower(service, is_quiet=not progress)
+            print_err(f"Warning: {warning}")
+        follower = ExperimentWatcher(service, is_quiet=not progress)
         experiment = follower.follow(start)
         id = experiment["id"]
         result = Result(id)
-        notes = "\n".join(follower.ask(lambda client: summary(client, experiment)))
+        notes = "\n".join(follower.ask(lambda client: summary_lines(client, experiment)))
         if experiment["state"] != "finished":
             raise ExperimentFailed(notes + follower.ask(lambda c: _first_error(c, id)), result)
     if progress:
-        tell(notes)
+        print_err(notes)
     return result
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rungway.spec.errors import Fault, suggest
-from rungway.spec.rules import Rule, RuleError
+from rungway.spec.rules import ForbidRule, RuleError
 from rungway.spec.space import (
     FloatParameter,
     IntParameter,
@@ -22,7 +22,9 @@ _DEAD_ENDS = 1_000_000
 
 
 class Space:
-    def __init__(self, parameters: Mapping[str, Parameter], rules: Sequence[Rule] = ()) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Parameter], rules: Sequence[ForbidRule] = ()
+    ) -> None:
         self.parameters = parameters
         self.rules = rules
         self._order = dependency_order(parameters)
@@ -166,7 +168,7 @@ def rule_faults(parameters: Mapping[str, Parameter], texts: Sequence[str]) -> It
     rules, generator = [], random.Random(0)
     for index, text in enumerate(texts):
         try:
-            rule = Rule(text, parameters)
+            rule = ForbidRule(text, parameters)
         except RuleError as error:
             yield Fault(f"forbid.{index}", str(error))
             continue

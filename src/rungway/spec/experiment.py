@@ -48,7 +48,7 @@ from rungway.spec.methods import (
 from rungway.spec.parallel import ParallelBlock, ParallelSpec
 from rungway.spec.recipes import Recipe
 from rungway.spec.resources import APPLICABLE, Resources, Setting
-from rungway.spec.rules import Rule
+from rungway.spec.rules import ForbidRule
 from rungway.spec.space import Entry, Parameter, as_parameter
 from rungway.spec.trial import TrialSpec, command_warnings, unread_parameters
 
@@ -204,7 +204,7 @@ class Spec(Section):
 
     @cached_property
     def configurations(self) -> Space:
-        return Space(self.parameters, [Rule(text, self.parameters) for text in self.forbid])
+        return Space(self.parameters, [ForbidRule(text, self.parameters) for text in self.forbid])
 
     @cached_property
     def goals(self) -> Goals:

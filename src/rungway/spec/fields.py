@@ -1,6 +1,5 @@
 """The base of the spec's models, and the kinds of value that they share."""
 
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
@@ -16,6 +15,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from rungway.common.templates import as_text
+from rungway.common.units import parse_bytes, parse_seconds
 from rungway.spec.errors import suggest
 
 
@@ -94,52 +94,18 @@ def _scalar_as_text(value: object) -> object:
     return as_text(value) if isinstance(value, int | float) else value
 
 
-def _with_units(units: dict[str, int], example: str) -> Callable[[object], Any]:
-    term = r"(\d+(?:\.\d+)?)\s*([a-z]*)\s*"
+def _with_units(parse: Callable[[str], float]) -> BeforeValidator:
+    """Accept a number, or text with units that `parse` reads."""
+    return BeforeValidator(
+        lambda value: parse(value) if isinstance(value, str) else _not_boolean(value),
+        json_schema_input_type=float | str,
+    )
 
-    def parse(value: object) -> object:
-        if not isinstance(value, str):
-            return _not_boolean(value)
-        text = value.strip().lower()[:64]
-        terms = re.findall(term, text)
-        bare_among_several = len(terms) > 1 and any(not unit for _, unit in terms)
-        if re.sub(term, "", text) or bare_among_several or any(u not in units for _, u in terms):
-            raise ValueError(f"{value[:64]!r} is not understood; write it like {example}")
-        return sum(float(amount) * units[unit] for amount, unit in terms)
-
-    return parse
-
-
-_SECONDS = {
-    name: size
-    for size, names in {
-        1: ("", "s", "sec", "second", "seconds"),
-        60: ("m", "min", "minute", "minutes"),
-        3600: ("h", "hour", "hours"),
-        86400: ("d", "day", "days"),
-    }.items()
-    for name in names
-}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
-
-parse_bytes = _with_units(_BYTES, "500MB or 20GiB")
 
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Integer = Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_not_boolean)]
 Text = Annotated[str, BeforeValidator(_scalar_as_text)]
-Seconds = Annotated[
-    float,
-    Field(gt=0),
-    BeforeValidator(_with_units(_SECONDS, "90s, 30m or 1h30m"), json_schema_input_type=float | str),
-]
-Bytes = Annotated[
-    float,
-    Field(gt=0),
-    BeforeValidator(parse_bytes, json_schema_input_type=float | str),
-]
+Seconds = Annotated[float, Field(gt=0), _with_units(parse_seconds)]
+Bytes = Annotated[float, Field(gt=0), _with_units(parse_bytes)]

@@ -45,7 +45,7 @@ class RuleError(ValueError):
     pass
 
 
-class Rule:
+class ForbidRule:
     """A test of a configuration. It never holds by a parameter that is absent."""
 
     def __init__(self, text: str, space: Mapping[str, Parameter]) -> None:

@@ -10,13 +10,9 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from rungway.common.templates import NAME
 from rungway.spec.errors import Fault, suggest
-from rungway.spec.fields import Count, Integer, Number, Section
+from rungway.spec.fields import Count, Integer, Number, OneOrMore, Section
 
-_Wanted = Annotated[
-    list[Any],
-    Field(min_length=1),
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-]
+_Wanted = Annotated[list[Any], Field(min_length=1), OneOrMore]
 
 
 def same(left: object, right: object) -> bool:

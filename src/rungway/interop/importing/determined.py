@@ -5,14 +5,14 @@ import shlex
 
 from rungway.common.templates import as_text, escape
 from rungway.interop.importing import ranges
-from rungway.interop.importing.draft import Draft
-from rungway.interop.importing.source import Source
+from rungway.interop.importing.builder import SpecBuilder
+from rungway.interop.importing.reader import ConfigReader
 
 _LAUNCHER = re.compile(r"python3?\s+-m\s+determined\.launch\.\w+\s+(?:(?:\S+\s+)*?--\s+)?")
 
 
-def convert(config: Source) -> Draft:
-    draft = Draft("a Determined configuration")
+def convert(config: ConfigReader) -> SpecBuilder:
+    draft = SpecBuilder("a Determined configuration")
     if name := config.text("name", ""):
         draft.spec["name"] = name
     searcher = config.block("searcher")
@@ -34,7 +34,7 @@ def convert(config: Source) -> Draft:
     return draft
 
 
-def _searcher(draft: Draft, searcher: Source) -> None:
+def _searcher(draft: SpecBuilder, searcher: ConfigReader) -> None:
     names = ("single", "random", "grid", "adaptive_asha", "async_halving")
     name = searcher.word("name", {name: name for name in names})
     draft.spec["metric"] = searcher.text("metric")
@@ -54,7 +54,7 @@ def _searcher(draft: Draft, searcher: Source) -> None:
             draft.change(searcher.field("name"), "is one ASHA, with the most aggressive bracket")
 
 
-def _length(draft: Draft, searcher: Source) -> None:
+def _length(draft: SpecBuilder, searcher: ConfigReader) -> None:
     holder, key, unit = searcher, "max_length", "the script's own units"
     if "max_time" in searcher:
         key, unit = "max_time", searcher.text("time_metric", unit)
@@ -66,7 +66,7 @@ def _length(draft: Draft, searcher: Source) -> None:
         draft.change(holder.field(key), f"is max_steps, so report steps in {unit}; they may skip")
 
 
-def _parameters(draft: Draft, parameters: Source, prefix: str) -> None:
+def _parameters(draft: SpecBuilder, parameters: ConfigReader, prefix: str) -> None:
     for name in parameters:
         value = parameters.peek(name)
         if not isinstance(value, dict):
@@ -77,7 +77,7 @@ def _parameters(draft: Draft, parameters: Source, prefix: str) -> None:
             _parameters(draft, parameters.block(name), f"{prefix}{name}.")
 
 
-def _entry(draft: Draft, block: Source) -> object:
+def _entry(draft: SpecBuilder, block: ConfigReader) -> object:
     kind = block.word("type", {k: k for k in ("const", "categorical", "int", "double", "log")})
     if kind == "const":
         return ranges.constant(block.take("val"))
@@ -98,7 +98,7 @@ def _entry(draft: Draft, block: Source) -> object:
     return ranges.span(points[0], points[1], "int" if kind == "int" else "float", kind == "log")
 
 
-def _trial(draft: Draft, config: Source) -> None:
+def _trial(draft: SpecBuilder, config: ConfigReader) -> None:
     entrypoint = config.peek("entrypoint")
     if isinstance(entrypoint, list):
         entrypoint = shlex.join(map(as_text, entrypoint))

@@ -3,13 +3,13 @@
 from typing import Any
 
 from rungway.interop.importing import determined, katib, nni, wandb
-from rungway.interop.importing.draft import Draft
-from rungway.interop.importing.source import Source
+from rungway.interop.importing.builder import SpecBuilder
+from rungway.interop.importing.reader import ConfigReader
 from rungway.spec.errors import Fault, SpecError
 
 
-def convert(document: dict[str, Any]) -> Draft:
-    source = Source(document)
+def convert(document: dict[str, Any]) -> SpecBuilder:
+    source = ConfigReader(document)
     if any(map(nni.is_parameter, document.values())):
         draft = nni.convert(source)
     elif "apiVersion" in document:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from rungway.common.templates import as_text, escape
 from rungway.interop.importing import ranges
-from rungway.interop.importing.draft import Draft, printed
-from rungway.interop.importing.source import Source, as_number
+from rungway.interop.importing.builder import SpecBuilder, metric_pattern
+from rungway.interop.importing.reader import ConfigReader, as_number
 
 _SAMPLERS = {
     "random": "random",
@@ -22,8 +22,8 @@ _SAMPLERS = {
 _REFERENCE = re.compile(r"\$\{trialParameters\.([^}]*)\}")
 
 
-def convert(experiment: Source) -> Draft:
-    draft = Draft("a Katib Experiment")
+def convert(experiment: ConfigReader) -> SpecBuilder:
+    draft = SpecBuilder("a Katib Experiment")
     experiment.take("apiVersion")
     experiment.word("kind", {"Experiment": None})
     if name := experiment.block("metadata").text("name", ""):
@@ -44,7 +44,7 @@ def convert(experiment: Source) -> Draft:
     return draft
 
 
-def _entry(draft: Draft, parameter: Source) -> object:
+def _entry(draft: SpecBuilder, parameter: ConfigReader) -> object:
     kinds = {"double": "float", "int": "int", "discrete": "number", "categorical": "word"}
     kind, space = parameter.word("parameterType", kinds), parameter.block("feasibleSpace")
     if kind in ("number", "word"):
@@ -62,12 +62,12 @@ def _entry(draft: Draft, parameter: Source) -> object:
     return entry
 
 
-def _settings(block: Source) -> Source:
+def _settings(block: ConfigReader) -> ConfigReader:
     pairs = {pair.text("name"): pair.take("value") for pair in block.blocks("algorithmSettings")}
     return block.adopt("algorithmSettings", pairs)
 
 
-def _algorithm(draft: Draft, spec: Source) -> dict[str, str]:
+def _algorithm(draft: SpecBuilder, spec: ConfigReader) -> dict[str, str]:
     """Returns the values of what Katib treats as parameters, and a spec does not."""
     algorithm = spec.block("algorithm")
     settings = _settings(algorithm)
@@ -95,7 +95,7 @@ def _algorithm(draft: Draft, spec: Source) -> dict[str, str]:
     return {}
 
 
-def _population(draft: Draft, settings: Source) -> None:
+def _population(draft: SpecBuilder, settings: ConfigReader) -> None:
     scheduler = draft.spec["scheduler"] = {
         "name": "pbt",
         "population": settings.number("n_population"),
@@ -108,7 +108,7 @@ def _population(draft: Draft, settings: Source) -> None:
     draft.ask("scheduler", "set `interval`, and keep in `mutate` what may change in mid-training")
 
 
-def _containers(block: Source) -> Iterator[Source]:
+def _containers(block: ConfigReader) -> Iterator[ConfigReader]:
     """Each kind of job keeps them at another depth."""
     for key in block:
         if key == "containers":
@@ -123,7 +123,7 @@ def _has_containers(value: object) -> bool:
     )
 
 
-def _trial(draft: Draft, spec: Source, fixed: dict[str, str]) -> None:
+def _trial(draft: SpecBuilder, spec: ConfigReader, fixed: dict[str, str]) -> None:
     template = spec.block("trialTemplate")
     primary = template.text("primaryContainerName", "")
     containers = _containers(template.block("trialSpec"))
@@ -149,7 +149,9 @@ def _trial(draft: Draft, spec: Source, fixed: dict[str, str]) -> None:
     _resources(draft, container.block("resources"))
 
 
-def _environment(draft: Draft, container: Source, fill: Callable[[str], str]) -> list[str]:
+def _environment(
+    draft: SpecBuilder, container: ConfigReader, fill: Callable[[str], str]
+) -> list[str]:
     """Returns the start of a command that sets those variables which hold a parameter."""
     varying = []
     for variable in container.blocks("env"):
@@ -164,7 +166,7 @@ def _environment(draft: Draft, container: Source, fill: Callable[[str], str]) ->
     return ["env", *varying] if varying else []
 
 
-def _resources(draft: Draft, resources: Source) -> None:
+def _resources(draft: SpecBuilder, resources: ConfigReader) -> None:
     wanted = {}
     for block in (resources.block("requests"), resources.block("limits")):
         if "nvidia.com/gpu" in block:
@@ -176,7 +178,7 @@ def _resources(draft: Draft, resources: Source) -> None:
         draft.spec["resources"] = wanted
 
 
-def _patterns(draft: Draft, spec: Source) -> dict[str, str]:
+def _patterns(draft: SpecBuilder, spec: ConfigReader) -> dict[str, str]:
     others = spec.block("objective").items("additionalMetricNames", [])
     names = [draft.spec["metric"], *map(as_text, others)]
     collecting = spec.block("metricsCollectorSpec")
@@ -184,9 +186,9 @@ def _patterns(draft: Draft, spec: Source) -> dict[str, str]:
         draft.ask("trial.metrics", f"only printed metrics are read, and the collector is {kind}")
     formats = collecting.block("source").block("filter").items("metricsFormat", [])
     if not formats:
-        return {name: printed(name, r"\s*=") for name in names}
+        return {name: metric_pattern(name, r"\s*=") for name in names}
     for unused in formats[1:]:
         draft.leave_out(collecting.field("source.filter.metricsFormat"), unused)
     # Katib's first group is the metric's name, and its second the value.
     before, *after = re.split(r"(?<!\\)\((?!\?)[^()]*\)", as_text(formats[0]), maxsplit=1)
-    return {name: before + printed(name, "".join(after)) for name in names}
+    return {name: before + metric_pattern(name, "".join(after)) for name in names}

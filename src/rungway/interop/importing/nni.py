@@ -3,8 +3,8 @@
 from typing import Any
 
 from rungway.interop.importing import ranges
-from rungway.interop.importing.draft import Draft
-from rungway.interop.importing.source import Source
+from rungway.interop.importing.builder import SpecBuilder
+from rungway.interop.importing.reader import ConfigReader
 
 _NUMBERS = {
     "randint": ("low", "high"),
@@ -23,13 +23,13 @@ def is_parameter(value: object) -> bool:
     return isinstance(value, dict) and "_type" in value
 
 
-def convert(space: Source) -> Draft:
-    draft = Draft("an NNI search space")
+def convert(space: ConfigReader) -> SpecBuilder:
+    draft = SpecBuilder("an NNI search space")
     _parameters(draft, space, "", {})
     return draft
 
 
-def _parameters(draft: Draft, space: Source, prefix: str, when: dict[str, Any]) -> None:
+def _parameters(draft: SpecBuilder, space: ConfigReader, prefix: str, when: dict[str, Any]) -> None:
     condition = {"when": when} if when else {}
     for key in (key for key in space if key != "_name"):
         name, options = prefix + key, []
@@ -51,12 +51,12 @@ def _parameters(draft: Draft, space: Source, prefix: str, when: dict[str, Any]) 
             _parameters(draft, option, f"{name}.{chosen}.", {name: [chosen]})
 
 
-def _numeric(draft: Draft, block: Source) -> ranges.Entry:
+def _numeric(draft: SpecBuilder, block: ConfigReader) -> ranges.Entry:
     names = block.word("_type", _NUMBERS | {"choice": ()})
     kind, values = block.text("_type"), block.items("_value")
     if len(values) != len(names):
         block.refuse("_value", f"must be [{', '.join(names)}] for {kind}")
-    given = Source(dict(zip(names, values, strict=True)), block.path)
+    given = ConfigReader(dict(zip(names, values, strict=True)), block.path)
     q = given.positive("q") if "q" in given else None
     if "mu" in given:
         mean, sigma = given.number("mu"), given.positive("sigma")

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from rungway.interop.importing.draft import Draft
-from rungway.interop.importing.source import Source
+from rungway.interop.importing.builder import SpecBuilder
+from rungway.interop.importing.reader import ConfigReader
 from rungway.spec.space import same
 
 Entry = dict[str, Any]
@@ -23,7 +23,7 @@ def choice(values: Iterable[object]) -> Entry:
     return {"type": "choice", "values": list(values)}
 
 
-def listed(draft: Draft, field: str, values: list[Any]) -> Entry:
+def listed(draft: SpecBuilder, field: str, values: list[Any]) -> Entry:
     distinct: list[object] = []
     for value in values[: MOST_LISTED + 1]:
         if not any(same(value, known) for known in distinct):
@@ -39,7 +39,7 @@ def constant(value: object) -> object:
     return choice([value]) if isinstance(value, dict) else value
 
 
-def power(source: Source, key: str, base: float, exponent: float) -> float:
+def power(source: ConfigReader, key: str, base: float, exponent: float) -> float:
     try:
         return tidy(math.pow(base, exponent))
     except OverflowError:
@@ -63,7 +63,7 @@ def nearest(value: float, q: float) -> float:
     return int(multiple) if float(q).is_integer() else float(multiple)
 
 
-def log_multiples(draft: Draft, field: str, low: float, high: float, q: float) -> Entry:
+def log_multiples(draft: SpecBuilder, field: str, low: float, high: float, q: float) -> Entry:
     if low <= 0 or high < low:
         return span(low, high, log=True)  # Checking the spec says what is wrong with it.
     if q == 1:
@@ -84,7 +84,7 @@ def log_multiples(draft: Draft, field: str, low: float, high: float, q: float) -
 
 
 def bell(
-    draft: Draft, source: Source, mean: float, sigma: float, log: bool, q: float | None
+    draft: SpecBuilder, source: ConfigReader, mean: float, sigma: float, log: bool, q: float | None
 ) -> Entry:
     draft.change(source.path, "is drawn evenly, from two standard deviations around its mean")
     low, high = tidy(mean - 2 * sigma), tidy(mean + 2 * sigma)

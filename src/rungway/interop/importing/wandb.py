@@ -7,8 +7,8 @@ from typing import Any
 
 from rungway.common.templates import as_text, escape
 from rungway.interop.importing import ranges
-from rungway.interop.importing.draft import Draft, printed
-from rungway.interop.importing.source import Source
+from rungway.interop.importing.builder import SpecBuilder, metric_pattern
+from rungway.interop.importing.reader import ConfigReader
 
 _DEFAULT_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
 _PREFIXES = {
@@ -26,8 +26,8 @@ _DISTRIBUTIONS = (
 )
 
 
-def convert(sweep: Source) -> Draft:
-    draft = Draft("a Weights & Biases sweep")
+def convert(sweep: ConfigReader) -> SpecBuilder:
+    draft = SpecBuilder("a Weights & Biases sweep")
     if name := sweep.text("name", ""):
         draft.spec["name"] = name
     samplers = {"grid": "grid", "random": "random", "bayes": "auto"}
@@ -45,7 +45,7 @@ def convert(sweep: Source) -> Draft:
     return draft
 
 
-def _parameters(draft: Draft, parameters: Source, prefix: str) -> None:
+def _parameters(draft: SpecBuilder, parameters: ConfigReader, prefix: str) -> None:
     for name in parameters:
         block = parameters.block(name)
         if "parameters" in block:
@@ -54,7 +54,7 @@ def _parameters(draft: Draft, parameters: Source, prefix: str) -> None:
             draft.add(parameters, prefix + name, _entry(draft, block))
 
 
-def _distribution(block: Source) -> str:
+def _distribution(block: ConfigReader) -> str:
     if "distribution" in block:
         return block.word("distribution", {name: name for name in _DISTRIBUTIONS})
     if "value" in block or "values" in block:
@@ -63,7 +63,7 @@ def _distribution(block: Source) -> str:
     return "int_uniform" if is_whole else "uniform"
 
 
-def _entry(draft: Draft, block: Source) -> object:
+def _entry(draft: SpecBuilder, block: ConfigReader) -> object:
     kind = _distribution(block)
     q = block.positive("q", 1) if kind.startswith("q_") else None
     kind = kind.removeprefix("q_")
@@ -91,7 +91,7 @@ def _entry(draft: Draft, block: Source) -> object:
     return ranges.span(low, high, log=True)
 
 
-def _early_stopping(draft: Draft, block: Source) -> None:
+def _early_stopping(draft: SpecBuilder, block: ConfigReader) -> None:
     if not list(block):
         draft.spec["scheduler"] = "full"
         return
@@ -105,7 +105,7 @@ def _early_stopping(draft: Draft, block: Source) -> None:
     draft.change(block.path, "is ASHA, and a step is one printed value of the metric")
 
 
-def _trial(draft: Draft, sweep: Source) -> None:
+def _trial(draft: SpecBuilder, sweep: ConfigReader) -> None:
     template = [as_text(part) for part in sweep.items("command", _DEFAULT_COMMAND)]
     command: list[str] = []
     for part in template:
@@ -124,11 +124,11 @@ def _trial(draft: Draft, sweep: Source) -> None:
     if not _PREFIXES.keys() & set(template):
         draft.ask("trial.command", "passes no parameter; read them from RUNGWAY_PARAMS (JSON)")
     if metric := draft.spec.get("metric"):
-        draft.spec["trial"]["metrics"] = {metric: printed(metric, r"\W?\s*[=:]")}
+        draft.spec["trial"]["metrics"] = {metric: metric_pattern(metric, r"\W?\s*[=:]")}
         draft.ask("trial.metrics", f"wandb.log is not read; print `{metric}=0.5` at each step")
 
 
-def _arguments(draft: Draft, macro: str) -> Iterator[str]:
+def _arguments(draft: SpecBuilder, macro: str) -> Iterator[str]:
     for name, entry in list(draft.space.items()):
         values = entry.get("values", []) if isinstance(entry, dict) else [entry]
         are_booleans = values and all(isinstance(value, bool) for value in values)

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import IO, Literal
 
 from rungway import wire
+from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
-from rungway.cli.lookup import find
+from rungway.cli.lookup import find_experiment
 from rungway.client import Client
-from rungway.common.terminal import say, tell
-from rungway.interop.exporting import plain
-from rungway.launch.services import connect
+from rungway.common.terminal import print_err, print_out
+from rungway.interop.exporting import csv_json
 from rungway.spec.errors import SpecError
 
 Format = Literal["csv", "json", "tensorboard", "optuna"]
@@ -29,7 +29,7 @@ _BY_SUFFIX: dict[str, Format] = {
 
 def import_sweep(path: Path) -> None:
     from rungway.interop.importing.formats import convert
-    from rungway.launch.submission import read_file
+    from rungway.submission.prepare import read_file
 
     try:
         draft = convert(read_file(path))
@@ -38,9 +38,9 @@ def import_sweep(path: Path) -> None:
     except SpecError as error:
         causes = (f"{'it' if field == 'spec' else field} {cause}" for field, cause in error.faults)
         raise CommandError(f"cannot import {path}: {'; '.join(causes)}", BAD_INPUT) from None
-    say(draft.as_yaml().rstrip("\n"))
+    print_out(draft.as_yaml().rstrip("\n"))
     if not sys.stdout.isatty():
-        tell("\n".join(draft.notes()))
+        print_err("\n".join(draft.notes()))
 
 
 def export(
@@ -56,16 +56,16 @@ def export(
     if format == "tensorboard" and importlib.util.find_spec("tensorboard") is None:
         raise CommandError("this format needs TensorBoard: pip install tensorboard")
     with connect() as client:
-        experiment = find(client, reference)
+        experiment = find_experiment(client, reference)
         if output is None:
             _write_text(client, experiment, format, history, sys.stdout)
             return
         with _drafting(output) as draft:
             if format == "tensorboard":
-                from rungway.interop.exporting import boards
+                from rungway.interop.exporting import tensorboard_logs
 
                 draft.mkdir()
-                boards.write(client, experiment, draft)
+                tensorboard_logs.write(client, experiment, draft)
             elif format == "optuna":
                 from rungway.interop.exporting import study
 
@@ -75,16 +75,16 @@ def export(
                 encoding = "utf-8-sig" if format == "csv" else "utf-8"
                 with draft.open("w", encoding=encoding, newline="") as file:
                     _write_text(client, experiment, format, history, file)
-    tell(f"Wrote {experiment['trials']} trials of {experiment['id']} to {output}")
+    print_err(f"Wrote {experiment['trials']} trials of {experiment['id']} to {output}")
 
 
 def _write_text(
     client: Client, experiment: wire.Experiment, format: Format, history: bool, file: IO[str]
 ) -> None:
     if format == "csv":
-        plain.write_csv(client, experiment, file, history)
+        csv_json.write_csv(client, experiment, file, history)
     else:
-        plain.write_json(client, experiment, file)
+        csv_json.write_json(client, experiment, file)
 
 
 @contextlib.contextmanager

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rungway.client import SpecSource
 from rungway.common import archive, size_limits
 from rungway.common.settings import read_settings
 from rungway.launch.code import files_in
-from rungway.launch.hints import dropped_variables, unused_parameters
 from rungway.spec.document import read_document
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, parse_spec
+from rungway.submission.hints import dropped_variables, unused_parameters
+from rungway.submission.types import SpecSource
 
 _FUNCTION_FIELDS = (
     "trial.function",
@@ -82,7 +82,7 @@ def prepare(
     if folder or spec.trial.command or (path and not functions):
         files = files_in(base, left_out)
     else:
-        from rungway.launch.modules import own_modules
+        from rungway.submission.modules import own_modules
 
         files = own_modules(base, _named_modules(document), left_out)
     code = _pack_with(functions, files, document) if functions else archive.pack(files)
@@ -145,7 +145,7 @@ def _named_modules(document: dict[str, Any]) -> set[str]:
 def _pack_with(
     functions: dict[str, Callable[..., object]], files: dict[str, Path], document: dict[str, Any]
 ) -> bytes:
-    from rungway.launch.functions import write_module
+    from rungway.submission.functions import write_module
 
     with tempfile.TemporaryDirectory() as scratch:
         module = write_module(functions, Path(scratch), salt=archive.pack(files))

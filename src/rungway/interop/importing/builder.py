@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
 from rungway.common.templates import as_text
-from rungway.interop.importing.source import Source
+from rungway.interop.importing.reader import ConfigReader
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import Spec, parse_spec
 
@@ -20,7 +20,7 @@ _NEEDED: dict[str, tuple[object, str]] = {
 }
 
 
-class Draft:
+class SpecBuilder:
     def __init__(self, tool: str) -> None:
         self.tool = tool
         self.spec: dict[str, Any] = {}
@@ -40,17 +40,17 @@ class Draft:
         shown = as_text(value)
         self.left_out.append(f"{field}: {shown[:70]}" + "..." * (len(shown) > 70))
 
-    def add(self, source: Source, name: str, entry: object) -> None:
+    def add(self, source: ConfigReader, name: str, entry: object) -> None:
         if name in self.space:
             source.refuse(name, "is the name of two parameters; rename one")
         self.space[name] = entry
 
-    def limit(self, name: str, source: Source, key: str) -> None:
+    def limit(self, name: str, source: ConfigReader, key: str) -> None:
         """To these tools, 0 is no limit."""
         if number := source.number(key, 0):
             self.limits[name] = number
 
-    def halve(self, name: str, source: Source, key: str, default: int) -> dict[str, Any]:
+    def halve(self, name: str, source: ConfigReader, key: str, default: int) -> dict[str, Any]:
         """Sets a scheduler whose factor stands under `key`, and returns its block."""
         given = source.positive(key, default)
         if (eta := max(round(given), 2)) != given:
@@ -58,7 +58,7 @@ class Draft:
         block = self.spec["scheduler"] = {"name": name, "eta": eta}
         return block
 
-    def finish(self, source: Source) -> None:
+    def finish(self, source: ConfigReader) -> None:
         for field, value in source.unread():
             self.leave_out(field, value)
         self.spec |= {"space": self.space} | ({"limits": self.limits} if self.limits else {})
@@ -108,6 +108,6 @@ def _by_line(space: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return lines
 
 
-def printed(metric: str, then: str) -> str:
+def metric_pattern(metric: str, then: str) -> str:
     """A pattern for the metric's name, which that of `val_metric` does not match."""
     return rf"(?<![\w/-]){re.escape(metric)}{then}"

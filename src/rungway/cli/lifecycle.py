@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from rungway import wire
+from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
-from rungway.cli.lookup import find
+from rungway.cli.foreground import follow
+from rungway.cli.lookup import find_experiment
 from rungway.cli.results import no_service_hint
-from rungway.cli.running import follow
 from rungway.client import Client
-from rungway.common.terminal import say, tell
-from rungway.launch.services import connect
+from rungway.common.terminal import print_err, print_out
 
 
 def submit(path: Path) -> None:
@@ -22,17 +22,17 @@ def submit(path: Path) -> None:
         if code:
             client.upload_code(code)
         experiment = client.create(spec.as_json())
-    say(experiment["id"])
+    print_out(experiment["id"])
     for warning in (*experiment["warnings"], *submission.warnings(is_local=False)):
-        tell(f"Warning: {warning}")
+        print_err(f"Warning: {warning}")
     if not client.has_workers:
-        tell(no_service_hint(experiment["id"]))
+        print_err(no_service_hint(experiment["id"]))
 
 
 def command(
     reference: str, action: Literal["pause", "resume", "cancel"], wait: bool = False
 ) -> None:
-    _change(lambda client: getattr(client, action)(find(client, reference)["id"]), wait)
+    _change(lambda client: getattr(client, action)(find_experiment(client, reference)["id"]), wait)
 
 
 def _blocks(path: Path, required: str, optional: str, absent: object) -> dict[str, object]:
@@ -59,9 +59,9 @@ def extend(
     change |= _blocks(layout, "resources", "parallel", None) if layout else {}
 
     def amend(client: Client) -> wire.Experiment:
-        experiment = client.amend(find(client, reference)["id"], **change)
+        experiment = client.amend(find_experiment(client, reference)["id"], **change)
         if experiment["state"] in wire.ENDED:
-            tell(
+            print_err(
                 f"These limits leave no work. They are totals, and it has used "
                 f"{experiment['trials']} trials, {experiment['steps']} steps and "
                 f"{experiment['seconds']:.0f} s. {experiment['reason'] or ''}"
@@ -77,6 +77,6 @@ def _change(change: Callable[[Client], wire.Experiment], wait: bool) -> None:
         return
     with connect() as client:
         experiment = change(client)
-    say(f"{experiment['name']} ({experiment['id']}): {experiment['state']}")
+    print_out(f"{experiment['name']} ({experiment['id']}): {experiment['state']}")
     if experiment["state"] == "running" and not client.has_workers:
-        tell(no_service_hint(experiment["id"]))
+        print_err(no_service_hint(experiment["id"]))

@@ -8,29 +8,31 @@ from pathlib import Path
 from rungway import wire
 from rungway.cli.errors import FAILED, INTERRUPTED
 from rungway.client import Client
-from rungway.common.terminal import board, say, say_json, tell
-from rungway.launch.follower import Follower, Start, starter, summary
-from rungway.launch.services import WorkingService
+from rungway.common.terminal import print_err, print_json, print_out
+from rungway.launch.embedded import ServiceLauncher
+from rungway.launch.formatting import leaderboard_text, summary_lines
+from rungway.launch.start import Start, start_or_resume
+from rungway.launch.watcher import ExperimentWatcher
 
 
 def run(path: Path, as_json: bool, new: bool) -> None:
     from rungway.cli.specs import prepare
 
     submission = prepare(path)
-    follow(starter(submission, new, afresh="--new"), as_json, submission.warnings)
+    follow(start_or_resume(submission, new, afresh="--new"), as_json, submission.warnings)
 
 
 def dashboard() -> None:
-    end_on_signals()
-    with contextlib.closing(WorkingService()) as service, contextlib.suppress(KeyboardInterrupt):
-        say(Follower(service).ask(Client.dashboard_link))
+    interrupt_on_signals()
+    with contextlib.closing(ServiceLauncher()) as service, contextlib.suppress(KeyboardInterrupt):
+        print_out(ExperimentWatcher(service).ask(Client.dashboard_link))
         if service.is_embedded:
-            tell("The service stays up until Ctrl-C.")
+            print_err("The service stays up until Ctrl-C.")
             while True:
                 signal.pause()
 
 
-def end_on_signals() -> None:
+def interrupt_on_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, signal.default_int_handler)
@@ -39,11 +41,11 @@ def end_on_signals() -> None:
 def follow(
     start: Start, as_json: bool, warnings: Callable[[bool], list[str]] = lambda _: []
 ) -> None:
-    end_on_signals()
-    with contextlib.closing(WorkingService()) as service:
+    interrupt_on_signals()
+    with contextlib.closing(ServiceLauncher()) as service:
         for warning in warnings(service.will_start_workers):
-            tell(f"Warning: {warning}")
-        follower = Follower(service)
+            print_err(f"Warning: {warning}")
+        follower = ExperimentWatcher(service)
         try:
             experiment = follower.follow(start)
         except KeyboardInterrupt:
@@ -54,17 +56,17 @@ def follow(
 
 
 def _print_outcome(client: Client, experiment: wire.Experiment, as_json: bool) -> None:
-    notes = "\n".join(summary(client, experiment))
+    notes = "\n".join(summary_lines(client, experiment))
     leaders = client.leaderboard(experiment["id"], limit=None if as_json else 10)
     page = client.leaderboard_page(experiment["id"], limit=1) | {"items": leaders, "next": None}
     if as_json:
-        tell(notes)
-        say_json(page)
+        print_err(notes)
+        print_json(page)
         return
     location = client.trial(leaders[0]["trial_id"])["checkpoint_url"] if leaders else None
-    tell(notes)
+    print_err(notes)
     if leaders:
-        say(board(experiment, page))
-        say(f"Best checkpoint: {location or 'none, as the trial saved nothing'}")
+        print_out(leaderboard_text(experiment, page))
+        print_out(f"Best checkpoint: {location or 'none, as the trial saved nothing'}")
         if not location and "command" in experiment["spec"]["trial"]:
-            tell("To keep its files, list them under `outputs`, or write to {checkpoint_dir}.")
+            print_err("To keep its files, list them under `outputs`, or write to {checkpoint_dir}.")

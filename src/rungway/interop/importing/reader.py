@@ -10,12 +10,12 @@ from rungway.spec.errors import Fault, SpecError, suggest
 _T = TypeVar("_T")
 
 
-class Source:
+class ConfigReader:
     def __init__(self, mapping: Mapping[str, Any], path: str = "") -> None:
         self.path = path
         self._unread = dict(mapping)
         self._mapping = mapping
-        self._parts: dict[str, list[Source]] = {}
+        self._parts: dict[str, list[ConfigReader]] = {}
 
     def __contains__(self, key: str) -> bool:
         return key in self._mapping
@@ -66,21 +66,21 @@ class Source:
             self.refuse(key, f"must be a list, not {value!r:.60}")
         return value
 
-    def block(self, key: str) -> "Source":
+    def block(self, key: str) -> "ConfigReader":
         """An absent one is empty."""
         if key not in self._parts:
             self._parts[key] = [self._part(key, self._required(key, {}))]
         return self._parts[key][0]
 
-    def blocks(self, key: str) -> list["Source"]:
+    def blocks(self, key: str) -> list["ConfigReader"]:
         if key not in self._parts:
             listed = enumerate(self.items(key, []))
             self._parts[key] = [self._part(f"{key}.{index}", item) for index, item in listed]
         return self._parts[key]
 
-    def adopt(self, key: str, mapping: Mapping[str, Any]) -> "Source":
+    def adopt(self, key: str, mapping: Mapping[str, Any]) -> "ConfigReader":
         """Another view of what stands under `key`, whose unread keys are named too."""
-        self._parts[key] = [*self._parts.get(key, []), Source(mapping, self.field(key))]
+        self._parts[key] = [*self._parts.get(key, []), ConfigReader(mapping, self.field(key))]
         return self._parts[key][-1]
 
     def unread(self) -> Iterator[tuple[str, Any]]:
@@ -96,10 +96,10 @@ class Source:
             self.refuse(key, "is required")
         return default if value is None else value
 
-    def _part(self, key: str, value: object) -> "Source":
+    def _part(self, key: str, value: object) -> "ConfigReader":
         if not isinstance(value, dict):
             self.refuse(key, f"must be a mapping, not {value!r:.60}")
-        return Source(value, self.field(key))
+        return ConfigReader(value, self.field(key))
 
 
 def as_number(value: object) -> float | None:

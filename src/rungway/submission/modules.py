@@ -10,7 +10,6 @@ import sysconfig
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import rungway
 from rungway.launch.code import files_in
 
 _STANDARD = [sysconfig.get_path(kind) for kind in ("stdlib", "scripts")]
@@ -39,7 +38,7 @@ def _imported() -> Iterator[Path]:
     roots = {Path(entry).resolve() for entry in sys.path}
     for name, module in list(sys.modules.items()):
         spec = None if "." in name else getattr(module, "__spec__", None)
-        if spec is None or name in ("__main__", "__mp_main__", rungway.__name__):
+        if spec is None or name in ("__main__", "__mp_main__", "rungway"):
             continue
         for location in map(
             str, spec.submodule_search_locations or [spec.origin] * spec.has_location

@@ -32,10 +32,11 @@ def _client() -> "Client":
 @app.command()
 def cluster(as_json: _AsJson = False) -> None:
     """Show the nodes, who holds their CPUs and GPUs, and who waits."""
-    from rungway.common.terminal import occupancy, say, say_json
+    from rungway.cli.occupancy import occupancy
+    from rungway.common.terminal import print_json, print_out
 
     found = _client().cluster()
-    say_json(found) if as_json else say(occupancy(found))
+    print_json(found) if as_json else print_out(occupancy(found))
 
 
 @app.command()
@@ -66,13 +67,13 @@ def create(
 @_tokens.command("list")
 def list_tokens(as_json: _AsJson = False) -> None:
     """List the named tokens."""
-    from rungway.common.terminal import date, say, say_json, table
+    from rungway.common.terminal import date, print_json, print_out, table
 
     tokens = _client().tokens()
     rows = [
         [t["name"], "read" if t["read_only"] else "write", date(t["created_at"])] for t in tokens
     ]
-    say_json({"items": tokens, "next": None}) if as_json else say(
+    print_json({"items": tokens, "next": None}) if as_json else print_out(
         table(["name", "access", "created"], rows)
     )
 
@@ -105,14 +106,14 @@ def _on_the_stores(doing: str) -> Iterator[None]:
 def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> None:
     """Copy the database, code and checkpoints. The service may be running."""
     from rungway.common.settings import read_settings
-    from rungway.common.terminal import say, tell
+    from rungway.common.terminal import print_err, print_out
     from rungway.service.backup import back_up
 
     with _on_the_stores("backup"):
         missing = back_up(read_settings(), folder)
-    say(f"Backed up to {folder}")
+    print_out(f"Backed up to {folder}")
     if missing:
-        tell(f"{len(missing)} files were not in the storage, such as {missing[0]}")
+        print_err(f"{len(missing)} files were not in the storage, such as {missing[0]}")
         raise CommandError("the backup lacks them; check RUNGWAY_STORAGE_URL")
 
 
@@ -129,10 +130,10 @@ def restore(
     """Fill a new database and the storage from a backup. No service may be running."""
     from rungway.common.home import Home
     from rungway.common.settings import read_settings
-    from rungway.common.terminal import say
+    from rungway.common.terminal import print_out
     from rungway.service import backup
 
     with _on_the_stores("restore"):
         settings = read_settings()
         Home(settings.home)
-        say(f"Restored {backup.restore(settings, folder, replace_files)} experiments")
+        print_out(f"Restored {backup.restore(settings, folder, replace_files)} experiments")

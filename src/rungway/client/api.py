@@ -1,6 +1,5 @@
 """The REST API, as methods. docs/guides/python.md lists them."""
 
-import contextlib
 import io
 import itertools
 import json
@@ -11,24 +10,15 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
+from typing import Any, Literal, Self, cast
 from urllib.parse import quote, urlencode
 
 from rungway import wire
+from rungway.client.discovery import Endpoint, ServiceLocator
+from rungway.client.transport import Transport
 from rungway.common import archive, frozen_tensors, size_limits
 from rungway.common.http import HttpConnection, Refused, Unreachable
-
-_T = TypeVar("_T")
-
-SpecSource = Mapping[str, Any] | str | os.PathLike[str]
-_LONGEST_NAP = 2.0
-
-
-class Reach(NamedTuple):
-    url: str
-    token: str
-    has_workers: bool = True
-    """False for a home that was opened only to answer, as no service was running."""
+from rungway.submission.types import SpecSource
 
 
 class Client:
@@ -46,15 +36,10 @@ class Client:
         patience: float = 60,
         timeout: float = 120,
     ) -> None:
-        from rungway.launch.services import Finder
-
-        self._find = Finder(url, token)
-        self._patience, self._timeout = patience, timeout
-        self._idle: list[tuple[Reach, HttpConnection]] = []
+        self._transport = Transport(ServiceLocator(url, token), patience, timeout)
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop()[1].close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -73,9 +58,9 @@ class Client:
         key: str | None = None,
     ) -> wire.Experiment:
         """Upload the code and start the experiment. The arguments are those of `rungway.run`."""
-        from rungway.launch.submission import prepare
+        from rungway.submission.prepare import prepare
 
-        prepared = prepare(spec, function, folder, is_remote=self._find.is_remote)
+        prepared = prepare(spec, function, folder, is_remote=self._transport.is_remote)
         for warning in prepared.warnings(is_local=False):
             logging.getLogger(__name__).warning(warning)
         if prepared.code:
@@ -98,7 +83,7 @@ class Client:
         self, *, mine: bool = False, fingerprint: str | None = None, limit: int | None = None
     ) -> Iterator[wire.Experiment]:
         """Newest first."""
-        return self._every("/experiments", limit, mine=mine, fingerprint=fingerprint)
+        return self._paginate("/experiments", limit, mine=mine, fingerprint=fingerprint)
 
     def experiment(self, id: str) -> wire.Experiment:
         return cast(wire.Experiment, self._call("GET", _experiment(id)))
@@ -123,15 +108,15 @@ class Client:
         """Until it has finished, failed or been cancelled. Raises TimeoutError."""
         began = time.monotonic()
 
-        def look(reach: Reach, connection: HttpConnection) -> wire.Experiment:
+        def poll(endpoint: Endpoint, connection: HttpConnection) -> wire.Experiment:
             experiment: wire.Experiment = connection.call("GET", _experiment(id))
-            if experiment["state"] not in wire.ENDED and not reach.has_workers:
+            if experiment["state"] not in wire.ENDED and not endpoint.has_workers:
                 raise RuntimeError(
                     f"no service is running, so {id} cannot end; start `rungway serve`"
                 )
             return experiment
 
-        while (experiment := self._insist(look))["state"] not in wire.ENDED:
+        while (experiment := self._transport.retry(poll))["state"] not in wire.ENDED:
             waited = time.monotonic() - began
             if timeout is not None and waited >= timeout:
                 raise TimeoutError(f"{id} is still {experiment['state']} after {timeout} s")
@@ -141,11 +126,13 @@ class Client:
     def trials(
         self, id: str, *, state: wire.TrialState | None = None, limit: int | None = None
     ) -> Iterator[wire.TrialSummary]:
-        return self._every(f"{_experiment(id)}/trials", limit, state=state)
+        return self._paginate(f"{_experiment(id)}/trials", limit, state=state)
 
     def records(self, id: str, *, history: bool = False) -> Iterator[wire.Record]:
         """Every trial in full, in few calls."""
-        return map(_loadable, self._every(f"{_experiment(id)}/records", None, history=history))
+        return map(
+            _allow_loading, self._paginate(f"{_experiment(id)}/records", None, history=history)
+        )
 
     def leaderboard(
         self,
@@ -159,8 +146,8 @@ class Client:
         prefer: str | None = None,
     ) -> list[wire.Standing]:
         """`where="latency_ms<5"` filters. `within="1%"` gives those so near the best, by cost."""
-        question = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
-        return list(self._every(f"{_experiment(id)}/leaderboard", limit, **question))
+        query = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
+        return list(self._paginate(f"{_experiment(id)}/leaderboard", limit, **query))
 
     def leaderboard_page(self, id: str, **query: object) -> wire.Leaderboard:
         """The route's whole answer, with `pareto` and `note`. It takes the route's parameters."""
@@ -169,7 +156,9 @@ class Client:
     def download_code(self, id: str) -> bytes:
         """The archive that the experiment's trials run."""
         buffer = io.BytesIO()
-        self._insist(lambda _, to: to.download(f"{_experiment(id)}/code", buffer))
+        self._transport.retry(
+            lambda _, connection: connection.download(f"{_experiment(id)}/code", buffer)
+        )
         return buffer.getvalue()
 
     def league(self, id: str) -> wire.League:
@@ -177,35 +166,36 @@ class Client:
 
     def events(self, id: str, *, after: int | None = None) -> Iterator[wire.Event]:
         """Until the experiment ends. A cut stream goes on where it was, with no gap or repeat."""
-        retries = self._retries()
+        backoff = None
         while True:
             path = f"{_experiment(id)}/events?cursor={0 if after is None else after + 1}"
             try:
-                with self._find() as reach, contextlib.closing(self._connect(reach)) as connection:
+                with self._transport.connect() as (endpoint, connection):
                     for event in _parse_events(connection.lines(path)):
                         after = after if event["id"] is None else event["id"]
                         yield event
-                        retries = self._retries()
+                        backoff = None
                         is_state = event["kind"] == "experiment"
                         if is_state and (
-                            event["data"]["state"] in wire.ENDED or not reach.has_workers
+                            event["data"]["state"] in wire.ENDED or not endpoint.has_workers
                         ):
                             return
-                    raise Unreachable(f"{reach.url} ended the stream of events")
+                    raise Unreachable(f"{endpoint.url} ended the stream of events")
             except Unreachable:
-                if not next(retries):
+                backoff = backoff or self._transport.new_backoff()
+                if not backoff.wait():
                     raise
 
     # Trials
 
     def trial(self, id: str) -> wire.TrialDetail:
-        return cast(wire.TrialDetail, _loadable(self._call("GET", _trial(id))))
+        return cast(wire.TrialDetail, _allow_loading(self._call("GET", _trial(id))))
 
     def metrics(self, id: str) -> Iterator[wire.StepMetrics]:
-        return self._every(f"{_trial(id)}/metrics", None)
+        return self._paginate(f"{_trial(id)}/metrics", None)
 
     def lineage(self, id: str) -> list[wire.Ancestor]:
-        return list(self._every(f"{_trial(id)}/lineage", None))
+        return list(self._paginate(f"{_trial(id)}/lineage", None))
 
     def logs(self, id: str) -> str:
         return cast(str, self._call("GET", f"{_trial(id)}/logs"))
@@ -224,7 +214,7 @@ class Client:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FileExistsError(f"{target} is in the way; name a new folder")
         with tempfile.TemporaryFile() as file:
-            self._insist(lambda _, to: to.download(path, file))
+            self._transport.retry(lambda _, connection: connection.download(path, file))
             file.seek(0)
             target.mkdir(parents=True, exist_ok=True)
             archive.extract(file, target)
@@ -236,16 +226,16 @@ class Client:
         return cast(wire.Cluster, self._call("GET", "/cluster"))
 
     def spending(self) -> list[wire.Spending]:
-        return list(self._every("/spending", None))
+        return list(self._paginate("/spending", None))
 
     def create_token(self, name: str, *, read_only: bool = False) -> wire.NewToken:
         """Tried only once, since a token whose answer was lost cannot be shown again."""
         body = {"name": name, "read_only": read_only}
-        with self._find() as reach, contextlib.closing(self._connect(reach)) as connection:
+        with self._transport.connect() as (_, connection):
             return cast(wire.NewToken, connection.call("POST", "/tokens", body))
 
     def tokens(self) -> list[wire.Token]:
-        return list(self._every("/tokens", None))
+        return list(self._paginate("/tokens", None))
 
     def revoke_token(self, name: str) -> None:
         self._delete(f"/tokens/{_segment(name)}")
@@ -253,33 +243,38 @@ class Client:
     def dashboard_link(self, id: str | None = None) -> str:
         """To an experiment, or to all. For a day, whoever opens it is signed in as this client."""
 
-        def link(_: Reach, connection: HttpConnection) -> str:
+        def link(_: Endpoint, connection: HttpConnection) -> str:
             issued: wire.Pass = connection.call("POST", "/passes")
             return f"{connection.url}/#{_experiment(id) if id else '/'}?pass={issued['token']}"
 
-        return self._insist(link)
+        return self._transport.retry(link)
 
     def is_ready(self) -> bool:
         """Whether it can take work now. This does not wait."""
         try:
-            with self._find() as reach, contextlib.closing(self._connect(reach)) as connection:
+            with self._transport.connect() as (endpoint, connection):
                 connection.call("GET", "/healthz?ready=true", at_root=True)
         except Unreachable:
             return False
-        return reach.has_workers
+        return endpoint.has_workers
 
     def service_metrics(self) -> str:
         """In Prometheus's text format."""
-        return cast(str, self._insist(lambda _, to: to.call("GET", "/metrics", at_root=True)))
+        return cast(
+            str,
+            self._transport.retry(
+                lambda _, connection: connection.call("GET", "/metrics", at_root=True)
+            ),
+        )
 
-    # Calling
+    # Requests
 
     def _get(self, path: str, query: Mapping[str, object]) -> Any:
         given = {name: value for name, value in query.items() if value is not None}
         return self._call("GET", f"{path}?{urlencode(given, doseq=True)}")
 
-    def _every(self, path: str, most: int | None, **query: object) -> Iterator[Any]:
-        query["limit"] = min(most or size_limits.PAGE_ITEMS, size_limits.PAGE_ITEMS)
+    def _paginate(self, path: str, limit: int | None, **query: object) -> Iterator[Any]:
+        query["limit"] = min(limit or size_limits.PAGE_ITEMS, size_limits.PAGE_ITEMS)
 
         def items() -> Iterator[Any]:
             while True:
@@ -289,12 +284,12 @@ class Client:
                     return
                 query["cursor"] = page["next"]
 
-        return itertools.islice(items(), most)
+        return itertools.islice(items(), limit)
 
     def _delete(self, path: str) -> None:
         tries = itertools.count()
 
-        def delete(_: Reach, connection: HttpConnection) -> None:
+        def delete(_: Endpoint, connection: HttpConnection) -> None:
             is_repeat = next(tries) > 0
             try:
                 connection.call("DELETE", path)
@@ -302,53 +297,17 @@ class Client:
                 if refusal.status != 404 or not is_repeat:
                     raise
 
-        self._insist(delete)
+        self._transport.retry(delete)
 
     def _call(
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Any:
-        return self._insist(lambda _, connection: connection.call(method, path, body, headers))
-
-    def _insist(self, exchange: Callable[[Reach, HttpConnection], _T]) -> _T:
-        retries = self._retries()
-        while True:
-            try:
-                with self._find() as reach, self._borrow(reach) as connection:
-                    return exchange(reach, connection)
-            except Unreachable:
-                if not next(retries):
-                    raise
-
-    def _retries(self) -> Iterator[bool]:
-        """Sleeps, and says whether to try again. The time counts from the first failure."""
-        deadline, nap = time.monotonic() + self._patience, 0.05
-        while (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(nap, left))
-            nap = min(nap * 2, _LONGEST_NAP)
-            yield True
-        yield False
-
-    def _connect(self, reach: Reach) -> HttpConnection:
-        return HttpConnection(reach.url, reach.token, self._timeout)
-
-    @contextlib.contextmanager
-    def _borrow(self, reach: Reach) -> Iterator[HttpConnection]:
-        try:
-            former, connection = self._idle.pop()
-        except IndexError:
-            former, connection = reach, self._connect(reach)
-        if former != reach:
-            connection.close()
-            connection = self._connect(reach)
-        try:
-            yield connection
-        finally:
-            if not reach.has_workers:
-                connection.close()
-            self._idle.append((reach, connection))
+        return self._transport.retry(
+            lambda _, connection: connection.call(method, path, body, headers)
+        )
 
 
-def _loadable(trial: Any) -> Any:
+def _allow_loading(trial: Any) -> Any:
     """The trial, after letting `torch.load` read the files at its `checkpoint_url` whole."""
     if url := trial["checkpoint_url"]:
         frozen_tensors.allow_loading(url)

@@ -1,0 +1,72 @@
+"""The planner's ranking, as `rungway plan` prints it."""
+
+from pathlib import Path
+
+from rungway.cli.specs import first_trials, job_for, prepare, read_spec
+from rungway.common.settings import read_settings, storage_at
+from rungway.common.templates import as_yaml
+from rungway.common.terminal import byte_size, print_err, print_json, print_out, table
+from rungway.wire import LayoutRanking, RankedLayout
+
+_COLUMNS = ["predicted", "measured", "computing", "talking", "waiting", "memory", "parallel"]
+
+
+def plan(path: Path, as_json: bool) -> None:
+    from rungway.search.simulation.plan import make_plan
+
+    spec = read_spec(path)
+    planned = make_plan(spec)
+    is_split = spec.plans_its_layout
+    if "ranks" in spec.apply:
+        is_split = job_for(spec, *first_trials(spec, 1))[0].get("parallel") == "auto"
+    ranking = _rank_layouts(path, planned["warnings"]) if is_split else None
+    if as_json:
+        return print_json({**planned, "layouts": ranking} if ranking else planned)
+    for number, bracket in enumerate(planned["brackets"], start=1):
+        if len(planned["brackets"]) > 1:
+            print_out(f"Bracket {number}")
+        print_out(
+            table(["trials", "to step"], ([rung["trials"], rung["steps"]] for rung in bracket))
+        )
+    print_out(f"About {planned['total_steps']:,} steps in all.")
+    if ranking:
+        print_out("\n" + _describe(ranking))
+    for warning in planned["warnings"]:
+        print_err(f"Warning: {warning}")
+    return None
+
+
+def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
+    """The rest of the plan holds where the model cannot be built, as on a laptop with no GPU."""
+    from rungway.trainers.check.session import CheckFailed, Project, rank_layouts
+
+    settings = read_settings()
+    storage = None if settings.url else storage_at(settings.storage_url)
+    spec, code, *_ = prepare(path)
+    widest, job = job_for(spec, *first_trials(spec, 1))
+    print_err("Profiling the first trial's model.")
+    try:
+        return rank_layouts(Project(widest, code, path.parent.resolve()), job, storage)
+    except CheckFailed as failure:
+        warnings.append(f"the layouts cannot be ranked here: {str(failure).splitlines()[-1]}")
+        return None
+
+
+def _describe(ranking: LayoutRanking) -> str:
+    layouts = ranking["layouts"]
+    lines = [f"{ranking['valid']} layouts can train this model on {ranking['ranks']} ranks."]
+    if layouts:
+        lines[0] += " The quickest for an update, then those that need less memory on a rank:"
+        lines.append(table(_COLUMNS, map(_row, layouts)))
+        is_settled = layouts[0]["measured"]
+        first = "" if is_settled else "A long enough search first times the best few. "
+        lines.append(f"{first}Trials take the first that fits in memory.")
+    lines += [f"Not {each['what']}: {each['why']}." for each in ranking["refusals"]]
+    return "\n".join(lines)
+
+
+def _row(layout: RankedLayout) -> list[str]:
+    times = [f"{1000 * s:.1f} ms" if s else "-" for s in (layout["seconds"], layout["measured"])]
+    busy = layout["computing"], layout["talking"]
+    shares = [f"{share:.0%}" for share in (*busy, max(1 - sum(busy), 0))]
+    return [*times, *shares, byte_size(layout["memory"]), as_yaml(layout["parallel"])]

@@ -1,0 +1,87 @@
+"""Which service to talk to: the one at RUNGWAY_URL, the home's, or one of its own."""
+
+import subprocess
+import sys
+
+from rungway.client import Client
+from rungway.client.discovery import poll_home
+from rungway.common.home import Home
+from rungway.common.settings import read_settings
+from rungway.service.errors import StartupError
+
+
+class ServiceLauncher:
+    """A service with workers. It starts an embedded one if it must, and again if that dies."""
+
+    def __init__(self) -> None:
+        self._settings = read_settings()
+        self._home = None if self._settings.url else Home(self._settings.home)
+        self._registration = self._home.attend() if self._home else None
+        self._daemon: subprocess.Popen[bytes] | None = None
+        self._log_start = 0
+
+    @property
+    def is_remote(self) -> bool:
+        return self._home is None
+
+    @property
+    def will_start_workers(self) -> bool:
+        """Whether they will have this process's environment, as no service runs yet."""
+        return bool(self._home and not self._settings.ray_address and not self._home.address())
+
+    @property
+    def is_embedded(self) -> bool:
+        address = self._home and self._home.address()
+        return bool(address and address.embedded)
+
+    def connect(self) -> Client:
+        settings, home = self._settings, self._home
+        if home is None:
+            return Client(patience=0)
+        for _ in poll_home(home):
+            self._check_daemon(home)
+            if self._daemon is None and (lock := home.hold()):
+                lock.close()
+                self._start_daemon(home)
+            elif address := home.address():
+                return Client(address.url, settings.token or home.token(), patience=0)
+        raise AssertionError("unreachable")
+
+    def _start_daemon(self, home: Home) -> None:
+        with home.log.open("ab") as log:
+            self._log_start = log.tell()
+            self._daemon = subprocess.Popen(
+                [sys.executable, "-P", "-m", "rungway.service.daemon"],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for this `run`; others may need the service.
+            )
+
+    def _check_daemon(self, home: Home) -> None:
+        if self._daemon and (code := self._daemon.poll()) is not None:
+            self._daemon = None
+            if code == 1:
+                with home.log.open("rb") as log:
+                    log.seek(self._log_start)
+                    cause = log.read()[-2000:].decode(errors="replace").strip()
+                cause = cause or f"it could not log why; is the disk of {home.folder} full?"
+                raise StartupError(f"the embedded service stopped: {cause}")
+
+    def close(self) -> None:
+        """The last `run` to leave waits until the embedded service and its workers are gone."""
+        home = self._home
+        if home is None or self._registration is None:
+            return
+        self._registration.close()
+        busy_polls = 0
+        for _ in poll_home(home):
+            # The service looks too, and for that instant seems to attend; so look several times.
+            busy_polls = busy_polls + 1 if home.is_attended() else 0
+            address = home.address()
+            if busy_polls >= 3 or (address and not address.embedded):
+                return
+            is_own_alive = self._daemon is not None and self._daemon.poll() is None
+            if not is_own_alive and (lock := home.hold()):
+                lock.close()
+                return

@@ -1,0 +1,105 @@
+"""An experiment's progress, leaderboard and failures, as text for the user."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rungway import wire
+from rungway.client import Client
+from rungway.common.goals import Goals
+from rungway.common.terminal import duration, table
+from rungway.common.usage import derived
+
+
+def dashboard_line(link: str, is_exposed: bool) -> str:
+    """Others may read a log, so it gets no pass to a service that they could reach."""
+    if is_exposed:
+        return f"Dashboard: {link.partition('?')[0]} (`rungway dashboard` signs in)"
+    return f"Dashboard: {link}"
+
+
+def searched_names(spec: dict[str, Any]) -> list[str]:
+    return [name for name, entry in spec["space"].items() if isinstance(entry, dict)]
+
+
+def standings_table(
+    experiment: wire.Experiment, items: Sequence[wire.Standing], asked: Sequence[str] = ()
+) -> str:
+    """`asked` are more metrics to show."""
+    if not items:
+        return "No trial has a result."
+    spec = experiment["spec"]
+    searched, (first, *others) = (
+        searched_names(spec),
+        dict.fromkeys([*Goals.of(spec).names, *derived(spec)[-1:], *asked]),
+    )
+    places = ["rank", "front"] if "front" in items[0] else ["rank"]
+    return table(
+        [*places, "trial", "step", first, *others, *searched],
+        (
+            [*map(dict(item).get, places), item["trial_id"], item["step"], item["value"]]
+            + [(item.get("usage", {}) | item["metrics"]).get(name, "-") for name in others]
+            + [item["params"].get(name, "-") for name in searched]
+            for item in items
+        ),
+    )
+
+
+def leaderboard_text(
+    experiment: wire.Experiment, page: wire.Leaderboard, asked: Sequence[str] = ()
+) -> str:
+    if note := page.get("note"):
+        return f"{note[0].upper()}{note[1:]}."
+    text = standings_table(experiment, page["items"], asked)
+    if pareto := page.get("pareto"):
+        reference = ", ".join(f"{name} {value:.4g}" for name, value in pareto["reference"].items())
+        reached = [each["step"] for each in pareto["front"]]
+        first, last = min(reached), max(reached)
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        text += (
+            f"\nPareto front: {len(pareto['front'])} at {steps}, with "
+            f"its knee at {pareto['knee']}. "
+            f"Hypervolume: {pareto['hypervolume']:.4g}, from {reference}."
+        )
+    return text
+
+
+def usage_text(usage: wire.Usage) -> str:
+    parts = [f"cost {usage['cost']:.4g}", f"{usage.get('cpu_seconds', 0):,.0f} CPU s"]
+    parts += [f"{usage['gpu_seconds']:,.0f} GPU s"] if usage["gpu_seconds"] else []
+    parts += [f"{usage['energy'] / 3600:.4g} Wh"] if "energy" in usage else []
+    return ", ".join(parts)
+
+
+def progress_line(experiment: wire.Experiment) -> str:
+    limits = experiment["spec"]["limits"]
+    counts = ", ".join(f"{count} {state}" for state, count in experiment["counts"].items() if count)
+
+    def out_of(name: str) -> str:
+        return f"/{limits[name]}" if name in limits else ""
+
+    time = duration(experiment["seconds"])
+    return (
+        f"{experiment['trials']}{out_of('trials')} trials{f' ({counts})' if counts else ''}, "
+        f"{experiment['steps']}{out_of('steps')} steps, "
+        + (f"{time}/{duration(limits['time'])}" if "time" in limits else time)
+        + (
+            f", cost {experiment['usage'].get('cost', 0):.3g}{out_of('cost')}"
+            if "cost" in limits
+            else ""
+        )
+    )
+
+
+def summary_lines(client: Client, experiment: wire.Experiment) -> list[str]:
+    notes = [f"{experiment['state'].capitalize()}: {progress_line(experiment)}"]
+    notes += [f"Reason: {experiment['reason']}"] if experiment["reason"] else []
+    return notes + problem_lines(client, experiment)
+
+
+def problem_lines(client: Client, experiment: wire.Experiment) -> list[str]:
+    lines = [f"Warning: {warning}" for warning in experiment["warnings"]]
+    if count := experiment["counts"]["failed"]:
+        failed = client.trials(experiment["id"], state="failed", limit=3)
+        lines.append(f"{count} failed; `rungway logs TRIAL` shows more:")
+        lines += [f"  {trial['id']}: {trial['reason']}" for trial in failed]
+    return lines

@@ -1,0 +1,73 @@
+"""Starting an experiment, or resuming an interrupted run of the same spec."""
+
+import uuid
+from collections.abc import Callable, Iterable
+from os.path import getmtime
+from typing import TYPE_CHECKING, Any
+
+from rungway import wire
+from rungway.client import Client
+from rungway.common.terminal import print_err
+
+if TYPE_CHECKING:
+    from rungway.submission.prepare import Submission
+
+Start = Callable[[Client], wire.Experiment]
+"""Starts or resumes an experiment. It is called again after an outage, so it must be idempotent."""
+
+_CLAIM = {"priority": 0, "weight": 1.0}
+
+
+def start_or_resume(submission: "Submission", new: bool, afresh: str) -> Start:
+    """`afresh` is how this caller's user asks for a new experiment."""
+    from rungway.spec.experiment import fingerprint
+
+    spec, key = submission.spec, uuid.uuid4().hex
+    document = spec.as_json()
+
+    def alike(client: Client) -> Iterable[wire.Experiment]:
+        if not submission.is_pickled:
+            return client.experiments(mine=True, fingerprint=fingerprint(spec))
+        return (e for e in client.experiments(mine=True) if _work(e["spec"]) == _work(document))
+
+    def start(client: Client) -> wire.Experiment:
+        for earlier in [] if new else alike(client):
+            if earlier["state"] not in wire.ENDED:
+                print_err(f"Going on with an interrupted run of this spec; {afresh} starts afresh.")
+                if _claim(earlier["spec"]) != _claim(document):
+                    client.amend(earlier["id"], **_claim(document))
+                return client.resume(earlier["id"])
+        if submission.code:
+            client.upload_code(submission.code)
+        created = client.create(document, key=key)
+        for other in [] if new else client.experiments(mine=True, limit=5):
+            is_unfinished = other["id"] != created["id"] and other["state"] not in wire.ENDED
+            if is_unfinished and (change := _change_since(other, submission)):
+                print_err(
+                    f"{change} since {other['id']} began, so this starts afresh. "
+                    f"`rungway resume {other['id']} --wait` goes on with the old one."
+                )
+        return created
+
+    return start
+
+
+def _change_since(other: wire.Experiment, submission: "Submission") -> str | None:
+    """None if the other seems to be unrelated."""
+    spec = submission.spec
+    if _work(other["spec"]) == _work(spec.as_json()):
+        files = submission.files.items()
+        newer = [n for n, path in files if path.is_file() and getmtime(path) > other["created_at"]]
+        named = f" ({', '.join(newer[:3])}; .rungwayignore can leave files out)" if newer else ""
+        return f"The uploaded files have changed{named}"
+    is_named = spec.name != type(spec).model_fields["name"].default
+    is_related = other["name"] == spec.name and (is_named or other["spec"].get("code") == spec.code)
+    return "The spec or the code has changed" if is_related else None
+
+
+def _claim(spec: dict[str, Any]) -> dict[str, object]:
+    return {key: spec.get(key, default) for key, default in _CLAIM.items()}
+
+
+def _work(spec: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in spec.items() if key != "code" and key not in _CLAIM}
