@@ -8,6 +8,7 @@ import pytest
     ("module", "heavy"),
     [
         ("rungway", "torch ray pydantic numpy"),
+        ("rungway.client", "torch ray pydantic numpy sqlalchemy fastapi"),
         ("rungway.result", "torch ray pydantic numpy pandas"),
         ("rungway.launch.run", "torch ray sqlalchemy fastapi"),
         ("rungway.cli.main", "torch ray pydantic sqlalchemy fastapi"),

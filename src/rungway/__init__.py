@@ -20,7 +20,7 @@ __all__ = [
 ]
 __version__ = VERSION
 
-# Every worker imports this package, and none should pay for the rest.
+# These load on first use, because every worker imports this package and needs none of them.
 _LAZY_MODULES = {
     "Client": "rungway.client",
     "ExperimentFailed": "rungway.result",

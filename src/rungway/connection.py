@@ -1,4 +1,4 @@
-"""Keeps the former path of the client's errors, which users' pickles name."""
+"""The client's errors under their former module path, which users' pickles still name."""
 
 from rungway.common.http import Refused, Unreachable
 

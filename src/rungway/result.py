@@ -1,4 +1,4 @@
-"""What a search found."""
+"""`Result`: an experiment's winner, its table of trials and its checkpoints."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Winner:
-    """The first of the leaderboard."""
+    """The trial at the top of the leaderboard."""
 
     trial_id: str
     number: int
@@ -31,7 +31,7 @@ class Winner:
 
 
 class Result:
-    """An experiment as it stood when this was made. Its methods read the service again."""
+    """An experiment as it stood when this object was made. Its methods read the service again."""
 
     def __init__(self, id: str, client: Client | None = None) -> None:
         self.id = id
@@ -50,6 +50,7 @@ class Result:
 
     @property
     def best(self) -> Winner:
+        """The winning trial. Raises LookupError if there is none."""
         if not self._leaders:
             raise LookupError(f"experiment {self.id} has no winner: {self._note}")
         first = self._leaders[0]
@@ -60,7 +61,7 @@ class Result:
         )
 
     def to_pandas(self, *, history: bool = False) -> "pandas.DataFrame":
-        """A row for each trial, best first; or with `history`, for each step of each trial."""
+        """Return a row for each trial, best first, or with `history` a row for each step."""
         import pandas
 
         table = tabulate(self._client, self.experiment, history)
@@ -68,13 +69,14 @@ class Result:
         return frame if history else frame.astype({"rank": "Int64", "parent": "Int64"})
 
     def checkpoint(self, folder: str | os.PathLike[str], *, best_step: bool = False) -> Path:
-        """Copy the winner's files into a new folder."""
-        return self._client.download_checkpoint(self._source(best_step), folder, best=best_step)
+        """Copy the winner's checkpoint into a new folder, and return that folder."""
+        return self._client.download_checkpoint(self._winner_id(best_step), folder, best=best_step)
 
     def load(self, *, best_step: bool = False, **objects: object) -> None:
-        """Restore the winner's state into these, named as in `track`: `load(model=network)`.
+        """Restore the winner's state into objects named as in `track`: `load(model=network)`.
 
-        With `best_step`, it is that of the best value ever reported, which needs `keep_best`.
+        With `best_step`, the state is that of the best value ever reported, which needs
+        `keep_best`.
         """
         from rungway.trainers.checkpoints.tracking import restore
 
@@ -82,16 +84,17 @@ class Result:
             restore(objects, saved.load)
 
     def state(self, name: str = "model", *, best_step: bool = False) -> Any:
-        """What the winner saved under this name: a state dict, or a scikit-learn estimator."""
+        """Return what the winner saved as `name`: a state dict, or a scikit-learn estimator."""
         with self._saved(best_step, name) as saved:
             return saved.load(name)
 
-    def _source(self, best_step: bool) -> str:
+    def _winner_id(self, best_step: bool) -> str:
         leaders = self._client.leaderboard(self.id, by="best", limit=1) if best_step else []
         return leaders[0]["trial_id"] if leaders else self.best.trial_id
 
     @contextlib.contextmanager
     def _saved(self, best_step: bool, *names: str) -> Iterator["SavedState"]:
+        """Download the winner's checkpoint for the block, and check that it holds `names`."""
         from rungway.trainers.checkpoints.store import MANIFEST, SavedState
 
         with tempfile.TemporaryDirectory() as scratch:
@@ -108,7 +111,7 @@ class Result:
 
 
 class ExperimentFailed(RuntimeError):
-    """It failed or was cancelled. `result` has what it found until then."""
+    """The experiment failed or was cancelled. `result` has what it found until then."""
 
     def __init__(self, message: str, result: Result) -> None:
         super().__init__(message)

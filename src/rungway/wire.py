@@ -1,4 +1,4 @@
-"""The bodies of the REST API. Typed dictionaries keep them free to import."""
+"""The bodies of the REST API. They are typed dictionaries, which are quick to import."""
 
 import math
 from typing import Any, Generic, Literal, NotRequired, TypeVar
@@ -21,7 +21,7 @@ _Item = TypeVar("_Item")
 
 
 def to_value(number: float) -> Value:
-    """Strict JSON has no NaN or infinity, so they travel as text that `float` reads back."""
+    """Encode a number for strict JSON: NaN and the infinities become text that `float` reads."""
     if math.isfinite(number):
         return number
     if math.isnan(number):
@@ -97,7 +97,7 @@ class TrialDetail(TrialSummary):
 
 
 class Ancestor(TypedDict):
-    """Its `params` were used for the steps after `start_step`, up to `end_step`."""
+    """A link in a lineage. Its `params` trained the steps after `start_step`, up to `end_step`."""
 
     trial_id: str
     number: int
@@ -109,11 +109,15 @@ class Ancestor(TypedDict):
 
 
 class Repeat(TypedDict):
+    """One seed's result, among the repeats of a configuration."""
+
     trial_id: str
     value: float
 
 
 class Standing(TypedDict):
+    """One row of a leaderboard."""
+
     rank: int
     trial_id: str
     number: int
@@ -124,14 +128,14 @@ class Standing(TypedDict):
     metrics: Metrics
     checkpoint_step: int | None
     usage: NotRequired[Usage]
-    """With several objectives, or in the answer to a question."""
+    """Present with several objectives, or when the request filters or reorders the trials."""
     repeats: NotRequired[list[Repeat]]
     front: NotRequired[int]
-    """With several objectives: 1 if nothing at its step beats it, 2 if only those do, and so on."""
+    """With several objectives: 1 if no result at its step dominates it, 2 for the next front."""
 
 
 class Pareto(TypedDict):
-    """The results that nothing beats on all objectives, among those that got furthest."""
+    """The Pareto front: the results that none dominates, among those that trained furthest."""
 
     front: list[Standing]
     knee: str
@@ -144,7 +148,7 @@ class Leaderboard(TypedDict):
     next: str | None
     pareto: NotRequired[Pareto]
     note: NotRequired[str]
-    """Why it is empty, though there are results."""
+    """Why the leaderboard is empty although there are results."""
 
 
 class StepMetrics(TypedDict):
@@ -153,6 +157,8 @@ class StepMetrics(TypedDict):
 
 
 class Record(TrialDetail):
+    """A trial in full, with its metrics at every step if the history was asked for."""
+
     history: list[StepMetrics]
 
 
@@ -177,11 +183,11 @@ class Snapshot(TypedDict):
     rating: float
     rating_error: float
     is_kept: bool
-    """Whether its checkpoint is there to be played against, and fetched."""
+    """Whether its checkpoint is still stored, so that it can be played against and fetched."""
 
 
 class Matchup(TypedDict):
-    """All that two snapshots played. `player` and `opponent` are places in their list."""
+    """The total of two snapshots' games. `player` and `opponent` are indices into `snapshots`."""
 
     player: int
     opponent: int
@@ -203,13 +209,13 @@ class Rung(TypedDict):
 class RankedLayout(TypedDict):
     parallel: dict[str, Any]
     seconds: float
-    """Predicted, for one update."""
+    """The predicted time of one update."""
     measured: float | None
     memory: int
-    """Predicted, in bytes: the peak of its fullest rank."""
+    """The predicted peak of the rank that needs the most, in bytes."""
     computing: float
     talking: float
-    """These two are shares of `seconds`. For the rest, a rank waits."""
+    """The shares of `seconds` spent computing and communicating. A rank waits for the rest."""
 
 
 class RefusedLayout(TypedDict):
@@ -246,7 +252,7 @@ class NewToken(Token):
 
 
 class Pass(TypedDict):
-    """It stands for a token until it expires, but cannot manage tokens."""
+    """A temporary credential. It stands for a token until it expires, but cannot manage tokens."""
 
     token: str
     name: str
@@ -263,7 +269,7 @@ class Node(TypedDict):
 
 
 class Holder(TypedDict):
-    """One rank of a worker. `devices` are its GPUs' numbers on the node."""
+    """One rank of a worker, with the resources it holds. `devices` numbers its GPUs on the node."""
 
     worker: str
     rank: int
@@ -277,6 +283,8 @@ class Holder(TypedDict):
 
 
 class HeldNode(Node):
+    """A node, with the ranks that hold its resources."""
+
     holders: list[Holder]
 
 

@@ -15,7 +15,7 @@ RECIPE = {"model": "mlp", "data": "digits"}
 
 
 @pytest.mark.parametrize(
-    ("changes", "field", "mend"),
+    ("changes", "field", "fix"),
     [
         ({"max_step": 3}, "max_step", "did you mean 'max_steps'"),
         ({"limits": {"trails": 3}}, "limits.trails", "did you mean 'trials'"),
@@ -77,10 +77,10 @@ RECIPE = {"model": "mlp", "data": "digits"}
         ({"inputs": {"../up": "/data"}}, "inputs.../up", "plain file name"),
     ],
 )
-def test_an_error_names_the_field_and_the_mend(changes, field, mend):
+def test_an_error_names_the_field_and_the_fix(changes, field, fix):
     with pytest.raises(SpecError) as caught:
         spec(**changes)
-    assert mend in dict(caught.value.faults)[field]
+    assert fix in dict(caught.value.faults)[field]
 
 
 def test_every_bad_field_is_named_at_once():

@@ -26,7 +26,7 @@ def split(ranks, base=LENET, **parallel):
 
 
 @pytest.mark.parametrize(
-    ("changes", "field", "mend"),
+    ("changes", "field", "fix"),
     [
         ({"scheduler": "hyperbnad"}, "scheduler.name", "did you mean 'hyperband'"),
         ({"sampler": "cma-es"}, "sampler.name", "did you mean 'cmaes'"),
@@ -59,7 +59,7 @@ def split(ranks, base=LENET, **parallel):
         (
             split(2, layer=2, schedule="pipedream") | {"space": {"clip_norm": 1}},
             "space.clip_norm",
-            "no norm spans them",
+            "there is no global norm",
         ),
         (LENET | {"parallel": "Auto"}, "parallel", "did you mean 'auto'"),
         ({"parallel": "auto"}, "parallel", "only a recipe"),
@@ -95,18 +95,18 @@ def split(ranks, base=LENET, **parallel):
         ({"forbid": ["model.kind in ['sdg']"]}, "forbid.0", "never 'sdg'"),
         ({"forbid": ["1 == model.kind"]}, "forbid.0", 'one of "sgd", "adam"'),
         ({"forbid": ["n == '4'"]}, "forbid.0", "drop the quotes"),
-        ({"forbid": ["model.kind > 3"]}, "forbid.0", "mixes kinds"),
-        ({"forbid": ["layers * 9999999999 == n"]}, "forbid.0", "mixes kinds"),
+        ({"forbid": ["model.kind > 3"]}, "forbid.0", "different types"),
+        ({"forbid": ["layers * 9999999999 == n"]}, "forbid.0", "different types"),
         ({"forbid": ["__import__('os').getpid() > x"]}, "forbid.0", "cannot hold"),
         ({"forbid": ["x.__class__ == 1"]}, "forbid.0", "not a parameter"),
         ({"forbid": ["[y for y in layers] == x"]}, "forbid.0", "cannot hold"),
         ({"forbid": ["x > " + "1" * 200]}, "forbid.0", "at most 200"),
     ],
 )
-def test_an_error_names_the_field_and_the_mend(changes, field, mend):
+def test_an_error_names_the_field_and_the_fix(changes, field, fix):
     with pytest.raises(SpecError) as caught:
         spec(**{"space": SPACE} | changes)
-    assert mend in dict(caught.value.faults)[field]
+    assert fix in dict(caught.value.faults)[field]
 
 
 @pytest.mark.parametrize(

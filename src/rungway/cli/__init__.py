@@ -1,1 +1,1 @@
-"""The command line. Every command is a client of the REST API."""
+"""The command line. `main` and `admin` declare the commands, and the other modules run them."""

@@ -1,4 +1,4 @@
-"""The commands for running a shared service: its cluster, its tokens and its backups."""
+"""The commands for operating a shared service: its cluster, its tokens and its backups."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 _tokens = typer.Typer(
-    help="Make, list and revoke named tokens.", no_args_is_help=True, rich_markup_mode=None
+    help="Create, list and revoke named tokens.", no_args_is_help=True, rich_markup_mode=None
 )
 app.add_typer(_tokens, name="token")
 
-_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_Name = Annotated[str, typer.Argument(help="Such as a user's; it is recorded as the owner.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Name = Annotated[
+    str, typer.Argument(help="The token's name, recorded as the owner of its experiments.")
+]
 
 
 def _client() -> "Client":
@@ -30,8 +32,8 @@ def _client() -> "Client":
 
 
 @app.command()
-def cluster(as_json: _AsJson = False) -> None:
-    """Show the nodes, who holds their CPUs and GPUs, and who waits."""
+def cluster(as_json: AsJson = False) -> None:
+    """Show the nodes, who holds their CPUs and GPUs, and who is waiting."""
     from rungway.cli.occupancy import occupancy
     from rungway.common.terminal import print_json, print_out
 
@@ -43,13 +45,17 @@ def cluster(as_json: _AsJson = False) -> None:
 def tune_collectives(
     ranks: Annotated[
         int | None,
-        typer.Option(min=2, max=size_limits.RANKS, help="The most; by default one a CPU, up to 8."),
+        typer.Option(
+            min=2,
+            max=size_limits.RANKS,
+            help="The most ranks to measure; by default one for each CPU, up to 8.",
+        ),
     ] = None,
-    cpus: Annotated[float | None, typer.Option(min=0.01, help="Of each rank.")] = None,
-    largest: Annotated[str, typer.Option(help="The largest message.")] = "16MiB",
-    as_json: _AsJson = False,
+    cpus: Annotated[float | None, typer.Option(min=0.01, help="The CPUs of each rank.")] = None,
+    largest: Annotated[str, typer.Option(help="The size of the largest message.")] = "16MiB",
+    as_json: AsJson = False,
 ) -> None:
-    """Measure on the workers which all-reduce and broadcast are quickest, and use those."""
+    """Find the fastest all-reduce and broadcast on the workers, and use them."""
     from rungway.cli import tuning
 
     tuning.tune(ranks, cpus, largest, as_json)
@@ -58,48 +64,50 @@ def tune_collectives(
 @_tokens.command()
 def create(
     name: _Name,
-    read_only: Annotated[bool, typer.Option("--read-only", help="It can change nothing.")] = False,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Allow only reading.")] = False,
 ) -> None:
-    """Print a new token, once. Unless it is read-only, it can run code on the workers."""
+    """Create a token, and print it once.
+
+    Unless it is read-only, it can run code on the workers.
+    """
     print(_client().create_token(name, read_only=read_only)["token"])
 
 
 @_tokens.command("list")
-def list_tokens(as_json: _AsJson = False) -> None:
+def list_tokens(as_json: AsJson = False) -> None:
     """List the named tokens."""
-    from rungway.common.terminal import date, print_json, print_out, table
+    from rungway.common.terminal import date, print_json_page, print_out, table
 
     tokens = _client().tokens()
     rows = [
         [t["name"], "read" if t["read_only"] else "write", date(t["created_at"])] for t in tokens
     ]
-    print_json({"items": tokens, "next": None}) if as_json else print_out(
-        table(["name", "access", "created"], rows)
-    )
+    print_json_page(tokens) if as_json else print_out(table(["name", "access", "created"], rows))
 
 
 @_tokens.command()
 def revoke(name: _Name) -> None:
-    """End a token at once. Its experiments go on."""
+    """Revoke a token at once. Its experiments keep running."""
     if not name:
         raise CommandError("name a token; see `rungway token list`")
     _client().revoke_token(name)
 
 
 @contextlib.contextmanager
-def _on_the_stores(doing: str) -> Iterator[None]:
+def _direct_access(operation: str) -> Iterator[None]:
+    """Refuse to run against RUNGWAY_URL, and report an error of the database or the storage."""
     from sqlalchemy.exc import DBAPIError
 
     from rungway.common.settings import read_settings
 
     if read_settings().url:
         raise CommandError(
-            f"a {doing} reads the database itself: use the service's settings, not RUNGWAY_URL"
+            f"a {operation} reads the database itself: use the service's settings, not RUNGWAY_URL"
         )
     try:
         yield
     except (OSError, ValueError, DBAPIError) as error:
-        raise CommandError(f"the {doing} failed: {getattr(error, 'orig', error)}") from None
+        raise CommandError(f"the {operation} failed: {getattr(error, 'orig', error)}") from None
 
 
 @app.command()
@@ -109,7 +117,7 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> Non
     from rungway.common.terminal import print_err, print_out
     from rungway.service.backup import back_up
 
-    with _on_the_stores("backup"):
+    with _direct_access("backup"):
         missing = back_up(read_settings(), folder)
     print_out(f"Backed up to {folder}")
     if missing:
@@ -119,7 +127,7 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> Non
 
 @app.command()
 def restore(
-    folder: Annotated[Path, typer.Argument(help="What `backup` made.")],
+    folder: Annotated[Path, typer.Argument(help="A folder that `backup` wrote.")],
     replace_files: Annotated[
         bool,
         typer.Option(
@@ -133,7 +141,7 @@ def restore(
     from rungway.common.terminal import print_out
     from rungway.service import backup
 
-    with _on_the_stores("restore"):
+    with _direct_access("restore"):
         settings = read_settings()
         Home(settings.home)
         print_out(f"Restored {backup.restore(settings, folder, replace_files)} experiments")

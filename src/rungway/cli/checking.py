@@ -1,4 +1,4 @@
-"""`rungway check`: choosing the trial to check."""
+"""`rungway check`: choosing the trial to check, and reporting the verdict."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.cli.lookup import find_trial
 from rungway.cli.specs import first_trials, job_for, prepare
-from rungway.common.terminal import print_err, print_out
+from rungway.common.terminal import print_out, print_warning
 from rungway.search.seeds import derive_seed
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import Spec, load_spec, parse_spec
@@ -34,23 +34,24 @@ def run(path: Path | None, params: str | None, trial: str | None, is_full: bool)
 
 
 def _of_spec(path: Path, chosen: str | None) -> tuple[Project, Request]:
+    """Prepare the check of a spec's first configuration."""
     submission = prepare(path)
     spec = submission.spec
     for warning in (*spec.warnings(), *submission.warnings(is_local=True)):
-        print_err(f"Warning: {warning}")
+        print_warning(warning)
     first, *others = first_trials(spec if chosen is None else _starting_with(spec, chosen), 2)
-    widest, job = job_for(spec, first)
+    worker_spec, job = job_for(spec, first)
     searched = [other for other in others if spec.setting_of(other) == spec.setting_of(first)]
-    project = Project(widest, submission.code, path.parent.resolve())
+    project = Project(worker_spec, submission.code, path.parent.resolve())
     return project, Request(job, next(iter(searched), None) if chosen is None else None)
 
 
 def _starting_with(spec: Spec, chosen: str) -> Spec:
-    """The sampler fills in the parameters that are not given."""
+    """Make the `--params` the spec's first configuration. The sampler fills in the others."""
     try:
         params: Any = json.loads(chosen)
         if not isinstance(params, dict):
-            raise ValueError("it is no mapping")
+            raise ValueError("it is not a mapping")
     except ValueError as error:
         raise CommandError(
             f"--params takes JSON in quotes, such as '{{\"lr\": 0.01}}': {error}", BAD_INPUT
@@ -63,13 +64,14 @@ def _starting_with(spec: Spec, chosen: str) -> Spec:
 
 
 def _of_trial(reference: str) -> tuple[Project, Request]:
+    """Prepare to train a stored trial again, with its code, its seed and its ancestors."""
     with connect() as client:
         trial = find_trial(client, reference, None)
         spec = load_spec(client.experiment(trial["experiment_id"])["spec"])
         code = client.download_code(trial["experiment_id"]) if spec.code else None
         first, *_ = lineage = client.lineage(trial["id"])
         stored = {each["step"]: each["metrics"] for each in client.metrics(trial["id"])}
-    widest, job = job_for(spec, trial["params"])
+    worker_spec, job = job_for(spec, trial["params"])
     job["trial"], job["start_step"] = trial["number"], first["start_step"]
     job["seed"] = derive_seed(spec.seed, "trial", first["number"])
     ancestors: list[tuple[Params, int]] = [
@@ -77,6 +79,6 @@ def _of_trial(reference: str) -> tuple[Project, Request]:
         for each in lineage[:-1]
         if each["end_step"] > each["start_step"]
     ]
-    # One that failed is trained into the step that it failed in.
+    # Train one step further, so that a failed trial reaches the step in which it failed.
     request = Request(job, None, ancestors, trial["step"] + 1, stored)
-    return Project(widest, code, None), request
+    return Project(worker_spec, code, None), request

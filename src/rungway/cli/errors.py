@@ -1,3 +1,5 @@
+"""The commands' exit codes, and the error that ends a command with a message."""
+
 FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130

@@ -1,4 +1,4 @@
-"""The commands that need a service with workers: `run`, `dashboard`, and `--wait`."""
+"""The commands that keep a service with workers up: `run`, `dashboard`, and any with `--wait`."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from pathlib import Path
 from rungway import wire
 from rungway.cli.errors import FAILED, INTERRUPTED
 from rungway.client import Client
-from rungway.common.terminal import print_err, print_json, print_out
+from rungway.common.terminal import print_err, print_json, print_out, print_warning
 from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.formatting import leaderboard_text, summary_lines
 from rungway.launch.start import Start, start_or_resume
@@ -19,13 +19,13 @@ def run(path: Path, as_json: bool, new: bool) -> None:
     from rungway.cli.specs import prepare
 
     submission = prepare(path)
-    follow(start_or_resume(submission, new, afresh="--new"), as_json, submission.warnings)
+    watch(start_or_resume(submission, new, new_option="--new"), as_json, submission.warnings)
 
 
 def dashboard() -> None:
     interrupt_on_signals()
     with contextlib.closing(ServiceLauncher()) as service, contextlib.suppress(KeyboardInterrupt):
-        print_out(ExperimentWatcher(service).ask(Client.dashboard_link))
+        print_out(ExperimentWatcher(service).call(Client.dashboard_link))
         if service.is_embedded:
             print_err("The service stays up until Ctrl-C.")
             while True:
@@ -33,24 +33,26 @@ def dashboard() -> None:
 
 
 def interrupt_on_signals() -> None:
+    """Treat SIGTERM and SIGHUP as Ctrl-C, unless SIGHUP is ignored, as it is under nohup."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
 
 
-def follow(
+def watch(
     start: Start, as_json: bool, warnings: Callable[[bool], list[str]] = lambda _: []
 ) -> None:
+    """Start an experiment, show its progress and its outcome, and exit non-zero if unfinished."""
     interrupt_on_signals()
     with contextlib.closing(ServiceLauncher()) as service:
         for warning in warnings(service.will_start_workers):
-            print_err(f"Warning: {warning}")
-        follower = ExperimentWatcher(service)
+            print_warning(warning)
+        watcher = ExperimentWatcher(service)
         try:
-            experiment = follower.follow(start)
+            experiment = watcher.watch(start)
         except KeyboardInterrupt:
             raise SystemExit(INTERRUPTED) from None
-        follower.ask(lambda client: _print_outcome(client, experiment, as_json))
+        watcher.call(lambda client: _print_outcome(client, experiment, as_json))
     if experiment["state"] != "finished":
         raise SystemExit(FAILED)
 

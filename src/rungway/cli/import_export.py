@@ -1,4 +1,4 @@
-"""The commands that bring a search in from another tool, and take its results out."""
+"""`rungway import` and `rungway export`."""
 
 import contextlib
 import importlib.util
@@ -32,15 +32,15 @@ def import_sweep(path: Path) -> None:
     from rungway.submission.prepare import read_file
 
     try:
-        draft = convert(read_file(path))
+        builder = convert(read_file(path))
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}", BAD_INPUT) from None
     except SpecError as error:
         causes = (f"{'it' if field == 'spec' else field} {cause}" for field, cause in error.faults)
         raise CommandError(f"cannot import {path}: {'; '.join(causes)}", BAD_INPUT) from None
-    print_out(draft.as_yaml().rstrip("\n"))
+    print_out(builder.as_yaml().rstrip("\n"))
     if not sys.stdout.isatty():
-        print_err("\n".join(draft.notes()))
+        print_err("\n".join(builder.notes()))
 
 
 def export(
@@ -50,7 +50,9 @@ def export(
         raise CommandError("-o takes a file's name, such as study.db, not a URL", BAD_INPUT)
     format = format or (_BY_SUFFIX.get(output.suffix.lower()) if output else "csv")
     if format is None:
-        raise CommandError(f"the name {output} does not tell the format; add --format", BAD_INPUT)
+        raise CommandError(
+            f"cannot tell the format from the name {output}; add --format", BAD_INPUT
+        )
     if output is None and format not in ("csv", "json"):
         raise CommandError(f"name a new file or folder for {format} with -o", BAD_INPUT)
     if format == "tensorboard" and importlib.util.find_spec("tensorboard") is None:
@@ -60,7 +62,7 @@ def export(
         if output is None:
             _write_text(client, experiment, format, history, sys.stdout)
             return
-        with _drafting(output) as draft:
+        with _atomic_output(output) as draft:
             if format == "tensorboard":
                 from rungway.interop.exporting import tensorboard_logs
 
@@ -71,7 +73,7 @@ def export(
 
                 study.write(client, experiment, draft)
             else:
-                # Without the mark, Excel reads UTF-8 as the system's code page.
+                # Without a byte order mark, Excel reads UTF-8 as the system's code page.
                 encoding = "utf-8-sig" if format == "csv" else "utf-8"
                 with draft.open("w", encoding=encoding, newline="") as file:
                     _write_text(client, experiment, format, history, file)
@@ -88,8 +90,8 @@ def _write_text(
 
 
 @contextlib.contextmanager
-def _drafting(output: Path) -> Iterator[Path]:
-    """The output appears whole or not at all, and replaces nothing."""
+def _atomic_output(output: Path) -> Iterator[Path]:
+    """Yield a temporary path, and move it to `output` on success. Nothing is overwritten."""
     if output.is_file() or (output.exists() and (not output.is_dir() or any(output.iterdir()))):
         raise CommandError(f"{output} is in the way; name a new one with -o", BAD_INPUT)
     try:

@@ -11,7 +11,7 @@ from rungway.service.errors import StartupError, Unavailable
 
 
 def find_experiment(client: Client, reference: str | None) -> wire.Experiment:
-    """By id, by the start of an id, or by name. Of several with one name, the newest."""
+    """Find an experiment by id, id prefix or name. A shared name, or none, gives the newest."""
     if reference is None:
         for newest in client.experiments(limit=1):
             return newest
@@ -24,15 +24,15 @@ def find_experiment(client: Client, reference: str | None) -> wire.Experiment:
                 raise
     known = list(client.experiments())
     named = [experiment for experiment in known if experiment["name"] == reference]
-    begun = [experiment for experiment in known if experiment["id"].startswith(reference)]
-    if named or (reference and len(begun) == 1):
-        return (named or begun)[0]
-    problem = "several experiments start with" if begun else "there is no experiment"
+    prefixed = [experiment for experiment in known if experiment["id"].startswith(reference)]
+    if named or (reference and len(prefixed) == 1):
+        return (named or prefixed)[0]
+    problem = "several experiments start with" if prefixed else "there is no experiment"
     raise CommandError(f"{problem} {reference!r}; see `rungway list`")
 
 
 def completions(start: str) -> list[str]:
-    """For a shell, which must get no error and no name that it would have to quote."""
+    """Return ids and names for shell completion, with no errors and none that needs quoting."""
     try:
         with Client(patience=0, timeout=2) as client:
             known = list(client.experiments(limit=200))
@@ -45,7 +45,7 @@ def completions(start: str) -> list[str]:
 def find_trial(
     client: Client, reference: str | None, number: int | None, by: Literal["last", "best"] = "last"
 ) -> wire.TrialDetail:
-    """With only an experiment, its leader."""
+    """Find a trial by its id, or by experiment and number. With no number, take the best one."""
     if reference and number is None and re.fullmatch("[0-9a-f]{10}-[0-9]+", reference):
         return client.trial(reference)
     id = find_experiment(client, reference)["id"]
@@ -53,4 +53,4 @@ def find_trial(
         return client.trial(f"{id}-{number}")
     for leader in client.leaderboard(id, by=by, limit=1):
         return client.trial(leader["trial_id"])
-    raise CommandError(f"experiment {id} has no leader; name a trial, such as {id}-0")
+    raise CommandError(f"experiment {id} has no best trial; name a trial, such as {id}-0")

@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+"""The commands and their options. Each imports what it needs when it runs, so `--help` is quick."""
 
 import contextlib
 import io
@@ -11,12 +11,13 @@ import typer
 
 import rungway
 from rungway.cli import admin
+from rungway.cli.admin import AsJson
 from rungway.cli.errors import BAD_INPUT, FAILED, CommandError
 from rungway.service.errors import StartupError, Unavailable
 from rungway.spec.errors import SpecError
 
 app = typer.Typer(
-    help="Hyperparameter search: run a spec, read the leaderboard, take the best checkpoint.",
+    help="Hyperparameter search: run a spec, read the leaderboard, load the best checkpoint.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -46,37 +47,36 @@ def _complete(incomplete: str) -> list[str]:
 
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
-Which = Annotated[
+ExperimentRef = Annotated[
     str,
     typer.Argument(
-        help="An experiment's id, the start of it, or its name.", autocompletion=_complete
+        help="An experiment's id, a prefix of its id, or its name.", autocompletion=_complete
     ),
 ]
-WhichOrLatest = Annotated[
+ExperimentOrNewest = Annotated[
     str | None,
     typer.Argument(
         help="An experiment's id or name; the newest if left out.", autocompletion=_complete
     ),
 ]
-Target = Annotated[
+TrialRef = Annotated[
     str | None,
     typer.Argument(
         help="A trial's id, or an experiment's id or name; the newest if left out.",
         autocompletion=_complete,
     ),
 ]
-Number = Annotated[
-    int | None, typer.Argument(min=0, help="A trial's number; the leader if left out.")
+TrialNumber = Annotated[
+    int | None, typer.Argument(min=0, help="A trial's number; the best trial if left out.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Wait = Annotated[bool, typer.Option("--wait", help="Follow it to its end, as `run` does.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show its progress until it ends.")]
 
 
 @app.command()
 def run(
     spec: SpecFile,
     as_json: Annotated[bool, typer.Option("--json", help="Print the leaderboard as JSON.")] = False,
-    new: Annotated[bool, typer.Option("--new", help="Do not go on with an earlier run.")] = False,
+    new: Annotated[bool, typer.Option("--new", help="Do not resume an earlier run.")] = False,
 ) -> None:
     """Run a spec to its end, with live progress."""
     from rungway.cli import foreground
@@ -87,9 +87,11 @@ def run(
 @app.command()
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8642,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")
+    ] = 8642,
 ) -> None:
-    """Run the service, and go on with every running experiment."""
+    """Run the service, and resume the experiments that were running."""
     from rungway.client import Client
     from rungway.common.http import Unreachable
     from rungway.common.settings import read_settings
@@ -110,7 +112,10 @@ def serve(
 
 @app.command()
 def dashboard() -> None:
-    """Print a link that signs in to the dashboard. With no service, keep one up until Ctrl-C."""
+    """Print a link that signs in to the dashboard.
+
+    If no service is running, start one and keep it up until Ctrl-C.
+    """
     from rungway.cli import foreground
 
     foreground.dashboard()
@@ -122,15 +127,16 @@ def check(
         Path | None, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")
     ] = None,
     params: Annotated[
-        str | None, typer.Option(metavar="JSON", help="The parameters to check, or some of them.")
+        str | None,
+        typer.Option(metavar="JSON", help="Parameter values; the sampler picks the rest."),
     ] = None,
     trial: Annotated[
         str | None,
         typer.Option(metavar="ID", help="A stored trial to train again, with its seed and code."),
     ] = None,
-    full: Annotated[bool, typer.Option("--full", help="Train to the end, however long.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Train all the way to max_steps.")] = False,
 ) -> None:
-    """Train one trial straight and with pauses, and compare the two."""
+    """Train one trial with and without pauses, and compare the results."""
     from rungway.cli import checking
 
     checking.run(spec, params, trial, full)
@@ -146,7 +152,7 @@ def submit(spec: SpecFile) -> None:
 
 @app.command()
 def plan(spec: SpecFile, as_json: AsJson = False) -> None:
-    """Show what a spec would run."""
+    """Show how many trials a spec would train, and to which steps."""
     from rungway.cli import planning
 
     planning.plan(spec, as_json)
@@ -158,17 +164,22 @@ def simulate(
     curve: Annotated[
         str,
         typer.Option(
-            metavar="MODULE:FUNCTION", help="From parameters to (value, seconds) by step."
+            metavar="MODULE:FUNCTION",
+            help="A function of the parameters that gives (value, seconds) for each step.",
         ),
     ],
-    workers: Annotated[int, typer.Option(help="How many are simulated.")] = 4,
-    seconds: Annotated[str | None, typer.Option(help="Cut it off then: 3600, or 1h.")] = None,
+    workers: Annotated[int, typer.Option(help="The number of simulated workers.")] = 4,
+    seconds: Annotated[
+        str | None, typer.Option(help="Stop after this simulated time, such as 3600 or 1h.")
+    ] = None,
     stragglers: Annotated[float, typer.Option(help="The spread of each job's slowdown.")] = 0,
-    losses: Annotated[float, typer.Option(help="The chance that a step loses its worker.")] = 0,
-    speedup: Annotated[float, typer.Option(help="From twice the ranks, in a range.")] = 1.5,
+    losses: Annotated[float, typer.Option(help="The chance that a worker fails in a step.")] = 0,
+    speedup: Annotated[
+        float, typer.Option(help="The speed-up from doubling a trial's ranks.")
+    ] = 1.5,
     as_json: Annotated[bool, typer.Option("--json", help="Print every report as JSON.")] = False,
 ) -> None:
-    """Run a spec's search on made-up learning curves, in simulated time."""
+    """Run a spec's search on synthetic learning curves, in simulated time."""
     from rungway.cli import simulation
 
     given = {"workers": workers, "stragglers": stragglers, "losses": losses, "speedup": speedup}
@@ -184,7 +195,7 @@ def list_experiments(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def status(experiment: WhichOrLatest = None, as_json: AsJson = False) -> None:
+def status(experiment: ExperimentOrNewest = None, as_json: AsJson = False) -> None:
     """Show an experiment's progress, failures and warnings."""
     from rungway.cli import results
 
@@ -193,13 +204,22 @@ def status(experiment: WhichOrLatest = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def leaderboard(
-    experiment: WhichOrLatest = None,
-    limit: Annotated[int, typer.Option(min=1, max=1000, help="How many trials.")] = 10,
-    by: Annotated[Literal["last", "best"], typer.Option(help="Which value counts.")] = "last",
-    step: Annotated[int | None, typer.Option(min=1, help="Compare at this step.")] = None,
-    where: Annotated[list[str] | None, typer.Option(help="Only such as 'latency_ms<5'.")] = None,
+    experiment: ExperimentOrNewest = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="The number of trials to show.")] = 10,
+    by: Annotated[
+        Literal["last", "best"], typer.Option(help="Rank by each trial's last or best value.")
+    ] = "last",
+    step: Annotated[
+        int | None, typer.Option(min=1, help="Compare the trials at this step.")
+    ] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(help="Filter by a metric, such as 'latency_ms<5'.")
+    ] = None,
     within: Annotated[
-        str | None, typer.Option(help="Only those so near the best, such as 1%; cheapest first.")
+        str | None,
+        typer.Option(
+            help="Show the trials within this much of the best, such as 1%, cheapest first."
+        ),
     ] = None,
     prefer: Annotated[str | None, typer.Option(help="Order by this metric.")] = None,
     as_json: AsJson = False,
@@ -207,12 +227,12 @@ def leaderboard(
     """Show the best trials."""
     from rungway.cli import results
 
-    question = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
-    results.leaderboard(experiment, limit, question, as_json)
+    query = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
+    results.leaderboard(experiment, limit, query, as_json)
 
 
 @app.command()
-def logs(target: Target = None, number: Number = None) -> None:
+def logs(target: TrialRef = None, number: TrialNumber = None) -> None:
     """Print a trial's output."""
     from rungway.cli import results
 
@@ -220,8 +240,8 @@ def logs(target: Target = None, number: Number = None) -> None:
 
 
 @app.command()
-def lineage(target: Target = None, number: Number = None, as_json: AsJson = False) -> None:
-    """Show where a trial came from, its parameters by step, and why it ended."""
+def lineage(target: TrialRef = None, number: TrialNumber = None, as_json: AsJson = False) -> None:
+    """Show a trial's ancestors, its parameters by step, and why it ended."""
     from rungway.cli import results
 
     results.lineage(target, number, as_json)
@@ -229,14 +249,16 @@ def lineage(target: Target = None, number: Number = None, as_json: AsJson = Fals
 
 @app.command()
 def checkpoint(
-    target: Target = None,
-    number: Number = None,
+    target: TrialRef = None,
+    number: TrialNumber = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Copy it into this new folder.")
     ] = None,
-    best: Annotated[bool, typer.Option("--best", help="The best step's (`keep_best`).")] = False,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the best step's; needs `keep_best`.")
+    ] = False,
     step: Annotated[
-        int | None, typer.Option(min=1, help="A league's snapshot of this step.")
+        int | None, typer.Option(min=1, help="Take a league's snapshot of this step.")
     ] = None,
 ) -> None:
     """Print the folder of a trial's checkpoint."""
@@ -247,15 +269,17 @@ def checkpoint(
 
 @app.command()
 def export(
-    experiment: WhichOrLatest = None,
+    experiment: ExperimentOrNewest = None,
     format: Annotated[
         Literal["csv", "json", "tensorboard", "optuna"] | None,
-        typer.Option(help="By default, what the output's name says, or CSV."),
+        typer.Option(help="By default, it follows the output's suffix, or is CSV."),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A new file, or a folder for TensorBoard.")
     ] = None,
-    history: Annotated[bool, typer.Option("--history", help="In CSV, a row per step.")] = False,
+    history: Annotated[
+        bool, typer.Option("--history", help="In CSV, write a row for each step.")
+    ] = False,
 ) -> None:
     """Write an experiment's trials for a spreadsheet, TensorBoard or Optuna."""
     from rungway.cli import import_export
@@ -265,7 +289,7 @@ def export(
 
 @app.command("import")
 def import_sweep(file: Annotated[Path, typer.Argument(help="A YAML or JSON file.")]) -> None:
-    """Print a W&B sweep, Katib Experiment, Determined config or NNI search space as a spec."""
+    """Convert a W&B, Katib, Determined or NNI file, and print the spec."""
     from rungway.cli import import_export
 
     import_export.import_sweep(file)
@@ -281,49 +305,61 @@ def schema() -> None:
 
 
 @app.command()
-def pause(experiment: Which) -> None:
+def pause(experiment: ExperimentRef) -> None:
     """Pause an experiment; its trials save at the end of their step."""
     from rungway.cli import lifecycle
 
-    lifecycle.command(experiment, "pause")
+    lifecycle.change_state(experiment, "pause")
 
 
 @app.command()
-def resume(experiment: Which, wait: Wait = False) -> None:
-    """Go on with a paused or interrupted experiment."""
+def resume(experiment: ExperimentRef, wait: Wait = False) -> None:
+    """Resume a paused or interrupted experiment."""
     from rungway.cli import lifecycle
 
-    lifecycle.command(experiment, "resume", wait)
+    lifecycle.change_state(experiment, "resume", wait)
 
 
 @app.command()
-def cancel(experiment: Which) -> None:
-    """End an experiment for good; its results stay."""
+def cancel(experiment: ExperimentRef) -> None:
+    """End an experiment, and keep its results."""
     from rungway.cli import lifecycle
 
-    lifecycle.command(experiment, "cancel")
+    lifecycle.change_state(experiment, "cancel")
 
 
 @app.command()
 def extend(
-    experiment: Which,
+    experiment: ExperimentRef,
     trials: Annotated[int | None, typer.Option(help="The new total of trials.")] = None,
     steps: Annotated[int | None, typer.Option(help="The new total of steps.")] = None,
     time: Annotated[str | None, typer.Option(help="The new total time, such as 2h.")] = None,
     cost: Annotated[float | None, typer.Option(help="The new total cost.")] = None,
-    concurrent: Annotated[int | None, typer.Option(help="Trials at once.")] = None,
-    failures: Annotated[int | None, typer.Option(help="Failures in a row that end it.")] = None,
+    concurrent: Annotated[
+        int | None, typer.Option(help="The most trials that run at once.")
+    ] = None,
+    failures: Annotated[
+        int | None, typer.Option(help="End it after this many failed trials in a row.")
+    ] = None,
     space: Annotated[
         Path | None, typer.Option(metavar="SPEC", help="Take this file's `space` and `forbid`.")
     ] = None,
     layout: Annotated[
-        Path | None, typer.Option(metavar="SPEC", help="Take its `resources` and `parallel`.")
+        Path | None,
+        typer.Option(metavar="SPEC", help="Take this file's `resources` and `parallel`."),
     ] = None,
-    priority: Annotated[int | None, typer.Option(help="A higher one preempts lower ones.")] = None,
-    weight: Annotated[float | None, typer.Option(help="Its share among equal priorities.")] = None,
+    priority: Annotated[
+        int | None, typer.Option(help="The new priority; a higher one preempts lower ones.")
+    ] = None,
+    weight: Annotated[
+        float | None, typer.Option(help="Its share of the workers among equal priorities.")
+    ] = None,
     wait: Wait = False,
 ) -> None:
-    """Change an experiment's limits, space, layout or priority; one that has ended goes on."""
+    """Change an experiment's limits, space, layout or priority.
+
+    An experiment that has ended continues if the change leaves it work to do.
+    """
     from rungway.cli import lifecycle
 
     limits = {
@@ -334,8 +370,8 @@ def extend(
         "concurrent": concurrent,
         "failures": failures,
     }
-    claim = {"priority": priority, "weight": weight}
-    lifecycle.extend(experiment, _given(limits), _given(claim), space, layout, wait)
+    scheduling = {"priority": priority, "weight": weight}
+    lifecycle.extend(experiment, _given(limits), _given(scheduling), space, layout, wait)
 
 
 def _given(options: Mapping[str, object]) -> dict[str, object]:
@@ -346,6 +382,7 @@ app.add_typer(admin.app)
 
 
 def main() -> None:
+    """Run the command line, and turn each expected error into a message and an exit code."""
     from rungway.common.http import Refused, Unreachable
     from rungway.common.terminal import print_err
 

@@ -1,14 +1,21 @@
-"""The planner's ranking, as `rungway plan` prints it."""
+"""`rungway plan`: a spec's brackets and rungs, and the planner's ranking of its layouts."""
 
 from pathlib import Path
 
 from rungway.cli.specs import first_trials, job_for, prepare, read_spec
 from rungway.common.settings import read_settings, storage_at
 from rungway.common.templates import as_yaml
-from rungway.common.terminal import byte_size, print_err, print_json, print_out, table
+from rungway.common.terminal import (
+    byte_size,
+    print_err,
+    print_json,
+    print_out,
+    print_warning,
+    table,
+)
 from rungway.wire import LayoutRanking, RankedLayout
 
-_COLUMNS = ["predicted", "measured", "computing", "talking", "waiting", "memory", "parallel"]
+_COLUMNS = ["predicted", "measured", "computing", "communicating", "waiting", "memory", "parallel"]
 
 
 def plan(path: Path, as_json: bool) -> None:
@@ -32,21 +39,21 @@ def plan(path: Path, as_json: bool) -> None:
     if ranking:
         print_out("\n" + _describe(ranking))
     for warning in planned["warnings"]:
-        print_err(f"Warning: {warning}")
+        print_warning(warning)
     return None
 
 
 def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
-    """The rest of the plan holds where the model cannot be built, as on a laptop with no GPU."""
+    """Rank the layouts, or add a warning if the model cannot be built on this machine."""
     from rungway.trainers.check.session import CheckFailed, Project, rank_layouts
 
     settings = read_settings()
     storage = None if settings.url else storage_at(settings.storage_url)
     spec, code, *_ = prepare(path)
-    widest, job = job_for(spec, *first_trials(spec, 1))
+    worker_spec, job = job_for(spec, *first_trials(spec, 1))
     print_err("Profiling the first trial's model.")
     try:
-        return rank_layouts(Project(widest, code, path.parent.resolve()), job, storage)
+        return rank_layouts(Project(worker_spec, code, path.parent.resolve()), job, storage)
     except CheckFailed as failure:
         warnings.append(f"the layouts cannot be ranked here: {str(failure).splitlines()[-1]}")
         return None
@@ -56,11 +63,11 @@ def _describe(ranking: LayoutRanking) -> str:
     layouts = ranking["layouts"]
     lines = [f"{ranking['valid']} layouts can train this model on {ranking['ranks']} ranks."]
     if layouts:
-        lines[0] += " The quickest for an update, then those that need less memory on a rank:"
+        lines[0] += " The fastest come first, then those that need less memory on a rank:"
         lines.append(table(_COLUMNS, map(_row, layouts)))
         is_settled = layouts[0]["measured"]
-        first = "" if is_settled else "A long enough search first times the best few. "
-        lines.append(f"{first}Trials take the first that fits in memory.")
+        first = "" if is_settled else "A long search first measures the best few. "
+        lines.append(f"{first}Trials use the first layout that fits in memory.")
     lines += [f"Not {each['what']}: {each['why']}." for each in ranking["refusals"]]
     return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""The commands that read."""
+"""The commands that show experiments, trials and checkpoints."""
 
 import os
 import re
@@ -11,7 +11,15 @@ from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.cli.lookup import find_experiment, find_trial
 from rungway.common import archive, frozen_tensors
-from rungway.common.terminal import date, escape_controls, print_err, print_json, print_out, table
+from rungway.common.terminal import (
+    date,
+    escape_controls,
+    print_err,
+    print_json,
+    print_json_page,
+    print_out,
+    table,
+)
 from rungway.launch.formatting import (
     leaderboard_text,
     problem_lines,
@@ -25,7 +33,7 @@ def list_experiments(as_json: bool) -> None:
     with connect() as client:
         experiments = list(client.experiments())
     if as_json:
-        print_json({"items": experiments, "next": None})
+        print_json_page(experiments)
         return
     rows = [
         [e["id"], e["name"], e["state"], e["trials"], e["steps"], date(e["created_at"]), e["owner"]]
@@ -67,16 +75,16 @@ def no_service_hint(id: str) -> str:
     return f"No service is running. To go on: `rungway resume {id} --wait`, or `rungway serve`"
 
 
-def leaderboard(reference: str | None, limit: int, question: dict[str, Any], as_json: bool) -> None:
+def leaderboard(reference: str | None, limit: int, query: dict[str, Any], as_json: bool) -> None:
     with connect() as client:
         experiment = find_experiment(client, reference)
-        page = client.leaderboard_page(experiment["id"], limit=limit, **question)
+        page = client.leaderboard_page(experiment["id"], limit=limit, **query)
     if as_json:
         return print_json(page)
-    asked = [re.split("[<>]", text)[0].strip() for text in question["where"] or ()]
-    asked += [question["prefer"]] if question["prefer"] else []
-    asked += ["cost"] if question["within"] and not question["prefer"] else []
-    return print_out(leaderboard_text(experiment, page, asked))
+    extra_metrics = [re.split("[<>]", text)[0].strip() for text in query["where"] or ()]
+    extra_metrics += [query["prefer"]] if query["prefer"] else []
+    extra_metrics += ["cost"] if query["within"] and not query["prefer"] else []
+    return print_out(leaderboard_text(experiment, page, extra_metrics))
 
 
 def logs(reference: str | None, number: int | None) -> None:
@@ -95,7 +103,7 @@ def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
         spec = client.experiment(trial["experiment_id"])["spec"]
         line = client.lineage(trial["id"])
     if as_json:
-        print_json({"items": line, "next": None})
+        print_json_page(line)
         return
     searched = searched_names(spec)
     rows = [

@@ -1,4 +1,4 @@
-"""`rungway simulate`."""
+"""`rungway simulate`: loading the curve, running the simulation and printing its outcome."""
 
 import dataclasses
 import math
@@ -12,7 +12,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.cli.specs import read_spec_document
-from rungway.common.terminal import duration, print_err, print_json, print_out, table
+from rungway.common.terminal import (
+    duration,
+    print_err,
+    print_json_page,
+    print_out,
+    print_warning,
+    table,
+)
 from rungway.search.events import Result
 from rungway.search.simulation.simulator import (
     Conditions,
@@ -45,7 +52,7 @@ def _load_curve(reference: str, folder: Path) -> Curve:
     return curve
 
 
-def _horizon(text: str | None) -> float:
+def _time_limit(text: str | None) -> float:
     try:
         return math.inf if text is None else TypeAdapter(Seconds).validate_python(text)
     except ValidationError:
@@ -54,12 +61,12 @@ def _horizon(text: str | None) -> float:
 
 def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given: float) -> None:
     try:
-        conditions = Conditions(seconds=_horizon(seconds), **given)  # type: ignore[arg-type]
+        conditions = Conditions(seconds=_time_limit(seconds), **given)  # type: ignore[arg-type]
     except ValueError as error:
         raise CommandError(f"--{error}", BAD_INPUT) from None
     spec = simulated_spec(read_spec_document(path), conditions)
     for warning in spec.warnings():
-        print_err(f"Warning: {warning}")
+        print_warning(warning)
     try:
         run = Simulation(spec, _load_curve(curve, path.parent.resolve()), conditions).run()
     except SimulationError as error:
@@ -75,7 +82,7 @@ def simulate(path: Path, curve: str, as_json: bool, seconds: str | None, **given
             | {"metrics": {name: to_value(value) for name, value in report.metrics.items()}}
             for report in run.reports
         ]
-        print_json({"items": items, "next": None})
+        print_json_page(items)
         return
     searched = [name for name, parameter in spec.parameters.items() if parameter.size != 1]
     rows = [

@@ -1,4 +1,4 @@
-"""Reading a spec file with its code, and the commands that need no service."""
+"""Reading a spec file for a command, and building the first job of its search."""
 
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ def _unreadable(path: Path, error: OSError) -> CommandError:
 
 
 def prepare(path: Path) -> Submission:
+    """Prepare a spec file for submission, and report unreadable files as bad input."""
     try:
         return prepare_submission(path)
     except (ArchiveError, OSError) as error:
@@ -37,7 +38,7 @@ def prepare(path: Path) -> Submission:
 
 
 def first_trials(spec: Spec, count: int) -> list[Params]:
-    """The configurations that a search of this spec begins with; at least one."""
+    """Return up to `count` configurations that a search of this spec begins with, at least one."""
     from rungway.search.events import Opened
     from rungway.search.factory import make_proposer
 
@@ -49,7 +50,7 @@ def first_trials(spec: Spec, count: int) -> list[Params]:
 
 
 def job_for(spec: Spec, params: Params) -> tuple[dict[str, Any], Job]:
-    """The spec as the widest worker of this configuration would see it, and trial 0's job."""
+    """Return the spec as a worker at the largest world size gets it, and trial 0's job."""
     from rungway.search.seeds import derive_seed
 
     spec = spec.under(spec.setting_of(params))

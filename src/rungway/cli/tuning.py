@@ -1,4 +1,4 @@
-"""`rungway tune-collectives`: an experiment of one trial, which is deleted once it has reported."""
+"""`rungway tune-collectives`, which runs an experiment of one trial and then deletes it."""
 
 import contextlib
 import json
@@ -16,7 +16,13 @@ from rungway.client import Client
 from rungway.common import size_limits
 from rungway.common.protocol import TUNING_REPORT
 from rungway.common.retry import Backoff
-from rungway.common.terminal import byte_size, print_err, print_json, print_out, table
+from rungway.common.terminal import (
+    byte_size,
+    print_err,
+    print_json_page,
+    print_out,
+    table,
+)
 from rungway.common.units import parse_bytes
 from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.watcher import ExperimentWatcher
@@ -31,13 +37,13 @@ def tune(ranks: int | None, cpus: float | None, largest: str, as_json: bool) -> 
     interrupt_on_signals()
     try:
         with contextlib.closing(ServiceLauncher()) as service:
-            follower = ExperimentWatcher(service, is_quiet=True)
-            nodes = _nodes(follower)
-            reports = _run(follower, _gang(nodes, ranks, cpus), sizes)
+            watcher = ExperimentWatcher(service, is_quiet=True)
+            nodes = _nodes(watcher)
+            reports = _run(watcher, _resources(nodes, ranks, cpus), sizes)
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED) from None
     if as_json:
-        print_json({"items": reports, "next": None})
+        print_json_page(reports)
     else:
         print_out("\n\n".join(part for report in reports for part in _describe(report)))
     print_err("Stored. Recipes on this kind of hardware use it from their next job on.")
@@ -46,6 +52,7 @@ def tune(ranks: int | None, cpus: float | None, largest: str, as_json: bool) -> 
 
 
 def _sizes(largest: str) -> list[int]:
+    """Return the message sizes to measure: the powers of two up to `largest`, rounded up."""
     try:
         most = parse_bytes(largest)
     except ValueError as error:
@@ -55,18 +62,21 @@ def _sizes(largest: str) -> list[int]:
     return [2**bits for bits in range(_SMALLEST_BITS, (int(most) - 1).bit_length() + 1)]
 
 
-def _nodes(follower: ExperimentWatcher) -> list[wire.HeldNode]:
+def _nodes(watcher: ExperimentWatcher) -> list[wire.HeldNode]:
+    """Wait until the cluster has nodes with CPUs, and return them."""
     backoff = Backoff(_NODES_SECONDS, first_delay=0.2, longest_delay=0.2)
     while True:
-        cluster = follower.ask(Client.cluster)
+        cluster = watcher.call(Client.cluster)
         if nodes := [node for node in cluster["nodes"] if node["cpus"]]:
             return nodes
         if not backoff.wait():
             raise CommandError(cluster["reason"] or "the cluster has no node with CPUs")
 
 
-def _gang(nodes: list[wire.HeldNode], ranks: int | None, cpus: float | None) -> dict[str, float]:
-    """More ranks than CPUs get a fraction each."""
+def _resources(
+    nodes: list[wire.HeldNode], ranks: int | None, cpus: float | None
+) -> dict[str, float]:
+    """Choose the ranks and the CPUs of each. With more ranks than CPUs, each gets a fraction."""
     total = sum(node["cpus"] for node in nodes)
     ranks = ranks or min(max(int(total / (cpus or 1)), 2), _MOST_DEFAULT_RANKS)
     shares = (1 / n for n in range(1, 101) if n * total >= ranks)
@@ -78,7 +88,7 @@ def _gang(nodes: list[wire.HeldNode], ranks: int | None, cpus: float | None) -> 
     return {"ranks": ranks, "cpus": cpus}
 
 
-def _run(follower: ExperimentWatcher, resources: dict[str, float], sizes: list[int]) -> list[Any]:
+def _run(watcher: ExperimentWatcher, resources: dict[str, float], sizes: list[int]) -> list[Any]:
     spec = {
         "name": "tune-collectives",
         "trial": {"function": "rungway.trainers.parallel.collectives.tuning:main"},
@@ -89,25 +99,25 @@ def _run(follower: ExperimentWatcher, resources: dict[str, float], sizes: list[i
         "sampler": "grid",
         "resources": resources,
     }
-    key, told = uuid.uuid4().hex, ""
-    id = follower.ask(lambda client: client.create(spec, key=key))["id"]
+    key, shown = uuid.uuid4().hex, ""
+    id = watcher.call(lambda client: client.create(spec, key=key))["id"]
     try:
-        while (found := follower.ask(lambda c: c.experiment(id)))["state"] not in wire.ENDED:
+        while (found := watcher.call(lambda c: c.experiment(id)))["state"] not in wire.ENDED:
             at = min(found["steps"], len(sizes) - 1)
             doing = (
                 f"{at + 1}/{len(sizes)}: {byte_size(sizes[at])} on up to {resources['ranks']} ranks"
             )
-            line = found["reason"] or (doing if found["counts"]["running"] else told)
-            if line != told:
-                print_err(told := line)
+            line = found["reason"] or (doing if found["counts"]["running"] else shown)
+            if line != shown:
+                print_err(shown := line)
             time.sleep(0.3)
         if found["state"] != "finished":
             raise CommandError(f"the tuning is {found['state']}: {found['reason']}")
         with tempfile.TemporaryDirectory() as scratch:
-            folder = follower.ask(lambda client: client.download_checkpoint(f"{id}-0", scratch))
+            folder = watcher.call(lambda client: client.download_checkpoint(f"{id}-0", scratch))
             return list(json.loads((folder / TUNING_REPORT).read_bytes()))
     finally:
-        follower.ask(lambda client: _remove(client, id))
+        watcher.call(lambda client: _remove(client, id))
 
 
 def _remove(client: Client, id: str) -> None:
@@ -130,7 +140,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     for collective, part in parts.items():
         yield (
             f"{collective}: {part['speed_up']:.1f} times as fast as gloo's own. {part['measured']} "
-            f"measurements were made, and {part['skipped']} skipped as hopeless."
+            f"measurements were made, and {part['skipped']} skipped as too slow to win."
         )
         yield table(
             ["function", "leaves", "mean penalty", "worst penalty", "used"],
@@ -145,6 +155,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _decision_map(profile: dict[str, Any], collective: str) -> str:
+    """Draw the chosen method for each number of ranks and each message size."""
     rows = {row["ranks"]: row["methods"][collective] for row in reversed(profile["rows"])}
     names = sorted({name for methods in rows.values() for name in methods} - {"gloo"})
     marks = {"gloo": "."} | dict(zip(names, string.ascii_uppercase, strict=False))

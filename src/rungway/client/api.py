@@ -1,4 +1,4 @@
-"""The REST API, as methods. docs/guides/python.md lists them."""
+"""`Client`, which has a method for each route of the REST API. docs/guides/python.md lists them."""
 
 import io
 import itertools
@@ -22,7 +22,7 @@ from rungway.submission.types import SpecSource
 
 
 class Client:
-    """Threads may share one.
+    """A client of the service's REST API. Threads may share one.
 
     With no `url`, it finds the service as the commands do. A call that gets no answer is repeated
     for `patience` seconds, and never takes effect twice.
@@ -39,6 +39,7 @@ class Client:
         self._transport = Transport(ServiceLocator(url, token), patience, timeout)
 
     def close(self) -> None:
+        """Close the idle connections. A later call opens a new one."""
         self._transport.close()
 
     def __enter__(self) -> Self:
@@ -73,39 +74,49 @@ class Client:
         return cast(wire.Experiment, self._call("POST", "/experiments", dict(spec), headers))
 
     def upload_code(self, tar: bytes) -> wire.Code:
+        """Store an archive of code. A spec names it by giving its `id` as `code`."""
         headers = {"Content-Type": "application/x-tar"}
         return cast(wire.Code, self._call("POST", "/code", tar, headers))
 
     def plan(self, spec: Mapping[str, Any]) -> wire.Plan:
+        """Return the brackets and rungs that a spec would run, without starting it."""
         return cast(wire.Plan, self._call("POST", "/plans", dict(spec)))
 
     def experiments(
         self, *, mine: bool = False, fingerprint: str | None = None, limit: int | None = None
     ) -> Iterator[wire.Experiment]:
-        """Newest first."""
+        """Iterate over the experiments, newest first."""
         return self._paginate("/experiments", limit, mine=mine, fingerprint=fingerprint)
 
     def experiment(self, id: str) -> wire.Experiment:
+        """Return an experiment's state, spec and progress."""
         return cast(wire.Experiment, self._call("GET", _experiment(id)))
 
     def amend(self, id: str, **changes: object) -> wire.Experiment:
-        """Such as `amend(id, limits={"trials": 100})`. Limits are totals."""
+        """Change an experiment, as in `amend(id, limits={"trials": 100})`. Limits are totals."""
         return cast(wire.Experiment, self._call("PATCH", _experiment(id), changes))
 
     def pause(self, id: str) -> wire.Experiment:
+        """Pause an experiment. Its trials save at the end of their step."""
         return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/pause"))
 
     def resume(self, id: str) -> wire.Experiment:
+        """Resume a paused or interrupted experiment."""
         return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/resume"))
 
     def cancel(self, id: str) -> wire.Experiment:
+        """End an experiment and keep its results."""
         return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/cancel"))
 
     def delete(self, id: str) -> None:
+        """Delete an experiment that has ended, with its trials and checkpoints."""
         self._delete(_experiment(id))
 
     def wait(self, id: str, timeout: float | None = None) -> wire.Experiment:
-        """Until it has finished, failed or been cancelled. Raises TimeoutError."""
+        """Wait until an experiment has finished, failed or been cancelled, and return it.
+
+        Raises TimeoutError if that takes more than `timeout` seconds.
+        """
         began = time.monotonic()
 
         def poll(endpoint: Endpoint, connection: HttpConnection) -> wire.Experiment:
@@ -126,10 +137,11 @@ class Client:
     def trials(
         self, id: str, *, state: wire.TrialState | None = None, limit: int | None = None
     ) -> Iterator[wire.TrialSummary]:
+        """Iterate over summaries of an experiment's trials."""
         return self._paginate(f"{_experiment(id)}/trials", limit, state=state)
 
     def records(self, id: str, *, history: bool = False) -> Iterator[wire.Record]:
-        """Every trial in full, in few calls."""
+        """Iterate over every trial in full. This takes fewer requests than calling `trial`."""
         return map(
             _allow_loading, self._paginate(f"{_experiment(id)}/records", None, history=history)
         )
@@ -145,16 +157,20 @@ class Client:
         within: str | float | None = None,
         prefer: str | None = None,
     ) -> list[wire.Standing]:
-        """`where="latency_ms<5"` filters. `within="1%"` gives those so near the best, by cost."""
+        """Return an experiment's trials, best first.
+
+        `where="latency_ms<5"` filters them. `within="1%"` keeps those within 1% of the best, and
+        orders them by cost.
+        """
         query = {"by": by, "step": step, "where": where, "within": within, "prefer": prefer}
         return list(self._paginate(f"{_experiment(id)}/leaderboard", limit, **query))
 
     def leaderboard_page(self, id: str, **query: object) -> wire.Leaderboard:
-        """The route's whole answer, with `pareto` and `note`. It takes the route's parameters."""
+        """Return one page with its `pareto` and `note`. `query` holds the route's parameters."""
         return cast(wire.Leaderboard, self._get(f"{_experiment(id)}/leaderboard", query))
 
     def download_code(self, id: str) -> bytes:
-        """The archive that the experiment's trials run."""
+        """Return the archive of the code that the experiment's trials run."""
         buffer = io.BytesIO()
         self._transport.retry(
             lambda _, connection: connection.download(f"{_experiment(id)}/code", buffer)
@@ -162,10 +178,14 @@ class Client:
         return buffer.getvalue()
 
     def league(self, id: str) -> wire.League:
+        """Return a league's snapshots and the matches between them."""
         return cast(wire.League, self._call("GET", f"{_experiment(id)}/league"))
 
     def events(self, id: str, *, after: int | None = None) -> Iterator[wire.Event]:
-        """Until the experiment ends. A cut stream goes on where it was, with no gap or repeat."""
+        """Yield an experiment's events until it ends.
+
+        A stream that is cut continues where it was, with no gap and no repeat.
+        """
         backoff = None
         while True:
             path = f"{_experiment(id)}/events?cursor={0 if after is None else after + 1}"
@@ -189,15 +209,19 @@ class Client:
     # Trials
 
     def trial(self, id: str) -> wire.TrialDetail:
+        """Return a trial with its metrics, attempts and checkpoints."""
         return cast(wire.TrialDetail, _allow_loading(self._call("GET", _trial(id))))
 
     def metrics(self, id: str) -> Iterator[wire.StepMetrics]:
+        """Iterate over a trial's metrics, step by step."""
         return self._paginate(f"{_trial(id)}/metrics", None)
 
     def lineage(self, id: str) -> list[wire.Ancestor]:
+        """Return the ancestors of a clone, oldest first, and then the trial itself."""
         return list(self._paginate(f"{_trial(id)}/lineage", None))
 
     def logs(self, id: str) -> str:
+        """Return what a trial printed."""
         return cast(str, self._call("GET", f"{_trial(id)}/logs"))
 
     def download_checkpoint(
@@ -208,7 +232,10 @@ class Client:
         best: bool = False,
         step: int | None = None,
     ) -> Path:
-        """Into a folder that is new or empty. `step` picks one of a league's snapshots."""
+        """Copy a trial's checkpoint into a new or empty folder, and return that folder.
+
+        `best` picks the checkpoint of its best step, and `step` one of a league's snapshots.
+        """
         path = f"{_trial(id)}/checkpoint?best={best}" + (f"&step={step}" if step else "")
         target = Path(folder)
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -223,13 +250,15 @@ class Client:
     # The service
 
     def cluster(self) -> wire.Cluster:
+        """Return the nodes, the workers on them, and the experiments that wait for more."""
         return cast(wire.Cluster, self._call("GET", "/cluster"))
 
     def spending(self) -> list[wire.Spending]:
+        """Return the total usage of each owner's experiments."""
         return list(self._paginate("/spending", None))
 
     def create_token(self, name: str, *, read_only: bool = False) -> wire.NewToken:
-        """Tried only once, since a token whose answer was lost cannot be shown again."""
+        """Create a named token. The call is not retried, because a token is shown only once."""
         body = {"name": name, "read_only": read_only}
         with self._transport.connect() as (_, connection):
             return cast(wire.NewToken, connection.call("POST", "/tokens", body))
@@ -241,7 +270,10 @@ class Client:
         self._delete(f"/tokens/{_segment(name)}")
 
     def dashboard_link(self, id: str | None = None) -> str:
-        """To an experiment, or to all. For a day, whoever opens it is signed in as this client."""
+        """Return a link to an experiment's page, or to the list of experiments.
+
+        For a day, whoever opens the link is signed in as this client.
+        """
 
         def link(_: Endpoint, connection: HttpConnection) -> str:
             issued: wire.Pass = connection.call("POST", "/passes")
@@ -250,7 +282,7 @@ class Client:
         return self._transport.retry(link)
 
     def is_ready(self) -> bool:
-        """Whether it can take work now. This does not wait."""
+        """Return whether the service can take work now. The call is not retried."""
         try:
             with self._transport.connect() as (endpoint, connection):
                 connection.call("GET", "/healthz?ready=true", at_root=True)
@@ -259,7 +291,7 @@ class Client:
         return endpoint.has_workers
 
     def service_metrics(self) -> str:
-        """In Prometheus's text format."""
+        """Return the service's own metrics, in Prometheus's text format."""
         return cast(
             str,
             self._transport.retry(
@@ -274,6 +306,7 @@ class Client:
         return self._call("GET", f"{path}?{urlencode(given, doseq=True)}")
 
     def _paginate(self, path: str, limit: int | None, **query: object) -> Iterator[Any]:
+        """Iterate over the items of a paged route, fetching each page when it is reached."""
         query["limit"] = min(limit or size_limits.PAGE_ITEMS, size_limits.PAGE_ITEMS)
 
         def items() -> Iterator[Any]:
@@ -287,6 +320,7 @@ class Client:
         return itertools.islice(items(), limit)
 
     def _delete(self, path: str) -> None:
+        """Delete a resource. A 404 on a retry means that the unanswered try succeeded."""
         tries = itertools.count()
 
         def delete(_: Endpoint, connection: HttpConnection) -> None:
@@ -308,7 +342,7 @@ class Client:
 
 
 def _allow_loading(trial: Any) -> Any:
-    """The trial, after letting `torch.load` read the files at its `checkpoint_url` whole."""
+    """Let `torch.load` read the files at the trial's `checkpoint_url`, and return the trial."""
     if url := trial["checkpoint_url"]:
         frozen_tensors.allow_loading(url)
     return trial
@@ -316,7 +350,7 @@ def _allow_loading(trial: Any) -> Any:
 
 def _segment(name: str) -> str:
     if not isinstance(name, str) or not name:
-        raise ValueError(f"an id or a name is text that is not empty, not {name!r:.60}")
+        raise ValueError(f"an id or a name must be text that is not empty, not {name!r:.60}")
     return quote(name, safe="")
 
 
@@ -329,6 +363,7 @@ def _trial(id: str) -> str:
 
 
 def _parse_events(lines: Iterator[str]) -> Iterator[wire.Event]:
+    """Parse a stream of server-sent events."""
     fields: dict[str, str] = {}
     for line in lines:
         if line != "\n":

@@ -31,7 +31,7 @@ def poll_home(home: Home) -> Iterator[None]:
     yield
     while backoff.wait():
         yield
-    raise StartupError(f"a process holds {home.folder}, but does not serve; see {home.log}")
+    raise StartupError(f"a process has locked {home.folder}, but is not serving; see {home.log}")
 
 
 class ServiceLocator:

@@ -16,7 +16,7 @@ class ArchiveError(ValueError):
 
 
 def pack(files: Mapping[str, Path]) -> bytes:
-    """The same files always give the same bytes, so the archive's digest names the code."""
+    """Pack files into a tar. Equal files give equal bytes, so the digest identifies the code."""
     sizes = {name: path.stat().st_size for name, path in files.items()}
     if sum(sizes.values()) > size_limits.CODE_BYTES:
         largest = sorted(sizes, key=lambda name: -sizes[name])[:5]
@@ -38,7 +38,7 @@ def pack(files: Mapping[str, Path]) -> bytes:
 
 
 def inspect(content: bytes) -> int:
-    """Count an archive's files, or say why it is refused."""
+    """Check an archive and count its files. Raises ArchiveError if it is unsafe or too large."""
     try:
         with tarfile.open(fileobj=_inflate(content), mode="r:") as archive:
             files = size = 0
@@ -59,7 +59,7 @@ def unpack(content: bytes, folder: Path) -> None:
 
 
 def read(content: bytes, suffixes: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each file that ends in one of these."""
+    """Yield the name and content of each file that has one of these suffixes."""
     with tarfile.open(fileobj=_inflate(content), mode="r:") as archive:
         for member in _members(archive):
             if member.name.endswith(suffixes) and (file := archive.extractfile(member)):
@@ -67,7 +67,7 @@ def read(content: bytes, suffixes: tuple[str, ...]) -> Iterator[tuple[str, bytes
 
 
 def extract(file: IO[bytes], folder: Path) -> None:
-    """Write out a plain tar of any size, such as a checkpoint's."""
+    """Extract an uncompressed tar of any size, such as a checkpoint's."""
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in _members(archive):
             target = folder / member.name

@@ -19,13 +19,13 @@ from rungway.common.storage import Storage, checkpoint_key, open_storage
 FROZEN = "frozen"
 """The folder of an experiment's frozen tensors, beside its checkpoints."""
 PARTS = ".rungway-parts"
-"""In a checkpoint: for a file NAME, the rest of its bytes as NAME, and its gaps as NAME.json."""
+"""A checkpoint's folder with a split file's other bytes as NAME, and its gaps as NAME.json."""
 
 _completing = threading.Lock()
 
 
 class Gap(NamedTuple):
-    """A frozen tensor that belongs at this `offset` of the rest."""
+    """A place where a frozen tensor was cut out. `offset` counts the bytes that remain."""
 
     offset: int
     digest: str
@@ -36,12 +36,12 @@ def tensor_key(experiment: str, digest: str) -> str:
 
 
 def split_files(folder: Path) -> list[str]:
-    """The names of a checkpoint's files that lack their frozen weights."""
+    """Return the names of a checkpoint's files that lack their frozen weights."""
     return sorted(index.stem for index in (folder / PARTS).glob("*.json"))
 
 
 def assemble(storage: Storage, experiment: str, folder: Path, name: str, into: IO[bytes]) -> None:
-    """Write out the whole of one of the `split_files`."""
+    """Write one of the `split_files` whole, with its frozen tensors put back."""
     gaps = [Gap(*gap) for gap in json.loads((folder / PARTS / f"{name}.json").read_bytes())]
     with (folder / PARTS / name).open("rb") as rest:
         for gap in gaps:
@@ -51,7 +51,7 @@ def assemble(storage: Storage, experiment: str, folder: Path, name: str, into: I
 
 
 def complete_in_place(storage: Storage, experiment: str, checkpoint: str) -> None:
-    """Replace each stand-in of a stored checkpoint by the whole file, once."""
+    """Replace each stub in a stored checkpoint by the whole file, unless that was done before."""
     key = checkpoint_key(experiment, checkpoint)
     marker = f"{key}/{PARTS}/completed"
     with _completing:
@@ -65,15 +65,19 @@ def complete_in_place(storage: Storage, experiment: str, checkpoint: str) -> Non
 
 
 def is_whole(folder: Path) -> bool:
-    """Whether a stored checkpoint can be used without Rungway."""
+    """Return whether a stored checkpoint can be used without Rungway."""
     return not (folder / PARTS).exists() or (folder / PARTS / "completed").exists()
 
 
 def load_whole(storage_url: str, experiment: str, checkpoint: str, name: str) -> Any:
-    """What `torch.load` calls for a stand-in, so stored files rely on its name and arguments."""
+    """Load the whole file that a stub stands for.
+
+    `torch.load` calls this when it reads a stub, so stored files depend on its name and its
+    arguments.
+    """
     storage = open_storage(storage_url)
-    # Once it counts as safe, a stranger's file that names it must not read any other place.
-    if _offered and (storage.url, experiment) not in _offered:
+    # torch now trusts this function, so an untrusted file must not use it to read elsewhere.
+    if _allowed and (storage.url, experiment) not in _allowed:
         raise PermissionError(
             f"{name} lacks its frozen weights; `rungway checkpoint` makes a whole copy"
         )
@@ -84,12 +88,12 @@ def load_whole(storage_url: str, experiment: str, checkpoint: str, name: str) ->
         return sys.modules["torch"].load(file, map_location="cpu", weights_only=True)
 
 
-_offered: set[tuple[str, str]] = set()
+_allowed: set[tuple[str, str]] = set()
 
 
 def allow_loading(checkpoint_url: str) -> None:
-    """Let `torch.load` read the stand-ins of an experiment whose URL the service has just given."""
+    """Let `torch.load` read the stubs of an experiment whose URL the service has just given."""
     storage_url, _, rest = checkpoint_url.rpartition("/checkpoints/")
-    _offered.add((storage_url, rest.partition("/")[0]))
+    _allowed.add((storage_url, rest.partition("/")[0]))
     if serialization := sys.modules.get("torch.serialization"):
         serialization.add_safe_globals([load_whole])

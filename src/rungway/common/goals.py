@@ -1,4 +1,4 @@
-"""What an experiment is after: its objectives, its constraints and its tolerance."""
+"""An experiment's goals: its objectives, its constraints and its tolerance."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,11 +11,14 @@ _Metrics = Mapping[str, Value]
 
 
 class Tolerance(NamedTuple):
+    """How far a result may be from the best, as an amount or as a share of the best."""
+
     amount: float
     is_relative: bool
 
     @classmethod
     def read(cls, given: object) -> "Tolerance":
+        """Parse a tolerance such as 0.01 or "1%"."""
         text = str(given).strip()
         try:
             amount = float(text.removesuffix("%"))
@@ -28,7 +31,7 @@ class Tolerance(NamedTuple):
         return cls(amount / 100, True) if text.endswith("%") else cls(amount, False)
 
     def edge(self, best: float) -> float:
-        """The highest score that is within it. 0.99 is within 1% of 1, whatever the rounding."""
+        """Return the highest score within the tolerance, with slack for rounding errors."""
         slack = self.amount * (abs(best) if self.is_relative else 1)
         return best + slack * (1 + 1e-9)
 
@@ -42,6 +45,7 @@ class Goals:
 
     @classmethod
     def of(cls, spec: Mapping[str, Any]) -> "Goals":
+        """Read the goals from a spec's JSON form."""
         return cls(
             spec.get("objectives") or {spec["metric"]: spec["mode"]},
             spec.get("constraints", {}),
@@ -56,15 +60,16 @@ class Goals:
         return -1 if self.objectives.get(name) == "max" else 1
 
     def score(self, name: str, metrics: _Metrics) -> float:
-        """Lower is better. What is missing is worst."""
+        """Return a metric signed so that lower is better. A missing one scores worst."""
         score = self.sign(name) * float(metrics.get(name, math.nan))
         return math.inf if math.isnan(score) else score
 
     def point(self, metrics: _Metrics) -> tuple[float, ...]:
+        """Return the scores of all the objectives."""
         return tuple(self.score(name, metrics) for name in self.objectives)
 
     def diverged(self, metrics: _Metrics) -> str | None:
-        """An objective that is not finite."""
+        """Return the name of an objective that is not finite, or None."""
         return next(
             (n for n in self.objectives if not math.isfinite(float(metrics.get(n, 0)))), None
         )
@@ -77,20 +82,20 @@ class Goals:
                     yield name, value, side, bound
 
     def violation(self, metrics: _Metrics) -> float:
-        """How far it is outside the bounds, relative to each. What is missing breaks none yet."""
+        """Sum the relative distances outside the constraints. A missing metric adds nothing."""
         total = sum(
             abs(v - bound) / (abs(bound) or 1) for _, v, _, bound in self._breaches(metrics)
         )
         return math.inf if math.isnan(total) else total
 
     def breach(self, metrics: _Metrics) -> str:
-        """Such as "latency_ms is 7.2, and its max is 5"."""
+        """Describe the broken constraints, as in "latency_ms is 7.2, and its max is 5"."""
         return "; ".join(
             f"{name} is {value:.4g}, and its {side} is {bound:g}"
             for name, value, side, bound in self._breaches(metrics)
         )
 
     def admits(self, metrics: _Metrics) -> bool:
-        """Whether a result may stand on the leaderboard."""
+        """Return whether a result is complete, finite and feasible, and so may be ranked."""
         is_whole = all(name in metrics for name in (*self.objectives, *self.constraints))
         return is_whole and not self.diverged(metrics) and not self.violation(metrics)

@@ -1,4 +1,4 @@
-"""The home folder: who holds it, where that service listens, and its token."""
+"""The home folder: the lock that its service holds, that service's address, and its token."""
 
 import contextlib
 import fcntl
@@ -15,11 +15,11 @@ from rungway.service.errors import StartupError
 class ServiceAddress(NamedTuple):
     url: str
     pid: int
-    embedded: bool  # started by a `run`, and gone once no `run` attends
+    embedded: bool  # started by a `run`, and stops when the last one ends
 
 
 class Home:
-    """Its locks are the kernel's, so a process that is killed leaves none behind."""
+    """A home folder. It uses the kernel's file locks, so a killed process leaves none behind."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -31,22 +31,25 @@ class Home:
         self._address = folder / "service.json"
 
     def token(self) -> str:
+        """Return the home's token, creating it on first use."""
         path = self.folder / "token"
         if not path.exists():
             self._write(path, secrets.token_urlsafe(32), replace=False)
         return path.read_text().strip()
 
     def hold(self) -> IO[bytes] | None:
-        """Become the home's one service, until the result is closed. None if there is one."""
+        """Take the service lock until the result is closed. Return None if another holds it."""
         held = self._lock("service.lock", fcntl.LOCK_EX | fcntl.LOCK_NB)
         if held:
             self.withdraw()
         return held
 
     def publish(self, address: ServiceAddress) -> None:
+        """Record where the service listens, for clients to find."""
         self._write(self._address, json.dumps(address._asdict()), replace=True)
 
     def withdraw(self) -> None:
+        """Remove the recorded address."""
         self._address.unlink(missing_ok=True)
 
     def address(self) -> ServiceAddress | None:
@@ -55,13 +58,14 @@ class Home:
         except FileNotFoundError:
             return None
 
-    def attend(self) -> IO[bytes]:
-        """Count as a `run` that needs the embedded service, until the result is closed."""
-        attending = self._lock("runs.lock", fcntl.LOCK_SH)
-        assert attending
-        return attending
+    def register_run(self) -> IO[bytes]:
+        """Register a run that needs the embedded service, until the result is closed."""
+        registration = self._lock("runs.lock", fcntl.LOCK_SH)
+        assert registration
+        return registration
 
     def is_attended(self) -> bool:
+        """Return whether any run is registered."""
         alone = self._lock("runs.lock", fcntl.LOCK_EX | fcntl.LOCK_NB)
         if alone:
             alone.close()
@@ -77,7 +81,7 @@ class Home:
         return file
 
     def _write(self, path: Path, text: str, replace: bool) -> None:
-        """Whole or not at all, and readable by its owner alone."""
+        """Write a file atomically, readable by its owner alone."""
         with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as draft:
             draft.write(text)
             draft.flush()

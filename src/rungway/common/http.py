@@ -17,11 +17,11 @@ from rungway.wire import API, Problem
 
 
 class Unreachable(Exception):
-    """No answer came, or a 5xx did. The call may or may not have taken effect."""
+    """The service gave no answer, or a 5xx. The call may or may not have taken effect."""
 
 
 class Waiting(Unreachable):
-    """The service is there, but waits for its database or its storage, or stands by."""
+    """The service answered 503: it is waiting for its database or its storage, or is a standby."""
 
 
 class Refused(Exception):
@@ -52,16 +52,16 @@ class _PlainConnection(http.client.HTTPConnection):
 
 
 class HttpConnection:
-    """Not safe to share between threads."""
+    """A connection to a service and its standbys. It is not safe to share between threads."""
 
     def __init__(self, url: str, token: str, timeout: float = 120) -> None:
-        """`url` may list a service and its standbys, with commas between."""
+        """Connect on first use. `url` may list a service and its standbys, separated by commas."""
         self._urls = deque(url.split(","))
         self._timeout = timeout
-        self._aim()
+        self._open_first_url()
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
-    def _aim(self) -> None:
+    def _open_first_url(self) -> None:
         self.url = self._urls[0]
         parts = urlsplit(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else _PlainConnection
@@ -78,40 +78,43 @@ class HttpConnection:
     ) -> Any:
         """Send bytes as they are and anything else as JSON. Only a JSON answer is parsed."""
         payload = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        return self._at_any_address(
-            lambda: self._exchange(method, path if at_root else API + path, payload, headers or {})
+        return self._with_failover(
+            lambda: self._request(method, path if at_root else API + path, payload, headers or {})
         )
 
     def download(self, path: str, into: IO[bytes]) -> None:
-        def afresh() -> None:
+        """Write an answer's body into a file, replacing what the file held."""
+
+        def from_the_start() -> None:
             into.seek(0)
             into.truncate()
-            response = self._exchange("GET", API + path, None, {}, streams=True)
+            response = self._request("GET", API + path, None, {}, streams=True)
             with self._guard():
                 shutil.copyfileobj(response, into)
                 if response.length:  # Reading in parts does not notice a cut by itself.
                     raise http.client.IncompleteRead(b"", response.length)
 
-        self._at_any_address(afresh)
+        self._with_failover(from_the_start)
 
     def lines(self, path: str) -> Iterator[str]:
-        """An answer's lines, as they arrive."""
-        response = self._at_any_address(
-            lambda: self._exchange("GET", API + path, None, {}, streams=True)
+        """Yield an answer's lines as they arrive."""
+        response = self._with_failover(
+            lambda: self._request("GET", API + path, None, {}, streams=True)
         )
         with self._guard():
             yield from (line.decode() for line in response)
 
-    def _at_any_address(self, exchange: Callable[[], Any]) -> Any:
+    def _with_failover(self, request: Callable[[], Any]) -> Any:
+        """Try each URL in turn. If all fail, prefer the error of a service that answered."""
         errors = []
         for _ in range(len(self._urls)):
             try:
-                return exchange()
+                return request()
             except Unreachable as error:
                 errors.append(error)
                 self.close()
                 self._urls.rotate(-1)
-                self._aim()
+                self._open_first_url()
         raise max(errors, key=lambda error: isinstance(error, Waiting))
 
     def close(self) -> None:
@@ -119,15 +122,16 @@ class HttpConnection:
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
+        """Close the connection on any error, and raise a network error as Unreachable."""
         try:
             yield
         except BaseException as error:
-            self.close()  # After Ctrl-C too: half an exchange would spoil the next one.
+            self.close()  # After Ctrl-C too: half a request would corrupt the next one.
             if isinstance(error, OSError | http.client.HTTPException):
                 raise Unreachable(f"no answer from {self.url}: {error}") from error
             raise
 
-    def _exchange(
+    def _request(
         self,
         method: str,
         path: str,
@@ -139,7 +143,7 @@ class HttpConnection:
             self._http.request(method, self._root + path, payload, self._headers | headers)
             response = self._http.getresponse()
             if response.length is None and not response.chunked and not response.peek(1):
-                raise http.client.IncompleteRead(b"")  # It was cut within its head.
+                raise http.client.IncompleteRead(b"")  # The answer was cut within its headers.
             if streams and response.status == 200:
                 return response
             content = response.read()

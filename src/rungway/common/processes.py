@@ -1,6 +1,6 @@
 """Process trees that never outlive the process that started them, even after `kill -9`.
 
-A tree is a process group plus a tag in the environment, which also finds members that left the
+A tree is a process group plus a tag in the environment, which also finds processes that left the
 group. A small shell, the guard, waits on a pipe from the owner. If the pipe closes with no
 goodbye, the owner is dead, and the guard kills the tree.
 """
@@ -30,6 +30,8 @@ def new_tag() -> str:
 
 
 class ProcessTree:
+    """A command and all the processes that it starts."""
+
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], tag: str | None = None, **options: Any
     ) -> None:
@@ -62,7 +64,7 @@ class ProcessTree:
             os.killpg(self.root.pid, number)
 
     def kill(self, grace: float = 0) -> None:
-        """Return once every member is gone. With `grace`, the root gets that long after SIGTERM."""
+        """Kill every process and wait for it. With `grace`, send SIGTERM that long before."""
         if self._killed:
             return
         if grace:

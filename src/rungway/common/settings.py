@@ -1,4 +1,4 @@
-"""Settings, from the environment. docs/reference/running.md lists them."""
+"""The settings, read from environment variables. docs/reference/running.md lists them."""
 
 import os
 import re
@@ -66,6 +66,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
 
 
 def storage_at(url: str, setting: str = "RUNGWAY_STORAGE_URL") -> Storage:
+    """Open the storage that a setting names, or raise StartupError."""
     try:
         return open_storage(url)
     except (ImportError, ValueError) as error:
@@ -73,7 +74,7 @@ def storage_at(url: str, setting: str = "RUNGWAY_STORAGE_URL") -> Storage:
 
 
 def service_urls(text: str, name: str) -> str | None:
-    """A service and its standbys are listed with commas between."""
+    """Check and normalise a comma-separated list of the URLs of a service and its standbys."""
     urls = [url.strip().rstrip("/") for url in text.split(",") if url.strip()]
     for url in urls:
         if not url.startswith(("http://", "https://")):

@@ -1,4 +1,4 @@
-"""Where code archives and checkpoints live: a folder, or any fsspec URL."""
+"""The storage of code archives and checkpoints: a folder, or any fsspec URL."""
 
 import contextlib
 import errno
@@ -26,11 +26,14 @@ DRAFT_PREFIX = ".rungway-draft-"
 
 
 class StorageUnavailable(OSError):
-    """A remote store did not do as it was asked. It may later."""
+    """A request to a remote store failed. It may succeed later."""
 
 
 def passing_fault(error: BaseException | None) -> str | None:
-    """The cause, if this error comes of a full disk or an absent store. torch wraps both."""
+    """Describe the outage behind an error: a full disk or an unavailable store. Else return None.
+
+    It follows the chain of exceptions, because torch wraps both.
+    """
     while error:
         if isinstance(error, StorageUnavailable):
             return str(error)
@@ -49,7 +52,7 @@ def checkpoint_key(experiment: str, name: str = "") -> str:
 
 
 def checkpoint_prefix(trial: int, attempt: int) -> str:
-    """Each attempt writes under names of its own, so a stale one can overwrite nothing."""
+    """Return the prefix of an attempt's checkpoints, so that a stale attempt overwrites nothing."""
     return f"trial{trial}-attempt{attempt}-"
 
 
@@ -72,7 +75,7 @@ class Storage(ABC):
 
     @abstractmethod
     def replacing(self, key: str) -> AbstractContextManager[IO[bytes]]:
-        """A file that takes the place of `key`, all at once, when the block ends."""
+        """Yield a file that atomically replaces `key` when the block ends."""
 
     @abstractmethod
     def read(self, key: str) -> bytes: ...
@@ -82,7 +85,7 @@ class Storage(ABC):
 
     @abstractmethod
     def names(self, key: str) -> list[str]:
-        """The entries of a folder; none if it is absent."""
+        """List a folder's entries. An absent folder has none."""
 
     @abstractmethod
     def delete(self, key: str) -> None:
@@ -90,18 +93,18 @@ class Storage(ABC):
 
     @abstractmethod
     def writing(self, key: str) -> AbstractContextManager[Path]:
-        """An empty local folder, whose content is stored under `key` when the block ends."""
+        """Yield an empty local folder, whose content is stored under `key` when the block ends."""
 
     def sync(self) -> None:  # noqa: B027 (an upload is durable when it ends)
         """Make the folders written so far durable. Another thread may be writing more."""
 
     @abstractmethod
     def reading(self, key: str) -> AbstractContextManager[Path]:
-        """A local folder with the content of `key`, which must not be changed."""
+        """Yield a local folder with the content of `key`. The caller must not change it."""
 
 
 def open_storage(url: str, staging: Path | None = None) -> Storage:
-    """`staging` is where local copies of remote folders are made."""
+    """Open a folder or an fsspec URL. Local copies of remote folders are made in `staging`."""
     path = url.removeprefix("file://")
     return _Remote(url, staging) if "://" in path else _Folder(os.path.abspath(path))
 
@@ -115,7 +118,7 @@ def _sync(path: str | Path) -> None:
 
 
 def _is_quick_to_sync_whole(path: str) -> bool:
-    """Whether it lies on a local disk under Linux, and other programs have little to write."""
+    """Return whether the path is on a local Linux disk, with few dirty pages to write."""
     if sys.platform != "linux" or not os.major(os.stat(path).st_dev):
         return False
     unwritten = Path("/proc/meminfo").read_bytes().partition(b"Dirty:")[2].split(None, 1)
@@ -123,7 +126,7 @@ def _is_quick_to_sync_whole(path: str) -> bool:
 
 
 def _sync_file_system(path: str) -> None:
-    """One call in place of several for each small checkpoint."""
+    """Sync the whole file system, which is quicker than syncing many small checkpoints."""
     import ctypes  # Only a batch of very short jobs pays for this import.
 
     descriptor = os.open(path, os.O_RDONLY)
@@ -216,8 +219,8 @@ class _Remote(Storage):
         self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
 
     @contextlib.contextmanager
-    def _reaching(self, key: str, may_be_absent: bool = True) -> Iterator[str]:
-        """Each back end has errors of its own."""
+    def _remote_path(self, key: str, may_be_absent: bool = True) -> Iterator[str]:
+        """Yield a key's remote path, and raise any back end's errors as StorageUnavailable."""
         try:
             yield f"{self._root}/{key}"
         except Exception as error:
@@ -226,13 +229,13 @@ class _Remote(Storage):
             raise StorageUnavailable(f"the storage is not available: {error}") from None
 
     def _make_root(self) -> None:
-        """Such as a bucket."""
+        """Create the root, such as a bucket, on first use."""
         if not self._has_root:
             self._files.makedirs(self._root, exist_ok=True)
             self._has_root = True
 
     def write(self, key: str, content: bytes) -> None:
-        with self._reaching(key, may_be_absent=False) as path:
+        with self._remote_path(key, may_be_absent=False) as path:
             self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._files.pipe_file(path, content)
 
@@ -241,38 +244,38 @@ class _Remote(Storage):
         with tempfile.NamedTemporaryFile(dir=self._staging) as file:
             yield file
             file.flush()
-            with self._reaching(key, may_be_absent=False) as path:
+            with self._remote_path(key, may_be_absent=False) as path:
                 self._files.put_file(file.name, path)
 
     def read(self, key: str) -> bytes:
-        with self._reaching(key) as path:
+        with self._remote_path(key) as path:
             return bytes(self._files.cat_file(path))
 
     def exists(self, key: str) -> bool:
-        with self._reaching(key) as path:
+        with self._remote_path(key) as path:
             return bool(self._files.exists(path))
 
     def names(self, key: str) -> list[str]:
         paths = []
-        with contextlib.suppress(FileNotFoundError), self._reaching(key) as path:
+        with contextlib.suppress(FileNotFoundError), self._remote_path(key) as path:
             paths = self._files.ls(path, detail=False)
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError), self._reaching(key) as path:
+        with contextlib.suppress(FileNotFoundError), self._remote_path(key) as path:
             self._files.rm(path, recursive=True)
 
     @contextlib.contextmanager
     def writing(self, key: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._staging) as folder:
             yield Path(folder)
-            with self._reaching(key, may_be_absent=False) as path:
+            with self._remote_path(key, may_be_absent=False) as path:
                 self._make_root()
                 self._files.put(f"{folder}/", path, recursive=True)
 
     @contextlib.contextmanager
     def reading(self, key: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._staging) as folder:
-            with self._reaching(key) as path:
+            with self._remote_path(key) as path:
                 self._files.get(f"{path}/", folder, recursive=True)
             yield Path(folder)

@@ -30,7 +30,7 @@ def _parse(field: str) -> Placeholder:
 
 
 def escape(argument: str) -> str:
-    """So that `fill` gives it back as it is."""
+    """Escape an argument's placeholders, so that `fill` returns it unchanged."""
     return re.sub(rf"(?<!\$)\{{{_FIELD}\}}", r"{\g<0>}", argument)
 
 
@@ -39,7 +39,7 @@ def as_text(value: object) -> str:
 
 
 def fill(command: Sequence[str], params: Mapping[str, Any]) -> list[str]:
-    """Put in the parameters, and leave out each argument that names an inactive one."""
+    """Fill in the parameters, and leave out each argument that names an inactive one."""
     return [filled for argument in command for filled in _expand(argument, params)]
 
 
@@ -68,5 +68,5 @@ def _expand(argument: str, params: Mapping[str, Any]) -> list[str]:
 
 
 def as_yaml(block: Mapping[str, object]) -> str:
-    """A block of numbers, words and flags, as it would stand on one line of a spec."""
+    """Format a block of numbers, words and flags as one line of a spec."""
     return "{" + ", ".join(f"{key}: {str(value).lower()}" for key, value in block.items()) + "}"

@@ -1,4 +1,4 @@
-"""Plain output. Results go to standard output, and all else to standard error."""
+"""Printing for the user. Results go to standard output, and all else to standard error."""
 
 import json
 import re
@@ -12,7 +12,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def escape_controls(text: str) -> str:
-    """Users' text must not steer the terminal."""
+    """Escape control characters, so that text from a trial or a user cannot steer the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -24,12 +24,22 @@ def print_err(text: str) -> None:
     print(escape_controls(text), file=sys.stderr, flush=True)
 
 
+def print_warning(text: str) -> None:
+    print_err(f"Warning: {text}")
+
+
 def print_json(value: object) -> None:
+    """Print a value as indented JSON."""
     print(json.dumps(value, indent=2))
 
 
+def print_json_page(items: Sequence[object]) -> None:
+    """Print a list as JSON, in the form of a single page of the REST API."""
+    print_json({"items": items, "next": None})
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Never wraps or cuts a cell, so that an id can always be copied or piped."""
+    """Align rows in columns. No cell is wrapped or cut, so an id can always be copied or piped."""
     lines = [[_cell(value) for value in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,4 +1,4 @@
-"""What trials use up, what that costs, and the names of all that Rungway measures."""
+"""The resources that trials use, their prices, and the names of the metrics Rungway measures."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +10,12 @@ USAGE_METRICS = (
     *("energy", "cost"),
 )
 INFERENCE_METRICS = ("latency_ms", "throughput", "model_bytes")
-"""Of a recipe's model."""
+"""The metrics that are measured on a recipe's model."""
 RATING_METRICS = ("rating", "exploiter_rating", "rating_error")
 TIMINGS = ("seconds", "latency_ms", "throughput")
 
 Prices = Mapping[str, float]
-"""For an hour of a `cpu`, of a `gpu`, or of one kind of accelerator."""
+"""The price of an hour of a `cpu`, of a `gpu`, or of one kind of accelerator."""
 DEFAULT_PRICES: Prices = {"cpu": 1, "gpu": 1}
 
 
@@ -24,7 +24,7 @@ def hourly_price(prices: Prices, cpus: float, gpus: float, accelerator: str | No
 
 
 def combined(*parts: Mapping[str, float] | None) -> Usage:
-    """Amounts add up, and of peaks the highest stands."""
+    """Combine usages: amounts are summed, and peaks take their maximum."""
     total: Usage = {}
     for part in filter(None, parts):
         for name, amount in part.items():
@@ -34,12 +34,15 @@ def combined(*parts: Mapping[str, float] | None) -> Usage:
 
 
 def derived(spec: Mapping[str, Any]) -> tuple[str, ...]:
-    """The metrics that the scheduler works out, and a trial cannot report."""
+    """Return the metrics that the scheduler derives, which a trial cannot report."""
     return RATING_METRICS if spec["scheduler"]["name"] == "league" else ()
 
 
 def measured(spec: Mapping[str, Any], among: tuple[str, ...]) -> list[str]:
-    """Those that a spec asks for at every step. A lone `metric` is the trial's own to report."""
+    """Return those of `among` that the spec asks Rungway to measure at every step.
+
+    If a function's or a command's spec names only a `metric`, the trial reports that itself.
+    """
     named = [name for key in ("objectives", "constraints", "measure") for name in spec.get(key, ())]
     if named or "recipe" in spec["trial"]:
         named.append(spec["metric"])

@@ -1,4 +1,4 @@
-"""Which of the environment's variables a trial inherits. All others are asked for by name."""
+"""The environment variables that a trial inherits. A spec must ask for any other by name."""
 
 import re
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from rungway import wire
 from rungway.client import Client
 
-_OF_A_TRIAL = ("rank", "number", "trial_id", "state", "step", "value")
-_AFTERWARDS = ("seconds", "origin", "parent", "reason")
+_FIRST_COLUMNS = ("rank", "number", "trial_id", "state", "step", "value")
+_LAST_COLUMNS = ("seconds", "origin", "parent", "reason")
 
 
 class TrialTable(NamedTuple):
@@ -16,18 +16,21 @@ class TrialTable(NamedTuple):
 
 
 def tabulate(client: Client, experiment: wire.Experiment, history: bool) -> TrialTable:
-    """Parameters and metrics have a prefix, so that no name can clash with another."""
+    """Build a row for each trial, best first, or with `history` a row for each step.
+
+    The columns of parameters and metrics have a prefix, so that their names cannot clash.
+    """
     records = list(client.records(experiment["id"], history=history))
     if history:
         first, last = ["number", "trial_id", "step"], []
         rows = [
             {"number": record["number"], "trial_id": record["id"], "step": report["step"]}
-            | _named(record["params"], report["metrics"])
+            | _prefixed(record["params"], report["metrics"])
             for record in records
             for report in record["history"]
         ]
     else:
-        first, last = list(_OF_A_TRIAL), list(_AFTERWARDS)
+        first, last = list(_FIRST_COLUMNS), list(_LAST_COLUMNS)
         ranks = {
             repeat["trial_id"]: standing["rank"]
             for standing in client.leaderboard(experiment["id"])
@@ -60,10 +63,10 @@ def _summary(record: wire.Record, rank: int | None) -> dict[str, Any]:
         "reason": record["reason"],
         **{f"usage.{name}": amount for name, amount in record.get("usage", {}).items()},
         **{f"notes.{name}": value for name, value in record.get("notes", {}).items()},
-    } | _named(record["params"], record["metrics"])
+    } | _prefixed(record["params"], record["metrics"])
 
 
-def _named(params: wire.Params, metrics: wire.Metrics) -> dict[str, Any]:
+def _prefixed(params: wire.Params, metrics: wire.Metrics) -> dict[str, Any]:
     return {f"params.{name}": value for name, value in params.items()} | {
         f"metrics.{name}": float(value) for name, value in metrics.items()
     }

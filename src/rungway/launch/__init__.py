@@ -1,1 +1,1 @@
-"""Starting a search from a user's machine and following it, for the commands and for Python."""
+"""Starting an experiment and watching it to its end, for `rungway run` and `rungway.run`."""

@@ -1,4 +1,4 @@
-"""Which files in a spec's folder are the trial's code."""
+"""Choosing the files of a folder that are uploaded as the trial's code."""
 
 import contextlib
 import os
@@ -22,7 +22,10 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 def files_in(
     folder: Path, left_out: Collection[Path], only: Collection[str] | None = None
 ) -> dict[str, Path]:
-    """By their names in the archive. `only` picks among the folder's own entries."""
+    """Return the files to upload, by their names in the archive.
+
+    `only` restricts them to these entries of the folder itself.
+    """
     rules = [(folder, GitIgnoreSpec.from_lines(_ALWAYS_IGNORED)), *_inherited_rules(folder)]
     redirects = _redirect_targets()
     files: dict[str, Path] = {}
@@ -41,7 +44,10 @@ def files_in(
 
 
 def _redirect_targets() -> set[tuple[int, int]]:
-    """`rungway run spec.yaml > log` must not make the code differ from one run to the next."""
+    """Identify the files that standard output and standard error go to.
+
+    They are left out, so that `rungway run spec.yaml > log` uploads the same code each time.
+    """
     targets = set()
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
@@ -57,7 +63,7 @@ def _rules_in(folder: Path) -> _Rules:
 
 
 def _inherited_rules(folder: Path) -> _Rules:
-    """Those of the folders above, up to the root of the git repository, if there is one."""
+    """Return the ignore rules of the folders above, up to the root of the git repository."""
     rules: _Rules = []
     for ancestor in (folder, *folder.parents):
         if ancestor != folder:
@@ -84,7 +90,7 @@ def _walk(
     above: tuple[Path, ...],
     only: Collection[str] | None = None,
 ) -> Iterator[Path]:
-    """Follows links, so that shared code which is linked in travels too."""
+    """Yield the paths that are not ignored. It follows links, so linked code is uploaded too."""
     rules = rules + _rules_in(folder)
     for path in folder.iterdir() if only is None else map(folder.joinpath, only):
         if not path.exists() or _is_ignored(path, rules) or (real := path.resolve()) in left_out:

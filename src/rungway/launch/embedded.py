@@ -1,4 +1,4 @@
-"""Which service to talk to: the one at RUNGWAY_URL, the home's, or one of its own."""
+"""Starting the embedded service when a run needs workers and no service is running."""
 
 import subprocess
 import sys
@@ -11,12 +11,12 @@ from rungway.service.errors import StartupError
 
 
 class ServiceLauncher:
-    """A service with workers. It starts an embedded one if it must, and again if that dies."""
+    """Provides a service with workers. It starts an embedded one if needed, and restarts it."""
 
     def __init__(self) -> None:
         self._settings = read_settings()
         self._home = None if self._settings.url else Home(self._settings.home)
-        self._registration = self._home.attend() if self._home else None
+        self._registration = self._home.register_run() if self._home else None
         self._daemon: subprocess.Popen[bytes] | None = None
         self._log_start = 0
 
@@ -26,7 +26,7 @@ class ServiceLauncher:
 
     @property
     def will_start_workers(self) -> bool:
-        """Whether they will have this process's environment, as no service runs yet."""
+        """Whether this process will start the service, so that workers inherit its environment."""
         return bool(self._home and not self._settings.ray_address and not self._home.address())
 
     @property
@@ -35,6 +35,7 @@ class ServiceLauncher:
         return bool(address and address.embedded)
 
     def connect(self) -> Client:
+        """Return a client of the service, after starting the embedded one if none is running."""
         settings, home = self._settings, self._home
         if home is None:
             return Client(patience=0)
@@ -59,6 +60,7 @@ class ServiceLauncher:
             )
 
     def _check_daemon(self, home: Home) -> None:
+        """Forget a service process that has exited, and raise its error if it reported one."""
         if self._daemon and (code := self._daemon.poll()) is not None:
             self._daemon = None
             if code == 1:
@@ -69,14 +71,14 @@ class ServiceLauncher:
                 raise StartupError(f"the embedded service stopped: {cause}")
 
     def close(self) -> None:
-        """The last `run` to leave waits until the embedded service and its workers are gone."""
+        """Release the embedded service. The last run waits until it and its workers are gone."""
         home = self._home
         if home is None or self._registration is None:
             return
         self._registration.close()
         busy_polls = 0
         for _ in poll_home(home):
-            # The service looks too, and for that instant seems to attend; so look several times.
+            # The service's own check holds the lock for an instant, so one poll proves nothing.
             busy_polls = busy_polls + 1 if home.is_attended() else 0
             address = home.address()
             if busy_polls >= 3 or (address and not address.embedded):

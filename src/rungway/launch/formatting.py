@@ -11,26 +11,31 @@ from rungway.common.usage import derived
 
 
 def dashboard_line(link: str, is_exposed: bool) -> str:
-    """Others may read a log, so it gets no pass to a service that they could reach."""
+    """Format the dashboard's link.
+
+    `is_exposed` means that the line goes to a log and that others can reach the service. The link
+    then has no pass, so that it signs nobody in.
+    """
     if is_exposed:
         return f"Dashboard: {link.partition('?')[0]} (`rungway dashboard` signs in)"
     return f"Dashboard: {link}"
 
 
 def searched_names(spec: dict[str, Any]) -> list[str]:
+    """Return the names of the parameters that are not constants."""
     return [name for name, entry in spec["space"].items() if isinstance(entry, dict)]
 
 
 def standings_table(
-    experiment: wire.Experiment, items: Sequence[wire.Standing], asked: Sequence[str] = ()
+    experiment: wire.Experiment, items: Sequence[wire.Standing], extra_metrics: Sequence[str] = ()
 ) -> str:
-    """`asked` are more metrics to show."""
+    """Format leaderboard rows as a table, with a column for each of `extra_metrics`."""
     if not items:
         return "No trial has a result."
     spec = experiment["spec"]
     searched, (first, *others) = (
         searched_names(spec),
-        dict.fromkeys([*Goals.of(spec).names, *derived(spec)[-1:], *asked]),
+        dict.fromkeys([*Goals.of(spec).names, *derived(spec)[-1:], *extra_metrics]),
     )
     places = ["rank", "front"] if "front" in items[0] else ["rank"]
     return table(
@@ -45,11 +50,12 @@ def standings_table(
 
 
 def leaderboard_text(
-    experiment: wire.Experiment, page: wire.Leaderboard, asked: Sequence[str] = ()
+    experiment: wire.Experiment, page: wire.Leaderboard, extra_metrics: Sequence[str] = ()
 ) -> str:
+    """Format a leaderboard: its table and its Pareto front, or why it is empty."""
     if note := page.get("note"):
         return f"{note[0].upper()}{note[1:]}."
-    text = standings_table(experiment, page["items"], asked)
+    text = standings_table(experiment, page["items"], extra_metrics)
     if pareto := page.get("pareto"):
         reference = ", ".join(f"{name} {value:.4g}" for name, value in pareto["reference"].items())
         reached = [each["step"] for each in pareto["front"]]
@@ -71,6 +77,7 @@ def usage_text(usage: wire.Usage) -> str:
 
 
 def progress_line(experiment: wire.Experiment) -> str:
+    """Format the trials, steps, time and cost so far, each against its limit."""
     limits = experiment["spec"]["limits"]
     counts = ", ".join(f"{count} {state}" for state, count in experiment["counts"].items() if count)
 
@@ -91,12 +98,14 @@ def progress_line(experiment: wire.Experiment) -> str:
 
 
 def summary_lines(client: Client, experiment: wire.Experiment) -> list[str]:
+    """Describe how an experiment ended."""
     notes = [f"{experiment['state'].capitalize()}: {progress_line(experiment)}"]
     notes += [f"Reason: {experiment['reason']}"] if experiment["reason"] else []
     return notes + problem_lines(client, experiment)
 
 
 def problem_lines(client: Client, experiment: wire.Experiment) -> list[str]:
+    """List an experiment's warnings and its first failed trials."""
     lines = [f"Warning: {warning}" for warning in experiment["warnings"]]
     if count := experiment["counts"]["failed"]:
         failed = client.trials(experiment["id"], state="failed", limit=3)

@@ -16,20 +16,21 @@ _LINE_SECONDS = 5
 
 
 def _notebook_display() -> Any:
+    """Return IPython's `display` module in a notebook, and None elsewhere."""
     ipython = sys.modules.get("IPython")
     is_notebook = ipython and hasattr(ipython.get_ipython(), "kernel")
     return importlib.import_module("IPython.display") if is_notebook else None
 
 
 class ProgressDisplay:
-    """A redrawn leaderboard on a terminal or in a notebook; elsewhere, a line now and then."""
+    """Redraws a leaderboard on a terminal or in a notebook, and elsewhere prints single lines."""
 
     def __init__(self) -> None:
         self._live: Live | None = None
         self._notebook = _notebook_display()
         self._cell: Any = None
         self._last = ""
-        self._told_at = 0.0
+        self._printed_at = 0.0
         self._has_result = False
 
     def show(self, experiment: wire.Experiment, leaders: list[wire.Standing]) -> None:
@@ -45,10 +46,10 @@ class ProgressDisplay:
                 f"; best {experiment['spec']['metric']} {best['value']:.5g} at step {best['step']}"
             )
         is_first_result = bool(leaders) and not self._has_result
-        is_due = time.monotonic() - self._told_at >= (_LINE_SECONDS if leaders else 1)
+        is_due = time.monotonic() - self._printed_at >= (_LINE_SECONDS if leaders else 1)
         if line != self._last and (is_due or is_first_result):
             print_err(line)
-            self._last, self._told_at, self._has_result = line, time.monotonic(), bool(leaders)
+            self._last, self._printed_at, self._has_result = line, time.monotonic(), bool(leaders)
 
     def _draw_in_notebook(self, text: str) -> None:
         shown = {"text/plain": escape_controls(text)}

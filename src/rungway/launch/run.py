@@ -1,11 +1,11 @@
-"""`rungway.run`."""
+"""`rungway.run`, which runs a search from Python and returns its result."""
 
 import contextlib
 import os
 from collections.abc import Callable
 
 from rungway.client import Client
-from rungway.common.terminal import print_err
+from rungway.common.terminal import print_err, print_warning
 from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.formatting import summary_lines
 from rungway.launch.start import start_or_resume
@@ -25,22 +25,23 @@ def run(
 ) -> Result:
     """Run a spec, given as a dict or a file, to its end.
 
-    `function` stands for the spec's `trial`, and may be defined in a script or a notebook. `folder`
-    is uploaded whole, and paths start there. An interrupt pauses the search, and the same call
-    goes on with it, unless `new` is set. Raises ExperimentFailed if it failed or was cancelled.
+    `function` takes the place of the spec's `trial`, and may be defined in a script or a notebook.
+    `folder` is uploaded whole, and relative paths start there. An interrupt pauses the search, and
+    the same call resumes it unless `new` is set. Raises ExperimentFailed if the experiment failed
+    or was cancelled.
     """
     submission = prepare(spec, function, folder)
-    start = start_or_resume(submission, new, afresh="new=True")
+    start = start_or_resume(submission, new, new_option="new=True")
     with contextlib.closing(ServiceLauncher()) as service:
         for warning in submission.warnings(service.will_start_workers):
-            print_err(f"Warning: {warning}")
-        follower = ExperimentWatcher(service, is_quiet=not progress)
-        experiment = follower.follow(start)
+            print_warning(warning)
+        watcher = ExperimentWatcher(service, is_quiet=not progress)
+        experiment = watcher.watch(start)
         id = experiment["id"]
         result = Result(id)
-        notes = "\n".join(follower.ask(lambda client: summary_lines(client, experiment)))
+        notes = "\n".join(watcher.call(lambda client: summary_lines(client, experiment)))
         if experiment["state"] != "finished":
-            raise ExperimentFailed(notes + follower.ask(lambda c: _first_error(c, id)), result)
+            raise ExperimentFailed(notes + watcher.call(lambda c: _first_error(c, id)), result)
     if progress:
         print_err(notes)
     return result

@@ -15,27 +15,33 @@ if TYPE_CHECKING:
 Start = Callable[[Client], wire.Experiment]
 """Starts or resumes an experiment. It is called again after an outage, so it must be idempotent."""
 
-_CLAIM = {"priority": 0, "weight": 1.0}
+_SCHEDULING_DEFAULTS = {"priority": 0, "weight": 1.0}
 
 
-def start_or_resume(submission: "Submission", new: bool, afresh: str) -> Start:
-    """`afresh` is how this caller's user asks for a new experiment."""
+def start_or_resume(submission: "Submission", new: bool, new_option: str) -> Start:
+    """Return a `Start` that resumes an unfinished run of this spec, or else creates one.
+
+    With `new`, it always creates one. `new_option` is how the user asks for that, such as `--new`,
+    and is only used in a message.
+    """
     from rungway.spec.experiment import fingerprint
 
     spec, key = submission.spec, uuid.uuid4().hex
     document = spec.as_json()
 
-    def alike(client: Client) -> Iterable[wire.Experiment]:
+    def matching(client: Client) -> Iterable[wire.Experiment]:
         if not submission.is_pickled:
             return client.experiments(mine=True, fingerprint=fingerprint(spec))
         return (e for e in client.experiments(mine=True) if _work(e["spec"]) == _work(document))
 
     def start(client: Client) -> wire.Experiment:
-        for earlier in [] if new else alike(client):
+        for earlier in [] if new else matching(client):
             if earlier["state"] not in wire.ENDED:
-                print_err(f"Going on with an interrupted run of this spec; {afresh} starts afresh.")
-                if _claim(earlier["spec"]) != _claim(document):
-                    client.amend(earlier["id"], **_claim(document))
+                print_err(
+                    f"Going on with an interrupted run of this spec; {new_option} starts afresh."
+                )
+                if _scheduling(earlier["spec"]) != _scheduling(document):
+                    client.amend(earlier["id"], **_scheduling(document))
                 return client.resume(earlier["id"])
         if submission.code:
             client.upload_code(submission.code)
@@ -45,7 +51,7 @@ def start_or_resume(submission: "Submission", new: bool, afresh: str) -> Start:
             if is_unfinished and (change := _change_since(other, submission)):
                 print_err(
                     f"{change} since {other['id']} began, so this starts afresh. "
-                    f"`rungway resume {other['id']} --wait` goes on with the old one."
+                    f"`rungway resume {other['id']} --wait` resumes the old one."
                 )
         return created
 
@@ -53,7 +59,7 @@ def start_or_resume(submission: "Submission", new: bool, afresh: str) -> Start:
 
 
 def _change_since(other: wire.Experiment, submission: "Submission") -> str | None:
-    """None if the other seems to be unrelated."""
+    """Say what has changed since `other` began, or return None if it seems unrelated."""
     spec = submission.spec
     if _work(other["spec"]) == _work(spec.as_json()):
         files = submission.files.items()
@@ -65,9 +71,15 @@ def _change_since(other: wire.Experiment, submission: "Submission") -> str | Non
     return "The spec or the code has changed" if is_related else None
 
 
-def _claim(spec: dict[str, Any]) -> dict[str, object]:
-    return {key: spec.get(key, default) for key, default in _CLAIM.items()}
+def _scheduling(spec: dict[str, Any]) -> dict[str, object]:
+    """Return a spec's priority and weight, which may change when a run is resumed."""
+    return {key: spec.get(key, default) for key, default in _SCHEDULING_DEFAULTS.items()}
 
 
 def _work(spec: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in spec.items() if key != "code" and key not in _CLAIM}
+    """Return the keys that say what a spec trains, less the digest of its code."""
+    return {
+        key: value
+        for key, value in spec.items()
+        if key != "code" and key not in _SCHEDULING_DEFAULTS
+    }

@@ -1,4 +1,4 @@
-"""Starting an experiment or going on with it, and following it to its end."""
+"""Watching an experiment to its end, through restarts of the service."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ from rungway import wire
 from rungway.client import Client
 from rungway.common.http import Refused, Unreachable
 from rungway.common.retry import Backoff
-from rungway.common.terminal import print_err
+from rungway.common.terminal import print_err, print_warning
 from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.formatting import dashboard_line
 from rungway.launch.progress import ProgressDisplay
@@ -24,74 +24,81 @@ _SAVE_SECONDS = 10
 
 
 class ExperimentWatcher:
+    """Shows an experiment's progress until it ends, and pauses it on Ctrl-C."""
+
     def __init__(self, service: ServiceLauncher, is_quiet: bool = False) -> None:
         self._is_quiet = is_quiet
         self._service = service
         self._client: Client | None = None
         self._id: str | None = None
 
-    def ask(self, question: Callable[[Client], _T]) -> _T:
-        """Rides out a restart of the service. One at a wrong address is reported at once."""
+    def call(self, request: Callable[[Client], _T]) -> _T:
+        """Run `request`, and retry it while the service restarts.
+
+        A remote service that fails before the experiment has begun is reported at once, since its
+        address is probably wrong.
+        """
         backoff = Backoff(_OUTAGE_SECONDS, first_delay=0.2, longest_delay=0.2)
-        is_told = False
+        has_warned = False
         while True:
             try:
                 if self._client is None:
                     self._client = self._service.connect()
-                    # An embedded service drives only what it is asked for.
+                    # A new embedded service runs only the experiments that are resumed on it.
                     if self._id and self._client.experiment(self._id)["state"] == "running":
                         self._client.resume(self._id)
-                return question(self._client)
+                return request(self._client)
             except Unreachable as error:
                 self._client = None
                 if self._service.is_remote and not self._id:
                     raise
-                if self._id and not is_told:
-                    print_err(f"Lost the service, and will go on when it is back ({error})")
-                    is_told = True
+                if self._id and not has_warned:
+                    print_err(f"Lost contact with the service; waiting for it to return ({error})")
+                    has_warned = True
                 if not backoff.wait():
                     raise
 
-    def follow(self, start: Start) -> wire.Experiment:
+    def watch(self, start: Start) -> wire.Experiment:
+        """Start the experiment, and return it once it has ended."""
         try:
-            return self._watch(start)
+            return self._poll(start)
         except KeyboardInterrupt:
             self._interrupt()
             raise
 
-    def _watch(self, start: Start) -> wire.Experiment:
-        experiment = self.ask(start)
+    def _poll(self, start: Start) -> wire.Experiment:
+        experiment = self.call(start)
         id = self._id = experiment["id"]
         if not self._is_quiet:
             print_err(f"Experiment {experiment['name']} ({id})")
-            self._tell_link(id)
-        told: set[str] = set()
+            self._print_link(id)
+        shown: set[str] = set()
         with contextlib.closing(ProgressDisplay()) as display:
             leaders: list[wire.Standing] = []
             began = time.monotonic()
             while experiment["state"] not in wire.ENDED:
                 for warning in experiment["warnings"]:
-                    if warning not in told:
+                    if warning not in shown:
                         display.close()  # It is drawn again below the warning.
-                        print_err(f"Warning: {warning}")
-                        told.add(warning)
+                        print_warning(warning)
+                        shown.add(warning)
                 if not self._is_quiet:
                     if experiment["steps"]:
-                        leaders = self.ask(lambda client: client.leaderboard(id, limit=5))
+                        leaders = self.call(lambda client: client.leaderboard(id, limit=5))
                     display.show(experiment, leaders)
-                # Often at first; later, asking would only take time from the trials.
+                # Poll less often as time goes on, since polling takes CPU time from the trials.
                 time.sleep(min(max((time.monotonic() - began) / 50, 0.03), 0.5))
-                experiment = self.ask(lambda client: client.experiment(id))
+                experiment = self.call(lambda client: client.experiment(id))
         return experiment
 
-    def _tell_link(self, id: str) -> None:
+    def _print_link(self, id: str) -> None:
         with contextlib.suppress(Refused):  # An older service has no dashboard.
-            link = self.ask(lambda client: client.dashboard_link(id))
+            link = self.call(lambda client: client.dashboard_link(id))
             is_exposed = self._service.is_remote and not sys.stderr.isatty()
             print_err(dashboard_line(link, is_exposed))
 
     def _interrupt(self) -> None:
-        """Pause, so that nothing trains on unwatched, and give the trials a moment to save."""
+        """Pause the experiment, so that nothing trains unwatched, and let its trials save."""
         if self._id is None:
             print_err("Interrupted before the experiment began.")
             return
@@ -108,7 +115,9 @@ class ExperimentWatcher:
                     time.sleep(0.05)
                     experiment = client.experiment(self._id)
         if not is_paused and self._service.is_remote:
-            print_err(f"It could not be paused, and may train on; try `rungway pause {self._id}`.")
+            print_err(
+                f"Could not pause it, so it may keep training; try `rungway pause {self._id}`."
+            )
         print_err(
-            f"Interrupted. To go on, run the same again, or `rungway resume {self._id} --wait`."
+            f"Interrupted. To go on, repeat this run, or use `rungway resume {self._id} --wait`."
         )

@@ -1,4 +1,4 @@
-"""The checks that span a spec's parts."""
+"""The checks that involve several parts of a spec."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def spec_faults(spec: "Spec") -> Iterator[Fault]:
-    # Nothing can be drawn from a space with faults.
+    # Checking the rules draws from the space, so it needs a space without faults.
     yield from list(space_faults(spec.parameters)) or rule_faults(spec.parameters, spec.forbid)
     yield from trial_faults(spec.trial, spec.parameters)
     yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
@@ -31,7 +31,10 @@ def spec_faults(spec: "Spec") -> Iterator[Fault]:
     if spec.sampler.name == "grid":
         for name, parameter in spec.parameters.items():
             if parameter.size is None:
-                yield Fault(f"space.{name}", "a grid cannot list it; add `step`, or use a choice")
+                yield Fault(
+                    f"space.{name}",
+                    "is continuous, so a grid cannot list it; add `step`, or use a choice",
+                )
     if spec.sampler.options and spec.sampler.name in SAMPLERS:
         yield Fault("sampler.options", "only a plugin takes options; remove them")
     if spec.keep_best and spec.trial.command:
@@ -45,9 +48,11 @@ def spec_faults(spec: "Spec") -> Iterator[Fault]:
 
 def _applied_faults(spec: "Spec") -> Iterator[Fault]:
     if spec.apply and isinstance(spec.resources.ranks, RankRange):
-        yield Fault("resources.ranks", "a range does not go with `apply`; give one number")
+        yield Fault("resources.ranks", "a range cannot be combined with `apply`; give one number")
     if "ranks" in spec.apply and isinstance(spec.parallel, ParallelSpec):
-        yield Fault("parallel", "degrees fit one number of ranks; to search those, use `auto`")
+        yield Fault(
+            "parallel", "fixed degrees fit only one number of ranks; to search ranks, use `auto`"
+        )
     if "precision" in spec.apply and not spec.trial.supervised:
         yield Fault(
             "apply",
@@ -58,15 +63,22 @@ def _applied_faults(spec: "Spec") -> Iterator[Fault]:
             yield Fault("apply", f"the space has no parameter {name}; add it, or remove it here")
         elif parameter.size is None or parameter.size > size_limits.APPLIED_VALUES:
             most = f"at most {size_limits.APPLIED_VALUES} values"
-            yield Fault(f"space.{name}", f"is applied, so it must be a choice or an int, of {most}")
+            yield Fault(
+                f"space.{name}", f"is named in `apply`, so it must be a choice or an int, of {most}"
+            )
         else:
             values = map(parameter.at, range(parameter.size))
-            yield from itertools.islice((f for v in values for f in _unfit(spec, name, v)), 1)
+            yield from itertools.islice(
+                (f for v in values for f in _applied_value_faults(spec, name, v)), 1
+            )
 
 
-def _unfit(spec: "Spec", name: str, value: object) -> Iterator[Fault]:
+def _applied_value_faults(spec: "Spec", name: str, value: object) -> Iterator[Fault]:
+    """Yield the faults of one value of a parameter that `apply` names."""
     if isinstance(value, dict):
-        yield Fault(f"space.{name}", "is applied, so each value must be a number or a word")
+        yield Fault(
+            f"space.{name}", "is named in `apply`, so each value must be a number or a word"
+        )
     try:
         spec.under({name: value})
     except ValidationError as error:
@@ -77,9 +89,14 @@ def _budget_faults(spec: "Spec") -> Iterator[Fault]:
     limits, scheduler = spec.limits, spec.scheduler
     if isinstance(scheduler, PopulationSpec):
         if limits.trials:
-            yield Fault("limits.trials", "every clone is a trial; size it by scheduler.population")
+            yield Fault(
+                "limits.trials",
+                "every clone counts as a trial; remove it, and set scheduler.population",
+            )
         if spec.repeats > 1:
-            yield Fault("repeats", f"{scheduler.name} ranks single members; remove it")
+            yield Fault(
+                "repeats", f"{scheduler.name} ranks each member on its own; remove `repeats`"
+            )
         if len(spec.try_first) > scheduler.population:
             yield Fault("try_first", "has more entries than scheduler.population; drop some")
         return

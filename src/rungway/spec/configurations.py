@@ -22,6 +22,8 @@ _DEAD_ENDS = 1_000_000
 
 
 class Space:
+    """A search space: parameters, the conditions between them, and the `forbid` rules."""
+
     def __init__(
         self, parameters: Mapping[str, Parameter], rules: Sequence[ForbidRule] = ()
     ) -> None:
@@ -30,15 +32,15 @@ class Space:
         self._order = dependency_order(parameters)
 
     def build(self, choose: Callable[[str, Parameter], Any]) -> Params:
-        """One configuration. `choose` is asked only for the parameters whose `when` holds."""
+        """Build a configuration. `choose` is called only for parameters whose `when` holds."""
         chosen: Params = {}
         for name in self._order:
             if self.parameters[name].is_active(chosen):
                 chosen[name] = choose(name, self.parameters[name])
-        return self._as_written(chosen)
+        return self._in_spec_order(chosen)
 
     def draw(self, generator: random.Random, given: Params | None = None) -> Params:
-        """A random configuration, with the `given` values where they apply. It may be forbidden."""
+        """Draw a configuration, using the `given` values where they apply. It may be forbidden."""
         fixed = given or {}
         return self.build(lambda n, p: fixed[n] if n in fixed else draw_value(p, generator))
 
@@ -46,25 +48,25 @@ class Space:
         return not any(rule.holds(params) for rule in self.rules)
 
     def keeps(self, params: Params, names: Iterable[str]) -> bool:
-        """Whether a configuration of an earlier space is allowed, and has these in range."""
+        """Return whether an earlier space's configuration is allowed, with `names` in range."""
         try:
             for name in params.keys() & names:
-                _own(name, self.parameters.get(name), params)
+                _coerce(name, self.parameters.get(name), params)
         except ValueError:
             return False
         return self.allows(params)
 
     def adopt(self, params: Params) -> Params:
-        """`params` in this space's own types. Raises ValueError if it is no configuration here."""
-        adopted = self.build(lambda name, parameter: _own(name, parameter, params))
+        """Convert `params` to this space's types. Raises ValueError if they do not fit it."""
+        adopted = self.build(lambda name, parameter: _coerce(name, parameter, params))
         if extra := params.keys() - adopted.keys():
             raise ValueError(f"{min(extra)} is not a parameter, or its `when` does not hold")
         return adopted
 
     def completions(self, partial: Params, generator: random.Random) -> Iterator[Params]:
-        """Random allowed configurations that have all of `partial`'s values."""
-        given = {name: _own(name, self.parameters.get(name), partial) for name in partial}
-        part = self.part(given.keys() | self._ruled)
+        """Yield random allowed configurations that have all of `partial`'s values."""
+        given = {name: _coerce(name, self.parameters.get(name), partial) for name in partial}
+        part = self.part(given.keys() | self._names_in_rules)
         needed = part._conditions_for(given)
         for _ in range(_PROBES):
             picked = {name: generator.choice(values) for name, values in needed.items()}
@@ -73,7 +75,7 @@ class Space:
                 yield self.draw(generator, drawn)
 
     def _conditions_for(self, names: Iterable[str]) -> dict[str, list[Any]]:
-        """Values of other parameters under which these can exist."""
+        """Return the values that other parameters must have for these to be active."""
         return {
             other: [own_value(self.parameters[other], value) for value in wanted]
             for parameter in self.part(names).parameters.values()
@@ -81,11 +83,11 @@ class Space:
         }
 
     @property
-    def _ruled(self) -> set[str]:
+    def _names_in_rules(self) -> set[str]:
         return {name for rule in self.rules for name in rule.names}
 
     def part(self, names: Iterable[str]) -> "Space":
-        """These parameters and those that they depend on, with the rules that read no other."""
+        """Return the subspace of these parameters and their dependencies, with its own rules."""
         kept = set(names)
         for name in reversed(self._order):
             if name in kept:
@@ -94,7 +96,7 @@ class Space:
         return Space(parameters, [rule for rule in self.rules if rule.names <= kept])
 
     def configurations(self) -> Iterator[Params]:
-        """Every allowed configuration, lazily. A continuous range gives only its low end."""
+        """Iterate over the allowed configurations. A continuous range gives only its low end."""
         dead_ends = 0
 
         def extend(chosen: Params, position: int) -> Iterator[Params]:
@@ -105,7 +107,7 @@ class Space:
                 return
             if position == len(self._order):
                 dead_ends = 0
-                yield self._as_written(chosen)
+                yield self._in_spec_order(chosen)
                 return
             name = self._order[position]
             parameter = self.parameters[name]
@@ -118,11 +120,11 @@ class Space:
         return extend({}, 0)
 
     def size(self) -> int | None:
-        """How many configurations there are; None if they are endless or too tangled to count."""
+        """Count the configurations. Return None if they are infinite or too costly to count."""
         if any(parameter.size is None for parameter in self.parameters.values()):
             return None
         read = {other for parameter in self.parameters.values() for other in parameter.when}
-        deciding = self.part(read | self._ruled)
+        deciding = self.part(read | self._names_in_rules)
         if math.prod(parameter.size or 1 for parameter in deciding.parameters.values()) > _COUNTED:
             return None
         return sum(
@@ -134,11 +136,11 @@ class Space:
             for chosen in deciding.configurations()
         )
 
-    def _as_written(self, chosen: Params) -> Params:
+    def _in_spec_order(self, chosen: Params) -> Params:
         return {name: chosen[name] for name in self.parameters if name in chosen}
 
 
-def _own(name: str, parameter: Parameter | None, params: Params) -> Any:
+def _coerce(name: str, parameter: Parameter | None, params: Params) -> Any:
     if parameter is None:
         raise ValueError(f"{name} is not a parameter")
     if name not in params:
@@ -177,7 +179,9 @@ def rule_faults(parameters: Mapping[str, Parameter], texts: Sequence[str]) -> It
         draws = (read.draw(generator) for _ in range(_PROBES // 10))
         whole = [params for params in draws if rule.names <= params.keys()]
         if whole and all(rule.holds(params) is None for params in whole):
-            yield Fault(f"forbid.{index}", f"mixes kinds of value, as in {str(whole[0])[:200]}")
+            yield Fault(
+                f"forbid.{index}", f"mixes values of different types, as in {str(whole[0])[:200]}"
+            )
     space = Space(parameters, rules)
     if next(space.completions({}, generator), None) is None and not space.size():
         yield Fault(
@@ -191,8 +195,8 @@ def try_first_faults(space: Space, entries: Sequence[Params]) -> Iterator[Fault]
     for index, entry in enumerate(entries):
         field = f"try_first.{index}"
         if unknown := [name for name in entry if name not in space.parameters]:
-            mend = suggest(unknown[0], space.parameters)
-            yield Fault(f"{field}.{unknown[0]}", f"is not a parameter; {mend}")
+            fix = suggest(unknown[0], space.parameters)
+            yield Fault(f"{field}.{unknown[0]}", f"is not a parameter; {fix}")
             continue
         try:
             first = next(space.completions(entry, random.Random(0)), None)
@@ -204,4 +208,4 @@ def try_first_faults(space: Space, entries: Sequence[Params]) -> Iterator[Fault]
             return  # Each such entry takes all the probes to find out.
         is_whole = all(n in entry or space.parameters[n].size == 1 for n in first)
         if is_whole and entry in entries[:index]:
-            yield Fault(field, "is there twice; keep one, and use `repeats` for more seeds")
+            yield Fault(field, "is listed twice; keep one, and use `repeats` for more seeds")

@@ -1,4 +1,4 @@
-"""From the bytes of a YAML or JSON file to plain values, within the limits on size, and back."""
+"""Reading and writing a spec's YAML or JSON text, within the limits on its size."""
 
 import io
 import json
@@ -29,7 +29,7 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 
 class _Representer(SafeRepresenter):
-    """Quotes all but plain words, since some bare text would not read back the same."""
+    """Quotes all text but plain words, since some bare text would read back as another type."""
 
     def represent_str(self, data: str) -> Any:
         style = None if re.fullmatch(r"\w[\w./-]*", data) else '"'
@@ -54,11 +54,11 @@ def read_document(raw: bytes, *, is_json: bool = False) -> dict[str, Any]:
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        mend = "; indent with spaces, not tabs" if "'\\t'" in cause else ""
+        fix = "; indent with spaces, not tabs" if "'\\t'" in cause else ""
         if "\N{NO-BREAK SPACE}".encode() in raw:
-            mend += "; the file has no-break spaces, so retype them as plain ones"
+            fix += "; the file has no-break spaces, so retype them as plain ones"
         _refuse(
-            f"is not valid YAML at line {mark.line + 1}, column {mark.column + 1}: {cause}{mend}"
+            f"is not valid YAML at line {mark.line + 1}, column {mark.column + 1}: {cause}{fix}"
         )
     except (ReaderError, UnicodeDecodeError) as error:
         _refuse(f"has a byte that is not text ({' '.join(str(error).split())}); save it as UTF-8")

@@ -1,4 +1,4 @@
-"""The whole spec: reading it, and amending it."""
+"""The whole spec: its model, and parsing, amending and fingerprinting it."""
 
 import hashlib
 import itertools
@@ -56,6 +56,8 @@ _SectionT = TypeVar("_SectionT", bound=Section)
 
 
 class Limits(Section):
+    """When the search ends, and what its trials may use."""
+
     trials: Count | None = None
     steps: Count | None = None
     time: Seconds | None = None
@@ -71,6 +73,7 @@ class Limits(Section):
         return self.concurrent or 10**6
 
     def per_repeat(self, repeats: int) -> "Limits":
+        """Return the limits with the totals of trials and steps divided among the repeats."""
         totals = {"trials": self.trials, "steps": self.steps}
         return self.model_copy(update={k: v // repeats for k, v in totals.items() if v})
 
@@ -112,7 +115,7 @@ _Rules = Annotated[
     Field(max_length=size_limits.RULES),
     OneOrMore,
 ]
-# Stored only when they are set, so that specs from before them keep their fingerprints.
+# These are stored only when set, so that specs older than these keys keep their fingerprints.
 _SPARSE_KEYS = (
     *("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack"),
     *("constraints", "measure", "apply", "outputs"),
@@ -211,10 +214,12 @@ class Spec(Section):
         return Goals.of(self.as_json())
 
     def measures(self, among: tuple[str, ...]) -> list[str]:
+        """Return those of `among` that Rungway must measure at every step."""
         return measured(self.as_json(), among)
 
     @cached_property
     def accounted(self) -> list[str]:
+        """The usage metrics, such as `cost`, that are stored with every step."""
         return self.measures(USAGE_METRICS)
 
     @cached_property
@@ -222,19 +227,21 @@ class Spec(Section):
         return derived(self.as_json())
 
     def setting_of(self, params: Mapping[str, Any]) -> Setting:
+        """Return a configuration's values of the parameters that `apply` names."""
         return {name: params[name] for name in self.apply if name in params}
 
-    def under(self, setting: Setting) -> "Spec":
-        """With the resources that its workers hold, and a trial's own setting applied."""
-        trial, resources = self.trial, self.resources.under(setting)
-        if trial.supervised and "precision" in setting:
-            changed = trial.supervised.model_dump() | {"precision": setting["precision"]}
+    def under(self, applied: Setting) -> "Spec":
+        """Return the spec with these values applied, and the resources its workers really hold."""
+        trial, resources = self.trial, self.resources.under(applied)
+        if trial.supervised and "precision" in applied:
+            changed = trial.supervised.model_dump() | {"precision": applied["precision"]}
             trial = trial.model_copy(update={"recipe": Recipe.model_validate(changed)})
         held = resources.held(is_timed=bool(self.measures(TIMINGS)))
         return self.model_copy(update={"trial": trial, "resources": held})
 
     @cached_property
     def why_not_packed(self) -> str | None:
+        """Why this spec's trials cannot be packed, or None if they can."""
         if not self.trial.recipe:
             return "only a recipe's trials can be packed"
         if not self.trial.supervised:
@@ -255,23 +262,25 @@ class Spec(Section):
 
     @property
     def most_packed(self) -> int:
+        """The most trials that one worker may train at once."""
         if self.why_not_packed:
             return 1
         return size_limits.PACK if self.pack == "auto" else max(self.pack, 1)
 
     @property
     def plans_its_layout(self) -> bool:
+        """Whether the planner chooses the layout, as under `parallel: auto`."""
         is_implied = self.parallel is None and self.resources.widths[-1] > 1
         return bool(self.trial.supervised) and (is_implied or self.parallel == "auto")
 
     def on_ranks(self, ranks: int) -> dict[str, Any]:
-        """As a worker of that width gets it."""
+        """Return the spec's JSON form as a worker with this world size gets it."""
         document = self.as_json()
         document["resources"]["ranks"] = ranks
         return document | ({"parallel": "auto"} if self.plans_its_layout else {})
 
     def as_json(self) -> dict[str, Any]:
-        """The spec with its defaults filled in, so that a later default cannot change it."""
+        """Return the JSON form, with defaults filled in so that new defaults cannot change it."""
         document = self.model_dump(mode="json", exclude_none=True)
         for key in _SPARSE_KEYS:
             if document[key] == Spec.model_fields[key].get_default(call_default_factory=True):
@@ -279,6 +288,7 @@ class Spec(Section):
         return document
 
     def warnings(self) -> list[str]:
+        """Return the warnings about what is valid, but probably a mistake."""
         searched = {n: each for n, each in self.parameters.items() if n not in self.apply}
         found = list(unread_parameters(self.trial, searched))
         found += command_warnings(self.trial, self.parameters)
@@ -307,7 +317,7 @@ class Spec(Section):
 
 
 class Amendment(Section):
-    """A change to an experiment: these limits replace theirs, and each other key the whole."""
+    """A change to an experiment. `limits` is merged in, and any other key is replaced whole."""
 
     limits: Limits | None = None
     space: dict[str, Entry] | None = None
@@ -319,9 +329,10 @@ class Amendment(Section):
 
 
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
+    """Check a new spec and return its model. Raises SpecError."""
     spec = _validate(Spec, with_first_objective(document))
     if spec.trial.supervised and spec.trial.is_built_in and document.get("apply") is None:
-        # No code of the user's reads them.
+        # No user code could read these parameters, so they are applied by default.
         spec = spec.model_copy(update={"apply": [n for n in APPLICABLE if n in spec.space]})
     _refuse(fault for fault in spec_faults(spec) if needs_limits or fault.field != "limits")
     _refuse(try_first_faults(spec.configurations, spec.try_first))
@@ -329,7 +340,7 @@ def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
 
 
 def load_spec(stored: Mapping[str, Any]) -> Spec:
-    """A spec that was accepted before. It opens even if a plugin that it names has gone."""
+    """Load a spec that was accepted before, even if a plugin that it names is gone."""
     return Spec.model_validate(stored, context=STORED)
 
 
@@ -339,6 +350,7 @@ def _refuse(found: Iterable[Fault]) -> None:
 
 
 def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
+    """Return the spec with an `Amendment` applied. Raises SpecError."""
     change = _validate(Amendment, document)
     amended = spec.as_json()
     if change.limits is not None:
@@ -355,7 +367,7 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
 
 
 def fingerprint(spec: Spec) -> str:
-    """Equal for specs that ask for the same work on the same code."""
+    """Return a digest that is equal for specs that ask for the same work on the same code."""
     work = {k: v for k, v in spec.as_json().items() if k not in ("priority", "weight")}
     return hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""The base of the spec's models, and the kinds of value that they share."""
+"""The base class of the spec's models, and the field types that they share."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
@@ -20,14 +20,14 @@ from rungway.spec.errors import suggest
 
 
 class Section(BaseModel):
-    """A part of the spec. It refuses unknown keys, and words each error as a mend."""
+    """A part of the spec. It rejects unknown keys, and rewords errors to say how to fix them."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
-    elsewhere: ClassVar[dict[str, str]] = {}
-    """Keys of this block's alternatives, each with the names of those that take it."""
+    key_owners: ClassVar[dict[str, str]] = {}
+    """The keys of this block's alternatives, each with the names of those that take it."""
 
     spelt: ClassVar[dict[str, str]] = {}
-    """Other tools' keys, each with ours."""
+    """Keys that users may write by mistake, such as other tools', each with what to use instead."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -41,7 +41,7 @@ class Section(BaseModel):
         except ValidationError as error:
             reworded = [
                 InitErrorDetails(
-                    type=PydanticCustomError("spec", "{text}", {"text": cls._mend(details)}),
+                    type=PydanticCustomError("spec", "{text}", {"text": cls._message(details)}),
                     loc=details["loc"],
                     input=details["input"],
                 )
@@ -50,7 +50,7 @@ class Section(BaseModel):
             raise ValidationError.from_exception_data(cls.__name__, reworded) from None
 
     @classmethod
-    def _mend(cls, details: ErrorDetails) -> str:
+    def _message(cls, details: ErrorDetails) -> str:
         given = repr(details["input"])[:60]
         match details["type"]:
             case "spec":
@@ -60,7 +60,7 @@ class Section(BaseModel):
             case "missing":
                 field = cls.model_fields[str(details["loc"][-1])]
                 return "is required" + (f": {field.description}" if field.description else "")
-            case "extra_forbidden" if owners := cls.elsewhere.get(str(details["loc"][-1])):
+            case "extra_forbidden" if owners := cls.key_owners.get(str(details["loc"][-1])):
                 return f"belongs to {owners}; remove it, or change the name"
             case "extra_forbidden" if ours := cls.spelt.get(str(details["loc"][-1])):
                 return f"is not a known key; use {ours}"
@@ -76,6 +76,8 @@ class Section(BaseModel):
 
 
 def one_of(*known: str) -> BeforeValidator:
+    """Accept only these words, and suggest the nearest for any other."""
+
     def check(word: object) -> object:
         if word not in known:
             raise ValueError(f"{word!r} is not known; {suggest(word, known)}")

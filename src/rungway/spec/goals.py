@@ -1,4 +1,4 @@
-"""The keys that say what is wanted: `objectives`, `constraints`, `tolerance` and `measure`."""
+"""The spec's goals: `objectives`, `constraints`, `tolerance` and `measure`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -66,7 +66,10 @@ Measures = Annotated[
 
 
 def with_first_objective(document: Mapping[str, Any]) -> Mapping[str, Any]:
-    """It fills in `metric` and `mode`. Where it is faulty, `objectives` alone is blamed."""
+    """Fill in `metric` and `mode` from the first objective.
+
+    They get valid values even if `objectives` is invalid, so that only that key is reported.
+    """
     scheduler = document.get("scheduler")
     is_league = (scheduler.get("name") if isinstance(scheduler, dict) else scheduler) == "league"
     objectives = document.get("objectives")
@@ -92,7 +95,10 @@ def goal_faults(spec: Mapping[str, Any], trial: TrialSpec) -> Iterator[Fault]:
     if next(iter(goals.objectives.items())) != (spec["metric"], spec["mode"]):
         yield Fault("objectives", "takes the place of `metric` and `mode`; remove those")
     if goals.tolerance and len(goals.objectives) != 2:
-        yield Fault("tolerance", "trades a first objective for a second; give exactly two")
+        yield Fault(
+            "tolerance",
+            "trades the first objective for the second, so it needs exactly two objectives",
+        )
     fields = {name: f"constraints.{name}" for name in goals.constraints}
     fields |= {n: f"objectives.{n}" if "objectives" in spec else "metric" for n in goals.objectives}
     supplied = measured(spec, USAGE_METRICS)

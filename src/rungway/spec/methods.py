@@ -51,7 +51,7 @@ class PopulationSpec(Section):
     population: Annotated[Integer, Field(ge=2, le=size_limits.POPULATION)] = Field(
         description="how many members train side by side, such as 8"
     )
-    interval: Count = Field(description="the steps between two comparisons")
+    interval: Count = Field(description="the steps between two comparisons of the members")
     mutate: _Names = Field(description="the parameters that may change in mid-training, like [lr]")
     truncation: Annotated[Number, Field(gt=0, le=0.5)] = 0.2
 
@@ -122,7 +122,7 @@ _SCHEDULERS: dict[str, type[Section]] = {
     "league": LeagueSpec,
 }
 for _section in (_SCHEDULERS | {"": PluginSpec}).values():
-    _section.elsewhere = {
+    _section.key_owners = {
         key: ", ".join(name for name, other in _SCHEDULERS.items() if key in other.model_fields)
         for owner in _SCHEDULERS.values()
         for key in owner.model_fields
@@ -134,8 +134,8 @@ def _tag(block: object) -> str:
     return f"<{_SCHEDULERS.get(str(name or 'asha'), PluginSpec).__name__}>"
 
 
-def _named(default: str) -> Callable[[object], object]:
-    """A bare name stands for a block."""
+def _expand_name(default: str) -> Callable[[object], object]:
+    """Return a validator that expands a bare name to a block, and fills in a missing name."""
 
     def expand(block: object) -> object:
         if isinstance(block, dict) and block.get("name") is None:
@@ -154,9 +154,9 @@ SchedulerBlock = Annotated[
     | Annotated[LeagueSpec, Tag("<LeagueSpec>")]
     | Annotated[PluginSpec, Tag("<PluginSpec>")],
     Discriminator(_tag),
-    BeforeValidator(_named("asha")),
+    BeforeValidator(_expand_name("asha")),
 ]
-SamplerBlock = Annotated[SamplerSpec, BeforeValidator(_named("auto"))]
+SamplerBlock = Annotated[SamplerSpec, BeforeValidator(_expand_name("auto"))]
 
 
 def scheduler_faults(
@@ -177,7 +177,8 @@ def scheduler_faults(
         )
     if block.interval >= max_steps:
         yield Fault(
-            "scheduler.interval", f"must be below max_steps ({max_steps}) to compare at all"
+            "scheduler.interval",
+            f"must be below max_steps ({max_steps}), or members are never compared",
         )
     shaping = trial.recipe.shaping if trial.recipe else set()
     for index, name in enumerate(block.mutate):
@@ -187,7 +188,7 @@ def scheduler_faults(
         elif space[name].size == 1:
             yield Fault(field, f"{name} is a constant; give it a range, or remove it here")
         elif name in shaping:
-            yield Fault(field, f"a checkpoint does not fit another {name}; remove it here")
+            yield Fault(field, f"changing {name} would not fit the checkpoint; remove it here")
 
 
 def _league_faults(block: LeagueSpec, max_steps: int, trial: TrialSpec) -> Iterator[Fault]:

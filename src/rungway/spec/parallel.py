@@ -47,12 +47,14 @@ class ParallelSpec(Section):
 
     @property
     def listed_stages(self) -> list[StageSpec]:
+        """The pipeline's stages, from `stages` or else from `layer` and `spatial`."""
         ranks = self.spatial or 1
         alike = StageSpec(ranks=ranks, split="image" if ranks > 1 else "batch")
         return self.stages or [alike] * (self.layer or 1)
 
     @property
     def pieces(self) -> int:
+        """The number of pieces that the model is cut into: the stages times their chunks."""
         chunks = (self.chunks or 2) if self.schedule == "interleaved" else 1
         return len(self.listed_stages) * chunks
 
@@ -93,21 +95,28 @@ def parallel_faults(
     block: ParallelBlock | None, ranks: Ranks, trial: TrialSpec, space: Mapping[str, Parameter]
 ) -> Iterator[Fault]:
     if isinstance(ranks, RankRange) and trial.command:
-        yield Fault("resources.ranks", "a command cannot move in mid-job; give one number")
+        yield Fault(
+            "resources.ranks", "a command's ranks cannot change during a job; give one number"
+        )
     if block and trial.recipe is None:
         yield Fault("parallel", "only a recipe is split by Rungway; other trials split themselves")
     elif block and not trial.supervised:
-        yield Fault("parallel", "one rank learns and the others act; only set resources.ranks")
+        yield Fault(
+            "parallel",
+            "impala has one learner rank, and the others are actors; only set resources.ranks",
+        )
     if not (trial.supervised and isinstance(block, ParallelSpec)):
         return
     if isinstance(ranks, RankRange):
-        yield Fault("parallel", "degrees fit one number of ranks; for a range, use `auto`")
+        yield Fault(
+            "parallel", "fixed degrees fit only one number of ranks; for a range, use `auto`"
+        )
         return
     if block.stages and (block.layer or block.spatial):
         yield Fault("parallel.stages", "takes the place of `layer` and `spatial`; remove those")
         return
-    width = sum(stage.ranks for stage in block.listed_stages)
-    if (needed := block.data * width * block.tensor) != ranks:
+    stage_ranks = sum(stage.ranks for stage in block.listed_stages)
+    if (needed := block.data * stage_ranks * block.tensor) != ranks:
         factors = "data x the stages' ranks" if block.stages else "data x layer x spatial"
         yield Fault(
             "parallel",
@@ -115,7 +124,7 @@ def parallel_faults(
         )
     yield from _pipeline_faults(block, space)
     if block.fused_layers and block.halo != "fused":
-        yield Fault("parallel.fused_layers", "goes with `halo: fused`; set that, or remove it")
+        yield Fault("parallel.fused_layers", "needs `halo: fused`; set that, or remove it")
     model = trial.supervised.model
     if block.splits_images and ":" not in model and model not in IMAGE_MODELS:
         field = "parallel.stages" if block.stages else "parallel.spatial"
@@ -123,6 +132,7 @@ def parallel_faults(
 
 
 def _may_be_set(space: Mapping[str, Parameter], name: str) -> bool:
+    """Return whether the parameter exists, and can have a value other than null, false or 0."""
     parameter = space.get(name)
     values: Any = parameter.values if isinstance(parameter, ChoiceParameter) else [parameter]
     return any(values)
@@ -135,15 +145,19 @@ def _pipeline_faults(block: ParallelSpec, space: Mapping[str, Parameter]) -> Ite
         if block.schedule == "interleaved":
             yield Fault("parallel.schedule", "interleaved needs two or more stages")
     if block.chunks and block.schedule != "interleaved":
-        yield Fault("parallel.chunks", "goes with `schedule: interleaved`; set that, or remove it")
+        yield Fault("parallel.chunks", "needs `schedule: interleaved`; set that, or remove it")
     if block.cuts is not None:
         if len(block.cuts) != block.pieces - 1:
             yield Fault("parallel.cuts", f"{block.pieces} pieces need {block.pieces - 1} cuts")
         elif any(cut >= following for cut, following in itertools.pairwise(block.cuts)):
             yield Fault("parallel.cuts", "must rise: each is the number of blocks before it")
     if block.schedule == "pipedream":
-        apart = "under pipedream the stages update apart, so"
+        apart = "under pipedream each stage updates on its own, so"
         if block.bidirectional:
-            yield Fault("parallel.bidirectional", f"{apart} mirrors would drift; use 1f1b")
+            yield Fault(
+                "parallel.bidirectional", f"{apart} mirrored stages would diverge; use 1f1b"
+            )
         if _may_be_set(space, "clip_norm"):
-            yield Fault("space.clip_norm", f"{apart} no norm spans them; remove it, or use 1f1b")
+            yield Fault(
+                "space.clip_norm", f"{apart} there is no global norm; remove it, or use 1f1b"
+            )

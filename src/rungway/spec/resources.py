@@ -12,7 +12,7 @@ from rungway.spec.parallel import RankRange, Ranks
 
 APPLICABLE = ("threads", "cpus", "gpus", "ranks", "accelerator", "affinity", "precision")
 Setting = dict[str, Any]
-"""A trial's values of the parameters that its spec's `apply` names. A worker has one for life."""
+"""A trial's values of the parameters that `apply` names. A worker's values never change."""
 
 
 def _whole_above_one(amount: float) -> float:
@@ -48,18 +48,19 @@ class Resources(Section):
 
     @property
     def widths(self) -> list[int]:
-        """The numbers of ranks that a trial may have: `min`, its doublings, and `max`."""
+        """The world sizes that a trial may have: `min`, its doublings, and `max`."""
         if not isinstance(self.ranks, RankRange):
             return [self.ranks]
         least, most = self.ranks.min, self.ranks.max
         return sorted({min(least << bits, most) for bits in range(most.bit_length() + 1)})
 
-    def under(self, setting: Mapping[str, Any]) -> "Resources":
-        own = {key: value for key, value in setting.items() if key in Resources.model_fields}
+    def under(self, applied: Mapping[str, Any]) -> "Resources":
+        """Return these resources with a trial's applied parameters in place of their keys."""
+        own = {key: value for key, value in applied.items() if key in Resources.model_fields}
         return Resources.model_validate(self.model_dump() | own) if own else self
 
     def held(self, is_timed: bool) -> "Resources":
-        """What a rank really takes, once the other keys have had their say."""
+        """Return what a rank really holds, given `threads`, `accelerator` and `exclusive`."""
         cpus, gpus, accelerator = max(self.cpus, self.threads or 0), self.gpus, self.accelerator
         if accelerator and accelerator.lower() == "cpu":
             gpus, accelerator = 0, None

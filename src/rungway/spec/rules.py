@@ -1,4 +1,4 @@
-"""The expressions of `forbid`. Python's parser reads them, and only this module runs them."""
+"""The expressions of `forbid`. Python's parser reads them, but `eval` never runs them."""
 
 import ast
 import json
@@ -38,7 +38,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "len": len, "max": max, "min": min}
 _SYNTAX = "use parameters, numbers, quoted text, lists, + - * / // % **, comparisons, and, or, not"
-_SLIPS = ". Equality is ==, and a name such as `lambda` goes in backticks"
+_COMMON_MISTAKES = ". Equality is ==, and a name such as `lambda` goes in backticks"
 
 
 class RuleError(ValueError):
@@ -46,29 +46,30 @@ class RuleError(ValueError):
 
 
 class ForbidRule:
-    """A test of a configuration. It never holds by a parameter that is absent."""
+    """A test that forbids configurations. An absent parameter never makes it true."""
 
     def __init__(self, text: str, space: Mapping[str, Parameter]) -> None:
         self.text = text
         self.names: set[str] = set()
         self._space = space
         self._quoted: dict[str, str] = {}
-        source = re.sub("`([^`]*)`", self._stand_in, " ".join(text.splitlines()).strip())
+        source = re.sub("`([^`]*)`", self._unquote, " ".join(text.splitlines()).strip())
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(source, mode="eval").body
         except (SyntaxError, ValueError, MemoryError) as error:
             cause = getattr(error, "msg", error)
-            raise RuleError(f"cannot be read ({cause}); {_SYNTAX}{_SLIPS}") from None
+            raise RuleError(f"cannot be read ({cause}); {_SYNTAX}{_COMMON_MISTAKES}") from None
         self._term = self._compile(tree)
         if isinstance(tree, ast.BinOp | ast.Call | ast.List | ast.Tuple) or not self.names:
             raise RuleError("must be a test of parameters, such as batch_size * width > 4096")
 
     def holds(self, params: Mapping[str, Any]) -> bool | None:
-        """None if it hangs on an absent parameter, or on values of the wrong kinds."""
+        """Evaluate the rule. Return None if it depends on an absent or ill-typed value."""
         return _truth(self._term, params)
 
-    def _stand_in(self, quoted: re.Match[str]) -> str:
+    def _unquote(self, quoted: re.Match[str]) -> str:
+        """Replace a name in backticks by an identifier that Python can parse."""
         name = f"__quoted_{len(self._quoted)}"
         self._quoted[name] = quoted[1]
         return f" {name} " if quoted.start() else f"{name} "
@@ -133,7 +134,7 @@ class ForbidRule:
         return _joined(links, decisive=False)
 
     def _check_values(self, named: ast.expr, other: ast.expr) -> None:
-        """Testing for a misspelt value would quietly forbid nothing, or all."""
+        """Reject a constant that the parameter never takes, which would forbid nothing or all."""
         name = self._name(named)
         if (parameter := self._space.get(name)) is None:
             return
@@ -160,7 +161,7 @@ def _linked(compare: Callable[[Any, Any], Any], left: _Term, right: _Term) -> _T
 
 
 def _joined(terms: list[_Term], decisive: bool) -> _Term:
-    """`or` (decided by a true part) and `and` (by a false one), whatever else is unknown."""
+    """Join terms with `or` (`decisive` is True) or `and` (False), in three-valued logic."""
 
     def evaluate(params: Mapping[str, Any]) -> bool:
         truths = [_truth(term, params) for term in terms]

@@ -1,4 +1,4 @@
-"""The spec's JSON Schema, for editors. It knows the shapes; `rungway plan` checks the rest."""
+"""The spec's JSON Schema, for editors. It covers the structure; `rungway plan` checks the rest."""
 
 from typing import Any
 
@@ -12,24 +12,24 @@ _Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 _ONE_OR_MORE = ("try_first", "forbid", "warm_start", "mutate", "augment", "measure", "apply")
 _BARE_SCHEDULERS = ("asha", "full", "hyperband", "bohb")
-_MEANINGS = {
+_DESCRIPTIONS = {
     "name": "a label, which commands accept in place of an id",
     "mode": "whether the lowest or the highest value of the metric wins",
     "objectives": "in place of metric and mode: several metrics, each with min or max",
-    "constraints": "bounds on metrics; a trial outside them never leads",
+    "constraints": "bounds on metrics; a trial outside them is left off the leaderboard",
     "tolerance": "how much of the first objective may be given up for the second, such as 1%",
-    "measure": "more of what Rungway measures, to store with every step",
+    "measure": "further metrics for Rungway to measure and store at every step, such as cost",
     "apply": "parameters that set what a trial runs on, such as threads or ranks",
     "limits": "when the search ends; it needs trials, steps, time or cost",
     "scheduler": "how far each trial trains",
     "sampler": "which parameters are tried",
-    "resources": "what each trial gets",
+    "resources": "the ranks of each trial, and the CPUs and GPUs of each rank",
     "parallel": "how a recipe's model is split over its ranks",
-    "pack": "the most trials of a recipe that one worker trains at once; auto measures",
-    "priority": "a higher one preempts lower ones",
+    "pack": "the most trials of a recipe that one worker trains at once; auto finds the fastest",
+    "priority": "an experiment with a higher priority preempts those with lower ones",
     "weight": "its share of the workers among equal priorities",
     "seed": "fixes the sampler's draws, each trial's seed and the data seed",
-    "env": "variables for the trial",
+    "env": "environment variables for the trial",
     "secrets": "names of variables that are passed on from the workers, and never stored",
     "inputs": "paths or URLs that appear under these names in the trial's folder",
     "keep_best": "also keep each trial's checkpoint from its best step",
@@ -55,18 +55,18 @@ def spec_schema() -> _Schema:
     for block in (schema, *blocks.values()):
         for key, field in block["properties"].items():
             if key in _ONE_OR_MORE:
-                _also(field, field.get("anyOf", [field])[0]["items"])
+                _allow(field, field.get("anyOf", [field])[0]["items"])
             if key not in block.get("required", ()):
-                _also(field, {"type": "null"})
-    for key, meaning in _MEANINGS.items():
+                _allow(field, {"type": "null"})
+    for key, meaning in _DESCRIPTIONS.items():
         top[key]["description"] = meaning
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Rungway spec"}
     return head | {"properties": top} | schema
 
 
 def _allow_shorthands(top: _Schema, blocks: _Schema) -> None:
-    _also(top["scheduler"], {"type": "string", "examples": list(_BARE_SCHEDULERS)})
-    _also(top["sampler"], {"type": "string", "examples": list(SAMPLERS)})
+    _allow(top["scheduler"], {"type": "string", "examples": list(_BARE_SCHEDULERS)})
+    _allow(top["sampler"], {"type": "string", "examples": list(SAMPLERS)})
     for name in ("FloatParameter", "IntParameter", "ChoiceParameter"):
         blocks[name]["properties"]["when"]["additionalProperties"] = True
     command = blocks["TrialSpec"]["properties"]["command"]["anyOf"][0]["items"]
@@ -80,7 +80,8 @@ def _allow_shorthands(top: _Schema, blocks: _Schema) -> None:
         text["type"] = ["string", "number", "boolean"]
 
 
-def _also(field: _Schema, alternative: _Schema) -> None:
+def _allow(field: _Schema, alternative: _Schema) -> None:
+    """Let a field accept one more form."""
     if "anyOf" not in field:
         shape = {
             key: field.pop(key) for key in list(field) if key not in ("description", "default")
@@ -91,6 +92,7 @@ def _also(field: _Schema, alternative: _Schema) -> None:
 
 
 def _standard(node: Any) -> Any:
+    """Rewrite pydantic's schema in standard keywords, without titles and technical bounds."""
     if isinstance(node, list):
         return list(map(_standard, node))
     if not isinstance(node, dict):

@@ -16,7 +16,7 @@ _Wanted = Annotated[list[Any], Field(min_length=1), OneOrMore]
 
 
 def same(left: object, right: object) -> bool:
-    """Equality under which `true` is not 1."""
+    """Compare two values, without counting `true` as equal to 1."""
     return left == right and isinstance(left, bool) == isinstance(right, bool)
 
 
@@ -55,7 +55,7 @@ class FloatParameter(_Parameter):
 
     @property
     def size(self) -> int | None:
-        """How many values there are, or None for a continuous range."""
+        """The number of values, or None for a continuous range."""
         if self.step is None:
             return 1 if self.low == self.high else None
         return int((_decimal(self.high) - _decimal(self.low)) / _decimal(self.step)) + 1
@@ -151,12 +151,12 @@ Entry = Annotated[
 
 
 def as_parameter(entry: Parameter | Constant) -> Parameter:
-    """A constant is a choice of one."""
+    """Return an entry of the space as a parameter. A constant becomes a choice of one value."""
     return entry if isinstance(entry, Parameter) else ChoiceParameter(type="choice", values=[entry])
 
 
 def own_value(parameter: Parameter, value: object) -> Any:
-    """`value` as the parameter holds it, such as 1.0 for 1. Raises ValueError if it never does."""
+    """Convert a value to the parameter's type, as 1 to 1.0. Raises ValueError if out of range."""
     if isinstance(parameter, IntParameter) and isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(parameter, ChoiceParameter):
@@ -174,7 +174,7 @@ def own_value(parameter: Parameter, value: object) -> Any:
 
 
 def dependency_order(space: Mapping[str, Parameter]) -> list[str]:
-    """The names, each after those that its `when` reads, whatever order they were written in."""
+    """Order the names so that each comes after those that its `when` reads."""
     graph = {name: sorted(space[name].when) for name in sorted(space)}
     return list(graphlib.TopologicalSorter(graph).static_order())
 

@@ -1,4 +1,4 @@
-"""Functions from a script or a notebook, written as a module that a worker can import."""
+"""Pickling functions from a script or a notebook into a module that a worker can import."""
 
 import hashlib
 import inspect
@@ -31,16 +31,19 @@ _CODE_PARTS = (
 
 
 def write_module(functions: _Functions, folder: Path, salt: bytes) -> str:
-    """Returns the module's name, which is the same whenever the functions do the same work."""
+    """Write the module and return its name, which stays the same while the functions do."""
     try:
-        survey = _Survey(salt)
-        survey.dump(dict(functions))
+        hasher = _HashingPickler(salt)
+        hasher.dump(dict(functions))
     except Exception as error:
-        cause = f"{_unsendable(functions) or 'it'} cannot be sent to the workers ({error})"
+        cause = f"{_unpicklable(functions) or 'it'} cannot be sent to the workers ({error})"
         raise SpecError(Fault("trial", f"{cause}; make it inside the function")) from error
-    _Sender(sent := io.BytesIO()).dump((dict(functions), survey.definitions, survey.sources))
+    _SourcePickler(sent := io.BytesIO()).dump((dict(functions), hasher.definitions, hasher.sources))
     if sent.tell() > size_limits.CODE_BYTES:
-        sizes = {name: len(cloudpickle.dumps(value)) for name, value in _used(functions).items()}
+        sizes = {
+            name: len(cloudpickle.dumps(value))
+            for name, value in _outer_variables(functions).items()
+        }
         largest = max(sizes, key=sizes.__getitem__, default="its data")
         raise SpecError(
             Fault(
@@ -50,14 +53,14 @@ def write_module(functions: _Functions, folder: Path, salt: bytes) -> str:
                 "load that inside the function, from a file in `inputs`",
             )
         )
-    name = f"sent_{survey.digest.hexdigest()[:20]}"
+    name = f"sent_{hasher.digest.hexdigest()[:20]}"
     (folder / f"{name}.py").write_text(_MODULE.format(python=sys.version_info[:2]))
     (folder / f"{name}.pkl").write_bytes(sent.getbuffer())
     return name
 
 
-def _used(functions: _Functions) -> dict[str, object]:
-    """The outer variables of the functions, and of those of the same script that they call."""
+def _outer_variables(functions: _Functions) -> dict[str, object]:
+    """Return the outer variables of the functions, and of those they call in the same script."""
     found: dict[str, object] = {}
     waiting, seen = list(functions.values()), set()
     while waiting:
@@ -73,8 +76,9 @@ def _used(functions: _Functions) -> dict[str, object]:
     return found
 
 
-def _unsendable(functions: _Functions) -> str | None:
-    for name, value in _used(functions).items():
+def _unpicklable(functions: _Functions) -> str | None:
+    """Name the first outer variable that cannot be pickled, as the start of a message."""
+    for name, value in _outer_variables(functions).items():
         try:
             cloudpickle.dumps(value)
         except Exception:
@@ -82,8 +86,8 @@ def _unsendable(functions: _Functions) -> str | None:
     return None
 
 
-class _Sender(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the names of source files, which cloudpickle drops and tracebacks need."""
+class _SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that keeps source file names, which cloudpickle drops and tracebacks need."""
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, CodeType):
@@ -91,10 +95,11 @@ class _Sender(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(thing)
 
 
-class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
-    """Digests what a pickle would hold, less what differs from one process to the next.
+class _HashingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that hashes its output, less what differs from one process to the next.
 
-    A digest that differs needlessly only starts a search afresh, so nothing else is left out.
+    It also collects the script's definitions and source lines. A digest that differs needlessly
+    only starts a new search, so nothing else is left out.
     """
 
     def __init__(self, salt: bytes) -> None:

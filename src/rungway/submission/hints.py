@@ -1,4 +1,4 @@
-"""What is worth saying at submission, where the user's shell and files can still be seen."""
+"""Warnings about a spec that need the user's shell and files, and so are made at submission."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,7 +27,7 @@ def _texts(files: Iterable[Path]) -> Iterator[str]:
 def dropped_variables(
     spec: Spec, files: Mapping[str, Path], env: Mapping[str, str], inherited: Mapping[str, str]
 ) -> Iterator[str]:
-    """The shell's variables that a tracker or the code would read, and that trials do not get.
+    """Warn of shell variables that the code or a tracker reads, but that trials do not get.
 
     `inherited` is what is known of the environment that the workers were started in.
     """
@@ -51,7 +51,7 @@ def dropped_variables(
 
 
 def unused_parameters(spec: Spec, files: Mapping[str, Path]) -> Iterator[str]:
-    """Those that a command is not given, unless its code reads them from the environment."""
+    """Warn of parameters that a command is not given, unless its code reads RUNGWAY_PARAMS."""
     command = spec.trial.command or []
     given = {each.name for argument in command for each in placeholders(argument)}
     conditions = {name for each in spec.parameters.values() for name in each.when or ()}

@@ -1,4 +1,4 @@
-"""The code of a spec that was written in Python: the user's own modules, and no other files.
+"""Choosing the code of a spec that was written in Python: only the user's own modules.
 
 A notebook often lives in a home folder, or beside its data and its results, so its whole folder
 would be too large to upload and would never be the same twice.
@@ -16,7 +16,7 @@ _STANDARD = [sysconfig.get_path(kind) for kind in ("stdlib", "scripts")]
 
 
 def own_modules(base: Path, named: Collection[str], left_out: Collection[Path]) -> dict[str, Path]:
-    """Those beside the script or notebook, and those it has imported from other folders."""
+    """Return the modules beside the script or notebook, and those it imported from elsewhere."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     script_path = Path(script).resolve() if script and Path(script).is_file() else None
     near = [script_path.parent] if script_path and not _is_installed(script_path) else []
@@ -35,6 +35,7 @@ def own_modules(base: Path, named: Collection[str], left_out: Collection[Path]) 
 
 
 def _imported() -> Iterator[Path]:
+    """Yield the paths of the imported top-level modules that are not installed packages."""
     roots = {Path(entry).resolve() for entry in sys.path}
     for name, module in list(sys.modules.items()):
         spec = None if "." in name else getattr(module, "__spec__", None)

@@ -1,4 +1,4 @@
-"""From what a user hands over to a checked spec and an archive of its code."""
+"""Preparing a spec for submission: checking it, resolving its paths and packing its code."""
 
 import hashlib
 import json
@@ -24,14 +24,16 @@ _FUNCTION_FIELDS = (
 
 
 class Submission(NamedTuple):
+    """A checked spec and the archive of its code, ready to send."""
+
     spec: Spec
     code: bytes | None
     is_pickled: bool = False
-    """Then equal work may have unequal code, and the name of its module tells work apart."""
+    """Whether the code holds pickles. Their bytes vary, so their module's name identifies it."""
     files: Mapping[str, Path] = {}
 
     def warnings(self, is_local: bool) -> list[str]:
-        """`is_local`: whether the workers are started from this process's environment."""
+        """Return the warnings. `is_local` says that workers inherit this process's environment."""
         inherited = os.environ if is_local else {}
         return [
             *dropped_variables(self.spec, self.files, os.environ, inherited),
@@ -52,21 +54,21 @@ def prepare(
     *,
     is_remote: bool = False,
 ) -> Submission:
-    """The spec with its paths made absolute, and its code."""
+    """Check a spec, make its paths absolute, and pack its code."""
     if callable(source):
         raise TypeError("the spec comes first, and then the function: run(spec, function)")
     path = None if isinstance(source, Mapping) else Path(source)
     given = dict(source) if isinstance(source, Mapping) else read_file(Path(source))
     if path and "space" not in given and given.keys() & {"parameters", "apiVersion", "searcher"}:
-        mend = f"convert it with `rungway import {path} > spec.yaml`"
-        raise SpecError(Fault("spec", f"has no `space`, and looks like another tool's; {mend}"))
+        fix = f"convert it with `rungway import {path} > spec.yaml`"
+        raise SpecError(Fault("spec", f"has no `space`, and looks like another tool's; {fix}"))
     if function is not None:
         if not callable(function):
             raise TypeError(f"`function` must be a function, not {function!r:.60}")
         given["trial"] = {"function": function}
     functions: dict[str, Callable[..., object]] = {}
     spec = parse_spec(
-        read_document(json.dumps(_plain(given, "", functions)).encode(), is_json=True)
+        read_document(json.dumps(_to_json_types(given, "", functions)).encode(), is_json=True)
     )
     base = Path(folder or (path.parent if path else ".")).expanduser().resolve()
     settings = read_settings()
@@ -85,21 +87,25 @@ def prepare(
         from rungway.submission.modules import own_modules
 
         files = own_modules(base, _named_modules(document), left_out)
-    code = _pack_with(functions, files, document) if functions else archive.pack(files)
+    code = _pack_with_functions(functions, files, document) if functions else archive.pack(files)
     document["code"] = hashlib.sha256(code).hexdigest()
     return Submission(parse_spec(document), code, bool(functions), files)
 
 
-def _plain(value: Any, field: str, functions: dict[str, Callable[..., object]]) -> object:
-    """As JSON would hold it. Functions are set aside, by the last part of their field."""
+def _to_json_types(value: Any, field: str, functions: dict[str, Callable[..., object]]) -> object:
+    """Convert a value to JSON's types. Functions move to `functions`, under their key's name."""
     if field.count(".") > 100 + size_limits.SPEC_DEPTH:
-        raise SpecError(Fault("spec", "holds itself, or is nested too deeply"))
+        raise SpecError(Fault("spec", "contains itself, or is nested too deeply"))
     if field == "trial" and callable(value):
         value = {"function": value}
     if isinstance(value, Mapping):
-        return {k: _plain(v, f"{field}.{k}".lstrip("."), functions) for k, v in value.items()}
+        return {
+            k: _to_json_types(v, f"{field}.{k}".lstrip("."), functions) for k, v in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_plain(item, f"{field}.{index}", functions) for index, item in enumerate(value)]
+        return [
+            _to_json_types(item, f"{field}.{index}", functions) for index, item in enumerate(value)
+        ]
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, os.PathLike):
@@ -110,13 +116,14 @@ def _plain(value: Any, field: str, functions: dict[str, Callable[..., object]]) 
     if isinstance(value, range) and len(value) <= size_limits.SPEC_VALUES:
         return list(value)
     if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's numbers and arrays
-        return _plain(value.tolist(), field, functions)
+        return _to_json_types(value.tolist(), field, functions)
     raise SpecError(
         Fault(field, f"is {value!r:.60}, which cannot be stored; use text, numbers and lists")
     )
 
 
 def _locate_inputs(spec: Spec, document: dict[str, Any], base: Path, is_local: bool) -> set[Path]:
+    """Make the paths of the inputs and data absolute in `document`, and return them."""
     found = set()
 
     def locate(field: str, source: str) -> str:
@@ -124,7 +131,9 @@ def _locate_inputs(spec: Spec, document: dict[str, Any], base: Path, is_local: b
             return source
         located = base / os.path.expanduser(source)
         if is_local and not located.exists():
-            raise SpecError(Fault(field, f"{located} does not exist; paths start at the spec"))
+            raise SpecError(
+                Fault(field, f"{located} does not exist; paths are relative to the spec")
+            )
         found.add(located.resolve())
         return os.path.normpath(located)
 
@@ -137,14 +146,16 @@ def _locate_inputs(spec: Spec, document: dict[str, Any], base: Path, is_local: b
 
 
 def _named_modules(document: dict[str, Any]) -> set[str]:
+    """Return the top-level modules that the trial names as `module:function`."""
     block = document["trial"].get("recipe", document["trial"])
     references = (block.get(field.rpartition(".")[2], "") for field in _FUNCTION_FIELDS)
     return {each.partition(":")[0].partition(".")[0] for each in references if ":" in each}
 
 
-def _pack_with(
+def _pack_with_functions(
     functions: dict[str, Callable[..., object]], files: dict[str, Path], document: dict[str, Any]
 ) -> bytes:
+    """Pack the files with the pickled functions, and point `document` at their module."""
     from rungway.submission.functions import write_module
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,1 +1,1 @@
-"""An experiment, in the formats of other tools."""
+"""Exporting an experiment to the formats of other tools."""

@@ -1,4 +1,4 @@
-"""CSV and JSON."""
+"""Exporting to CSV and JSON."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""A space as Optuna describes it."""
+"""Describing a search space, and the configurations tried in it, as Optuna's distributions."""
 
 import json
 from collections.abc import Iterable
@@ -25,11 +25,15 @@ def distributions_of(spec: Spec, tried: Iterable[Params]) -> dict[str, BaseDistr
 
 
 def labelled(params: Params) -> Params:
+    """Replace lists and mappings by their JSON, since Optuna's choices must be scalars."""
     return {name: _label(value) for name, value in params.items()}
 
 
 def _distribution(parameter: Parameter | None, seen: list[Any]) -> BaseDistribution:
-    """The space may have been replaced since some trials were drawn, and they have to fit too."""
+    """Return a distribution that covers the parameter and every value that was tried.
+
+    The space may have been replaced since some of the trials were sampled.
+    """
     is_numeric = all(type(value) in (int, float) for value in seen)
     if isinstance(parameter, ChoiceParameter) or not is_numeric:
         listed = parameter.values if isinstance(parameter, ChoiceParameter) else []

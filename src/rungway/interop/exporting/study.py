@@ -1,4 +1,4 @@
-"""An Optuna study in SQLite, which optuna-dashboard opens."""
+"""Exporting to an Optuna study in SQLite, which optuna-dashboard opens."""
 
 import datetime
 from pathlib import Path
@@ -30,7 +30,7 @@ def write(client: Client, experiment: wire.Experiment, path: Path) -> None:
     storage = optuna.storages.RDBStorage(
         sa.URL.create("sqlite", database=str(path)).render_as_string()
     )
-    # Optuna commits each trial, and the file is a draft until it is whole.
+    # Optuna commits each trial. Syncing each is wasted, as the file is temporary until complete.
     sa.event.listen(storage.engine, "checkout", lambda to, *_: to.execute("pragma synchronous=0"))
     study = optuna.create_study(
         storage=storage,

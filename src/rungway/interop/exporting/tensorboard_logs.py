@@ -1,4 +1,4 @@
-"""TensorBoard logs: a run for each trial, with its curves and its row in the HParams view."""
+"""Exporting to TensorBoard: a run for each trial, with its curves and its row of HParams."""
 
 import itertools
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def _scalars(record: wire.Record, began: float) -> Iterator[Event]:
 
 
 def _time_of(step: int, attempts: list[wire.Attempt]) -> float | None:
-    """Reports have no times of their own, so they are spread evenly over their attempt."""
+    """Estimate when a step ended, by spreading the steps of its attempt evenly over its time."""
     for attempt in reversed(attempts):
         first, last = attempt["start_step"], attempt["end_step"]
         if first < step <= last:

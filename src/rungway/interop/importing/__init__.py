@@ -1,1 +1,1 @@
-"""Other tools' sweep files, as specs. Whatever is not carried over is named."""
+"""Converting other tools' sweep files to specs, with a note of whatever is not carried over."""

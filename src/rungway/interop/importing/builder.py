@@ -1,4 +1,4 @@
-"""The spec that an import builds, with what its user has to know."""
+"""Building an imported spec, along with the notes for its user."""
 
 import io
 import re
@@ -21,6 +21,8 @@ _NEEDED: dict[str, tuple[object, str]] = {
 
 
 class SpecBuilder:
+    """Collects a spec's keys, and notes on what is to do, was changed or was left out."""
+
     def __init__(self, tool: str) -> None:
         self.tool = tool
         self.spec: dict[str, Any] = {}
@@ -30,37 +32,40 @@ class SpecBuilder:
         self.changed: list[str] = []
         self.left_out: list[str] = []
 
-    def ask(self, field: str, message: str) -> None:
+    def add_to_do(self, field: str, message: str) -> None:
         self.to_do.append(f"{field}: {message}")
 
-    def change(self, field: str, message: str) -> None:
+    def note_change(self, field: str, message: str) -> None:
         self.changed.append(f"{field}: {message}")
 
-    def leave_out(self, field: str, value: object) -> None:
+    def note_left_out(self, field: str, value: object) -> None:
         shown = as_text(value)
         self.left_out.append(f"{field}: {shown[:70]}" + "..." * (len(shown) > 70))
 
     def add(self, source: ConfigReader, name: str, entry: object) -> None:
         if name in self.space:
-            source.refuse(name, "is the name of two parameters; rename one")
+            source.reject(name, "is the name of two parameters; rename one")
         self.space[name] = entry
 
-    def limit(self, name: str, source: ConfigReader, key: str) -> None:
-        """To these tools, 0 is no limit."""
+    def set_limit(self, name: str, source: ConfigReader, key: str) -> None:
+        """Copy a limit, unless it is 0, which means no limit in these tools."""
         if number := source.number(key, 0):
             self.limits[name] = number
 
-    def halve(self, name: str, source: ConfigReader, key: str, default: int) -> dict[str, Any]:
-        """Sets a scheduler whose factor stands under `key`, and returns its block."""
+    def set_halving(
+        self, name: str, source: ConfigReader, key: str, default: int
+    ) -> dict[str, Any]:
+        """Set a halving scheduler whose `eta` is read from `key`, and return its block."""
         given = source.positive(key, default)
         if (eta := max(round(given), 2)) != given:
-            self.change(source.field(key), f"is {eta}, as eta is a whole number from 2")
+            self.note_change(source.field(key), f"is {eta}, as eta is a whole number from 2")
         block = self.spec["scheduler"] = {"name": name, "eta": eta}
         return block
 
     def finish(self, source: ConfigReader) -> None:
+        """Note the unread keys, check the spec, and list what the user must add or fix."""
         for field, value in source.unread():
-            self.leave_out(field, value)
+            self.note_left_out(field, value)
         self.spec |= {"space": self.space} | ({"limits": self.limits} if self.limits else {})
         missing = {key: need for key, need in _NEEDED.items() if key not in self.spec}
         asked = [f"{key}: add {hint}" for key, (_, hint) in missing.items()]
@@ -81,7 +86,7 @@ class SpecBuilder:
         return lines
 
     def as_yaml(self) -> str:
-        """The notes go with it, as comments."""
+        """Format the spec as YAML, with the notes as comments above it."""
         writer, text = YAML(pure=True), io.StringIO()
         writer.width = 100
         writer.representer.ignore_aliases = lambda _: True
@@ -94,11 +99,12 @@ class SpecBuilder:
 
 
 def _one_line(note: str) -> str:
-    """A line break in a user's text would end the comment that holds it."""
+    """Escape unprintable characters, since a line break would end the note's comment."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in note)
 
 
 def _by_line(space: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Mark each entry of the space to be written on one line."""
     lines = {}
     for name, entry in space:
         lines[name] = entry
@@ -109,5 +115,5 @@ def _by_line(space: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def metric_pattern(metric: str, then: str) -> str:
-    """A pattern for the metric's name, which that of `val_metric` does not match."""
+    """Return a pattern for the metric's name and `then`. `loss` does not match in `val_loss`."""
     return rf"(?<![\w/-]){re.escape(metric)}{then}"

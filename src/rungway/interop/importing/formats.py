@@ -1,4 +1,4 @@
-"""Telling which tool a file is for."""
+"""Recognising which tool a file is for, and converting it."""
 
 from typing import Any
 
@@ -11,13 +11,13 @@ from rungway.spec.errors import Fault, SpecError
 def convert(document: dict[str, Any]) -> SpecBuilder:
     source = ConfigReader(document)
     if any(map(nni.is_parameter, document.values())):
-        draft = nni.convert(source)
+        builder = nni.convert(source)
     elif "apiVersion" in document:
-        draft = katib.convert(source)
+        builder = katib.convert(source)
     elif "searcher" in document:
-        draft = determined.convert(source)
+        builder = determined.convert(source)
     elif "parameters" in document:
-        draft = wandb.convert(source)
+        builder = wandb.convert(source)
     else:
         raise SpecError(
             Fault(
@@ -26,5 +26,5 @@ def convert(document: dict[str, Any]) -> SpecBuilder:
                 "Determined configuration (`searcher`) or an NNI search space (`_type`)",
             )
         )
-    draft.finish(source)
-    return draft
+    builder.finish(source)
+    return builder

@@ -1,4 +1,4 @@
-"""A Katib Experiment."""
+"""Importing a Katib Experiment."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -23,39 +23,41 @@ _REFERENCE = re.compile(r"\$\{trialParameters\.([^}]*)\}")
 
 
 def convert(experiment: ConfigReader) -> SpecBuilder:
-    draft = SpecBuilder("a Katib Experiment")
+    builder = SpecBuilder("a Katib Experiment")
     experiment.take("apiVersion")
-    experiment.word("kind", {"Experiment": None})
+    experiment.keyword("kind", {"Experiment": None})
     if name := experiment.block("metadata").text("name", ""):
-        draft.spec["name"] = name
+        builder.spec["name"] = name
     spec = experiment.block("spec")
     objective = spec.block("objective")
-    draft.spec["metric"] = objective.text("objectiveMetricName")
-    draft.spec["mode"] = objective.word("type", {"minimize": "min", "maximize": "max"})
-    draft.change(objective.path, "trials rank by their last value; `by=best` is Katib's default")
+    builder.spec["metric"] = objective.text("objectiveMetricName")
+    builder.spec["mode"] = objective.keyword("type", {"minimize": "min", "maximize": "max"})
+    builder.note_change(
+        objective.path, "trials rank by their last value; `by=best` is Katib's default"
+    )
     for parameter in spec.blocks("parameters"):
-        draft.add(parameter, parameter.text("name"), _entry(draft, parameter))
-    fixed = _algorithm(draft, spec)
-    draft.limit("concurrent", spec, "parallelTrialCount")
-    draft.limit("failures", spec, "maxFailedTrialCount")
-    if "failures" in draft.limits:
-        draft.change(spec.field("maxFailedTrialCount"), "counts failures in a row")
-    _trial(draft, spec, fixed)
-    return draft
+        builder.add(parameter, parameter.text("name"), _entry(builder, parameter))
+    fixed = _algorithm(builder, spec)
+    builder.set_limit("concurrent", spec, "parallelTrialCount")
+    builder.set_limit("failures", spec, "maxFailedTrialCount")
+    if "failures" in builder.limits:
+        builder.note_change(spec.field("maxFailedTrialCount"), "counts failures in a row")
+    _trial(builder, spec, fixed)
+    return builder
 
 
-def _entry(draft: SpecBuilder, parameter: ConfigReader) -> object:
+def _entry(builder: SpecBuilder, parameter: ConfigReader) -> object:
     kinds = {"double": "float", "int": "int", "discrete": "number", "categorical": "word"}
-    kind, space = parameter.word("parameterType", kinds), parameter.block("feasibleSpace")
+    kind, space = parameter.keyword("parameterType", kinds), parameter.block("feasibleSpace")
     if kind in ("number", "word"):
         values = space.items("list")
         numbers = [as_number(value) for value in values]
         are_numbers = kind == "number" and None not in numbers
-        return ranges.listed(draft, space.path, numbers if are_numbers else values)
+        return ranges.listed(builder, space.path, numbers if are_numbers else values)
     shapes = ("unknown", "uniform", "logUniform", "normal", "logNormal")
-    shape = space.word("distribution", {name: name.lower() for name in shapes}, "uniform")
+    shape = space.keyword("distribution", {name: name.lower() for name in shapes}, "uniform")
     if shape.endswith("normal"):
-        draft.change(space.field("distribution"), "is drawn evenly between its bounds")
+        builder.note_change(space.field("distribution"), "is sampled uniformly between its bounds")
     entry = ranges.span(space.number("min"), space.number("max"), kind, shape.startswith("log"))
     if "step" in space and "log" not in entry:
         entry["step"] = space.positive("step")
@@ -67,49 +69,55 @@ def _settings(block: ConfigReader) -> ConfigReader:
     return block.adopt("algorithmSettings", pairs)
 
 
-def _algorithm(draft: SpecBuilder, spec: ConfigReader) -> dict[str, str]:
-    """Returns the values of what Katib treats as parameters, and a spec does not."""
+def _algorithm(builder: SpecBuilder, spec: ConfigReader) -> dict[str, str]:
+    """Set the sampler and scheduler. Return the Katib parameters that become fixed values."""
     algorithm = spec.block("algorithm")
     settings = _settings(algorithm)
-    draft.spec |= {"sampler": algorithm.word("algorithmName", _SAMPLERS), "scheduler": "full"}
-    if draft.spec["sampler"] == "auto":
-        draft.change(algorithm.path, "is Rungway's default sampler, which learns; `gp` is nearest")
+    builder.spec |= {"sampler": algorithm.keyword("algorithmName", _SAMPLERS), "scheduler": "full"}
+    if builder.spec["sampler"] == "auto":
+        builder.note_change(
+            algorithm.path, "is Rungway's default sampler, which learns; `gp` is nearest"
+        )
     if "random_state" in settings:
-        draft.spec["seed"] = settings.number("random_state")
+        builder.spec["seed"] = settings.number("random_state")
     if algorithm.peek("algorithmName") == "pbt":
-        _population(draft, settings)
+        _population(builder, settings)
         return {}
-    draft.limit("trials", spec, "maxTrialCount")
+    builder.set_limit("trials", spec, "maxTrialCount")
     if algorithm.peek("algorithmName") == "hyperband":
-        draft.halve("hyperband", settings, "eta", 3)
+        builder.set_halving("hyperband", settings, "eta", 3)
         budget = settings.text("resource_name")
-        most = draft.spec["max_steps"] = round(settings.positive("r_l"))
-        draft.space.pop(budget, None)
-        draft.change(budget, f"is the budget, so it is max_steps; print the metric {most} times")
+        most = builder.spec["max_steps"] = round(settings.positive("r_l"))
+        builder.space.pop(budget, None)
+        builder.note_change(
+            budget, f"is the budget, so it is max_steps; print the metric {most} times"
+        )
         return {budget: str(most)}
     if list(stopping := spec.block("earlyStopping")):
-        name = stopping.word("algorithmName", {"medianstop": "asha"})
+        name = stopping.keyword("algorithmName", {"medianstop": "asha"})
         first = _settings(stopping).positive("start_step", 4)
-        draft.spec["scheduler"] = {"name": name, "eta": 2, "min_steps": first}
-        draft.change(stopping.path, "is ASHA, which stops the worse half at each rung")
+        builder.spec["scheduler"] = {"name": name, "eta": 2, "min_steps": first}
+        builder.note_change(stopping.path, "is ASHA, which stops the worse half at each rung")
     return {}
 
 
-def _population(draft: SpecBuilder, settings: ConfigReader) -> None:
-    scheduler = draft.spec["scheduler"] = {
+def _population(builder: SpecBuilder, settings: ConfigReader) -> None:
+    scheduler = builder.spec["scheduler"] = {
         "name": "pbt",
         "population": settings.number("n_population"),
         "interval": 1,
-        "mutate": list(draft.space),
+        "mutate": list(builder.space),
         "truncation": settings.number("truncation_threshold", 0.2),
     }
     if "resample_probability" in settings:
         scheduler["resampling"] = settings.number("resample_probability")
-    draft.ask("scheduler", "set `interval`, and keep in `mutate` what may change in mid-training")
+    builder.add_to_do(
+        "scheduler", "set `interval`, and keep in `mutate` what may change in mid-training"
+    )
 
 
 def _containers(block: ConfigReader) -> Iterator[ConfigReader]:
-    """Each kind of job keeps them at another depth."""
+    """Yield the containers at any depth, since each kind of job nests them differently."""
     for key in block:
         if key == "containers":
             yield from block.blocks(key)
@@ -123,7 +131,7 @@ def _has_containers(value: object) -> bool:
     )
 
 
-def _trial(draft: SpecBuilder, spec: ConfigReader, fixed: dict[str, str]) -> None:
+def _trial(builder: SpecBuilder, spec: ConfigReader, fixed: dict[str, str]) -> None:
     template = spec.block("trialTemplate")
     primary = template.text("primaryContainerName", "")
     containers = _containers(template.block("trialSpec"))
@@ -131,7 +139,7 @@ def _trial(draft: SpecBuilder, spec: ConfigReader, fixed: dict[str, str]) -> Non
     if container is None or "command" not in container:
         return
     container.take("name")
-    known = fixed | {name: f"{{{name}}}" for name in draft.space}
+    known = fixed | {name: f"{{{name}}}" for name in builder.space}
     references = {p.text("name"): p.text("reference") for p in template.blocks("trialParameters")}
 
     def fill(part: object) -> str:
@@ -139,34 +147,36 @@ def _trial(draft: SpecBuilder, spec: ConfigReader, fixed: dict[str, str]) -> Non
             lambda match: known.get(references.get(match[1], ""), match[0]), escape(as_text(part))
         )
         if _REFERENCE.search(text):
-            draft.ask("trial.command", f"nothing fills in {text}; write its value")
+            builder.add_to_do("trial.command", f"nothing fills in {text}; write its value")
         return text
 
     command = [fill(part) for part in container.items("command") + container.items("args", [])]
-    command[:0] = _environment(draft, container, fill)
-    draft.spec["trial"] = {"command": command, "metrics": _patterns(draft, spec)}
-    draft.ask("trial.command", "runs in the spec's folder, not in an image; check its paths")
-    _resources(draft, container.block("resources"))
+    command[:0] = _environment(builder, container, fill)
+    builder.spec["trial"] = {"command": command, "metrics": _patterns(builder, spec)}
+    builder.add_to_do(
+        "trial.command", "runs in the spec's folder, not in an image; check its paths"
+    )
+    _resources(builder, container.block("resources"))
 
 
 def _environment(
-    draft: SpecBuilder, container: ConfigReader, fill: Callable[[str], str]
+    builder: SpecBuilder, container: ConfigReader, fill: Callable[[str], str]
 ) -> list[str]:
-    """Returns the start of a command that sets those variables which hold a parameter."""
+    """Copy the container's variables. Return an `env` prefix for those that hold a parameter."""
     varying = []
     for variable in container.blocks("env"):
         name, value = variable.text("name"), variable.text("value", "")
         if "valueFrom" in variable:
-            draft.spec.setdefault("secrets", []).append(name)
-            draft.ask("secrets", f"set {name} in the workers' environment")
+            builder.spec.setdefault("secrets", []).append(name)
+            builder.add_to_do("secrets", f"set {name} in the workers' environment")
         elif _REFERENCE.search(value):
             varying.append(f"{name}={fill(value)}")
         else:
-            draft.spec.setdefault("env", {})[name] = value
+            builder.spec.setdefault("env", {})[name] = value
     return ["env", *varying] if varying else []
 
 
-def _resources(draft: SpecBuilder, resources: ConfigReader) -> None:
+def _resources(builder: SpecBuilder, resources: ConfigReader) -> None:
     wanted = {}
     for block in (resources.block("requests"), resources.block("limits")):
         if "nvidia.com/gpu" in block:
@@ -175,20 +185,22 @@ def _resources(draft: SpecBuilder, resources: ConfigReader) -> None:
             thousandths = re.fullmatch(r"(\d+)m", block.text("cpu"))
             wanted["cpus"] = int(thousandths[1]) / 1000 if thousandths else block.number("cpu")
     if wanted:
-        draft.spec["resources"] = wanted
+        builder.spec["resources"] = wanted
 
 
-def _patterns(draft: SpecBuilder, spec: ConfigReader) -> dict[str, str]:
+def _patterns(builder: SpecBuilder, spec: ConfigReader) -> dict[str, str]:
     others = spec.block("objective").items("additionalMetricNames", [])
-    names = [draft.spec["metric"], *map(as_text, others)]
+    names = [builder.spec["metric"], *map(as_text, others)]
     collecting = spec.block("metricsCollectorSpec")
     if (kind := collecting.block("collector").text("kind", "StdOut")) != "StdOut":
-        draft.ask("trial.metrics", f"only printed metrics are read, and the collector is {kind}")
+        builder.add_to_do(
+            "trial.metrics", f"only printed metrics are read, and the collector is {kind}"
+        )
     formats = collecting.block("source").block("filter").items("metricsFormat", [])
     if not formats:
         return {name: metric_pattern(name, r"\s*=") for name in names}
     for unused in formats[1:]:
-        draft.leave_out(collecting.field("source.filter.metricsFormat"), unused)
+        builder.note_left_out(collecting.field("source.filter.metricsFormat"), unused)
     # Katib's first group is the metric's name, and its second the value.
     before, *after = re.split(r"(?<!\\)\((?!\?)[^()]*\)", as_text(formats[0]), maxsplit=1)
     return {name: before + metric_pattern(name, "".join(after)) for name in names}
