@@ -44,7 +44,7 @@ def split(ranks, base=LENET, **parallel):
         (
             RECIPE | {"scheduler": PBT | {"mutate": "width"}, "space": {"width": SPACE["n"]}},
             "scheduler.mutate.0",
-            "does not fit another width",
+            "changing width would not fit",
         ),
         (split(4, data=2), "parallel", "is 2, but resources.ranks is 4"),
         (split(3, stages=[{"ranks": 2}], data=2), "parallel", "is 4, but resources.ranks is 3"),

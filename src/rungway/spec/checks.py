@@ -94,9 +94,7 @@ def _budget_faults(spec: "Spec") -> Iterator[Fault]:
                 "every clone counts as a trial; remove it, and set scheduler.population",
             )
         if spec.repeats > 1:
-            yield Fault(
-                "repeats", f"{scheduler.name} ranks each member on its own; remove `repeats`"
-            )
+            yield Fault("repeats", f"{scheduler.name} ranks each member on its own; remove it")
         if len(spec.try_first) > scheduler.population:
             yield Fault("try_first", "has more entries than scheduler.population; drop some")
         return
