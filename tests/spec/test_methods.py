@@ -5,7 +5,7 @@ from specs import spec
 
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import amend, parse_spec
-from rungway.spec.rules import Rule, RuleError
+from rungway.spec.rules import ForbidRule, RuleError
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 SPACE = {
@@ -26,7 +26,7 @@ def split(ranks, base=LENET, **parallel):
 
 
 @pytest.mark.parametrize(
-    ("changes", "field", "mend"),
+    ("changes", "field", "fix"),
     [
         ({"scheduler": "hyperbnad"}, "scheduler.name", "did you mean 'hyperband'"),
         ({"sampler": "cma-es"}, "sampler.name", "did you mean 'cmaes'"),
@@ -44,7 +44,7 @@ def split(ranks, base=LENET, **parallel):
         (
             RECIPE | {"scheduler": PBT | {"mutate": "width"}, "space": {"width": SPACE["n"]}},
             "scheduler.mutate.0",
-            "does not fit another width",
+            "changing width would not fit",
         ),
         (split(4, data=2), "parallel", "is 2, but resources.ranks is 4"),
         (split(3, stages=[{"ranks": 2}], data=2), "parallel", "is 4, but resources.ranks is 3"),
@@ -59,7 +59,7 @@ def split(ranks, base=LENET, **parallel):
         (
             split(2, layer=2, schedule="pipedream") | {"space": {"clip_norm": 1}},
             "space.clip_norm",
-            "no norm spans them",
+            "there is no global norm",
         ),
         (LENET | {"parallel": "Auto"}, "parallel", "did you mean 'auto'"),
         ({"parallel": "auto"}, "parallel", "only a recipe"),
@@ -95,18 +95,18 @@ def split(ranks, base=LENET, **parallel):
         ({"forbid": ["model.kind in ['sdg']"]}, "forbid.0", "never 'sdg'"),
         ({"forbid": ["1 == model.kind"]}, "forbid.0", 'one of "sgd", "adam"'),
         ({"forbid": ["n == '4'"]}, "forbid.0", "drop the quotes"),
-        ({"forbid": ["model.kind > 3"]}, "forbid.0", "mixes kinds"),
-        ({"forbid": ["layers * 9999999999 == n"]}, "forbid.0", "mixes kinds"),
+        ({"forbid": ["model.kind > 3"]}, "forbid.0", "different types"),
+        ({"forbid": ["layers * 9999999999 == n"]}, "forbid.0", "different types"),
         ({"forbid": ["__import__('os').getpid() > x"]}, "forbid.0", "cannot hold"),
         ({"forbid": ["x.__class__ == 1"]}, "forbid.0", "not a parameter"),
         ({"forbid": ["[y for y in layers] == x"]}, "forbid.0", "cannot hold"),
         ({"forbid": ["x > " + "1" * 200]}, "forbid.0", "at most 200"),
     ],
 )
-def test_an_error_names_the_field_and_the_mend(changes, field, mend):
+def test_an_error_names_the_field_and_the_fix(changes, field, fix):
     with pytest.raises(SpecError) as caught:
         spec(**{"space": SPACE} | changes)
-    assert mend in dict(caught.value.faults)[field]
+    assert fix in dict(caught.value.faults)[field]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_an_error_names_the_field_and_the_mend(changes, field, mend):
 )
 def test_rules(text, holds):
     params = {"x": 0.5, "n": 4, "model.kind": "adam", "layers": [8, 8]}
-    assert Rule(text, spec(space=SPACE).parameters).holds(params) is holds
+    assert ForbidRule(text, spec(space=SPACE).parameters).holds(params) is holds
 
 
 @settings(max_examples=500)
@@ -163,7 +163,7 @@ def test_rules(text, holds):
 )
 def test_any_rule_is_refused_cleanly_or_gives_an_answer(words):
     try:
-        rule = Rule(" ".join(words), spec(space=SPACE).parameters)
+        rule = ForbidRule(" ".join(words), spec(space=SPACE).parameters)
     except RuleError:
         return
     assert rule.holds({"x": 0.0, "n": 8, "layers": [8, 8]}) in (True, False, None)

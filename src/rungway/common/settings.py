@@ -1,4 +1,4 @@
-"""Settings, from the environment. docs/reference/running.md lists them."""
+"""The settings, read from environment variables. docs/reference/running.md lists them."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rungway.common import size_limits
 from rungway.common.storage import Storage, open_storage
+from rungway.common.units import parse_bytes
 from rungway.common.usage import DEFAULT_PRICES, Prices
 from rungway.service.errors import StartupError
 
@@ -65,6 +66,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
 
 
 def storage_at(url: str, setting: str = "RUNGWAY_STORAGE_URL") -> Storage:
+    """Open the storage that a setting names, or raise StartupError."""
     try:
         return open_storage(url)
     except (ImportError, ValueError) as error:
@@ -72,7 +74,7 @@ def storage_at(url: str, setting: str = "RUNGWAY_STORAGE_URL") -> Storage:
 
 
 def service_urls(text: str, name: str) -> str | None:
-    """A service and its standbys are listed with commas between."""
+    """Check and normalise a comma-separated list of the URLs of a service and its standbys."""
     urls = [url.strip().rstrip("/") for url in text.split(",") if url.strip()]
     for url in urls:
         if not url.startswith(("http://", "https://")):
@@ -107,8 +109,6 @@ def _prices(text: str) -> Prices:
 def _bytes(env: Mapping[str, str], name: str) -> float | None:
     if not (text := env.get(name, "").strip()):
         return None
-    from rungway.spec.fields import parse_bytes  # pydantic is slow to import.
-
     try:
         return float(parse_bytes(text))
     except ValueError as error:

@@ -1,6 +1,5 @@
-"""The base of the spec's models, and the kinds of value that they share."""
+"""The base class of the spec's models, and the field types that they share."""
 
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
@@ -16,18 +15,19 @@ from pydantic import (
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from rungway.common.templates import as_text
+from rungway.common.units import parse_bytes, parse_seconds
 from rungway.spec.errors import suggest
 
 
 class Section(BaseModel):
-    """A part of the spec. It refuses unknown keys, and words each error as a mend."""
+    """A part of the spec. It rejects unknown keys, and rewords errors to say how to fix them."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
-    elsewhere: ClassVar[dict[str, str]] = {}
-    """Keys of this block's alternatives, each with the names of those that take it."""
+    key_owners: ClassVar[dict[str, str]] = {}
+    """The keys of this block's alternatives, each with the names of those that take it."""
 
     spelt: ClassVar[dict[str, str]] = {}
-    """Other tools' keys, each with ours."""
+    """Keys that users may write by mistake, such as other tools', each with what to use instead."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -41,7 +41,7 @@ class Section(BaseModel):
         except ValidationError as error:
             reworded = [
                 InitErrorDetails(
-                    type=PydanticCustomError("spec", "{text}", {"text": cls._mend(details)}),
+                    type=PydanticCustomError("spec", "{text}", {"text": cls._message(details)}),
                     loc=details["loc"],
                     input=details["input"],
                 )
@@ -50,7 +50,7 @@ class Section(BaseModel):
             raise ValidationError.from_exception_data(cls.__name__, reworded) from None
 
     @classmethod
-    def _mend(cls, details: ErrorDetails) -> str:
+    def _message(cls, details: ErrorDetails) -> str:
         given = repr(details["input"])[:60]
         match details["type"]:
             case "spec":
@@ -60,7 +60,7 @@ class Section(BaseModel):
             case "missing":
                 field = cls.model_fields[str(details["loc"][-1])]
                 return "is required" + (f": {field.description}" if field.description else "")
-            case "extra_forbidden" if owners := cls.elsewhere.get(str(details["loc"][-1])):
+            case "extra_forbidden" if owners := cls.key_owners.get(str(details["loc"][-1])):
                 return f"belongs to {owners}; remove it, or change the name"
             case "extra_forbidden" if ours := cls.spelt.get(str(details["loc"][-1])):
                 return f"is not a known key; use {ours}"
@@ -76,6 +76,8 @@ class Section(BaseModel):
 
 
 def one_of(*known: str) -> BeforeValidator:
+    """Accept only these words, and suggest the nearest for any other."""
+
     def check(word: object) -> object:
         if word not in known:
             raise ValueError(f"{word!r} is not known; {suggest(word, known)}")
@@ -94,52 +96,18 @@ def _scalar_as_text(value: object) -> object:
     return as_text(value) if isinstance(value, int | float) else value
 
 
-def _with_units(units: dict[str, int], example: str) -> Callable[[object], Any]:
-    term = r"(\d+(?:\.\d+)?)\s*([a-z]*)\s*"
+def _with_units(parse: Callable[[str], float]) -> BeforeValidator:
+    """Accept a number, or text with units that `parse` reads."""
+    return BeforeValidator(
+        lambda value: parse(value) if isinstance(value, str) else _not_boolean(value),
+        json_schema_input_type=float | str,
+    )
 
-    def parse(value: object) -> object:
-        if not isinstance(value, str):
-            return _not_boolean(value)
-        text = value.strip().lower()[:64]
-        terms = re.findall(term, text)
-        bare_among_several = len(terms) > 1 and any(not unit for _, unit in terms)
-        if re.sub(term, "", text) or bare_among_several or any(u not in units for _, u in terms):
-            raise ValueError(f"{value[:64]!r} is not understood; write it like {example}")
-        return sum(float(amount) * units[unit] for amount, unit in terms)
-
-    return parse
-
-
-_SECONDS = {
-    name: size
-    for size, names in {
-        1: ("", "s", "sec", "second", "seconds"),
-        60: ("m", "min", "minute", "minutes"),
-        3600: ("h", "hour", "hours"),
-        86400: ("d", "day", "days"),
-    }.items()
-    for name in names
-}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
-
-parse_bytes = _with_units(_BYTES, "500MB or 20GiB")
 
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Integer = Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1, le=2**53), BeforeValidator(_not_boolean)]
 Text = Annotated[str, BeforeValidator(_scalar_as_text)]
-Seconds = Annotated[
-    float,
-    Field(gt=0),
-    BeforeValidator(_with_units(_SECONDS, "90s, 30m or 1h30m"), json_schema_input_type=float | str),
-]
-Bytes = Annotated[
-    float,
-    Field(gt=0),
-    BeforeValidator(parse_bytes, json_schema_input_type=float | str),
-]
+Seconds = Annotated[float, Field(gt=0), _with_units(parse_seconds)]
+Bytes = Annotated[float, Field(gt=0), _with_units(parse_bytes)]

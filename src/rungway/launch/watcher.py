@@ -1,0 +1,123 @@
+"""Watching an experiment to its end, through restarts of the service."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from rungway import wire
+from rungway.client import Client
+from rungway.common.http import Refused, Unreachable
+from rungway.common.retry import Backoff
+from rungway.common.terminal import print_err, print_warning
+from rungway.launch.embedded import ServiceLauncher
+from rungway.launch.formatting import dashboard_line
+from rungway.launch.progress import ProgressDisplay
+from rungway.launch.start import Start
+
+_T = TypeVar("_T")
+
+
+_OUTAGE_SECONDS = 300
+_SAVE_SECONDS = 10
+
+
+class ExperimentWatcher:
+    """Shows an experiment's progress until it ends, and pauses it on Ctrl-C."""
+
+    def __init__(self, service: ServiceLauncher, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
+        self._service = service
+        self._client: Client | None = None
+        self._id: str | None = None
+
+    def call(self, request: Callable[[Client], _T]) -> _T:
+        """Run `request`, and retry it while the service restarts.
+
+        A remote service that fails before the experiment has begun is reported at once, since its
+        address is probably wrong.
+        """
+        backoff = Backoff(_OUTAGE_SECONDS, first_delay=0.2, longest_delay=0.2)
+        has_warned = False
+        while True:
+            try:
+                if self._client is None:
+                    self._client = self._service.connect()
+                    # A new embedded service runs only the experiments that are resumed on it.
+                    if self._id and self._client.experiment(self._id)["state"] == "running":
+                        self._client.resume(self._id)
+                return request(self._client)
+            except Unreachable as error:
+                self._client = None
+                if self._service.is_remote and not self._id:
+                    raise
+                if self._id and not has_warned:
+                    print_err(f"Lost contact with the service; waiting for it to return ({error})")
+                    has_warned = True
+                if not backoff.wait():
+                    raise
+
+    def watch(self, start: Start) -> wire.Experiment:
+        """Start the experiment, and return it once it has ended."""
+        try:
+            return self._poll(start)
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+
+    def _poll(self, start: Start) -> wire.Experiment:
+        experiment = self.call(start)
+        id = self._id = experiment["id"]
+        if not self._is_quiet:
+            print_err(f"Experiment {experiment['name']} ({id})")
+            self._print_link(id)
+        shown: set[str] = set()
+        with contextlib.closing(ProgressDisplay()) as display:
+            leaders: list[wire.Standing] = []
+            began = time.monotonic()
+            while experiment["state"] not in wire.ENDED:
+                for warning in experiment["warnings"]:
+                    if warning not in shown:
+                        display.close()  # It is drawn again below the warning.
+                        print_warning(warning)
+                        shown.add(warning)
+                if not self._is_quiet:
+                    if experiment["steps"]:
+                        leaders = self.call(lambda client: client.leaderboard(id, limit=5))
+                    display.show(experiment, leaders)
+                # Poll less often as time goes on, since polling takes CPU time from the trials.
+                time.sleep(min(max((time.monotonic() - began) / 50, 0.03), 0.5))
+                experiment = self.call(lambda client: client.experiment(id))
+        return experiment
+
+    def _print_link(self, id: str) -> None:
+        with contextlib.suppress(Refused):  # An older service has no dashboard.
+            link = self.call(lambda client: client.dashboard_link(id))
+            is_exposed = self._service.is_remote and not sys.stderr.isatty()
+            print_err(dashboard_line(link, is_exposed))
+
+    def _interrupt(self) -> None:
+        """Pause the experiment, so that nothing trains unwatched, and let its trials save."""
+        if self._id is None:
+            print_err("Interrupted before the experiment began.")
+            return
+        is_paused = False
+        with contextlib.suppress(KeyboardInterrupt, Unreachable, Refused):
+            if client := self._client:
+                experiment = client.pause(self._id)
+                is_paused = True
+                print_err(
+                    "Pausing: trials save at the end of their step. Ctrl-C again skips the wait."
+                )
+                deadline = time.monotonic() + _SAVE_SECONDS
+                while experiment["counts"]["running"] and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                    experiment = client.experiment(self._id)
+        if not is_paused and self._service.is_remote:
+            print_err(
+                f"Could not pause it, so it may keep training; try `rungway pause {self._id}`."
+            )
+        print_err(
+            f"Interrupted. To go on, repeat this run, or use `rungway resume {self._id} --wait`."
+        )
