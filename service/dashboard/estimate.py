@@ -1,4 +1,4 @@
-"""How far an experiment has got, and how long it has left."""
+"""Estimates an experiment's progress and the time that it has left."""
 
 from typing_extensions import TypedDict
 
@@ -14,7 +14,8 @@ class ProgressEstimate(TypedDict):
     seconds_left: float | None
 
 
-def outlook_of(experiment: wire.Experiment) -> ProgressEstimate:
+def estimate_progress(experiment: wire.Experiment) -> ProgressEstimate:
+    """Estimate progress from the planned steps or a limit, whichever is nearest to its end."""
     if experiment["state"] in wire.ENDED:
         return ProgressEstimate(progress=1, seconds_left=None)
     seconds, limits = experiment["seconds"], experiment["spec"]["limits"]
@@ -28,6 +29,7 @@ def outlook_of(experiment: wire.Experiment) -> ProgressEstimate:
 
 
 def _share_of_work(experiment: wire.Experiment) -> float:
+    """Return the share of the planned steps that is done, or 0 if there is no plan."""
     spec, steps = load_spec(experiment["spec"]), experiment["steps"]
     is_population = isinstance(spec.scheduler, PopulationSpec)
     trials = spec.limits.trials or (spec.configurations.size() or 0) * spec.repeats
@@ -35,7 +37,7 @@ def _share_of_work(experiment: wire.Experiment) -> float:
         return 0
     try:
         total: float = make_plan(spec)["total_steps"]
-    except SpecError:  # Its plugin has gone.
+    except SpecError:  # The plugin that the spec names is no longer installed.
         return 0
     # ASHA promotes more trials than its plan says, since the early ones have few to beat.
     if trials and experiment["trials"] > trials / 2 and not is_population:

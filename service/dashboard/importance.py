@@ -1,4 +1,4 @@
-"""Which parameters matter, by Optuna's PED-ANOVA, among results at one step."""
+"""Estimates how much each parameter matters, with Optuna's PED-ANOVA."""
 
 import warnings
 
@@ -9,7 +9,9 @@ from rungway.service.store.ranking import ranked_trials
 from rungway.service.store.tables import trials
 from rungway.spec.experiment import Spec
 
-_FEWEST, _ENOUGH, _MOST = 5, 100, 2000
+_MIN_RESULTS = 5
+_ENOUGH_RESULTS = 100
+_MAX_RESULTS = 2000
 
 
 class Importance(TypedDict):
@@ -18,12 +20,15 @@ class Importance(TypedDict):
     shares: dict[str, float]
 
 
-def importance(connection: sa.Connection, id: str, spec: Spec, step: int | None) -> Importance:
-    step = step or _well_tried_step(connection, id)
+def estimate_importance(
+    connection: sa.Connection, id: str, spec: Spec, step: int | None
+) -> Importance:
+    """Estimate importances from the results at one step. Too few results give no shares."""
+    step = step or _default_step(connection, id)
     ranked = connection.execute(ranked_trials(id, step=step)).all()
-    rows = ranked[:: len(ranked) // _MOST + 1]
+    rows = ranked[:: len(ranked) // _MAX_RESULTS + 1]
     found = Importance(step=step, trials=len(rows), shares={})
-    if len(rows) < _FEWEST or rows[0].score == rows[-1].score:
+    if len(rows) < _MIN_RESULTS or rows[0].score == rows[-1].score:
         return found
     import optuna
 
@@ -42,9 +47,9 @@ def importance(connection: sa.Connection, id: str, spec: Spec, step: int | None)
     )
     if varied := [name for name, distribution in space.items() if not distribution.single()]:
         with warnings.catch_warnings(action="ignore"):
-            # In a small search, Optuna's tenth is so few results that noise looks decisive.
-            good = min(max(30 / len(rows), 0.1), 0.4)
-            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=good)
+            # In a small search, Optuna's default of the best tenth would let noise decide.
+            quantile = min(max(30 / len(rows), 0.1), 0.4)
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=quantile)
             shares = optuna.importance.get_param_importances(
                 study, evaluator=evaluator, params=varied
             )
@@ -52,11 +57,13 @@ def importance(connection: sa.Connection, id: str, spec: Spec, step: int | None)
     return found
 
 
-def _well_tried_step(connection: sa.Connection, id: str) -> int:
-    """The furthest step that enough trials got to, or else that nearly all did."""
+def _default_step(connection: sa.Connection, id: str) -> int:
+    """Return the highest step that enough trials reached, or in a small search nearly all."""
     query = sa.select(trials.c.step).where(trials.c.experiment == id, trials.c.score.is_not(None))
     steps: list[int] = list(
-        connection.execute(query.order_by(trials.c.step.desc()).limit(2 * _ENOUGH)).scalars()
+        connection.execute(
+            query.order_by(trials.c.step.desc()).limit(2 * _ENOUGH_RESULTS)
+        ).scalars()
     )
-    place = min(max(len(steps) * 9 // 10, 1), _ENOUGH)
-    return steps[place - 1] if steps else 1
+    count = min(max(len(steps) * 9 // 10, 1), _ENOUGH_RESULTS)
+    return steps[count - 1] if steps else 1

@@ -30,6 +30,7 @@ _HEADERS = {
 
 @functools.cache
 def _files() -> dict[str, Path]:
+    """Map the names that may be served to their files, so that no request names a path."""
     files = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*.*")}
     plotly = importlib.util.find_spec("plotly")
     assert plotly and plotly.origin, "plotly is a dependency"

@@ -1,4 +1,4 @@
-"""The routes that the dashboard draws from. They are internal, and change with it."""
+"""The routes that the dashboard reads its data from. They are internal, and change with it."""
 
 import time
 from typing import Annotated, cast
@@ -11,8 +11,8 @@ from rungway import wire
 from rungway.common import size_limits
 from rungway.search.simulation.cutoffs import cuts_after
 from rungway.service.api.parameters import Cursor
-from rungway.service.dashboard import board, importance, timeline
-from rungway.service.dashboard.estimate import ProgressEstimate, outlook_of
+from rungway.service.dashboard import curves, importance, timeline, trial_table
+from rungway.service.dashboard.estimate import ProgressEstimate, estimate_progress
 from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
 from rungway.service.store.views import Views
@@ -21,15 +21,17 @@ from rungway.spec.document import write_document
 from rungway.spec.experiment import load_spec
 
 PREFIX = "/dashboard"
-_LISTED = 50
-_Number = Annotated[int, Query(ge=0, lt=2**31)]
+_PAGE_SIZE = 50
+_TrialNumber = Annotated[int, Query(ge=0, lt=2**31)]
 
 
-class Overview(wire.Experiment, ProgressEstimate):
+class ExperimentSummary(wire.Experiment, ProgressEstimate):
     best: wire.Standing | None
 
 
-class Cut(TypedDict):
+class RungCutoff(TypedDict):
+    """At this rung, the best `kept` trials of `of` are promoted, and the last has `value`."""
+
     bracket: int | None
     step: int
     value: float
@@ -37,28 +39,29 @@ class Cut(TypedDict):
     of: int
 
 
-def routes(database: Database, views: Views, vitals: HealthMonitor) -> APIRouter:
+def routes(database: Database, views: Views, health: HealthMonitor) -> APIRouter:
     def note_watcher() -> None:
-        vitals.watched_at = time.monotonic()
+        """Record that a page is open, so that an embedded service waits before it exits."""
+        health.watched_at = time.monotonic()
 
     router = APIRouter(prefix=PREFIX, tags=["dashboard"], dependencies=[Depends(note_watcher)])
 
-    def overview(experiment: wire.Experiment) -> Overview:
+    def summarize(experiment: wire.Experiment) -> ExperimentSummary:
         best = next(iter(views.leaderboard(experiment["id"], 1)["items"]), None)
-        return {**experiment, **outlook_of(experiment), "best": best}
+        return {**experiment, **estimate_progress(experiment), "best": best}
 
     @router.get("/experiments")
-    def list_overviews(cursor: Cursor = None) -> wire.Page[Overview]:
-        page = views.experiments(_LISTED, cursor)
-        return {"items": [overview(each) for each in page["items"]], "next": page["next"]}
+    def list_summaries(cursor: Cursor = None) -> wire.Page[ExperimentSummary]:
+        page = views.experiments(_PAGE_SIZE, cursor)
+        return {"items": [summarize(each) for each in page["items"]], "next": page["next"]}
 
     @router.get("/experiments/{id}")
-    def get_overview(id: str) -> Overview:
-        return overview(views.experiment(id))
+    def get_summary(id: str) -> ExperimentSummary:
+        return summarize(views.experiment(id))
 
     @router.get("/experiments/{id}/spec", response_class=PlainTextResponse)
     def get_spec(id: str) -> str:
-        """As text, since JavaScript would turn 1.0 into 1."""
+        """Return the spec as YAML text, since JavaScript would turn 1.0 into 1."""
         spec = views.spec(id)
         for entry in spec["space"].values():
             if isinstance(entry, dict) and entry.get("when") == {}:
@@ -69,28 +72,30 @@ def routes(database: Database, views: Views, vitals: HealthMonitor) -> APIRouter
     def get_table(id: str) -> Response:
         spec = views.spec(id)
         with database.snapshot() as connection:
-            return Response(board.table(connection, id, spec), media_type="application/json")
+            return Response(
+                trial_table.encode_table(connection, id, spec), media_type="application/json"
+            )
 
     @router.get("/experiments/{id}/progress")
     def get_progress(id: str) -> timeline.BestSoFar:
         steps = views.experiment(id)["steps"]
         with database.snapshot() as connection:
-            return timeline.progress(connection, id, steps)
+            return timeline.best_so_far(connection, id, steps)
 
     @router.get("/experiments/{id}/curves")
     def get_curves(
-        id: str, metric: str, trial: Annotated[list[_Number], Query(max_length=300)]
-    ) -> list[board.Curve]:
+        id: str, metric: str, trial: Annotated[list[_TrialNumber], Query(max_length=300)]
+    ) -> list[curves.Curve]:
         views.spec(id)
         with database.snapshot() as connection:
-            return board.curves(connection, id, trial, metric)
+            return curves.read_curves(connection, id, trial, metric)
 
     @router.get("/experiments/{id}/cuts")
-    def get_cuts(id: str) -> list[Cut]:
+    def get_cuts(id: str) -> list[RungCutoff]:
         spec = load_spec(views.spec(id))
         with database.snapshot() as connection:
             found = cuts_after(spec, read_events(connection, id))
-        return [cast(Cut, cut._asdict()) for cut in found[-300:]]
+        return [cast(RungCutoff, cut._asdict()) for cut in found[-300:]]
 
     @router.get("/experiments/{id}/importance")
     def get_importance(
@@ -98,13 +103,13 @@ def routes(database: Database, views: Views, vitals: HealthMonitor) -> APIRouter
     ) -> importance.Importance:
         spec = load_spec(views.spec(id))
         with database.snapshot() as connection:
-            return importance.importance(connection, id, spec, step)
+            return importance.estimate_importance(connection, id, spec, step)
 
     @router.get("/jobs")
     def list_jobs(experiment: str | None = None) -> list[timeline.TimelineJob]:
-        """Of one experiment, or of the ten newest and all that hold or want workers."""
+        """List the jobs of one experiment, or of the ten newest and all active ones."""
         ids = [views.experiment(experiment)["id"]] if experiment else views.lately_active(10)
         with database.snapshot() as connection:
-            return timeline.jobs(connection, ids)
+            return timeline.latest_jobs(connection, ids)
 
     return router

@@ -1,4 +1,4 @@
-"""What happened when: the best value so far, and which worker ran what."""
+"""Reads an experiment's history: the best score over time, and the jobs of each worker."""
 
 import time
 from collections.abc import Sequence
@@ -8,14 +8,17 @@ from typing_extensions import TypedDict
 
 from rungway.service.store.tables import attempts, experiments, results
 
-MOST_JOBS = 3000
-_EVERY_REPORT_UP_TO = 5000
-_LONGEST_LULL_SECONDS = 60
-_DOTS = 600
+MAX_JOBS = 3000
+_MAX_STEPS_WITH_ALL_REPORTS = 5000
+_MAX_IDLE_SECONDS = 60
+_MAX_DOTS = 600
 
 
 class BestSoFar(TypedDict):
-    """Each is (seconds, score, trial, step)."""
+    """Scores over time. A point is (seconds, score, trial, step).
+
+    `records` holds each new best score, and `dots` a sample of the scores at the ends of jobs.
+    """
 
     records: list[tuple[float, float, int, int]]
     dots: list[tuple[float, float, int, int]]
@@ -34,18 +37,19 @@ class TimelineJob(TypedDict):
     outcome: str | None
 
 
-def progress(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
-    """Reports have no times, so they are spread over their job. Long lulls are left out.
+def best_so_far(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
+    """Read the scores over time, leaving out long idle periods.
 
-    In a large experiment, only the last report of each job counts.
+    Reports have no timestamps, so they are spread evenly over their job. In a large experiment,
+    only the last report of each job counts.
     """
     job, report = attempts.c, results.c
-    own = report.step == job.end_step
-    if steps <= _EVERY_REPORT_UP_TO:
-        own = report.step <= job.end_step
+    in_job = report.step == job.end_step
+    if steps <= _MAX_STEPS_WITH_ALL_REPORTS:
+        in_job = report.step <= job.end_step
     joined = attempts.join(
         results,
-        sa.and_(report.experiment == job.experiment, report.trial == job.trial, own),
+        sa.and_(report.experiment == job.experiment, report.trial == job.trial, in_job),
     )
     held = sa.func.coalesce(job.held_seconds, job.seconds)
     columns = (job.started_at, held, job.start_step, job.end_step)
@@ -58,7 +62,7 @@ def progress(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
     for start, seconds, first, last, score, trial, step in connection.execute(
         query.order_by(job.started_at)
     ):
-        if start - busy_until > _LONGEST_LULL_SECONDS:
+        if start - busy_until > _MAX_IDLE_SECONDS:
             skipped += start - busy_until
         busy_until = max(busy_until, start + seconds)
         point = (
@@ -75,20 +79,20 @@ def progress(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
         if not records or point[1] < records[-1][1]:
             records.append(point)
     return BestSoFar(
-        records=records, dots=ends[:: len(ends) // _DOTS + 1], end=busy_until - skipped
+        records=records, dots=ends[:: len(ends) // _MAX_DOTS + 1], end=busy_until - skipped
     )
 
 
-def jobs(connection: sa.Connection, ids: Sequence[str]) -> list[TimelineJob]:
-    """The latest, oldest first."""
+def latest_jobs(connection: sa.Connection, ids: Sequence[str]) -> list[TimelineJob]:
+    """Read the latest jobs of these experiments, oldest first."""
     named = sa.select(experiments.c.id, experiments.c.spec).where(experiments.c.id.in_(ids))
     names = {id: spec["name"] for id, spec in connection.execute(named)}
     query = attempts.select().where(attempts.c.experiment.in_(ids))
-    newest = query.order_by(attempts.c.started_at.desc(), attempts.c.trial.desc()).limit(MOST_JOBS)
+    newest = query.order_by(attempts.c.started_at.desc(), attempts.c.trial.desc()).limit(MAX_JOBS)
     found, now = [], time.time()
     free_at: dict[str, float] = {}
     for row in reversed(connection.execute(newest).all()):
-        # The jobs of a batch or a pack are held at once. Each is drawn as its share of that time.
+        # The jobs of a batch or a pack overlap, so each is drawn as its share of the time.
         start = max(row.started_at, free_at.get(row.worker, 0))
         seconds = row.seconds if row.outcome else max(now - start, 0)
         free_at[row.worker] = start + seconds

@@ -1,33 +1,45 @@
-// Calls to the service, and the pass that they carry.
+// Requests to the service, and the pass that authenticates them.
 
-const STORED = "rungway.pass";
+import { required } from "./values.js";
 
-export class Refusal extends Error {
-  /** @param {{status: number, detail: string, errors?: object[]}} problem */
+/** @import { Page, Pass, Problem } from "../types.js" */
+
+const PASS_KEY = "rungway.pass";
+
+export class ApiError extends Error {
+  /** @param {Problem} problem */
   constructor({ status, detail, errors }) {
     super(detail);
-    Object.assign(this, { status, errors });
+    this.status = status;
+    this.errors = errors;
   }
 }
 
-/** @returns {{token: string, name: string, read_only: boolean, expires_at: number} | null} */
-export const user = () => JSON.parse(localStorage.getItem(STORED));
+/**
+ * Return the signed-in user's pass.
+ * @returns {Pass | null}
+ */
+export const user = () => JSON.parse(localStorage.getItem(PASS_KEY) ?? "null");
 
 /**
- * Trades a token, or a pass, for a new pass. The token itself is never kept.
+ * Exchange a token or a pass for a new pass. The token itself is never stored.
  * @param {string} token
  */
 export async function signIn(token) {
   const response = await request("POST", "/passes", undefined, {
     Authorization: `Bearer ${token}`,
   });
-  localStorage.setItem(STORED, await response.text());
+  localStorage.setItem(PASS_KEY, await response.text());
 }
 
-export const signOut = () => localStorage.removeItem(STORED);
+export const signOut = () => localStorage.removeItem(PASS_KEY);
 
 /**
- * @param {string} method @param {string} path @param {BodyInit} [body] @param {object} [headers]
+ * Send a request to the API, and throw an `ApiError` unless it succeeds.
+ * @param {string} method
+ * @param {string} path
+ * @param {BodyInit} [body]
+ * @param {Record<string, string>} [headers]
  * @returns {Promise<Response>}
  */
 export async function request(method, path, body, headers) {
@@ -36,23 +48,40 @@ export async function request(method, path, body, headers) {
     body,
     headers: { Authorization: `Bearer ${user()?.token}`, ...headers },
   }).catch(() => {
-    throw new Refusal({ status: 503, detail: "The service does not answer." });
+    throw new ApiError({ status: 503, detail: "The service does not answer." });
   });
   if (response.ok) return response;
-  const unexplained = { status: response.status, detail: `The answer was ${response.status}.` };
-  throw new Refusal({ ...unexplained, ...(await response.json().catch(() => ({}))) });
+  const unexplained = {
+    status: response.status,
+    detail: `The service answered with status ${response.status}.`,
+  };
+  throw new ApiError({ ...unexplained, ...(await response.json().catch(() => ({}))) });
 }
 
-/** @param {string} path @returns {Promise<any>} */
+/**
+ * Fetch JSON. The caller declares the type that the route returns.
+ * @template Body
+ * @param {string} path
+ * @returns {Promise<Body>}
+ */
 export const get = async (path) => (await request("GET", path)).json();
 
-/** @param {string} path @returns {Promise<string>} */
+/** @param {string} path */
 export const getText = async (path) => (await request("GET", path)).text();
 
-/** @param {string} path @returns {Promise<any[]>} The items of all its pages. */
+/**
+ * Fetch the items of every page.
+ * @template Item
+ * @param {string} path
+ * @returns {Promise<Item[]>}
+ */
 export async function getAll(path) {
+  /** @type {Item[]} */
   const items = [];
-  for (let cursor = 0; cursor !== null;) {
+  /** @type {string | null} */
+  let cursor = "0";
+  while (cursor !== null) {
+    /** @type {Page<Item>} */
     const page = await get(`${path}?limit=1000&cursor=${cursor}`);
     items.push(...page.items);
     cursor = page.next;
@@ -60,21 +89,25 @@ export async function getAll(path) {
   return items;
 }
 
-const remembered = new Map();
+/** @type {Map<string, {version: string, answer: Promise<unknown>}>} Least recently used first. */
+const cache = new Map();
 
 /**
- * Asks again only once `version` has changed.
- * @param {string} path @param {string} version @param {(path: string) => Promise<any>} [read]
- * @returns {Promise<any>}
+ * Fetch a path, or reuse the last response if `version` has not changed.
+ * @template Body
+ * @param {string} path
+ * @param {string} version
+ * @param {(path: string) => Promise<Body>} [read]
+ * @returns {Promise<Body>}
  */
-export function getOnce(path, version, read = get) {
-  let entry = remembered.get(path);
+export function getCached(path, version, read = get) {
+  let entry = cache.get(path);
   if (entry?.version !== version) {
     entry = { version, answer: read(path) };
-    entry.answer.catch(() => remembered.delete(path));
+    entry.answer.catch(() => cache.delete(path));
   }
-  remembered.delete(path);
-  remembered.set(path, entry);
-  if (remembered.size > 30) remembered.delete(remembered.keys().next().value);
-  return entry.answer;
+  cache.delete(path);
+  cache.set(path, entry);
+  if (cache.size > 30) cache.delete(required(cache.keys().next().value));
+  return /** @type {Promise<Body>} */ (entry.answer);
 }

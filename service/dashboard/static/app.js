@@ -1,26 +1,20 @@
-// From the address to a view, which is loaded and drawn again for as long as it is open.
+// The router. It picks the view for the address, and reloads and redraws it while it is open.
 
 import { signIn, signOut, user } from "./api.js";
 import { drawCharts } from "./charts.js";
 import { h, patch } from "./dom.js";
 import { empty, notice } from "./parts.js";
+import { required, toFailure } from "./values.js";
 import * as cluster from "./views/cluster.js";
 import * as experiment from "./views/experiment.js";
 import * as experiments from "./views/experiments.js";
 import * as form from "./views/form.js";
-import * as signing from "./views/signing.js";
+import * as signInView from "./views/sign-in.js";
 import * as trial from "./views/trial.js";
 
-/**
- * @typedef {object} Place Where the user is. All that is worth sharing lives in the address.
- * @property {string} path
- * @property {string[]} parts What the route's pattern captured.
- * @property {URLSearchParams} query
- * @property {Record<string, any>} memory A view's own, until the user leaves it.
- * @property {(changes: Record<string, any>) => void} change Sets these in the query.
- * @property {() => Promise<void>} refresh
- */
+/** @import { Content, Failure, QueryChanges, Route, View } from "../types.js" */
 
+/** @type {[RegExp, View][]} */
 const ROUTES = [
   [/^\/?$/, experiments],
   [/^\/new$/, form],
@@ -28,101 +22,112 @@ const ROUTES = [
   [/^\/experiments\/(\w+)(?:\/(\w+))?$/, experiment],
   [/^\/trials\/([\w-]+)$/, trial],
 ];
-const THEME = "rungway.theme";
+const THEME_KEY = "rungway.theme";
 const RENEW_WITHIN_SECONDS = 12 * 3600;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-let current = { place: { path: null } };
+/** @type {{route: Route, view?: View, data?: unknown, error?: Failure}} Set by `navigate`. */
+let current;
+/** @type {number | undefined} */
 let timer;
-let turn = 0;
+let latestRefresh = 0;
 
 async function navigate() {
-  const [, path, search] = location.hash.match(/^#?([^?]*)\??(.*)/s);
+  const [, path, search] = required(location.hash.match(/^#?([^?]*)\??(.*)/s));
   const query = new URLSearchParams(search);
   const pass = query.get("pass");
   const [pattern, view] = ROUTES.find(([pattern]) => pattern.test(path)) ?? [];
-  const isSame = path === current.place.path;
-  const memory = isSame ? current.place.memory : {};
-  const place = { path, query, memory, change, refresh, parts: path.match(pattern).slice(1) };
-  const isFirst = current.place.path === null;
-  current = { place, view, data: isSame ? current.data : undefined };
+  const isFirst = current === undefined;
+  const isSame = !isFirst && path === current.route.path;
+  const viewState = isSame ? current.route.viewState : {};
+  const captures = pattern?.exec(path)?.slice(1) ?? [];
+  const route = { path, query, viewState, setQuery, refresh, captures };
+  current = { route, view, data: isSame ? current.data : undefined };
   if (pass) {
-    write({ pass: null });
-    // Whether the link is spent or the service is away, the view's own call will say so.
-    await signIn(pass).catch(() => user() || (memory.problem = "That link has expired."));
+    writeQuery({ pass: null });
+    // If the user is signed in already, the view's own request reports any failure.
+    await signIn(pass).catch(() => user() || (viewState.problem = "That link has expired."));
   }
   if (!isSame) document.querySelector("dialog")?.close();
-  document.body.ariaBusy = true;
+  document.body.ariaBusy = "true";
   await refresh();
-  if (!isSame && !isFirst && current.place === place) {
-    if (!document.activeElement.closest(".tabs")) {
-      document.querySelector("main").focus({ preventScroll: true });
+  if (!isSame && !isFirst && current.route === route) {
+    if (!document.activeElement?.closest(".tabs")) {
+      document.querySelector("main")?.focus({ preventScroll: true });
       scrollTo(0, history.state?.scrolled ?? 0);
     }
   }
 }
 
-/** @param {Record<string, any>} changes An empty value removes its key. */
-function write(changes) {
-  const { path, query } = current.place;
+/**
+ * Change the address without adding to the history. An empty value removes its key.
+ * @param {QueryChanges} changes
+ */
+function writeQuery(changes) {
+  const { path, query } = current.route;
   for (const [key, value] of Object.entries(changes)) {
-    if (value) query.set(key, value);
+    if (value) query.set(key, String(value));
     else query.delete(key);
   }
   history.replaceState(null, "", `#${path || "/"}${query.size ? `?${query}` : ""}`);
 }
 
-/** @param {Record<string, any>} changes */
-function change(changes) {
-  write(changes);
+/** @param {QueryChanges} changes */
+function setQuery(changes) {
+  writeQuery(changes);
   draw();
   refresh();
 }
 
 async function refresh() {
   clearTimeout(timer);
-  const [mine, began, shown] = [++turn, performance.now(), current];
-  let [data, error] = [shown.data, undefined];
+  const [thisRefresh, began, shown] = [++latestRefresh, performance.now(), current];
+  let { data } = shown;
+  /** @type {Failure | undefined} */
+  let error;
   try {
-    if (user()?.expires_at - Date.now() / 1000 < RENEW_WITHIN_SECONDS) await signIn(user().token);
-    if (user() && shown.view) data = await shown.view.load(shown.place);
+    const pass = user();
+    if (pass && pass.expires_at - Date.now() / 1000 < RENEW_WITHIN_SECONDS)
+      await signIn(pass.token);
+    if (user() && shown.view) data = await shown.view.load(shown.route);
   } catch (caught) {
-    error = caught;
+    error = toFailure(caught);
   }
-  if (mine !== turn) return;
+  if (thisRefresh !== latestRefresh) return;
   if (error?.status === 401) signOut();
-  document.body.ariaBusy = false;
-  Object.assign(shown, { error, data: error?.status < 500 ? undefined : data });
-  // A large experiment is asked about less often, so that watching it does not slow it.
+  document.body.ariaBusy = "false";
+  const isClientError = error?.status !== undefined && error.status < 500;
+  Object.assign(shown, { error, data: isClientError ? undefined : data });
+  // A view that is slow to load is polled less often, so that it does not slow the service.
   const wait = Math.max(1000, 5 * (performance.now() - began));
   if (user() && !document.hidden) timer = setTimeout(refresh, Math.min(wait, 30000));
   draw();
 }
 
-/** @returns {{title: string, body: import("./dom.js").Child}} */
+/** @returns {Content} */
 function content() {
-  const { place, view, data, error } = current;
-  if (!user()) return signing.render(place);
-  if (data !== undefined) return view.render(data, place);
+  const { route, view, data, error } = current;
+  if (!user()) return signInView.render(route);
+  if (view && data !== undefined) return view.render(data, route);
   if (view && !error) return { title: "Loading", body: empty("Loading…") };
   const home = h("a", { href: "#/" }, "See all experiments");
-  const title = !view || error.status === 404 ? "Not found" : "This cannot be shown";
+  const title = !view || error?.status === 404 ? "Not found" : "This cannot be shown";
   return { title, body: empty(title, error?.message ?? "There is no such page", h("br"), home) };
 }
 
 function draw() {
   const { title, body } = content();
-  const isStale = current.error && current.data !== undefined;
+  const warning = current.error && current.data !== undefined && outage(current.error);
   document.title = `${title} · Rungway`;
-  const skip = () => document.querySelector("main").focus();
+  const skip = () => document.querySelector("main")?.focus();
   patch(
-    document.getElementById("app"),
+    required(document.getElementById("app")),
     h(
       "",
       { id: "app" },
       h("button.skip", { onclick: skip }, "Skip to the content"),
       header(),
-      h("main", { tabindex: -1 }, h("", { role: "alert" }, isStale && outage(current.error)), body),
+      h("main", { tabindex: -1 }, h("", { role: "alert" }, warning), body),
     ),
   );
   // The page is painted first, as charts take longer.
@@ -133,16 +138,22 @@ function draw() {
 const outage = (error) =>
   notice(
     "warning",
-    `${error.message} What follows may be out of date. If its run has ended, `,
+    `${error.message} This page may be out of date. If the run has ended, `,
     h("code", "rungway dashboard"),
     " prints a new link.",
   );
 
 function header() {
-  const { path } = current.place;
+  const { path } = current.route;
+  /**
+   * @param {string} to
+   * @param {string} text
+   * @param {boolean} [isHere]
+   */
   const link = (to, text, isHere = path === to) =>
     h("a", { href: `#${to}`, "aria-current": isHere && "page" }, text);
   const other = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
+  const pass = user();
   const leave = () => (signOut(), refresh());
   return h(
     "header.top",
@@ -150,27 +161,30 @@ function header() {
     h(
       "nav",
       { "aria-label": "Main" },
-      user() && [
+      pass && [
         link("/", "Experiments", !["/cluster", "/new"].includes(path)),
         link("/cluster", "Cluster"),
         link("/new", "New"),
       ],
     ),
-    user() && h("span.muted", user().name, user().read_only && " (read-only)"),
+    pass && h("span.muted", pass.name, pass.read_only && " (read-only)"),
     h(
       "button.quiet",
       { key: "theme", onclick: () => (setTheme(other), draw()) },
       `Use ${other} theme`,
     ),
-    user() && h("button.quiet", { onclick: leave }, "Sign out"),
+    pass && h("button.quiet", { onclick: leave }, "Sign out"),
   );
 }
 
-/** @param {"light" | "dark"} [wanted] Without one, the user's earlier choice or the system's. */
+/**
+ * Apply the wanted theme, or else the user's earlier choice, or else the system's.
+ * @param {"light" | "dark"} [wanted]
+ */
 function setTheme(wanted) {
-  if (wanted) localStorage.setItem(THEME, wanted);
+  if (wanted) localStorage.setItem(THEME_KEY, wanted);
   document.documentElement.dataset.theme =
-    localStorage.getItem(THEME) ?? (prefersDark.matches ? "dark" : "light");
+    localStorage.getItem(THEME_KEY) ?? (prefersDark.matches ? "dark" : "light");
 }
 
 prefersDark.addEventListener("change", () => (setTheme(), draw()));
@@ -181,8 +195,11 @@ addEventListener("keydown", (event) => {
   const filter = document.querySelector("input[type=search]");
   if (
     event.key === "/" &&
-    filter &&
-    !event.target.matches("input:not([type=checkbox]), textarea")
+    filter instanceof HTMLElement &&
+    !(
+      event.target instanceof Element &&
+      event.target.matches("input:not([type=checkbox]), textarea")
+    )
   ) {
     event.preventDefault();
     filter.focus();

@@ -1,21 +1,24 @@
 // Charts, drawn by Plotly in the page's theme.
 
 import { h } from "./dom.js";
+import { isNumber, last } from "./values.js";
 
-/**
- * @typedef {Record<string, any>} Colours The theme's, by name; also `series` and `ramp`.
- * @typedef {(range: {x: number[], y: number[]}) => void} Brush Hears of a box that was dragged.
- * @typedef {(colours: Colours) => {data: object[], layout?: object, brush?: Brush}} Figure
- */
+/** @import { AxisLayout, ChartClick, ChartElement, Layout, MakeFigure } from "../types.js" */
+/** @import { Theme } from "../types.js" */
 
+/** @type {Promise<boolean> | undefined} */
 let loading;
-let opening;
+/** @type {number | undefined} */
+let clickTimer;
+/** @type {Set<ChartElement>} */
 const drawn = new Set();
 const CONFIG = { responsive: true, displayModeBar: false, showTips: false };
 
 /**
- * A point whose `customdata` is a trial's id opens that trial.
- * @param {string} label @param {number} height @param {Figure} figure
+ * Make a chart's element. A click on a point whose `customdata` is a trial's id opens that trial.
+ * @param {string} label
+ * @param {number} height
+ * @param {MakeFigure} figure
  */
 export const chart = (label, height, figure) =>
   h(".chart", {
@@ -27,40 +30,59 @@ export const chart = (label, height, figure) =>
   });
 
 /**
- * Plotly reads tags in its labels.
+ * Shorten a label and escape it, since Plotly interprets tags in labels.
  * @param {string} text
- * @param {number} [most]
- * @returns {string}
+ * @param {number} [maxLength]
  */
-export const plain = (text, most = 60) =>
-  (text.length > most ? `${text.slice(0, most - 1)}…` : text).replace(
+export const escapeLabel = (text, maxLength = 60) =>
+  (text.length > maxLength ? `${text.slice(0, maxLength - 1)}…` : text).replace(
     /[&<>%]/g,
     (letter) => `&#${letter.charCodeAt(0)};`,
   );
 
-/** @param {number[]} values Too many, perhaps, to spread into a call. @returns {number[]} */
+/**
+ * Return the minimum and the maximum, even of more values than a call can take.
+ * @param {number[]} values
+ */
 export const extent = (values) => [
   values.reduce((a, b) => Math.min(a, b), Infinity),
   values.reduce((a, b) => Math.max(a, b), -Infinity),
 ];
 
-/** Linear, unless the values span orders of magnitude. @param {number[]} values */
+/**
+ * Choose a log scale if the values span orders of magnitude, and otherwise a linear one.
+ * @param {unknown[]} values
+ */
 export function scaleFor(values) {
-  const finite = values.filter(Number.isFinite).sort((a, b) => a - b);
-  return finite[0] > 0 && finite.at(-1) / finite[0] > 30 ? "log" : "linear";
+  const finite = values
+    .filter(isNumber)
+    .filter(Number.isFinite)
+    .sort((a, b) => a - b);
+  return finite[0] > 0 && last(finite) / finite[0] > 30 ? "log" : "linear";
 }
 
-/** @param {string} text @param {object} [more] */
-export const axis = (text, more) => ({ title: { text: plain(text), standoff: 8 }, ...more });
+/**
+ * @param {string} text
+ * @param {AxisLayout} [options]
+ * @returns {AxisLayout}
+ */
+export const axis = (text, options) => ({
+  title: { text: escapeLabel(text), standoff: 8 },
+  ...options,
+});
 
-/** Only once a view needs it, as it blocks the page for a second. @returns {Promise<boolean>} */
+/**
+ * Load Plotly, and report whether that worked. It blocks the page for a second, so it is loaded on
+ * demand.
+ * @returns {Promise<boolean>}
+ */
 const loadPlotly = () =>
   new Promise((resolve) => {
     const [onload, onerror] = [() => resolve(true), () => resolve(false)];
     document.head.append(h("script", { src: "assets/plotly.js", onload, onerror }));
   });
 
-/** Brings every chart on the page up to date, and frees those that have left it. */
+/** Update every chart on the page, and free those that have left it. */
 export async function drawCharts() {
   if (document.querySelector(".chart") && !(await (loading ??= loadPlotly()))) {
     loading = undefined;
@@ -69,11 +91,12 @@ export async function drawCharts() {
   for (const node of drawn) {
     if (!node.isConnected && drawn.delete(node)) Plotly.purge(node);
   }
-  const colours = themeColours();
-  for (const node of document.querySelectorAll(".chart")) {
-    const { data, layout, brush } = node.figure(colours);
+  const theme = readTheme();
+  const nodes = /** @type {NodeListOf<ChartElement>} */ (document.querySelectorAll(".chart"));
+  for (const node of nodes) {
+    const { data, layout, brush } = node.figure(theme);
     node.brush = brush;
-    const whole = { data, layout: themed(layout ?? {}, colours) };
+    const whole = { data, layout: themed(layout ?? {}, theme) };
     const text = JSON.stringify(whole);
     if (node.shown === text) continue;
     node.shown = text;
@@ -81,54 +104,73 @@ export async function drawCharts() {
     if (drawn.has(node)) continue;
     drawn.add(node);
     node.on("plotly_click", openTrial);
-    node.on("plotly_doubleclick", () => clearTimeout(opening));
+    node.on("plotly_doubleclick", () => clearTimeout(clickTimer));
     node.on("plotly_selected", (selected) => {
       if (!selected?.range) return;
       Plotly.relayout(node, { selections: [] });
-      document.activeElement.blur(); // A box that is being typed in is not updated.
-      node.brush(selected.range);
+      // The filter box is not updated while it has the focus.
+      if (document.activeElement instanceof HTMLElement) document.activeElement.blur();
+      node.brush?.(selected.range);
     });
   }
 }
 
-/** @param {{points: {customdata?: string}[]}} click */
+/** @param {ChartClick} click */
 function openTrial({ points: [point] }) {
-  clearTimeout(opening);
-  // It may be the first half of a double click, which undoes a zoom.
+  clearTimeout(clickTimer);
+  // Wait, as this may be the first half of a double click, which resets the zoom.
   if (point?.customdata)
-    opening = setTimeout(() => (location.hash = `#/trials/${point.customdata}`), 300);
+    clickTimer = setTimeout(() => (location.hash = `#/trials/${point.customdata}`), 300);
 }
 
-/** @returns {Colours} */
-export function themeColours() {
+/**
+ * Read the theme's colours and font from the style sheet.
+ * @returns {Theme}
+ */
+export function readTheme() {
   const style = getComputedStyle(document.documentElement);
+  /** @param {string} name */
   const read = (name) => style.getPropertyValue(`--${name}`).trim();
-  const names = ["text", "muted", "line", "faint", "card", "accent", "good", "warn", "bad", "font"];
   return {
-    ...Object.fromEntries(names.map((name) => [name, read(name)])),
+    text: read("text"),
+    muted: read("muted"),
+    line: read("line"),
+    faint: read("faint"),
+    card: read("card"),
+    accent: read("accent"),
+    good: read("good"),
+    warn: read("warn"),
+    bad: read("bad"),
+    font: read("font"),
     series: read("series").split(/\s+/),
     ramp: read("ramp").split(/\s+/),
   };
 }
 
-/** @param {object} layout @param {Colours} colours */
-function themed(layout, colours) {
-  const lines = { gridcolor: colours.line, zeroline: false, automargin: true, exponentformat: "e" };
+/**
+ * Fill in a layout's defaults from the theme.
+ * @param {Layout} layout
+ * @param {Theme} theme
+ * @returns {Layout}
+ */
+function themed(layout, theme) {
+  const lines = { gridcolor: theme.line, zeroline: false, automargin: true, exponentformat: "e" };
+  /** @param {AxisLayout} [axis] */
   const ticks = ({ type } = {}) => (type === "log" ? { minorloglabels: "complete" } : {});
   return {
-    // The same revision keeps a zoom through updates.
+    // Plotly keeps the user's zoom for as long as the revision stays the same.
     uirevision: `${location.hash} ${layout.xaxis?.title?.text}`,
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    font: { family: colours.font, size: 12, color: colours.muted },
+    font: { family: theme.font, size: 12, color: theme.muted },
     margin: { l: 16, r: 16, t: 12, b: 16 },
     showlegend: false,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hovermode: "closest",
     hoverlabel: {
-      bgcolor: colours.card,
-      bordercolor: colours.faint,
-      font: { color: colours.text },
+      bgcolor: theme.card,
+      bordercolor: theme.faint,
+      font: { color: theme.text },
     },
     ...layout,
     xaxis: { ...lines, ...ticks(layout.xaxis), ...layout.xaxis },

@@ -1,28 +1,47 @@
-// Pieces that several views use.
+// Components that several views use.
 
 import { h } from "./dom.js";
-import { duration } from "./format.js";
+import { formatDuration } from "./format.js";
+import { toFailure } from "./values.js";
 
-/** @typedef {import("./dom.js").Child} Child */
+/** @import { Child, Experiment, FormEvent } from "../types.js" */
 
 /** @param {string} state */
 export const badge = (state) => h("span.badge", { "data-state": state }, state);
 
-/** @param {string} title @param {Child} aside @param {...Child} body */
+/**
+ * @param {string} title
+ * @param {Child} aside
+ * @param {...Child} body
+ */
 export const card = (title, aside, ...body) =>
   h("section.card", { key: title }, h("header", h("h2", title), h(".aside", aside)), body);
 
-/** @param {string} headline @param {...Child} more */
+/**
+ * @param {string} headline
+ * @param {...Child} more
+ */
 export const empty = (headline, ...more) => h(".empty", h("strong", headline), h("p", more));
 
-/** @param {"error" | "warning" | "info"} kind @param {...Child} text */
+/**
+ * @param {"error" | "warning" | "info"} kind
+ * @param {...Child} text
+ */
 export const notice = (kind, ...text) => h(`p.notice.${kind}`, text);
 
-/** @param {string} label @param {Child} value @param {Child} [detail] */
+/**
+ * @param {string} label
+ * @param {Child} value
+ * @param {Child} [detail]
+ */
 export const tile = (label, value, detail) =>
   h(".tile", h("span.label", label), h("span.value", value), h("span.detail", detail));
 
-/** @param {string} label @param {number} share From 0 to 1. */
+/**
+ * Make a progress bar for a share from 0 to 1.
+ * @param {string} label
+ * @param {number} share
+ */
 export const meter = (label, share) =>
   h(
     ".meter",
@@ -30,7 +49,12 @@ export const meter = (label, share) =>
     h("", { style: `width: ${(Math.min(share, 1) * 100).toFixed(1)}%` }),
   );
 
-/** @param {string} label @param {Child[]} head @param {Child[][]} rows Each starts with its key. */
+/**
+ * Make a table. The first item of each row is its key, and is not shown.
+ * @param {string} label
+ * @param {Child[]} head
+ * @param {Child[][]} rows
+ */
 export const table = (label, head, rows) =>
   scroller(
     label,
@@ -53,7 +77,11 @@ export const table = (label, head, rows) =>
     ),
   );
 
-/** A table that scrolls sideways, by keyboard too. @param {string} label @param {...Child} parts */
+/**
+ * Make a table that scrolls sideways, by keyboard too.
+ * @param {string} label
+ * @param {...Child} parts
+ */
 export const scroller = (label, ...parts) =>
   h(".scroller", { tabindex: 0, role: "region", "aria-label": label }, h("table", parts));
 
@@ -61,7 +89,7 @@ export const scroller = (label, ...parts) =>
  * @param {string} label
  * @param {string[]} options
  * @param {string} value
- * @param {(v: string) => void} choose
+ * @param {(value: string) => void} choose
  */
 export const picker = (label, options, value, choose) =>
   h(
@@ -74,47 +102,55 @@ export const picker = (label, options, value, choose) =>
     ),
   );
 
-/** @param {string} id @param {Child} [text] */
+/**
+ * @param {string} id
+ * @param {Child} [text]
+ */
 export const trialLink = (id, text) =>
   h("a", { href: `#/trials/${id}` }, text ?? `#${id.split("-")[1]}`);
 
-/** @param {{state: string}} experiment */
+/** @param {Pick<Experiment, "state">} experiment */
 export const isLive = ({ state }) => ["running", "paused"].includes(state);
 
-/** @param {{state: string, seconds_left: number | null}} experiment @returns {string} */
+/** @param {Experiment} experiment */
 export function timeLeft({ state, seconds_left: left }) {
   if (left === null) return state === "running" ? "estimating…" : "–";
-  return `about ${duration(Math.max(left, 10))}`;
+  return `about ${formatDuration(Math.max(left, 10))}`;
 }
 
 /**
- * A modal form. It stays open, and shows why, if `submit` fails.
- * @param {string} title @param {Child} fields @param {string} action
+ * Open a modal form. If `submit` fails, it stays open and shows the error.
+ * @param {string} title
+ * @param {Child} fields
+ * @param {string} action
  * @param {(values: FormData) => Promise<void>} submit
  */
-export function ask(title, fields, action, submit) {
+export function openDialog(title, fields, action, submit) {
   const problem = h("p.notice.error", { role: "alert", hidden: true });
+  /** @param {FormEvent} event */
   const onsubmit = async (event) => {
     event.preventDefault();
     try {
       await submit(new FormData(event.target));
       dialog.close();
     } catch (error) {
-      Object.assign(problem, { textContent: error.message, hidden: false });
+      Object.assign(problem, { textContent: toFailure(error).message, hidden: false });
     }
   };
   const back = h("button", { type: "button", onclick: () => dialog.close() }, "Back");
-  const dialog = h(
-    "dialog",
-    { "aria-label": title, onclose: () => dialog.remove() },
+  const dialog = /** @type {HTMLDialogElement} */ (
     h(
-      "form",
-      { onsubmit },
-      h("h2", title),
-      fields,
-      problem,
-      h(".actions", back, h("button.primary", action)),
-    ),
+      "dialog",
+      { "aria-label": title, onclose: () => dialog.remove() },
+      h(
+        "form",
+        { onsubmit },
+        h("h2", title),
+        fields,
+        problem,
+        h(".actions", back, h("button.primary", action)),
+      ),
+    )
   );
   document.body.append(dialog);
   dialog.showModal();

@@ -1,18 +1,16 @@
 // An experiment's trials as rows: their columns, and filtering and sorting them.
 
-import { get, getOnce } from "./api.js";
+import { get, getCached } from "./api.js";
 import { h } from "./dom.js";
-import { count, counted, own, show } from "./format.js";
+import { formatCount, formatValue, pluralize } from "./format.js";
+import { getOwn, isNumber } from "./values.js";
 
-/**
- * @typedef {Record<string, any>} Row
- * @typedef {{key: string, name: string, of: (row: Row) => any}} Column
- * @typedef {{rows: Row[], columns: Column[], params: Column[], metrics: string[]}} Board
- */
+/** @import { Column, Comparison, Distribution, EncodedRow, Experiment } from "../types.js" */
+/** @import { Route, Row, Spec, TrialTable } from "../types.js" */
 
-const FIELDS = ["rank", "mean", "number", "state", "step", "seconds", "origin", "parent", "start"];
 const TERM = /("[^"]*"|[^\s<>=!]+)\s*(<=|>=|!=|=|<|>)\s*("[^"]*"|\S*)|"[^"]*"|\S+/g;
-const TESTS = {
+/** @type {Record<string, (order: number) => boolean>} */
+const OPERATORS = {
   "=": (order) => order === 0,
   "!=": (order) => order !== 0,
   "<": (order) => order < 0,
@@ -21,41 +19,81 @@ const TESTS = {
   ">=": (order) => order >= 0,
 };
 
-/** Changes whenever a trial may have. @param {object} experiment @returns {string} */
+/**
+ * Return a cache key that changes whenever a trial may have changed.
+ * @param {Experiment} experiment
+ */
 export const versionOf = ({ state, steps, counts, best }) =>
   JSON.stringify([state, steps, counts, best?.metrics]);
 
-/** @param {object} experiment @returns {Promise<Board>} */
-export const loadBoard = (experiment) =>
-  getOnce(`/dashboard/experiments/${experiment.id}/table`, versionOf(experiment), async (path) =>
-    boardOf(experiment, await get(path)),
+/**
+ * @param {Experiment} experiment
+ * @returns {Promise<TrialTable>}
+ */
+export const loadTrialTable = (experiment) =>
+  getCached(`/dashboard/experiments/${experiment.id}/table`, versionOf(experiment), async (path) =>
+    decodeTable(experiment, await get(path)),
   );
 
-/** @param {object} experiment @param {any[][]} table @returns {Board} */
-function boardOf({ id, spec }, table) {
+/**
+ * Build the rows and columns. A constant that all trials share gets no column.
+ * @param {Experiment} experiment
+ * @param {EncodedRow[]} table
+ * @returns {TrialTable}
+ */
+function decodeTable({ id, spec }, table) {
   const [names, metrics] = [new Set(Object.keys(spec.space)), new Set([spec.metric])];
   const rows = table.map(([fields, params, reported]) => {
-    const row = { params, metrics: reported };
-    FIELDS.forEach((field, place) => (row[field] = fields[place]));
+    const [rank, mean, number, state, step, seconds, origin, parent, start] = fields;
     for (const name in params) names.add(name);
     for (const name in reported) metrics.add(name);
-    return Object.assign(row, { id: `${id}-${row.number}`, value: own(reported, spec.metric) });
+    return {
+      id: `${id}-${number}`,
+      rank,
+      mean,
+      number,
+      state,
+      step,
+      seconds,
+      origin,
+      parent,
+      start,
+      value: getOwn(reported, spec.metric),
+      params,
+      metrics: reported,
+    };
   });
+  /**
+   * @param {keyof Row} key
+   * @param {string} [name]
+   * @returns {Column}
+   */
   const field = (key, name = key) => ({ key, name, of: (row) => row[key] ?? undefined });
+  /**
+   * @param {"params" | "metrics"} part
+   * @returns {(name: string) => TrialTable["params"][number]}
+   */
   const inside = (part) => (name) => ({
     key: `${part}.${name}`,
     name,
-    of: (row) => own(row[part], name),
+    of: (row) => getOwn(row[part], name),
   });
   const params = [...names].map(inside("params")).filter(({ name, of }) => {
-    const first = rows.length && show(of(rows[0]), 17);
-    return own(spec.space, name)?.type || rows.some((row) => show(of(row), 17) !== first);
+    const first = rows.length && formatValue(of(rows[0]), 17);
+    return (
+      distributionOf(spec, name)?.type || rows.some((row) => formatValue(of(row), 17) !== first)
+    );
   });
   const sign = spec.mode === "min" ? 1 : -1;
-  const mean = { key: "mean", name: "mean", of: (r) => (r.rank ? sign * r.mean : undefined) };
+  /** @type {Column} */
+  const meanColumn = {
+    key: "mean",
+    name: "mean",
+    of: (row) => (row.rank ? sign * (row.mean ?? 0) : undefined),
+  };
   const columns = [
     ...[field("rank"), field("number", "trial"), field("state"), field("step")],
-    ...(spec.repeats > 1 ? [mean] : []),
+    ...((spec.repeats ?? 1) > 1 ? [meanColumn] : []),
     ...[field("value", spec.metric), ...params, ...[...metrics].slice(1).map(inside("metrics"))],
     field("seconds"),
   ];
@@ -63,41 +101,58 @@ function boardOf({ id, spec }, table) {
 }
 
 /**
- * Numbers by size, and before anything else.
- * @param {any} one
- * @param {any} other
- * @returns {number}
+ * Return a parameter's entry in the search space, unless it is a plain constant.
+ * @param {Spec} spec
+ * @param {string} name
+ * @returns {Distribution | undefined}
  */
-function compare(one, other) {
-  const [isNumber, isOtherNumber] = [typeof one === "number", typeof other === "number"];
-  if (isNumber && isOtherNumber) return one - other;
-  return isOtherNumber - isNumber || show(one).localeCompare(show(other));
+export function distributionOf({ space }, name) {
+  const entry = getOwn(space, name);
+  return typeof entry === "object" && entry !== null ? entry : undefined;
 }
 
 /**
- * Terms such as `lr < 1e-3` must all hold. Any other word is looked for in every cell.
- * @param {Board} board @param {string} text @returns {{rows: Row[], problem?: string}}
+ * Order numbers by size, and then other values by their text.
+ * @param {unknown} one
+ * @param {unknown} other
+ */
+function compare(one, other) {
+  if (isNumber(one) && isNumber(other)) return one - other;
+  return (
+    Number(isNumber(other)) - Number(isNumber(one)) ||
+    formatValue(one).localeCompare(formatValue(other))
+  );
+}
+
+/**
+ * Keep the rows that match every term, such as `lr < 1e-3`. A bare word may match any cell.
+ * @param {TrialTable} trialTable
+ * @param {string} text
+ * @returns {{rows: Row[], problem?: string}}
  */
 export function filtered({ rows, columns }, text) {
   for (const [word, subject, operator, given] of text.matchAll(TERM)) {
     if (!operator) {
       const sought = unquoted(word).toLowerCase();
+      /** @param {Row} row */
       const has = (row) =>
         /^#\d+$/.test(word)
           ? `#${row.number}` === word
-          : columns.some(({ of }) => show(of(row)).toLowerCase().includes(sought));
+          : columns.some(({ of }) => formatValue(of(row)).toLowerCase().includes(sought));
       rows = word === "and" ? rows : rows.filter(has);
       continue;
     }
     const name = unquoted(subject);
-    const column = named(columns, name);
+    const column = findColumn(columns, name);
     if (!column) return { rows, problem: `There is no column named ${name}.` };
     const wanted = unquoted(given.replace(/^=/, ""));
+    /** @param {unknown} value */
     const holds = (value) => {
       const isEquality = operator === "=" || operator === "!=";
-      if (isEquality && [show(value), show(value, 17)].includes(wanted)) return operator === "=";
+      if (isEquality && [formatValue(value), formatValue(value, 17)].includes(wanted))
+        return operator === "=";
       if (typeof value === "number")
-        return TESTS[operator](value - Number(wanted.replace("#", "")));
+        return OPERATORS[operator](value - Number(wanted.replace("#", "")));
       return operator === "!=";
     };
     if (wanted) rows = rows.filter((row) => holds(column.of(row)));
@@ -108,62 +163,71 @@ export function filtered({ rows, columns }, text) {
 /** @param {string} text */
 const unquoted = (text) => text.replace(/^"(.*)"$/, "$1");
 
-/** @param {Column[]} columns @param {string} name */
-const named = (columns, name) =>
+/**
+ * @param {Column[]} columns
+ * @param {string} name
+ */
+const findColumn = (columns, name) =>
   columns.find((column) => column.key === name) ?? columns.find((column) => column.name === name);
 
 /**
- * The filter with these comparisons in place of the column's earlier ones.
- * @param {Board} board
+ * Return the filter with these comparisons in place of the column's earlier ones.
+ * @param {TrialTable} trialTable
  * @param {string} text
  * @param {Column} column
- * @param {[operator: string, value: string][]} comparisons
+ * @param {Comparison[]} comparisons
  */
-export function refiltered({ columns }, text, column, comparisons) {
+export function replaceTerms({ columns }, text, column, comparisons) {
+  /** @param {string} text */
   const quoted = (text) => (/[\s<>=!]/.test(text) ? `"${text}"` : text);
-  const name = named(columns, column.name) === column ? column.name : column.key;
+  const name = findColumn(columns, column.name) === column ? column.name : column.key;
   const others = [...text.matchAll(TERM)].filter(
-    ([, subject]) => !subject || named(columns, unquoted(subject)) !== column,
+    ([, subject]) => !subject || findColumn(columns, unquoted(subject)) !== column,
   );
-  const own = comparisons.map(([operator, value]) => `${quoted(name)}${operator}${quoted(value)}`);
-  return [...others.map(([whole]) => whole), ...own].join(" ");
+  const terms = comparisons.map(
+    ([operator, value]) => `${quoted(name)}${operator}${quoted(value)}`,
+  );
+  return [...others.map(([whole]) => whole), ...terms].join(" ");
 }
 
 /**
- * Those with no value go last.
+ * Sort the rows by a column. Rows with no value go last.
  * @param {Row[]} rows
  * @param {Column} column
- * @param {boolean} descends
+ * @param {boolean} isDescending
  */
-export function sorted(rows, { of }, descends) {
+export function sorted(rows, { of }, isDescending) {
   const [known, unknown] = [true, false].map((is) =>
     rows.filter((r) => (of(r) !== undefined) === is),
   );
-  return [...known.sort((a, b) => (descends ? -1 : 1) * compare(of(a), of(b))), ...unknown];
+  return [...known.sort((a, b) => (isDescending ? -1 : 1) * compare(of(a), of(b))), ...unknown];
 }
 
 /**
- * The best half of `most`, and an even sample of the rest.
+ * Thin the rows to about `limit`: half are the best, and half an even sample of the rest.
  * @param {Row[]} rows
- * @param {number} most
+ * @param {number} limit
  */
-export function sample(rows, most) {
-  const stride = Math.ceil((rows.length - most / 2) / (most / 2));
-  return rows.length <= most ? rows : rows.filter((_, at) => at < most / 2 || at % stride === 0);
+export function sample(rows, limit) {
+  const stride = Math.ceil((rows.length - limit / 2) / (limit / 2));
+  return rows.length <= limit ? rows : rows.filter((_, at) => at < limit / 2 || at % stride === 0);
 }
 
-/** @param {import("./app.js").Place} place @returns {number[]} The trials that are ticked. */
-export const chosen = (place) =>
-  (place.query.get("trials")?.split(",") ?? []).filter((n) => /^\d{1,9}$/.test(n)).map(Number);
+/**
+ * Return the numbers of the trials that are ticked.
+ * @param {Route} route
+ */
+export const selectedTrials = (route) =>
+  (route.query.get("trials")?.split(",") ?? []).filter((n) => /^\d{1,9}$/.test(n)).map(Number);
 
 /**
- * @param {import("./app.js").Place} place
- * @param {Board} board
- * @returns {{rows: Row[], box: HTMLElement}}
+ * Return the rows that pass the address's filter, and the box that edits it.
+ * @param {Route} route
+ * @param {TrialTable} trialTable
  */
-export function withFilter(place, board) {
-  const value = place.query.get("filter") ?? "";
-  const { rows, problem } = filtered(board, value);
+export function withFilter(route, trialTable) {
+  const value = route.query.get("filter") ?? "";
+  const { rows, problem } = filtered(trialTable, value);
   const input = h("input", {
     type: "search",
     value,
@@ -171,9 +235,10 @@ export function withFilter(place, board) {
     "aria-keyshortcuts": "/",
     placeholder: "Filter, as in: step >= 9 state = completed",
     spellcheck: "false",
-    oninput: (event) => place.change({ filter: event.target.value, page: null }),
+    oninput: (event) => route.setQuery({ filter: event.target.value, page: null }),
   });
-  const tally = `${value ? `${count(rows.length)} of ` : ""}${counted(board.rows.length, "trial")}`;
-  const status = h(problem ? "span.bad" : "span", { role: "status" }, problem ?? tally);
+  const total = pluralize(trialTable.rows.length, "trial");
+  const countText = value ? `${formatCount(rows.length)} of ${total}` : total;
+  const status = h(problem ? "span.bad" : "span", { role: "status" }, problem ?? countText);
   return { rows, box: h(".filter", status, input) };
 }

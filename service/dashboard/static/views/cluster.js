@@ -1,14 +1,17 @@
-// The nodes, who holds their CPUs and GPUs, and who waits.
+// The cluster's nodes, the workers on each, and the experiments that wait for workers.
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { show } from "../format.js";
+import { formatValue } from "../format.js";
 import { card, empty, meter, notice, table, trialLink } from "../parts.js";
 import * as timeline from "./timeline.js";
 
+/** @import { Cluster, ClusterNode, TimelineJob } from "../../types.js" */
+
+/** @returns {Promise<[Cluster, TimelineJob[]]>} */
 export const load = () => Promise.all([get("/cluster"), timeline.load()]);
 
-/** @param {[{nodes: object[], waiting: object[], reason: string | null}, object[]]} data */
+/** @param {Awaited<ReturnType<typeof load>>} data */
 export function render([{ nodes, waiting, reason }, jobs]) {
   const waiters = waiting.map((w) => [
     ...[w.experiment_id, experimentLink(w.experiment_id, w.name), w.owner, w.priority, w.weight],
@@ -22,36 +25,48 @@ export function render([{ nodes, waiting, reason }, jobs]) {
       ? h(
           ".halves",
           { key: "nodes" },
-          nodes.map((each) => node(each, names)),
+          nodes.map((each) => nodeCard(each, names)),
         )
       : card("Nodes", null, empty("No nodes")),
     card(
       "Waiting",
       null,
       waiters.length
-        ? table("Waiting", ["Experiment", "Owner", "Priority", "Weight", "Workers", "Why"], waiters)
-        : empty("Nobody waits"),
+        ? table(
+            "Waiting",
+            ["Experiment", "Owner", "Priority", "Weight", "Workers", "Reason"],
+            waiters,
+          )
+        : empty("No experiment is waiting"),
     ),
     timeline.render(jobs),
   ];
   return { title: "Cluster", body };
 }
 
-/** @param {string} id @param {string} [text] */
+/**
+ * @param {string} id
+ * @param {string} [text]
+ */
 const experimentLink = (id, text) => h("a", { href: `#/experiments/${id}` }, text ?? id);
 
 /**
- * @param {{id: string, address: string, cpus: number, gpus: number, holders: object[]}} held
- * @param {Map<string, string>} names Of experiments.
+ * Show a node and its workers. `names` maps experiments' ids to their names.
+ * @param {ClusterNode} node
+ * @param {Map<string, string>} names
  */
-function node({ id, address, holders, ...size }, names) {
+function nodeCard({ id, address, holders, ...size }, names) {
+  /**
+   * @param {"cpus" | "gpus"} kind
+   * @param {string} label
+   */
   const usage = (kind, label) => {
     const held = holders.reduce((total, holder) => total + holder[kind], 0);
     return h(
       ".usage",
       h("span", label),
       meter(label, held / size[kind]),
-      `${show(held, 3)} of ${size[kind]}`,
+      `${formatValue(held, 3)} of ${size[kind]}`,
     );
   };
   const rows = holders.map((holder) => [

@@ -1,44 +1,66 @@
-// Chosen trials, side by side.
+// The selected trials, side by side.
 
-import { chart, themeColours } from "../charts.js";
+import { chart, readTheme } from "../charts.js";
 import { h } from "../dom.js";
-import { duration, own, show } from "../format.js";
+import { formatDuration, formatValue } from "../format.js";
 import { badge, card, empty, scroller, trialLink } from "../parts.js";
-import { chosen, loadBoard, versionOf } from "../trials.js";
+import { loadTrialTable, selectedTrials, versionOf } from "../trials.js";
+import { getOwn } from "../values.js";
 import { axesOf, line, loadCurves } from "./curves.js";
 
-const MOST_TRIALS = 8;
-export const MOST_CHARTS = 6;
+/** @import { Child, Curve, Experiment, Route, Row } from "../../types.js" */
 
-/** @param {object} experiment @param {import("../app.js").Place} place */
-export async function load(experiment, place) {
-  const board = await loadBoard(experiment);
-  const wanted = chosen(place).flatMap((n) => board.rows.find((row) => row.number === n) ?? []);
-  const rows = wanted.length ? wanted.slice(0, MOST_TRIALS) : board.rows.slice(0, 3);
+const MAX_TRIALS = 8;
+export const MAX_CHARTS = 6;
+
+/**
+ * @param {Experiment} experiment
+ * @param {Route} route
+ */
+export async function load(experiment, route) {
+  const trialTable = await loadTrialTable(experiment);
+  const wanted = selectedTrials(route).flatMap(
+    (n) => trialTable.rows.find((row) => row.number === n) ?? [],
+  );
+  const rows = wanted.length ? wanted.slice(0, MAX_TRIALS) : trialTable.rows.slice(0, 3);
   const numbers = rows.map((row) => row.number);
   const curves = await Promise.all(
-    board.metrics
-      .slice(0, MOST_CHARTS)
+    trialTable.metrics
+      .slice(0, MAX_CHARTS)
       .map((m) => loadCurves(experiment.id, versionOf(experiment), numbers, m)),
   );
-  return { board, rows, curves };
+  return { trialTable, rows, curves };
 }
 
-/** @param {object} data @param {object} experiment @param {import("../app.js").Place} place */
-export function render({ board, rows, curves }, { id }, place) {
+/**
+ * @param {Awaited<ReturnType<typeof load>>} data
+ * @param {Experiment} experiment
+ * @param {Route} route
+ */
+export function render({ trialTable, rows, curves }, { id }, route) {
   if (!rows.length) return card("Side by side", null, empty("No trials yet"));
-  const entry = (name, of, text = show) => {
-    const differs = new Set(rows.map((row) => show(of(row), 17))).size > 1;
-    const cells = rows.map((row) => h("td.clipped", text(of(row))));
+  /**
+   * @param {string} name
+   * @param {(row: Row) => unknown} of
+   * @param {(row: Row) => Child} [text]
+   */
+  const entry = (name, of, text = (row) => formatValue(of(row))) => {
+    const differs = new Set(rows.map((row) => formatValue(of(row), 17))).size > 1;
+    const cells = rows.map((row) => h("td.clipped", text(row)));
     return h(differs ? "tr" : "tr.muted", h("th", { scope: "row" }, name), cells);
   };
+  /**
+   * @param {string} title
+   * @param {Child} entries
+   */
   const group = (title, entries) =>
     h("tbody", h("tr.group", h("th", { colspan: rows.length + 1 }, title)), entries);
+  /** @param {"params" | "metrics"} part */
   const inside = (part) =>
     [...new Set(rows.flatMap((row) => Object.keys(row[part])))].map((name) =>
-      entry(name, (row) => own(row[part], name)),
+      entry(name, (row) => getOwn(row[part], name)),
     );
-  const { series } = themeColours();
+  const { series } = readTheme();
   const head = rows.map((row, at) =>
     h(
       "th",
@@ -47,10 +69,10 @@ export function render({ board, rows, curves }, { id }, place) {
       trialLink(row.id),
     ),
   );
-  const asked = chosen(place).length;
+  const asked = selectedTrials(route).length;
   const hint = asked
-    ? asked > MOST_TRIALS && `The first ${MOST_TRIALS}.`
-    : "The best three. Tick others on the leaderboard.";
+    ? asked > MAX_TRIALS && `Only the first ${MAX_TRIALS} are shown.`
+    : "These are the best three trials. Tick others on the leaderboard.";
   return [
     card(
       "Side by side",
@@ -61,9 +83,17 @@ export function render({ board, rows, curves }, { id }, place) {
         h(
           "tbody",
           entry("rank", (row) => row.rank ?? undefined),
-          entry("state", (row) => row.state, badge),
+          entry(
+            "state",
+            (row) => row.state,
+            (row) => badge(row.state),
+          ),
           entry("step", (row) => row.step),
-          entry("time", (row) => row.seconds, duration),
+          entry(
+            "time",
+            (row) => row.seconds,
+            (row) => formatDuration(row.seconds),
+          ),
           entry("origin", (row) => row.origin),
         ),
         group("Parameters", inside("params")),
@@ -72,7 +102,7 @@ export function render({ board, rows, curves }, { id }, place) {
     ),
     metricCharts(
       id,
-      board.metrics,
+      trialTable.metrics,
       curves,
       rows.map((row) => row.number),
     ),
@@ -80,10 +110,10 @@ export function render({ board, rows, curves }, { id }, place) {
 }
 
 /**
- * A chart for each metric.
+ * Make a chart for each metric. A trial's colour follows its position in `numbers`.
  * @param {string} id
  * @param {string[]} metrics
- * @param {object[][]} curves
+ * @param {Curve[][]} curves
  * @param {number[]} numbers
  */
 export const metricCharts = (id, metrics, curves, numbers) =>

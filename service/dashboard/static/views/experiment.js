@@ -1,9 +1,20 @@
 // One experiment: its heading, its controls, and the tab that is open.
 
-import { Refusal, get, getText, request, user } from "../api.js";
+import { ApiError, get, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
-import { count, date, duration, show, used } from "../format.js";
-import { ask, badge, card, isLive, meter, notice, tile, timeLeft, trialLink } from "../parts.js";
+import { formatCount, formatDate, formatDuration, formatUsage, formatValue } from "../format.js";
+import {
+  badge,
+  card,
+  isLive,
+  meter,
+  notice,
+  openDialog,
+  tile,
+  timeLeft,
+  trialLink,
+} from "../parts.js";
+import { toFailure } from "../values.js";
 import * as compare from "./compare.js";
 import * as curves from "./curves.js";
 import * as family from "./family.js";
@@ -13,8 +24,12 @@ import * as league from "./league.js";
 import * as parameters from "./parameters.js";
 import * as timeline from "./timeline.js";
 
-const spec = {
+/** @import { Experiment, Route, Tab } from "../../types.js" */
+
+/** @type {Tab} */
+const specTab = {
   load: ({ id }) => getText(`/dashboard/experiments/${id}/spec`),
+  /** @param {string} text */
   render: (text, { id }) =>
     card(
       "The spec",
@@ -22,6 +37,7 @@ const spec = {
       h("pre", { tabindex: 0 }, text),
     ),
 };
+/** @type {Map<string, Tab>} */
 const TABS = new Map(
   Object.entries({
     leaderboard,
@@ -32,7 +48,7 @@ const TABS = new Map(
     compare,
     family,
     timeline,
-    spec,
+    spec: specTab,
   }),
 );
 const LIMITS = {
@@ -43,32 +59,36 @@ const LIMITS = {
   concurrent: "Trials at once",
 };
 
-/** @param {import("../app.js").Place} place */
-export async function load(place) {
-  const [id, tab = "leaderboard"] = place.parts;
-  if (!TABS.has(tab)) throw new Refusal({ status: 404, detail: "There is no such page" });
+/** @param {Route} route */
+export async function load(route) {
+  const [id, tab = "leaderboard"] = route.captures;
+  const view = TABS.get(tab);
+  if (!view) throw new ApiError({ status: 404, detail: "There is no such page" });
+  /** @type {Experiment} */
   const experiment = await get(`/dashboard/experiments/${id}`);
-  return { experiment, tab, data: await TABS.get(tab).load(experiment, place) };
+  return { experiment, tab, view, data: await view.load(experiment, route) };
 }
 
 /**
- * @param {{experiment: object, tab: string, data: any}} loaded
- * @param {import("../app.js").Place} place
+ * @param {Awaited<ReturnType<typeof load>>} loaded
+ * @param {Route} route
  */
-export function render({ experiment, tab, data }, place) {
+export function render({ experiment, tab, view, data }, route) {
   const { id, name, state, reason, spec, owner } = experiment;
-  const about = [id, spec.scheduler.name, `by ${owner}`, date(experiment.created_at)].join(" · ");
+  const about = [id, spec.scheduler.name, `by ${owner}`, formatDate(experiment.created_at)].join(
+    " · ",
+  );
   const body = [
     h(
       ".title",
       { key: "title" },
       h("", h("h1", name, " ", badge(state)), h("p.muted", about)),
-      !user().read_only && h(".actions", controls(experiment, place)),
+      !user()?.read_only && h(".actions", controls(experiment, route)),
     ),
     h(
       "",
       { key: "notices" },
-      place.memory.problem && notice("error", place.memory.problem),
+      route.viewState.problem && notice("error", route.viewState.problem),
       reason &&
         notice(
           state === "failed" ? "error" : "info",
@@ -78,46 +98,65 @@ export function render({ experiment, tab, data }, place) {
       experiment.warnings.map((warning) => notice("warning", warning)),
     ),
     tiles(experiment),
-    tabs(experiment, tab, place),
-    TABS.get(tab).render(data, experiment, place),
+    tabs(experiment, tab, route),
+    view.render(data, experiment, route),
   ];
   return { title: `${name}: ${tab}`, body };
 }
 
-/** @param {object} experiment */
+/** @param {Experiment} experiment */
 function tiles(experiment) {
   const { best, spec, counts, trials, steps, seconds, usage } = experiment;
-  const outOf = (limit, format = count) => limit && h("span.muted", ` / ${format(limit)}`);
+  /**
+   * @param {number | undefined} limit
+   * @param {(limit: number) => string} [format]
+   */
+  const outOf = (limit, format = formatCount) => limit && h("span.muted", ` / ${format(limit)}`);
   const states = Object.entries(counts).filter(([, number]) => number);
   return h(
     ".tiles",
     { key: "tiles" },
     tile(
       `The leader's ${spec.metric}`,
-      show(best?.value),
-      best ? ["trial ", trialLink(best.trial_id), ` at step ${count(best.step)}`] : "no result",
+      formatValue(best?.value),
+      best
+        ? ["trial ", trialLink(best.trial_id), ` at step ${formatCount(best.step)}`]
+        : "no result",
     ),
     tile(
       "Trials",
-      [count(trials), outOf(spec.limits.trials)],
-      states.map(([name, number]) => `${count(number)} ${name}`).join(", "),
+      [formatCount(trials), outOf(spec.limits.trials)],
+      states.map(([name, number]) => `${formatCount(number)} ${name}`).join(", "),
     ),
     tile(
       "Steps",
-      [count(steps), outOf(spec.limits.steps)],
-      `${count(spec.max_steps)} in a full training`,
+      [formatCount(steps), outOf(spec.limits.steps)],
+      `${formatCount(spec.max_steps)} to train one trial fully`,
     ),
-    tile("Cost", [show(usage.cost, 3), outOf(spec.limits.cost, show)], used(usage)),
+    tile(
+      "Cost",
+      [formatValue(usage.cost, 3), outOf(spec.limits.cost, formatValue)],
+      formatUsage(usage),
+    ),
     isLive(experiment)
       ? tile("Time left", timeLeft(experiment), [
           meter("Progress", experiment.progress),
-          `${duration(seconds)} so far`,
+          `${formatDuration(seconds)} so far`,
         ])
-      : tile("Time", [duration(seconds), outOf(spec.limits.time, duration)], "without pauses"),
+      : tile(
+          "Time",
+          [formatDuration(seconds), outOf(spec.limits.time, formatDuration)],
+          "not counting pauses",
+        ),
   );
 }
 
-/** The filter and the ticked trials carry over. @param {object} experiment @param {string} open */
+/**
+ * Make the links to the tabs. They keep the filter, the order and the ticked trials.
+ * @param {Experiment} experiment
+ * @param {string} open
+ * @param {Route} route
+ */
 function tabs({ id, spec }, open, { query }) {
   const kept = new URLSearchParams(
     [...query].filter(([key]) => ["filter", "trials", "sort"].includes(key)),
@@ -139,36 +178,46 @@ function tabs({ id, spec }, open, { query }) {
   return h("nav.tabs", { "aria-label": "Views" }, links);
 }
 
-/** @param {object} experiment @param {import("../app.js").Place} place */
-function controls(experiment, { memory, refresh }) {
+/**
+ * @param {Experiment} experiment
+ * @param {Route} route
+ */
+function controls(experiment, { viewState, refresh }) {
   const { id, state } = experiment;
+  /** @param {"pause" | "resume" | "cancel"} action */
   const send = async (action) => {
     await request("POST", `/experiments/${id}/${action}`);
     await refresh();
   };
   const toggle = () => {
-    memory.problem = null;
+    viewState.problem = null;
     send(state === "running" ? "pause" : "resume").catch((error) => {
-      memory.problem = error.message;
+      viewState.problem = toFailure(error).message;
       refresh();
     });
   };
-  const warning = () => h("p", "It ends for good, and cannot be extended. Its results stay.");
-  const cancel = () => ask("Cancel this experiment?", warning(), "Cancel it", () => send("cancel"));
+  const warning = () =>
+    h("p", "A cancelled experiment cannot be resumed or extended. Its results are kept.");
+  const cancel = () =>
+    openDialog("Cancel this experiment?", warning(), "Cancel it", () => send("cancel"));
   const { scheduler, limits } = experiment.spec;
   const wasLimited = limits.steps || limits.time || limits.cost;
-  const isSpent = state === "finished" && scheduler.population && !wasLimited;
+  const hasRunOut = state === "finished" && scheduler.population && !wasLimited;
   return [
     isLive(experiment) &&
       h("button", { key: "toggle", onclick: toggle }, state === "running" ? "Pause" : "Resume"),
     state !== "cancelled" &&
-      !isSpent &&
+      !hasRunOut &&
       h("button", { key: "extend", onclick: () => extend(experiment, refresh) }, "Extend"),
     isLive(experiment) && h("button.danger", { key: "cancel", onclick: cancel }, "Cancel"),
   ];
 }
 
-/** @param {object} experiment @param {() => Promise<void>} refresh */
+/**
+ * Ask for new limits. If they do not restart an ended experiment, restore the old ones.
+ * @param {Experiment} experiment
+ * @param {() => Promise<void>} refresh
+ */
 function extend(experiment, refresh) {
   const { id, spec } = experiment;
   const offered = Object.entries(LIMITS).filter(
@@ -181,16 +230,20 @@ function extend(experiment, refresh) {
       h("input", { name, value: spec.limits[name] ?? "", placeholder: "no limit" }),
     ),
   );
-  const hint = h("p.muted", "Limits are totals, and count what has been used.");
-  ask("Extend", [fields, hint], "Apply", async (values) => {
+  const hint = h("p.muted", "Limits are totals: they include what has been used so far.");
+  openDialog("Extend", [fields, hint], "Apply", async (values) => {
     const limits = Object.fromEntries(
-      [...values].map(([name, text]) => [name, text.trim() || null]),
+      [...values].map(([name, text]) => [name, String(text).trim() || null]),
     );
+    /**
+     * @param {Record<string, string | number | null>} limits
+     * @returns {Promise<Pick<Experiment, "state">>}
+     */
     const amend = async (limits) =>
       (await request("PATCH", `/experiments/${id}`, JSON.stringify({ limits }))).json();
     if (!isLive(await amend(limits)) && !isLive(experiment)) {
       await amend(Object.fromEntries(offered.map(([name]) => [name, spec.limits[name] ?? null])));
-      throw new Error("These limits leave it no more work, so the old ones stay.");
+      throw new Error("These limits allow no more work, so the old ones stay.");
     }
     await refresh();
   });

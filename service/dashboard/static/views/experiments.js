@@ -2,16 +2,21 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count, counted, date, show, used } from "../format.js";
+import { formatCount, formatDate, formatUsage, formatValue, pluralize } from "../format.js";
 import { badge, card, empty, isLive, meter, table, timeLeft } from "../parts.js";
 
-/** @param {import("../app.js").Place} place */
+/** @import { Experiment, Page, Route, Spending } from "../../types.js" */
+
+/**
+ * @param {Route} route
+ * @returns {Promise<[Page<Experiment>, Page<Spending>]>}
+ */
 export function load({ query }) {
-  const cursor = query.has("from") ? `?cursor=${+query.get("from")}` : "";
+  const cursor = query.has("from") ? `?cursor=${Number(query.get("from"))}` : "";
   return Promise.all([get(`/dashboard/experiments${cursor}`), get("/spending")]);
 }
 
-/** @param {{items: object[], next: string | null}[]} pages Of experiments, and of spending. */
+/** @param {Awaited<ReturnType<typeof load>>} data */
 export function render([{ items, next }, spending]) {
   const head = [
     "Name",
@@ -25,7 +30,7 @@ export function render([{ items, next }, spending]) {
     "Started",
   ];
   const owners = spending.items.map(({ owner, experiments, usage }) => [
-    ...[owner, owner, count(experiments), show(usage.cost, 3), used(usage)],
+    ...[owner, owner, formatCount(experiments), formatValue(usage.cost, 3), formatUsage(usage)],
   ]);
   const start = h("a.button.primary", { href: "#/new" }, "New experiment");
   const body = [
@@ -48,25 +53,26 @@ export function render([{ items, next }, spending]) {
   return { title: "Experiments", body };
 }
 
-/** @param {object} experiment */
+/** @param {Experiment} experiment */
 function row(experiment) {
   const { id, name, state, spec, best, trials, counts, reason } = experiment;
-  const failures = counts.failed > 0 && h("span.bad", `, ${count(counts.failed)} failed`);
+  const failures = counts.failed > 0 && h("span.bad", `, ${formatCount(counts.failed)} failed`);
   const limit = spec.limits.trials;
-  const tally = `${limit ? `${count(trials)} of ` : ""}${counted(limit ?? trials, "trial")}`;
+  const total = pluralize(limit ?? trials, "trial");
+  const countText = limit ? `${formatCount(trials)} of ${total}` : total;
   return [
     id,
     [h("a.name", { href: `#/experiments/${id}` }, name), h("small", id)],
     [badge(state), reason && h("small.clipped", { title: reason }, reason)],
     [
       isLive(experiment) && meter(`Progress of ${name}`, experiment.progress),
-      h("small", tally, failures),
+      h("small", countText, failures),
     ],
     timeLeft(experiment),
-    [h("strong", show(best?.value)), h("small", spec.metric)],
-    show(experiment.usage.cost, 3),
+    [h("strong", formatValue(best?.value)), h("small", spec.metric)],
+    formatValue(experiment.usage.cost, 3),
     spec.scheduler.name,
     experiment.owner,
-    date(experiment.created_at),
+    formatDate(experiment.created_at),
   ];
 }

@@ -1,39 +1,54 @@
 // A population's family tree, and the schedule of parameters that trained its winner.
 
-import { getAll, getOnce } from "../api.js";
-import { axis, chart, plain, scaleFor } from "../charts.js";
+import { getAll, getCached } from "../api.js";
+import { axis, chart, escapeLabel, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
-import { own, show } from "../format.js";
+import { formatValue } from "../format.js";
 import { card, empty, table, trialLink } from "../parts.js";
-import { loadBoard, versionOf } from "../trials.js";
+import { distributionOf, loadTrialTable, versionOf } from "../trials.js";
+import { getOwn, last, required } from "../values.js";
 
-/** @param {object} experiment */
+/** @import { Ancestor, Experiment, Figure, MakeFigure, Row, Spec, Theme } from "../../types.js" */
+
+/** @typedef {Map<number | null, number>} Lanes The lane of each trial, by its number. */
+
+/** @param {Experiment} experiment */
 export const load = (experiment) =>
   Promise.all([
-    loadBoard(experiment),
+    loadTrialTable(experiment),
     experiment.best
-      ? getOnce(`/trials/${experiment.best.trial_id}/lineage`, versionOf(experiment), getAll)
+      ? /** @type {Promise<Ancestor[]>} */ (
+          getCached(`/trials/${experiment.best.trial_id}/lineage`, versionOf(experiment), getAll)
+        )
       : [],
   ]);
 
-/** @param {[import("../trials.js").Board, object[]]} data @param {object} experiment */
-export function render([board, ancestry], { spec }) {
+/**
+ * @param {Awaited<ReturnType<typeof load>>} data
+ * @param {Experiment} experiment
+ */
+export function render([trialTable, ancestry], { spec }) {
   if (!spec.scheduler.population)
     return card("Family tree", null, empty("Only PBT and PB2 make clones"));
   if (!ancestry.length) return card("Family tree", null, empty("No results yet"));
-  const lanes = lanesOf(board.rows);
+  const lanes = lanesOf(trialTable.rows);
   const height = Math.min(Math.max(26 * new Set(lanes.values()).size + 70, 220), 700);
-  const { mutate } = spec.scheduler;
+  const { mutate = [] } = spec.scheduler;
   const periods = ancestry.filter((each) => each.end_step > each.start_step);
   const rows = periods.map(({ trial_id, start_step, end_step, params, value }) => [
-    ...[trial_id, `${start_step + 1}–${end_step}`, trialLink(trial_id), show(value ?? undefined)],
-    ...mutate.map((name) => show(own(params, name))),
+    ...[
+      trial_id,
+      `${start_step + 1}–${end_step}`,
+      trialLink(trial_id),
+      formatValue(value ?? undefined),
+    ],
+    ...mutate.map((name) => formatValue(getOwn(params, name))),
   ]);
   return [
     card(
       "Family tree",
       "A clone branches off its parent. The winner's line is coloured.",
-      chart("The family tree", height, (colours) => tree(board.rows, lanes, ancestry, colours)),
+      chart("The family tree", height, (theme) => tree(trialTable.rows, lanes, ancestry, theme)),
     ),
     h(
       ".halves",
@@ -49,13 +64,16 @@ export function render([board, ancestry], { spec }) {
 }
 
 /**
- * A clone takes the free lane nearest to its parent's.
- * @param {object[]} rows
- * @returns {Map<number, number>}
+ * Give each trial a lane. A clone takes the free lane nearest to its parent's.
+ * @param {Row[]} rows
  */
 function lanesOf(rows) {
-  const [lanes, takenUntil] = [new Map(), []];
+  /** @type {Lanes} */
+  const lanes = new Map();
+  /** @type {number[]} The step at which each lane becomes free. */
+  const takenUntil = [];
   for (const row of rows.toSorted((a, b) => a.start - b.start || a.number - b.number)) {
+    /** @param {number} lane */
     const away = (lane) => Math.abs(lane - (lanes.get(row.parent) ?? 0));
     const free = [...takenUntil.keys()].filter(
       (lane) => takenUntil[lane] <= row.start && row.parent !== null,
@@ -67,9 +85,23 @@ function lanesOf(rows) {
   return lanes;
 }
 
-/** @param {object[]} rows @param {Map<number, number>} lanes @param {object[]} ancestry */
-function tree(rows, lanes, ancestry, colours) {
-  const lead = (row, end) => row.start + Math.min(end - row.start, ancestry.at(-1).end_step / 40);
+/**
+ * @param {Row[]} rows
+ * @param {Lanes} lanes
+ * @param {Ancestor[]} ancestry
+ * @param {Theme} theme
+ * @returns {Figure}
+ */
+function tree(rows, lanes, ancestry, theme) {
+  /**
+   * @param {Row} row
+   * @param {number} end
+   */
+  const lead = (row, end) => row.start + Math.min(end - row.start, last(ancestry).end_step / 40);
+  /**
+   * @param {Row} row
+   * @param {number} end
+   */
   const branch = (row, end) => {
     const lane = lanes.get(row.number);
     return [
@@ -79,6 +111,11 @@ function tree(rows, lanes, ancestry, colours) {
       [null, null],
     ];
   };
+  /**
+   * @param {(number | null | undefined)[][]} points
+   * @param {string} color
+   * @param {number} width
+   */
   const lines = (points, color, width) => ({
     x: points.map(([x]) => x),
     y: points.map(([, y]) => y),
@@ -89,19 +126,22 @@ function tree(rows, lanes, ancestry, colours) {
   const byNumber = new Map(rows.map((row) => [row.number, row]));
   const winners = ancestry.filter(({ number }) => byNumber.has(number));
   const inLine = new Set(winners.map(({ number }) => number));
+  /** @param {Row} row */
   const colourOf = ({ number, state }) =>
     ["failed", "diverged"].includes(state)
-      ? colours.bad
+      ? theme.bad
       : inLine.has(number)
-        ? colours.accent
-        : colours.muted;
+        ? theme.accent
+        : theme.muted;
   const ends = {
     x: rows.map((row) => row.step),
     y: rows.map((row) => lanes.get(row.number)),
     text: rows.map((row) => (rows.length <= 80 ? `#${row.number}` : "")),
     textposition: "top left",
     textfont: { size: 10 },
-    hovertext: rows.map((r) => `#${r.number}, ${r.state}: ${show(r.value)} at step ${r.step}`),
+    hovertext: rows.map(
+      (r) => `#${r.number}, ${r.state}: ${formatValue(r.value)} at step ${r.step}`,
+    ),
     customdata: rows.map((row) => row.id),
     hoverinfo: "text",
     mode: "markers+text",
@@ -111,12 +151,12 @@ function tree(rows, lanes, ancestry, colours) {
     data: [
       lines(
         rows.flatMap((row) => branch(row, row.step)),
-        colours.faint,
+        theme.faint,
         1.5,
       ),
       lines(
-        winners.flatMap((each) => branch(byNumber.get(each.number), each.end_step)),
-        colours.accent,
+        winners.flatMap((each) => branch(required(byNumber.get(each.number)), each.end_step)),
+        theme.accent,
         3.5,
       ),
       ends,
@@ -128,22 +168,31 @@ function tree(rows, lanes, ancestry, colours) {
   };
 }
 
-/** @param {string} name @param {object[]} periods @param {object} spec */
+/**
+ * Chart one parameter along the winner's lineage.
+ * @param {string} name
+ * @param {Ancestor[]} periods
+ * @param {Spec} spec
+ */
 function schedule(name, periods, spec) {
-  const entry = own(spec.space, name);
-  const values = periods.map(({ params }) => own(params, name));
+  const entry = distributionOf(spec, name);
+  const values = periods.map(({ params }) => getOwn(params, name));
   const isNumeric = values.every((value) => typeof value === "number");
-  const levels = [...new Set(values.map((value) => show(value)))];
-  const heights = isNumeric ? values : values.map((value) => levels.indexOf(show(value)));
-  const words = { tickvals: [...levels.keys()], ticktext: levels.map((level) => plain(level, 20)) };
-  const figure = (colours) => ({
+  const levels = [...new Set(values.map((value) => formatValue(value)))];
+  const heights = isNumeric ? values : values.map((value) => levels.indexOf(formatValue(value)));
+  const words = {
+    tickvals: [...levels.keys()],
+    ticktext: levels.map((level) => escapeLabel(level, 20)),
+  };
+  /** @type {MakeFigure} */
+  const figure = (theme) => ({
     data: [
       {
         x: periods.flatMap((each) => [each.start_step, each.end_step]),
         y: heights.flatMap((height) => [height, height]),
         mode: "lines",
         hoverinfo: "x+y",
-        line: { color: colours.accent, width: 2.5 },
+        line: { color: theme.accent, width: 2.5 },
       },
     ],
     layout: {

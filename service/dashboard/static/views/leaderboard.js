@@ -1,71 +1,90 @@
 // The best value over time, and the trials as a table.
 
-import { getOnce } from "../api.js";
+import { getCached } from "../api.js";
 import { h } from "../dom.js";
-import { count, duration, show } from "../format.js";
+import { formatCount, formatDuration, formatValue } from "../format.js";
 import { badge, card, empty, notice, scroller, trialLink } from "../parts.js";
-import { chosen, loadBoard, sorted, versionOf, withFilter } from "../trials.js";
+import { loadTrialTable, selectedTrials, sorted, versionOf, withFilter } from "../trials.js";
+import { required } from "../values.js";
 import * as overTime from "./progress.js";
 
-const PAGE = 50;
+/** @import { BestSoFar, Column, Experiment, Route, Row, TrialTable } from "../../types.js" */
 
-/** @param {object} experiment */
+const PAGE_SIZE = 50;
+
+/**
+ * @param {Experiment} experiment
+ * @returns {Promise<[TrialTable, BestSoFar]>}
+ */
 export const load = (experiment) =>
   Promise.all([
-    loadBoard(experiment),
-    getOnce(`/dashboard/experiments/${experiment.id}/progress`, versionOf(experiment)),
+    loadTrialTable(experiment),
+    getCached(`/dashboard/experiments/${experiment.id}/progress`, versionOf(experiment)),
   ]);
 
 /**
- * @param {[import("../trials.js").Board, object]} data
- * @param {object} experiment
- * @param {import("../app.js").Place} place
+ * @param {Awaited<ReturnType<typeof load>>} data
+ * @param {Experiment} experiment
+ * @param {Route} route
  */
-export function render([board, progress], experiment, place) {
-  if (!board.rows.length) {
+export function render([trialTable, progress], experiment, route) {
+  if (!trialTable.rows.length) {
     return card(
       "Leaderboard",
       null,
       empty("No trials", experiment.state === "running" && "They appear as workers take them."),
     );
   }
-  const { rows, box } = withFilter(place, board);
-  const omitted = experiment.trials - board.rows.length;
+  const { rows, box } = withFilter(route, trialTable);
+  const omitted = experiment.trials - trialTable.rows.length;
   return [
     progress.records.length > 0 && overTime.render(progress, experiment),
     card(
       "Leaderboard",
       box,
       omitted > 1000 &&
-        notice("info", `${count(omitted)} trials are left out; export has them all.`),
-      rows.length ? standings(rows, board.columns, experiment, place) : empty("No trial matches"),
+        notice(
+          "info",
+          `${formatCount(omitted)} trials are not shown. An export includes them all.`,
+        ),
+      rows.length
+        ? standings(rows, trialTable.columns, experiment, route)
+        : empty("No trial matches"),
     ),
   ];
 }
 
 /**
- * @param {object[]} rows
- * @param {import("../trials.js").Column[]} columns
- * @param {object} experiment
+ * Make one page of the sorted table, and the buttons below it.
+ * @param {Row[]} rows
+ * @param {Column[]} columns
+ * @param {Experiment} experiment
+ * @param {Route} route
  */
-function standings(rows, columns, { id }, place) {
-  const [, minus, key] = (place.query.get("sort") ?? "rank").match(/^(-?)(.*)/s);
+function standings(rows, columns, { id }, route) {
+  const [, minus, key] = required((route.query.get("sort") ?? "rank").match(/^(-?)(.*)/s));
   const by = columns.find((column) => column.key === key) ?? columns[0];
-  const pages = Math.ceil(rows.length / PAGE);
-  const page = Math.min(Math.max(parseInt(place.query.get("page")) || 1, 1), pages);
-  const shown = sorted(rows, by, Boolean(minus)).slice((page - 1) * PAGE, page * PAGE);
-  const ticked = chosen(place);
+  const pages = Math.ceil(rows.length / PAGE_SIZE);
+  const page = Math.min(Math.max(parseInt(route.query.get("page") ?? "") || 1, 1), pages);
+  const shown = sorted(rows, by, Boolean(minus)).slice((page - 1) * PAGE_SIZE, page * PAGE_SIZE);
+  const ticked = selectedTrials(route);
+  /** @param {Column} column */
   const heading = (column) => {
     const order = column === by && (minus ? "descending" : "ascending");
     const sort = (order === "ascending" ? "-" : "") + column.key;
-    const button = h("button", { onclick: () => place.change({ sort, page: null }) }, column.name);
+    const button = h(
+      "button",
+      { onclick: () => route.setQuery({ sort, page: null }) },
+      column.name,
+    );
     return h("th", { key: column.key, scope: "col", "aria-sort": order }, button);
   };
-  const tick = ({ number }) => {
+  /** @param {Row} row */
+  const checkbox = ({ number }) => {
     const others = ticked.filter((each) => each !== number);
     const checked = others.length < ticked.length;
     const onchange = () =>
-      place.change({ trials: (checked ? others : [...others, number]).join() });
+      route.setQuery({ trials: (checked ? others : [...others, number]).join() });
     return h("input", {
       type: "checkbox",
       checked,
@@ -73,17 +92,21 @@ function standings(rows, columns, { id }, place) {
       "aria-label": `Choose trial ${number}`,
     });
   };
-  const turn = (text, to) =>
+  /**
+   * @param {string} text
+   * @param {number} to
+   */
+  const pageButton = (text, to) =>
     h(
       "button",
       {
         key: text,
         "aria-disabled": String(to < 1 || to > pages),
-        onclick: () => place.change({ page: to }),
+        onclick: () => route.setQuery({ page: to }),
       },
       text,
     );
-  const compare = `#/experiments/${id}/compare?${place.query}`;
+  const compare = `#/experiments/${id}/compare?${route.query}`;
   return [
     scroller(
       "Trials",
@@ -94,7 +117,7 @@ function standings(rows, columns, { id }, place) {
           h(
             "tr",
             { key: row.id },
-            h("td", tick(row)),
+            h("td", checkbox(row)),
             columns.map((c) => cell(c, row)),
           ),
         ),
@@ -109,22 +132,25 @@ function standings(rows, columns, { id }, place) {
       pages > 1 &&
         h(
           ".actions",
-          turn("Previous", page - 1),
-          `${page} of ${count(pages)}`,
-          turn("Next", page + 1),
+          pageButton("Previous", page - 1),
+          `${page} of ${formatCount(pages)}`,
+          pageButton("Next", page + 1),
         ),
     ),
   ];
 }
 
-/** @param {import("../trials.js").Column} column @param {object} row */
+/**
+ * @param {Column} column
+ * @param {Row} row
+ */
 function cell({ key, of }, row) {
   if (key === "number") return h("td", trialLink(row.id));
   if (key === "state") return h("td", badge(row.state));
-  if (key === "seconds") return h("td.muted", duration(row.seconds));
+  if (key === "seconds") return h("td.muted", formatDuration(row.seconds));
   return h(
     key === "value" ? "td.strong" : "td.clipped",
-    { title: show(of(row), 17) },
-    show(of(row)),
+    { title: formatValue(of(row), 17) },
+    formatValue(of(row)),
   );
 }

@@ -1,30 +1,46 @@
-// A league: who beats whom, and the snapshots by rating.
+// A league: the win rates between snapshots, and the snapshots by rating.
 
-import { getOnce } from "../api.js";
+import { getCached } from "../api.js";
 import { h } from "../dom.js";
-import { count, show } from "../format.js";
+import { formatCount, formatValue } from "../format.js";
 import { card, empty, picker, scroller, table, trialLink } from "../parts.js";
 import { versionOf } from "../trials.js";
 
-const MOST_ROWS = 15;
-const MOST_LISTED = 20;
+/** @import { Experiment, League, Route, Snapshot } from "../../types.js" */
 
-/** @param {object} experiment */
+/**
+ * A snapshot, its index in the league's list, and its results by the opponent's index.
+ * @typedef {Snapshot & {at: number, scores: Map<number, MatchRecord>}} Player
+ * @typedef {[wins: number, draws: number, losses: number]} MatchRecord
+ */
+
+const MAX_ROWS = 15;
+const MAX_LISTED = 20;
+
+/**
+ * @param {Experiment} experiment
+ * @returns {Promise<League> | null}
+ */
 export const load = (experiment) =>
   experiment.spec.scheduler.name === "league"
-    ? getOnce(`/experiments/${experiment.id}/league`, versionOf(experiment))
+    ? getCached(`/experiments/${experiment.id}/league`, versionOf(experiment))
     : null;
 
 /**
- * @param {{snapshots: object[], matches: object[]} | null} league
- * @param {object} experiment
- * @param {import("../app.js").Place} place
+ * @param {League | null} league
+ * @param {Experiment} experiment
+ * @param {Route} route
  */
-export function render(league, experiment, place) {
-  if (!league) return card("Win rates", null, empty("This is no league"));
+export function render(league, experiment, route) {
+  if (!league) return card("Win rates", null, empty("This experiment is not a league"));
   if (!league.matches.length) {
-    return card("Win rates", null, empty("No matches yet", "They count when an interval ends."));
+    return card(
+      "Win rates",
+      null,
+      empty("No matches yet", "Matches appear when an interval ends."),
+    );
   }
+  /** @type {Player[]} */
   const snapshots = league.snapshots.map((each, at) => ({ ...each, at, scores: new Map() }));
   for (const { player, opponent, wins, draws, losses } of league.matches) {
     snapshots[player].scores.set(opponent, [wins, draws, losses]);
@@ -32,9 +48,10 @@ export function render(league, experiment, place) {
   }
   snapshots.sort((a, b) => a.step - b.step || a.number - b.number);
   const steps = [...new Set(snapshots.map(({ step }) => String(step)))].reverse();
-  const upto = steps.find((step) => step === place.query.get("step")) ?? "the latest";
+  const upto = steps.find((step) => step === route.query.get("step")) ?? "the latest";
   const shown = snapshots.filter(({ step }) => !(step > Number(upto)));
-  const choose = (step) => place.change({ step: steps.includes(step) ? step : null });
+  /** @param {string} step */
+  const choose = (step) => route.setQuery({ step: steps.includes(step) ? step : null });
   return [
     card(
       "Win rates",
@@ -43,19 +60,25 @@ export function render(league, experiment, place) {
         "p.muted",
         "The row's share of the points, in %. A draw is half a win, and × marks an exploiter.",
       ),
-      rates(shown.slice(-MOST_ROWS).reverse(), shown),
+      rates(shown.slice(-MAX_ROWS).reverse(), shown),
     ),
     card("The strongest snapshots", null, strongest(shown)),
   ];
 }
 
-/** @param {object} snapshot */
+/** @param {Snapshot} snapshot */
 const label = ({ number, step, role }) => `#${number}${role === "main" ? "" : "×"} at ${step}`;
 
-/** @param {object[]} rows @param {object[]} all */
+/**
+ * Make the matrix of win rates, with a column for each opponent that a row has played.
+ * @param {Player[]} rows
+ * @param {Player[]} all
+ */
 function rates(rows, all) {
   const columns = all.filter(({ at }) => rows.some(({ scores }) => scores.has(at))).reverse();
+  /** @param {Player} each */
   const heading = (each) => h("th", { key: each.at, scope: "col" }, h("span", label(each)));
+  /** @param {Player} row */
   const line = (row) =>
     h(
       "tr",
@@ -67,27 +90,31 @@ function rates(rows, all) {
   return h(".rates", scroller("Win rates", head, h("tbody", rows.map(line))));
 }
 
-/** @param {object} row @param {object} column */
+/**
+ * @param {Player} row
+ * @param {Player} column
+ */
 function cell(row, column) {
   const [wins, draws, losses] = row.scores.get(column.at) ?? [0, 0, 0];
   const games = wins + draws + losses;
   if (!games) return h("td");
   const share = (wins + draws / 2) / games;
   const colour = `var(${share < 0.5 ? "--bad" : "--good"}) ${Math.abs(share - 0.5) * 110}%`;
-  const title = `${label(row)} against ${label(column)}: ${wins} won, ${draws} drawn, ${losses} lost`;
+  const record = `${wins} won, ${draws} drawn, ${losses} lost`;
+  const title = `${label(row)} against ${label(column)}: ${record}`;
   const style = `background: color-mix(in srgb, ${colour}, transparent)`;
   return h("td", { title, style }, String(Math.round(100 * share)));
 }
 
-/** @param {object[]} snapshots */
+/** @param {Player[]} snapshots */
 function strongest(snapshots) {
   const rows = snapshots
     .toSorted((a, b) => b.rating - a.rating)
-    .slice(0, MOST_LISTED)
+    .slice(0, MAX_LISTED)
     .map((each) => [
-      ...[each.at, trialLink(each.trial_id), count(each.step), each.role],
-      `${show(each.rating)} ± ${show(each.rating_error)}`,
-      count([...each.scores.values()].flat().reduce((sum, games) => sum + games, 0)),
+      ...[each.at, trialLink(each.trial_id), formatCount(each.step), each.role],
+      `${formatValue(each.rating)} ± ${formatValue(each.rating_error)}`,
+      formatCount([...each.scores.values()].flat().reduce((sum, games) => sum + games, 0)),
       each.is_kept ? "kept" : "dropped",
     ]);
   return table("Snapshots", ["Trial", "Step", "Role", "Rating", "Games", "Checkpoint"], rows);

@@ -1,59 +1,77 @@
 // Parallel coordinates, and how much each parameter matters.
 
-import { getOnce } from "../api.js";
-import { chart, extent, plain, scaleFor } from "../charts.js";
+import { getCached } from "../api.js";
+import { chart, escapeLabel, extent, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
-import { count, own, show } from "../format.js";
+import { formatCount, formatValue } from "../format.js";
 import { card, empty, meter, table } from "../parts.js";
-import { loadBoard, refiltered, sample, versionOf, withFilter } from "../trials.js";
+import {
+  distributionOf,
+  loadTrialTable,
+  replaceTerms,
+  sample,
+  versionOf,
+  withFilter,
+} from "../trials.js";
+import { isNumber, last, required } from "../values.js";
+
+/** @import { Brush, Column, Comparison, Experiment, FieldEvent, Figure } from "../../types.js" */
+/** @import { Importance, MakeFigure, Route, Row, Spec, Theme, TrialTable } from "../../types.js" */
 
 /**
- * @typedef {object} Axis Its heights run from 0 to 1.
+ * @typedef {object} Axis One of the parallel axes. Heights on it run from 0 to 1.
  * @property {string} name
  * @property {[number, string][]} ticks
- * @property {(row: object) => number} at
- * @property {(low: number, high: number) => [string, string][]} between As a filter's comparisons.
+ * @property {(row: Row) => number} at The height of a trial.
+ * @property {(low: number, high: number) => Comparison[]} between The filter for these heights.
  */
 
-const MOST = 1000;
+const MAX_TRIALS = 1000;
 const ABSENT = -0.1;
-// The shares of the leaders that each colour reaches, best first.
+// The share of the ranked trials that each colour covers, counted from the best.
 const BANDS = [0.04, 0.12, 0.3, 0.6];
 
-/** @param {object} experiment @param {import("../app.js").Place} place */
+/**
+ * @param {Experiment} experiment
+ * @param {Route} route
+ * @returns {Promise<[TrialTable, Importance]>}
+ */
 export function load(experiment, { query }) {
-  const step = Math.min(parseInt(query.get("step")), experiment.spec.max_steps);
+  const step = Math.min(parseInt(query.get("step") ?? ""), experiment.spec.max_steps);
   const search = step > 0 ? `?step=${step}` : "";
   const path = `/dashboard/experiments/${experiment.id}/importance${search}`;
-  return Promise.all([loadBoard(experiment), getOnce(path, versionOf(experiment))]);
+  return Promise.all([loadTrialTable(experiment), getCached(path, versionOf(experiment))]);
 }
 
 /**
- * @param {[import("../trials.js").Board, object]} data
- * @param {object} experiment
- * @param {import("../app.js").Place} place
+ * @param {Awaited<ReturnType<typeof load>>} data
+ * @param {Experiment} experiment
+ * @param {Route} route
  */
-export function render([board, importance], { spec }, place) {
-  const { rows, box } = withFilter(place, board);
-  const ranked = board.rows.filter((row) => row.rank);
+export function render([trialTable, importance], { spec }, route) {
+  const { rows, box } = withFilter(route, trialTable);
+  const ranked = trialTable.rows.filter((row) => row.rank);
   const shown = sample(
     rows.filter((row) => row.rank),
-    MOST,
+    MAX_TRIALS,
   );
   const columns = [
-    ...board.params,
-    ...["step", "value"].map((key) => board.columns.find((c) => c.key === key)),
+    ...trialTable.params,
+    ...["step", "value"].map((key) => required(trialTable.columns.find((c) => c.key === key))),
   ];
-  const figure = (colours) => {
+  /** @type {MakeFigure} */
+  const figure = (theme) => {
     const axes = columns.map((column) => axisOf(column, ranked, spec));
+    /** @type {Brush} */
     const brush = ({ x, y }) => {
       const at = Math.min(Math.max(Math.round((x[0] + x[1]) / 2), 0), axes.length - 1);
       const [low, high] = [Math.min(...y), Math.max(...y)];
-      const comparisons = high < 0 ? [["=", show(undefined)]] : axes[at].between(low, high);
-      const earlier = place.query.get("filter") ?? "";
-      place.change({ filter: refiltered(board, earlier, columns[at], comparisons) });
+      /** @type {Comparison[]} */
+      const comparisons = high < 0 ? [["=", formatValue(undefined)]] : axes[at].between(low, high);
+      const earlier = route.query.get("filter") ?? "";
+      route.setQuery({ filter: replaceTerms(trialTable, earlier, columns[at], comparisons) });
     };
-    return { ...coordinates(shown, axes, ranked.at(-1).rank, colours), brush };
+    return { ...coordinates(shown, axes, required(last(ranked).rank), theme), brush };
   };
   return [
     card(
@@ -70,38 +88,49 @@ export function render([board, importance], { spec }, place) {
           )
         : empty("No results to show"),
       shown.length > 0 && "Drag along an axis to filter. ",
-      rows.length > MOST &&
-        `These are the best ${MOST / 2} trials, and an even sample of the rest.`,
+      rows.length > MAX_TRIALS &&
+        `These are the best ${MAX_TRIALS / 2} trials, and an even sample of the rest.`,
     ),
-    importanceCard(importance, spec, place),
+    importanceCard(importance, spec, route),
   ];
 }
 
 /**
- * @param {import("../trials.js").Column} column
- * @param {object[]} rows
- * @param {object} spec
+ * Make a column's axis: categorical for choices and text, and otherwise linear or logarithmic.
+ * @param {Column} column
+ * @param {Row[]} rows
+ * @param {Spec} spec
  * @returns {Axis}
  */
 function axisOf({ key, name, of }, rows, spec) {
   const values = rows.map(of).filter((value) => value !== undefined);
-  const entry = key.startsWith("params.") ? own(spec.space, name) : undefined;
-  const isNumeric = values.every((value) => typeof value === "number");
+  const entry = key.startsWith("params.") ? distributionOf(spec, name) : undefined;
+  const isNumeric = values.every(isNumber);
+  /** @type {Axis["ticks"]} */
   const absent = values.length < rows.length ? [[ABSENT, "absent"]] : [];
+  /**
+   * @param {(value: unknown) => number} position
+   * @returns {Axis["at"]}
+   */
   const placed = (position) => (row) => (of(row) === undefined ? ABSENT : position(of(row)));
   if (!values.length || !isNumeric || entry?.type === "choice") {
     const labels = [
-      ...new Set((isNumeric ? values.toSorted((a, b) => a - b) : values).map((v) => show(v, 17))),
+      ...new Set(
+        (isNumeric ? values.toSorted((a, b) => a - b) : values).map((v) => formatValue(v, 17)),
+      ),
     ];
     if (!isNumeric) labels.sort();
     const heights = new Map(labels.map((label, at) => [label, (at + 0.5) / labels.length]));
+    /** @param {string} label */
+    const heightOf = (label) => heights.get(label) ?? ABSENT;
     const ticks = labels.filter((_, at) => at % Math.ceil(labels.length / 14) === 0);
     return {
       name,
-      ticks: [...ticks.map((label) => [heights.get(label), label]), ...absent],
-      at: placed((value) => heights.get(show(value, 17))),
+      ticks: [...ticks.map((label) => tick(heightOf(label), label)), ...absent],
+      at: placed((value) => heightOf(formatValue(value, 17))),
       between: (from, to) => {
-        const isInside = (label) => from <= heights.get(label) && heights.get(label) <= to;
+        /** @param {string} label */
+        const isInside = (label) => from <= heightOf(label) && heightOf(label) <= to;
         const inside = labels.filter(isInside);
         if (inside.length < 2) return inside.map((label) => ["=", label]);
         return labels.filter((label) => !isInside(label)).map((label) => ["!=", label]);
@@ -111,42 +140,67 @@ function axisOf({ key, name, of }, rows, spec) {
   const [low, high] = extent(values);
   const isLog = low > 0 && (entry ? entry.log : scaleFor([low, high]) === "log");
   const [warp, unwarp] = isLog ? [Math.log, Math.exp] : [Number, Number];
+  /** @param {number} value */
   const position = (value) =>
     low === high ? 0.5 : (warp(value) - warp(low)) / (warp(high) - warp(low));
   const round = values.every(Number.isInteger) ? Math.round : Number;
+  /** @param {number} height */
   const valueAt = (height) => unwarp(warp(low) + height * (warp(high) - warp(low)));
   const marks = [0, 0.25, 0.5, 0.75, 1].map((height) => round(valueAt(height)));
+  /** @type {Axis["between"]} */
   const between = (from, to) => [
-    [">=", show(valueAt(from), 4)],
-    ["<=", show(valueAt(to), 4)],
+    [">=", formatValue(valueAt(from), 4)],
+    ["<=", formatValue(valueAt(to), 4)],
   ];
-  const ticks = [...new Set(marks)].map((value) => [position(value), show(value, 3)]);
-  return { name, ticks: [...ticks, ...absent], at: placed(position), between };
+  const ticks = [...new Set(marks)].map((value) => tick(position(value), formatValue(value, 3)));
+  return {
+    name,
+    ticks: [...ticks, ...absent],
+    at: placed((value) => position(Number(value))),
+    between,
+  };
 }
 
-/** Plotly's own kind needs WebGL and `eval`, so these are plain lines. */
-function coordinates(rows, axes, ranks, colours) {
-  const reaches = BANDS.map((share) => Math.ceil(share * Math.min(ranks, MOST / 4)));
-  const bandOf = ({ rank }) => reaches.filter((reach) => reach < rank).length;
+/**
+ * @param {number} height
+ * @param {string} label
+ * @returns {[number, string]}
+ */
+const tick = (height, label) => [height, label];
+
+/**
+ * Draw parallel coordinates as plain lines, since Plotly's own chart needs WebGL and `eval`.
+ * @param {Row[]} rows
+ * @param {Axis[]} axes
+ * @param {number} ranks
+ * @param {Theme} theme
+ * @returns {Figure}
+ */
+function coordinates(rows, axes, ranks, theme) {
+  const reaches = BANDS.map((share) => Math.ceil(share * Math.min(ranks, MAX_TRIALS / 4)));
+  /** @param {Row} row */
+  const bandOf = ({ rank }) => reaches.filter((reach) => reach < required(rank)).length;
   const bands = Map.groupBy(rows, bandOf);
   const data = [...bands.keys()]
     .sort()
     .reverse()
     .map((band) => {
+      /** @param {(row: Row, axis: Axis, at: number) => string | number} of */
       const along = (of) =>
-        bands.get(band).flatMap((row) => [...axes.map((a, at) => of(row, a, at)), null]);
+        required(bands.get(band)).flatMap((row) => [...axes.map((a, at) => of(row, a, at)), null]);
       return {
         name: band < 4 ? `best ${reaches[band]}` : "the rest",
         legendrank: band,
         x: along((row, axis, at) => at),
         y: along((row, axis) => axis.at(row)),
         text: along(
-          (row) => `#${row.number}, rank ${row.rank}: ${show(row.value)} at step ${row.step}`,
+          (row) =>
+            `#${row.number}, rank ${row.rank}: ${formatValue(row.value)} at step ${row.step}`,
         ),
         customdata: along((row) => row.id),
         hoverinfo: "text",
         mode: "lines",
-        line: { color: colours.ramp[band], width: band ? 1.1 : 2 },
+        line: { color: theme.ramp[band], width: band ? 1.1 : 2 },
         opacity: (band ? 0.8 : 1) * (rows.length > 300 ? 0.55 : 1),
       };
     });
@@ -154,7 +208,7 @@ function coordinates(rows, axes, ranks, colours) {
     showarrow: false,
     xanchor: "left",
     xshift: 3,
-    bgcolor: colours.card,
+    bgcolor: theme.card,
     opacity: 0.9,
   };
   const annotations = axes.flatMap(({ ticks }, x) =>
@@ -162,16 +216,16 @@ function coordinates(rows, axes, ranks, colours) {
       ...label,
       x,
       y,
-      text: plain(text, 16),
-      font: { size: 11, color: colours.text },
+      text: escapeLabel(text, 16),
+      font: { size: 11, color: theme.text },
     })),
   );
   const xaxis = {
     tickvals: axes.map((_, at) => at),
-    ticktext: axes.map(({ name }) => plain(name, 22)),
-    tickfont: { color: colours.text, size: 13 },
+    ticktext: axes.map(({ name }) => escapeLabel(name, 22)),
+    tickfont: { color: theme.text, size: 13 },
     range: [-0.2, axes.length - 0.55],
-    gridcolor: colours.muted,
+    gridcolor: theme.muted,
   };
   return {
     data,
@@ -186,12 +240,17 @@ function coordinates(rows, axes, ranks, colours) {
   };
 }
 
-/** @param {{step: number, trials: number, shares: Record<string, number>}} importance */
-function importanceCard({ step, trials, shares }, spec, place) {
+/**
+ * @param {Importance} importance
+ * @param {Spec} spec
+ * @param {Route} route
+ */
+function importanceCard({ step, trials, shares }, spec, route) {
   const rows = Object.entries(shares)
     .sort(([, a], [, b]) => b - a)
     .map(([name, share]) => [name, name, `${(share * 100).toFixed(0)}%`, meter(name, share)]);
-  const onchange = (event) => place.change({ step: event.target.value });
+  /** @param {FieldEvent} event */
+  const onchange = (event) => route.setQuery({ step: event.target.value });
   const input = h("input", {
     type: "number",
     min: 1,
@@ -201,9 +260,9 @@ function importanceCard({ step, trials, shares }, spec, place) {
   });
   return card(
     "Importance",
-    [`Optuna's PED-ANOVA, on ${count(trials)} results`, h("label.picker", "at step", input)],
+    [`Optuna's PED-ANOVA, on ${formatCount(trials)} results`, h("label.picker", "at step", input)],
     rows.length
       ? h(".bars", table("Importance", ["Parameter", "Share", "Of all"], rows))
-      : empty("Too few results", "It takes five that differ, at one step."),
+      : empty("Too few results", "Importance needs five results at one step, not all equal."),
   );
 }

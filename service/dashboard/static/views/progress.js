@@ -1,32 +1,41 @@
-// The best value over time. It is plain SVG: this is the first view, and Plotly takes a second to
-// load.
+// The best value over time. It is drawn in plain SVG because it is on an experiment's first tab,
+// and Plotly takes a second to load.
 
 import { extent, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
-import { show, timeUnit } from "../format.js";
+import { formatValue, timeUnit } from "../format.js";
 import { card } from "../parts.js";
+import { last } from "../values.js";
 
-/** @typedef {[seconds: number, score: number, trial: number, step: number]} Point */
+/** @import { BestSoFar, Experiment, ScorePoint } from "../../types.js" */
 
-/** @param {{records: Point[], dots: Point[], end: number}} progress @param {object} experiment */
+/**
+ * @param {BestSoFar} progress
+ * @param {Experiment} experiment
+ */
 export function render({ records, dots, end }, { id, spec }) {
+  /** @param {ScorePoint} point */
   const value = ([, score]) => (spec.mode === "min" ? score : -score);
-  // The worst few would flatten all the rest.
+  // Leave out the worst fifth, which would flatten the rest.
   const scores = dots.map(([, score]) => score).sort((a, b) => a - b);
   const worst = scores.length < 10 ? Infinity : scores[Math.floor(scores.length * 0.8)];
+  /** @param {ScorePoint} point */
   const isNear = ([, score]) => score <= worst;
   const [near, bests] = [[...dots, ...records].filter(isNear), records.filter(isNear)];
   const values = near.map(value);
   const [unit, unitName] = timeUnit(end);
-  const across = scale(0, Math.max(end, records.at(-1)[0]) / unit, false);
+  const xScale = scale(0, Math.max(end, last(records)[0]) / unit, false);
   const [low, high] = extent(values);
-  const up = scale(low, high, scaleFor(values) === "log");
-  const x = ([seconds]) => across.at(seconds / unit).toFixed(2);
-  const y = (point) => (100 - up.at(value(point))).toFixed(2);
+  const yScale = scale(low, high, scaleFor(values) === "log");
+  /** @param {ScorePoint} point */
+  const x = ([seconds]) => xScale.at(seconds / unit).toFixed(2);
+  /** @param {ScorePoint} point */
+  const y = (point) => (100 - yScale.at(value(point))).toFixed(2);
+  /** @param {ScorePoint} point */
   const dot = (point) => {
     const [, , number, step] = point;
     const onclick = () => (location.hash = `#/trials/${id}-${number}`);
-    const title = h("svg:title", `#${number} at step ${step}: ${show(value(point))}`);
+    const title = h("svg:title", `#${number} at step ${step}: ${formatValue(value(point))}`);
     return h("svg:circle", { cx: `${x(point)}%`, cy: `${y(point)}%`, r: 2.5, onclick }, title);
   };
   const stairs = bests.map((point) => `H${x(point)}V${y(point)}`).join("");
@@ -34,20 +43,20 @@ export function render({ records, dots, end }, { id, spec }) {
     "svg:svg",
     {
       role: "img",
-      "aria-label": `The best ${spec.metric} over time: ${show(value(records.at(-1)))}`,
+      "aria-label": `The best ${spec.metric} over time: ${formatValue(value(last(records)))}`,
     },
-    up.ticks.map((tick) => {
-      const height = `${100 - up.at(tick)}%`;
+    yScale.ticks.map((tick) => {
+      const height = `${100 - yScale.at(tick)}%`;
       return [
         h("svg:line", { x2: "100%", y1: height, y2: height }),
-        h("svg:text", { x: -8, y: height, dy: 4, "text-anchor": "end" }, show(tick, 8)),
+        h("svg:text", { x: -8, y: height, dy: 4, "text-anchor": "end" }, formatValue(tick, 8)),
       ];
     }),
-    across.ticks.map((tick) =>
+    xScale.ticks.map((tick) =>
       h(
         "svg:text",
-        { x: `${across.at(tick)}%`, y: "100%", dy: 22, "text-anchor": "middle" },
-        show(tick),
+        { x: `${xScale.at(tick)}%`, y: "100%", dy: 22, "text-anchor": "middle" },
+        formatValue(tick),
       ),
     ),
     near.slice(0, 1000).map(dot),
@@ -62,14 +71,18 @@ export function render({ records, dots, end }, { id, spec }) {
 }
 
 /**
- * @param {number} low @param {number} high @param {boolean} isLog
- * @returns {{at: (value: number) => number, ticks: number[]}} `at` runs from 0 to 100.
+ * Make a scale with round ticks. Its `at` maps a value to a percentage of the axis.
+ * @param {number} low
+ * @param {number} high
+ * @param {boolean} isLog
+ * @returns {{at: (value: number) => number, ticks: number[]}}
  */
 function scale(low, high, isLog) {
   const [from, to] = isLog ? [Math.log10(low), Math.log10(high)] : [low, high];
   if (!(to - from > 1e-300 && to - from < Infinity)) return { at: () => 50, ticks: [low] };
   const power = 10 ** Math.floor(Math.log10((to - from) / 5));
-  const round = [1, 2, 5, 10].map((n) => n * power).find((gap) => (to - from) / gap <= 6);
+  const round =
+    [1, 2, 5, 10].map((n) => n * power).find((gap) => (to - from) / gap <= 6) ?? 10 * power;
   const gap = isLog ? Math.max(round, 1) : round;
   const marks = [0, 1, 2, 3, 4, 5, 6].map((n) => (Math.ceil(from / gap) + n) * gap);
   return {

@@ -1,34 +1,50 @@
 // Which worker ran what, and when it idled.
 
 import { get } from "../api.js";
-import { axis, chart, plain } from "../charts.js";
-import { count, date, duration, timeUnit } from "../format.js";
+import { axis, chart, escapeLabel } from "../charts.js";
+import { formatCount, formatDate, formatDuration, timeUnit } from "../format.js";
 import { card, empty } from "../parts.js";
+import { last } from "../values.js";
 
-const MOST_WORKERS = 64;
+/** @import { Experiment, Figure, Theme, TimelineJob } from "../../types.js" */
 
-/** @param {{id: string}} [experiment] Without one, those of the latest experiments. */
+/**
+ * One worker's jobs, and the seconds that they took.
+ * @typedef {{worker: string, jobs: TimelineJob[], start: number, end: number, busy: number}} Lane
+ */
+
+const MAX_WORKERS = 64;
+
+/**
+ * Fetch the jobs of one experiment, or else of the latest experiments, oldest first.
+ * @param {Experiment} [experiment]
+ * @returns {Promise<TimelineJob[]>}
+ */
 export const load = (experiment) =>
   get(`/dashboard/jobs${experiment ? `?experiment=${experiment.id}` : ""}`);
 
-/** @param {object[]} jobs Oldest first. @param {object} [experiment] */
+/**
+ * @param {TimelineJob[]} jobs
+ * @param {Experiment} [experiment]
+ */
 export function render(jobs, experiment) {
   if (!jobs.length) return card("Timeline", null, empty("Nothing has run yet"));
   const lanes = [...Map.groupBy(jobs, (job) => job.worker)]
-    .map(([worker, own]) => {
-      const [start, end] = [own[0].start, own.at(-1).start + own.at(-1).seconds];
-      return { worker, own, start, end, busy: sum(own.map((job) => job.seconds)) };
+    .map(([worker, jobs]) => {
+      const [start, end] = [jobs[0].start, last(jobs).start + last(jobs).seconds];
+      return { worker, jobs, start, end, busy: sum(jobs.map((job) => job.seconds)) };
     })
     .sort((a, b) => a.end - b.end)
-    .slice(-MOST_WORKERS)
+    .slice(-MAX_WORKERS)
     .sort((a, b) => a.start - b.start || a.worker.localeCompare(b.worker));
-  const shown = lanes.flatMap((lane) => lane.own);
+  const shown = lanes.flatMap((lane) => lane.jobs);
   const idle = idleness(sum(lanes.map((l) => l.busy)), sum(lanes.map((l) => l.end - l.start)));
   return card(
     "Timeline",
-    `The latest ${count(shown.length)} jobs. Between their first and last, workers were ${idle}.`,
-    chart("Jobs by worker over time", 110 + 30 * lanes.length, (colours) =>
-      bars(lanes, experiment, colours),
+    `The latest ${formatCount(shown.length)} jobs. ` +
+      `From their first job to their last, workers were ${idle}.`,
+    chart("Jobs by worker over time", 110 + 30 * lanes.length, (theme) =>
+      bars(lanes, experiment, theme),
     ),
   );
 }
@@ -36,23 +52,33 @@ export function render(jobs, experiment) {
 /** @param {number[]} numbers */
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
-/** @param {number} busy @param {number} span */
+/**
+ * @param {number} busy
+ * @param {number} span
+ */
 const idleness = (busy, span) =>
   `${span ? Math.max(0, Math.round(100 - (100 * busy) / span)) : 0}% idle`;
 
-/** Coloured by outcome within one experiment, and otherwise by experiment. */
-function bars(lanes, experiment, colours) {
+/**
+ * Draw a bar for each job, coloured by outcome within one experiment and otherwise by experiment.
+ * @param {Lane[]} lanes
+ * @param {Experiment | undefined} experiment
+ * @param {Theme} theme
+ * @returns {Figure}
+ */
+function bars(lanes, experiment, theme) {
   const origin = lanes[0].start;
   const [unit, unitName] = timeUnit(Math.max(...lanes.map((lane) => lane.end)) - origin);
-  const jobs = lanes.flatMap(({ own }, lane) => own.map((job) => ({ ...job, lane })));
+  const jobs = lanes.flatMap(({ jobs }, lane) => jobs.map((job) => ({ ...job, lane })));
   const groups = Map.groupBy(jobs, (job) =>
     experiment ? (job.outcome ?? "running") : job.experiment,
   );
+  /** @type {Record<string, string | undefined>} */
   const byOutcome = {
-    reached: colours.accent,
-    completed: colours.good,
-    running: colours.series[3],
-    interrupted: colours.warn,
+    reached: theme.accent,
+    completed: theme.good,
+    running: theme.series[3],
+    interrupted: theme.warn,
   };
   const bar = { type: "bar", orientation: "h", width: 0.7, textposition: "none" };
   const idle = {
@@ -61,26 +87,24 @@ function bars(lanes, experiment, colours) {
     y: [...lanes.keys()],
     base: lanes.map(({ start }) => (start - origin) / unit),
     x: lanes.map(({ start, end }) => (end - start) / unit),
-    marker: { color: colours.line },
+    marker: { color: theme.line },
     hoverinfo: "skip",
   };
-  const work = [...groups].map(([name, own], at) => ({
+  const work = [...groups].map(([name, group], at) => ({
     ...bar,
-    name: experiment ? name.replace("reached", "reached its stop") : plain(own[0].name, 30),
-    y: own.map((job) => job.lane),
-    base: own.map((job) => (job.start - origin) / unit),
-    x: own.map((job) => job.seconds / unit),
-    text: own.map(
+    name: experiment ? name.replace("reached", "reached its stop") : escapeLabel(group[0].name, 30),
+    y: group.map((job) => job.lane),
+    base: group.map((job) => (job.start - origin) / unit),
+    x: group.map((job) => job.seconds / unit),
+    text: group.map(
       ({ trial, start_step, end_step, seconds }) =>
-        `#${trial}, step ${start_step} to ${end_step}, ${duration(seconds)}`,
+        `#${trial}, step ${start_step} to ${end_step}, ${formatDuration(seconds)}`,
     ),
-    customdata: own.map((job) => `${job.experiment}-${job.trial}`),
+    customdata: group.map((job) => `${job.experiment}-${job.trial}`),
     hoverinfo: "text",
     marker: {
-      color: experiment
-        ? (byOutcome[name] ?? colours.bad)
-        : colours.series[at % colours.series.length],
-      line: { color: colours.card, width: jobs.length > 200 ? 0 : 0.5 },
+      color: experiment ? (byOutcome[name] ?? theme.bad) : theme.series[at % theme.series.length],
+      line: { color: theme.card, width: jobs.length > 200 ? 0 : 0.5 },
     },
   }));
   const yaxis = {
@@ -91,6 +115,6 @@ function bars(lanes, experiment, colours) {
     autorange: "reversed",
     showgrid: false,
   };
-  const xaxis = axis(`${unitName} since ${date(origin)}`);
+  const xaxis = axis(`${unitName} since ${formatDate(origin)}`);
   return { data: [idle, ...work], layout: { xaxis, yaxis, barmode: "overlay", showlegend: true } };
 }

@@ -1,23 +1,35 @@
 // One trial: why it stopped, its attempts, its output and its checkpoint.
 
-import { get, getOnce, getText, request } from "../api.js";
+import { get, getCached, getText, request } from "../api.js";
 import { h } from "../dom.js";
-import { asOnScreen, count, date, duration, show, used } from "../format.js";
+import {
+  cleanOutput,
+  formatCount,
+  formatDate,
+  formatDuration,
+  formatUsage,
+  formatValue,
+} from "../format.js";
 import { badge, card, empty, notice, table, trialLink } from "../parts.js";
-import { MOST_CHARTS, metricCharts } from "./compare.js";
+import { toFailure } from "../values.js";
+import { MAX_CHARTS, metricCharts } from "./compare.js";
 import { loadCurves } from "./curves.js";
+
+/** @import { Experiment, Route, Spec, Trial } from "../../types.js" */
 
 const LOG_CHARACTERS = 200_000;
 
-/** @param {import("../app.js").Place} place */
-export async function load({ parts: [id] }) {
+/** @param {Route} route */
+export async function load({ captures: [id] }) {
+  /** @type {Trial} */
   const trial = await get(`/trials/${id}`);
+  /** @type {Experiment} */
   const experiment = await get(`/dashboard/experiments/${trial.experiment_id}`);
   const { metric } = experiment.spec;
-  const metrics = [...new Set([metric, ...Object.keys(trial.metrics)])].slice(0, MOST_CHARTS);
+  const metrics = [...new Set([metric, ...Object.keys(trial.metrics)])].slice(0, MAX_CHARTS);
   const version = JSON.stringify([trial.step, trial.state, trial.metrics]);
   const [log, ...curves] = await Promise.all([
-    getOnce(
+    getCached(
       `/trials/${id}/logs`,
       trial.state === "running" ? String(Date.now()) : version,
       getText,
@@ -27,13 +39,21 @@ export async function load({ parts: [id] }) {
   return { trial, experiment, metrics, curves, log };
 }
 
-/** @param {object} data @param {import("../app.js").Place} place */
-export function render({ trial, experiment, metrics, curves, log }, place) {
+/**
+ * @param {Awaited<ReturnType<typeof load>>} data
+ * @param {Route} route
+ */
+export function render({ trial, experiment, metrics, curves, log }, route) {
+  /**
+   * @param {string} title
+   * @param {Record<string, unknown>} mapping
+   * @param {number} [digits]
+   */
   const pairs = (title, mapping, digits) => {
     const rows = Object.entries(mapping).map(([name, value]) => [
       name,
       name,
-      h("span.wraps", show(value, digits)),
+      h("span.wraps", formatValue(value, digits)),
     ]);
     return card(title, null, rows.length ? table(title, ["Name", "Value"], rows) : empty("None"));
   };
@@ -56,8 +76,8 @@ export function render({ trial, experiment, metrics, curves, log }, place) {
         ),
       ),
     ),
-    notice(isBad ? "error" : "info", why(trial, experiment.spec)),
-    trial.error && card("Traceback", null, h("pre", { tabindex: 0 }, asOnScreen(trial.error))),
+    notice(isBad ? "error" : "info", describeState(trial, experiment.spec)),
+    trial.error && card("Traceback", null, h("pre", { tabindex: 0 }, cleanOutput(trial.error))),
     h(
       ".halves",
       { key: "values" },
@@ -68,24 +88,30 @@ export function render({ trial, experiment, metrics, curves, log }, place) {
     metricCharts(experiment.id, metrics, curves, [trial.number]),
     output(log),
     attempts(trial),
-    checkpoint(trial, place),
+    checkpoint(trial, route),
   ];
   return { title: `${experiment.name}: trial ${trial.number}`, body };
 }
 
-/** @param {object} trial @param {object} spec @returns {string} */
-function why({ state, reason, step }, { max_steps }) {
-  const at = `step ${count(step)} of ${count(max_steps)}`;
-  const stories = {
-    failed: step < max_steps ? `It failed in step ${count(step + 1)}` : `It failed at ${at}`,
-    pending: `It waits to go on from ${at}`,
+/**
+ * @param {Trial} trial
+ * @param {Spec} spec
+ */
+function describeState({ state, reason, step }, { max_steps }) {
+  const at = `step ${formatCount(step)} of ${formatCount(max_steps)}`;
+  /** @type {Record<string, string | undefined>} */
+  const sentences = {
+    failed: step < max_steps ? `It failed in step ${formatCount(step + 1)}` : `It failed at ${at}`,
+    pending: `It is waiting to resume from ${at}`,
     running: `It has trained to ${at}`,
-    paused: `It waits at ${at}, and may be promoted`,
+    paused: `It is paused at ${at}, and may be promoted`,
     completed:
-      step < max_steps ? `It ended by itself at ${at}` : `It trained all ${count(step)} steps`,
+      step < max_steps
+        ? `It ended by itself at ${at}`
+        : `It trained all ${formatCount(step)} steps`,
   };
   return (
-    (stories[state] ?? `It ${state === "stopped" ? "was stopped" : state} at ${at}`) +
+    (sentences[state] ?? `It ${state === "stopped" ? "was stopped" : state} at ${at}`) +
     (reason ? `: ${reason}` : ".")
   );
 }
@@ -94,51 +120,63 @@ function why({ state, reason, step }, { max_steps }) {
 const output = (log) =>
   card(
     "Output",
-    log.length > LOG_CHARACTERS && ["Its end. ", h("code", "rungway logs"), " prints all."],
+    log.length > LOG_CHARACTERS && [
+      "Only the end is shown. ",
+      h("code", "rungway logs"),
+      " prints it all.",
+    ],
     log
       ? h(
           ".log",
           { tabindex: 0, role: "region", "aria-label": "Output" },
-          h("pre", asOnScreen(log.slice(-LOG_CHARACTERS))),
+          h("pre", cleanOutput(log.slice(-LOG_CHARACTERS))),
         )
-      : empty("It has printed nothing"),
+      : empty("No output"),
   );
 
-/** @param {object} trial */
+/** @param {Trial} trial */
 function attempts({ attempts }) {
   const rows = attempts.map((each) => [
     ...[each.number, each.number, each.worker, `${each.start_step} to ${each.end_step}`],
-    ...[date(each.started_at), duration(each.seconds), badge(each.outcome ?? "running")],
-    ...[show(each.usage?.cost, 3), each.usage && used(each.usage, true)],
+    ...[
+      formatDate(each.started_at),
+      formatDuration(each.seconds),
+      badge(each.outcome ?? "running"),
+    ],
+    ...[formatValue(each.usage?.cost, 3), each.usage && formatUsage(each.usage, true)],
   ]);
   const head = ["Attempt", "Worker", "Steps", "Started", "Took", "Outcome", "Cost", "Used"];
   return card("Attempts", null, rows.length ? table("Attempts", head, rows) : empty("None yet"));
 }
 
-/** @param {object} trial @param {import("../app.js").Place} place */
-function checkpoint(trial, { memory, refresh }) {
+/**
+ * @param {Trial} trial
+ * @param {Route} route
+ */
+function checkpoint(trial, { viewState, refresh }) {
+  /** @param {boolean} best */
   const download = (best) => async () => {
-    memory.download = "Fetching it…";
+    viewState.downloadStatus = "Downloading…";
     refresh();
     try {
       const file = await (
         await request("GET", `/trials/${trial.id}/checkpoint?best=${best}`)
       ).blob();
       const href = URL.createObjectURL(file);
-      h("a", { href, download: `${trial.id}.tar` }).click();
+      Object.assign(document.createElement("a"), { href, download: `${trial.id}.tar` }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60_000);
-      memory.download = null;
+      viewState.downloadStatus = null;
     } catch (error) {
-      memory.download = error.message;
+      viewState.downloadStatus = toFailure(error).message;
     }
     refresh();
   };
   const rows = [
-    ["Latest", trial.checkpoint_step, trial.checkpoint_url, false],
-    ["Best", trial.best_checkpoint_step, trial.best_checkpoint_url, true],
+    { name: "Latest", step: trial.checkpoint_step, url: trial.checkpoint_url, best: false },
+    { name: "Best", step: trial.best_checkpoint_step, url: trial.best_checkpoint_url, best: true },
   ]
-    .filter(([, , url]) => url)
-    .map(([name, step, url, best]) => [
+    .filter(({ url }) => url)
+    .map(({ name, step, url, best }) => [
       ...[name, name, step, h("code.wraps", url)],
       h(
         "button",
@@ -148,9 +186,9 @@ function checkpoint(trial, { memory, refresh }) {
     ]);
   return card(
     "Checkpoint",
-    rows.length > 0 && (memory.download ?? h("code", `rungway checkpoint ${trial.id}`)),
+    rows.length > 0 && (viewState.downloadStatus ?? h("code", `rungway checkpoint ${trial.id}`)),
     rows.length
-      ? table("Checkpoints", ["Which", "Step", "Where", "File"], rows)
-      : empty("None", "It saved nothing, or its checkpoint was dropped to save room."),
+      ? table("Checkpoints", ["Checkpoint", "Step", "Location", "File"], rows)
+      : empty("None", "The trial saved nothing, or its checkpoint was deleted to save space."),
   );
 }

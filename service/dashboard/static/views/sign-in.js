@@ -1,20 +1,25 @@
-// Signing in with a token, for those who have no link.
+// The sign-in form, for users who have a token but no link.
 
 import { signIn } from "../api.js";
 import { h } from "../dom.js";
 import { notice } from "../parts.js";
+import { toFailure } from "../values.js";
 
-/** @param {import("../app.js").Place} place */
-export function render(place) {
+/** @import { FormEvent, Route } from "../../types.js" */
+
+/** @param {Route} route */
+export function render(route) {
+  /** @param {FormEvent} event */
   const onsubmit = async (event) => {
     event.preventDefault();
-    const token = new FormData(event.target).get("token").trim();
-    place.memory.problem = null;
-    await signIn(token.replace(/[^ -~]/g, "?")).catch((error) => {
-      place.memory.problem =
+    const token = String(new FormData(event.target).get("token")).trim();
+    route.viewState.problem = null;
+    await signIn(token.replace(/[^ -~]/g, "?")).catch((thrown) => {
+      const error = toFailure(thrown);
+      route.viewState.problem =
         error.status === 401 ? "This service has no such token." : error.message;
     });
-    place.refresh();
+    route.refresh();
   };
   const body = h(
     "form.card.narrow",
@@ -37,7 +42,7 @@ export function render(place) {
         autofocus: true,
       }),
     ),
-    h("", { role: "alert" }, place.memory.problem && notice("error", place.memory.problem)),
+    h("", { role: "alert" }, route.viewState.problem && notice("error", route.viewState.problem)),
     h("button.primary", "Sign in"),
   );
   return { title: "Sign in", body };
