@@ -4,25 +4,45 @@ SCRIPT ?= speed
 COMPOSE_TESTS := tests/system/test_compose.py
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest -q -rs
+BY_FILE := --dist loadfile --no-loadscope-reorder
+# The Node of `make tools` if it is there, and otherwise the machine's own.
+NPM := PATH="$(CURDIR)/.tools/bin:$$PATH" npm
 
-.PHONY: demo test lint wheel-check bench gpu tools lock .env
+.PHONY: demo bytecode test test-slow test-all lint lint-python lint-js wheel-check bench gpu tools lock .env
 
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
 
-# Three processes suit two cores, as the tests of faults mostly wait. They start hundreds more,
-# each of which would compile the source anew under PYTHONDONTWRITEBYTECODE, or in a container.
-# The compose stack runs alone: it and the other tests would starve each other past Ray's deadlines.
-test: $(VENV)/.installed
+# The tests start hundreds of processes, each of which would otherwise compile the source again
+# under PYTHONDONTWRITEBYTECODE, or in a container.
+bytecode: $(VENV)/.installed
 	$(BIN)/python -m compileall -q src migrations search service trainers
-	$(BIN)/pytest -q -rs $(COMPOSE_TESTS)
-	$(BIN)/pytest -q -rs --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(COMPOSE_TESTS)
 
-lint: $(VENV)/.installed
+test: bytecode
+	$(PYTEST) -m "not slow" --numprocesses 2 $(BY_FILE)
+
+# The compose stack runs alone: it and the other tests would starve each other past Ray's deadlines.
+# Three processes suit two cores, as the tests of faults mostly wait.
+test-slow: bytecode
+	$(PYTEST) -m slow $(COMPOSE_TESTS)
+	$(PYTEST) -m slow --numprocesses 3 $(BY_FILE) --ignore $(COMPOSE_TESTS)
+
+# As prerequisites, the two would run at once under `make -j`.
+test-all:
+	$(MAKE) test
+	$(MAKE) test-slow
+
+lint: lint-python lint-js
+
+lint-python: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-js: node_modules/.installed
+	$(NPM) run --silent lint
 
 wheel-check:
 	bash .ci/wheel-check $(PYTHON)
@@ -37,10 +57,11 @@ gpu: $(VENV)/.installed
 	$(BIN)/pytest -q -k gpu tests/trainers
 	$(MAKE) bench SCRIPT=packs ONLY="gpu_mlp gpu_lenet gpu_resnet"
 
-# What the tests of the compose files run in place of Docker and of the storage's image, and CI's Python.
+# Installs what the compose tests run in place of Docker and of the storage's image, CI's Python,
+# and Node for `make lint`.
 tools:
 	micromamba create --quiet --yes --prefix ./.tools --channel conda-forge \
-		docker-compose seaweedfs=4.18 python=3.11
+		docker-compose seaweedfs=4.18 python=3.11 nodejs=24
 
 # The secrets of docker-compose.yml. Those that are there already stay.
 .env:
@@ -60,4 +81,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PIP) --no-compile torch==2.13.0
 	$(PIP) --no-compile --editable '.[torch,rl,s3,lightning,huggingface,pandas,tensorboard,dev]'
 	$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/$(UNUSED)/' $(VENV)/lib || true
+	@touch $@
+
+node_modules/.installed: package.json package-lock.json
+	@$(NPM) --version > /dev/null 2>&1 || { echo 'Node is missing: run `make tools`.' >&2; exit 1; }
+	$(NPM) ci
 	@touch $@
