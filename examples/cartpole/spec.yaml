@@ -1,4 +1,4 @@
-# Balances a pole under PBT. It needs `pip install 'rungway[rl]'`.
+# Balances a pole under PBT. It needs the extra `rl`.
 name: cartpole
 metric: return
 mode: max

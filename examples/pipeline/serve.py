@@ -52,7 +52,7 @@ def main(trial: rungway.Trial) -> None:
         persistent_workers=params["loader_workers"] > 0,
         collate_fn=partial(prepare, draft=params["draft"]),
     )
-    # The better of two passes, as the first also starts the loader's processes.
+    # Take the faster of two passes, because the first also starts the loader processes.
     seconds, latency = min(one_pass(model, batches, layout) for _ in range(2))
     trial.report(throughput=IMAGES / seconds, latency_ms=1000 * latency)
 
@@ -60,7 +60,7 @@ def main(trial: rungway.Trial) -> None:
 def one_pass(
     model: torch.nn.Module, batches: torch.utils.data.DataLoader, layout: torch.memory_format
 ) -> tuple[float, float]:
-    """Its seconds, and the median that a batch takes to be prepared and classified."""
+    """Time one pass. Return its seconds, and the median latency of a batch."""
     began, latencies = time.perf_counter(), []
     for images, preparing in batches:
         arrived = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A sampler and a scheduler of your own. `pip install examples/plugin` makes them known."""
+"""An example sampler and scheduler. `pip install ./examples/plugin` registers them."""
 
 import random
 import statistics
@@ -21,7 +21,7 @@ from rungway.plugins import (
 
 
 class Climber(Sampler):
-    """Draws some of the leader's parameters afresh, and keeps the rest."""
+    """Draw some of the leader's parameters afresh, and keep the rest."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -44,7 +44,7 @@ class Climber(Sampler):
 
 
 class MedianRule(Scheduler):
-    """Every so many steps, stops a trial that is worse than the median of those before it."""
+    """At regular steps, stop a trial that is worse than the median of the earlier trials."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -4,5 +4,5 @@ import pettingzoo
 
 
 def one_throw(params: dict[str, Any]) -> pettingzoo.AECEnv:
-    # It makes a screen at every reset, drawn on or not.
+    # The game creates a screen at every reset, even when nothing is rendered.
     return pettingzoo.make("aec", "classic/rps-v2", max_cycles=1, screen_height=14)

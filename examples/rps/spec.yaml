@@ -1,4 +1,4 @@
-# Rock-paper-scissors, where every policy but one has a counter. It needs `pip install 'rungway[rl]'`.
+# Rock-paper-scissors, where every policy but one has a counter. It needs the extra `rl`.
 name: rps
 max_steps: 40
 space:
