@@ -1,24 +1,23 @@
-"""Runs the docs' code blocks. A page's test unpacks them all, so a new one fails until it runs."""
+"""Runs the code blocks of the README, the guides and the reference against a service."""
 
 import json
 import os
 import random
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import gymnasium
 import pytest
+from doc_pages import PAGES, ROOT, Terminal, blocks
+from live import eventually
 from specs import document, example
 
 import rungway
 from rungway.spec.document import read_document
 
-ROOT = Path(__file__).parents[2]
-PAGES = {path.stem.lower(): path for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 TORCH = """
 import rungway, torch
 from torch.nn.parallel import DistributedDataParallel
@@ -38,39 +37,18 @@ def main(trial):
 """
 
 
-def blocks(page):
-    return re.findall(r"^```\w*\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
-
-
-class Reader:
+class Reader(Terminal):
     """Someone who tries the docs in a folder of their own, beside a running service."""
 
     def __init__(self, served, folder):
-        self.folder = folder
-        self.env = served.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        super().__init__(folder, served.env)
         self.client = rungway.Client(served.service()["url"], (served.home / "token").read_text())
         (folder / ".rungwayignore").write_text("examples")
         (folder / "examples").symlink_to(ROOT / "examples")
         self.write("train.py", PLAIN)
 
-    def write(self, name, text):
-        (self.folder / name).write_text(text)
-
-    def run(self, *command, **variables):
-        env = self.env | variables
-        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    def shell(self, block, **variables):
-        return self.run("bash", "-e", "-O", "expand_aliases", "-c", block, **variables)
-
-    def python(self, block, **variables):
-        self.write("script.py", block)
-        return self.run(sys.executable, "script.py", **variables)
-
     def search(self, *fragments, folder=None, **changes):
-        """Runs a small spec with these lines of YAML in it."""
+        """Run a small spec that includes these lines of YAML."""
         spec = document(limits={"trials": 2}, max_steps=3)
         for fragment in fragments:
             spec |= read_document(fragment.encode())
@@ -85,34 +63,16 @@ def reader(served, tmp_path):
     return Reader(served, tmp_path)
 
 
-def parse(*scripts):
-    for script in scripts:
-        subprocess.run(["bash", "-n", "-c", script], check=True)
-
-
-def test_every_page_is_tried_and_every_link_leads_somewhere():
-    assert [page for page in PAGES if blocks(page) and f"test_{page}" not in globals()] == []
-    for page in PAGES.values():
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / name if name else page
-            assert target.exists(), (page.name, name)
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-            assert anchor in anchors, (page.name, name, anchor)
-
-
 def test_readme(reader):
-    first_screen, function, spec, commands = blocks("readme")
-    assert subprocess.check_output(
-        f"cd {ROOT}\n{first_screen.replace('make', 'make -n')}", shell=True
-    )
+    # test_commands.py checks the first two blocks, which install.
+    _, _, function, spec, commands = blocks("../README")
     reader.write("train.py", TORCH + function)
     reader.write("spec.yaml", spec)
     assert Path(reader.shell(commands).splitlines()[-1], "model.pt").exists()
 
 
 def test_spec(reader):
-    whole, environment = blocks("spec")
+    whole, environment = blocks("reference/spec")
     assert reader.search(whole).experiment["trials"] == 60
     (reader.folder / "data").mkdir()
     reader.write("words", "a b")
@@ -121,7 +81,7 @@ def test_spec(reader):
 
 
 def test_search(reader):
-    methods, population, steering, simulation, python = blocks("search")
+    methods, population, steering, simulation, python = blocks("guides/search")
     space = {name: {"type": "float", "low": 1e-4, "high": 0.5} for name in ("lr", "dropout")}
     reader.search(methods)
     earlier = reader.search(population, space=space, limits={}, max_steps=6)
@@ -132,18 +92,34 @@ def test_search(reader):
     }
     steering = re.sub(r'"[0-9a-f]{10}"', f'"{earlier.id}"', steering)
     reader.search(steering, space=space, limits={"trials": 6}, sampler="auto")
-    assert "trials" in reader.shell(simulation)
+    simulated = json.loads(reader.shell(f"{simulation.strip()} --json"))["items"]
+    assert simulated[0]["time"] > 0 and max(report["step"] for report in simulated) == 27
+    first = next(report for report in simulated if report["number"] == 0)
+    assert first["params"] == example("simulation")["try_first"][0]
     assert int(reader.python(f"import rungway\n{python}\nprint(len(reports))")) > 200
 
 
 def test_objectives(reader):
-    goals, questions, phases, applied = blocks("objectives")
+    goals, questions, phases, applied = blocks("guides/objectives")
     assert read_document(goals.encode()).items() <= example("tradeoff").items()
     assert read_document(phases.encode()).items() <= example("pipeline").items()
     lenient = {"metric": None, "constraints": {"latency_ms": {"max": 1e9}}}
     small = example("tradeoff") | lenient | {"max_steps": 1, "limits": {"trials": 2}}
     reader.search(**small)
-    assert reader.shell(questions).count("Hypervolume") >= 2
+    front, fast, cheap = (
+        json.loads(reader.shell(f"{line.partition('#')[0]} --json"))
+        for line in questions.splitlines()
+    )
+    trials = {item["number"]: item["metrics"] for item in front["items"]}
+    assert len(trials) == 2 and front["pareto"]["hypervolume"] > 0
+    assert [item["number"] for item in fast["items"]] == [
+        number for number, metrics in trials.items() if metrics["latency_ms"] < 5
+    ]
+    bar = 0.99 * max(metrics["val_accuracy"] for metrics in trials.values())
+    close = [number for number, metrics in trials.items() if metrics["val_accuracy"] >= bar]
+    assert [item["number"] for item in cheap["items"]] == sorted(
+        close, key=lambda number: trials[number]["cost"]
+    )
     folder, one = ROOT / "examples/pipeline", {"limits": {"trials": 1}}
     best = reader.search(folder=folder, **example("pipeline") | lenient | one).best
     assert best.value > 0 and best.metrics["cpu_seconds"] > 0
@@ -151,7 +127,7 @@ def test_objectives(reader):
 
 
 def test_agents(reader):
-    spec, policy, winner = blocks("agents")
+    spec, policy, winner = blocks("guides/agents")
     reader.write("nets.py", f"import torch\n{policy}")
     own = {"name": "impala", "env": "CartPole-v1", "frames": 6000, "policy": "nets:build"}
     assert read_document(spec.encode())["trial"]["recipe"].keys() <= own.keys()
@@ -162,10 +138,11 @@ def test_agents(reader):
         space={"lr": 0.03, "discount": 0.9, "reward_scale": 0.1, "envs": 16, "unroll": 8},
         resources={"ranks": 3, "cpus": 0.5},
         limits={"trials": 1},
+        max_steps=6,
     ).best.metrics
-    # The actors' timing varies the return, from 80 to 180. Random play gives 22.
-    assert trained["return"] > 45 and 1 <= trained["policy_lag"] <= 3
-    assert 0 <= trained["frames"] - 18_000 < 3 * 16 * 8
+    # Random play gives 22. The actors' timing varies the return from about 170 to 380.
+    assert trained["return"] > 100 and 1 <= trained["policy_lag"] <= 3
+    assert 0 <= trained["frames"] - 36_000 < 3 * 16 * 8
 
     small = example("cartpole") | {"max_steps": 6, "limits": {}}
     small["scheduler"] |= {"population": 4, "interval": 2}
@@ -175,7 +152,7 @@ def test_agents(reader):
 
 
 def test_leagues(reader, monkeypatch):
-    scheduler, recipe, function, mixture = blocks("leagues")
+    scheduler, recipe, function, mixture = blocks("guides/leagues")
     assert read_document(recipe.encode())["trial"]["recipe"].items() <= (
         example("tictactoe")["trial"]["recipe"].items()
     )
@@ -204,13 +181,12 @@ def train_against(rival, model, optimizer):
 
 
 def test_accounting(reader):
-    prices, measure = blocks("accounting")
-    reader.shell(f"{prices}\nrungway list")
+    _, measure = blocks("guides/accounting")  # test_commands.py checks the prices.
     assert reader.search(measure).best.metrics["peak_memory"] > 2**20
 
 
 def test_plugins(reader):
-    entry_points, methods, test = blocks("plugins")
+    entry_points, methods, test = blocks("guides/plugins")
     (installed := reader.folder / "my_methods-1.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: my_methods\nVersion: 1\n")
     (installed / "entry_points.txt").write_text(
@@ -226,7 +202,7 @@ def test_plugins(reader):
 
 
 def test_trials(reader):
-    named, function, command, line, patterns, recipe, loading = blocks("trials")
+    named, function, command, line, patterns, recipe, loading = blocks("guides/trials")
     reader.write("train.py", TORCH + function)
     reader.search(named, metric="val_loss", space={"lr": 0.1, "width": 2})
     reader.write("train.py", f"print({line!r})")
@@ -246,33 +222,51 @@ def test_trials(reader):
 
 
 def test_pauses(reader):
+    check, function, outputs, fresh = blocks("guides/pauses")
+    space = {"lr": {"type": "float", "low": 0.01, "high": 0.2}}
+    reader.write("train.py", TORCH + function)
+    reader.write("spec.yaml", json.dumps(document(metric="val_loss", space=space, max_steps=3)))
+    assert "Trial 0: lr=0.1\n" in reader.shell(check)
+
     reader.write("train.py", f"{PLAIN}    open('last.pt', 'w').close()")
-    assert (
-        reader.search(*blocks("pauses")).checkpoint(reader.folder / "best") / "last.pt"
-    ).exists()
+    assert (reader.search(outputs).checkpoint(reader.folder / "best") / "last.pt").exists()
+
+    reader.write("train.py", "import os\ndef main(trial): trial.report(loss=os.getpid())")
+    id = reader.search(fresh, limits={"trials": 3, "concurrent": 1}).id
+    assert len({trial["value"] for trial in reader.client.trials(id)}) == 3
+
+
+def test_dashboard(reader):
+    (command,) = blocks("guides/dashboard")
+    url, credential = re.search(r"(http://[^/]+)/\S*pass=(\S+)", reader.shell(command)).groups()
+    with rungway.Client(url, credential) as signed_in:
+        assert signed_in.plan(document())["total_steps"] > 0
 
 
 def test_packs(reader):
     space = {"lr": {"type": "float", "low": 0.001, "high": 0.1}}
     limits = {"trials": 2 * os.cpu_count()}
-    packed = reader.search(*blocks("packs"), metric="val_loss", space=space, limits=limits)
+    packed = reader.search(*blocks("guides/packs"), metric="val_loss", space=space, limits=limits)
     assert packed.experiment["packing"].startswith("up to 64")
 
 
 def test_data(reader):
-    (function,) = blocks("data")
+    (function,) = blocks("guides/data")
     reader.write("train.py", f"import torch\n{function}")
     assert reader.search(space={"size": 2}).experiment["data_wait"] > 0
 
 
 def test_collectives(reader):
-    (command,) = blocks("collectives")
-    # The tests of measuring run it.
-    assert "--largest" in reader.shell(f"{command.strip()} --help")
+    (command,) = blocks("guides/collectives")
+    measured = json.loads(reader.shell(f"{command.strip()} --ranks 2 --largest 4KiB --json"))
+    profile = measured["items"][0]["profile"]
+    (row,) = profile["rows"]
+    assert row["ranks"] == 2 and profile["sizes"][-1] == 4096
+    assert len(row["methods"]["all_reduce"]) == len(profile["sizes"])
 
 
 def test_parallel(reader):
-    four_ranks, seven_ranks, relayout, function = blocks("parallel")
+    four_ranks, seven_ranks, relayout, function = blocks("guides/parallel")
     # The tests of gangs run that example.
     assert read_document(four_ranks.encode()).items() <= example("resnet").items()
     reader.write("seven.json", json.dumps(example("resnet") | read_document(seven_ranks.encode())))
@@ -285,14 +279,16 @@ def test_parallel(reader):
 
 
 def test_python(reader):
-    search, client = blocks("python")
-    assert "/checkpoints/" in reader.python(f"{search}\nmodel.predict(x)\n{client}")
+    search, client = blocks("guides/python")
+    printed = reader.python(f"{search}\nassert model.score(x, y) > 0.8\n{client}")
+    leaders = [line.split() for line in printed.splitlines()[-3:]]
+    assert [float(value) > 0.8 and "/checkpoints/" in url for value, url in leaders] == [True] * 3
     assert next(reader.client.experiments())["trials"] == 40
     assert "Test accuracy: 0.9" in reader.run(sys.executable, "examples/sklearn/search.py")
 
 
 def test_frameworks(reader):
-    lightning, huggingface = blocks("frameworks")
+    lightning, huggingface = blocks("guides/frameworks")
     stand_ins = """
 import lightning, pathlib, sys, torch, transformers
 from transformers import Trainer, TrainingArguments
@@ -315,7 +311,7 @@ def paused(name, metric):
 
 
 def test_exchange(reader):
-    importing, exporting, editing = blocks("exchange")
+    importing, exporting, editing = blocks("guides/exchange")
     sweep = {"program": "train.py", "method": "grid", "metric": {"name": "loss"}}
     sweep["parameters"] = {"x": {"values": [2, 1, 3]}}
     sweep["early_terminate"] = {"type": "hyperband", "max_iter": 3, "s": 1}
@@ -328,7 +324,7 @@ def test_exchange(reader):
 
 
 def test_api(reader, served):
-    (script,) = blocks("api")
+    (script,) = blocks("reference/api")
     start, alias, post, get = script.splitlines()
     assert start == "rungway serve &"  # It is running already, on another port.
     alias = alias.replace("~/.rungway", str(served.home))
@@ -338,34 +334,36 @@ def test_api(reader, served):
         return json.loads(reader.shell(f"{alias}\n{line}", no_proxy="*"))
 
     id = call(post)["id"]
+    eventually(lambda: len(list(reader.client.leaderboard(id))) > 3)
     reader.client.cancel(id)
-    assert "items" in call(get.replace("ID", id))
+    assert [item["rank"] for item in call(get.replace("ID", id))["items"]] == [1, 2, 3]
+
+
+def test_the_api_reference_lists_every_route(served):
+    paths = served.api.get(f"{served.service()['url']}/openapi.json").json()["paths"]
+    real = {
+        f"{method.upper()} {path.removeprefix('/api/v1')}"
+        for path, methods in paths.items()
+        for method in methods
+        if re.match(r"/api/v1/(?!dashboard|workers)", path)
+    }
+    listed = re.findall(r"^\| `([A-Z]+ /\S+)`", PAGES["reference/api"].read_text(), re.M)
+    assert set(listed) == real
 
 
 def test_sharing(reader):
-    reader.shell(*blocks("sharing"))
+    reader.shell(*blocks("guides/sharing"))
     assert [token["name"] for token in reader.client.tokens()] == ["prometheus"]
 
 
 def test_operations(reader, tmp_path):
-    commands, under_docker = blocks("operations")
+    commands, _ = blocks("guides/operations")  # test_commands.py checks the block for Docker.
     backup, restore = commands.splitlines()
-    reader.search()
+    found = reader.search()
     reader.shell(backup)
-    assert "Restored" in reader.shell(restore, RUNGWAY_HOME=str(tmp_path / "new"))
-    parse(under_docker)
-
-
-def test_deployment():
-    scripts = blocks("deployment")
-    assert all("docker" in script or "RAY_ADDRESS" in script for script in scripts)
-    parse(*scripts)
-
-
-def test_running():
-    assert blocks("running")[0].startswith("pip install") and len(blocks("running")) == 1
-
-
-def test_architecture():
-    (diagram,) = blocks("architecture")
-    assert "──▶" in diagram
+    new_home = {"RUNGWAY_HOME": str(tmp_path / "new")}
+    reader.shell(restore, **new_home)
+    leaderboard = f"rungway leaderboard {found.id} --json"
+    assert reader.shell(leaderboard, **new_home) == reader.shell(leaderboard)
+    folder = Path(reader.shell(f"rungway checkpoint {found.id}", **new_home).strip())
+    assert folder.is_relative_to(tmp_path / "new") and (folder / "dice.pkl").exists()
