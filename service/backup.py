@@ -37,7 +37,7 @@ _CHECKPOINT_COLUMNS = ("checkpoint", "best_checkpoint")
 
 
 def _tables(connection: sa.Connection) -> list[sa.Table]:
-    """As they are in this database, whichever its schema; each after those that it refers to."""
+    """Return the tables of this database's own schema, each after those that it refers to."""
     metadata = sa.MetaData()
     metadata.reflect(connection)
     return [table for table in metadata.sorted_tables if table.name not in _NOT_COPIED]
@@ -45,7 +45,7 @@ def _tables(connection: sa.Connection) -> list[sa.Table]:
 
 @contextlib.contextmanager
 def _holding(storage: Storage) -> Iterator[None]:
-    """Keeps the service from deleting checkpoints. If this process is killed, the hold lapses."""
+    """Keep the service from deleting checkpoints. If this process is killed, the hold lapses."""
     keys: list[str] = []
     done = threading.Event()
 
@@ -70,7 +70,7 @@ def _holding(storage: Storage) -> Iterator[None]:
 
 
 def back_up(settings: Settings, target: Path) -> list[str]:
-    """It may run beside the service. Returns the files that are named but missing."""
+    """Write a backup, even while the service runs. Return the files that are named but missing."""
     url, storage = parse_url(settings.database_url), storage_at(settings.storage_url)
     if target.exists():
         raise StartupError(f"{target} exists; name a new folder")
@@ -156,7 +156,7 @@ def _read_manifest(source: Path) -> dict[str, Any]:
 
 
 def restore(settings: Settings, source: Path, replaces_files: bool = False) -> int:
-    """Into a database with no experiments, in one transaction. Returns how many it now has."""
+    """Restore into a database with no experiments, in one transaction. Return their number."""
     manifest = _read_manifest(source)
     storage, database = (
         storage_at(settings.storage_url),
@@ -190,7 +190,7 @@ def restore(settings: Settings, source: Path, replaces_files: bool = False) -> i
 
 
 def _clear(connection: sa.Connection) -> None:
-    """A service that was started once has made the tables, perhaps of a later schema."""
+    """Drop the empty tables that a service may have made, perhaps of a later schema."""
     if not sa.inspect(connection).has_table("alembic_version"):
         return
     migrate(connection)

@@ -1,7 +1,7 @@
-"""The whole service, from taking the home to letting go of it.
+"""Runs the whole service, from locking the home folder to releasing it.
 
 `rungway serve` runs it in the foreground. `rungway run` starts it as this module, in a process of
-its own that stays for as long as any `run` attends the home.
+its own that stays for as long as any `run` uses the home.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ def serve(
     embedded: bool = False,
     on_ready: Callable[[str], None] = lambda url: None,
 ) -> None:
+    """Serve until a signal arrives, standing by whenever another service is active."""
     _configure_logs(settings)
     # After each round trip to PostgreSQL, the writer must win Python's lock back from the routes.
     sys.setswitchinterval(SWITCH_SECONDS)
@@ -77,7 +78,7 @@ def serve(
                 raise StartupError("another service has taken the database over")
             cluster = RayCluster(settings)
             cluster.start()
-            database = become_active(settings, listener, stopping, is_patient=True)
+            database = become_active(settings, listener, stopping, waits_for_database=True)
 
 
 def _serve_term(
@@ -90,7 +91,7 @@ def _serve_term(
     embedded: bool,
     on_ready: Callable[[str], None],
 ) -> bool:
-    """Be the active service. Says whether that ended because another took over."""
+    """Serve as the active service. Return whether that ended because another took over."""
     from rungway.service.cluster.allocator import Allocator
     from rungway.service.server import Server
 
@@ -99,7 +100,7 @@ def _serve_term(
         try:
             server = cleanup.enter_context(Server(settings, token, listener.dup(), database))
             if not embedded:
-                server.engine.drive_all()
+                server.engine.activate_all()
                 server.engine.sweep_all()
         except Unavailable:
             cluster.stop()
@@ -109,7 +110,7 @@ def _serve_term(
         if settings.ray_address and not settings.advertise_url and host in ("0.0.0.0", "::"):
             url = f"http://{socket.gethostname()}:{port}"
         allocator = Allocator(server.engine, cluster, settings, url, database.deployment)
-        server.vitals.overview = lambda: allocator.overview
+        server.monitor.overview = lambda: allocator.overview
         allocator.start()
         cleanup.callback(allocator.close)
         if not (embedded or settings.ray_address):  # Others may want an outside cluster's CPUs.
@@ -124,14 +125,14 @@ def _serve_term(
         while not stopping.wait(0.1):
             if not embedded or home.is_attended():
                 needed_at = time.monotonic()
-            elif time.monotonic() > min(server.vitals.watched_at, needed_at) + _LINGER_SECONDS:
+            elif time.monotonic() > min(server.monitor.watched_at, needed_at) + _LINGER_SECONDS:
                 break
             if allocator.failure:
                 raise StartupError(allocator.failure)
             if database.is_deposed:
                 return True
         home.withdraw()
-        server.vitals.is_stopping = True
+        server.monitor.is_stopping = True
         if not settings.ray_address:  # On an outside cluster, trials train on.
             stopping.clear()  # A second signal cuts the wait short.
             server.engine.drain()
@@ -156,6 +157,7 @@ def _configure_logs(settings: Settings) -> None:
 
 
 def _hold(home: Home) -> IO[bytes]:
+    """Lock the home folder, waiting for a short-lived holder to release it."""
     # A holder with no address is a passing command, or a service that is starting or stopping.
     deadline = time.monotonic() + 30
     while (held := home.hold()) is None:

@@ -1,7 +1,9 @@
-"""Requests that the service turns down. Each is raised before anything has changed."""
+"""The service's errors."""
 
 
 class Refusal(Exception):
+    """The service turns a request down. It is raised before anything has changed."""
+
     status = 400
 
 
@@ -30,7 +32,7 @@ class Invalid(Refusal):
 
 
 class StartupError(Exception):
-    """The service cannot start, or be reached, for a reason that its user can mend."""
+    """The service cannot start, or be reached, for a reason that its user can fix."""
 
 
 class DatabaseInUse(StartupError):

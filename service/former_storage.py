@@ -1,4 +1,4 @@
-"""Carrying code and checkpoints over from a storage that the service used before."""
+"""Copies code and checkpoints from a storage that the service used before."""
 
 import logging
 import shutil
@@ -12,7 +12,7 @@ _DONE = "carried-over/done"
 
 
 def carry_over(former: Storage, present: Storage) -> None:
-    """Once. It changes nothing in the former one, and starts afresh if it was cut short."""
+    """Copy everything once, and leave `former` unchanged. An interrupted copy starts over."""
     try:
         archives, experiments = former.names(code_key("")), former.names("checkpoints")
         if not (archives or experiments) or former.url == present.url or present.exists(_DONE):

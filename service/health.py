@@ -1,4 +1,4 @@
-"""What a running service knows of its own state, and the thread that keeps its database lock."""
+"""Probes the database every second, which keeps its lock, and holds the service's status."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ class HealthMonitor:
     def __init__(self, engine: Engine, database_is_local: bool) -> None:
         self.is_stopping = False
         self.watched_at = -math.inf
-        """When a dashboard last asked."""
+        """When a dashboard last asked for data."""
         self.overview: Callable[[], ClusterOverview] = lambda: ClusterOverview(
             "no service is running"
         )
@@ -27,11 +27,11 @@ class HealthMonitor:
         self._database_is_local = database_is_local
         self._probed_at = time.monotonic()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="vitals", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="health monitor", daemon=True)
         self._thread.start()
 
-    def is_sure(self) -> bool:
-        """That no standby has taken over, as one may have while this process was frozen."""
+    def is_still_active(self) -> bool:
+        """Return whether a recent probe shows that no standby has taken over."""
         return self._database_is_local or time.monotonic() - self._probed_at < 3 * _PROBE_SECONDS
 
     def close(self) -> None:

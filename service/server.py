@@ -1,4 +1,4 @@
-"""The store, the engine and the routes, served from a thread of this process."""
+"""Serves the store, the engine and the routes from a thread of this process."""
 
 import contextlib
 import socket
@@ -35,7 +35,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpThread:
-    """It closes its socket when it stops."""
+    """Serves an ASGI app from a thread, and closes its socket when it stops."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         config = uvicorn.Config(
@@ -63,7 +63,7 @@ def open_database(settings: Settings) -> Database:
 
 
 class Server:
-    """By itself it starts no workers, which suits a command that only reads or marks."""
+    """The service without its allocator. It starts no workers, so a short command can use it."""
 
     def __init__(
         self,
@@ -82,11 +82,11 @@ class Server:
             )
             cleanup.callback(self.engine.close)
             self.engine.release_attached_workers()
-            self.engine.excuse_silences()
+            self.engine.extend_leases()
             cleanup.callback(self._release_workers)
-            self.vitals = HealthMonitor(self.engine, self.database.is_local)
-            cleanup.callback(self.vitals.close)
-            app = create_app(self.engine, self.database, storage, token, self.vitals)
+            self.monitor = HealthMonitor(self.engine, self.database.is_local)
+            cleanup.callback(self.monitor.close)
+            app = create_app(self.engine, self.database, storage, token, self.monitor)
             cleanup.callback(HttpThread(app, listener).close)
             self._cleanup = cleanup.pop_all()
 
@@ -100,5 +100,5 @@ class Server:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self.vitals.is_stopping = True
+        self.monitor.is_stopping = True
         self._cleanup.close()

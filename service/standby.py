@@ -1,4 +1,4 @@
-"""Waiting to become the active service, while another holds the PostgreSQL database."""
+"""Waits to become the active service, while another holds the PostgreSQL database."""
 
 import contextlib
 import logging
@@ -26,10 +26,16 @@ async def _answer(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 def become_active(
-    settings: Settings, listener: socket.socket, stopping: threading.Event, is_patient: bool = False
+    settings: Settings,
+    listener: socket.socket,
+    stopping: threading.Event,
+    waits_for_database: bool = False,
 ) -> Database | None:
-    """None if it is stopped first. Unless `is_patient`, a database out of reach is an error."""
-    if not is_patient:
+    """Stand by until the database is free, and open it. Return None if stopped before that.
+
+    A database that is out of reach at the start is an error, unless `waits_for_database` is set.
+    """
+    if not waits_for_database:
         with contextlib.suppress(DatabaseInUse):
             return open_database(settings)
     _log.warning("standing by, to take over when no other service holds the database")

@@ -1,42 +1,56 @@
-"""`limits.cost`, as a search plans for it: what is spent, and what the jobs underway will add."""
+"""The rules for `limits.cost`: what a worker costs, and how much a search has left to spend."""
 
 import math
 from collections.abc import Iterable
 
+from rungway.common.usage import Prices, hourly_price
 from rungway.search.events import Result
+from rungway.spec.resources import Resources
 
 # A winner that just misses the budget is worth much less.
 _MARGIN = 1.15
 
 
+def price_per_second(prices: Prices, rank: Resources, accelerators: Iterable[str | None]) -> float:
+    """Return the price of a worker that has one rank for each entry of `accelerators`."""
+    return math.fsum(hourly_price(prices, rank.cpus, rank.gpus, k) for k in accelerators) / 3600
+
+
+def affordable_seconds(money: float, per_second: float) -> float:
+    """Return how long the money lasts. If it is overspent, the result is negative."""
+    return money / per_second if per_second else math.copysign(math.inf, money)
+
+
 def reserve(limit: float, per_second: float, step_seconds: float) -> float:
-    """With so little left, trials are asked to save, and no more work is handed out."""
+    """Return the amount left at which trials are asked to save, and no more jobs start."""
     return min(limit / 10, per_second * (step_seconds + 2))
 
 
 class CostBudget:
+    """Tracks what a search has spent, and estimates what its running jobs will add."""
+
     def __init__(self, limit: float | None) -> None:
         self.limit = limit or math.inf
         self._spent = 0.0
         self._steps = 0
-        self._bills: dict[int, tuple[float, float]] = {}  # each trial's total, and its last step's
+        self._costs: dict[int, tuple[float, float]] = {}  # each trial's total, and its last step's
 
     def record(self, result: Result, steps: int) -> None:
         if self.limit == math.inf or not result.cost:
             return
-        cost = result.cost - self._bills.get(result.trial, (0, 0))[0]
+        cost = result.cost - self._costs.get(result.trial, (0, 0))[0]
         self._spent += cost
         self._steps += steps
-        self._bills[result.trial] = result.cost, cost / max(steps, 1)
+        self._costs[result.trial] = result.cost, cost / max(steps, 1)
 
     def step_cost(self, trial: int | None = None) -> float:
-        """With a margin; 0 until a step has been billed."""
-        if trial in self._bills:
-            return _MARGIN * self._bills[trial][1]
+        """Estimate the cost of a step, with a margin. It is 0 until a result has had a cost."""
+        if trial in self._costs:
+            return _MARGIN * self._costs[trial][1]
         return _MARGIN * self._spent / max(self._steps, 1)
 
     def left(self, owed: Iterable[tuple[int, int]], step_seconds: float) -> float:
-        """`owed`: the trials that are underway, each with the steps that are set aside for it."""
+        """Return what is left once the `owed` steps of the running trials are paid for."""
         if self.limit == math.inf:
             return math.inf
         per_second = self.step_cost() / step_seconds if step_seconds else 0

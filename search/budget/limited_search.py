@@ -1,6 +1,6 @@
-"""A scheduler held to an experiment's limits.
+"""Holds a scheduler to an experiment's limits.
 
-One rule ends a search well: work is handed out only if that trial could still be trained to
+One rule ends a search well: a job is started only if its trial could still be trained to
 `max_steps` within what is left. So new trials stop first, and the best ones get the remainder.
 """
 
@@ -40,7 +40,7 @@ class LimitedSearch(Search):
     def __init__(
         self, scheduler: Scheduler, proposer: Proposer, limits: Limits, retrains: bool = False
     ) -> None:
-        """`retrains`: whether each job trains its trial from the start."""
+        """`retrains` says that each job trains its trial from the start."""
         self._retrains = retrains
         self.proposer = proposer
         self.opened = 0
@@ -104,12 +104,13 @@ class LimitedSearch(Search):
             del self._alive[result.trial]
 
     def _count(self, result: Result) -> None:
-        tally = self._tally
         self._has_result |= result.is_valid
-        tally.completed += result.outcome == "completed"
-        tally.failures_in_a_row = tally.failures_in_a_row + 1 if result.outcome == "failed" else 0
+        self._tally.completed += result.outcome == "completed"
+        self._tally.failures_in_a_row = (
+            self._tally.failures_in_a_row + 1 if result.outcome == "failed" else 0
+        )
         default = _FAILURES_AFTER_A_RESULT if self._has_result else _FAILURES_BEFORE_A_RESULT
-        tally.only_fails = tally.failures_in_a_row >= (self._limits.failures or default)
+        self._tally.only_fails = self._tally.failures_in_a_row >= (self._limits.failures or default)
 
     def _charge(self, progress: TrialProgress, steps: int) -> None:
         self._charged += steps - progress.charged
@@ -127,13 +128,13 @@ class LimitedSearch(Search):
         return self._next_best(seconds_left)
 
     def _next_best(self, seconds_left: float) -> Promoted | None:
-        """The best waiting trial goes on if no winner is in sight, or a budget would go unused."""
+        """Promote the best waiting trial if no winner is in sight, or a budget would go unused."""
         if not self._waiting:
             return None
         trial = self._waiting[0][2]
-        is_last_hope = not (self._tally.completed or self.underway)
+        is_only_candidate = not (self._tally.completed or self.underway)
         has_spare = self.closed_by(seconds_left) in ("limits.time", "limits.cost")
-        if not (is_last_hope or (has_spare and self._can_finish(trial, seconds_left))):
+        if not (is_only_candidate or (has_spare and self._can_finish(trial, seconds_left))):
             return None
         return self._promote(trial)
 
@@ -181,7 +182,7 @@ class LimitedSearch(Search):
         return self._limits.steps - self._charged if self._limits.steps else math.inf
 
     def _steps_to_finish(self, trial: int, step: int) -> int:
-        """As they take time, which counts those that are trained again."""
+        """Count the steps that a trial has yet to train, including those that it repeats."""
         if not self._retrains:
             return self._max_steps - step
         total = 0

@@ -15,6 +15,8 @@ from rungway.wire import Metrics, Params, to_value
 
 @dataclass
 class _Group:
+    """The trials of one configuration."""
+
     params: Params
     stop_step: int | None  # set until all its trials have got there
     reason: str | None = None  # set once its trials are to stop
@@ -23,14 +25,24 @@ class _Group:
     owed: set[int] = field(default_factory=set)  # yet to follow the first one's move
 
 
+def configuration_of(trial: int, repeats: int) -> int:
+    """Return the number of the configuration that a trial repeats."""
+    return trial // repeats
+
+
+def trials_of(configuration: int, repeats: int) -> range:
+    """Return the numbers of a configuration's trials."""
+    return range(configuration * repeats, (configuration + 1) * repeats)
+
+
 def mean_metrics(samples: list[Metrics]) -> Metrics:
-    """Of the metrics that all have."""
+    """Average the metrics that every sample has."""
     shared = [name for name in samples[0] if all(name in sample for sample in samples)]
     return {n: to_value(sum(float(s[n]) / len(samples) for s in samples)) for n in shared}
 
 
 class RepeatedSearch(Search):
-    """Trial n is a repeat of configuration n // repeats. `inner` sees only configurations."""
+    """Runs each configuration as several trials. The `inner` search sees only configurations."""
 
     def __init__(self, inner: Search, repeats: int) -> None:
         self.proposer = inner.proposer
@@ -48,13 +60,13 @@ class RepeatedSearch(Search):
         return self._inner.tally
 
     def _members(self, number: int) -> range:
-        return range(number * self._repeats, (number + 1) * self._repeats)
+        return trials_of(number, self._repeats)
 
     def observe(self, event: Event) -> None:
         if isinstance(event, Recalled):
             self._inner.observe(event)
             return
-        number, self._merged = event.trial // self._repeats, None
+        number, self._merged = configuration_of(event.trial, self._repeats), None
         if isinstance(event, Opened):
             self.opened += 1
             if number not in self._groups:
@@ -95,16 +107,16 @@ class RepeatedSearch(Search):
         self._merged = self._merge(number, group)
         self._inner.observe(self._merged)
         group.stop_step = None
-        if casualty := next((r for r in group.results.values() if not r.is_valid), None):
-            group.reason = f"its repeat, trial {casualty.trial}, {casualty.outcome}"
+        if failed := next((r for r in group.results.values() if not r.is_valid), None):
+            group.reason = f"its repeat, trial {failed.trial}, {failed.outcome}"
             group.owed = set(group.waiting)
 
     def _merge(self, number: int, group: _Group) -> Result:
         results = [group.results[trial] for trial in self._members(number)]
         step = math.ceil(statistics.mean(result.step for result in results))
         cost = sum(result.cost for result in results)
-        if casualty := next((result for result in results if not result.is_valid), None):
-            return Result(number, step, casualty.outcome, {}, cost=cost)
+        if failed := next((result for result in results if not result.is_valid), None):
+            return Result(number, step, failed.outcome, {}, cost=cost)
         timings = [result.step_seconds for result in results if result.step_seconds is not None]
         turns = math.ceil(self._repeats / self._most_at_once)
         return Result(
@@ -136,7 +148,8 @@ class RepeatedSearch(Search):
 
     def open(self, decision: Open, proposal: Proposal | None) -> Opened:
         if not decision.needs_proposal:
-            proposal = Proposal(self._groups[decision.trial // self._repeats].params, "repeat")
+            group = self._groups[configuration_of(decision.trial, self._repeats)]
+            proposal = Proposal(group.params, "repeat")
         return super().open(decision, proposal)
 
     def verdict(self, result: Result) -> Move | None:

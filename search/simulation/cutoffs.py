@@ -1,4 +1,4 @@
-"""Where a search's rungs cut, by the very scheduler that cut there."""
+"""Finds the value at which each rung cuts trials off, by replaying the search's scheduler."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,10 @@ from rungway.spec.methods import AshaSpec, HyperbandSpec, SamplerSpec
 
 
 def cuts_after(spec: Spec, events: Iterable[StoredEvent]) -> list[Cut]:
-    """Hyperband has one for each bracket at a rung. Other schedulers, and fronts, have none."""
+    """Return the cutoffs after these events: one for each rung of each bracket.
+
+    Only ASHA and Hyperband with a single objective have any.
+    """
     if not isinstance(spec.scheduler, AshaSpec | HyperbandSpec) or len(spec.goals.objectives) > 1:
         return []
     scheduler = make_scheduler(spec)

@@ -1,4 +1,4 @@
-"""What a spec would run, worked out without running it."""
+"""Works out what a spec would run, without running it."""
 
 import bisect
 
@@ -49,7 +49,7 @@ def _trials(spec: Spec, scheduler: Scheduler) -> int | None:
 
 
 def _brackets(scheduler: Scheduler, trials: int) -> tuple[list[list[Rung]], int]:
-    """The first brackets, and the steps of all."""
+    """Return the first brackets, and the steps of all of them."""
     size = scheduler.round_size
     if trials <= size * _MOST_ROUNDS or len(scheduler.plan(2 * size)) == 1:
         brackets = scheduler.plan(trials)

@@ -11,7 +11,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rungway.common import size_limits
-from rungway.common.usage import DEFAULT_PRICES, hourly_price
+from rungway.common.usage import DEFAULT_PRICES
+from rungway.search.budget.cost import affordable_seconds, price_per_second
+from rungway.search.budget.elastic_scaling import choose_world_size
+from rungway.search.budget.retries import may_retry
 from rungway.search.events import Event, Opened, Promoted, Result
 from rungway.search.factory import make_search
 from rungway.search.samplers.proposer import Proposal
@@ -72,10 +75,9 @@ class _Trial:
     metrics: dict[str, float] = field(default_factory=dict)
     seconds: float = 0
     cost: float = 0
-    clocks: dict[int, tuple[float, float]] = field(
-        default_factory=dict
-    )  # seconds and cost, by step
-    losses: int = 0
+    # The total seconds and cost at each step.
+    clocks: dict[int, tuple[float, float]] = field(default_factory=dict)
+    worker_failures: int = 0
     pairs: list[Any] = field(default_factory=list)  # drawn so far
     rest: Iterable[Any] | None = None
 
@@ -113,7 +115,7 @@ def simulated_spec(document: Mapping[str, Any], conditions: Conditions) -> Spec:
 
 
 class Simulation:
-    """Pausing and sampling take no time. A lost job starts again where it began."""
+    """One simulated search. Pausing and sampling take no time, and a lost job starts over."""
 
     def __init__(self, spec: Spec, curve: Curve, conditions: Conditions) -> None:
         self.spec = spec
@@ -132,11 +134,12 @@ class Simulation:
         self._deadline = spec.limits.time or math.inf
         self._end = min(conditions.seconds, self._deadline)
         self._money = spec.limits.cost or math.inf
-        self._luck: random.Random = derive_generator(spec.seed, "simulation")
+        self._random: random.Random = derive_generator(spec.seed, "simulation")
         self._trials: dict[int, _Trial] = {}
         self._running: list[tuple[float, int, _Outcome, float | None]] = []
         self._queue: deque[int] = deque()
-        self._width = 1.0  # the workers that each job has
+        self._world_size = spec.resources.widths[0]
+        self._scale = 1.0  # the number of simulated workers that each job occupies
         self.last_error: Exception | None = None
 
     def run(self) -> "Simulation":
@@ -144,12 +147,12 @@ class Simulation:
             while len(self._running) < self._workers and self._start_job():
                 self._check()
             self._check()
-            self._choose_width()
+            self._rescale()
             if not self._running:
                 break
             until = min(self._running[0][0], self._end)
             until = self._spend(until) if self.spec.limits.cost else until
-            self.busy_seconds += (until - self.now) * len(self._running) * self._width
+            self.busy_seconds += (until - self.now) * len(self._running) * self._scale
             if self._running[0][0] > self._end:
                 break
             self.now, number, outcome, step_seconds = heapq.heappop(self._running)
@@ -166,27 +169,30 @@ class Simulation:
         return self
 
     def _spend(self, until: float) -> float:
-        """As the service does, it cuts the search off when the money runs out."""
-        burn = self._width * sum(self._trials[job[1]].price for job in self._running)
-        if (broke_at := self.now + self._money / burn) < until:
-            until = self._end = broke_at
-        self._money -= (until - self.now) * burn
+        """Pay for the time up to `until`, and return that time or when the money runs out."""
+        rate = self._scale * sum(self._trials[job[1]].price for job in self._running)
+        if (spent_at := self.now + affordable_seconds(self._money, rate)) < until:
+            until = self._end = spent_at
+        self._money -= (until - self.now) * rate
         return until
 
-    def _slowness(self, width: float) -> float:
-        return math.pow(self._conditions.speedup, -math.log2(width))
+    def _slowness(self, scale: float) -> float:
+        return math.pow(self._conditions.speedup, -math.log2(scale))
 
-    def _choose_width(self) -> None:
-        """As the service does: wider if enough of a job is left, and narrower at once."""
-        least, *wider = self.spec.resources.widths
-        if not (wider and self._running):
+    def _rescale(self) -> None:
+        """Move the running jobs to the world size that the service would choose."""
+        options = self.spec.resources.widths
+        if len(options) == 1 or not self._running:
             return
-        room = least * self._conditions.workers / len(self._running)
-        width = max(ranks for ranks in (least, *wider) if ranks <= room) / least
+        room = options[0] * self._conditions.workers / len(self._running)
         left = min(max(self._running)[0], self._deadline) - self.now
-        if width == self._width or (width > self._width and left < size_limits.WIDEN_SECONDS):
+        chosen = choose_world_size(
+            options, self._world_size, lambda size: size <= room, left, size_limits.WIDEN_SECONDS
+        )
+        if chosen == self._world_size:
             return
-        factor, self._width = self._slowness(width) / self._slowness(self._width), width
+        self._world_size, scale = chosen, chosen / options[0]
+        factor, self._scale = self._slowness(scale) / self._slowness(self._scale), scale
 
         def moved(time: float) -> float:
             return self.now + _REGROUP_SECONDS + (time - self.now) * factor
@@ -198,11 +204,12 @@ class Simulation:
         ]
 
     def _check(self) -> None:
-        tally = self.search.tally
-        if tally.fault:
-            raise SimulationError(tally.fault)
-        if tally.only_fails:
-            raise self._failure(f"{tally.failures_in_a_row} trials in a row failed")
+        """Raise if the search has failed."""
+        search_status = self.search.tally
+        if search_status.fault:
+            raise SimulationError(search_status.fault)
+        if search_status.only_fails:
+            raise self._failure(f"{search_status.failures_in_a_row} trials in a row failed")
 
     def _failure(self, message: str) -> SimulationError:
         cause = f"; the curve raised {self.last_error!r}" if self.last_error else ""
@@ -241,7 +248,7 @@ class Simulation:
         self._observe(opened)
         start = opened.start_step
         held = self._held or self.spec.under(self.spec.setting_of(opened.params)).resources
-        price = held.widths[0] * hourly_price(DEFAULT_PRICES, held.cpus, held.gpus, None) / 3600
+        price = price_per_second(DEFAULT_PRICES, held, [None] * held.widths[0])
         trial = _Trial(opened.params, [], opened.trial, start, start, price)
         if opened.parent is not None:
             parent = self._trials[opened.parent]
@@ -254,7 +261,7 @@ class Simulation:
         self._train(opened.trial, in_place=False)
 
     def _pair(self, trial: _Trial, step: int) -> Any:
-        """None once the curve has ended. Raises what the curve raises."""
+        """Return a step's value and seconds, or None after the curve's end. It may raise."""
         if trial.rest is None:
             seed = derive_seed(self.spec.seed, "trial", trial.ancestor)
             extras = {"seed": seed, "inherited": list(trial.inherited)}
@@ -266,8 +273,8 @@ class Simulation:
     def _train(self, number: int, in_place: bool) -> None:
         trial, stop_step = self._trials[number], self.search.underway[number]
         start = trial.step if in_place or self.spec.trial.can_pause else 0
-        slowness = 1 + abs(self._luck.gauss(0, self._conditions.stragglers))
-        slowness *= self._slowness(self._width)
+        slowness = 1 + abs(self._random.gauss(0, self._conditions.stragglers))
+        slowness *= self._slowness(self._scale)
         outcome: _Outcome = "completed" if stop_step == self.spec.max_steps else "reached"
         time, steps = self.now, 0
         for step in range(start + 1, stop_step + 1):
@@ -287,7 +294,7 @@ class Simulation:
                     "failed",
                 )
                 break
-            if self._conditions.losses and self._luck.random() < self._conditions.losses:
+            if self._conditions.losses and self._random.random() < self._conditions.losses:
                 outcome = "lost"
                 break
             if step > trial.reported:
@@ -302,7 +309,7 @@ class Simulation:
                 break
         elapsed = time - self.now
         trial.seconds += elapsed * (outcome != "lost")
-        trial.cost += elapsed * trial.price * self._width
+        trial.cost += elapsed * trial.price * self._scale
         heapq.heappush(self._running, (time, number, outcome, elapsed / steps if steps else None))
 
     def _checked(self, pair: Any, step: int) -> tuple[dict[str, float], float]:
@@ -324,19 +331,19 @@ class Simulation:
         if not self._measured:
             return {}
         before = trial.clocks.get(step - 1, (0, 0))
-        trial.clocks[step] = before[0] + seconds, before[1] + seconds * trial.price * self._width
+        trial.clocks[step] = before[0] + seconds, before[1] + seconds * trial.price * self._scale
         totals = dict(zip(("seconds", "cost"), trial.clocks[step], strict=True))
         return {name: totals[name] for name in self._measured}
 
     def _finish_job(self, number: int, outcome: _Outcome, step_seconds: float | None) -> None:
         trial = self._trials[number]
         if outcome == "lost":
-            trial.losses += 1
-            if trial.losses <= self.spec.limits.retries:
+            trial.worker_failures += 1
+            if may_retry(trial.worker_failures, self.spec.limits):
                 self._queue.append(number)
                 return
             outcome = "failed"
-        trial.step, trial.losses = trial.reported, 0
+        trial.step, trial.worker_failures = trial.reported, 0
         metrics = {name: to_value(value) for name, value in trial.metrics.items()}
         result = Result(number, trial.step, outcome, metrics, step_seconds, True, trial.cost)
         self._observe(result)

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 from collections import defaultdict
 
+from rungway.search.budget.repeats import configuration_of
 from rungway.search.events import Result
 from rungway.search.factory import make_ordering
 from rungway.search.ranking.leaderboard import arrange
@@ -11,7 +12,7 @@ from rungway.search.simulation.simulator import Simulation, SimulationReport
 
 
 def leaders(run: Simulation) -> list[SimulationReport]:
-    """Last reports, ranked as the service ranks: by step, then by value, or the repeats' mean."""
+    """Rank the last reports as the service does: by step, then by value or the repeats' mean."""
     spec, sign = run.spec, make_ordering(run.spec).sign
     outcomes = {event.trial: event.outcome for event in run.events if isinstance(event, Result)}
     curves: dict[int, list[SimulationReport]] = defaultdict(list)
@@ -19,9 +20,9 @@ def leaders(run: Simulation) -> list[SimulationReport]:
         curves[report.number].append(report)
     groups: dict[int, list[int]] = defaultdict(list)
     for trial, curve in curves.items():
-        is_casualty = outcomes.get(trial) in ("failed", "diverged")
-        if not is_casualty and spec.goals.admits(curve[-1].metrics):
-            groups[trial // spec.repeats].append(trial)
+        has_failed = outcomes.get(trial) in ("failed", "diverged")
+        if not has_failed and spec.goals.admits(curve[-1].metrics):
+            groups[configuration_of(trial, spec.repeats)].append(trial)
 
     ranked, names = [], spec.goals.names
     for group in (group for group in groups.values() if len(group) == spec.repeats):

@@ -13,7 +13,7 @@ from rungway.common.storage import Storage
 from rungway.service.api import events, experiments, problems, sync, team, trials, workers
 from rungway.service.api.auth import AuthMiddleware
 from rungway.service.api.metrics import PrometheusMetrics, TimingMiddleware
-from rungway.service.api.passes import Passes
+from rungway.service.api.passes import Credentials
 from rungway.service.dashboard import pages
 from rungway.service.dashboard import routes as dashboard
 from rungway.service.engine.engine import Engine
@@ -26,7 +26,7 @@ from rungway.spec.experiment import Amendment, Spec
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Adds what FastAPI cannot see: the gate, `sync`, errors, and bodies that may be YAML."""
+        """Add what FastAPI cannot see: authentication, `sync`, errors, and YAML bodies."""
         schema = super().openapi()
         if "security" not in schema:
             _, extra = TypeAdapter.json_schemas(
@@ -46,11 +46,11 @@ class _App(FastAPI):
 
 
 def create_app(
-    engine: Engine, database: Database, storage: Storage, token: str, vitals: HealthMonitor
+    engine: Engine, database: Database, storage: Storage, token: str, monitor: HealthMonitor
 ) -> FastAPI:
-    views = Views(database, storage, engine.hindrance)
-    metrics = PrometheusMetrics(engine, views, vitals)
-    passes = Passes(token, engine.tokens)
+    views = Views(database, storage, engine.blocked_reason)
+    metrics = PrometheusMetrics(engine, views, monitor)
+    credentials = Credentials(token, engine.tokens)
     app = _App(
         title="Rungway",
         version=rungway.__version__,
@@ -62,17 +62,17 @@ def create_app(
         workers.routes(engine, views, storage),
         experiments.routes(engine, views, storage),
         trials.routes(views, storage),
-        events.routes(passes, views, vitals),
-        team.routes(engine, passes, vitals),
-        dashboard.routes(database, views, vitals),
+        events.routes(credentials, views, monitor),
+        team.routes(engine, credentials, monitor),
+        dashboard.routes(database, views, monitor),
     ):
         app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)
     app.include_router(pages.routes())
 
     @app.get("/healthz", openapi_extra={"security": []})
     async def health(ready: bool = False) -> wire.Health:
-        """With `ready`, 503 unless this is the active service and it can write to its database."""
-        if ready and (engine.outage or vitals.is_stopping):
+        """Check health. With `ready`, answer 503 unless this service is active and can write."""
+        if ready and (engine.outage or monitor.is_stopping):
             raise Unavailable(
                 "the database is not available" if engine.outage else "it is stopping"
             )
@@ -80,11 +80,16 @@ def create_app(
 
     @app.get("/metrics", response_class=PlainTextResponse, responses=problems.RESPONSES)
     def get_metrics() -> PlainTextResponse:
-        """For Prometheus."""
+        """Get the service's metrics in Prometheus's format."""
         return metrics.response()
 
     problems.install(app)
     app.add_middleware(sync.SyncRoute, engine=engine, database_is_local=database.is_local)
-    app.add_middleware(AuthMiddleware, passes=passes, engine=engine, is_sure=vitals.is_sure)
+    app.add_middleware(
+        AuthMiddleware,
+        credentials=credentials,
+        engine=engine,
+        is_still_active=monitor.is_still_active,
+    )
     app.add_middleware(TimingMiddleware, metrics=metrics)
     return app

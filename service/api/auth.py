@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rungway.common import size_limits
-from rungway.service.api.passes import Passes
+from rungway.service.api.passes import Credentials
 from rungway.service.api.problems import problem
 from rungway.service.dashboard.pages import ASSETS
 from rungway.service.engine.engine import Engine
@@ -20,15 +20,19 @@ _WORKERS = f"{API}/workers/"
 
 
 class AuthMiddleware:
-    """Closed by default: a route that is added later needs the user's token."""
+    """Requires a token on every path that is not listed as open, and so on any new route."""
 
     def __init__(
-        self, app: ASGIApp, passes: Passes, engine: Engine, is_sure: Callable[[], bool]
+        self,
+        app: ASGIApp,
+        credentials: Credentials,
+        engine: Engine,
+        is_still_active: Callable[[], bool],
     ) -> None:
-        """`is_sure`: whether this service has just seen that it is still the active one."""
-        self._is_sure = is_sure
+        """`is_still_active` says whether a recent probe showed that this service is active."""
+        self._is_still_active = is_still_active
         self._app = app
-        self._passes = passes
+        self._credentials = credentials
         self._engine = engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,12 +69,12 @@ class AuthMiddleware:
             )
         if path.startswith(_WORKERS):
             return self._refusal_of_worker(path.removeprefix(_WORKERS).partition("/")[0], token)
-        caller = scope["user"] = self._passes.caller(token)
+        caller = scope["user"] = self._credentials.caller(token)
         if caller is None:
             return problem(
                 401, "this is not the service's token, or it was revoked; check RUNGWAY_TOKEN"
             )
-        if path.startswith(f"{API}/tokens") and not self._passes.is_own_token(token):
+        if path.startswith(f"{API}/tokens") and not self._credentials.is_own_token(token):
             return problem(403, "only the service's own token may see, make or revoke tokens")
         if (
             caller.read_only
@@ -84,9 +88,9 @@ class AuthMiddleware:
         # A standby may have taken over. Its workers must be sent on, and not told to quit.
         if self._engine.outage:
             return problem(503, "the database is not available")
-        if self._engine.authenticate(worker, token):
+        if self._engine.workers.authenticate(worker, token):
             return None
-        if not self._is_sure():
+        if not self._is_still_active():
             return problem(503, "this service may no longer be the active one")
         return problem(401, "this is not that worker's credential, or the worker was dismissed")
 

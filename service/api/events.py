@@ -1,4 +1,4 @@
-"""An experiment's history and its changes of state, as server-sent events."""
+"""Streams an experiment's history and its changes of state as server-sent events."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 from rungway import wire
 from rungway.common import size_limits
 from rungway.service.api.parameters import Cursor
-from rungway.service.api.passes import Passes
+from rungway.service.api.passes import Credentials
 from rungway.service.errors import NotFound
 from rungway.service.health import HealthMonitor
 from rungway.service.store.tables import trial_id
@@ -31,7 +31,7 @@ _SHOWN = (
 
 
 def _frame(experiment: str, row: Any) -> str:
-    """The stored event's fields are a format of their own, so only some are passed on."""
+    """Format a stored event for the stream, with only its public fields."""
     number, parent = row.data["trial"], row.data.get("parent")
     data = {"trial_id": trial_id(experiment, number), "number": number}
     data |= {name: row.data[name] for name in _SHOWN if name in row.data}
@@ -40,12 +40,12 @@ def _frame(experiment: str, row: Any) -> str:
     return f"id: {row.position}\nevent: {row.kind}\ndata: {json.dumps(data)}\n\n"
 
 
-def routes(passes: Passes, views: Views, vitals: HealthMonitor) -> APIRouter:
+def routes(credentials: Credentials, views: Views, monitor: HealthMonitor) -> APIRouter:
     router = APIRouter(tags=["experiments"])
 
     async def frames(id: str, start: int, token: str) -> AsyncIterator[str]:
         told, spoke_at = None, time.monotonic()
-        while not vitals.is_stopping and passes.caller(token):
+        while not monitor.is_stopping and credentials.caller(token):
             state, rows = await run_in_threadpool(views.events, id, start, size_limits.PAGE_ITEMS)
             text = "".join(_frame(id, row) for row in rows if row.kind != "recalled")
             start, is_current = start + len(rows), len(rows) < size_limits.PAGE_ITEMS
@@ -69,7 +69,7 @@ def routes(passes: Passes, views: Views, vitals: HealthMonitor) -> APIRouter:
         cursor: Cursor = None,
         last_event_id: Annotated[int | None, Header(ge=0, lt=2**31 - 1)] = None,
     ) -> StreamingResponse:
-        """All events after `Last-Event-ID`, or from `cursor` on, until the experiment ends."""
+        """Stream events after `Last-Event-ID`, or from `cursor` on, until the experiment ends."""
         views.events(id, 0, 0)  # An unknown experiment is refused before the stream begins.
         start = (cursor or 0) if last_event_id is None else last_event_id + 1
         token = request.headers["authorization"].partition(" ")[2].strip()

@@ -13,7 +13,14 @@ from rungway import wire
 from rungway.common import archive, size_limits
 from rungway.common.storage import Storage, code_key
 from rungway.search.simulation.plan import make_plan
-from rungway.service.api.parameters import Cursor, Document, Limit, Who, binary, document_body
+from rungway.service.api.parameters import (
+    Authenticated,
+    Cursor,
+    Document,
+    Limit,
+    binary,
+    document_body,
+)
 from rungway.service.api.trials import complete_winners
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import NotFound
@@ -40,7 +47,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     def create_experiment(
         document: Document,
         response: Response,
-        caller: Who,
+        caller: Authenticated,
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
         code: Annotated[str | None, Query(description="Stands for the spec's `code`.")] = None,
     ) -> wire.Experiment:
@@ -58,13 +65,13 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
 
     @router.get("/experiments")
     def list_experiments(
-        caller: Who,
+        caller: Authenticated,
         limit: Limit = 100,
         cursor: Cursor = None,
         fingerprint: Annotated[str | None, Query(pattern="^[0-9a-f]{64}$")] = None,
         mine: bool = False,
     ) -> wire.Page[wire.Experiment]:
-        """Newest first. `mine` lists only those that this token owns."""
+        """List experiments, newest first. `mine` lists only those that this token owns."""
         return views.experiments(limit, cursor, fingerprint, caller.name if mine else None)
 
     @router.get("/experiments/{id}")
@@ -84,7 +91,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
 
     @router.post("/experiments/{id}/pause")
     def pause_experiment(id: str) -> wire.Experiment:
-        """Running trials save and stop at the end of their step."""
+        """Pause an experiment. Running trials save and stop at the end of their step."""
         engine.command(id, "pause")
         return views.experiment(id)
 
@@ -95,7 +102,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
 
     @router.post("/experiments/{id}/cancel")
     def cancel_experiment(id: str) -> wire.Experiment:
-        """End it at once and for good. Its results stay."""
+        """End an experiment at once and for good. Its results stay."""
         engine.command(id, "cancel")
         return views.experiment(id)
 
@@ -109,14 +116,14 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     def list_records(
         id: str, limit: Limit = 100, cursor: Cursor = None, history: bool = False
     ) -> wire.Page[wire.Record]:
-        """Trials in full. With `history` each has its metrics by step, and a page may be short."""
+        """List trials in full. `history` adds their metrics by step, and may shorten a page."""
         page = views.records(id, limit, cursor, history)
         complete_winners(views, storage, id, [record["id"] for record in page["items"]])
         return page
 
     @router.get("/experiments/{id}/code", response_class=Response, responses={200: binary(_TAR)})
     def download_code(id: str) -> Response:
-        """The archive that its trials run."""
+        """Download the archive that the experiment's trials run."""
         return code_response(views, storage, id)
 
     @router.get("/experiments/{id}/leaderboard")
@@ -131,7 +138,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         prefer: _Short | None = None,
         reference: Annotated[Sequence[FiniteFloat], Query(max_length=size_limits.OBJECTIVES)] = (),
     ) -> wire.Leaderboard:
-        """By step reached and then by value; or by the best value ever; or at one step.
+        """Rank trials by step reached and then by value, by their best value, or at one step.
 
         `where=latency_ms<5` leaves out all others. `within=1%` keeps those so near the best, the
         cheapest first, or the best by the metric `prefer`. `reference` is the hypervolume's.
@@ -143,17 +150,17 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
 
     @router.get("/experiments/{id}/league")
     def get_league(id: str) -> wire.League:
-        """A league's snapshots with their ratings, oldest first, and all their matches."""
+        """Get a league's snapshots with their ratings, oldest first, and all their matches."""
         return views.league(id)
 
     @router.get("/spending")
     def list_spending() -> wire.Page[wire.Spending]:
-        """What each owner's experiments have used, the dearest first."""
+        """List what each owner's experiments have used, the most expensive first."""
         return {"items": views.spending(), "next": None}
 
     @router.post("/plans", openapi_extra=document_body("Spec"))
     def plan_experiment(document: Document) -> wire.Plan:
-        """What a spec would run, without running it."""
+        """Work out what a spec would run, without running it."""
         return make_plan(parse_spec(document))
 
     def store_code(content: bytes) -> wire.Code:

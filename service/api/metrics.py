@@ -1,4 +1,4 @@
-"""What Prometheus reads. docs/guides/operations.md lists the series."""
+"""Collects the metrics that Prometheus reads. docs/guides/operations.md lists the series."""
 
 import contextlib
 import time
@@ -32,10 +32,10 @@ def _gauge(name: str, meaning: str, labels: list[str], values: Mapping[Any, floa
 
 
 class PrometheusMetrics(Collector):
-    def __init__(self, engine: Engine, views: Views, vitals: HealthMonitor) -> None:
+    def __init__(self, engine: Engine, views: Views, monitor: HealthMonitor) -> None:
         self._engine = engine
         self._views = views
-        self._vitals = vitals
+        self._monitor = monitor
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -50,10 +50,10 @@ class PrometheusMetrics(Collector):
         return PlainTextResponse(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
     def collect(self) -> Iterator[Metric]:
-        overview, counts = self._vitals.overview(), self._engine.counts
+        overview, counts = self._monitor.overview(), self._engine.counts
         cluster = overview.as_json()
         holders = [holder for node in cluster["nodes"] for holder in node["holders"]]
-        up = {("database",): not self._engine.outage, ("ray",): not overview.trouble}
+        up = {("database",): not self._engine.outage, ("ray",): not overview.outage}
         yield _gauge(
             "up", "Whether a part is in reach", ["part"], {k: float(v) for k, v in up.items()}
         )
@@ -72,18 +72,24 @@ class PrometheusMetrics(Collector):
             total = sum(node[kind] for node in cluster["nodes"])
             yield _gauge(kind, "In the cluster", [], {(): total})
             yield _gauge(f"held_{kind}", "Held by workers", ["owner"], held)
-        claims, label = overview.claims, ["experiment"]
-        yield _gauge("workers", "Workers", label, {(c.experiment,): len(c.workers) for c in claims})
+        workloads, label = overview.workloads, ["experiment"]
+        yield _gauge(
+            "workers",
+            "Workers",
+            label,
+            {(each.experiment,): len(each.workers) for each in workloads},
+        )
         yield _gauge(
             "wanted_workers",
             "Workers that could be busy",
             label,
-            {(c.experiment,): c.demand for c in claims},
+            {(each.experiment,): each.demand for each in workloads},
         )
-        hindered = {
-            (c.experiment,): float(bool(self._engine.hindrance(c.experiment))) for c in claims
+        blocked = {
+            (each.experiment,): float(bool(self._engine.blocked_reason(each.experiment)))
+            for each in workloads
         }
-        yield _gauge("hindered", "Whether a full disk or an outage holds it up", label, hindered)
+        yield _gauge("hindered", "Whether a full disk or an outage holds it up", label, blocked)
 
 
 class TimingMiddleware:
@@ -96,7 +102,7 @@ class TimingMiddleware:
 
         async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
-                # By name, since labels made of paths would be without number.
+                # The label is the route's name, as paths would give an unbounded number of series.
                 other = "sync" if scope["path"].endswith("/sync") else "none"
                 route = getattr(scope.get("route"), "name", other)
                 self._requests.labels(route, message["status"]).observe(time.perf_counter() - began)

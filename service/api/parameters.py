@@ -24,15 +24,15 @@ Document = Annotated[dict[str, Any], Depends(_document)]
 
 
 async def _caller(request: Request) -> Principal:
-    caller: Principal = request.scope["user"]  # The gate put it there.
+    caller: Principal = request.scope["user"]  # `AuthMiddleware` put it there.
     return caller
 
 
-Who = Annotated[Principal, Depends(_caller)]
+Authenticated = Annotated[Principal, Depends(_caller)]
 
 
 def document_body(schema: str) -> dict[str, Any]:
-    """Tells OpenAPI of a body that is read as a `Document`."""
+    """Describe to OpenAPI a body that is read as a `Document`."""
     content = {"schema": {"$ref": f"#/components/schemas/{schema}"}}
     kinds = {"application/json": content, "application/yaml": content}
     return {"requestBody": {"required": True, "content": kinds}}

@@ -1,7 +1,7 @@
-"""Passes: what a browser signs in with, so that no token is ever printed in a link.
+"""Checks users' credentials, and issues the short-lived passes that a browser signs in with.
 
-A pass is signed rather than stored, so it outlasts a restart and a standby honours it. It ends with
-the token that it was made from.
+A pass keeps the token itself out of links. It is signed rather than stored, so it outlasts a
+restart and a standby accepts it. It ends with the token that it was made from.
 """
 
 import hmac
@@ -15,7 +15,7 @@ SECONDS = 24 * 3600
 _PREFIX = "pass"
 
 
-class Passes:
+class Credentials:
     def __init__(self, token: str, tokens: Tokens) -> None:
         self._token = token.encode()
         self._tokens = tokens
@@ -24,7 +24,7 @@ class Passes:
         return hmac.compare_digest(credential.encode(), self._token)
 
     def caller(self, credential: str) -> Principal | None:
-        """Of the service's own token, a named one or a pass."""
+        """Identify the holder of the service's own token, a named token or a pass."""
         if self.is_own_token(credential):
             return Principal(ADMIN)
         match credential.split("~"):
@@ -35,6 +35,7 @@ class Passes:
         return self._tokens.caller(credential)
 
     def issue(self, caller: Principal) -> wire.Pass | None:
+        """Make a pass for the caller, or return None if their token has been revoked."""
         end = int(time.time()) + SECONDS
         if (made := self._signed(caller.name, end)) is None:
             return None

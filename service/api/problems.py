@@ -1,4 +1,4 @@
-"""Every error leaves as RFC 9457 problem details."""
+"""Turns every error into RFC 9457 problem details."""
 
 import logging
 from collections.abc import Iterable
@@ -15,8 +15,8 @@ from starlette.exceptions import HTTPException
 
 from rungway.common.archive import ArchiveError
 from rungway.common.storage import passing_fault
-from rungway.service.engine.attempt import storable
 from rungway.service.errors import Refusal, Unavailable
+from rungway.service.store.text import storable
 from rungway.spec.errors import Fault, SpecError
 from rungway.wire import FieldError, Problem
 

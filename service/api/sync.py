@@ -1,4 +1,4 @@
-"""The workers' one busy route, served ahead of FastAPI, whose layers cost as much as its commit."""
+"""Serves the workers' `sync` route ahead of FastAPI, whose layers cost as much as a commit."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ OPERATION = {
 
 
 class _Waiters:
-    """Idle workers' calls, held open until their experiment has news."""
+    """Holds idle workers' calls open until their experiment has work."""
 
     def __init__(self) -> None:
         self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
@@ -59,7 +59,7 @@ class _Waiters:
                 del self._waiting[experiment]
 
     def wake(self, experiment: str) -> None:
-        """Safe to call from any thread."""
+        """Wake the experiment's waiting calls. It is safe to call from any thread."""
         if self._loop and experiment in self._waiting:
             self._loop.call_soon_threadsafe(self._set, experiment)
 
@@ -74,7 +74,7 @@ class SyncRoute:
         self._engine = engine
         self._database_is_local = database_is_local
         self._waiters = _Waiters()
-        engine.on_work = self._waiters.wake
+        engine.transactions.on_work = self._waiters.wake
         # The engine takes one call at a time, and its queue must not use up the readers' threads.
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="sync")
 
@@ -95,7 +95,7 @@ class SyncRoute:
     async def _sync(self, worker: str, request: SyncRequest) -> SyncAnswer:
         if request["updates"] or not request["wanted"]:
             return self._engine.sync_if_quiet(worker, request) or await self._call(worker, request)
-        with self._waiters.listen(self._engine.experiment_of(worker)) as news:
+        with self._waiters.listen(self._engine.workers.require(worker).experiment) as news:
             answer = await self._call(worker, request)
             if not answer["jobs"] and not answer["retire"]:
                 with contextlib.suppress(TimeoutError):

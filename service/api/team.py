@@ -6,8 +6,8 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from rungway import wire
-from rungway.service.api.parameters import Who
-from rungway.service.api.passes import Passes
+from rungway.service.api.parameters import Authenticated
+from rungway.service.api.passes import Credentials
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unauthorized
 from rungway.service.health import HealthMonitor
@@ -19,24 +19,24 @@ class TokenRequest(BaseModel):
     read_only: bool = False
 
 
-def routes(engine: Engine, passes: Passes, vitals: HealthMonitor) -> APIRouter:
+def routes(engine: Engine, credentials: Credentials, monitor: HealthMonitor) -> APIRouter:
     router = APIRouter(tags=["team"])
 
     @router.get("/cluster")
     def get_cluster() -> wire.Cluster:
-        """The nodes, who holds their CPUs and GPUs, and who waits."""
-        return vitals.overview().as_json()
+        """List the nodes, who holds their CPUs and GPUs, and who waits."""
+        return monitor.overview().as_json()
 
     @router.post("/passes", status_code=201)
-    def create_pass(caller: Who) -> wire.Pass:
-        """What the dashboard signs in with. It lasts a day, and ends when its token is revoked."""
-        if issued := passes.issue(caller):
+    def create_pass(caller: Authenticated) -> wire.Pass:
+        """Make a pass for the dashboard. It lasts a day, or until its token is revoked."""
+        if issued := credentials.issue(caller):
             return issued
         raise Unauthorized("this token was revoked")
 
     @router.post("/tokens", status_code=201)
     def create_token(request: TokenRequest) -> wire.NewToken:
-        """The token is shown only here. Unless it is read-only, it can run code on the workers."""
+        """Make a token, which is shown only here. Unless read-only, it can run code on workers."""
         return engine.tokens.create(request.name, request.read_only)
 
     @router.get("/tokens")
@@ -45,7 +45,7 @@ def routes(engine: Engine, passes: Passes, vitals: HealthMonitor) -> APIRouter:
 
     @router.delete("/tokens/{name}", status_code=204)
     def revoke_token(name: str) -> None:
-        """Its experiments go on, and keep its name as their owner."""
+        """Revoke a token. Its experiments go on, and keep its name as their owner."""
         engine.tokens.revoke(name)
 
     return router

@@ -64,12 +64,12 @@ def routes(views: Views, storage: Storage) -> APIRouter:
     def list_ancestors(
         id: str, limit: Limit = size_limits.PAGE_ITEMS, cursor: Cursor = None
     ) -> wire.Page[wire.Ancestor]:
-        """From the first ancestor down to this trial: the schedule that trained its weights."""
+        """List the trials that trained this one's weights, from its first ancestor down."""
         return views.lineage(id, limit, cursor)
 
     @router.get("/{id}/logs", response_class=PlainTextResponse)
     def get_logs(id: str) -> PlainTextResponse:
-        """What the trial printed, in all its attempts."""
+        """Get what the trial printed, in all its attempts."""
         return PlainTextResponse(views.output(id), headers={"X-Content-Type-Options": "nosniff"})
 
     def pack(id: str, best: bool, step: int | None, into: IO[bytes]) -> None:
@@ -97,7 +97,7 @@ def routes(views: Views, storage: Storage) -> APIRouter:
         best: bool = False,
         step: Annotated[int | None, Query(ge=1, le=size_limits.STEPS)] = None,
     ) -> StreamingResponse:
-        """A tar of the latest checkpoint's files, or of the best step's under `keep_best`.
+        """Download a tar of the latest checkpoint, or of the best step's under `keep_best`.
 
         `step` picks one of a league's snapshots.
         """

@@ -1,4 +1,4 @@
-"""Routes for workers, besides `sync`. The gate admits only the worker that the path names."""
+"""Routes for workers, besides `sync`. Each accepts only the credential of the worker it names."""
 
 from typing import Annotated
 
@@ -21,21 +21,21 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         rank: Annotated[int, Query(ge=0)] = 0,
         hindrance: Annotated[str | None, Query(max_length=1000)] = None,
     ) -> None:
-        """`hindrance` says what the worker waits for, and stops its trial's clocks."""
-        engine.heartbeat(id, rank, hindrance)
+        """Renew a rank's lease. `hindrance` says what blocks it, and stops its trial's clocks."""
+        engine.workers.require(id).renew_lease(rank, hindrance)
 
     @router.put("/{id}/address", status_code=204)
     async def set_address(id: str, address: Address) -> None:
-        engine.set_address(id, address)
+        engine.workers.require(id).address = address
 
     @router.get("/{id}/address")
     async def get_address(id: str) -> Address | None:
-        """Where a gang's rank 0 waits for the others, once it does."""
-        return engine.address_of(id)
+        """Get the address at which a gang's rank 0 waits for the others, once it does."""
+        return engine.workers.require(id).address
 
     @router.get("/{id}/code", response_class=Response, responses={200: binary("application/x-tar")})
     def get_code(id: str) -> Response:
-        """The code of this worker's own experiment."""
-        return code_response(views, storage, engine.experiment_of(id))
+        """Download the code of this worker's own experiment."""
+        return code_response(views, storage, engine.workers.require(id).experiment)
 
     return router

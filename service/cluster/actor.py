@@ -21,7 +21,7 @@ _FORGOTTEN_SECONDS = 600  # A live driver ends an idle actor much sooner.
 
 
 class Occupancy(NamedTuple):
-    berth: RankPlacement
+    placement: RankPlacement
     shape: WorkerResources
     ranks: int
     worker: str | None
@@ -33,8 +33,8 @@ class SlotActor(Slot):
     def __init__(self, shape: WorkerResources, ranks: int, is_detached: bool) -> None:
         super().__init__()
         node = ray.get_runtime_context().get_node_id()
-        berth = RankPlacement(node, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-        self._vacancy = self._occupancy = Occupancy(berth, shape, ranks, None, "", 0)
+        placement = RankPlacement(node, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        self._idle_occupancy = self._occupancy = Occupancy(placement, shape, ranks, None, "", 0)
         self._changed = threading.Condition()
         self._cause = ""
         self._watches = 0
@@ -44,12 +44,12 @@ class SlotActor(Slot):
             threading.Thread(target=self._leave_when_forgotten, args=[group], daemon=True).start()
 
     def describe(self) -> Occupancy:
-        """Returns once Ray has placed the actor."""
+        """Say where the actor is and what it runs. The call returns once Ray has placed it."""
         return self._occupancy
 
     def run(self, launch: Launch) -> str:
         rank = launch["place"]["rank"] if "place" in launch else 0
-        self._occupancy = self._vacancy._replace(
+        self._occupancy = self._idle_occupancy._replace(
             worker=launch["worker"], experiment=launch["experiment"], rank=rank
         )
         self._cause = "could not be started"
@@ -58,11 +58,11 @@ class SlotActor(Slot):
             return self._cause
         finally:
             with self._changed:
-                self._idle_since, self._occupancy = time.monotonic(), self._vacancy
+                self._idle_since, self._occupancy = time.monotonic(), self._idle_occupancy
                 self._changed.notify_all()
 
     def watch(self) -> str | None:
-        """As `run` returns; or None, as soon as a later driver watches."""
+        """Wait for the worker's end and return its cause, or None once a later driver watches."""
         with self._changed:
             own = self._watches = self._watches + 1
             self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""Finding the actors that an earlier service of this deployment left on an outside cluster."""
+"""Finds the actors that an earlier service of this deployment left on an outside cluster."""
 
 import contextlib
 from collections import defaultdict
@@ -26,7 +26,7 @@ class Survivor(NamedTuple):
 
 
 def find_survivors(deployment: str) -> list[Survivor]:
-    """All else of the deployment's is ended: idle, frozen, never placed, or part of a broken gang.
+    """Return the workers that still run on all their ranks, and end every other actor.
 
     A slot is named DEPLOYMENT-ID, and its actors DEPLOYMENT-ID/INDEX.
     """

@@ -9,13 +9,13 @@ from rungway.common.settings import Settings
 from rungway.service.cluster.cluster import RayCluster
 from rungway.service.cluster.messages import Adopt, Notice, Placed, Start, Stop, Want
 from rungway.service.cluster.overview import ClusterOverview, size_of
-from rungway.service.cluster.resources import Size, Spot
+from rungway.service.cluster.resources import RankNodes, Size
 from rungway.service.cluster.sharing import ResourceRequest, plan
 from rungway.service.cluster.turns import Turns
 from rungway.service.cluster.world_sizes import WorldSizes
-from rungway.service.engine.attempt import shape_of
-from rungway.service.engine.claims import Claim
 from rungway.service.engine.engine import Engine
+from rungway.service.engine.workers import shape_of
+from rungway.service.engine.workload import Workload
 from rungway.service.errors import Unavailable
 from rungway.wire import Node
 
@@ -42,21 +42,20 @@ class Allocator:
         self._url = url
         self._adopt = Adopt(kind="adopt", deployment=deployment if settings.ray_address else None)
         self._nodes: list[Node] = []
-        self._trouble: str | None = _STARTING
+        self._outage: str | None = _STARTING
         self._failed_starts = 0
         self._restart_at: float | None = None
         self._turns = Turns(settings.turn_seconds)
-        self._widths = WorldSizes(settings.widen_seconds)
+        self._world_sizes = WorldSizes(settings.widen_seconds)
         self._want: Want | None = None
-        self._postings: dict[
-            str, Placed
-        ] = {}  # each worker that has not exited, as planned at first
+        # Where each live worker is, or is planned to be until Ray has placed it.
+        self._placements: dict[str, Placed] = {}
         self._stopping: set[str] = set()
-        self._gone: list[tuple[str, str, bool]] = []  # kept until the database has taken it in
+        self._exited: list[tuple[str, str, bool]] = []  # kept until it is committed
         self._wake = threading.Event()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="allocator", daemon=True)
-        engine.on_demand = cluster.on_notice = self._wake.set
+        engine.transactions.on_demand = cluster.on_notice = self._wake.set
 
     def start(self) -> None:
         self._cluster.send(self._adopt)
@@ -85,137 +84,156 @@ class Allocator:
 
     def _step(self, seconds: float) -> None:
         while not self._cluster.notices.empty():
-            self._hear(self._cluster.notices.get())
-        while self._gone:
-            self._engine.remove_worker(*self._gone[0])
-            del self._gone[0]
-        self._engine.tick(seconds, blames=not self._trouble)
+            self._handle_notice(self._cluster.notices.get())
+        while self._exited:
+            self._engine.remove_worker(*self._exited[0])
+            del self._exited[0]
+        self._engine.tick(seconds, blames=not self._outage)
         if self._restart_at is not None and time.monotonic() >= self._restart_at:
             self._cluster.start()
             self._cluster.send(self._adopt)
             self._restart_at = None
-        if not self._trouble:
+        if not self._outage:
             self._reconcile()
-        claims = {claim.experiment: claim for claim in self._engine.claims()}
-        queue = [claims[id] for id in self._turns.order(claims)]
-        self.overview = ClusterOverview(self._trouble, self._nodes, queue, dict(self._postings))
-        if not self._trouble:
+        workloads = {workload.experiment: workload for workload in self._engine.workloads()}
+        queue = [workloads[id] for id in self._turns.order(workloads)]
+        self.overview = ClusterOverview(self._outage, self._nodes, queue, dict(self._placements))
+        if not self._outage:
             self._rebalance(queue, seconds)
             self._tell_autoscaler(queue)
-        for claim in queue:
-            reason = self.overview.why_it_waits(claim)
-            self._engine.annotate(claim.experiment, reason, self._warning(claim))
+        for workload in queue:
+            reason = self.overview.waiting_reason(workload)
+            self._engine.annotate(workload.experiment, reason, self._warning(workload))
 
-    def _hear(self, notice: Notice) -> None:
+    def _handle_notice(self, notice: Notice) -> None:
         if notice["kind"] == "nodes":
             self._nodes = notice["nodes"]
             _log.info("the cluster has %d nodes", len(self._nodes), extra={"nodes": self._nodes})
         elif notice["kind"] == "adopted":
-            self._postings = {posting["worker"]: posting for posting in notice["workers"]}
-            self._trouble, self._failed_starts = None, 0
+            self._placements = {placement["worker"]: placement for placement in notice["workers"]}
+            self._outage, self._failed_starts = None, 0
         elif notice["kind"] == "placed":
-            self._postings[notice["worker"]] = notice
-            self._engine.mark_placed(notice["worker"])
+            self._placements[notice["worker"]] = notice
+            self._engine.workers.mark_placed(notice["worker"])
         elif notice["kind"] == "exited":
-            self._gone.append((notice["worker"], notice["cause"], notice["blame"]))
-            posting = self._postings.pop(notice["worker"], None)
-            if posting and notice["worker"] in self._stopping:
+            self._exited.append((notice["worker"], notice["cause"], notice["blame"]))
+            placement = self._placements.pop(notice["worker"], None)
+            if placement and notice["worker"] in self._stopping:
                 self._stopping.remove(notice["worker"])
-                self._engine.sweep(posting["experiment"])  # It may have written until it died.
+                self._engine.transactions.sweep(
+                    placement["experiment"]
+                )  # It may have written until it died.
         else:
             self._recover(notice["cause"])
 
     def _recover(self, cause: str) -> None:
-        """On an outside cluster the workers may live on, and their leases will tell."""
-        self._failed_starts += bool(self._trouble)
-        self._trouble = f"Ray is down ({cause}); see {self._cluster.log}"
-        _log.warning(self._trouble)
+        """Restart Ray's driver. On an outside cluster, workers live on until their leases end."""
+        self._failed_starts += bool(self._outage)
+        self._outage = f"Ray is down ({cause}); see {self._cluster.log}"
+        _log.warning(self._outage)
         if not self._settings.ray_address:
-            self._gone += [(worker, "went down with Ray", False) for worker in self._postings]
-        self._postings, self._stopping, self._nodes, self._want = {}, set(), [], None
+            self._exited += [(worker, "went down with Ray", False) for worker in self._placements]
+        self._placements, self._stopping, self._nodes, self._want = {}, set(), [], None
         self._cluster.stop()
         if self._failed_starts >= _FAILED_STARTS and not self._settings.ray_address:
-            self.failure = self._trouble
+            self.failure = self._outage
         else:
-            patient = self._failed_starts and self._settings.ray_address
-            self._restart_at = time.monotonic() + (_RESTART_DELAY_SECONDS if patient else 0)
+            waits = self._failed_starts and self._settings.ray_address
+            self._restart_at = time.monotonic() + (_RESTART_DELAY_SECONDS if waits else 0)
 
     def _reconcile(self) -> None:
+        """Remove the workers that Ray does not have, and stop those that the engine dropped."""
         known = self._engine.worker_ids()
-        for absent in known - self._postings.keys():
+        for absent in known - self._placements.keys():
             self._engine.remove_worker(absent, "was not found on Ray", blame=False)
-        for dismissed in self._postings.keys() - self._stopping - known:
+        for dismissed in self._placements.keys() - self._stopping - known:
             self._stopping.add(dismissed)
             self._cluster.send(Stop(kind="stop", worker=dismissed))
 
-    def _spot(self, worker: str) -> Spot:
-        return tuple(node for node, _ in self._postings[worker]["berths"])
+    def _nodes_of(self, worker: str) -> RankNodes:
+        return tuple(node for node, _ in self._placements[worker]["berths"])
 
-    def _need(self, claim: Claim, demand: int, ranks: int) -> ResourceRequest:
-        size = size_of(claim.resources)
+    def _sized_request(self, workload: Workload, demand: int, ranks: int) -> ResourceRequest:
+        size = size_of(workload.resources)
         # Capped, so that the request, and with it the plan, seldom changes.
         most = int(sum(node["cpus"] for node in self._nodes) / size.cpus) + 1
         return ResourceRequest(
-            size, min(max(demand, 0), most), ranks, claim.spec.priority, claim.spec.weight
+            size, min(max(demand, 0), most), ranks, workload.spec.priority, workload.spec.weight
         )
 
-    def _request(self, claim: Claim, ranks: int) -> ResourceRequest:
-        if claim.spec.apply:
-            held = tuple((worker, self._spot(worker)) for worker in claim.needed)
-            sizes = tuple(Size(**self._postings[worker]["shape"]) for worker in claim.needed)
-            demand = len(held) + (claim.lacking is not None)
-            return self._need(claim, 0, ranks)._replace(demand=demand, held=held, sizes=sizes)
-        staying = [w.id for w in claim.workers if not w.retiring and w.ranks == ranks]
-        leaving = sum(w.id not in staying and w.id in claim.trials for w in claim.workers)
-        held = tuple((worker, self._spot(worker)) for worker in staying)
-        return self._need(claim, claim.demand - leaving, ranks)._replace(held=held)
+    def _request(self, workload: Workload, ranks: int) -> ResourceRequest:
+        """Describe the workers that a workload holds, and how many it could use."""
+        if not workload.needs.are_interchangeable:
+            held = tuple((worker, self._nodes_of(worker)) for worker in workload.needs.in_use)
+            sizes = tuple(
+                Size(**self._placements[worker]["shape"]) for worker in workload.needs.in_use
+            )
+            demand = len(held) + (workload.needs.missing_setting is not None)
+            return self._sized_request(workload, 0, ranks)._replace(
+                demand=demand, held=held, sizes=sizes
+            )
+        staying = [w.id for w in workload.workers if not w.retiring and w.ranks == ranks]
+        leaving = sum(w.id not in staying and w.id in workload.trials for w in workload.workers)
+        held = tuple((worker, self._nodes_of(worker)) for worker in staying)
+        return self._sized_request(workload, workload.demand - leaving, ranks)._replace(held=held)
 
-    def _rebalance(self, claims: list[Claim], seconds: float) -> None:
+    def _rebalance(self, workloads: list[Workload], seconds: float) -> None:
+        """Share the cluster among the workloads, and start and retire workers to match."""
         sizes = tuple(self.overview.sizes.items())
-        narrowest = [self._need(c, c.demand, c.resources.widths[0]) for c in claims]
-        requests = tuple(map(self._request, claims, self._widths.choose(claims, narrowest, sizes)))
+        smallest = [
+            self._sized_request(each, each.demand, each.resources.widths[0]) for each in workloads
+        ]
+        requests = tuple(
+            map(self._request, workloads, self._world_sizes.choose(workloads, smallest, sizes))
+        )
         staying = {worker for request in requests for worker, _ in request.held}
         leaving = tuple(
-            (Size(**posting["shape"]), self._spot(worker))
-            for worker, posting in self._postings.items()
+            (Size(**placement["shape"]), self._nodes_of(worker))
+            for worker, placement in self._placements.items()
             if worker not in staying
         )
-        made = plan(requests, sizes, leaving)
-        for worker in (w for claim in claims for w in claim.workers if w.id not in made.kept):
+        allocation = plan(requests, sizes, leaving)
+        for worker in (
+            w for workload in workloads for w in workload.workers if w.id not in allocation.kept
+        ):
             self._engine.retire(worker)
-        for index, spot in made.launches:
-            self._launch(claims[index], spot)
-        served = {claims[index].experiment for index in made.served}
-        shut_out = {
-            claim.experiment: (request.priority, request.weight)
-            for claim, request in zip(claims, requests, strict=True)
+        for index, rank_nodes in allocation.launches:
+            self._launch(workloads[index], rank_nodes)
+        served = {workloads[index].experiment for index in allocation.served}
+        starved = {
+            workload.experiment: (request.priority, request.weight)
+            for workload, request in zip(workloads, requests, strict=True)
             if request.demand
-            and claim.experiment not in served
+            and workload.experiment not in served
             and self.overview.can_hold(request.size, request.ranks)
         }
         running = {
-            c.experiment for c in claims if any(w.ready and not w.retiring for w in c.workers)
+            each.experiment
+            for each in workloads
+            if any(w.ready and not w.retiring for w in each.workers)
         }
-        self._turns.tick(seconds, running, served - running, shut_out)
+        self._turns.tick(seconds, running, served - running, starved)
 
-    def _launch(self, claim: Claim, spot: Spot) -> None:
-        if claim.spec.apply and claim.lacking is None:
+    def _launch(self, workload: Workload, rank_nodes: RankNodes) -> None:
+        if not workload.needs.are_interchangeable and workload.needs.missing_setting is None:
             return  # One of its workers is to move. The next round says what it then lacks.
         is_detached, nodes = bool(self._settings.ray_address), self.overview.sizes
-        kinds = [nodes[node].accelerator for node in spot]
+        kinds = [nodes[node].accelerator for node in rank_nodes]
         worker, token, spec = self._engine.enlist(
-            claim.experiment, is_detached, len(spot), claim.lacking, kinds
+            workload.experiment, is_detached, len(rank_nodes), workload.needs.missing_setting, kinds
         )
         if (
             spec["resources"]
-            != claim.spec.under(claim.lacking or {}).on_ranks(len(spot))["resources"]
+            != workload.spec.under(workload.needs.missing_setting or {}).on_ranks(len(rank_nodes))[
+                "resources"
+            ]
         ):
             return  # It was amended just now. The next round finds this worker absent.
         launch = Launch(
             worker=worker,
             token=token,
             url=self._url,
-            experiment=claim.experiment,
+            experiment=workload.experiment,
             spec=spec,
             storage_url=self._settings.storage_url,
             scratch=str(self._cluster.scratch) if self._cluster.scratch else None,
@@ -226,25 +244,30 @@ class Allocator:
             launch["data_cache_bytes"] = self._settings.data_cache_bytes
         if self._settings.powercap_dir:
             launch["powercap_dir"] = self._settings.powercap_dir
-        shape, berths = shape_of(claim.resources), [(node, "") for node in spot]
-        self._postings[worker] = Placed(
-            kind="placed", worker=worker, experiment=claim.experiment, shape=shape, berths=berths
+        shape, ranks = shape_of(workload.resources), [(node, "") for node in rank_nodes]
+        self._placements[worker] = Placed(
+            kind="placed", worker=worker, experiment=workload.experiment, shape=shape, berths=ranks
         )
-        self._cluster.send(Start(kind="start", launch=launch, shape=shape, nodes=list(spot)))
+        self._cluster.send(Start(kind="start", launch=launch, shape=shape, nodes=list(rank_nodes)))
 
-    def _tell_autoscaler(self, claims: list[Claim]) -> None:
+    def _tell_autoscaler(self, workloads: list[Workload]) -> None:
         if not self._settings.ray_address:
             return
         ranks = [
-            (shape_of(c.resources), min(c.demand * c.resources.widths[0], _MOST_RANKS_WANTED))
-            for c in claims
+            (
+                shape_of(each.resources),
+                min(each.demand * each.resources.widths[0], _MOST_RANKS_WANTED),
+            )
+            for each in workloads
         ]
         if (want := Want(kind="want", ranks=ranks)) != self._want:
             self._want = want
             self._cluster.send(want)
 
-    def _warning(self, claim: Claim) -> str | None:
-        may_ask = claim.resources.gpus or {"gpus", "accelerator"}.intersection(claim.spec.apply)
+    def _warning(self, workload: Workload) -> str | None:
+        may_ask = workload.resources.gpus or {"gpus", "accelerator"}.intersection(
+            workload.spec.apply
+        )
         if not may_ask and any(node["gpus"] for node in self._nodes):
             return "the cluster has GPUs, but this spec asks for none; set resources.gpus"
         return None

@@ -23,7 +23,10 @@ from rungway.service.cluster.messages import Command, Down, Notice
 
 
 def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, str]:
-    """Also writes the file that keeps embedded Ray from calling cloud metadata addresses."""
+    """Build the driver's environment.
+
+    This also writes the file that keeps embedded Ray from calling cloud metadata addresses.
+    """
     env = {name: value for name, value in own.items() if not name.startswith("RUNGWAY_")}
     env["RAY_USAGE_STATS_ENABLED"] = "0"
     # Under `uv run`, Ray would upload its working folder, which holds its own growing logs.
@@ -57,7 +60,7 @@ class RayCluster:
         self._settings = settings
         self._record = settings.home / "ray.tag"
         self._driver: ProcessTree | None = None
-        self._outbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
 
     def start(self) -> None:
         self._clear_leftovers()
@@ -83,17 +86,19 @@ class RayCluster:
                 stderr=log,
                 cwd=_temporary_folder(tag),  # Ray puts the driver's folder on its actors' path.
             )
-        self._outbox = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=[self._driver.root], daemon=True).start()
-        threading.Thread(target=_speak, args=[self._driver.root, self._outbox], daemon=True).start()
+        self._commands = queue.SimpleQueue()
+        threading.Thread(target=self._read_notices, args=[self._driver.root], daemon=True).start()
+        threading.Thread(
+            target=_write_commands, args=[self._driver.root, self._commands], daemon=True
+        ).start()
 
     def send(self, command: Command) -> None:
-        self._outbox.put(command)
+        self._commands.put(command)
 
     def stop(self) -> None:
-        """Ray keeps nothing that needs saving, so it is killed rather than waited for."""
+        """Stop the driver. Ray keeps nothing that needs saving, so embedded Ray is killed."""
         if self._driver:
-            self._outbox.put(None)
+            self._commands.put(None)
             if self._settings.ray_address:  # Leaving in good order frees its idle actors at once.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._driver.root.wait(10)
@@ -110,7 +115,7 @@ class RayCluster:
         if self.scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _listen(self, driver: "subprocess.Popen[bytes]") -> None:
+    def _read_notices(self, driver: "subprocess.Popen[bytes]") -> None:
         assert driver.stdout
         last = Down(kind="down", cause="its driver died")
         with driver.stdout as lines:
@@ -127,10 +132,12 @@ class RayCluster:
         self.on_notice()
 
 
-def _speak(driver: "subprocess.Popen[bytes]", outbox: queue.SimpleQueue[Command | None]) -> None:
+def _write_commands(
+    driver: "subprocess.Popen[bytes]", commands: queue.SimpleQueue[Command | None]
+) -> None:
     assert driver.stdin
     with contextlib.suppress(BrokenPipeError), driver.stdin as pipe:
-        while command := outbox.get():
+        while command := commands.get():
             pipe.write(json.dumps(command).encode() + b"\n")
             pipe.flush()
 

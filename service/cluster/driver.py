@@ -21,12 +21,12 @@ from rungway.common import size_limits
 from rungway.service.cluster.messages import Command, Down, Nodes, Notice, Want
 from rungway.service.cluster.slots import ACCELERATOR, Slots, bundle
 
-_SURVEY_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _OBJECT_STORE_BYTES = 80 * size_limits.MIB  # Nothing is put there; this is about Ray's least.
 
 
 def _leave_out_helpers() -> None:
-    """One machine needs no autoscaler, log forwarder or dashboard, which take seconds to start.
+    """Keep Ray from starting its autoscaler, log forwarder and dashboard, which take seconds.
 
     `ray.init` has no switch for them. If Ray renames these methods, they merely start again.
     """
@@ -35,13 +35,13 @@ def _leave_out_helpers() -> None:
 
 
 def _join(address: str) -> None:
-    """A driver needs a node beside it. This one offers nothing, and ends with the driver's tree."""
+    """Start the Ray node that a driver needs beside it. It offers nothing, and ends with it."""
     options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={address}"]
     subprocess.run([*start, *options], stdin=subprocess.DEVNULL, check=True)
 
 
-def _described(node: dict[str, Any]) -> wire.Node:
+def _node_of(node: dict[str, Any]) -> wire.Node:
     resources = node["Resources"]
     described = wire.Node(
         id=node["NodeID"],
@@ -63,7 +63,7 @@ class Driver:
         self._address = os.environ.get("RAY_ADDRESS")
         self._slots = Slots(self._notify, self._tasks.put)
         self._want: Want | None = None  # not yet passed on
-        self._vital: list[psutil.Process] = []
+        self._ray_processes: list[psutil.Process] = []
         self._nodes: list[wire.Node] | None = None
 
     def run(self, folder: str) -> NoReturn:
@@ -71,7 +71,7 @@ class Driver:
             self._connect(folder)
         except Exception as error:
             self._quit(f"{type(error).__name__}: {error}")
-        self._survey()
+        self._poll_nodes()
         threading.Thread(target=self._read_commands, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
         while True:
@@ -93,14 +93,16 @@ class Driver:
             _temp_dir=folder,
         )
         children = psutil.Process().children()
-        self._vital = [child for child in children if child.name() in ("gcs_server", "raylet")]
+        self._ray_processes = [
+            child for child in children if child.name() in ("gcs_server", "raylet")
+        ]
 
     def _read_commands(self) -> None:
         for line in sys.stdin:
-            self._tasks.put(partial(self._obey, json.loads(line)))
+            self._tasks.put(partial(self._execute, json.loads(line)))
         self._tasks.put(self._leave)
 
-    def _obey(self, command: Command) -> None:
+    def _execute(self, command: Command) -> None:
         if command["kind"] == "adopt":
             self._slots.adopt(command["deployment"])
         elif command["kind"] == "start":
@@ -122,12 +124,12 @@ class Driver:
         # Ray takes a minute to notice that its head is dead, and blocks its callers meanwhile.
         while True:
             for _ in range(5):
-                time.sleep(_SURVEY_SECONDS / 5)
-                self._check_vitals()
-            self._tasks.put(self._survey)
+                time.sleep(_POLL_SECONDS / 5)
+                self._check_ray_processes()
+            self._tasks.put(self._poll_nodes)
 
-    def _check_vitals(self) -> None:
-        for process in self._vital:
+    def _check_ray_processes(self) -> None:
+        for process in self._ray_processes:
             try:
                 if process.status() != psutil.STATUS_ZOMBIE:
                     continue
@@ -135,22 +137,22 @@ class Driver:
                 pass
             self._quit("one of its processes died")
 
-    def _survey(self) -> None:
-        nodes = [_described(n) for n in ray.nodes() if n["Alive"]]  # type: ignore[no-untyped-call]
+    def _poll_nodes(self) -> None:
+        nodes = [_node_of(n) for n in ray.nodes() if n["Alive"]]  # type: ignore[no-untyped-call]
         nodes.sort(key=lambda node: node["id"])
         if want := self._want:
             self._want = None
             request_resources(
                 bundles=[bundle(s) for s, count in want["ranks"] for _ in range(count)]
             )
-        if self._vital and not nodes:
+        if self._ray_processes and not nodes:
             self._quit("its node died")
         if nodes != self._nodes:
             self._nodes = nodes
             self._notify(Nodes(kind="nodes", nodes=nodes))
 
     def _notify(self, notice: Notice) -> None:
-        self._check_vitals()  # A worker that died with Ray is not to be blamed for it.
+        self._check_ray_processes()  # A worker that died with Ray is not to be blamed for it.
         self._write(notice)
 
     def _write(self, notice: Notice) -> None:

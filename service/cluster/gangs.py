@@ -1,4 +1,4 @@
-"""Where each rank of a gang sits, once Ray has placed its actors."""
+"""Numbers the ranks of a gang, once Ray has placed its actors."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,21 +11,25 @@ class RankPlacement(NamedTuple):
     devices: str  # the actor's own CUDA_VISIBLE_DEVICES
 
 
-def places(berths: Sequence[RankPlacement], gpus: float) -> list[GangPlacement]:
-    """In the berths' order. The ranks of a node are consecutive, as neighbours talk the most."""
-    nodes = list(dict.fromkeys(berth.node for berth in berths))
-    order = sorted(range(len(berths)), key=lambda at: nodes.index(berths[at].node))
+def assign_ranks(placements: Sequence[RankPlacement], gpus: float) -> list[GangPlacement]:
+    """Give each actor a rank. A node's ranks are consecutive, as neighbours talk the most."""
+    nodes = list(dict.fromkeys(placement.node for placement in placements))
+    order = sorted(range(len(placements)), key=lambda at: nodes.index(placements[at].node))
     found = []
-    for at, berth in enumerate(berths):
-        mates = [other for other in order if berths[other].node == berth.node]
+    for at, placement in enumerate(placements):
+        neighbours = [other for other in order if placements[other].node == placement.node]
         # LOCAL_RANK must name a rank's GPU. With one each, all see their node's, as under torchrun.
-        devices = ",".join(berths[mate].devices for mate in mates) if gpus == 1 else berth.devices
+        devices = (
+            ",".join(placements[each].devices for each in neighbours)
+            if gpus == 1
+            else placement.devices
+        )
         place = GangPlacement(
             rank=order.index(at),
-            size=len(berths),
-            local_rank=mates.index(at) if gpus in (0, 1) else 0,
-            local_size=len(mates),
-            node_rank=nodes.index(berth.node),
+            size=len(placements),
+            local_rank=neighbours.index(at) if gpus in (0, 1) else 0,
+            local_size=len(neighbours),
+            node_rank=nodes.index(placement.node),
             devices=devices,
         )
         found.append(place)

@@ -1,4 +1,4 @@
-"""The cluster as users see it: who holds what, who waits, and why."""
+"""Describes the cluster to users: who holds what, who waits, and why."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rungway import wire
 from rungway.service.cluster.messages import Placed
 from rungway.service.cluster.resources import FreeResources, Size
-from rungway.service.engine.claims import Claim
+from rungway.service.engine.workload import Workload
 from rungway.service.store.tables import trial_id
 from rungway.spec.resources import Resources
 
@@ -17,12 +17,12 @@ def size_of(resources: Resources) -> Size:
 
 @dataclass(frozen=True)
 class ClusterOverview:
-    """One moment's facts. `trouble` is set while Ray is not in reach."""
+    """The cluster at one moment. `outage` is set while Ray is out of reach."""
 
-    trouble: str | None
+    outage: str | None
     nodes: Sequence[wire.Node] = ()
-    claims: Sequence[Claim] = ()
-    postings: Mapping[str, Placed] = field(default_factory=dict)
+    workloads: Sequence[Workload] = ()
+    placements: Mapping[str, Placed] = field(default_factory=dict)
 
     @property
     def sizes(self) -> dict[str, Size]:
@@ -31,80 +31,85 @@ class ClusterOverview:
     def can_hold(self, size: Size, ranks: int) -> bool:
         return FreeResources(self.sizes).find(size, ranks) is not None
 
-    def why_it_waits(self, claim: Claim) -> str | None:
-        """None unless it has work and nobody to do it."""
-        if not claim.demand or any(worker.ready for worker in claim.workers):
+    def waiting_reason(self, workload: Workload) -> str | None:
+        """Say why an experiment has work and no worker, or return None if that is not so."""
+        if not workload.demand or any(worker.ready for worker in workload.workers):
             return None
-        if self.trouble:
-            return self.trouble
-        if any(worker.placed for worker in claim.workers):
+        if self.outage:
+            return self.outage
+        if any(worker.placed for worker in workload.workers):
             return "waiting for a worker to load the code"
-        size, ranks = size_of(claim.resources), claim.resources.widths[0]
+        size, ranks = size_of(workload.resources), workload.resources.widths[0]
         need = f"cpus: {size.cpus:g}, gpus: {size.gpus:g}"
         need = f"{ranks} ranks, each with {need}" if ranks > 1 else need
-        if claim.workers:
+        if workload.workers:
             return f"waiting for Ray to place a worker ({need})"
         if self.can_hold(size, ranks):
-            return f"{self._behind_others(claim)} ({need})"
+            return f"{self._behind_others(workload)} ({need})"
         kinds = {node.accelerator for node in self.sizes.values()}
         if size.accelerator and size.accelerator not in kinds:
             known = ", ".join(sorted(filter(None, kinds))) or "none that Ray has named"
             return f"waiting for a node with the accelerator {size.accelerator}; there is {known}"
         sizes = [(0, 0), *(node[:2] for node in self.sizes.values())]
-        mend = "narrow the space with `extend`" if claim.spec.apply else "lower `resources`"
+        fix = (
+            "lower `resources`"
+            if workload.needs.are_interchangeable
+            else "narrow the space with `extend`"
+        )
         if self.can_hold(size, 1):
             cpus, gpus = map(sum, zip(*sizes, strict=True))
             return (
                 f"waiting for room for a whole gang ({need}): the cluster has {cpus:g} CPUs and "
-                f"{gpus:g} GPUs. Add a node, or {mend}; cpus may be a fraction"
+                f"{gpus:g} GPUs. Add a node, or {fix}; cpus may be a fraction"
             )
         cpus, gpus = map(max, zip(*sizes, strict=True))
         return (
             f"waiting for a large enough node ({need}): no node has more than {cpus:g} CPUs "
-            f"or {gpus:g} GPUs. Add one, or {mend}"
+            f"or {gpus:g} GPUs. Add one, or {fix}"
         )
 
-    def _behind_others(self, claim: Claim) -> str:
-        others = [other for other in self.claims if other is not claim and other.workers]
+    def _behind_others(self, workload: Workload) -> str:
+        others = [other for other in self.workloads if other is not workload and other.workers]
         if any(worker.retiring for other in others for worker in other.workers):
             return "waiting for other experiments' workers to save and leave"
-        if any(other.spec.priority > claim.spec.priority for other in others):
+        if any(other.spec.priority > workload.spec.priority for other in others):
             return "waiting behind experiments of a higher priority"
         return "waiting for its turn" if others else "waiting for more room in the cluster"
 
     def as_json(self) -> wire.Cluster:
         nodes = {node["id"]: wire.HeldNode(**node, holders=[]) for node in self.nodes}
         waiting = []
-        for claim in self.claims:
-            id, spec = claim.experiment, claim.spec
-            placed = [w for w in claim.workers if w.placed and w.id in self.postings]
+        for workload in self.workloads:
+            id, spec = workload.experiment, workload.spec
+            placed = [w for w in workload.workers if w.placed and w.id in self.placements]
             for worker in placed:
-                posting = self.postings[worker.id]
-                for rank, (node, devices) in enumerate(posting["berths"]):
+                placement = self.placements[worker.id]
+                for rank, (node, devices) in enumerate(placement["berths"]):
                     holder = wire.Holder(
                         worker=worker.id,
                         rank=rank,
                         experiment_id=id,
-                        owner=claim.owner,
-                        trial_ids=[trial_id(id, n) for n in claim.trials.get(worker.id, [])],
-                        cpus=posting["shape"]["cpus"],
-                        gpus=posting["shape"]["gpus"],
-                        devices=devices.split(",") if posting["shape"]["gpus"] else [],
+                        owner=workload.owner,
+                        trial_ids=[trial_id(id, n) for n in workload.trials.get(worker.id, [])],
+                        cpus=placement["shape"]["cpus"],
+                        gpus=placement["shape"]["gpus"],
+                        devices=devices.split(",") if placement["shape"]["gpus"] else [],
                         is_leaving=worker.retiring,
                     )
                     if node in nodes:
                         nodes[node]["holders"].append(holder)
-            if claim.demand > len(placed):
+            if workload.demand > len(placed):
                 waiter = wire.Waiter(
                     experiment_id=id,
                     name=spec.name,
-                    owner=claim.owner,
+                    owner=workload.owner,
                     priority=spec.priority,
                     weight=spec.weight,
                     workers=len(placed),
-                    wanted=claim.demand,
-                    reason=self.why_it_waits(claim) or "it could use more workers than its share",
+                    wanted=workload.demand,
+                    reason=self.waiting_reason(workload)
+                    or "it could use more workers than its share",
                 )
                 waiting.append(waiter)
         waiting.sort(key=lambda waiter: -waiter["priority"])
-        return wire.Cluster(nodes=list(nodes.values()), waiting=waiting, reason=self.trouble)
+        return wire.Cluster(nodes=list(nodes.values()), waiting=waiting, reason=self.outage)

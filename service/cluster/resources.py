@@ -1,11 +1,11 @@
-"""What is free on each node. Ray does the placing; this only counts what will fit."""
+"""Counts what is free on each node, and what will fit. Ray does the placing."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 _UNIT = 10_000  # Ray's own precision
 
-Spot = tuple[str, ...]
+RankNodes = tuple[str, ...]
 """The node of each rank of a worker."""
 
 
@@ -36,17 +36,19 @@ class _Free(NamedTuple):
 
 
 class FreeResources:
-    def __init__(self, nodes: Mapping[str, Size], held: Iterable[tuple[Size, Spot]] = ()) -> None:
+    def __init__(
+        self, nodes: Mapping[str, Size], held: Iterable[tuple[Size, RankNodes]] = ()
+    ) -> None:
         # Nodes without GPUs fill first, so that CPU trials do not strand a GPU.
         self._free = {
             id: _Free(round(size.cpus * _UNIT), (_UNIT,) * int(size.gpus), size.accelerator)
             for id, size in sorted(nodes.items(), key=lambda node: node[1].gpus)
         }
-        for size, spot in held:
-            self.take(size, spot)
+        for size, rank_nodes in held:
+            self.take(size, rank_nodes)
 
-    def find(self, size: Size, ranks: int) -> Spot | None:
-        """On one node if any will do, and else on the first that together will."""
+    def find(self, size: Size, ranks: int) -> RankNodes | None:
+        """Find nodes for a worker: one node if any will do, and else the first that together do."""
         spread: list[str] = []
         for id, free in self._free.items():
             count, left = 0, free.less(size)
@@ -57,10 +59,10 @@ class FreeResources:
             spread += [id] * count
         return tuple(spread[:ranks]) if len(spread) >= ranks else None
 
-    def take(self, size: Size, spot: Spot) -> bool:
-        """All of its ranks, or none."""
+    def take(self, size: Size, rank_nodes: RankNodes) -> bool:
+        """Reserve room for all of a worker's ranks or for none, and return whether it fitted."""
         changed: dict[str, _Free] = {}
-        for id in spot:
+        for id in rank_nodes:
             free = changed.get(id) or self._free.get(id)
             if (left := free and free.less(size)) is None:
                 return False

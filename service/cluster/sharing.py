@@ -1,4 +1,4 @@
-"""Who gets the cluster: by priority, then in proportion to weight, around what is running."""
+"""Shares the cluster by priority, then in proportion to weight, around what is running."""
 
 import functools
 import heapq
@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rungway.service.cluster.resources import FreeResources, Size, Spot
+from rungway.service.cluster.resources import FreeResources, RankNodes, Size
 
 
 class ResourceRequest(NamedTuple):
@@ -15,10 +15,10 @@ class ResourceRequest(NamedTuple):
     ranks: int = 1
     priority: int = 0
     weight: float = 1
-    held: tuple[tuple[str, Spot], ...] = ()
+    held: tuple[tuple[str, RankNodes], ...] = ()
     """Its workers and where they are, the busiest first."""
     sizes: tuple[Size, ...] = ()
-    """Of those workers, if they differ. Then `size` and `ranks` are those of the next."""
+    """The sizes of those workers, if they differ. `size` and `ranks` then describe the next."""
 
     def size_of(self, position: int) -> Size:
         return self.sizes[position] if position < len(self.sizes) else self.size
@@ -27,23 +27,26 @@ class ResourceRequest(NamedTuple):
         return len(self.held[position][1]) if position < len(self.sizes) else self.ranks
 
     @property
-    def berths(self) -> list[tuple[str, Size, Spot]]:
-        return [(worker, self.size_of(at), spot) for at, (worker, spot) in enumerate(self.held)]
+    def placements(self) -> list[tuple[str, Size, RankNodes]]:
+        return [
+            (worker, self.size_of(at), rank_nodes)
+            for at, (worker, rank_nodes) in enumerate(self.held)
+        ]
 
 
 class Allocation(NamedTuple):
     kept: frozenset[str]
-    """The other workers are to leave."""
-    launches: tuple[tuple[int, Spot], ...]
+    """The workers that stay. All others are to leave."""
+    launches: tuple[tuple[int, RankNodes], ...]
     """Requests, by index, for which there is room now."""
     served: frozenset[int]
     """Requests that have a worker, or will once others have left."""
 
 
-def _deal(requests: tuple[ResourceRequest, ...], nodes: Mapping[str, Size]) -> list[int]:
-    """Whose turn it is, worker by worker, as if the cluster were empty.
+def _grant_order(requests: tuple[ResourceRequest, ...], nodes: Mapping[str, Size]) -> list[int]:
+    """Return the order in which requests get workers, as if the cluster were empty.
 
-    Next is always the request with the least of what it needs most, over its weight. One that no
+    Next is always the request with the smallest dominant share, divided by its weight. One that no
     longer fits drops out, and smaller ones fill the gaps.
     """
     room, order, taken = FreeResources(nodes), [], [0.0] * len(requests)
@@ -54,7 +57,7 @@ def _deal(requests: tuple[ResourceRequest, ...], nodes: Mapping[str, Size]) -> l
         urgency, _, index, count = heapq.heappop(queue)
         request = requests[index]
         size, ranks = request.size_of(count), request.ranks_of(count)
-        if (spot := room.find(size, ranks)) and room.take(size, spot):
+        if (rank_nodes := room.find(size, ranks)) and room.take(size, rank_nodes):
             order.append(index)
             taken[index] += ranks * max(size.cpus / cpus, size.gpus / (gpus or 1))
             if count + 1 < request.demand:
@@ -70,9 +73,9 @@ def has_room_for(
     index: int,
     ranks: int,
 ) -> bool:
-    """Whether all the workers of one request could be so wide, at no cost to any other."""
-    wider = (*requests[:index], requests[index]._replace(ranks=ranks), *requests[index + 1 :])
-    before, after = (Counter(_deal(each, dict(sizes))) for each in (requests, wider))
+    """Return whether all workers of one request could have `ranks`, at no cost to any other."""
+    larger = (*requests[:index], requests[index]._replace(ranks=ranks), *requests[index + 1 :])
+    before, after = (Counter(_grant_order(each, dict(sizes))) for each in (requests, larger))
     return after == before and after[index] == requests[index].demand
 
 
@@ -80,21 +83,26 @@ def has_room_for(
 def plan(
     requests: tuple[ResourceRequest, ...],
     sizes: tuple[tuple[str, Size], ...],
-    leaving: tuple[tuple[Size, Spot], ...] = (),
+    leaving: tuple[tuple[Size, RankNodes], ...] = (),
 ) -> Allocation:
-    """Of equal claims, the earlier request's goes first. `leaving` workers still take up room."""
+    """Decide which workers stay and which start.
+
+    Of equal requests, the earlier goes first. `leaving` workers still take up room.
+    """
     nodes = dict(sizes)
-    order = _deal(requests, nodes)
+    order = _grant_order(requests, nodes)
     granted = Counter(order)
-    entitled = [deque(r.berths[: granted[index]]) for index, r in enumerate(requests)]
-    now = FreeResources(nodes, [*leaving, *(berth[1:] for r in requests for berth in r.berths)])
-    soon = FreeResources(nodes, [berth[1:] for own in entitled for berth in own])
+    entitled = [deque(r.placements[: granted[index]]) for index, r in enumerate(requests)]
+    now = FreeResources(
+        nodes, [*leaving, *(placement[1:] for r in requests for placement in r.placements)]
+    )
+    soon = FreeResources(nodes, [placement[1:] for own in entitled for placement in own])
     planned, kept, launches = FreeResources(nodes), set(), []
 
     def keep_one(index: int) -> bool:
         while entitled[index]:
-            worker, size, spot = entitled[index].popleft()
-            if planned.take(size, spot):
+            worker, size, rank_nodes = entitled[index].popleft()
+            if planned.take(size, rank_nodes):
                 kept.add(worker)
                 return True
         return False
@@ -103,17 +111,19 @@ def plan(
         size = requests[index].size
         # Only as a last resort does it move a worker whose turn comes later, to join up free room.
         for room in (now, soon, planned):
-            if (spot := room.find(size, requests[index].ranks)) and planned.take(size, spot):
-                soon.take(size, spot)
-                if now.take(size, spot):
-                    launches.append((index, spot))
+            if (rank_nodes := room.find(size, requests[index].ranks)) and planned.take(
+                size, rank_nodes
+            ):
+                soon.take(size, rank_nodes)
+                if now.take(size, rank_nodes):
+                    launches.append((index, rank_nodes))
                 return True
         return False
 
     served = {index for index in order if keep_one(index) or add_one(index)}
     for index, request in enumerate(requests):  # The rest stay, and stay warm, while there is room.
-        for worker, size, spot in request.berths[granted[index] :]:
-            if planned.take(size, spot):
+        for worker, size, rank_nodes in request.placements[granted[index] :]:
+            if planned.take(size, rank_nodes):
                 kept.add(worker)
                 served.add(index)
     return Allocation(frozenset(kept), tuple(launches), frozenset(served))

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import (
 from rungway.common.protocol import Launch, WorkerResources
 from rungway.service.cluster.actor import CONCURRENCY, SlotActor
 from rungway.service.cluster.adoption import find_survivors
-from rungway.service.cluster.gangs import RankPlacement, places
+from rungway.service.cluster.gangs import RankPlacement, assign_ranks
 from rungway.service.cluster.messages import Adopted, Exited, Notice, Placed, Start
 
 _STOP_SECONDS = 5  # then an actor itself must be frozen
@@ -47,9 +47,7 @@ class _Slot:
     shape: WorkerResources
     actors: list[Any]
     group: Any = None
-    berths: dict[int, RankPlacement] = field(
-        default_factory=dict
-    )  # of each actor that has been placed
+    placements: dict[int, RankPlacement] = field(default_factory=dict)  # of the placed actors
     worker: str | None = None
     causes: list[str] = field(default_factory=list)  # of each rank that has exited, in turn
     expires_at: float | None = None
@@ -57,17 +55,17 @@ class _Slot:
 
     @property
     def is_placed(self) -> bool:
-        return len(self.berths) == len(self.actors)
+        return len(self.placements) == len(self.actors)
 
     def fits(self, start: Start) -> bool:
-        """One that has run before must be where the service planned; a new one is Ray's choice."""
-        nodes = sorted(berth.node for berth in self.berths.values())
+        """Return whether it can run a worker. Once used, it must also be on the planned nodes."""
+        nodes = sorted(placement.node for placement in self.placements.values())
         is_alike = (self.shape, len(self.actors)) == (start["shape"], len(start["nodes"]))
         return is_alike and (not self.causes or nodes == sorted(start["nodes"]))
 
 
 class Slots:
-    """Used from one thread; `defer` brings Ray's answers back to it."""
+    """One thread uses the pool, and `defer` brings Ray's answers back to that thread."""
 
     def __init__(
         self, notify: Callable[[Notice], None], defer: Callable[[Callable[[], None]], None]
@@ -84,13 +82,13 @@ class Slots:
         if deployment:
             self._deployment, self._idle_seconds = deployment, _IDLE_SECONDS
             for actors, occupancies, group in find_survivors(deployment):
-                first, berths = occupancies[0], [each.berth for each in occupancies]
-                slot = _Slot(first.shape, actors, group, dict(enumerate(berths)), first.worker)
+                first, placements = occupancies[0], [each.placement for each in occupancies]
+                slot = _Slot(first.shape, actors, group, dict(enumerate(placements)), first.worker)
                 slot.is_adopted = True
                 self._slots.append(slot)
                 for rank, actor in enumerate(actors):
                     self._when_done(slot, actor.watch.remote(), partial(self._exited, slot, rank))
-                workers.append(_placed(slot, first.experiment, berths))
+                workers.append(_placed(slot, first.experiment, placements))
         self._notify(Adopted(kind="adopted", workers=workers))
 
     def start(self, command: Start) -> None:
@@ -111,7 +109,7 @@ class Slots:
                 self._stop(slot)
 
     def close(self) -> None:
-        """Running workers stay, for the next service."""
+        """End the idle actors. Running workers stay, for the next service."""
         for slot in [slot for slot in self._slots if slot.worker is None]:
             self._discard(slot, "")
 
@@ -121,6 +119,7 @@ class Slots:
         slot.expires_at = slot.expires_at or time.monotonic() + _STOP_SECONDS
 
     def balance(self) -> None:
+        """Give waiting workers to idle slots, end the unwanted slots, and create the missing."""
         # An adopted slot is not used again: the driver that made it may still think it its own.
         spare = [slot for slot in self._slots if slot.worker is None]
         spare.sort(key=lambda slot: not slot.is_placed)
@@ -176,22 +175,22 @@ class Slots:
                 slot.worker = self._waiting.pop(worker)["launch"]["worker"]
             self._discard(slot, f"could not be started by Ray\n{error}", error)
             return
-        slot.berths[at] = answer.result().berth
+        slot.placements[at] = answer.result().placement
         if slot.is_placed:
             slot.expires_at = time.monotonic() + self._idle_seconds
 
     def _run(self, slot: _Slot, launch: Launch) -> None:
         slot.worker, slot.causes, slot.expires_at = launch["worker"], [], None
-        berths = [slot.berths[at] for at in range(len(slot.actors))]
+        placements = [slot.placements[at] for at in range(len(slot.actors))]
         by_rank = {}
-        for at, place in enumerate(places(berths, slot.shape["gpus"])):
+        for at, place in enumerate(assign_ranks(placements, slot.shape["gpus"])):
             call = slot.actors[at].run.remote(launch | {"place": place} if slot.group else launch)
             self._when_done(slot, call, partial(self._exited, slot, place["rank"]))
-            by_rank[place["rank"]] = berths[at]
+            by_rank[place["rank"]] = placements[at]
         self._notify(_placed(slot, launch["experiment"], [by_rank[r] for r in sorted(by_rank)]))
 
     def _exited(self, slot: _Slot, rank: int, answer: Future[Any]) -> None:
-        """The first rank to go takes the others with it, and gives the cause."""
+        """Handle a rank's exit. The first to exit stops the others, and gives the cause."""
         who = f"lost rank {rank}, which " if slot.group else ""
         if error := answer.exception():
             self._discard(slot, f"{who}died with its Ray actor\n{error}", error)
@@ -227,8 +226,12 @@ class Slots:
             self._notify(Exited(kind="exited", worker=slot.worker, cause=cause, blame=blame))
 
 
-def _placed(slot: _Slot, experiment: str, berths: list[RankPlacement]) -> Placed:
+def _placed(slot: _Slot, experiment: str, placements: list[RankPlacement]) -> Placed:
     assert slot.worker
     return Placed(
-        kind="placed", worker=slot.worker, experiment=experiment, shape=slot.shape, berths=[*berths]
+        kind="placed",
+        worker=slot.worker,
+        experiment=experiment,
+        shape=slot.shape,
+        berths=[*placements],
     )

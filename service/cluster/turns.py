@@ -1,4 +1,4 @@
-"""When not all experiments fit at once, they take turns. So a large gang does not starve."""
+"""Lets experiments take turns when not all fit at once, so that a large gang does not starve."""
 
 from collections.abc import Container, Iterable, Mapping
 
@@ -14,7 +14,7 @@ class Turns:
         self._turns: dict[int, tuple[str, float]] = {}  # by priority: whose, and the seconds left
 
     def order(self, experiments: Iterable[str]) -> list[str]:
-        """New ones join the back."""
+        """Return the experiments in the order of their turns. New ones join the back."""
         present = dict.fromkeys(experiments)
         self._queue = list(dict.fromkeys([*(id for id in self._queue if id in present), *present]))
         self._has_run &= present.keys()
@@ -25,11 +25,12 @@ class Turns:
         seconds: float,
         running: set[str],
         due_to_run: Container[str],
-        shut_out: Mapping[str, tuple[int, float]],
+        starved: Mapping[str, tuple[int, float]],
     ) -> None:
-        """`due_to_run` wait only for other workers to leave, which does not use up a turn.
+        """Advance the turns, and move an experiment that has waited long enough to the front.
 
-        `shut_out` have work and no room. Each is given with its priority and weight.
+        `due_to_run` wait only for other workers to leave, which does not use up a turn.
+        `starved` have work and no room. Each is given with its priority and weight.
         """
         self._has_run |= running
         self._turns = {
@@ -37,9 +38,9 @@ class Turns:
             for priority, (id, left) in self._turns.items()
             if left > 0 and id in self._queue
         }
-        self._waited = {id: self._waited.get(id, 0) + seconds for id in shut_out}
-        for id in sorted(shut_out, key=lambda id: -self._waited[id] * shut_out[id][1]):
-            priority, weight = shut_out[id]
+        self._waited = {id: self._waited.get(id, 0) + seconds for id in starved}
+        for id in sorted(starved, key=lambda id: -self._waited[id] * starved[id][1]):
+            priority, weight = starved[id]
             due = self._turn_seconds / weight
             due = due if id in self._has_run else min(due, _FIRST_WAIT_SECONDS)
             if priority not in self._turns and self._waited[id] >= due:

@@ -1,10 +1,12 @@
-"""How many ranks the workers of each experiment have, where its spec gives a range."""
+"""Chooses the world size of each experiment whose spec gives a range of ranks."""
 
 from collections.abc import Sequence
+from functools import partial
 
+from rungway.search.budget.elastic_scaling import choose_world_size
 from rungway.service.cluster.resources import Size
 from rungway.service.cluster.sharing import ResourceRequest, has_room_for
-from rungway.service.engine.claims import Claim
+from rungway.service.engine.workload import Workload
 
 
 class WorldSizes:
@@ -14,24 +16,26 @@ class WorldSizes:
 
     def choose(
         self,
-        claims: Sequence[Claim],
-        narrowest: list[ResourceRequest],
+        workloads: Sequence[Workload],
+        smallest: list[ResourceRequest],
         sizes: tuple[tuple[str, Size], ...],
     ) -> list[int]:
-        """Only what would be idle, with every experiment at its narrowest, goes to wider gangs."""
-        needs = list(narrowest)
-        for index, claim in enumerate(claims):
-            most = self._most(claim)
-            for ranks in reversed(claim.spec.resources.widths[1:]):
-                if ranks <= most and has_room_for(tuple(needs), sizes, index, ranks):
-                    needs[index] = needs[index]._replace(ranks=ranks)
-                    break
-        self._chosen = {c.experiment: need.ranks for c, need in zip(claims, needs, strict=True)}
-        return [need.ranks for need in needs]
+        """Return each workload's world size.
 
-    def _most(self, claim: Claim) -> int:
-        if claim.longest_job >= self._worthwhile_seconds:
-            return claim.widest
-        # After a restart, its workers say what it was.
-        adopted = max((worker.ranks for worker in claim.workers), default=1)
-        return min(self._chosen.get(claim.experiment, adopted), claim.widest)
+        Gangs grow only into what would be idle if every experiment got its `smallest` request.
+        """
+        requests = list(smallest)
+        for index, workload in enumerate(workloads):
+            _, *larger = workload.spec.resources.widths
+            # After a restart, the adopted workers show what had been chosen.
+            adopted = max((worker.ranks for worker in workload.workers), default=1)
+            ranks = choose_world_size(
+                [requests[index].ranks, *(n for n in larger if n <= workload.max_world_size)],
+                self._chosen.get(workload.experiment, adopted),
+                partial(has_room_for, tuple(requests), sizes, index),
+                workload.longest_job_seconds,
+                self._worthwhile_seconds,
+            )
+            requests[index] = requests[index]._replace(ranks=ranks)
+        self._chosen = {w.experiment: r.ranks for w, r in zip(workloads, requests, strict=True)}
+        return [request.ranks for request in requests]

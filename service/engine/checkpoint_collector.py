@@ -12,7 +12,7 @@ from rungway.common.storage import HOLDS, Storage, StorageUnavailable, checkpoin
 from rungway.service.errors import Unavailable
 
 _log = logging.getLogger(__name__)
-_Chore = TypeVar("_Chore")
+_Task = TypeVar("_Task")
 
 _ROUND_SECONDS = 1.0  # Waking for each file would slow the workers' calls.
 _SWEEPS_A_ROUND = 50
@@ -24,11 +24,11 @@ class CheckpointCollector:
         self._sweeps: deque[tuple[str, Callable[[list[str]], list[str]]]] = deque()
         self._obsolete: deque[str] = deque()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="janitor", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="checkpoint collector", daemon=True)
         self._thread.start()
 
     def delete(self, experiment: str, name: str = "") -> None:
-        """One checkpoint, or with no name all of the experiment's."""
+        """Queue one checkpoint for deletion, or with no name all of the experiment's."""
         self._obsolete.append(checkpoint_key(experiment, name))
 
     def sweep(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
@@ -36,7 +36,7 @@ class CheckpointCollector:
         self._sweeps.append((experiment, unneeded))
 
     def close(self) -> None:
-        """Returns after a last round."""
+        """Run a last round of deletions, and stop the thread."""
         self._closing.set()
         self._thread.join()
 
@@ -46,27 +46,27 @@ class CheckpointCollector:
             is_last = self._closing.wait(_ROUND_SECONDS)
             # What meets an outage stays in its queue for the next round.
             with contextlib.suppress(StorageUnavailable, Unavailable):
-                _work_off(
+                _process(
                     self._sweeps,
                     min(len(self._sweeps), _SWEEPS_A_ROUND),
-                    lambda sweep: self._survey(*sweep),
+                    lambda sweep: self._find_unneeded(*sweep),
                 )
             with contextlib.suppress(OSError):
                 # Counted first: a backup that begins later has no need of these.
                 if (count := len(self._obsolete)) and not self._is_held():
-                    _work_off(self._obsolete, count, self._storage.delete)
+                    _process(self._obsolete, count, self._storage.delete)
 
-    def _survey(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
+    def _find_unneeded(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
         for name in unneeded(self._storage.names(checkpoint_key(experiment))):
             self.delete(experiment, name)
 
     def _is_held(self) -> bool:
-        """A backup names its hold by the time at which that lapses."""
+        """Return whether a backup forbids deletions. Its hold is named by the time it lapses."""
         ends = [name.partition("-")[0] for name in self._storage.names(HOLDS)]
         return any(end.isdecimal() and int(end) > time.time() for end in ends)
 
 
-def _work_off(queue: deque[_Chore], count: int, do: Callable[[_Chore], None]) -> None:
+def _process(queue: deque[_Task], count: int, do: Callable[[_Task], None]) -> None:
     for _ in range(count):
         try:
             do(queue[0])

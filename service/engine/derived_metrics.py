@@ -1,4 +1,4 @@
-"""Stores the metrics that a search itself works out. A new result may change those of all."""
+"""Stores the metrics that a search computes, such as ratings. One result may change them all."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,36 +11,39 @@ from rungway.wire import Metrics
 
 
 class DerivedMetrics:
-    def __init__(self, ledger: StoreWriter, spec: Spec, search: Search) -> None:
-        self._ledger, self._spec, self._search = ledger, spec, search
+    def __init__(self, writer: StoreWriter, spec: Spec, search: Search) -> None:
+        self._writer, self._spec, self._search = writer, spec, search
         self._stored: Mapping[Point, Metrics] = {}
 
-    def settle(self, trial: TrialRow, step: int, running: Mapping[int, TrialRow]) -> Metrics:
-        """Returns the metrics of `trial`'s result. The rows of `running` trials are in memory."""
-        appraised = self._search.appraise(trial.number, step)
+    def update(self, trial: TrialRow, step: int, running: Mapping[int, TrialRow]) -> Metrics:
+        """Store what a new result changes, and return that result's metrics.
+
+        The rows of the `running` trials are in memory, and are changed there.
+        """
+        derived = self._search.appraise(trial.number, step)
         changed: defaultdict[int, dict[int, Metrics]] = defaultdict(dict)
-        for (number, at), metrics in appraised.items():
+        for (number, at), metrics in derived.items():
             if metrics != self._stored.get((number, at)):
                 changed[number][at] = metrics
-        latest = {number: metrics for (number, _), metrics in appraised.items()}
+        latest = {number: metrics for (number, _), metrics in derived.items()}
         held = {**running, trial.number: trial}
         for number, steps in changed.items():
-            row = held.get(number) or self._ledger.trial(trial.experiment, number)
+            row = held.get(number) or self._writer.trial(trial.experiment, number)
             self._revise(row, steps, latest[number])
-        self._stored = appraised
+        self._stored = derived
         return trial.metrics
 
     def _revise(self, trial: TrialRow, steps: Mapping[int, Metrics], latest: Metrics) -> None:
-        ledger = self._ledger
+        writer = self._writer
         for step, metrics in steps.items():
             if step > trial.start_step:
-                merged = ledger.take_result(trial, step) | metrics
-                ledger.add_results(trial, [(step, merged, self._score(merged))])
-        trial.best_step, trial.best_score = ledger.best_result(trial)
+                merged = writer.take_result(trial, step) | metrics
+                writer.add_results(trial, [(step, merged, self._score(merged))])
+        trial.best_step, trial.best_score = writer.best_result(trial)
         if trial.state not in ("failed", "diverged"):
             trial.metrics = trial.metrics | latest
             trial.score = self._score(trial.metrics)
-        ledger.save(trial)
+        writer.save(trial)
 
     def _score(self, metrics: Metrics) -> float | None:
         goals = self._spec.goals

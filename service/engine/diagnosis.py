@@ -1,4 +1,4 @@
-"""Warnings about a search whose results show that it cannot find anything."""
+"""Warns when a search's results show that it cannot find anything."""
 
 from rungway.search.events import Opened, Result, StoredEvent
 from rungway.service.store.rows import ExperimentRow, TrialRow

@@ -16,12 +16,13 @@ class Proposals:
         self._number = -1
         self._latest: _Pending | None = None
 
-    def under_way(self) -> _Pending | None:
-        """The next trial's parameters, if they are asked for or the sampler works ahead."""
+    def prefetch(self) -> _Pending | None:
+        """Return the next trial's proposal, if it was requested or the sampler works ahead."""
         is_asked = self._number == self._proposer.opened
-        return self.upcoming() if is_asked or self._proposer.works_ahead else None
+        return self.request() if is_asked or self._proposer.works_ahead else None
 
-    def upcoming(self) -> _Pending:
+    def request(self) -> _Pending:
+        """Return the next trial's proposal, and start the sampler on it if necessary."""
         if self._latest is None or self._number != self._proposer.opened:
             earlier, self._latest, self._number = self._latest, Future(), self._proposer.opened
             arguments = (self._proposer.task(), self._latest, earlier)
@@ -36,7 +37,7 @@ class Proposals:
 def _propose(
     task: Callable[[], Proposal | None], future: _Pending, earlier: _Pending | None
 ) -> None:
-    if earlier and not earlier.done():  # A clone took its number, and it is still in the sampler.
+    if earlier and not earlier.done():  # A clone took its number while the sampler was running.
         wait([earlier])
     try:
         future.set_result(task())

@@ -1,4 +1,4 @@
-"""Which of an experiment's checkpoints are kept, and which may be deleted."""
+"""Decides which of an experiment's checkpoints are kept, and which may be deleted."""
 
 from collections.abc import Container, Iterable
 
@@ -9,62 +9,67 @@ from rungway.spec.methods import PopulationSpec
 
 
 class Retention:
-    def __init__(self, ledger: StoreWriter, row: ExperimentRow, spec: Spec) -> None:
+    def __init__(self, writer: StoreWriter, row: ExperimentRow, spec: Spec) -> None:
         self.obsolete: list[str] = []
-        """To delete once the transaction has committed."""
-        self._ledger = ledger
+        """The checkpoints to delete once the transaction has committed."""
+        self._writer = writer
         self._row, self._experiment = row, row.id
         self._spec = spec
         self._is_shared = isinstance(spec.scheduler, PopulationSpec)
         self._released: set[str] = set()
-        self._donors = {(each.trial, each.step): each for each in ledger.donors(row.id)}
+        self._donors = {(each.trial, each.step): each for each in writer.donors(row.id)}
 
     def release(self, names: Iterable[str]) -> None:
-        """One holder no longer needs these. In a population, another may."""
+        """Note that one trial no longer needs these checkpoints. In a population, another may."""
         self._released.update(names)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
+        """Move the released checkpoints that nothing else needs to `obsolete`."""
         if self._released and self._is_shared:
-            self._released -= self._ledger.checkpoint_names(self._experiment, self._released)
+            self._released -= self._writer.checkpoint_names(self._experiment, self._released)
         self.obsolete += self._released
         self._released = set()
 
-    def donated(self, trial: int, step: int) -> str:
+    def donor_checkpoint(self, trial: int, step: int) -> str:
         return self._donors[trial, step].checkpoint
 
     def keep_donors(self, wanted: set[tuple[int, int]]) -> None:
-        """Call it after every event: a trial becomes a donor while it still holds that step."""
+        """Keep exactly the `wanted` donors' checkpoints.
+
+        Call it after every event, as a trial must become a donor while it still holds that step.
+        """
         for trial, step in sorted(wanted - self._donors.keys()):
-            holder = self._ledger.trial(self._experiment, trial)
+            holder = self._writer.trial(self._experiment, trial)
             assert holder.checkpoint and holder.checkpoint_step == step
             self._donors[trial, step] = DonorRow(self._experiment, trial, step, holder.checkpoint)
-            self._ledger.add(self._donors[trial, step])
+            self._writer.add(self._donors[trial, step])
         for spent in self._donors.keys() - wanted:
             row = self._donors.pop(spent)
-            self._ledger.remove(row)
+            self._writer.remove(row)
             self.release([row.checkpoint])
 
-    def drop_spares(self, seated: Container[int]) -> None:
+    def enforce_size_limit(self, members: Container[int]) -> None:
         """Bring the checkpoints within `checkpoint_bytes`, as far as idle trials allow.
 
-        A `seated` member of a population could not be trained again if the search is extended.
+        A population's `members` keep theirs, or they could not go on if the search is extended.
         """
         if not (limit := self._spec.limits.checkpoint_bytes):
             return
-        excess = self._ledger.checkpoint_bytes(self._experiment) - limit
+        excess = self._writer.checkpoint_bytes(self._experiment) - limit
         if excess <= 0:
             return
-        for trial in self._ledger.spare_checkpoint_holders(self._row):
-            excess -= 0 if trial.number in seated else self._strip(trial)
+        for trial in self._writer.spare_checkpoint_holders(self._row):
+            excess -= 0 if trial.number in members else self._strip(trial)
             if excess <= 0:
                 return
 
     def _strip(self, trial: TrialRow) -> int:
+        """Take a trial's checkpoints away, and return how many bytes that frees."""
         self.release(trial.checkpoints)
         freed = trial.checkpoint_size + trial.best_checkpoint_size * (len(trial.checkpoints) - 1)
         trial.checkpoint = trial.checkpoint_step = None
         trial.best_checkpoint = trial.best_checkpoint_step = None
         trial.checkpoint_size = trial.best_checkpoint_size = 0
         trial.is_stripped = True
-        self._ledger.save(trial)
+        self._writer.save(trial)
         return freed

@@ -1,4 +1,4 @@
-"""Who may call: the service's own token, and named ones that are stored only as hashes."""
+"""Manages the named tokens, which are stored only as hashes."""
 
 import secrets
 import time
@@ -15,23 +15,25 @@ from rungway.service.store.writer import StoreWriter
 
 
 class Principal(NamedTuple):
+    """Who is calling, and with which rights."""
+
     name: str
     read_only: bool = False
 
 
 class Tokens:
-    """Only the active service writes them, so it answers from memory."""
+    """Answers from memory, as only the active service writes tokens."""
 
     def __init__(
-        self, ledger: StoreWriter, transaction: Callable[[], AbstractContextManager[object]]
+        self, writer: StoreWriter, transaction: Callable[[], AbstractContextManager[object]]
     ) -> None:
-        self._ledger = ledger
+        self._writer = writer
         self._transaction = transaction
         self.reload()
 
     def reload(self) -> None:
         with self._transaction():
-            self._by_hash = {row.token_hash: row for row in self._ledger.tokens()}
+            self._by_hash = {row.token_hash: row for row in self._writer.tokens()}
 
     def caller(self, token: str) -> Principal | None:
         row = self._by_hash.get(hash_token(token))
@@ -47,21 +49,21 @@ class Tokens:
         token = f"rw_{secrets.token_urlsafe(32)}"
         row = TokenRow(name, hash_token(token), read_only, time.time())
         with self._transaction():
-            taken = [other.name for other in self._ledger.tokens()]
+            taken = [other.name for other in self._writer.tokens()]
             if name in (ADMIN, *taken):
                 raise Conflict(f"the name {name!r} is taken; choose another, or revoke that token")
             if len(taken) >= size_limits.TOKENS:
                 raise Conflict(f"there are {size_limits.TOKENS:,} tokens already; revoke some")
-            self._ledger.add(row)
+            self._writer.add(row)
         self.reload()
         return {**_shown(row), "token": token}
 
     def revoke(self, name: str) -> None:
         with self._transaction():
-            row = next((row for row in self._ledger.tokens() if row.name == name), None)
+            row = next((row for row in self._writer.tokens() if row.name == name), None)
             if row is None:
                 raise NotFound(f"there is no token named {name!r}")
-            self._ledger.remove(row)
+            self._writer.remove(row)
         self.reload()
 
 

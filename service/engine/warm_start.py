@@ -14,18 +14,19 @@ def _searched(spec: Spec) -> set[str]:
     return {name for name, parameter in spec.parameters.items() if parameter.size != 1}
 
 
-def recall_earlier(ledger: StoreWriter, spec: Spec) -> list[Recalled]:
+def recall_earlier(writer: StoreWriter, spec: Spec) -> list[Recalled]:
+    """Read the results of the experiments that `warm_start` names, as events."""
     recalled: list[Recalled] = []
     for index, id in enumerate(spec.warm_start):
         field = f"warm_start.{index}"
-        if (row := ledger.experiment(id)) is None:
-            mend = "give an id from `rungway list`, in quotes"
-            raise SpecError(Fault(field, f"there is no experiment {id[:40]!r}; {mend}"))
+        if (row := writer.experiment(id)) is None:
+            fix = "give an id from `rungway list`, in quotes"
+            raise SpecError(Fault(field, f"there is no experiment {id[:40]!r}; {fix}"))
         earlier = load_spec(row.spec)
         if not _searched(earlier) & _searched(spec):
             raise SpecError(Fault(field, f"{id} searched none of these parameters; remove it"))
         share = _MOST_RECALLED // len(spec.warm_start)
-        if not (found := recall(ledger.events(id), make_ordering(earlier), earlier.repeats, share)):
+        if not (found := recall(writer.events(id), make_ordering(earlier), earlier.repeats, share)):
             raise SpecError(Fault(field, f"{id} has no results yet; wait for some, or remove it"))
         recalled += found
     return recalled

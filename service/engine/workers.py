@@ -1,74 +1,140 @@
-"""The workers that the engine knows of: their credentials, their leases and what holds them up."""
+"""Tracks the live workers in memory: their credentials, their leases and what blocks them."""
 
 import hashlib
+import hmac
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rungway.common.protocol import Address
+from rungway.common.protocol import Address, WorkerResources
+from rungway.service.errors import Unauthorized
 from rungway.service.store.rows import WorkerRow
+from rungway.spec.resources import Resources
 
+DISMISSED = "this worker was dismissed, or its lease ran out"
 _LOADING_SECONDS = 1800
-_HINDRANCE_SECONDS = 3  # A worker that waits says so every second.
+_BLOCKED_SECONDS = 3  # A blocked worker repeats its reason every second.
 
 
 def hash_token(token: str) -> str:
-    """Tokens are long and random, so a plain hash cannot be reversed."""
+    """Hash a token for storage. Tokens are long and random, so a plain hash is enough."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
+def shape_of(resources: Resources) -> WorkerResources:
+    """Return what each rank of a worker holds, in the protocol's form."""
+    shape = WorkerResources(cpus=resources.cpus, gpus=resources.gpus)
+    return shape | {"accelerator": resources.accelerator} if resources.accelerator else shape
+
+
 @dataclass(eq=False)
-class Worker:
-    """What is known of a worker and need not outlast the service."""
+class WorkerState:
+    """The facts about a worker that need not outlast the service."""
 
     id: str
     experiment: str
     token_hash: str
-    placed: bool = False  # its process has started
-    ready: bool = False  # it has loaded the code, and asked for a job
+    placed: bool = False  # Its process has started.
+    ready: bool = False  # It has loaded the code, and asked for a job.
     retiring: bool = False
     can_outlive_service: bool = False
-    false_starts: int = 0  # of its experiment, when it was enlisted
-    silences: list[float] = field(default_factory=lambda: [0])  # of each rank
-    address: Address | None = None
-    hindrance: str | None = None
+    earlier_failed_starts: int = 0  # of its experiment's workers, when it was registered
+    silent_seconds: list[float] = field(default_factory=lambda: [0])  # of each rank
+    address: Address | None = None  # of the gang's rendezvous
+    blocked_reason: str | None = None
     """What it waits for, such as room on a disk."""
     _age: float = 0
-    _hindrance_age: float = 0
+    _blocked_reason_age: float = 0
 
     @classmethod
-    def of(cls, row: WorkerRow, has_started: bool) -> "Worker":
+    def of(cls, row: WorkerRow, has_started: bool) -> "WorkerState":
         return cls(
             row.id,
             row.experiment,
             row.token_hash,
             placed=has_started,
             ready=has_started,
-            # One that never had a job may be half a gang, whose meeting place is forgotten.
+            # One that never had a job may be half a gang, whose rendezvous address is forgotten.
             can_outlive_service=row.is_detached and (row.sequence > 0 or not has_started),
-            silences=[0] * row.ranks,
+            silent_seconds=[0] * row.ranks,
         )
 
     @property
     def ranks(self) -> int:
-        return len(self.silences)
+        return len(self.silent_seconds)
 
-    def hear(self, rank: int, hindrance: str | None) -> None:
+    def renew_lease(self, rank: int = 0, blocked_reason: str | None = None) -> None:
         if rank < self.ranks:
-            self.silences[rank] = 0
-        if hindrance:
-            self.hindrance, self._hindrance_age = hindrance, 0
+            self.silent_seconds[rank] = 0
+        if blocked_reason:
+            self.blocked_reason, self._blocked_reason_age = blocked_reason, 0
 
     def tick(self, seconds: float, lease_seconds: float) -> str | None:
-        """If it is overdue, returns what completes the sentence "The worker ..."."""
+        """Advance its clocks. If it is overdue, return the rest of a sentence "The worker ..."."""
         for rank in range(self.ranks):
-            self.silences[rank] += seconds
-        self._hindrance_age += seconds
-        if self._hindrance_age > _HINDRANCE_SECONDS:
-            self.hindrance = None
+            self.silent_seconds[rank] += seconds
+        self._blocked_reason_age += seconds
+        if self._blocked_reason_age > _BLOCKED_SECONDS:
+            self.blocked_reason = None
             self._age += seconds
-        if (longest := max(self.silences)) > lease_seconds:
+        if (longest := max(self.silent_seconds)) > lease_seconds:
             cause = f"was silent past its lease of {lease_seconds:g} s"
-            is_gang = self.ranks > 1
-            return f"lost rank {self.silences.index(longest)}, which {cause}" if is_gang else cause
+            rank = self.silent_seconds.index(longest)
+            return f"lost rank {rank}, which {cause}" if self.ranks > 1 else cause
         if not self.ready and self._age > _LOADING_SECONDS:
             return f"was still loading after {_LOADING_SECONDS // 60} minutes"
         return None
+
+
+class WorkerRegistry:
+    """The workers of all experiments. Any thread may read it; changes need the engine's lock."""
+
+    def __init__(self, stored: Iterable[WorkerRow]) -> None:
+        self._workers = {row.id: WorkerState.of(row, has_started=True) for row in stored}
+        self._failed_starts: dict[str, int] = {}  # in a row, by experiment
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def all(self) -> list[WorkerState]:
+        return list(self._workers.values())
+
+    def of_experiment(self, experiment: str) -> list[WorkerState]:
+        return [worker for worker in self.all() if worker.experiment == experiment]
+
+    def find(self, id: str) -> WorkerState | None:
+        return self._workers.get(id)
+
+    def require(self, id: str) -> WorkerState:
+        """Return a worker, or refuse its call if it is no longer known."""
+        if worker := self._workers.get(id):
+            return worker
+        raise Unauthorized(DISMISSED)
+
+    def authenticate(self, id: str, token: str) -> bool:
+        worker = self._workers.get(id)
+        return worker is not None and hmac.compare_digest(worker.token_hash, hash_token(token))
+
+    def add(self, row: WorkerRow) -> None:
+        worker = self._workers[row.id] = WorkerState.of(row, has_started=False)
+        worker.earlier_failed_starts = self._failed_starts.get(row.experiment, 0)
+
+    def discard(self, id: str) -> None:
+        self._workers.pop(id, None)
+
+    def mark_placed(self, id: str) -> None:
+        if worker := self._workers.get(id):
+            worker.placed = True
+
+    def count_failed_start(self, worker: WorkerState) -> int | None:
+        """Count a worker that died before it was ready, and return its experiment's count.
+
+        Workers that start together and die together, as with their node, count once. For all but
+        the first of them, the result is None.
+        """
+        if worker.earlier_failed_starts != self._failed_starts.get(worker.experiment, 0):
+            return None
+        count = self._failed_starts[worker.experiment] = worker.earlier_failed_starts + 1
+        return count
+
+    def reset_failed_starts(self, experiment: str) -> None:
+        self._failed_starts.pop(experiment, None)

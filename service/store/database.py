@@ -1,4 +1,4 @@
-"""Opening the database: durable settings, the single writer's lock, and migrations."""
+"""Opens the database with durable settings, takes the single writer's lock, and migrates."""
 
 import secrets
 import time
@@ -41,7 +41,7 @@ def parse_url(url: str) -> sa.URL:
 
 
 def reading_engine(url: sa.URL) -> sa.Engine:
-    """Each of its connections sees one moment, and needs no lock."""
+    """Make an engine for readers. Each connection sees one moment, and needs no lock."""
     if url.get_backend_name() != "sqlite":
         return sa.create_engine(url, pool_pre_ping=True, isolation_level="REPEATABLE READ")
     engine = _sqlite_engine(url)
@@ -58,7 +58,7 @@ def connect(engine: sa.Engine) -> sa.Connection:
 
 
 class Database:
-    """Whoever holds one is the database's only writer."""
+    """An open database, with the lock that makes this process its only writer."""
 
     def __init__(self, url: str, idle_seconds: float = 0, migrates: bool = True) -> None:
         """With `idle_seconds`, PostgreSQL takes the lock from a writer that is silent so long."""
@@ -95,9 +95,9 @@ class Database:
         try:
             with self.changing_schema():
                 migrate(self.writer)
-                claim = deployment.update().values(holder=holder).returning(deployment.c.id)
+                take_over = deployment.update().values(holder=holder).returning(deployment.c.id)
                 # A file lock is never lost, and a full disk must not keep readers out.
-                query = sa.select(deployment.c.id) if self.is_local else claim
+                query = sa.select(deployment.c.id) if self.is_local else take_over
                 id: str = self.writer.execute(query).scalar_one()
         except sa.exc.OperationalError as error:
             raise DatabaseUnreachable(f"cannot write to the database: {error.orig}") from None
@@ -105,7 +105,7 @@ class Database:
         return id
 
     def _take_lock(self, connection: Any, _: object) -> None:
-        """Runs on every reconnect too, so no write is ever made without the lock."""
+        """Take the writer's lock. This runs on every reconnect, so no write is made without it."""
         try:
             has_lock = _try_lock(connection, 0 if self._holder else _LOCK_WAIT_SECONDS)
             if self._holder:
@@ -123,7 +123,7 @@ class Database:
 
     @contextmanager
     def changing_schema(self) -> Iterator[None]:
-        """A transaction on `writer` that covers DDL too."""
+        """Run a transaction on `writer` that covers DDL too."""
         with self.writer.begin():
             if self.is_local:
                 _begin_at_once(self.writer)
@@ -131,7 +131,7 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """A connection whose queries all see one moment."""
+        """Open a connection whose queries all see one moment."""
         with self._readers.connect() as connection:
             yield connection
 
@@ -154,7 +154,7 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
 
 
 def _begin_at_once(connection: sa.Connection) -> None:
-    """SQLite's driver begins only before a write, which leaves reads and DDL outside."""
+    """Begin now. SQLite's driver would wait for a write, and leave reads and DDL outside."""
     driver: Any = connection.connection.driver_connection
     driver.execute("BEGIN")
 
@@ -169,7 +169,7 @@ def _try_lock(connection: Any, seconds: float) -> bool:
 
 
 def _limit_silence(connection: Any, seconds: float) -> None:
-    """So that a service that is frozen or cut off loses the lock to its standby."""
+    """Set timeouts, so that a service that is frozen or cut off loses the lock to its standby."""
     milliseconds = round(1000 * seconds)
     for name, value in {
         "idle_session_timeout": milliseconds,

@@ -43,7 +43,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class _Placed:
+class _Entry:
     reached: int  # Only results that got equally far are compared.
     standing: wire.Standing
     values: Mapping[str, wire.Value]
@@ -56,8 +56,8 @@ def _condition(text: str) -> tuple[str, Callable[[float], bool]]:
             return name.strip(), lambda value: _TESTS[sign](value, bound)
     except ValueError:
         pass
-    mend = "write a metric, <, <=, > or >=, and a number, as in latency_ms<5"
-    raise SpecError(Fault("where", f"{text[:60]!r} is not understood; {mend}"))
+    fix = "write a metric, <, <=, > or >=, and a number, as in latency_ms<5"
+    raise SpecError(Fault("where", f"{text[:60]!r} is not understood; {fix}"))
 
 
 class Leaderboard:
@@ -78,11 +78,10 @@ class Leaderboard:
         self._is_plain = len(self._goals.objectives) == 1 and not (
             asked.where or asked.prefer or self._goals.tolerance
         )
-        compares_clones = "population" in spec["scheduler"] and not self._is_plain
-        self._inherited = inherited_usage(execute, id) if compares_clones else {}
+        self._inherited = {} if self._is_plain else inherited_usage(execute, id)
 
     def page(self, skipped: int, limit: int) -> wire.Leaderboard:
-        furthest: list[_Placed] = []
+        furthest: list[_Entry] = []
         if self._is_plain:
             chosen = [each.standing for each in self._results(skipped, limit + 1)]
         else:
@@ -100,12 +99,12 @@ class Leaderboard:
         return page
 
     def leaders(self) -> list[wire.Standing]:
-        """The first, and all of the front."""
+        """Return the first entry, and all of the Pareto front."""
         page = self.page(0, 1)
         return page["items"] + (page["pareto"]["front"] if "pareto" in page else [])
 
-    def _answers(self, ordered: list[_Placed]) -> list[_Placed]:
-        """`within` leaves out what is outside it. The spec's tolerance only puts that last."""
+    def _answers(self, ordered: list[_Entry]) -> list[_Entry]:
+        """Leave out what is outside `within`. The spec's own tolerance only ranks that last."""
         if not (ordered and self._asked.within is not None and self._goals.tolerance):
             return ordered
         scores = [self._goals.point(each.values)[0] for each in ordered]
@@ -113,9 +112,9 @@ class Leaderboard:
         edge = self._goals.tolerance.edge(min(scores[:furthest]))
         return [each for each, score in zip(ordered, scores, strict=True) if score <= edge]
 
-    def _arranged(self, wanted: int) -> list[_Placed]:
-        """Whole steps, until there are so many."""
-        kept: list[_Placed] = []
+    def _arranged(self, wanted: int) -> list[_Entry]:
+        """Order the results a whole step at a time, until there are at least `wanted`."""
+        kept: list[_Entry] = []
         for _, group in itertools.groupby(self._fitting(), key=lambda each: each.reached):
             kept += group
             if len(kept) >= wanted and self._asked.within is None:
@@ -129,7 +128,7 @@ class Leaderboard:
             ordered.append(kept[at])
         return ordered
 
-    def _fitting(self) -> Iterator[_Placed]:
+    def _fitting(self) -> Iterator[_Entry]:
         known: set[str] = set()
         asked = {name: "where" for name, _ in self._conditions}
         asked |= {self._asked.prefer: "prefer"} if self._asked.prefer else {}
@@ -141,12 +140,12 @@ class Leaderboard:
             ):
                 yield each
         for name in sorted(asked.keys() - known) if known else ():
-            mend = suggest(name, sorted(known))
+            fix = suggest(name, sorted(known))
             if name in INFERENCE_METRICS:
-                mend = f"a recipe measures it if its spec has `measure: [{name}]`"
-            raise SpecError(Fault(asked[name], f"no trial has {name[:128]!r}; {mend}"))
+                fix = f"a recipe measures it if its spec has `measure: [{name}]`"
+            raise SpecError(Fault(asked[name], f"no trial has {name[:128]!r}; {fix}"))
 
-    def _pareto(self, furthest: list[_Placed]) -> wire.Pareto:
+    def _pareto(self, furthest: list[_Entry]) -> wire.Pareto:
         from rungway.search.ranking import pareto
 
         goals, signs = self._goals, [self._goals.sign(name) for name in self._goals.objectives]
@@ -163,7 +162,7 @@ class Leaderboard:
         )
 
     def why_empty(self) -> str | None:
-        """None if there are no results at all."""
+        """Explain an empty leaderboard, or return None if there are no results at all."""
         if self._conditions and any(self._results(0, 1)):
             return f"no trial has {' and '.join(self._asked.where)}"
         if self._is_plain and not self._goals.constraints:
@@ -181,27 +180,27 @@ class Leaderboard:
         unknown = [n for n in self._goals.names if rows and all(n not in r.metrics for r in rows)]
         return f"no trial has reported {unknown[0]}" if unknown else None
 
-    def _results(self, skipped: int = 0, limit: int | None = None) -> Iterator[_Placed]:
-        """By step, and then by the first objective."""
+    def _results(self, skipped: int = 0, limit: int | None = None) -> Iterator[_Entry]:
+        """Read the results in order of step, and then of the first objective."""
         asked = self._asked
         if self._repeats == 1:
             query = ranked_trials(self._id, asked.by_best, asked.step).offset(skipped).limit(limit)
-            return map(self._placed, self._execute(query).all())
+            return map(self._entry, self._execute(query).all())
         members = repeat_results(self._id, self._repeats, asked.by_best, asked.step)
         query = ranked_configurations(members, self._repeats).offset(skipped).limit(limit)
         return map(_averaged, self._repeats_of(members, self._execute(query).scalars().all()))
 
-    def _repeats_of(self, members: sa.Subquery, numbers: Sequence[int]) -> Iterator[list[_Placed]]:
-        """Each configuration's, best first."""
+    def _repeats_of(self, members: sa.Subquery, numbers: Sequence[int]) -> Iterator[list[_Entry]]:
+        """Read the repeats of each configuration, best first."""
         for start in range(0, len(numbers), _CONFIGURATIONS_AT_ONCE):
             some = numbers[start : start + _CONFIGURATIONS_AT_ONCE]
             query = members.select().where(members.c.configuration.in_(some))
-            groups: dict[int, list[_Placed]] = defaultdict(list)
+            groups: dict[int, list[_Entry]] = defaultdict(list)
             for row in self._execute(query.order_by(members.c.score, members.c.number)):
-                groups[row.configuration].append(self._placed(row))
+                groups[row.configuration].append(self._entry(row))
             yield from (groups[number] for number in some)
 
-    def _placed(self, row: _Row) -> _Placed:
+    def _entry(self, row: _Row) -> _Entry:
         first = next(iter(self._goals.objectives))
         standing = wire.Standing(
             rank=0,
@@ -215,7 +214,7 @@ class Leaderboard:
             checkpoint_step=row.checkpoint_step,
         )
         if self._is_plain:  # Without timings, it is the same for two runs of one search.
-            return _Placed(row.reached, standing, row.metrics)
+            return _Entry(row.reached, standing, row.metrics)
         standing["usage"] = combined(self._inherited.get(row.number), row.usage)
         # A goal that was reported at another step counts with its latest value.
         latest = row._mapping.get("latest", {})
@@ -223,11 +222,11 @@ class Leaderboard:
         standing["metrics"] = row.metrics | {
             n: v for n, v in carried.items() if n not in row.metrics
         }
-        return _Placed(row.reached, standing, standing["usage"] | standing["metrics"])
+        return _Entry(row.reached, standing, standing["usage"] | standing["metrics"])
 
 
-def _averaged(repeats: Iterable[_Placed]) -> _Placed:
-    """The means, under the name of the first, whose checkpoint is the one to take."""
+def _averaged(repeats: Iterable[_Entry]) -> _Entry:
+    """Average the repeats, under the id of the best, whose checkpoint is the one to take."""
     first, *_ = group = list(repeats)
     standings = [each.standing for each in group]
     standing = first.standing | {
@@ -235,4 +234,4 @@ def _averaged(repeats: Iterable[_Placed]) -> _Placed:
         "metrics": mean_metrics([each["metrics"] for each in standings]),
         "repeats": [{"trial_id": each["trial_id"], "value": each["value"]} for each in standings],
     }
-    return _Placed(first.reached, standing, mean_metrics([dict(each.values) for each in group]))
+    return _Entry(first.reached, standing, mean_metrics([dict(each.values) for each in group]))

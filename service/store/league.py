@@ -1,4 +1,4 @@
-"""A league's snapshots and matches, read from its events."""
+"""Reads a league's snapshots and matches from its events."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What clones owe to their ancestors."""
+"""Adds up the usage that clones inherit from their ancestors."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Execute = Callable[[sa.Executable], sa.Result[*tuple[Any, ...]]]
 
 
 def inherited_usage(execute: Execute, experiment: str) -> dict[int, Usage]:
-    """For each clone, what its ancestors used up to the step that it was copied at."""
+    """Return, for each clone, what its ancestors used up to the step that it was copied at."""
     clones = sa.select(trials.c.number, trials.c.parent, trials.c.start_step).where(
         trials.c.experiment == experiment, trials.c.parent.is_not(None)
     )

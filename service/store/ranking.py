@@ -10,7 +10,7 @@ Query = sa.Select[*tuple[Any, ...]]
 
 
 def ranked_trials(experiment: str, by_best: bool = False, step: int | None = None) -> Query:
-    """Each trial that has a value to compare, best first."""
+    """Select each trial that has a value to compare, best first."""
     if by_best:
         query = _with_result(trials.c.best_step, is_best=True).order_by(trials.c.best_score)
     elif step is not None:
@@ -27,7 +27,8 @@ def ranked_trials(experiment: str, by_best: bool = False, step: int | None = Non
 
 
 def repeat_results(experiment: str, repeats: int, by_best: bool, step: int | None) -> sa.Subquery:
-    """Each repeat's result at the step where its `configuration` is compared."""
+    """Select each repeat's result at the step where its configuration is compared."""
+    # This is `budget.repeats.configuration_of` in SQL.
     configuration = trials.c.number // sa.literal_column(str(int(repeats)), sa.Integer)
     if by_best or step is not None:
         query = ranked_trials(experiment, by_best, step).order_by(None)
@@ -46,7 +47,7 @@ def repeat_results(experiment: str, repeats: int, by_best: bool, step: int | Non
 
 
 def ranked_configurations(members: sa.Subquery, repeats: int) -> Query:
-    """Those whose repeats all have a result, by the mean."""
+    """Select the configurations whose repeats all have a result, ordered by their mean."""
     return (
         sa.select(members.c.configuration)
         .group_by(members.c.configuration)
@@ -60,6 +61,7 @@ def ranked_configurations(members: sa.Subquery, repeats: int) -> Query:
 
 
 def is_sound(experiment: str) -> tuple[sa.ColumnElement[bool], ...]:
+    """Return the conditions for the trials that neither failed nor diverged."""
     return trials.c.experiment == experiment, trials.c.state.not_in(["failed", "diverged"])
 
 
@@ -68,7 +70,7 @@ def _is_ranked(experiment: str) -> tuple[sa.ColumnElement[bool], ...]:
 
 
 def _standing_at(step: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
-    """A trial that completed early keeps its last value at every later step."""
+    """Return the step whose result counts at `step`: the last, for a trial that ended early."""
     ended_before = sa.and_(trials.c.step < step, trials.c.rank_step >= step)
     return sa.case((ended_before, trials.c.step), else_=step)
 

@@ -27,13 +27,13 @@ class ExperimentRow:
     reason: str | None = None
     seconds: float = 0
     repeated_steps: int = 0  # trained again by trials that had saved nothing
-    packing: str | None = None  # in the words of the worker that last spoke of it
+    packing: str | None = None  # how trials are packed, as a worker last described it
     data_seconds: float = 0
     job_seconds: float = 0  # of the jobs that timed their wait for data
     usage: Usage | None = None  # of the attempts that have ended, and the workers' overhead
 
     def warn(self, warning: str) -> None:
-        """Add a warning. Those that start alike, and differ by a name, must leave others room."""
+        """Add a warning. Only a few that start alike are kept, so that others have room."""
         alike = sum(known[:_OPENING] == warning[:_OPENING] for known in self.warnings)
         has_room = alike < _MOST_ALIKE and len(self.warnings) < _MOST_WARNINGS
         if has_room and warning not in self.warnings:
@@ -64,7 +64,7 @@ class TrialRow:
     best_checkpoint_step: int | None = None
     best_checkpoint_size: int = 0
     attempts: int = 0
-    losses: int = 0  # workers lost since the last checkpoint or result
+    losses: int = 0  # worker failures since its last checkpoint or result
     seconds: float = 0
     output_size: int = 0
     is_stripped: bool = False  # limits.checkpoint_bytes took its checkpoint
@@ -75,7 +75,7 @@ class TrialRow:
 
     @property
     def saved_step(self) -> int:
-        """Where its next job starts."""
+        """The step at which its next job starts."""
         saved = self.checkpoint_step if self.is_resumable else None
         return saved or (self.start_step if self.parent is None else 0)
 

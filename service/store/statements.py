@@ -14,8 +14,8 @@ import sqlalchemy as sa
 _MOST_ROWS_HELD = 16  # For more, a prepared statement beats a saved round trip.
 
 
-class Outbox:
-    """Sends a transaction's writes to PostgreSQL together, as a round trip costs more than each."""
+class WriteBuffer:
+    """Sends a transaction's writes to PostgreSQL together, to save round trips."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self.dialect = connection.dialect
@@ -30,7 +30,7 @@ class Outbox:
             self._connection.exec_driver_sql(sql, rows)
 
     def flush(self) -> None:
-        """Before any other statement, and before the commit."""
+        """Send the buffered writes. Call it before any other statement, and before the commit."""
         if self._held:
             from psycopg import ClientCursor  # SQLite's users never pay for this import.
 
@@ -47,10 +47,10 @@ class Outbox:
 class Write:
     """An INSERT, UPDATE or DELETE whose parameters are the columns' names after an underscore."""
 
-    def __init__(self, outbox: Outbox, statement: Any) -> None:
-        compiled = statement.compile(dialect=outbox.dialect)
+    def __init__(self, buffer: WriteBuffer, statement: Any) -> None:
+        compiled = statement.compile(dialect=buffer.dialect)
         columns = statement.table.c
-        self._outbox = outbox
+        self._buffer = buffer
         self._sql = str(compiled)
         self._is_positional = compiled.positional
         self._parameters = [
@@ -59,7 +59,7 @@ class Write:
         ]
 
     def __call__(self, *rows: Mapping[str, Any]) -> None:
-        self._outbox.put(self._sql, [self._bind(row) for row in rows])
+        self._buffer.put(self._sql, [self._bind(row) for row in rows])
 
     def _bind(self, row: Mapping[str, Any]) -> Any:
         values = {
@@ -69,26 +69,28 @@ class Write:
         return tuple(values.values()) if self._is_positional else values
 
 
-def insert(outbox: Outbox, table: sa.Table, names: Sequence[str] = ()) -> Write:
+def insert(buffer: WriteBuffer, table: sa.Table, names: Sequence[str] = ()) -> Write:
     values: dict[str, Any] = {name: sa.bindparam(f"_{name}") for name in names or table.c.keys()}
-    return Write(outbox, table.insert().inline().values(values))
+    return Write(buffer, table.insert().inline().values(values))
 
 
 def _matches(table: sa.Table, keys: Sequence[str]) -> list[sa.ColumnElement[bool]]:
     return [table.c[key] == sa.bindparam(f"_{key}") for key in keys]
 
 
-def update(outbox: Outbox, table: sa.Table, keys: Sequence[str], names: Sequence[str]) -> Write:
+def update(
+    buffer: WriteBuffer, table: sa.Table, keys: Sequence[str], names: Sequence[str]
+) -> Write:
     values: dict[str, Any] = {name: sa.bindparam(f"_{name}") for name in names}
-    return Write(outbox, table.update().where(*_matches(table, keys)).values(values))
+    return Write(buffer, table.update().where(*_matches(table, keys)).values(values))
 
 
 class RowStatements:
-    """For a table whose rows are held as the dataclass `kind`. `fixed` columns never change."""
+    """The statements for a table whose rows are dataclasses. `fixed` columns never change."""
 
     def __init__(
         self,
-        outbox: Outbox,
+        buffer: WriteBuffer,
         table: sa.Table,
         kind: Any,
         keys: Sequence[str],
@@ -96,8 +98,8 @@ class RowStatements:
     ) -> None:
         names = [field.name for field in dataclasses.fields(kind)]
         matches = _matches(table, keys)
-        self.insert = insert(outbox, table, names)
-        self.update = update(outbox, table, keys, [n for n in names if n not in (*keys, *fixed)])
-        self.delete = Write(outbox, table.delete().where(*matches))
+        self.insert = insert(buffer, table, names)
+        self.update = update(buffer, table, keys, [n for n in names if n not in (*keys, *fixed)])
+        self.delete = Write(buffer, table.delete().where(*matches))
         self.select = sa.select(*(table.c[name] for name in names))
         self.select_one = self.select.where(*matches)

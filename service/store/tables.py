@@ -20,7 +20,7 @@ from sqlalchemy import (
 )
 
 EXPERIMENT_ID = "[0-9a-f]{1,32}"
-"""Checked before a query, as PostgreSQL raises on some text."""
+"""The pattern of an id. It is checked before a query, as PostgreSQL raises on some text."""
 
 metadata = MetaData()
 
@@ -30,7 +30,7 @@ def trial_id(experiment: str, number: int) -> str:
 
 
 def rows_of(table: Table, trial: Any) -> tuple[ColumnElement[bool], ...]:
-    """The conditions for one trial's rows in `attempts`, `results` or `output`."""
+    """Return the conditions for one trial's rows in `attempts`, `results` or `output`."""
     return table.c.experiment == trial.experiment, table.c.trial == trial.number
 
 

@@ -1,4 +1,4 @@
-"""What users read. These queries run beside the writer and never wait for it."""
+"""Answers users' queries. They run beside the writer, and never wait for it."""
 
 import collections
 import itertools
@@ -43,10 +43,10 @@ class Views:
         self,
         database: Database,
         storage: Storage,
-        hindrance: Callable[[str], str | None] = lambda experiment: None,
+        blocked_reason: Callable[[str], str | None] = lambda experiment: None,
     ) -> None:
-        """`hindrance` gives a reason for waiting that is not in the database."""
-        self._hindrance = hindrance
+        """`blocked_reason` gives a reason for waiting that is not in the database."""
+        self._blocked_reason = blocked_reason
         self._snapshot = database.snapshot
         self._storage = storage
 
@@ -85,23 +85,23 @@ class Views:
     def _describe(self, connection: sa.Connection, row: _Row) -> wire.Experiment:
         described = _describe(connection, row)
         if row.state == "running":
-            described["reason"] = self._hindrance(row.id) or row.reason
+            described["reason"] = self._blocked_reason(row.id) or row.reason
         return described
 
     def states(self) -> dict[str, int]:
-        """How many experiments are in each."""
+        """Count the experiments in each state."""
         query = sa.select(experiments.c.state, sa.func.count()).group_by(experiments.c.state)
         with self._snapshot() as connection:
             found = dict(connection.execute(query).all())
         return dict.fromkeys(typing.get_args(wire.ExperimentState), 0) | found
 
     def events(self, id: str, start: int, limit: int) -> tuple[dict[str, Any], Sequence[_Row]]:
-        """The experiment's state, and its events from a position on, both of one moment."""
+        """Read the experiment's state and its events from a position on, as of one moment."""
         query = events.select().where(events.c.experiment == id, events.c.position >= start)
         with self._snapshot() as connection:
             row = _experiment(connection, id)
             found = connection.execute(query.order_by(events.c.position).limit(limit)).all()
-        reason = (row.state == "running" and self._hindrance(id)) or row.reason
+        reason = (row.state == "running" and self._blocked_reason(id)) or row.reason
         return {"state": row.state, "reason": reason}, found
 
     def trials(
@@ -137,7 +137,7 @@ class Views:
             return league_of(connection, id, _experiment(connection, id).spec)
 
     def spending(self) -> list[wire.Spending]:
-        """By owner, the dearest first."""
+        """Add up each owner's usage, the most expensive first."""
         with self._snapshot() as connection:
             query = sa.select(experiments.c.id, experiments.c.owner, experiments.c.usage)
             rows, ongoing = connection.execute(query).all(), _ongoing(connection)
@@ -197,7 +197,7 @@ class Views:
         }
 
     def winning_checkpoints(self, id: str) -> dict[str, list[str]]:
-        """Once the experiment has ended: by trial id, those of its first by last and best value."""
+        """Return an ended experiment's winning checkpoints by trial id, by last and best value."""
         found = collections.defaultdict(list)
         with self._snapshot() as connection:
             row = _experiment(connection, id)
@@ -231,7 +231,7 @@ class Views:
         )
 
     def checkpoint(self, id: str, best: bool = False, step: int | None = None) -> str:
-        """The checkpoint's key in the storage."""
+        """Return the checkpoint's key in the storage."""
         with self._snapshot() as connection:
             row = _trial(connection, id)
             query = sa.select(donors.c.step, donors.c.checkpoint).where(*rows_of(donors, row))
@@ -287,7 +287,7 @@ def _by_trial(
     order: str,
     owners: Sequence[_Row],
 ) -> dict[int, list[_Item]]:
-    """The rows of trials that follow each other, with the columns that `shape` names."""
+    """Read the rows of consecutive trials, with the columns that `shape` names."""
     found: dict[int, list[Any]] = collections.defaultdict(list)
     if owners:
         names = list(shape.__annotations__)
@@ -318,7 +318,7 @@ def _trial(connection: sa.Connection, id: str) -> _Row:
 
 
 def _ancestry(trial: _Row) -> Query:
-    """The trial and its ancestors, oldest first, each up to the step where its heir took over."""
+    """Select the trial and its ancestors, oldest first, each up to the step it was cloned at."""
     same = trials.c.experiment == trial.experiment
     links = (trials.c.number, trials.c.parent, trials.c.start_step)
     line = sa.select(*links, trials.c.step.label("end_step"))
@@ -382,7 +382,7 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
 def _ongoing(
     connection: sa.Connection, *conditions: sa.ColumnElement[bool]
 ) -> dict[str, list[wire.Usage | None]]:
-    """What the open attempts of each experiment have used so far."""
+    """Add up what the open attempts of each experiment have used so far."""
     query = sa.select(attempts.c.experiment, attempts.c.usage)
     found = collections.defaultdict(list)
     for id, usage in connection.execute(query.where(attempts.c.outcome.is_(None), *conditions)):

@@ -1,4 +1,4 @@
-"""Every write to the database, and the reads that decisions rest on."""
+"""Makes every write to the database, and the reads that the engine's decisions rest on."""
 
 import re
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from rungway.common import size_limits
+from rungway.search.budget.repeats import configuration_of
 from rungway.search.events import Opened, Played, Promoted, Recalled, Result, Stopped, StoredEvent
 from rungway.service.errors import Unavailable
 from rungway.service.store.leaderboard import Leaderboard, Question
@@ -20,7 +21,7 @@ from rungway.service.store.rows import (
     TrialRow,
     WorkerRow,
 )
-from rungway.service.store.statements import Outbox, RowStatements, insert, update
+from rungway.service.store.statements import RowStatements, WriteBuffer, insert, update
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
@@ -58,21 +59,21 @@ def _history(experiment: str) -> sa.Select[str, Any]:
 
 
 def read_events(connection: sa.Connection, experiment: str) -> Iterator[StoredEvent]:
-    """As `StoreWriter.events`, beside the writer."""
+    """Read an experiment's events on a reader's connection."""
     for kind, data in connection.execute(_history(experiment)):
         yield _EVENT_KINDS[kind](**data)
 
 
 class StoreWriter:
-    """Not safe to share between threads. Every call belongs inside `transaction`."""
+    """The one writer. Use it from one thread at a time, and only inside `transaction`."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self.outage: str | None = None
         """Why nothing can be written. Until `probe` succeeds, nothing is tried."""
         self._connection = connection
-        self._outbox = outbox = Outbox(connection)
+        self._buffer = buffer = WriteBuffer(connection)
         self._rows = {
-            kind: RowStatements(outbox, table, kind, keys, fixed)
+            kind: RowStatements(buffer, table, kind, keys, fixed)
             for kind, table, keys, fixed in (
                 (ExperimentRow, experiments, ["id"], ["idempotency_key"]),
                 (TrialRow, trials, ["experiment", "number"], ["params"]),
@@ -82,10 +83,10 @@ class StoreWriter:
                 (TokenRow, tokens, ["name"], []),
             )
         }
-        self._stop_trial = update(outbox, trials, ["experiment", "number"], ["state", "reason"])
-        self._insert_results = insert(outbox, results)
-        self._insert_events = insert(outbox, events)
-        self._insert_output = insert(outbox, output)
+        self._stop_trial = update(buffer, trials, ["experiment", "number"], ["state", "reason"])
+        self._insert_results = insert(buffer, results)
+        self._insert_events = insert(buffer, events)
+        self._insert_output = insert(buffer, output)
 
     @contextmanager
     def transaction(self, is_probe: bool = False) -> Iterator[None]:
@@ -93,9 +94,9 @@ class StoreWriter:
             raise Unavailable(self.outage)
         try:
             with self._connection.begin():
-                self._outbox.discard()
+                self._buffer.discard()
                 yield
-                self._outbox.flush()
+                self._buffer.flush()
         except Unavailable as error:
             self.outage = str(error)
             raise
@@ -108,16 +109,16 @@ class StoreWriter:
     def _execute(
         self, statement: sa.Executable, parameters: Mapping[str, Any] | None = None
     ) -> sa.CursorResult[*tuple[Any, ...]]:
-        self._outbox.flush()
+        self._buffer.flush()
         return self._connection.execute(statement, parameters)
 
     def allow_long_pause(self) -> None:
-        """Keep the lock though this transaction computes for minutes, as a fold may."""
+        """Keep the database lock though this transaction computes for minutes, as a replay may."""
         if self._connection.dialect.name == "postgresql":
             self._execute(sa.text("SET LOCAL idle_in_transaction_session_timeout = '10min'"))
 
     def probe(self) -> None:
-        """Keeps the lock, notices an outage, or ends one. It is a transaction of its own."""
+        """Keep the database lock, and notice an outage or its end, in a transaction of its own."""
         write = deployment.update().values(probes=deployment.c.probes + 1)
         with self.transaction(is_probe=True):
             self._execute(write if self.outage else sa.select(deployment.c.id))
@@ -148,11 +149,12 @@ class StoreWriter:
         self._execute(deleted.insert().values(id=row.id))
 
     def experiment_ids(self) -> list[str]:
-        """With those that were deleted, until `forget` is told that their files are gone."""
+        """List all experiments, and the deleted ones whose files may still exist."""
         query = sa.union_all(sa.select(experiments.c.id), sa.select(deleted.c.id))
         return list(self._execute(query).scalars())
 
     def forget(self, id: str) -> None:
+        """Note that a deleted experiment's files are gone."""
         self._execute(deleted.delete().where(deleted.c.id == id))
 
     def running_experiments(self) -> list[str]:
@@ -162,6 +164,9 @@ class StoreWriter:
     def trial(self, experiment: str, number: int) -> TrialRow:
         key = {"_experiment": experiment, "_number": number}
         return TrialRow(*self._execute(self._rows[TrialRow].select_one, key).one())
+
+    def trials(self, experiment: str) -> list[TrialRow]:
+        return self._find(TrialRow, trials.c.experiment == experiment)
 
     def open_attempts(self, experiment: str) -> list[AttemptRow]:
         return self._find(
@@ -221,7 +226,7 @@ class StoreWriter:
         return (row.step, row.score) if row else (None, None)
 
     def add_output(self, trial: TrialRow, text: str) -> None:
-        """Append, and let go of what is no longer among the newest output."""
+        """Append to a trial's output, and delete the oldest part once it is over the limit."""
         trial.output_size += len(text.encode())
         row = {"experiment": trial.experiment, "trial": trial.number, "upto": trial.output_size}
         self._insert_output(row | {"text": text})
@@ -229,7 +234,7 @@ class StoreWriter:
             self._execute(output.delete().where(*rows_of(output, trial), output.c.upto <= oldest))
 
     def last_output(self, trial: TrialRow, size: int) -> str:
-        """At least so many bytes from the end of what is stored."""
+        """Read at least `size` bytes from the end of a trial's stored output."""
         query = sa.select(output.c.text).where(
             *rows_of(output, trial), output.c.upto > trial.output_size - size
         )
@@ -251,7 +256,7 @@ class StoreWriter:
             )
 
     def checkpoint_names(self, experiment: str, among: Collection[str] | None = None) -> set[str]:
-        """Those that a trial, a future clone or a league needs."""
+        """Return the checkpoints that a trial, a future clone or a league needs."""
         queries = [
             sa.select(column).where(
                 column.table.c.experiment == experiment,
@@ -271,25 +276,32 @@ class StoreWriter:
         return Leaderboard(self._execute, row.id, row.spec, Question(by_best))
 
     def spare_checkpoint_holders(self, row: ExperimentRow) -> list[TrialRow]:
-        """Idle trials that hold a checkpoint and lead no leaderboard: ended, then worst, first."""
+        """List the idle trials whose checkpoints may be deleted: ended ones, then the worst.
+
+        The leaders of the leaderboards are left out.
+        """
         experiment, repeats = row.id, row.spec.get("repeats", 1)
         boards = (self.leaderboard(row, by_best) for by_best in (False, True))
-        leaders = {each["number"] // repeats for board in boards for each in board.leaders()}
+        leaders = {
+            configuration_of(each["number"], repeats)
+            for board in boards
+            for each in board.leaders()
+        }
         own = (trials.c.experiment == experiment, trials.c.state.not_in(["pending", "running"]))
         holders: list[TrialRow] = self._find(TrialRow, *own, trials.c.checkpoint.is_not(None))
         # A configuration may yet lead while one of its repeats trains.
         numbers = [trial.number for trial in holders]
         if repeats > 1:
             numbers = list(self._execute(sa.select(trials.c.number).where(*own)).scalars())
-        counts = Counter(number // repeats for number in numbers)
+        counts = Counter(configuration_of(number, repeats) for number in numbers)
         settled = {group for group, count in counts.items() if count == repeats} - leaders
-        spare = [trial for trial in holders if trial.number // repeats in settled]
+        spare = [trial for trial in holders if configuration_of(trial.number, repeats) in settled]
         return sorted(
             spare,
             key=lambda t: (t.state == "paused", t.score is not None, t.rank_step, -(t.score or 0)),
         )
 
-    def last_casualty(self, experiment: str) -> TrialRow | None:
+    def last_failed_trial(self, experiment: str) -> TrialRow | None:
         query = sa.select(sa.func.max(trials.c.number)).where(
             trials.c.experiment == experiment, trials.c.state.in_(["failed", "diverged"])
         )

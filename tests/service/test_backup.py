@@ -31,7 +31,7 @@ def test_a_backup_of_a_live_search_goes_on_in_either_database(
         """After the snapshot, the trial saves again and its older checkpoint is given up."""
         if worker.step == 4:
             worker.call(worker.reports(5, save=True))
-            time.sleep(1.5)  # a round of the janitor
+            time.sleep(1.5)  # a round of the collector
         return fetch(*arguments)
 
     monkeypatch.setattr(backup, "_fetch", fetch_late)
@@ -49,9 +49,9 @@ def test_a_backup_of_a_live_search_goes_on_in_either_database(
     assert Profiles(restored.storage).read("collectives", "a machine") == "its profile"
     assert restored.metrics(id, 0) == harness.metrics(id, 0)
     assert restored.checkpoints(id) == {"trial0-attempt1-step9", "trial1-attempt1-step4"}
-    heir = restored.worker(id)
-    assert heir.ask()["start_step"] == 4
-    heir.train(wanted=0)
+    successor = restored.worker(id)
+    assert successor.ask()["start_step"] == 4
+    successor.train(wanted=0)
     assert restored.finish(id)["counts"]["completed"] == 9
     assert restored.finish(restored.create())["state"] == "finished"
     restored.close()

@@ -62,7 +62,7 @@ def test_a_worker_past_its_lease_writes_nothing(harness):
     assert harness.trials(id)[0]["state"] == "running"
     harness.engine.tick(2)
     assert harness.worker(id).ask()["attempt"] == 2
-    assert not harness.engine.authenticate(frozen.id, frozen.token)
+    assert not harness.engine.workers.authenticate(frozen.id, frozen.token)
     with pytest.raises(Unauthorized):
         frozen.train()
     assert harness.metrics(id, 0) == {}
@@ -152,7 +152,7 @@ def test_an_experiment_with_no_valid_result_fails(harness):
 def test_concurrency_is_limited(harness):
     id = harness.create(limits={"trials": 9, "concurrent": 2})
     assert [bool(harness.worker(id).ask()) for _ in range(3)] == [True, True, False]
-    assert harness.engine.claims()[0].demand == 2
+    assert harness.engine.workloads()[0].demand == 2
 
 
 def test_a_pause_saves_and_stops_the_clock(harness):
@@ -225,7 +225,7 @@ def test_a_trial_that_may_not_pause_stays_on_its_retiring_worker(harness):
     id = harness.create(scheduler={"pause": False})
     worker = harness.worker(id)
     worker.ask()
-    harness.engine.retire(harness.engine.claims()[0].workers[0])
+    harness.engine.retire(harness.engine.workloads()[0].workers[0])
     answer = worker.train(save=False, wanted=0)
     assert (worker.job["trial"], worker.job["stop_step"], answer["retire"]) == (0, 3, False)
 
@@ -341,11 +341,11 @@ def test_the_time_that_a_worker_waits_for_a_disk_counts_against_no_limit(harness
     worker = harness.worker(id)
     worker.ask()
     for _ in range(50):
-        harness.engine.heartbeat(worker.id, hindrance="the disk is full")
+        harness.engine.workers.require(worker.id).renew_lease(blocked_reason="the disk is full")
         harness.engine.tick(1)
-    assert harness.engine.hindrance(id) == "waiting, as the disk is full"
+    assert harness.engine.blocked_reason(id) == "waiting, as the disk is full"
     harness.engine.tick(5)
-    assert harness.engine.hindrance(id) is None and worker.train()["jobs"]
+    assert harness.engine.blocked_reason(id) is None and worker.train()["jobs"]
 
 
 def test_workers_that_die_together_while_loading_do_not_fail_the_experiment(harness):

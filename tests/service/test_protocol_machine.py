@@ -327,7 +327,7 @@ class Protocol(RuleBasedStateMachine):
             for worker in self.workers.values():
                 worker.heartbeat()
                 for rank in range(1, worker.ranks):
-                    self.harness.engine.heartbeat(worker.id, rank)
+                    self.harness.engine.workers.require(worker.id).renew_lease(rank)
             self.harness.engine.tick(0.6 * LEASE)
         if frozen:
             self.note_gone(frozen)

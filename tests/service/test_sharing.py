@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rungway.common.settings import read_settings
 from rungway.service.cluster.cluster import driver_environment
-from rungway.service.cluster.gangs import RankPlacement, places
+from rungway.service.cluster.gangs import RankPlacement, assign_ranks
 from rungway.service.cluster.resources import FreeResources, Size
 from rungway.service.cluster.sharing import ResourceRequest, plan
 from rungway.service.cluster.turns import Turns
@@ -155,7 +155,7 @@ def test_a_turn_begins_only_when_the_others_have_left_and_ends_with_its_holder()
     [(1, [0, 0, 1], ["5,7", "6", "5,7"]), (0.5, [0, 0, 0], ["5", "6", "7"])],
 )
 def test_a_nodes_ranks_are_neighbours_and_local_rank_names_a_gpu(gpus, local_ranks, devices):
-    found = places(
+    found = assign_ranks(
         [RankPlacement("a", "5"), RankPlacement("b", "6"), RankPlacement("a", "7")], gpus
     )
     assert [(place["rank"], place["node_rank"]) for place in found] == [(0, 0), (2, 1), (1, 0)]

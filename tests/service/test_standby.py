@@ -28,10 +28,10 @@ def test_an_outage_stops_every_clock_and_says_why(harness, database_url):
     for attempt in (lambda: worker.send(request), lambda: harness.engine.tick(20 * LEASE)):
         with pytest.raises(Unavailable):
             attempt()
-    assert "the database is not available" in harness.engine.hindrance(id)
+    assert "the database is not available" in harness.engine.blocked_reason(id)
     harness.engine.probe()
     harness.engine.tick(LEASE)
-    assert worker.send(request)["jobs"] and harness.engine.hindrance(id) is None
+    assert worker.send(request)["jobs"] and harness.engine.blocked_reason(id) is None
     assert list(harness.metrics(id, 0)) == [1]
 
 

@@ -28,11 +28,11 @@ def test_the_database_forbids_two_owners_and_two_results(harness):
     worker = harness.worker(id)
     worker.ask()
     worker.call(worker.reports(1))
-    ledger = StoreWriter(harness.database.writer)
-    with pytest.raises(sa.exc.IntegrityError), ledger.transaction():
-        ledger.add(dataclasses.replace(ledger.open_attempts(id)[0], number=2, worker="other"))
-    with pytest.raises(sa.exc.IntegrityError), ledger.transaction():
-        ledger.add_results(ledger.trial(id, 0), [(1, {"loss": 0.0}, 0.0)])
+    writer = StoreWriter(harness.database.writer)
+    with pytest.raises(sa.exc.IntegrityError), writer.transaction():
+        writer.add(dataclasses.replace(writer.open_attempts(id)[0], number=2, worker="other"))
+    with pytest.raises(sa.exc.IntegrityError), writer.transaction():
+        writer.add_results(writer.trial(id, 0), [(1, {"loss": 0.0}, 0.0)])
 
 
 def test_an_idempotency_key_makes_one_experiment(harness):

@@ -121,7 +121,7 @@ def test_priority_and_weight_can_change_and_are_checked(start):
     with start() as server, client(server) as api:
         id = api.post("/experiments", json=document(priority=1)).json()["id"]
         api.patch(f"/experiments/{id}", json={"priority": 0, "weight": 2.5}).raise_for_status()
-        spec = server.engine.claims()[0].spec
+        spec = server.engine.workloads()[0].spec
         assert (spec.priority, spec.weight) == (0, 2.5)
         for bad in ({"weight": 0}, {"priority": "high"}, {"priority": 1.5}):
             (error,) = api.patch(f"/experiments/{id}", json=bad).json()["errors"]

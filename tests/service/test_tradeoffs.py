@@ -272,11 +272,11 @@ def test_each_trial_gets_a_worker_of_its_own_setting_through_restarts(harness, s
     workers, jobs = {}, 0
     while harness.views.experiment(id)["state"] == "running":
         harness.engine.tick(0)
-        for claim in harness.engine.claims():
-            for spare in workers.keys() - claim.needed:
+        for workload in harness.engine.workloads():
+            for spare in workers.keys() - workload.needs.in_use:
                 harness.engine.remove_worker(workers.pop(spare).id, "left", blame=False)
-            if claim.lacking is not None and len(workers) < 2:
-                worker = harness.worker(id, setting=claim.lacking)
+            if workload.needs.missing_setting is not None and len(workers) < 2:
+                worker = harness.worker(id, setting=workload.needs.missing_setting)
                 workers[worker.id] = worker
         for worker in workers.values():
             if worker.job or worker.ask():
@@ -301,7 +301,7 @@ def test_ruling_out_a_setting_frees_the_trials_that_wait_behind_it(harness, chan
 
     def lacking():
         harness.engine.tick(0)
-        return harness.engine.claims()[0].lacking
+        return harness.engine.workloads()[0].needs.missing_setting
 
     assert eventually(lacking) == {"threads": 64}
     harness.engine.amend(id, change)

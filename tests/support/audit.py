@@ -1,4 +1,4 @@
-"""Holds what the service stored after a chaos run against the ledger that the trials wrote."""
+"""Holds what the service stored after a chaos run against the log that the trials wrote."""
 
 import functools
 import time
@@ -31,7 +31,7 @@ class Run:
 
 def audit(chaos):
     """Waits for the searches to end. Returns the breaches, and a count of what was checked."""
-    stack, breaches, tally = chaos.stack, [], Counter()
+    stack, breaches, counts = chaos.stack, [], Counter()
     ended = {name: stack.ended(id) for name, id in chaos.experiments.items()}
     entries = defaultdict(lambda: defaultdict(list))
     for entry in (entry for entry in chaos.ledger() if entry["rank"] == 0):
@@ -43,19 +43,19 @@ def audit(chaos):
         for trial in stack.trials(experiment["id"]):
             detail, results = stack.get(f"/trials/{trial['id']}"), stack.metrics(trial["id"])
             runs = [Run(own) for _, own in sorted(entries[name, trial["number"]].items())]
-            found = _trial_breaches(detail, results, runs, chaos.windows, tally)
+            found = _trial_breaches(detail, results, runs, chaos.windows, counts)
             breaches += [f"{name} trial {trial['number']}: {breach}" for breach in found]
             stored |= {(trial["id"], step): metrics for step, metrics in results.items()}
-            tally["attempts lost"] += sum(a["outcome"] == "lost" for a in detail["attempts"])
-            tally["trials"] += 1
+            counts["attempts lost"] += sum(a["outcome"] == "lost" for a in detail["attempts"])
+            counts["trials"] += 1
     breaches += [f"{key} changed" for key, shown in chaos.seen.items() if stored.get(key) != shown]
     deadline = time.monotonic() + 120  # Files are deleted one by one, which is slow under load.
     while (leaks := list(_leaks(stack, chaos.ledger()))) and time.monotonic() < deadline:
         time.sleep(1)
-    return breaches + leaks, tally | Counter(searches=len(ended), reports=len(stored))
+    return breaches + leaks, counts | Counter(searches=len(ended), reports=len(stored))
 
 
-def _trial_breaches(trial, results, runs, windows, tally):
+def _trial_breaches(trial, results, runs, windows, counts):
     if trial["state"] not in ("completed", "stopped"):
         yield f"is {trial['state']}: {trial['reason']}"
     if list(results) != list(range(trial["start_step"] + 1, trial["step"] + 1)):
@@ -73,9 +73,9 @@ def _trial_breaches(trial, results, runs, windows, tally):
         if lost := [s for s in run.steps if s not in results or results[s]["run"] > run.id]:
             yield f"the acknowledged steps {lost} were lost"
     for run in runs:
-        if heir := next((other for other in owners if other.id > run.id), None):
-            lost = run.last_step(windows) - max(heir.start, run.start)
-            tally["most steps lost"] = max(tally["most steps lost"], lost)
+        if successor := next((other for other in owners if other.id > run.id), None):
+            lost = run.last_step(windows) - max(successor.start, run.start)
+            counts["most steps lost"] = max(counts["most steps lost"], lost)
             if lost > (0 if run.is_acknowledged else MOST_STEPS_LOST):
                 yield f"{lost} steps of the run from {run.id} were trained again"
     if any(attempt["outcome"] is None for attempt in trial["attempts"]):
@@ -92,7 +92,7 @@ def _is_left_running(worker):
         return is_alive(worker.pid)
 
 
-def _leaks(stack, ledger):
+def _leaks(stack, entries):
     env = stack.services["service"]["environment"]
     url = env["RUNGWAY_DATABASE_URL"].replace(
         "@postgres", f"@{stack.containers['postgres'].address}"
@@ -111,6 +111,6 @@ def _leaks(stack, ledger):
         if any(map(_is_left_running, container.processes("trainers.worker.main"))):
             yield f"a worker was left running on {name}"
         # What a node's death leaves on its disk, the next worker on that node removes.
-        if any(e["host"] == name and e["time"] > container.last_death for e in ledger):
+        if any(e["host"] == name and e["time"] > container.last_death for e in entries):
             folders = container.disk.glob("tmp/rungway-worker-*")
             yield from (f"{path} was left behind" for path in folders)

@@ -24,7 +24,7 @@ class Harness:
         self.database = Database(self.url)
         self.engine = Engine(StoreWriter(self.database.writer), self.storage, LEASE)
         self.views = Views(self.database, self.storage)
-        self.engine.drive_all()
+        self.engine.activate_all()
 
     def close(self):
         self.engine.close()

@@ -26,16 +26,16 @@ class Player(FakeWorker):
             report["matches"] = [self._match(each) for each in self.job.get("opponents", ())]
         return made
 
-    def _match(self, rival):
-        wins = round(GAMES * chance(self.job["params"], rival["params"]))
-        named = {"opponent": rival["trial"], "opponent_step": rival["step"]}
+    def _match(self, opponent):
+        wins = round(GAMES * chance(self.job["params"], opponent["params"]))
+        named = {"opponent": opponent["trial"], "opponent_step": opponent["step"]}
         return named | {"wins": wins, "draws": 0, "losses": GAMES - wins}
 
 
 def play(harness, id, workers=1, seed=0, between=lambda players: None):
-    players, luck = [Player(harness, id) for _ in range(workers)], random.Random(seed)
+    players, dice = [Player(harness, id) for _ in range(workers)], random.Random(seed)
     while harness.views.experiment(id)["state"] not in ENDED:
-        player = luck.choice(players)
+        player = dice.choice(players)
         (player.train if player.job else player.ask)()
         between(players)
     return harness.views.league(id)

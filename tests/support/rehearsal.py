@@ -27,7 +27,7 @@ class Rehearsal(Harness):
         self.server = Server(self.settings, TOKEN, listener)
         self.url, self.engine = self.server.url, self.server.engine
         self.views = Views(self.server.database, self.storage)
-        self.engine.drive_all()
+        self.engine.activate_all()
         self.api = self.client(TOKEN)
 
     def close(self):

@@ -1,4 +1,4 @@
-"""A range of ranks, with the real engine and the allocator's choice of widths."""
+"""A range of ranks, with the real engine and the allocator's choice of world_sizes."""
 
 import pytest
 
@@ -11,11 +11,11 @@ pytestmark = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 RANGE = {"resources": {"ranks": {"min": 1, "max": 6}}, "scheduler": "full", "max_steps": 100}
 
 
-def widths(harness, chooser, cpus=8):
+def world_sizes(harness, chooser, cpus=8):
     harness.engine.tick(0)
-    claims = harness.engine.claims()
-    needs = [ResourceRequest(Size(1, 0), claim.demand) for claim in claims]
-    return chooser.choose(claims, needs, (("node", Size(cpus, 0)),))
+    workloads = harness.engine.workloads()
+    needs = [ResourceRequest(Size(1, 0), workload.demand) for workload in workloads]
+    return chooser.choose(workloads, needs, (("node", Size(cpus, 0)),))
 
 
 def begin(harness, id, ranks=None):
@@ -45,38 +45,38 @@ def test_the_last_trials_get_what_is_idle_and_give_it_back(harness):
     pace(harness, workers, 1, 2)
     found = []
     for worker in workers[:4]:
-        found += widths(harness, chooser)
+        found += world_sizes(harness, chooser)
         worker.train(wanted=0)
-    assert [*found, *widths(harness, chooser)] == [1, 2, 2, 4, 6]
+    assert [*found, *world_sizes(harness, chooser)] == [1, 2, 2, 4, 6]
     harness.create(limits={"trials": 3}, scheduler="full")
-    assert widths(harness, chooser) == [4, 1]
+    assert world_sizes(harness, chooser) == [4, 1]
     harness.engine.amend(id, {"limits": {"trials": 50}})
-    assert widths(harness, chooser) == [1, 1]
+    assert world_sizes(harness, chooser) == [1, 1]
 
 
-def test_a_job_that_ends_soon_stays_as_wide_as_it_is(harness):
+def test_a_job_that_ends_soon_keeps_its_world_size(harness):
     id, chooser = harness.create(**RANGE, limits={"trials": 1}), WorldSizes(30)
     worker = begin(harness, id)
     pace(harness, [worker], 0.25, 2)
-    assert widths(harness, chooser) == [1]
+    assert world_sizes(harness, chooser) == [1]
     pace(harness, [worker], 2, 2)
-    assert widths(harness, chooser, cpus=2) == [2]
+    assert world_sizes(harness, chooser, cpus=2) == [2]
     worker = regrouped(harness, worker, 2)
     assert worker.spec["resources"]["ranks"] == 2
     pace(harness, [worker], 0.1, 2)
-    assert widths(harness, chooser) == widths(harness, WorldSizes(30)) == [2]
+    assert world_sizes(harness, chooser) == world_sizes(harness, WorldSizes(30)) == [2]
 
 
-@pytest.mark.parametrize(("seconds", "width"), [(1, 6), (2, 2), (3, 1)])
-def test_ranks_that_do_not_help_are_not_added_to(harness, seconds, width):
+@pytest.mark.parametrize(("seconds", "world_size"), [(1, 6), (2, 2), (3, 1)])
+def test_ranks_that_do_not_help_are_not_added_to(harness, seconds, world_size):
     id = harness.create(**RANGE, limits={"trials": 1})
     worker = begin(harness, id)
     pace(harness, [worker], 2, 2)
     worker = regrouped(harness, worker, 2)
     pace(harness, [worker], 20, 1)  # It plans its layout.
     pace(harness, [worker], seconds, 3)
-    assert widths(harness, WorldSizes(30)) == [width]
-    assert bool(harness.views.experiment(id)["warnings"]) == (width == 1)
+    assert world_sizes(harness, WorldSizes(30)) == [world_size]
+    assert bool(harness.views.experiment(id)["warnings"]) == (world_size == 1)
 
 
 @pytest.mark.parametrize("mishap", ["fails", "dies", "cannot load"])
@@ -84,28 +84,28 @@ def test_trouble_on_more_ranks_costs_the_trial_nothing(harness, mishap):
     id = harness.create(**RANGE, limits={"trials": 1, "retries": 0})
     worker = begin(harness, id)
     pace(harness, [worker], 2, 2)
-    wide = regrouped(harness, worker, 4)
+    gang = regrouped(harness, worker, 4)
     if mishap == "fails":
-        answer = wide.call(ending={"outcome": "failed", "error": "trace\nthe cause"}, wanted=1)
+        answer = gang.call(ending={"outcome": "failed", "error": "trace\nthe cause"}, wanted=1)
         assert answer["retire"] and not answer["jobs"]
     elif mishap == "dies":
-        harness.engine.remove_worker(wide.id, "died of the cause", blame=True)
+        harness.engine.remove_worker(gang.id, "died of the cause", blame=True)
     else:
-        wide.send(wide.request() | {"updates": [], "broken": "the cause"})
+        gang.send(gang.request() | {"updates": [], "broken": "the cause"})
     (warning,) = harness.views.experiment(id)["warnings"]
     assert "from 4 ranks to 1" in warning and warning.endswith("the cause")
-    narrow = begin(harness, id)
-    assert narrow.job["start_step"] == 2
-    pace(harness, [narrow], 2, 2)
-    assert widths(harness, WorldSizes(30)) == [1]
-    narrow.call(ending={"outcome": "failed", "error": "its own fault"})
+    single = begin(harness, id)
+    assert single.job["start_step"] == 2
+    pace(harness, [single], 2, 2)
+    assert world_sizes(harness, WorldSizes(30)) == [1]
+    single.call(ending={"outcome": "failed", "error": "its own fault"})
     assert harness.trials(id)[0]["state"] == "failed"
 
 
-def test_a_wide_worker_that_leaves_in_good_order_is_no_trouble(harness):
+def test_a_gang_that_leaves_in_good_order_is_no_trouble(harness):
     id = harness.create(**RANGE, limits={"trials": 1})
-    wide = harness.worker(id, ranks=2)
-    wide.ask()
-    wide.train()
-    harness.engine.remove_worker(wide.id, "exited with code 0", blame=True)
+    gang = harness.worker(id, ranks=2)
+    gang.ask()
+    gang.train()
+    harness.engine.remove_worker(gang.id, "exited with code 0", blame=True)
     assert harness.views.experiment(id)["warnings"] == []

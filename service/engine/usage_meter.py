@@ -1,32 +1,25 @@
-"""What one attempt has used and cost: its worker's readings, at its worker's price."""
+"""Tracks what one attempt has used and cost, from its worker's readings and price."""
 
-from rungway.service.errors import Invalid
 from rungway.service.store.rows import WorkerRow
 from rungway.wire import Usage
 
-_READINGS = {"seconds", "cpu_seconds", "peak_memory", "peak_gpu_memory", "energy"}
 
-
-def check_reading(reading: Usage) -> None:
-    if not all(name in _READINGS and 0 <= amount < 2**63 for name, amount in reading.items()):
-        raise Invalid(f"a usage has amounts of 0 or more, of {', '.join(sorted(_READINGS))}")
-
-
-class Bill:
+class UsageMeter:
     def __init__(self, worker: WorkerRow, stored: Usage | None) -> None:
         self.unread_seconds = 0.0
-        """Its share of the time since the last reading, so that a lost attempt is billed too."""
+        """The attempt's share of the time since the last reading. A lost attempt costs that too."""
         self._worker = worker
         self._reading = stored or {}
 
-    def read(self, reading: Usage) -> None:
+    def record(self, reading: Usage) -> None:
         self._reading, self.unread_seconds = reading, 0
 
-    def settle(self, seconds: float) -> None:
-        """The job's own time, as its worker tells it at the end."""
-        self.read(self._reading | {"seconds": seconds})
+    def set_seconds(self, seconds: float) -> None:
+        """Replace the estimated time with the time that the worker reports at the job's end."""
+        self.record(self._reading | {"seconds": seconds})
 
     def priced(self, reading: Usage) -> Usage:
+        """Add the GPU seconds and the cost to a reading."""
         seconds, worker = reading.get("seconds", 0), self._worker
         return reading | {"gpu_seconds": seconds * worker.gpus, "cost": seconds * worker.price}
 

@@ -1,0 +1,1 @@
+"""The ways in which an experiment's jobs are assigned to its workers."""

@@ -1,0 +1,184 @@
+"""Stores what workers report, and turns each attempt's end into a result or a retry."""
+
+import math
+from typing import Literal
+
+from rungway.common import size_limits
+from rungway.common.protocol import Ending, Update
+from rungway.common.usage import combined
+from rungway.search.budget.retries import may_retry
+from rungway.search.events import Played, Result
+from rungway.service.engine.attempt import OpenAttempt
+from rungway.service.engine.derived_metrics import DerivedMetrics
+from rungway.service.engine.job_queue import JobQueue
+from rungway.service.engine.retention import Retention
+from rungway.service.engine.search_runner import SearchRunner
+from rungway.service.store.rows import ExperimentRow, TrialRow
+from rungway.service.store.text import storable
+from rungway.service.store.writer import StoreWriter
+from rungway.spec.experiment import Spec
+from rungway.spec.methods import PopulationSpec
+
+_MOST_WASTED_TRIALS = 3
+_UNMEASURED = {
+    "energy": "its worker could read no energy counter (RAPL, or NVML for a GPU)",
+    "peak_gpu_memory": "that needs torch to use a GPU in the worker's own process",
+}
+
+
+class ResultRecorder:
+    def __init__(
+        self,
+        writer: StoreWriter,
+        row: ExperimentRow,
+        spec: Spec,
+        runner: SearchRunner,
+        retention: Retention,
+        queue: JobQueue,
+    ) -> None:
+        self._writer = writer
+        self._row = row
+        self._spec = spec
+        self._runner = runner
+        self._search = runner.search
+        self._retention = retention
+        self._queue = queue
+        self._derived_metrics = DerivedMetrics(writer, spec, runner.search)
+        self._wasted_trials = 0  # They trained to their end, and lacked a goal's metric.
+
+    def store_update(self, attempt: OpenAttempt, update: Update) -> None:
+        """Store a validated update, and end the attempt if its job is over."""
+        known = attempt.trial.step  # As with metrics, a step that is trained again adds nothing.
+        for report in update["reports"]:
+            if report["step"] > known and report.get("matches"):
+                self._runner.record(Played(update["trial"], report["step"], report["matches"]))
+            known = max(known, report["step"])
+            self.warn(*report.get("warnings", ()))
+        self._retention.release(attempt.store(update))
+        self._runner.diagnosis.watch(attempt.trial, self._search.underway[update["trial"]])
+        if attempt.has_diverged:
+            self.end(attempt, Ending(outcome="diverged"))
+        elif "ending" in update:
+            self.end(attempt, update["ending"])
+        else:
+            attempt.save()
+
+    def end(self, attempt: OpenAttempt, ending: Ending) -> None:
+        """Close an attempt. An interrupted trial is queued again, and any other gets its result."""
+        trial, outcome, error = attempt.trial, ending["outcome"], ending.get("error", "")
+        if outcome in ("reached", "completed") and (missing := self._missing_goal(trial, outcome)):
+            has_overrun = trial.step > self._search.underway[trial.number]
+            if outcome == "completed" and (self._spec.metric in trial.metrics or has_overrun):
+                self._count_wasted_trial(missing)
+            outcome, error = "failed", missing
+        self.warn(ending.get("warning", ""), *ending.get("warnings", ()))
+        if ending.get("starts_over") and trial.parent is None:
+            trial.is_resumable = False
+        self._close(attempt, outcome, ending.get("seconds", math.inf))
+        if "data_seconds" in ending:
+            waited = max(0, min(attempt.row.seconds, ending["data_seconds"]))
+            trial.data_seconds = (trial.data_seconds or 0) + waited
+            self._row.data_seconds += waited
+            self._row.job_seconds += attempt.row.seconds
+        if outcome == "interrupted":
+            self._queue.enqueue(trial)
+        else:
+            self._record(trial, outcome, error, ending.get("step_seconds"), ending.get("reason"))
+
+    def end_lost(self, attempt: OpenAttempt, cause: str, blame: bool) -> None:
+        """Close an attempt whose worker is gone. With `blame`, that uses up one of its retries."""
+        trial = attempt.trial
+        self._close(attempt, "lost")
+        trial.losses += blame
+        cause = storable(cause)
+        how, _, last_output = cause.partition("\n")
+        if blame and last_output:
+            attempt.add_last_output(last_output)
+        if may_retry(trial.losses, self._spec.limits):
+            self._queue.enqueue(trial, f"its worker {how}")
+        else:
+            summary = f"lost its worker {trial.losses} times; the last {how}"
+            self._record(trial, "failed", f"The worker {cause}\n{summary}")
+
+    def fail_pending(self, trial: TrialRow, error: str) -> None:
+        """Take a waiting trial out of the queue, and record it as failed."""
+        self._queue.pending.remove(trial.number)
+        self._record(trial, "failed", error)
+
+    def warn(self, *warnings: str) -> None:
+        """Show a worker's warnings on the experiment."""
+        for warning in filter(None, warnings):
+            self._row.warn(storable(warning)[: size_limits.WARNING_LENGTH])
+
+    def _close(self, attempt: OpenAttempt, outcome: str, own_seconds: float = math.inf) -> None:
+        del self._queue.running[attempt.trial.number]
+        attempt.close(outcome, own_seconds)
+        self._row.usage = combined(self._row.usage, attempt.row.usage)
+        self._row.repeated_steps += attempt.repeated_steps
+
+    def _record(
+        self,
+        trial: TrialRow,
+        outcome: Literal["reached", "completed", "diverged", "failed"],
+        error: str,
+        step_seconds: float | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """Save the trial's new state, give the search its result, and carry out the verdict."""
+        step = trial.step
+        if outcome == "reached":
+            step = self._search.underway[trial.number]  # Its first value may come past its stop.
+        is_saved = (
+            trial.checkpoint_step == step and trial.checkpoint_size > 0 and trial.is_resumable
+        )
+        cost = (trial.usage or {}).get("cost", 0)
+        metrics = trial.metrics
+        if outcome in ("reached", "completed"):
+            running = {number: attempt.trial for number, attempt in self._queue.running.items()}
+            metrics = self._derived_metrics.update(trial, step, running)
+        overrun = max(trial.step - step, 0)
+        result = Result(trial.number, step, outcome, metrics, step_seconds, is_saved, cost, overrun)
+        trial.losses = 0
+        trial.state = "paused" if outcome == "reached" else outcome
+        if outcome == "completed":
+            trial.rank_step = self._spec.max_steps
+        elif outcome == "diverged":
+            name = self._spec.goals.diverged(trial.metrics) or self._spec.metric
+            value = trial.metrics.get(name, "not finite")
+            trial.score, trial.reason = None, f"{name} was {value} at step {step}"
+        elif outcome == "failed":
+            trial.error = storable(error).strip()[-size_limits.ERROR_LENGTH :] or "it gave no cause"
+            trial.score, trial.reason = None, storable(reason or trial.error.splitlines()[-1])[:500]
+        self._writer.save(trial)
+        self._runner.record(result)
+        if verdict := self._search.verdict(result):
+            self._queue.carry_out(verdict)
+
+    def _count_wasted_trial(self, error: str) -> None:
+        """Fail the search if its first trials all end without a goal's metric.
+
+        A goal may be due only at the last step, so a misspelt one would let all train in full.
+        """
+        self._wasted_trials += 1
+        wasted, most = self._wasted_trials, self._spec.limits.failures or _MOST_WASTED_TRIALS
+        if not self._search.tally.completed and wasted >= most:
+            fault = f"{wasted} trials ended, and none had all goals. Of the last: {error}"
+            self._search.tally.fault = fault
+
+    def _missing_goal(self, trial: TrialRow, outcome: str) -> str | None:
+        """Return an error if the trial lacks a metric that is due by now.
+
+        At a rung, the first objective and whatever Rungway measures are due. At the end, all are.
+        """
+        spec = self._spec
+        missing = [n for n in spec.goals.names if n not in trial.metrics and n not in spec.derived]
+        if unmeasured := next((n for n in missing if n in spec.accounted and n in _UNMEASURED), ""):
+            return f"{unmeasured} was not measured: {_UNMEASURED[unmeasured]}"
+        if not (spec.metric in missing or (missing and outcome == "completed")):
+            return None
+        reported = ", ".join(trial.metrics) or "nothing"
+        early = trial.step < spec.max_steps and trial.metrics
+        key = "interval" if isinstance(spec.scheduler, PopulationSpec) else "min_steps"
+        return f"it never reported {missing[0]}; by step {trial.step} it reported {reported}" + (
+            f" (if the metric comes later, raise scheduler.{key})" if early else ""
+        )

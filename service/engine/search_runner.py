@@ -1,0 +1,101 @@
+"""Runs an experiment's search: asks it for decisions, and logs the events that it observes."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from rungway.search.events import Opened, StoredEvent
+from rungway.search.factory import make_search
+from rungway.search.search import Decision, Open
+from rungway.service.engine.diagnosis import Diagnosis
+from rungway.service.engine.proposals import Proposals
+from rungway.service.engine.retention import Retention
+from rungway.service.store.rows import ExperimentRow
+from rungway.service.store.writer import StoreWriter
+from rungway.spec.experiment import Spec
+
+
+class SamplerFailed(Exception):
+    """The sampler raised an error, which fails the experiment."""
+
+
+class SearchRunner:
+    """Keeps a search in step with its event log, from which it is rebuilt after a restart."""
+
+    def __init__(
+        self,
+        writer: StoreWriter,
+        row: ExperimentRow,
+        spec: Spec,
+        retention: Retention,
+        on_proposal: Callable[[], None],
+    ) -> None:
+        writer.allow_long_pause()
+        self.search = make_search(spec)
+        self.diagnosis = Diagnosis(row, spec)
+        self._writer = writer
+        self._experiment = row.id
+        self._retention = retention
+        self._proposals = Proposals(self.search.proposer, on_proposal)
+        self._first_ancestors: dict[int, int] = {}
+        self._unsaved: list[StoredEvent] = []
+        self._saved_count = 0
+        for event in writer.events(row.id):
+            self._observe(event)
+            self._saved_count += 1
+
+    def _observe(self, event: StoredEvent) -> None:
+        self.search.take(event)
+        self.diagnosis.observe(event)
+        if isinstance(event, Opened) and event.parent is not None:
+            self._first_ancestors[event.trial] = self.first_ancestor(event.parent)
+
+    def first_ancestor(self, trial: int) -> int:
+        """Return the trial that a clone descends from. Any other trial is its own ancestor."""
+        return self._first_ancestors.get(trial, trial)
+
+    def record(self, event: StoredEvent) -> None:
+        """Show a new event to the search. `flush` stores it."""
+        self._unsaved.append(event)
+        self._observe(event)
+        self.diagnosis.review()
+        self._retention.keep_donors(self.search.donors)
+
+    def flush(self) -> None:
+        """Write the events of this transaction."""
+        if self._unsaved:
+            self._writer.add_events(self._experiment, self._saved_count, self._unsaved)
+            self._saved_count += len(self._unsaved)
+            self._unsaved = []
+
+    def prefetch_proposal(self) -> None:
+        """Start the sampler on the next trial, if it can work ahead."""
+        if self.search.closed_by() is None:
+            self._proposals.prefetch()
+
+    def next_decision(
+        self, seconds_left: float, starts_sampler: bool = False
+    ) -> Decision | Literal["sampling"] | None:
+        """Return the search's next decision, or "sampling" while that waits for the sampler.
+
+        A sampler that does not work ahead runs only with `starts_sampler`, so that it sees every
+        result that arrives before a worker asks.
+        """
+        decision = self.search.decide(seconds_left)
+        if not (isinstance(decision, Open) and decision.needs_proposal):
+            return decision
+        proposal = self._proposals.request() if starts_sampler else self._proposals.prefetch()
+        if proposal is None:
+            return decision
+        if not proposal.done():
+            return "sampling"
+        if error := proposal.exception():
+            raise SamplerFailed(f"the sampler failed: {error!r}")
+        if proposal.result() is not None:
+            return decision
+        self.search.exhaust_space()
+        return self.next_decision(seconds_left, starts_sampler)
+
+    def opening_event(self, decision: Open) -> Opened:
+        """Make the event that opens a trial. The caller records it."""
+        proposal = self._proposals.request().result() if decision.needs_proposal else None
+        return self.search.open(decision, proposal)

@@ -1,0 +1,143 @@
+"""Answers a worker's `sync` call: stores its updates, and gives it orders and jobs."""
+
+from rungway.common.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
+from rungway.common.usage import combined
+from rungway.service.engine.assigners.base import JobRequest
+from rungway.service.engine.attempt import OpenAttempt
+from rungway.service.engine.experiment import ExperimentController
+from rungway.service.engine.validation import check_reading, check_update
+from rungway.service.errors import Conflict, Invalid
+from rungway.service.store.rows import WorkerRow
+from rungway.service.store.text import storable
+from rungway.service.store.writer import StoreWriter
+
+_STALE_USAGE_SECONDS = 15
+_WORKER_NEWS = {"broken", "packing", "warning"}
+
+_Updates = list[tuple[OpenAttempt | None, Update]]
+"""Each update with its attempt, or with None if the job is no longer that worker's."""
+
+
+def is_quiet_call(experiment: ExperimentController, id: str, request: SyncRequest) -> bool:
+    """Return whether a call only says that a job goes on, and so needs no transaction."""
+    if len(request["updates"]) != 1 or request["wanted"] or request.keys() & _WORKER_NEWS:
+        return False
+    (update,) = request["updates"]
+    attempt = experiment.queue.attempt_for(id, update)
+    return experiment.starts_jobs and attempt is not None and not _has_news(attempt, update)
+
+
+def answer_call(
+    writer: StoreWriter,
+    experiment: ExperimentController,
+    worker: WorkerRow,
+    request: SyncRequest,
+    is_retiring: bool,
+    is_draining: bool,
+) -> SyncAnswer:
+    """Handle one call inside a transaction. `is_draining` means that the service is stopping."""
+    if request["sequence"] == worker.sequence and worker.answer:
+        return worker.answer
+    updates = _validate(experiment, worker, request)
+    answer = SyncAnswer(jobs=[], orders=[], retire=False)
+    has_stored, in_memory = _store_updates(experiment, worker, updates, answer)
+    if has_stored and "overhead" in request:
+        experiment.row.usage = combined(experiment.row.usage, {"cpu_seconds": request["overhead"]})
+    _store_worker_news(experiment, worker, request)
+    is_retiring |= experiment.scaling.exceeds_ceiling(worker.ranks)
+    experiment.end_if_search_failed()
+
+    id, queue, assigner = worker.id, experiment.queue, experiment.assigner
+    pauses, seconds_left = is_draining or not experiment.starts_jobs, experiment.limits.seconds_left
+    action: Action = "pause" if pauses else "yield"
+    for held in queue.held_by(id) if pauses or is_retiring else assigner.surplus(id, seconds_left):
+        answer["orders"].append(Order(trial=held.row.trial, attempt=held.row.number, action=action))
+    if not pauses:
+        wanted, is_pack = 0 if is_retiring else request["wanted"], request.get("is_pack", False)
+        assigner.assign(JobRequest(id, wanted, in_memory, is_pack, seconds_left), answer)
+    if answer["jobs"]:
+        experiment.row.reason = None  # It no longer waits for a worker.
+
+    is_idle = not queue.held_by(id)
+    answer["retire"] = is_idle and (is_retiring or is_draining or experiment.row.state != "running")
+    if is_idle and not answer["retire"]:
+        experiment.idle_workers.add(id)
+    else:
+        experiment.idle_workers.discard(id)
+    # A call that changed nothing is safe to repeat as it is, so it costs no write.
+    if (has_stored or answer["jobs"]) and id in experiment.workers:
+        worker.sequence, worker.answer = request["sequence"], answer
+        writer.save(worker)
+    return answer
+
+
+def _validate(
+    experiment: ExperimentController, worker: WorkerRow, request: SyncRequest
+) -> _Updates:
+    """Refuse a stale or malformed call, before any of it is stored."""
+    if request["sequence"] <= worker.sequence:
+        raise Conflict(f"call {request['sequence']} was overtaken by call {worker.sequence}")
+    if len({update["trial"] for update in request["updates"]}) < len(request["updates"]):
+        raise Invalid("a call holds at most one update for each trial")
+    updates = [(experiment.queue.attempt_for(worker.id, each), each) for each in request["updates"]]
+    for attempt, update in updates:
+        if attempt:
+            opponents = {each.point for each in experiment.search.opponents(update["trial"])}
+            check_update(experiment.spec, attempt, update, opponents)
+    check_reading({"cpu_seconds": request.get("overhead", 0)})
+    return updates
+
+
+def _store_updates(
+    experiment: ExperimentController, worker: WorkerRow, updates: _Updates, answer: SyncAnswer
+) -> tuple[bool, set[int]]:
+    """Store the updates. Return whether any had news, and the trials that reached a rung."""
+    # A delayed copy of an idle call can be given a job that the worker never hears of.
+    mentioned = {attempt for attempt, _ in updates}
+    for held in experiment.queue.held_by(worker.id):
+        if held not in mentioned:
+            experiment.results.end(held, Ending(outcome="interrupted"))
+    has_stored, reached = False, set()
+    for attempt, update in updates:
+        if attempt is None:
+            order = Order(trial=update["trial"], attempt=update["attempt"], action="drop")
+            answer["orders"].append(order)
+        elif _has_news(attempt, update):
+            experiment.results.store_update(
+                attempt, _retry_on_fewer_ranks(experiment, attempt, update)
+            )
+            has_stored = True
+            if attempt.row.outcome == "reached":
+                reached.add(update["trial"])
+    return has_stored, reached
+
+
+def _store_worker_news(
+    experiment: ExperimentController, worker: WorkerRow, request: SyncRequest
+) -> None:
+    """Store what the call says about the worker itself."""
+    experiment.results.warn(request.get("warning", ""))
+    if "packing" in request:
+        experiment.row.packing = storable(request["packing"])[:500]
+    is_broken = "broken" in request and experiment.row.state == "running"
+    if is_broken and not experiment.scaling.fall_back(worker.ranks, storable(request["broken"])):
+        experiment.fail(f"the trial's code could not be loaded:\n{request['broken']}")
+
+
+def _has_news(attempt: OpenAttempt, update: Update) -> bool:
+    is_due = "usage" in update and attempt.meter.unread_seconds > _STALE_USAGE_SECONDS
+    return bool(update["reports"] or update["output"] or "ending" in update or is_due)
+
+
+def _retry_on_fewer_ranks(
+    experiment: ExperimentController, attempt: OpenAttempt, update: Update
+) -> Update:
+    """Turn a failure into an interruption, if elastic scaling had given the trial extra ranks."""
+    ending = update.get("ending")
+    if not ending or ending["outcome"] != "failed":
+        return update
+    if not experiment.scaling.fall_back(attempt.ranks, storable(ending.get("error", ""))):
+        return update
+    interrupted = update.copy()
+    interrupted["ending"] = Ending(outcome="interrupted")
+    return interrupted
