@@ -80,7 +80,8 @@ SCENARIOS = {
         {"job on 4 ranks", "resumed on other ranks", "failure on extra ranks"},
     ),
     "league": Scenario(
-        [{"scheduler": LEAGUE, "metric": None}], {"match", "job with opponents lost", "job resumed"}
+        [{"scheduler": LEAGUE, "metric": None}],
+        {"match", "match played again", "job with opponents lost", "job resumed"},
     ),
 }
 
@@ -223,6 +224,8 @@ class Protocol(RuleBasedStateMachine):
         if key not in self.acknowledged and "matches" in report:
             self.matches[key] = report["matches"]
             self.reached.add("match")
+        elif "matches" in report:
+            self.reached.add("match played again")
         self.acknowledged.setdefault(key, report["metrics"]["loss"])
         if "checkpoint" in report:
             self.saved[trial] = report["step"]
@@ -291,6 +294,15 @@ class Protocol(RuleBasedStateMachine):
     def give_jobs_back(self, data, fault):
         worker = self.workers[data.draw(st.sampled_from(sorted(self.workers)))]
         self.deliver(worker, worker.next_request(ending={"outcome": "interrupted"}), fault)
+
+    @precondition(lambda self: self.name == "league")
+    @rule(index=INDEXES, fault=FAULTS)
+    def play_an_unsaved_step_again(self, index, fault):
+        self.all_work(2, True, None)
+        self.work(index, 1, False, None)
+        self.kill(index)
+        for _ in range(2):
+            self.work(index, 1, False, fault)
 
     @precondition(lambda self: self.name == "ranks")
     @rule(index=INDEXES, ranks=st.sampled_from([1, 2, 4]), fault=FAULTS)
