@@ -16,12 +16,12 @@ import torch.distributed as dist
 from figures import print_table
 from parallel import epoch_of, mlp, on_ranks, split
 
-from rungway.trainers.parallel.collectives import deciding
+from rungway.trainers.collectives.tuning import Tuner, find_sites
+from rungway.trainers.parallel.collectives import decision_trees
+from rungway.trainers.parallel.collectives.benchmark import Point, PointTimings, equivalent_methods
 from rungway.trainers.parallel.collectives.methods import GLOO, methods_for
-from rungway.trainers.parallel.collectives.survey import Cell, Point, twins
 from rungway.trainers.parallel.collectives.timing import time_methods
-from rungway.trainers.parallel.collectives.tuning import Tuner, find_sites
-from rungway.trainers.parallel.network import everyone, follow_profiles
+from rungway.trainers.parallel.distributed import use_profiles, world_group
 
 RANKS, ROUNDS, LOOKUPS = 6, 40, 100_000
 
@@ -49,14 +49,17 @@ def tune_and_test(sizes: list[int], switch: str | None) -> dict[str, Any]:
 def _test_functions(tuner: Tuner, group: Any, sizes: list[int], found: Any) -> None:
     """At sizes midway between those of the tuning, with no method skipped."""
     ranks = group.group.size()
-    for collective, survey in tuner.surveys.items():
-        functions = {name: deciding.fit(f, survey.cells) for name, f in deciding.FITTERS.items()}
+    for collective, benchmark in tuner.benchmarks.items():
+        functions = {
+            name: decision_trees.fit(f, benchmark.cells)
+            for name, f in decision_trees.FITTERS.items()
+        }
         methods = methods_for(collective, group.memory is not None)
         for size in sizes[1:-1:2]:
-            same = twins(collective, methods, Point(ranks, size * 3 // 2))
+            same = equivalent_methods(collective, methods, Point(ranks, size * 3 // 2))
             distinct = list(dict.fromkeys(same.values()))
             timings = time_methods(group, collective, distinct, size * 3 // 2)
-            penalties = deciding.penalties(Cell(timings, {}))
+            penalties = decision_trees.penalties(PointTimings(timings, {}))
             for name, function in functions.items():
                 found[collective, name].append(penalties[same[function.choose(Point(ranks, size))]])
 
@@ -100,10 +103,10 @@ def time_training(profile: Any) -> dict[str, float]:
     learner, seconds = split(mlp(), epoch, data=2), defaultdict(list)
     for _ in range(ROUNDS):
         for name, profiles in (("gloo", {}), ("tuned", {"host": profile})):
-            follow_profiles(profiles)
+            use_profiles(profiles)
             dist.barrier()
             seconds[name].append(timeit.timeit(lambda: learner.train(epoch), number=1) / 5)
-    group, message = everyone(), torch.zeros(1000)
+    group, message = world_group(), torch.zeros(1000)
     lookup = timeit.timeit(lambda: group.method_for("all_reduce", message), number=LOOKUPS)
     return {n: statistics.median(each) for n, each in seconds.items()} | {"pick": lookup / LOOKUPS}
 

@@ -27,10 +27,10 @@ import rungway
 from rungway.common.storage import open_storage
 from rungway.common.templates import as_yaml
 from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.parallel.distributed import broadcast_from_rank_zero, run_on_rank_zero
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
-from rungway.trainers.parallel.layouts.planner import Circumstances, Planner
+from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext
 from rungway.trainers.parallel.layouts.ranking import Ranker
-from rungway.trainers.parallel.network import from_first, on_first
 from rungway.trainers.parallel.task import Epoch
 from rungway.trainers.recipes.models import build_model
 
@@ -74,7 +74,7 @@ def update_seconds(name: str, epoch: Epoch, blocks: list[Any], rounds: int) -> l
             began = time.perf_counter()
             learner.train(twice)
             own.append((time.perf_counter() - began) / 2)
-    return from_first(list(map(statistics.median, seconds)))
+    return broadcast_from_rank_zero(list(map(statistics.median, seconds)))
 
 
 def peak_bytes(name: str, epoch: Epoch, block: Any) -> int:
@@ -95,12 +95,12 @@ def peak_bytes(name: str, epoch: Epoch, block: Any) -> int:
 def judge(name: str, folder: str) -> list[object]:
     torch.manual_seed(0)
     epoch, ranks, began = MODELS[name][4](), dist.get_world_size(), time.perf_counter()
-    facts = Circumstances(Profiles(open_storage(folder)), {}, "benchmark", 0, UPDATES)
+    facts = PlannerContext(Profiles(open_storage(folder)), {}, "benchmark", 0, UPDATES)
     planner = Planner(build(name), TASK, epoch, ranks, facts)
     with contextlib.redirect_stdout(None):
-        pick = planner.choose(losses=0)
+        pick = planner.choose(worker_failures=0)
     planning, predicted = time.perf_counter() - began, planner.preview()["layouts"][0]["memory"]
-    every = on_first(
+    every = run_on_rank_zero(
         lambda: Ranker(build(name), TASK, epoch, ranks, CommunicationCost(), math.inf).rank()
     )
     blocks = [layout["parallel"] for layout in every["layouts"]]

@@ -25,10 +25,10 @@ from figures import print_table
 from rungway.common.http import HttpConnection, Unreachable
 from rungway.common.protocol import Launch
 from rungway.common.storage import open_storage
-from rungway.trainers.worker.energy import EnergyShare
-from rungway.trainers.worker.job_channel import JobChannel
-from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.outage_retry import OutageRetry
+from rungway.trainers.channel.job_channel import JobChannel
+from rungway.trainers.channel.outage_retry import OutageRetry
+from rungway.trainers.process.energy import EnergyShare
+from rungway.trainers.process.meter import Meter
 from rungway.wire import ENDED
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
@@ -58,8 +58,8 @@ class PretendRay:
         if command["kind"] == "adopt":
             self.notices.put({"kind": "adopted", "workers": []})
         elif command["kind"] == "start":
-            launch, berths = command["launch"], [(node, "") for node in command["nodes"]]
-            self.notices.put(launch | command | {"kind": "placed", "berths": berths})
+            launch, placements = command["launch"], [(node, "") for node in command["nodes"]]
+            self.notices.put(launch | command | {"kind": "placed", "placements": placements})
             self._launches.put(launch)
         elif command["kind"] == "stop":
             self.notices.put(command | {"kind": "exited", "cause": "left", "blame": False})
@@ -98,7 +98,7 @@ def pretend_to_train(launch: Launch, step_seconds: float, exits: Any) -> None:
         name = f"trial{job['trial']}-attempt{job['attempt']}-step{step}"
         outcome = "completed" if step == launch["spec"]["max_steps"] else "reached"
         link.end(report | {"checkpoint": {"name": name, "size": 1}}, {"outcome": outcome})
-    link._calling.acquire()  # In place of the process's exit, which would end its heartbeats.
+    link._call_lock.acquire()  # In place of the process's exit, which would end its heartbeats.
     exits.put(launch["worker"])
 
 

@@ -24,13 +24,13 @@ from figures import print_table
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from rungway.trainers.parallel.hybrid import Hybrid
+from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.pipeline import Span
+from rungway.trainers.parallel.pipeline import TraceEvent
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
+from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.optimization import build_optimizer
-from rungway.trainers.recipes.supervised.solo import Solo
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests/support"))
@@ -48,8 +48,8 @@ def epoch_of(samples: int, *shape: int, batches: int = 1) -> Epoch:
     return Epoch([torch.arange(samples)] * batches, lambda rows: (inputs[rows], targets[rows]))
 
 
-def split(model: nn.Module, epoch: Epoch, **parallel: Any) -> Hybrid:
-    return Hybrid(model, Layout.of(parallel, dist.get_world_size()), TASK, epoch)
+def split(model: nn.Module, epoch: Epoch, **parallel: Any) -> HybridTrainer:
+    return HybridTrainer(model, Layout.of(parallel, dist.get_world_size()), TASK, epoch)
 
 
 # Step times
@@ -166,7 +166,7 @@ SIDE, CAP = 1024, 1536 * MIB
 def resnet_step(tiles: int) -> Step:
     epoch = epoch_of(2, 3, SIDE, SIDE)
     model = build_model("resnet", {"depth": 14}, (3, SIDE, SIDE), 10)
-    learner = split(model, epoch, spatial=tiles) if tiles > 1 else Solo(model, TASK)
+    learner = split(model, epoch, spatial=tiles) if tiles > 1 else SingleProcessLearner(model, TASK)
     return lambda: learner.train(epoch)
 
 
@@ -233,14 +233,14 @@ class Sleeper(nn.Linear):
         return outputs
 
 
-def trace(parallel: dict[str, Any]) -> list[Span]:
+def trace(parallel: dict[str, Any]) -> list[TraceEvent]:
     schedule = parallel.get("schedule")
     epoch = epoch_of(64, 10, batches=STALE_BATCHES if schedule == "pipedream" else 1)
     model = nn.Sequential(*(Sleeper(10, 10) for _ in range(2 * STAGES)))
     every = 1 if schedule == "interleaved" else 2
     cuts = range(every, len(model), every)
     learner = split(model, epoch, layer=STAGES, microbatches=MICROS, cuts=cuts, **parallel)
-    learner.share.pipeline.trace = spans = []
+    learner.local_model.pipeline.trace = spans = []
     dist.barrier()
     learner.train(epoch)
     return spans
@@ -261,7 +261,7 @@ def idle() -> None:
                 "ph": "X",
                 "pid": process,
                 "tid": STAGES * process + rank,
-                "name": f"{action.kind} {action.micro}",
+                "name": f"{action.kind} {action.microbatch}",
                 "ts": round(1e6 * (start - began)),
                 "dur": int(1e6 * (end - start)),
                 "args": action._asdict(),

@@ -19,7 +19,7 @@ from figures import figure, print_table
 
 import rungway
 from rungway.common.goals import Goals
-from rungway.search.ranking.leaderboard import arrange
+from rungway.search.ranking.leaderboard import leaderboard_order
 from rungway.spec.document import read_document
 
 EXAMPLE = Path(__file__).parents[1] / "examples/pipeline"
@@ -50,13 +50,13 @@ def exhaust(client: rungway.Client) -> _Table:
 
 
 def winner(table: _Table) -> str:
-    names = [name for name, metrics in table.items() if GOALS.admits(metrics)]
-    return names[next(arrange(GOALS, [(1, table[name]) for name in names]))[0]]
+    names = [name for name, metrics in table.items() if GOALS.is_eligible(metrics)]
+    return names[next(leaderboard_order(GOALS, [(1, table[name]) for name in names]))[0]]
 
 
 def fastest(table: _Table) -> str:
     return max(
-        filter(lambda n: GOALS.admits(table[n]), table), key=lambda n: table[n]["throughput"]
+        filter(lambda n: GOALS.is_eligible(table[n]), table), key=lambda n: table[n]["throughput"]
     )
 
 
@@ -87,7 +87,7 @@ def judge(grids: list[_Table], live: list[_Table]) -> None:
         for name, own in grids[0].items()
     }
     most, best = truth[fastest(truth)], truth[winner(truth)]
-    print(f"\n{len(truth)} configurations, {sum(map(GOALS.admits, truth.values()))} feasible.")
+    print(f"\n{len(truth)} configurations, {sum(map(GOALS.is_eligible, truth.values()))} feasible.")
     print(f"The fastest: {fastest(truth)}, {most}\nThe winner: {winner(truth)}, {best}")
 
     def row(label: str, tables: list[_Table]) -> list[object]:
@@ -97,7 +97,7 @@ def judge(grids: list[_Table], live: list[_Table]) -> None:
             columns["first"].append(100 * first["throughput"] / most["throughput"])
             for name in GOALS.objectives:
                 columns[name].append(100 * pick[name] / best[name])
-        feasible = sum(GOALS.admits(truth[winner(table)]) for table in tables)
+        feasible = sum(GOALS.is_eligible(truth[winner(table)]) for table in tables)
         shown = (figure(values, 1) for values in columns.values())
         return [label, len(tables[0]), *shown, f"{feasible} of {len(tables)}"]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rungway.search.events import Opened, Promoted, Result, Stopped
 from rungway.search.factory import make_search
-from rungway.search.search import Open
+from rungway.search.search import OpenTrial
 from rungway.search.simulation.simulator import (
     Conditions,
     Simulation,
@@ -164,9 +164,9 @@ def check_rebuilt_decisions(run: Simulation) -> None:
         if isinstance(event, Opened | Promoted | Stopped):
             decided: object = rebuilt.verdict(previous) if isinstance(previous, Result) else None
             decided = decided or rebuilt.decide()
-            if isinstance(decided, Open) and not decided.needs_proposal:
+            if isinstance(decided, OpenTrial) and not decided.needs_proposal:
                 decided = rebuilt.open(decided, None)
-            elif isinstance(decided, Open) and isinstance(event, Opened):
+            elif isinstance(decided, OpenTrial) and isinstance(event, Opened):
                 decided = Opened(decided.trial, event.params, decided.stop_step, event.origin)
             _require(
                 decided == event,

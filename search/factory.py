@@ -16,10 +16,10 @@ from rungway.search.population.scheduler import PopulationScheduler
 from rungway.search.population.search import PopulationSearch
 from rungway.search.ranking.ordering import Ordering
 from rungway.search.samplers.proposer import Proposer
-from rungway.search.schedulers.asha import Asha
+from rungway.search.schedulers.asha import AshaScheduler
 from rungway.search.schedulers.base import Scheduler
 from rungway.search.schedulers.full import FullScheduler
-from rungway.search.schedulers.hyperband import Hyperband
+from rungway.search.schedulers.hyperband import HyperbandScheduler
 from rungway.search.search import Search
 from rungway.search.setup import Setup
 from rungway.spec.experiment import Spec
@@ -66,9 +66,9 @@ def make_scheduler(spec: Spec) -> Scheduler:
     """Build the scheduler. A built-in one reads its options from its own block of the spec."""
     match block := spec.scheduler:
         case AshaSpec():
-            return Asha(_make_setup(spec), block, spec.trial.can_pause)
+            return AshaScheduler(_make_setup(spec), block, spec.trial.can_pause)
         case HyperbandSpec():
-            return Hyperband(_make_setup(spec), block)
+            return HyperbandScheduler(_make_setup(spec), block)
         case PbtSpec() | Pb2Spec():
             return PopulationScheduler(_make_setup(spec), block)
         case LeagueSpec():

@@ -13,7 +13,7 @@ from rungway.wire import Metrics, Params
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
+class OpenTrial:
     """A decision to open a new trial. `Search.open` turns it into an event.
 
     If `needs_proposal` is true, the caller first gets the parameters from the proposer. Otherwise
@@ -27,14 +27,14 @@ class Open:
     start_step: int = 0
 
 
-Decision = Open | Promoted | Stopped
-Point = tuple[int, int]  # a trial and a step
+Decision = OpenTrial | Promoted | Stopped
+TrialStep = tuple[int, int]  # a trial and a step
 
 
 class WeightedOpponent(NamedTuple):
     """A snapshot that a trial plays against, with its share of the trial's games."""
 
-    point: Point
+    snapshot_id: TrialStep
     params: Params
     share: float
 
@@ -64,7 +64,7 @@ class Search(ABC):
         needs no worker: observe it, and call this again.
         """
 
-    def open(self, decision: Open, proposal: Proposal | None) -> Opened:
+    def open(self, decision: OpenTrial, proposal: Proposal | None) -> Opened:
         """Turn a decision to open a trial into its event, with the trial's parameters."""
         assert proposal
         params, origin = proposal
@@ -92,11 +92,11 @@ class Search(ABC):
 
     @property
     @abstractmethod
-    def tally(self) -> "SearchStatus":
+    def status(self) -> "SearchStatus":
         """The counts and faults that tell the caller how the search is going."""
 
     @property
-    def donors(self) -> set[Point]:
+    def donors(self) -> set[TrialStep]:
         """The checkpoints to keep, because a trial may still start from them or play them."""
         return set()
 
@@ -107,14 +107,14 @@ class Search(ABC):
     def observe_matches(self, played: Played) -> None:  # noqa: B027 (only a league has opponents)
         """Record the matches that a trial reported."""
 
-    def appraise(self, trial: int, step: int) -> Mapping[Point, Metrics]:
+    def derive_metrics(self, trial: int, step: int) -> Mapping[TrialStep, Metrics]:
         """Return the derived metrics, such as ratings, given a new result of `trial` at `step`.
 
         A new result can change the metrics of earlier ones, so those are returned too.
         """
         return {}
 
-    def take(self, event: StoredEvent) -> None:
+    def observe_stored(self, event: StoredEvent) -> None:
         """Pass a stored event of any kind to `observe` or `observe_matches`."""
         if isinstance(event, Played):
             self.observe_matches(event)
@@ -122,7 +122,7 @@ class Search(ABC):
             self.observe(event)
 
     @property
-    def seated(self) -> set[int]:
+    def members(self) -> set[int]:
         """The trials that are now members of the population, if there is one."""
         return set()
 
@@ -135,7 +135,7 @@ class SearchStatus:
     """Whether a verdict can keep a trial running on its worker. If so, jobs are not batched."""
     completed: int = 0
     failures_in_a_row: int = 0
-    only_fails: bool = False
+    has_too_many_failures: bool = False
     """Whether so many trials failed in a row that the experiment should fail."""
     space_is_exhausted: bool = False
     step_seconds: float = 0

@@ -19,10 +19,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rungway.common.errors import StartupError
 from rungway.common.frozen_tensors import FROZEN, tensor_key
 from rungway.common.settings import Settings, storage_at
 from rungway.common.storage import DRAFT_PREFIX, HOLDS, PROFILES, Storage, checkpoint_key, code_key
-from rungway.service.errors import StartupError
 from rungway.service.store import tables
 from rungway.service.store.database import Database, connect, migrate, parse_url, reading_engine
 

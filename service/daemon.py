@@ -16,11 +16,12 @@ import time
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING
 
+from rungway.common.errors import StartupError
 from rungway.common.home import Home, ServiceAddress
 from rungway.common.settings import Settings, read_settings, storage_at
 from rungway.service.cluster.cluster import RayCluster
 from rungway.service.cluster.messages import WarmUp
-from rungway.service.errors import StartupError, Unavailable
+from rungway.service.errors import Unavailable
 from rungway.service.former_storage import carry_over
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ def _serve_term(
 
         needed_at = time.monotonic()
         while not stopping.wait(0.1):
-            if not embedded or home.is_attended():
+            if not embedded or home.has_runs():
                 needed_at = time.monotonic()
             elif time.monotonic() > min(server.monitor.watched_at, needed_at) + _LINGER_SECONDS:
                 break

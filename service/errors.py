@@ -1,5 +1,7 @@
 """The service's errors."""
 
+from rungway.common.errors import StartupError
+
 
 class Refusal(Exception):
     """The service turns a request down. It is raised before anything has changed."""
@@ -29,10 +31,6 @@ class TooLarge(Refusal):
 
 class Invalid(Refusal):
     status = 422
-
-
-class StartupError(Exception):
-    """The service cannot start, or be reached, for a reason that its user can fix."""
 
 
 class DatabaseInUse(StartupError):

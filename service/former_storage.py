@@ -3,8 +3,8 @@
 import logging
 import shutil
 
+from rungway.common.errors import StartupError
 from rungway.common.storage import Storage, checkpoint_key, code_key
-from rungway.service.errors import StartupError
 
 _log = logging.getLogger(__name__)
 

@@ -9,10 +9,11 @@ from typing import Self
 import uvicorn
 from starlette.types import ASGIApp
 
+from rungway.common.errors import StartupError
 from rungway.common.settings import Settings, storage_at
 from rungway.service.api.app import create_app
 from rungway.service.engine.engine import Engine
-from rungway.service.errors import StartupError, Unavailable
+from rungway.service.errors import Unavailable
 from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
 from rungway.service.store.writer import StoreWriter

@@ -16,7 +16,7 @@ from rungway.search.budget.cost import CostBudget
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
 from rungway.search.samplers.proposer import Proposer
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.search import Decision, Open, Search, SearchStatus
+from rungway.search.search import Decision, OpenTrial, Search, SearchStatus
 from rungway.spec.experiment import Limits
 
 # Timings are noisy, and a winner that just misses the deadline is worth much less.
@@ -48,20 +48,20 @@ class LimitedSearch(Search):
         self._scheduler = scheduler
         self._limits = limits
         self._max_steps = scheduler.setup.max_steps
-        self._tally = SearchStatus(
+        self._search_status = SearchStatus(
             not scheduler.pauses and scheduler.next_stop(0, 0) < self._max_steps
         )
         self._charged = 0
-        self._purse = CostBudget(limits.cost)
+        self._cost_budget = CostBudget(limits.cost)
         self._has_result = False
         self._alive: dict[int, TrialProgress] = {}
         self._waiting: SortedList[tuple[int, float, int]] = SortedList()
         self._recent_step_seconds: deque[float] = deque(maxlen=31)
 
     @property
-    def tally(self) -> SearchStatus:
-        self._tally.fault = self._tally.fault or self._scheduler.fault
-        return self._tally
+    def status(self) -> SearchStatus:
+        self._search_status.fault = self._search_status.fault or self._scheduler.fault
+        return self._search_status
 
     def observe(self, event: Event) -> None:
         self.proposer.observe(event)
@@ -88,13 +88,13 @@ class LimitedSearch(Search):
     def _record(self, result: Result, progress: TrialProgress) -> None:
         del self.underway[result.trial]
         trained = result.step + result.overrun
-        self._purse.record(result, trained - (0 if self._retrains else progress.trained))
+        self._cost_budget.record(result, trained - (0 if self._retrains else progress.trained))
         progress.step, progress.trained = result.step, trained
         self._charge(progress, trained)
         if result.step_seconds is not None:
             progress.step_seconds = result.step_seconds
             self._recent_step_seconds.append(result.step_seconds)
-            self._tally.step_seconds = statistics.median_low(self._recent_step_seconds)
+            self._search_status.step_seconds = statistics.median_low(self._recent_step_seconds)
         self._count(result)
         if result.outcome == "reached":
             key = self._scheduler.setup.ordering.key(result.metrics)
@@ -105,12 +105,14 @@ class LimitedSearch(Search):
 
     def _count(self, result: Result) -> None:
         self._has_result |= result.is_valid
-        self._tally.completed += result.outcome == "completed"
-        self._tally.failures_in_a_row = (
-            self._tally.failures_in_a_row + 1 if result.outcome == "failed" else 0
+        self._search_status.completed += result.outcome == "completed"
+        self._search_status.failures_in_a_row = (
+            self._search_status.failures_in_a_row + 1 if result.outcome == "failed" else 0
         )
         default = _FAILURES_AFTER_A_RESULT if self._has_result else _FAILURES_BEFORE_A_RESULT
-        self._tally.only_fails = self._tally.failures_in_a_row >= (self._limits.failures or default)
+        self._search_status.has_too_many_failures = self._search_status.failures_in_a_row >= (
+            self._limits.failures or default
+        )
 
     def _charge(self, progress: TrialProgress, steps: int) -> None:
         self._charged += steps - progress.charged
@@ -124,7 +126,7 @@ class LimitedSearch(Search):
             if isinstance(move, Stopped) or self._can_finish(move.trial, seconds_left):
                 return move
         if outlook == "open":
-            return Open(self.opened, self._stop_within_steps(self.opened, 0))
+            return OpenTrial(self.opened, self._stop_within_steps(self.opened, 0))
         return self._next_best(seconds_left)
 
     def _next_best(self, seconds_left: float) -> Promoted | None:
@@ -132,7 +134,7 @@ class LimitedSearch(Search):
         if not self._waiting:
             return None
         trial = self._waiting[0][2]
-        is_only_candidate = not (self._tally.completed or self.underway)
+        is_only_candidate = not (self._search_status.completed or self.underway)
         has_spare = self.closed_by(seconds_left) in ("limits.time", "limits.cost")
         if not (is_only_candidate or (has_spare and self._can_finish(trial, seconds_left))):
             return None
@@ -157,12 +159,12 @@ class LimitedSearch(Search):
         return ((trial, self._scheduler.standing(trial)) for _, _, trial in self._waiting)
 
     def exhaust_space(self) -> None:
-        self._tally.space_is_exhausted = True
+        self._search_status.space_is_exhausted = True
 
     def closed_by(self, seconds_left: float = math.inf) -> str | None:
         if self._limits.trials and self.opened >= self._limits.trials:
             return "limits.trials"
-        if self._tally.space_is_exhausted:
+        if self._search_status.space_is_exhausted:
             return "the size of the space"
         if self.opened and self._limits.steps and self._steps_left() < self._scheduler.reserve:
             return "limits.steps"
@@ -204,30 +206,32 @@ class LimitedSearch(Search):
         )
 
     def _cost_to_finish(self, trial: int) -> float:
-        return self._steps_to_finish(trial, self._alive[trial].step) * self._purse.step_cost(trial)
+        return self._steps_to_finish(trial, self._alive[trial].step) * self._cost_budget.step_cost(
+            trial
+        )
 
     def _cost_left(self) -> float:
         owed = ((t, self._alive[t].charged - self._alive[t].step) for t in self.underway)
-        return self._purse.left(owed, self._tally.step_seconds)
+        return self._cost_budget.left(owed, self._search_status.step_seconds)
 
     def _is_short_of_money(self) -> bool:
         if not self._limits.cost:
             return False
-        left, needed = self._cost_left(), self._scheduler.reserve * self._purse.step_cost()
+        left, needed = self._cost_left(), self._scheduler.reserve * self._cost_budget.step_cost()
         if self._waiting:
             leaders = self._cost_to_finish(self._waiting[0][2])
-            if leaders <= left or not self._tally.completed:
-                needed = max(needed, leaders + self._purse.step_cost())
+            if leaders <= left or not self._search_status.completed:
+                needed = max(needed, leaders + self._cost_budget.step_cost())
         return left < needed
 
     def _is_short_of_time(self, seconds_left: float) -> bool:
         if seconds_left == math.inf or not self._recent_step_seconds:
             return False
-        needed = self._steps_to_finish(self.opened, 0) * self._tally.step_seconds
+        needed = self._steps_to_finish(self.opened, 0) * self._search_status.step_seconds
         if self._waiting:
             leaders = self._seconds_to_finish(self._waiting[0][2])
             # A slow leader brings the end forward, unless it is too late for it anyway.
-            if leaders <= seconds_left or not self._tally.completed:
+            if leaders <= seconds_left or not self._search_status.completed:
                 needed = max(needed, leaders)
         return self._is_tight(needed, seconds_left)
 

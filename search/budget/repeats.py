@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
 from rungway.search.samplers.proposer import Proposal
 from rungway.search.schedulers.base import Move
-from rungway.search.search import Decision, Open, Search, SearchStatus
+from rungway.search.search import Decision, OpenTrial, Search, SearchStatus
 from rungway.wire import Metrics, Params, to_value
 
 
@@ -56,8 +56,8 @@ class RepeatedSearch(Search):
         self._merged: Result | None = None  # if the last event completed a group's job
 
     @property
-    def tally(self) -> SearchStatus:
-        return self._inner.tally
+    def status(self) -> SearchStatus:
+        return self._inner.status
 
     def _members(self, number: int) -> range:
         return trials_of(number, self._repeats)
@@ -135,18 +135,18 @@ class RepeatedSearch(Search):
             if group.stop_step is None:
                 return Stopped(trial, group.reason or "")
             if trial == self.opened:
-                return Open(trial, group.stop_step, needs_proposal=False)
+                return OpenTrial(trial, group.stop_step, needs_proposal=False)
             return Promoted(trial, group.stop_step)
         decision = self._inner.decide(seconds_left)
-        if isinstance(decision, Open):
-            return Open(self.opened, decision.stop_step)
+        if isinstance(decision, OpenTrial):
+            return OpenTrial(self.opened, decision.stop_step)
         return decision and self._for_member(decision)
 
     def _for_member(self, move: Move, preferred: int = -1) -> Move:
         waiting = self._groups[move.trial].waiting
         return dataclasses.replace(move, trial=preferred if preferred in waiting else min(waiting))
 
-    def open(self, decision: Open, proposal: Proposal | None) -> Opened:
+    def open(self, decision: OpenTrial, proposal: Proposal | None) -> Opened:
         if not decision.needs_proposal:
             group = self._groups[configuration_of(decision.trial, self._repeats)]
             proposal = Proposal(group.params, "repeat")

@@ -8,7 +8,7 @@ from rungway.search.population.explorer import Explorer
 from rungway.search.setup import Setup
 from rungway.spec.configurations import draw_value
 from rungway.spec.methods import PerturbingSpec
-from rungway.spec.space import ChoiceParameter, Parameter, own_value
+from rungway.spec.space import ChoiceParameter, Parameter, coerce_value
 from rungway.wire import Params
 
 _TRIES = 100
@@ -57,7 +57,7 @@ class PbtExplorer(Explorer):
     def _mutated(self, name: str, value: Any, generator: random.Random) -> Any:
         parameter = self.setup.space.parameters[name]
         try:
-            value = own_value(parameter, value)
+            value = coerce_value(parameter, value)
         except ValueError:  # The space changed, and no longer has this value.
             return draw_value(parameter, generator)
         if generator.random() < self._options.resampling:

@@ -7,7 +7,7 @@ from rungway.search.events import Event, Opened, Promoted, Recalled, Result
 from rungway.search.population.explorer import Explorer
 from rungway.search.population.scheduler import NextTrial, PopulationScheduler
 from rungway.search.samplers.proposer import Proposal, Proposer
-from rungway.search.search import Decision, Open, Point
+from rungway.search.search import Decision, OpenTrial, TrialStep
 from rungway.spec.experiment import Limits
 from rungway.wire import Params
 
@@ -34,11 +34,11 @@ class PopulationSearch(LimitedSearch):
         self._has_saved = False
 
     @property
-    def donors(self) -> set[Point]:
+    def donors(self) -> set[TrialStep]:
         return self._population.donors
 
     @property
-    def seated(self) -> set[int]:
+    def members(self) -> set[int]:
         return set(self._alive)
 
     def observe(self, event: Event) -> None:
@@ -51,7 +51,7 @@ class PopulationSearch(LimitedSearch):
         elif isinstance(event, Result) and event.outcome == "reached":
             self._has_saved |= event.is_saved
             if not self._has_saved:
-                self._tally.fault = _NO_STATE.format(trial=event.trial, step=event.step)
+                self._search_status.fault = _NO_STATE.format(trial=event.trial, step=event.step)
 
     def decide(self, seconds_left: float = math.inf) -> Decision | None:
         if self._steps_left() <= 0:
@@ -61,7 +61,7 @@ class PopulationSearch(LimitedSearch):
             spare_steps = self._steps_left() - (self._max_steps - progress.charged)
             # If another member went first, the next chance would come an interval later.
             interval = self._population.next_stop(leader, 0)
-            delay = interval * self._tally.step_seconds
+            delay = interval * self._search_status.step_seconds
             is_short_of_steps = spare_steps < interval or self._starves_leader(leader, interval)
             is_late = self._is_tight(self._seconds_to_finish(leader) + delay, seconds_left)
             if (is_short_of_steps or is_late) and leader not in self.underway:
@@ -70,21 +70,21 @@ class PopulationSearch(LimitedSearch):
                 return None
         elif self._is_short_of_money():
             return None
-        move = self._population.next_move(can_sample=not self._tally.space_is_exhausted)
+        move = self._population.next_move(can_sample=not self._search_status.space_is_exhausted)
         if isinstance(move, NextTrial):
             stop_step = self._stop_within_steps(self.opened, move.step)
-            return Open(self.opened, stop_step, move.parent is None, move.parent, move.step)
+            return OpenTrial(self.opened, stop_step, move.parent is None, move.parent, move.step)
         return self._promote(move.trial) if isinstance(move, Promoted) else move
 
     def _starves_leader(self, leader: int, steps: int) -> bool:
         """Return whether `steps` of another member would cost what the leader needs to finish."""
-        own = (self._max_steps - self._alive[leader].charged) * self._purse.step_cost(leader)
-        return self._cost_left() < own + steps * self._purse.step_cost()
+        own = (self._max_steps - self._alive[leader].charged) * self._cost_budget.step_cost(leader)
+        return self._cost_left() < own + steps * self._cost_budget.step_cost()
 
     def _leader_in_reach(self, seconds_left: float) -> int | None:
         """Return the most advanced trial, if none has finished and the limits let this one."""
         limits = self._limits
-        if self._tally.completed or not (limits.steps or limits.time or limits.cost):
+        if self._search_status.completed or not (limits.steps or limits.time or limits.cost):
             return None
 
         def order(trial: int) -> tuple[int, bool, object]:
@@ -99,7 +99,7 @@ class PopulationSearch(LimitedSearch):
         has_steps = self._max_steps - progress.charged <= self._steps_left()
         return leader if has_steps and self._seconds_to_finish(leader) <= seconds_left else None
 
-    def open(self, decision: Open, proposal: Proposal | None) -> Opened:
+    def open(self, decision: OpenTrial, proposal: Proposal | None) -> Opened:
         if (parent := decision.parent) is None:
             return super().open(decision, proposal)
         step = decision.start_step
@@ -114,7 +114,7 @@ class PopulationSearch(LimitedSearch):
         return None if self._population.idle_members else "scheduler.population"
 
     def _is_short_of_money(self) -> bool:
-        return self._cost_left() < self._population.next_stop(0, 0) * self._purse.step_cost()
+        return self._cost_left() < self._population.next_stop(0, 0) * self._cost_budget.step_cost()
 
     def room_for_trials(self, seconds_left: float = math.inf) -> float:
         return 0 if self.closed_by(seconds_left) else self._population.idle_members

@@ -7,7 +7,7 @@ from rungway.common.goals import Goals
 from rungway.wire import Value
 
 
-def arrange(
+def leaderboard_order(
     goals: Goals, results: Iterable[tuple[int, Mapping[str, Value]]], prefer: str | None = None
 ) -> Iterator[tuple[int, int | None]]:
     """Yield the index of each result in leaderboard order, with its Pareto front.

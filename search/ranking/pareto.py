@@ -135,7 +135,7 @@ class ParetoRanks:
         return f"it was on front {self._fronts[entry[1]] + 1}, and the best {kept} went on"
 
 
-def reference_for(points: Points) -> list[float]:
+def reference_point(points: Points) -> list[float]:
     """Return a hypervolume reference point just beyond the worst, so that a front's ends count."""
     worst, best = np.max(points, axis=0), np.min(points, axis=0)
     reference = worst + _REFERENCE_MARGIN * np.where(

@@ -2,7 +2,7 @@
 
 A trial takes the best of a random number of candidates, so that some trials exploit and others
 explore. A candidate scores well if the trees predict a good rank or disagree, and if it is far from
-every tried configuration. docs/guides/search.md says what each part is for.
+every tried configuration. docs/reference/methods.md says what each part is for.
 """
 
 import math

@@ -12,7 +12,7 @@ from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.optuna_study import new_study, silence_optuna
 from rungway.search.seeds import derive_generator, derive_seed
 from rungway.spec.configurations import draw_value
-from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, own_value
+from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, coerce_value
 from rungway.wire import Params
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class _OptunaSampler(ModelBasedSampler):
 
         def coordinate(name: str, parameter: Parameter) -> Any:
             try:
-                return own_value(parameter, params[name])
+                return coerce_value(parameter, params[name])
             except (KeyError, ValueError):
                 return draw_value(parameter, generator)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rungway.search.events import Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.rungs import Bracket, BracketRung, Cut
+from rungway.search.schedulers.rungs import Bracket, BracketRung, Cutoff
 from rungway.search.setup import Setup
 from rungway.spec.methods import AshaSpec
 from rungway.wire import Rung
@@ -19,7 +19,7 @@ def rung_steps(min_steps: int, max_steps: int, eta: int) -> list[int]:
     return [*steps, max_steps]
 
 
-class Asha(Scheduler):
+class AshaScheduler(Scheduler):
     """Promotes the best one in `eta` of each rung, without waiting for the rung to fill.
 
     If it `pauses`, trials wait at each rung until `moves` promotes them. Otherwise `verdict`
@@ -71,7 +71,7 @@ class Asha(Scheduler):
         """
         return -(-len(rung) // self._options.eta)
 
-    def cuts(self) -> list[Cut]:
+    def cuts(self) -> list[Cutoff]:
         """Return the current cutoff of each rung that has a result."""
         return self._bracket.cuts(self._kept if self.pauses else self._kept_on_arrival)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
-from rungway.search.schedulers.rungs import Bracket, BracketRung, Cut, steps_of
+from rungway.search.schedulers.rungs import Bracket, BracketRung, Cutoff, planned_steps
 from rungway.search.setup import Setup
 from rungway.spec.methods import HyperbandSpec
 from rungway.wire import Rung
@@ -54,7 +54,7 @@ class _SyncBracket(Bracket):
 
     def steps_left(self, trials: int) -> int:
         """Return how many steps the bracket has yet to spend if it gets this many trials."""
-        return max(0, steps_of(self.plan(trials)) - self.spent)
+        return max(0, planned_steps(self.plan(trials)) - self.spent)
 
     def moves(self, may_stop: bool) -> Iterator[Move]:
         """Yield the promotions and stops of each rung that has all its results."""
@@ -68,7 +68,7 @@ class _SyncBracket(Bracket):
                 yield Stopped(entry[1], rung.describe(entry, self.kept(rung)))
 
 
-class Hyperband(Scheduler):
+class HyperbandScheduler(Scheduler):
     """Fills one bracket after another, and cycles through their shapes.
 
     A trial's number fixes its bracket, so the promotions are the same on any number of workers. A
@@ -122,7 +122,7 @@ class Hyperband(Scheduler):
             # Stop none here: extending the search would fill this bracket and move its cutoffs.
             yield from self._filling.moves(may_stop=False)
 
-    def cuts(self) -> list[Cut]:
+    def cuts(self) -> list[Cutoff]:
         """Return the current cutoff of each rung that has a result, in every bracket."""
         return [
             cut._replace(bracket=number)

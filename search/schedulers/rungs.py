@@ -12,7 +12,7 @@ from rungway.search.ranking.ranks import Entry
 from rungway.wire import Rung
 
 
-class Cut(NamedTuple):
+class Cutoff(NamedTuple):
     """A rung's cutoff: the best `kept` trials out of `of` continue, and the last has `value`."""
 
     step: int
@@ -22,7 +22,7 @@ class Cut(NamedTuple):
     bracket: int | None = None
 
 
-def steps_of(bracket: list[Rung]) -> int:
+def planned_steps(bracket: list[Rung]) -> int:
     """Return the total number of steps that a planned bracket trains."""
     done = [0, *(rung["steps"] for rung in bracket)]
     return sum(
@@ -45,9 +45,9 @@ class StepResults:
         """Return the entry's rank, from 1."""
         return self.ranked.index(entry) + 1
 
-    def cut(self, kept: int) -> Cut:
+    def cut(self, kept: int) -> Cutoff:
         kept = min(kept, len(self.ranked))
-        return Cut(self.step, self.ranked[kept - 1][0], kept, len(self))
+        return Cutoff(self.step, self.ranked[kept - 1][0], kept, len(self))
 
     def describe(self, entry: Entry, kept: int) -> str:
         """Describe the entry's rank, such as "17th of 27 at step 3; the cut was 0.412"."""
@@ -104,7 +104,7 @@ class Bracket:
         rung, entry = self.waiting[trial]
         return rung.describe(entry, kept(rung))
 
-    def cuts(self, kept: Callable[[BracketRung], int]) -> list[Cut]:
+    def cuts(self, kept: Callable[[BracketRung], int]) -> list[Cutoff]:
         """Return the cutoff of each rung that has a result."""
         return [rung.cut(kept(rung)) for rung in self.rungs.values() if rung.ranked]
 

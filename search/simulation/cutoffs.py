@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from rungway.search.events import StoredEvent
 from rungway.search.factory import make_ordering, make_scheduler, make_search
 from rungway.search.ranking.ordering import is_feasible
-from rungway.search.schedulers.asha import Asha
-from rungway.search.schedulers.hyperband import Hyperband
-from rungway.search.schedulers.rungs import Cut
+from rungway.search.schedulers.asha import AshaScheduler
+from rungway.search.schedulers.hyperband import HyperbandScheduler
+from rungway.search.schedulers.rungs import Cutoff
 from rungway.spec.experiment import Spec
 from rungway.spec.methods import AshaSpec, HyperbandSpec, SamplerSpec
 
 
-def cuts_after(spec: Spec, events: Iterable[StoredEvent]) -> list[Cut]:
+def cuts_after(spec: Spec, events: Iterable[StoredEvent]) -> list[Cutoff]:
     """Return the cutoffs after these events: one for each rung of each bracket.
 
     Only ASHA and Hyperband with a single objective have any.
@@ -20,10 +20,10 @@ def cuts_after(spec: Spec, events: Iterable[StoredEvent]) -> list[Cut]:
     if not isinstance(spec.scheduler, AshaSpec | HyperbandSpec) or len(spec.goals.objectives) > 1:
         return []
     scheduler = make_scheduler(spec)
-    assert isinstance(scheduler, Asha | Hyperband)
+    assert isinstance(scheduler, AshaScheduler | HyperbandScheduler)
     search = make_search(spec.model_copy(update={"sampler": SamplerSpec(name="random")}), scheduler)
     for event in events:
-        search.take(event)
+        search.observe_stored(event)
     sign = make_ordering(spec).sign
     cuts = (cut for cut in scheduler.cuts() if is_feasible(cut.value))
     return [cut._replace(value=sign * cut.value) for cut in cuts]

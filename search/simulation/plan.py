@@ -4,7 +4,7 @@ import bisect
 
 from rungway.search.factory import make_scheduler
 from rungway.search.schedulers.base import Scheduler
-from rungway.search.schedulers.rungs import steps_of
+from rungway.search.schedulers.rungs import planned_steps
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec
 from rungway.spec.methods import PopulationSpec
@@ -30,7 +30,7 @@ def make_plan(spec: Spec) -> Plan:
         for rung in bracket:
             rung["trials"] *= spec.repeats
     total *= spec.repeats
-    if isinstance(spec.scheduler, PopulationSpec):
+    if spec.is_population:
         total = min(total, spec.limits.steps or total)
     return Plan(brackets=brackets, total_steps=total, warnings=warnings)
 
@@ -60,4 +60,4 @@ def _brackets(scheduler: Scheduler, trials: int) -> tuple[list[list[Rung]], int]
 
 
 def _cost(brackets: list[list[Rung]]) -> int:
-    return sum(map(steps_of, brackets))
+    return sum(map(planned_steps, brackets))

@@ -18,7 +18,7 @@ from rungway.search.budget.retries import may_retry
 from rungway.search.events import Event, Opened, Promoted, Result
 from rungway.search.factory import make_search
 from rungway.search.samplers.proposer import Proposal
-from rungway.search.search import Open
+from rungway.search.search import OpenTrial
 from rungway.search.seeds import derive_generator, derive_seed
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, parse_spec
@@ -129,7 +129,7 @@ class Simulation:
         self._conditions = conditions
         self._measured = spec.measures(("seconds", "cost"))
         self._wanted = [name for name in spec.goals.names if name not in self._measured]
-        self._held = None if spec.apply else spec.under({}).resources
+        self._held = None if spec.apply else spec.with_applied({}).resources
         self._workers = min(conditions.workers, spec.limits.concurrent or conditions.workers)
         self._deadline = spec.limits.time or math.inf
         self._end = min(conditions.seconds, self._deadline)
@@ -138,7 +138,7 @@ class Simulation:
         self._trials: dict[int, _Trial] = {}
         self._running: list[tuple[float, int, _Outcome, float | None]] = []
         self._queue: deque[int] = deque()
-        self._world_size = spec.resources.widths[0]
+        self._world_size = spec.resources.world_sizes[0]
         self._scale = 1.0  # the number of simulated workers that each job occupies
         self.last_error: Exception | None = None
 
@@ -181,13 +181,13 @@ class Simulation:
 
     def _rescale(self) -> None:
         """Move the running jobs to the world size that the service would choose."""
-        options = self.spec.resources.widths
+        options = self.spec.resources.world_sizes
         if len(options) == 1 or not self._running:
             return
         room = options[0] * self._conditions.workers / len(self._running)
         left = min(max(self._running)[0], self._deadline) - self.now
         chosen = choose_world_size(
-            options, self._world_size, lambda size: size <= room, left, size_limits.WIDEN_SECONDS
+            options, self._world_size, lambda size: size <= room, left, size_limits.SCALE_UP_SECONDS
         )
         if chosen == self._world_size:
             return
@@ -205,10 +205,10 @@ class Simulation:
 
     def _check(self) -> None:
         """Raise if the search has failed."""
-        search_status = self.search.tally
+        search_status = self.search.status
         if search_status.fault:
             raise SimulationError(search_status.fault)
-        if search_status.only_fails:
+        if search_status.has_too_many_failures:
             raise self._failure(f"{search_status.failures_in_a_row} trials in a row failed")
 
     def _failure(self, message: str) -> SimulationError:
@@ -226,7 +226,7 @@ class Simulation:
             self._train(self._queue.popleft(), in_place=False)
             return True
         decision = self.search.decide(self._deadline - self.now)
-        if isinstance(decision, Open):
+        if isinstance(decision, OpenTrial):
             proposal = self._propose() if decision.needs_proposal else None
             if decision.needs_proposal and proposal is None:
                 self.search.exhaust_space()
@@ -247,8 +247,10 @@ class Simulation:
     def _open(self, opened: Opened) -> None:
         self._observe(opened)
         start = opened.start_step
-        held = self._held or self.spec.under(self.spec.setting_of(opened.params)).resources
-        price = price_per_second(DEFAULT_PRICES, held, [None] * held.widths[0])
+        held = (
+            self._held or self.spec.with_applied(self.spec.applied_params(opened.params)).resources
+        )
+        price = price_per_second(DEFAULT_PRICES, held, [None] * held.world_sizes[0])
         trial = _Trial(opened.params, [], opened.trial, start, start, price)
         if opened.parent is not None:
             parent = self._trials[opened.parent]

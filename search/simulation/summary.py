@@ -7,7 +7,7 @@ from collections import defaultdict
 from rungway.search.budget.repeats import configuration_of
 from rungway.search.events import Result
 from rungway.search.factory import make_ordering
-from rungway.search.ranking.leaderboard import arrange
+from rungway.search.ranking.leaderboard import leaderboard_order
 from rungway.search.simulation.simulator import Simulation, SimulationReport
 
 
@@ -21,7 +21,7 @@ def leaders(run: Simulation) -> list[SimulationReport]:
     groups: dict[int, list[int]] = defaultdict(list)
     for trial, curve in curves.items():
         has_failed = outcomes.get(trial) in ("failed", "diverged")
-        if not has_failed and spec.goals.admits(curve[-1].metrics):
+        if not has_failed and spec.goals.is_eligible(curve[-1].metrics):
             groups[configuration_of(trial, spec.repeats)].append(trial)
 
     ranked, names = [], spec.goals.names
@@ -36,5 +36,5 @@ def leaders(run: Simulation) -> list[SimulationReport]:
         metrics = {name: statistics.fmean(r.metrics[name] for r in there) for name in names}
         ranked.append((step, dataclasses.replace(best, value=mean, metrics=metrics)))
     ranked.sort(key=lambda pair: (-pair[0], sign * pair[1].value, pair[1].number))
-    order = arrange(spec.goals, [(step, report.metrics) for step, report in ranked])
+    order = leaderboard_order(spec.goals, [(step, report.metrics) for step, report in ranked])
     return [ranked[at][1] for at, _ in order]

@@ -6,10 +6,10 @@ from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from pydantic import TypeAdapter
 
-import rungway
 from rungway import wire
 from rungway.common.protocol import SyncAnswer, SyncRequest
 from rungway.common.storage import Storage
+from rungway.common.version import VERSION
 from rungway.service.api import events, experiments, problems, sync, team, trials, workers
 from rungway.service.api.auth import AuthMiddleware
 from rungway.service.api.metrics import PrometheusMetrics, TimingMiddleware
@@ -53,7 +53,7 @@ def create_app(
     credentials = Credentials(token, engine.tokens)
     app = _App(
         title="Rungway",
-        version=rungway.__version__,
+        version=VERSION,
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,

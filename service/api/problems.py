@@ -14,7 +14,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 
 from rungway.common.archive import ArchiveError
-from rungway.common.storage import passing_fault
+from rungway.common.storage import outage_cause
 from rungway.service.errors import Refusal, Unavailable
 from rungway.service.store.text import storable
 from rungway.spec.errors import Fault, SpecError
@@ -69,7 +69,7 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
             return problem(503, f"the database is not available: {error.orig}")
         case PoolTimeout():
             return problem(503, "the database is too busy; try again")
-        case OSError() if cause := passing_fault(error):
+        case OSError() if cause := outage_cause(error):
             return problem(503, cause)
         case OSError():
             _log.error("a request failed", exc_info=error)

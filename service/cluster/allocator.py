@@ -46,7 +46,7 @@ class Allocator:
         self._failed_starts = 0
         self._restart_at: float | None = None
         self._turns = Turns(settings.turn_seconds)
-        self._world_sizes = WorldSizes(settings.widen_seconds)
+        self._world_sizes = WorldSizes(settings.scale_up_seconds)
         self._want: Want | None = None
         # Where each live worker is, or is planned to be until Ray has placed it.
         self._placements: dict[str, Placed] = {}
@@ -151,7 +151,7 @@ class Allocator:
             self._cluster.send(Stop(kind="stop", worker=dismissed))
 
     def _nodes_of(self, worker: str) -> RankNodes:
-        return tuple(node for node, _ in self._placements[worker]["berths"])
+        return tuple(node for node, _ in self._placements[worker]["placements"])
 
     def _sized_request(self, workload: Workload, demand: int, ranks: int) -> ResourceRequest:
         size = size_of(workload.resources)
@@ -181,7 +181,8 @@ class Allocator:
         """Share the cluster among the workloads, and start and retire workers to match."""
         sizes = tuple(self.overview.sizes.items())
         smallest = [
-            self._sized_request(each, each.demand, each.resources.widths[0]) for each in workloads
+            self._sized_request(each, each.demand, each.resources.world_sizes[0])
+            for each in workloads
         ]
         requests = tuple(
             map(self._request, workloads, self._world_sizes.choose(workloads, smallest, sizes))
@@ -219,14 +220,14 @@ class Allocator:
             return  # One of its workers is to move. The next round says what it then lacks.
         is_detached, nodes = bool(self._settings.ray_address), self.overview.sizes
         kinds = [nodes[node].accelerator for node in rank_nodes]
-        worker, token, spec = self._engine.enlist(
+        worker, token, spec = self._engine.register_worker(
             workload.experiment, is_detached, len(rank_nodes), workload.needs.missing_setting, kinds
         )
         if (
             spec["resources"]
-            != workload.spec.under(workload.needs.missing_setting or {}).on_ranks(len(rank_nodes))[
-                "resources"
-            ]
+            != workload.spec.with_applied(workload.needs.missing_setting or {}).on_ranks(
+                len(rank_nodes)
+            )["resources"]
         ):
             return  # It was amended just now. The next round finds this worker absent.
         launch = Launch(
@@ -246,7 +247,11 @@ class Allocator:
             launch["powercap_dir"] = self._settings.powercap_dir
         shape, ranks = shape_of(workload.resources), [(node, "") for node in rank_nodes]
         self._placements[worker] = Placed(
-            kind="placed", worker=worker, experiment=workload.experiment, shape=shape, berths=ranks
+            kind="placed",
+            worker=worker,
+            experiment=workload.experiment,
+            shape=shape,
+            placements=ranks,
         )
         self._cluster.send(Start(kind="start", launch=launch, shape=shape, nodes=list(rank_nodes)))
 
@@ -256,7 +261,7 @@ class Allocator:
         ranks = [
             (
                 shape_of(each.resources),
-                min(each.demand * each.resources.widths[0], _MOST_RANKS_WANTED),
+                min(each.demand * each.resources.world_sizes[0], _MOST_RANKS_WANTED),
             )
             for each in workloads
         ]

@@ -49,7 +49,7 @@ class Placed(TypedDict):
     worker: str
     experiment: str
     shape: WorkerResources
-    berths: list[tuple[str, str]]  # each rank's node and GPUs
+    placements: list[tuple[str, str]]  # each rank's node and GPUs
 
 
 class Adopted(TypedDict):

@@ -39,7 +39,7 @@ class ClusterOverview:
             return self.outage
         if any(worker.placed for worker in workload.workers):
             return "waiting for a worker to load the code"
-        size, ranks = size_of(workload.resources), workload.resources.widths[0]
+        size, ranks = size_of(workload.resources), workload.resources.world_sizes[0]
         need = f"cpus: {size.cpus:g}, gpus: {size.gpus:g}"
         need = f"{ranks} ranks, each with {need}" if ranks > 1 else need
         if workload.workers:
@@ -84,7 +84,7 @@ class ClusterOverview:
             placed = [w for w in workload.workers if w.placed and w.id in self.placements]
             for worker in placed:
                 placement = self.placements[worker.id]
-                for rank, (node, devices) in enumerate(placement["berths"]):
+                for rank, (node, devices) in enumerate(placement["placements"]):
                     holder = wire.Holder(
                         worker=worker.id,
                         rank=rank,

@@ -233,5 +233,5 @@ def _placed(slot: _Slot, experiment: str, placements: list[RankPlacement]) -> Pl
         worker=slot.worker,
         experiment=experiment,
         shape=slot.shape,
-        berths=[*placements],
+        placements=[*placements],
     )

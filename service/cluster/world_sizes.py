@@ -26,7 +26,7 @@ class WorldSizes:
         """
         requests = list(smallest)
         for index, workload in enumerate(workloads):
-            _, *larger = workload.spec.resources.widths
+            _, *larger = workload.spec.resources.world_sizes
             # After a restart, the adopted workers show what had been chosen.
             adopted = max((worker.ranks for worker in workload.workers), default=1)
             ranks = choose_world_size(

@@ -6,7 +6,6 @@ from rungway import wire
 from rungway.search.simulation.plan import make_plan
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import load_spec
-from rungway.spec.methods import PopulationSpec
 
 
 class ProgressEstimate(TypedDict):
@@ -31,7 +30,7 @@ def estimate_progress(experiment: wire.Experiment) -> ProgressEstimate:
 def _share_of_work(experiment: wire.Experiment) -> float:
     """Return the share of the planned steps that is done, or 0 if there is no plan."""
     spec, steps = load_spec(experiment["spec"]), experiment["steps"]
-    is_population = isinstance(spec.scheduler, PopulationSpec)
+    is_population = spec.is_population
     trials = spec.limits.trials or (spec.configurations.size() or 0) * spec.repeats
     if not (is_population or trials or spec.limits.steps):
         return 0

@@ -32,7 +32,7 @@ def estimate_importance(
         return found
     import optuna
 
-    from rungway.interop.exporting.distributions import distributions_of, labelled
+    from rungway.search.samplers.optuna_distributions import distributions_of, labelled
 
     space = distributions_of(spec, [row.params for row in rows])
     optuna.logging.set_verbosity(optuna.logging.WARNING)

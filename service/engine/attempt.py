@@ -9,7 +9,7 @@ from typing import Any
 
 from rungway.common import size_limits
 from rungway.common.protocol import Checkpoint, Job, Report, Update, WorkerResources
-from rungway.common.usage import combined
+from rungway.common.usage import sum_usage
 from rungway.search.seeds import derive_seed
 from rungway.service.engine.usage_meter import UsageMeter
 from rungway.service.store.rows import AttemptRow, TrialRow, WorkerRow
@@ -159,7 +159,7 @@ class OpenAttempt:
     def _accounted(self, reading: Usage) -> Metrics:
         """Turn a usage reading into metrics, which are totals since the trial's first step."""
         own = self.meter.priced(reading)
-        total = combined(self._inherited_usage, own)
+        total = sum_usage(self._inherited_usage, own)
         return {name: to_value(total[name]) for name in self._spec.accounted if name in own}
 
     def _flush(self, added: list[tuple[int, Metrics, float | None]]) -> None:
@@ -173,7 +173,7 @@ class OpenAttempt:
         trial.step = trial.rank_step = step
         trial.metrics = trial.metrics | metrics
         score = self._goals.score(self._spec.metric, trial.metrics)
-        trial.score = score if self._goals.admits(trial.metrics) else None
+        trial.score = score if self._goals.is_eligible(trial.metrics) else None
         if self._spec.metric not in metrics or trial.score is None:
             return None
         if trial.best_score is None or score < trial.best_score:
@@ -229,7 +229,7 @@ class OpenAttempt:
         if own_seconds < math.inf:
             self.meter.set_seconds(self.row.seconds)
         self.row.usage = self.meter.usage
-        self.trial.usage = combined(self.trial.usage, self.row.usage)
+        self.trial.usage = sum_usage(self.trial.usage, self.row.usage)
         self._writer.save(self.row)
 
     def _elapsed(self) -> float:

@@ -21,7 +21,7 @@ def conclude(
         return Conclusion("failed", status.fault)
     failed = writer.last_failed_trial(row.id)
     example = f"; trial {failed.number} {failed.state}: {failed.reason}" if failed else ""
-    if status.only_fails:
+    if status.has_too_many_failures:
         count = status.failures_in_a_row
         return Conclusion("failed", f"{count} trials in a row failed (limits.failures){example}")
     board = writer.leaderboard(row).page(0, 1)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from rungway.search.search import Point, Search
+from rungway.search.search import Search, TrialStep
 from rungway.service.store.rows import TrialRow
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
@@ -13,14 +13,14 @@ from rungway.wire import Metrics
 class DerivedMetrics:
     def __init__(self, writer: StoreWriter, spec: Spec, search: Search) -> None:
         self._writer, self._spec, self._search = writer, spec, search
-        self._stored: Mapping[Point, Metrics] = {}
+        self._stored: Mapping[TrialStep, Metrics] = {}
 
     def update(self, trial: TrialRow, step: int, running: Mapping[int, TrialRow]) -> Metrics:
         """Store what a new result changes, and return that result's metrics.
 
         The rows of the `running` trials are in memory, and are changed there.
         """
-        derived = self._search.appraise(trial.number, step)
+        derived = self._search.derive_metrics(trial.number, step)
         changed: defaultdict[int, dict[int, Metrics]] = defaultdict(dict)
         for (number, at), metrics in derived.items():
             if metrics != self._stored.get((number, at)):
@@ -47,4 +47,4 @@ class DerivedMetrics:
 
     def _score(self, metrics: Metrics) -> float | None:
         goals = self._spec.goals
-        return goals.score(self._spec.metric, metrics) if goals.admits(metrics) else None
+        return goals.score(self._spec.metric, metrics) if goals.is_eligible(metrics) else None

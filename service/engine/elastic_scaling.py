@@ -13,7 +13,7 @@ class ElasticScaling:
     """Keeps `ceiling`, the largest world size that is worth using. A restart resets it."""
 
     def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
-        self.floor, self.ceiling = spec.resources.widths[0], spec.resources.widths[-1]
+        self.floor, self.ceiling = spec.resources.world_sizes[0], spec.resources.world_sizes[-1]
         self._is_elastic = self.ceiling > self.floor  # Per-trial ranks differ without a range.
         self._warn = warn
         self._proven_sizes = {self.floor}  # the world sizes on which a step has ended

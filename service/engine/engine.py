@@ -23,7 +23,7 @@ from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, fingerprint
-from rungway.spec.resources import Setting
+from rungway.spec.resources import AppliedParams
 
 _log = logging.getLogger(__name__)
 
@@ -182,12 +182,12 @@ class Engine:
         with self._lock:
             return {worker.id for worker in self.workers.all()}
 
-    def enlist(
+    def register_worker(
         self,
         id: str,
         is_detached: bool = False,
         ranks: int | None = None,
-        setting: Setting | None = None,
+        setting: AppliedParams | None = None,
         accelerators: Sequence[str | None] = (),
     ) -> tuple[str, str, dict[str, Any]]:
         """Register a new worker. Return its id, its token, and the spec as it is to see it.
@@ -197,9 +197,9 @@ class Engine:
         token = secrets.token_urlsafe(24)
         row = WorkerRow(f"w{secrets.token_hex(6)}", id, hash_token(token), is_detached=is_detached)
         with self.transactions.changing(id) as experiment:
-            spec = experiment.spec.under(setting or {})
+            spec = experiment.spec.with_applied(setting or {})
             held = spec.resources
-            row.ranks = ranks if ranks in held.widths else held.widths[0]
+            row.ranks = ranks if ranks in held.world_sizes else held.world_sizes[0]
             row.setting, row.gpus = setting, held.gpus * row.ranks
             kinds = accelerators or [held.accelerator] * row.ranks
             row.price = price_per_second(self._prices, held, kinds)

@@ -81,7 +81,7 @@ class ExperimentController:
             self.limits.unsaved_seconds += seconds
         if self.limits.unsaved_seconds >= _CLOCK_SAVE_SECONDS:
             self.limits.save_clock()
-            self.retention.enforce_size_limit(self.search.seated)
+            self.retention.enforce_size_limit(self.search.members)
         self.scaling.watch(running.values())
         jobs_per_worker = Counter(attempt.row.worker for attempt in running.values())
         for attempt in list(running.values()):
@@ -183,8 +183,8 @@ class ExperimentController:
 
     @property
     def _has_search_failed(self) -> bool:
-        search_status = self.search.tally
-        return search_status.only_fails or search_status.fault is not None
+        search_status = self.search.status
+        return search_status.has_too_many_failures or search_status.fault is not None
 
     def end_if_search_failed(self) -> None:
         if self.row.state == "running" and self._has_search_failed:
@@ -192,7 +192,7 @@ class ExperimentController:
 
     def _conclude(self) -> None:
         limit = self.limits.ending_limit()
-        state, reason = conclude(self._writer, self.row, self.spec, self.search.tally, limit)
+        state, reason = conclude(self._writer, self.row, self.spec, self.search.status, limit)
         if state == "failed":
             self.fail(reason or "")
             return
@@ -214,7 +214,7 @@ class ExperimentController:
         for worker in {attempt.row.worker for attempt in held}:
             self.remove_worker(worker, "was ended with its experiment", blame=False)
         self._writer.stop_unfinished_trials(self.row.id, trial_reason)
-        self.retention.enforce_size_limit(self.search.seated)
+        self.retention.enforce_size_limit(self.search.members)
         self._enter(state, reason)
 
     def _enter(self, state: ExperimentState, reason: str | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rungway.common.protocol import Job, OpponentSnapshot, Update
 from rungway.search.events import Stopped
 from rungway.search.schedulers.base import Move
-from rungway.search.search import Open
+from rungway.search.search import OpenTrial
 from rungway.service.engine.attempt import OpenAttempt
 from rungway.service.engine.retention import Retention
 from rungway.service.engine.search_runner import SearchRunner
@@ -15,7 +15,7 @@ from rungway.service.store.rows import ExperimentRow, TrialRow, WorkerRow
 from rungway.service.store.text import storable
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
-from rungway.spec.resources import Resources, Setting
+from rungway.spec.resources import AppliedParams, Resources
 
 _RETRAINING = (
     "limits.checkpoint_bytes dropped checkpoints of trials that were promoted later, so "
@@ -56,7 +56,7 @@ class JobQueue:
     @property
     def has_room(self) -> bool:
         """Whether `limits.concurrent` allows another job to start."""
-        return len(self.running) < self._spec.limits.most_at_once
+        return len(self.running) < self._spec.limits.max_concurrent
 
     def trial(self, number: int) -> TrialRow:
         """Read a trial that is not running. A running trial's row belongs to its attempt."""
@@ -75,15 +75,15 @@ class JobQueue:
             return attempt
         return None
 
-    def resources_for(self, setting: Setting | None) -> Resources:
+    def resources_for(self, setting: AppliedParams | None) -> Resources:
         """Return what a worker with this setting holds."""
         if (key := repr(setting)) not in self._resources:
-            self._resources[key] = self._spec.under(setting or {}).resources
+            self._resources[key] = self._spec.with_applied(setting or {}).resources
         return self._resources[key]
 
     # Queueing
 
-    def enqueue_new(self, decision: Open) -> TrialRow:
+    def enqueue_new(self, decision: OpenTrial) -> TrialRow:
         """Open a trial, and let it wait for a worker."""
         trial = self._open_trial(decision)
         self._writer.add(trial)
@@ -103,7 +103,7 @@ class JobQueue:
         else:
             self.enqueue(self.trial(move.trial))
 
-    def _open_trial(self, decision: Open) -> TrialRow:
+    def _open_trial(self, decision: OpenTrial) -> TrialRow:
         opened = self._runner.opening_event(decision)
         trial = TrialRow(self._row.id, opened.trial, opened.params, opened.origin, opened.parent)
         trial.start_step = trial.step = opened.start_step
@@ -129,9 +129,9 @@ class JobQueue:
             decision := runner.next_decision(seconds_left, starts_sampler=True), Stopped
         ):
             self.carry_out(decision)
-        if decision is None or decision == "sampling" or self._search.tally.fault:
+        if decision is None or decision == "sampling" or self._search.status.fault:
             return None
-        if isinstance(decision, Open):
+        if isinstance(decision, OpenTrial):
             return self._start(self._open_trial(decision), worker, in_memory, is_new=True)
         runner.record(decision)
         return self._start(self.trial(decision.trial), worker, in_memory)

@@ -32,7 +32,7 @@ class LimitTracker:
         """The time until trials are asked to save, which is about a step before the limit."""
         if (limit := self._limits.time) is None:
             return math.inf
-        return limit - min(limit / 10, self._search.tally.step_seconds + 1) - self._seconds_used
+        return limit - min(limit / 10, self._search.status.step_seconds + 1) - self._seconds_used
 
     def save_clock(self) -> None:
         self._row.seconds, self.unsaved_seconds = self._seconds_used, 0
@@ -46,7 +46,7 @@ class LimitTracker:
         left = limit - (self._row.usage or {}).get("cost", 0) - sum(a.meter.cost for a in attempts)
         rate = sum(workers[id].price for id in {attempt.row.worker for attempt in attempts})
         is_spent = affordable_seconds(left, rate) <= _CUTOFF_SECONDS
-        if is_spent or left <= reserve(limit, rate, self._search.tally.step_seconds):
+        if is_spent or left <= reserve(limit, rate, self._search.status.step_seconds):
             self.is_near_cost_limit = True
         return is_spent or is_late
 

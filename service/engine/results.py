@@ -5,7 +5,7 @@ from typing import Literal
 
 from rungway.common import size_limits
 from rungway.common.protocol import Ending, Update
-from rungway.common.usage import combined
+from rungway.common.usage import sum_usage
 from rungway.search.budget.retries import may_retry
 from rungway.search.events import Played, Result
 from rungway.service.engine.attempt import OpenAttempt
@@ -17,7 +17,6 @@ from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.service.store.text import storable
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
-from rungway.spec.methods import PopulationSpec
 
 _MOST_WASTED_TRIALS = 3
 _UNMEASURED = {
@@ -113,7 +112,7 @@ class ResultRecorder:
     def _close(self, attempt: OpenAttempt, outcome: str, own_seconds: float = math.inf) -> None:
         del self._queue.running[attempt.trial.number]
         attempt.close(outcome, own_seconds)
-        self._row.usage = combined(self._row.usage, attempt.row.usage)
+        self._row.usage = sum_usage(self._row.usage, attempt.row.usage)
         self._row.repeated_steps += attempt.repeated_steps
 
     def _record(
@@ -161,9 +160,9 @@ class ResultRecorder:
         """
         self._wasted_trials += 1
         wasted, most = self._wasted_trials, self._spec.limits.failures or _MOST_WASTED_TRIALS
-        if not self._search.tally.completed and wasted >= most:
+        if not self._search.status.completed and wasted >= most:
             fault = f"{wasted} trials ended, and none had all goals. Of the last: {error}"
-            self._search.tally.fault = fault
+            self._search.status.fault = fault
 
     def _missing_goal(self, trial: TrialRow, outcome: str) -> str | None:
         """Return an error if the trial lacks a metric that is due by now.
@@ -178,7 +177,7 @@ class ResultRecorder:
             return None
         reported = ", ".join(trial.metrics) or "nothing"
         early = trial.step < spec.max_steps and trial.metrics
-        key = "interval" if isinstance(spec.scheduler, PopulationSpec) else "min_steps"
+        key = "interval" if spec.is_population else "min_steps"
         return f"it never reported {missing[0]}; by step {trial.step} it reported {reported}" + (
             f" (if the metric comes later, raise scheduler.{key})" if early else ""
         )

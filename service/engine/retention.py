@@ -5,7 +5,6 @@ from collections.abc import Container, Iterable
 from rungway.service.store.rows import DonorRow, ExperimentRow, TrialRow
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
-from rungway.spec.methods import PopulationSpec
 
 
 class Retention:
@@ -15,7 +14,7 @@ class Retention:
         self._writer = writer
         self._row, self._experiment = row, row.id
         self._spec = spec
-        self._is_shared = isinstance(spec.scheduler, PopulationSpec)
+        self._is_shared = spec.is_population
         self._released: set[str] = set()
         self._donors = {(each.trial, each.step): each for each in writer.donors(row.id)}
 

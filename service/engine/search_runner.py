@@ -5,7 +5,7 @@ from typing import Literal
 
 from rungway.search.events import Opened, StoredEvent
 from rungway.search.factory import make_search
-from rungway.search.search import Decision, Open
+from rungway.search.search import Decision, OpenTrial
 from rungway.service.engine.diagnosis import Diagnosis
 from rungway.service.engine.proposals import Proposals
 from rungway.service.engine.retention import Retention
@@ -44,7 +44,7 @@ class SearchRunner:
             self._saved_count += 1
 
     def _observe(self, event: StoredEvent) -> None:
-        self.search.take(event)
+        self.search.observe_stored(event)
         self.diagnosis.observe(event)
         if isinstance(event, Opened) and event.parent is not None:
             self._first_ancestors[event.trial] = self.first_ancestor(event.parent)
@@ -81,7 +81,7 @@ class SearchRunner:
         result that arrives before a worker asks.
         """
         decision = self.search.decide(seconds_left)
-        if not (isinstance(decision, Open) and decision.needs_proposal):
+        if not (isinstance(decision, OpenTrial) and decision.needs_proposal):
             return decision
         proposal = self._proposals.request() if starts_sampler else self._proposals.prefetch()
         if proposal is None:
@@ -95,7 +95,7 @@ class SearchRunner:
         self.search.exhaust_space()
         return self.next_decision(seconds_left, starts_sampler)
 
-    def opening_event(self, decision: Open) -> Opened:
+    def opening_event(self, decision: OpenTrial) -> Opened:
         """Make the event that opens a trial. The caller records it."""
         proposal = self._proposals.request().result() if decision.needs_proposal else None
         return self.search.open(decision, proposal)

@@ -1,7 +1,7 @@
 """Answers a worker's `sync` call: stores its updates, and gives it orders and jobs."""
 
 from rungway.common.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
-from rungway.common.usage import combined
+from rungway.common.usage import sum_usage
 from rungway.service.engine.assigners.base import JobRequest
 from rungway.service.engine.attempt import OpenAttempt
 from rungway.service.engine.experiment import ExperimentController
@@ -42,7 +42,7 @@ def answer_call(
     answer = SyncAnswer(jobs=[], orders=[], retire=False)
     has_stored, in_memory = _store_updates(experiment, worker, updates, answer)
     if has_stored and "overhead" in request:
-        experiment.row.usage = combined(experiment.row.usage, {"cpu_seconds": request["overhead"]})
+        experiment.row.usage = sum_usage(experiment.row.usage, {"cpu_seconds": request["overhead"]})
     _store_worker_news(experiment, worker, request)
     is_retiring |= experiment.scaling.exceeds_ceiling(worker.ranks)
     experiment.end_if_search_failed()
@@ -82,7 +82,7 @@ def _validate(
     updates = [(experiment.queue.attempt_for(worker.id, each), each) for each in request["updates"]]
     for attempt, update in updates:
         if attempt:
-            opponents = {each.point for each in experiment.search.opponents(update["trial"])}
+            opponents = {each.snapshot_id for each in experiment.search.opponents(update["trial"])}
             check_update(experiment.spec, attempt, update, opponents)
     check_reading({"cpu_seconds": request.get("overhead", 0)})
     return updates

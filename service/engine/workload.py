@@ -6,7 +6,6 @@ from rungway.service.engine.assigners.base import WorkerNeeds
 from rungway.service.engine.experiment import ExperimentController
 from rungway.service.engine.workers import WorkerState
 from rungway.spec.experiment import Spec
-from rungway.spec.methods import PopulationSpec
 from rungway.spec.resources import Resources
 
 
@@ -53,7 +52,7 @@ def workload_of(
 def _demand(experiment: ExperimentController) -> int:
     if experiment.starts_jobs:
         return experiment.assigner.demand(experiment.limits.seconds_left)
-    return int(min(len(experiment.queue.running), experiment.spec.limits.most_at_once))
+    return int(min(len(experiment.queue.running), experiment.spec.limits.max_concurrent))
 
 
 def _longest_job_seconds(experiment: ExperimentController) -> float:
@@ -61,12 +60,12 @@ def _longest_job_seconds(experiment: ExperimentController) -> float:
     if scaling.ceiling == scaling.floor:
         return 0
     # The member of a population trains on to the end, so its jobs count as one.
-    trains_to_end = isinstance(spec.scheduler, PopulationSpec)
+    trains_to_end = spec.is_population
     left = (
         scaling.seconds_left(
             attempt,
             spec.max_steps if trains_to_end else search.underway[trial],
-            search.tally.step_seconds,
+            search.status.step_seconds,
         )
         for trial, attempt in experiment.queue.running.items()
     )

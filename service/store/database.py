@@ -12,7 +12,8 @@ from alembic.config import Config
 from alembic.util import CommandError
 from filelock import FileLock, Timeout
 
-from rungway.service.errors import DatabaseInUse, DatabaseUnreachable, StartupError, Unavailable
+from rungway.common.errors import StartupError
+from rungway.service.errors import DatabaseInUse, DatabaseUnreachable, Unavailable
 from rungway.service.store.tables import deployment
 
 _ADVISORY_LOCK = int.from_bytes(b"rungway")

@@ -14,9 +14,9 @@ import sqlalchemy as sa
 
 from rungway import wire
 from rungway.common.goals import Goals, Tolerance
-from rungway.common.usage import INFERENCE_METRICS, combined
+from rungway.common.usage import INFERENCE_METRICS, sum_usage
 from rungway.search.budget.repeats import mean_metrics
-from rungway.search.ranking.leaderboard import arrange
+from rungway.search.ranking.leaderboard import leaderboard_order
 from rungway.service.store.lineage import Execute, inherited_usage
 from rungway.service.store.ranking import (
     is_sound,
@@ -119,7 +119,9 @@ class Leaderboard:
             kept += group
             if len(kept) >= wanted and self._asked.within is None:
                 break
-        order = arrange(self._goals, ((e.reached, e.values) for e in kept), self._asked.prefer)
+        order = leaderboard_order(
+            self._goals, ((e.reached, e.values) for e in kept), self._asked.prefer
+        )
         ordered = []
         for rank, (at, front) in enumerate(order, start=1):
             kept[at].standing["rank"] = rank
@@ -153,7 +155,7 @@ class Leaderboard:
         front.sort(key=lambda each: goals.point(each.values))
         points = [goals.point(each.values) for each in front]
         given = list(map(operator.mul, signs, self._asked.reference))
-        reference = given or pareto.reference_for([goals.point(e.values) for e in furthest])
+        reference = given or pareto.reference_point([goals.point(e.values) for e in furthest])
         return wire.Pareto(
             front=[each.standing for each in front],
             knee=front[pareto.knee(points)].standing["trial_id"],
@@ -215,7 +217,7 @@ class Leaderboard:
         )
         if self._is_plain:  # Without timings, it is the same for two runs of one search.
             return _Entry(row.reached, standing, row.metrics)
-        standing["usage"] = combined(self._inherited.get(row.number), row.usage)
+        standing["usage"] = sum_usage(self._inherited.get(row.number), row.usage)
         # A goal that was reported at another step counts with its latest value.
         latest = row._mapping.get("latest", {})
         carried = {name: latest[name] for name in self._goals.names if name in latest}

@@ -22,8 +22,8 @@ def league_of(connection: sa.Connection, id: str, spec: Mapping[str, Any]) -> wi
     search = make_search(load_spec({**spec, "sampler": "random"}))
     assert isinstance(search, LeagueSearch)
     for event in read_events(connection, id):
-        search.take(event)
-    snapshots, kept = search.league.annals.snapshots, search.donors
+        search.observe_stored(event)
+    snapshots, kept = search.league.match_history.snapshots, search.donors
     place = {point: at for at, point in enumerate(snapshots)}
     return wire.League(
         snapshots=[

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rungway.common.usage import combined
+from rungway.common.usage import sum_usage
 from rungway.service.store.tables import attempts, trials
 from rungway.wire import Usage
 
@@ -29,5 +29,5 @@ def inherited_usage(execute: Execute, experiment: str) -> dict[int, Usage]:
     inherited: dict[int, Usage] = {}
     for number, parent, step in execute(clones.order_by(trials.c.number)):
         earlier = (usage for end_step, usage in jobs[parent] if end_step <= step)
-        inherited[number] = combined(inherited.get(parent), *earlier)
+        inherited[number] = sum_usage(inherited.get(parent), *earlier)
     return inherited

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from rungway import wire
 from rungway.common import size_limits
 from rungway.common.storage import Storage, checkpoint_key
-from rungway.common.usage import combined, derived
+from rungway.common.usage import derived, sum_usage
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
 from rungway.service.store.leaderboard import Leaderboard, Question
@@ -143,9 +143,9 @@ class Views:
             rows, ongoing = connection.execute(query).all(), _ongoing(connection)
         owned: dict[str, list[wire.Usage]] = collections.defaultdict(list)
         for row in rows:
-            owned[row.owner].append(combined(row.usage, *ongoing[row.id]))
+            owned[row.owner].append(sum_usage(row.usage, *ongoing[row.id]))
         totals = [
-            wire.Spending(owner=owner, experiments=len(each), usage=combined(*each))
+            wire.Spending(owner=owner, experiments=len(each), usage=sum_usage(*each))
             for owner, each in sorted(owned.items())
         ]
         return sorted(totals, key=lambda total: -total["usage"].get("cost", 0))
@@ -193,7 +193,7 @@ class Views:
             "best_checkpoint_step": row.best_checkpoint_step,
             "best_checkpoint_url": locate(row.best_checkpoint),
             "attempts": tried,
-            "usage": combined(*(attempt["usage"] for attempt in tried)),
+            "usage": sum_usage(*(attempt["usage"] for attempt in tried)),
         }
 
     def winning_checkpoints(self, id: str) -> dict[str, list[str]]:
@@ -375,7 +375,7 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
         owner=row.owner,
         packing=row.packing,
         data_wait=data_wait,
-        usage=combined(row.usage, *_ongoing(connection, attempts.c.experiment == row.id)[row.id]),
+        usage=sum_usage(row.usage, *_ongoing(connection, attempts.c.experiment == row.id)[row.id]),
     )
 
 

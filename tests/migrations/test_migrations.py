@@ -15,10 +15,10 @@ from harness import Harness
 from local import Local
 
 from rungway.common import archive
+from rungway.common.errors import StartupError
 from rungway.common.settings import read_settings
 from rungway.common.storage import code_key
 from rungway.service.backup import restore
-from rungway.service.errors import StartupError
 from rungway.service.store.database import Database
 from rungway.service.store.tables import metadata
 from rungway.spec.experiment import fingerprint, parse_spec

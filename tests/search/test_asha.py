@@ -9,7 +9,7 @@ from specs import spec
 from rungway.search.events import Opened, Promoted, Result, Stopped
 from rungway.search.factory import make_search
 from rungway.search.schedulers.asha import rung_steps
-from rungway.search.search import Open
+from rungway.search.search import OpenTrial
 from rungway.search.simulation.plan import make_plan
 
 
@@ -50,7 +50,7 @@ def test_a_fifth_worker_gets_a_new_trial_while_none_has_reported():
     search = make_search(spec())
     for number in range(4):
         search.observe(Opened(number, {}, 1))
-    assert search.decide() == Open(4, 1)
+    assert search.decide() == OpenTrial(4, 1)
 
 
 def test_the_stopping_form_decides_on_arrival():
@@ -68,7 +68,7 @@ def test_a_trial_that_ended_early_keeps_its_place_in_the_rung():
     arrive(search, 0.1, "completed")
     arrive(search, 0.2)
     arrive(search, 0.3)
-    assert search.decide() == Open(3, 1)
+    assert search.decide() == OpenTrial(3, 1)
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])

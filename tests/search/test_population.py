@@ -15,7 +15,7 @@ import rungway
 from rungway.search.events import Opened, Promoted, Result, Stopped
 from rungway.search.factory import make_search
 from rungway.search.population.pbt import perturb
-from rungway.search.search import Open
+from rungway.search.search import OpenTrial
 from rungway.search.simulation.simulator import SimulationError
 
 UNIT = {"type": "float", "low": 0, "high": 1}
@@ -39,7 +39,7 @@ def first_round(values, saved=lambda trial: True, **changes):
         search.observe(Result(trial, 2, outcome, {"loss": value}, is_saved=saved(trial)))
     moves = []
     while move := search.decide():
-        moves.append(search.open(move, None) if isinstance(move, Open) else move)
+        moves.append(search.open(move, None) if isinstance(move, OpenTrial) else move)
         search.observe(moves[-1])
     return moves
 

@@ -52,7 +52,10 @@ def test_the_schema_is_whole_and_typed(server):
 
 def test_each_route_takes_only_its_own_credential(server):
     id = server.engine.create(spec())
-    (worker, _, _), (_, others_token, _) = server.engine.enlist(id), server.engine.enlist(id)
+    (worker, _, _), (_, others_token, _) = (
+        server.engine.register_worker(id),
+        server.engine.register_worker(id),
+    )
     guarded = [(method, path) for method, path, _ in operations(server)[1] if path != "/healthz"]
     assert len(guarded) > 15
     with httpx.Client(base_url=server.url, trust_env=False) as client:

@@ -6,9 +6,9 @@ import pytest
 from harness import Harness
 from live import eventually
 
+from rungway.common.errors import StartupError
 from rungway.common.settings import read_settings
 from rungway.service import backup
-from rungway.service.errors import StartupError
 from rungway.trainers.common.profiles import Profiles
 
 

@@ -13,7 +13,7 @@ RECIPE |= {"space": {"lr": {"type": "float", "low": 0.01, "high": 1}}}
 class FakePack:
     def __init__(self, harness, experiment, size=100):
         self.engine, self.size, self.sequence, self.jobs = harness.engine, size, 0, {}
-        self.id, _, self.spec = harness.engine.enlist(experiment)
+        self.id, _, self.spec = harness.engine.register_worker(experiment)
 
     def call(self, finished=(), returned=()):
         updates = []

@@ -5,7 +5,8 @@ import sqlalchemy as sa
 from specs import spec
 
 from rungway.common import size_limits
-from rungway.service.errors import Conflict, NotFound, StartupError
+from rungway.common.errors import StartupError
+from rungway.service.errors import Conflict, NotFound
 from rungway.service.store.database import Database
 from rungway.service.store.writer import StoreWriter
 

@@ -9,11 +9,12 @@ from live import eventually
 from rehearsal import TOKEN, Rehearsal
 
 import rungway
+from rungway.common.errors import StartupError
 from rungway.common.http import Refused
 from rungway.common.settings import read_settings
 from rungway.service.cluster.resources import Size
 from rungway.service.cluster.sharing import ResourceRequest, plan
-from rungway.service.errors import Invalid, StartupError
+from rungway.service.errors import Invalid
 from rungway.service.store.leaderboard import Question
 
 MODELS = [  # accuracy, price, latency_ms

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rungway.trainers.parallel.collectives.methods import ALGORITHMS, COLLECTIVES, GLOO, Method
-from rungway.trainers.parallel.network import everyone, follow_profiles
+from rungway.trainers.parallel.distributed import use_profiles, world_group
 
 
 def message_of(rank, length):
@@ -18,7 +18,7 @@ def message_of(rank, length):
 
 
 def by_every_method(lengths):
-    group, rank, results = everyone(), dist.get_rank(), {}
+    group, rank, results = world_group(), dist.get_rank(), {}
     for collective in COLLECTIVES:
         methods = [Method(name, size) for name in ALGORITHMS[collective] for size in (64, 2**20)]
         for method in [GLOO, *methods]:
@@ -33,7 +33,7 @@ def by_every_method(lengths):
 
 def after_a_kill(victim):
     """The victim hands its sockets to a child, which is killed in its place."""
-    memory = everyone().memory
+    memory = world_group().memory
     if dist.get_rank() == victim:
         if not (child := os.fork()):
             signal.pause()
@@ -52,8 +52,8 @@ def train_by(case, small, large):
     """Train a case under a profile of two methods. Return the result and the methods that ran."""
     methods = {collective: [small, large] for collective in COLLECTIVES}
     rows = [{"ranks": n, "methods": methods, "seconds": [1, 1]} for n in (2, 3, 4)]
-    follow_profiles({"host": {"sizes": [64, 256], "rows": rows, "link": [(1, 1)]}})
-    kind, used = type(everyone()), set()
+    use_profiles({"host": {"sizes": [64, 256], "rows": rows, "link": [(1, 1)]}})
+    kind, used = type(world_group()), set()
     run = kind.run
     kind.run = lambda self, c, method, *rest: used.add(str(method)) or run(self, c, method, *rest)
     return splitting.train_split(case, 2, None), used

@@ -69,7 +69,7 @@ class FakeWorker:
         self.harness = harness
         self.experiment = experiment
         self.curve = curve
-        self.id, self.token, self.spec = harness.engine.enlist(
+        self.id, self.token, self.spec = harness.engine.register_worker(
             experiment, ranks=ranks, setting=setting
         )
         self.sequence = 0

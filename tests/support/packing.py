@@ -9,16 +9,16 @@ import torch
 from harness import Harness
 from local import cache
 
+from rungway.trainers.channel.job_channel import JobChannel
+from rungway.trainers.channel.outage_retry import OutageRetry
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.packs.packer import Packer
+from rungway.trainers.process.energy import EnergyShare
+from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.output import Output
-from rungway.trainers.worker.energy import EnergyShare
-from rungway.trainers.worker.job_channel import JobChannel
-from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.outage_retry import OutageRetry
 
 
 class InProcessWorker:
@@ -26,7 +26,7 @@ class InProcessWorker:
 
     def __init__(self, harness, experiment, folder, checkpoint_seconds=60, on_call=None):
         self.harness, self.experiment, self.on_call = harness, experiment, on_call
-        self.id, token, spec = harness.engine.enlist(experiment)
+        self.id, token, spec = harness.engine.register_worker(experiment)
         self.most_held, self.is_done = 0, False
         launch = {"worker": self.id, "token": token, "spec": spec, "scratch": str(folder)}
         launch |= {"url": "http://127.0.0.1:1", "lease_seconds": 30}

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rungway.spec.parallel import ParallelSpec
 from rungway.trainers.checkpoints.tracking import sharding_of
-from rungway.trainers.parallel.hybrid import Hybrid, plan_for
+from rungway.trainers.parallel.hybrid import HybridTrainer, plan_for
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.task import Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
@@ -181,7 +181,7 @@ def plan(model, parallel, loss=functional.cross_entropy):
 
 def train_split(case, epochs, saved):
     model, task, epoch = case.build()
-    hybrid = Hybrid(model, case.layout, task, epoch)
+    hybrid = HybridTrainer(model, case.layout, task, epoch)
     if saved:
         hybrid.model.load_state_dict(saved["model"])
         hybrid.optimizer.load_state_dict(saved["optimizer"])
@@ -191,8 +191,8 @@ def train_split(case, epochs, saved):
         "model": hybrid.model.state_dict(),
         "optimizer": hybrid.optimizer.state_dict(),
         "plans": hybrid.plans,
-        "weights": sum(weight.numel() for weight in hybrid.share.blocks.parameters()),
-        "moments": sum(weight.numel() for weight in hybrid.share.updater.optimizer.state),
+        "weights": sum(weight.numel() for weight in hybrid.local_model.blocks.parameters()),
+        "moments": sum(weight.numel() for weight in hybrid.local_model.updater.optimizer.state),
     }
 
 

@@ -15,9 +15,9 @@ from local import Local
 from powercap import Powercap
 
 from rungway.trainers.common.spec import ResourcesView
+from rungway.trainers.process.energy import EnergyCounter, EnergyShare, counters_for, rapl_counters
+from rungway.trainers.process.meter import Meter
 from rungway.trainers.worker.cores import Cores, NoSuchCores, pool_for
-from rungway.trainers.worker.energy import EnergyCounter, EnergyShare, counters_for, rapl_counters
-from rungway.trainers.worker.meter import Meter
 
 BURN = "import time\nblock = b'x' * 2**28\nwhile time.process_time() < 0.5: pass\nprint()\ninput()"
 

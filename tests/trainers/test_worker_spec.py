@@ -1,7 +1,7 @@
 import pytest
 from specs import spec
 
-from rungway.common.trial_kinds import IMPALA, SUPERVISED
+from rungway.common.recipe_kinds import IMPALA, SUPERVISED
 from rungway.spec.errors import SpecError
 from rungway.trainers.common.spec import ResourcesView, WorkerSpec
 

@@ -3,12 +3,12 @@
 import io
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from rungway.common.http import HttpConnection, Refused, Unreachable, Waiting
+from rungway.common.http import HttpConnection, Refused, ServiceUnavailable, Unreachable
 from rungway.common.protocol import Launch
+from rungway.common.retry import Backoff
 from rungway.common.storage import StorageUnavailable
 
 _T = TypeVar("_T")
@@ -38,7 +38,7 @@ class RetryingClient:
             buffer = io.BytesIO()
             try:
                 self._connection.download(f"{self._path}/code", buffer)
-            except Waiting as error:
+            except ServiceUnavailable as error:
                 raise StorageUnavailable(str(error)) from None
             return buffer.getvalue()
 
@@ -46,20 +46,17 @@ class RetryingClient:
 
 
 def _retry(call: Callable[[], _T]) -> _T:
-    deadline = time.monotonic() + _RETRY_SECONDS
-    delay = 0.02
+    backoff = Backoff(_RETRY_SECONDS, first_delay=0.02, longest_delay=1)
     while True:
         try:
             return call()
         except Refused as refusal:
             abort(f"the service refused this worker: {refusal}")
         except Unreachable as error:
-            if isinstance(error, Waiting):  # The service is alive, and keeps this job open.
-                deadline = time.monotonic() + _RETRY_SECONDS
-            if time.monotonic() > deadline:
+            if isinstance(error, ServiceUnavailable):  # It is alive, and keeps this job open.
+                backoff.reset_deadline()
+            if not backoff.wait():
                 abort(str(error))
-            time.sleep(delay)
-            delay = min(2 * delay, 1)
 
 
 def abort(reason: str) -> NoReturn:

@@ -10,8 +10,8 @@ from rungway.common.storage import Storage
 from rungway.trainers.channel.retrying_client import RetryingClient, abort
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.process.environment import Redactor
+from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.output import Output
-from rungway.trainers.worker.meter import Meter
 
 # This is also how long a pause takes to arrive. A large cluster asks for a longer interval.
 _HEARTBEAT_SECONDS = 0.5

@@ -44,7 +44,7 @@ class CheckFailed(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Project:
+class CheckTarget:
     spec: dict[str, Any]
     code: bytes | None
     source: Path | None
@@ -54,7 +54,7 @@ class Project:
 class CheckSession:
     """The loaded code and the temporary storage that all jobs of one check share."""
 
-    def __init__(self, project: Project, shared: Path) -> None:
+    def __init__(self, project: CheckTarget, shared: Path) -> None:
         self.spec = spec = WorkerSpec.of(project.spec)
         self.checkpoints = Checkpoints(open_storage(str(shared)), "check")
         self._project, self._shared, self._started_in = project, shared, os.getcwd()
@@ -126,7 +126,7 @@ class CheckSession:
 
 
 @contextlib.contextmanager
-def opened(project: Project) -> Iterator[CheckSession]:
+def opened(project: CheckTarget) -> Iterator[CheckSession]:
     """Yield a session for a check. It takes over this process's environment."""
     spec = WorkerSpec.of(project.spec)
     env, started_in = trial_environment(spec, os.environ), os.getcwd()
@@ -148,7 +148,7 @@ def opened(project: Project) -> Iterator[CheckSession]:
             os.chdir(started_in)
 
 
-def rank_layouts(project: Project, job: Job, storage: Storage | None) -> LayoutRanking:
+def rank_layouts(project: CheckTarget, job: Job, storage: Storage | None) -> LayoutRanking:
     """Rank the layouts for `rungway plan`. What the user's code prints goes to stderr."""
     with contextlib.redirect_stdout(sys.stderr), opened(project) as session:
         recipe, trial = session.split_recipe(job, Profiles(storage))

@@ -8,7 +8,7 @@ from typing import cast
 from rungway.common.protocol import Job, OpponentSnapshot
 from rungway.trainers.check.differences import Differences, compare
 from rungway.trainers.check.recording import Recording, RunLength
-from rungway.trainers.check.session import CheckFailed, CheckSession, Project, opened
+from rungway.trainers.check.session import CheckFailed, CheckSession, CheckTarget, opened
 from rungway.trainers.common.metrics import is_misspelt
 from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.kinds.patterns import DECLARE_STEPS
@@ -20,7 +20,7 @@ _STEPS_SHOWN = 6
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class CheckRequest:
     job: Job
     other_params: Params | None = None
     """A second configuration, to see whether the parameters have an effect."""
@@ -31,14 +31,16 @@ class Request:
     """What a stored trial reported."""
 
 
-def check(project: Project, request: Request, say: Callable[[str], None]) -> str:
+def check(project: CheckTarget, request: CheckRequest, say: Callable[[str], None]) -> str:
     """Run the check, and return its summary. Raises `CheckFailed` if it finds a problem."""
     with opened(project) as session:
         return _Check(session, request, say).verdict()
 
 
 class _Check:
-    def __init__(self, session: CheckSession, request: Request, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, session: CheckSession, request: CheckRequest, say: Callable[[str], None]
+    ) -> None:
         self._session, self._request, self._say = session, request, say
         self._spec, self._job = session.spec, request.job
         self._recipe, self._metric = self._spec.trial.recipe_kind, self._spec.metric

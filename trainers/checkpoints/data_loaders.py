@@ -10,7 +10,7 @@ from typing import Any
 
 from rungway.trainers.checkpoints.tracking import handle_for
 from rungway.trainers.common import randomness
-from rungway.trainers.worker.meter import has_children
+from rungway.trainers.process.meter import has_children
 
 _PARTS = ("sampler", "batch_sampler", "dataset", "collate_fn", "data_collator", "base_dataloader")
 _DEPTH = 3

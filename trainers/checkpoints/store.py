@@ -1,6 +1,6 @@
 """A checkpoint is a folder: the trial's own files, a file per tracked object, and a manifest.
 
-The manifest is a stored format; docs/guides/trials.md describes it.
+The manifest is a stored format; docs/reference/checkpoints.md describes it.
 """
 
 import contextlib

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from rungway.common.goals import Goals
-from rungway.common.trial_kinds import RecipeKind, recipe_kind_of
+from rungway.common.recipe_kinds import RecipeKind, recipe_kind_of
 from rungway.common.usage import INFERENCE_METRICS, USAGE_METRICS, derived, measured
 
 if TYPE_CHECKING:

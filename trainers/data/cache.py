@@ -105,8 +105,8 @@ class DataCache:
                 self._remembered.popitem(last=False)
 
     def _load(self, load: Loader, loader_key: str, params: Params, seed: int, reuse: bool) -> Any:
-        recording, variables = RecordingParams(params), side_effects.Project([load])
-        before, contents = variables.marks(), _inferred_key(load)
+        recording, variables = RecordingParams(params), side_effects.UserGlobals([load])
+        before, contents = variables.fingerprints(), _inferred_key(load)
         with randomness.seeded(seed):
             loaded = load(recording)
             # Fingerprints cover all variables roughly, and hashes the loader's own exactly.

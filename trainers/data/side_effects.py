@@ -21,7 +21,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep  # Conda's may lie in 
 Fingerprints = dict[str, object]
 
 
-def marks_of(variables: Mapping[str, Any], may_change: Container[int] = ()) -> Fingerprints:
+def fingerprints_of(variables: Mapping[str, Any], may_change: Container[int] = ()) -> Fingerprints:
     """Fingerprint each variable, so that assigning to it or to a part of it shows.
 
     `may_change` holds the IDs of the tensors whose in-place changes are to be ignored.
@@ -85,7 +85,7 @@ def _unwrapped(function: Any) -> Any:
     return inspect.unwrap(function) if callable(function) else function
 
 
-class Project:
+class UserGlobals:
     """The global variables of some functions' modules, and of the user's modules beside them."""
 
     def __init__(self, functions: Iterable[object]) -> None:
@@ -94,16 +94,16 @@ class Project:
             own for own in namespaces if own.get("__name__", "").split(".")[0] not in _OURS
         ]
 
-    def marks(self) -> dict[str, Fingerprints]:
+    def fingerprints(self) -> dict[str, Fingerprints]:
         """Fingerprint the variables of each module."""
         roots = frozenset(_root(own) for own in self._namespaces if "__file__" in own)
         spaces = [*self._namespaces, *map(vars, _modules_under(roots, len(sys.modules)))]
         named = {own.get("__name__", ""): own for own in spaces}
-        return {name: marks_of(own) for name, own in named.items()}
+        return {name: fingerprints_of(own) for name, own in named.items()}
 
     def changes_since(self, before: Mapping[str, Fingerprints]) -> list[str]:
         """Return the variables that have changed. Newly imported modules are ignored."""
-        after = self.marks()
+        after = self.fingerprints()
         both = sorted(before.keys() & after.keys())
         return [f"{own}.{name}" for own in both for name in changed(before[own], after[own])]
 

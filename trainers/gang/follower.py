@@ -10,8 +10,8 @@ from typing import TypeVar
 from rungway.common.protocol import Action, Ending, Job, Report
 from rungway.trainers.gang.rank_group import RankGroup, wait_to_be_stopped
 from rungway.trainers.process.environment import Redactor
+from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.output import Output
-from rungway.trainers.worker.meter import Meter
 
 _T = TypeVar("_T")
 

@@ -6,13 +6,13 @@ import time
 from urllib.parse import urlsplit
 
 from rungway.common.protocol import Address, GangPlacement, Launch
+from rungway.trainers.channel.job_channel import JobChannel
 from rungway.trainers.channel.retrying_client import RetryingClient
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.gang.follower import GangFollower, start_heartbeat
 from rungway.trainers.gang.leader import GangLeader
 from rungway.trainers.gang.rank_group import RankGroup
-from rungway.trainers.worker.job_channel import JobChannel
-from rungway.trainers.worker.meter import Meter
+from rungway.trainers.process.meter import Meter
 
 _LOOPBACK = "127.0.0.1"
 

@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable
 
-from rungway.common.trial_kinds import RecipeKind
+from rungway.common.recipe_kinds import RecipeKind
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache

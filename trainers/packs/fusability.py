@@ -19,7 +19,7 @@ from rungway.trainers.packs.signatures import (
 )
 from rungway.trainers.packs.stack import DropoutMasks, Stack
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 _SAMPLES = 8
@@ -78,7 +78,7 @@ def verified_stack(setup: TrainingSetup, fusability: Fusability) -> Stack:
 
     def verify(transposes: bool) -> Stack:
         stack = Stack(model, task, list(own[0].grads), transposes)
-        stack.set_members([Solo(each, task) for each in models])
+        stack.set_members([SingleProcessLearner(each, task) for each in models])
         stack.begin(training=True)
         limits, scales = limits_and_scales([fusability.dropout_rates] * 2)
         masks = DropoutMasks(

@@ -17,7 +17,7 @@ from rungway.trainers.packs.fusability import Fusability, fusability_of
 from rungway.trainers.packs.graphs import CudaStream
 from rungway.trainers.packs.member_job import MemberJob
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.training import SupervisedTrainer
 
 
@@ -55,7 +55,7 @@ class PackMember(RunningTrial):
             if self.fusability.refusal:  # Trying it may have changed it.
                 self.params = params
                 self.setup = self._trainer.setup(self)
-            self.learner = Solo(self.setup.model, self.setup.task)
+            self.learner = SingleProcessLearner(self.setup.model, self.setup.task)
             self.rate: float = self.learner.optimizer.param_groups[0]["lr"]
             self.track(model=self.learner.model, optimizer=self.learner.optimizer)
             next(self._steps)

@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
 from rungway.common.protocol import Action, Checkpoint, Ending, Job, Report, Update
-from rungway.common.usage import combined
+from rungway.common.usage import sum_usage
 from rungway.trainers.channel.sync_client import SyncClient
 from rungway.trainers.kinds.loading import describe
 from rungway.wire import Usage
@@ -36,7 +36,7 @@ class MemberJob:
 
     def charge(self, share: Usage) -> None:
         """Add this job's share of what the worker has used."""
-        self._used = combined(self._used, share)
+        self._used = sum_usage(self._used, share)
 
     @property
     def seconds(self) -> float:

@@ -49,7 +49,7 @@ class Pack:
         self._memory = stacks.memory - 2 * cached
         self._ceiling = float("inf")
         self._members: list[PackMember] = []
-        self._settings = trainer.project.marks()
+        self._settings = trainer.project.fingerprints()
 
     def run(self) -> None:
         """Train jobs until the worker is no longer needed, or should continue unpacked."""
@@ -106,7 +106,7 @@ class Pack:
         """Stop packing if building a model has changed a global variable that all members share."""
         project = self._trainer.project
         if not self._members:
-            self._settings = project.marks()
+            self._settings = project.fingerprints()
         elif changes := project.changes_since(self._settings):
             self._limit(0, f"as building a trial changes {changes[0]}, which all would share")
 

@@ -3,6 +3,7 @@
 import torch
 
 from rungway.common.protocol import Job
+from rungway.trainers.channel.job_channel import JobChannel
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.packs.channel import PackChannel
@@ -12,7 +13,6 @@ from rungway.trainers.packs.sizing import WORTHWHILE_GAIN, PackSizer, free_memor
 from rungway.trainers.packs.speed import Speed
 from rungway.trainers.packs.stacks import StackPool
 from rungway.trainers.recipes.supervised.training import SupervisedTrainer, TrainingSetup
-from rungway.trainers.worker.job_channel import JobChannel
 
 # Graphs and streams have never been run. `make gpu` runs their tests.
 AUTO_PACKS_ON_A_GPU = False

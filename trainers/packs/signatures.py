@@ -103,7 +103,7 @@ def signature_of(model: nn.Module, inputs: Tensor) -> ModelSignature:
     saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors.values()]
     registered = set(map(id, tensors.values()))
     modules = list(model.modules())
-    marks = [side_effects.marks_of(vars(m), registered) for m in modules]
+    marks = [side_effects.fingerprints_of(vars(m), registered) for m in modules]
     generators = randomness.positions()
     modes = [module.training for module in modules]
     training, testing = (CallRecorder([inputs, *tensors.values()]) for _ in range(2))
@@ -114,7 +114,9 @@ def signature_of(model: nn.Module, inputs: Tensor) -> ModelSignature:
         recorder.calls.append(recorder.describe(outputs))
     for module, mode, before in zip(modules, modes, marks, strict=True):
         module.training = mode
-        if changed := side_effects.changed(before, side_effects.marks_of(vars(module), registered)):
+        if changed := side_effects.changed(
+            before, side_effects.fingerprints_of(vars(module), registered)
+        ):
             raise Unfusable(f"its forward pass sets {type(module).__name__}.{changed[0]}")
     if randomness.positions() != generators or any(testing.dropout_rates):
         raise Unfusable("it draws random numbers other than by plain dropout in training")

@@ -13,7 +13,7 @@ from rungway.trainers.common import randomness
 from rungway.trainers.packs.epochs import EpochPlan, fused_updates
 from rungway.trainers.packs.fusability import Fusability
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 # A CPU that takes so long over a batch is computing, and has no overhead left for fusing to save.
@@ -70,7 +70,7 @@ def _full_batches(epochs: Iterator[Iterator[object]], setup: TrainingSetup) -> I
 
 def measure_alone(setup: TrainingSetup) -> Speed:
     model, task, training, *_ = setup
-    learner, epoch = Solo(copy.deepcopy(model), task), training.shuffled(0, 0)
+    learner, epoch = SingleProcessLearner(copy.deepcopy(model), task), training.shuffled(0, 0)
     with randomness.seeded(0):
         epochs = (learner.updates(epoch) for _ in itertools.count())
         seconds = _quickest(_full_batches(epochs, setup), task.device)
@@ -92,7 +92,7 @@ def measure_stack(
 ) -> None:
     """Time an empty stack at doubling sizes, until that gains nothing or `seconds` pass."""
     deadline, size, stalls = time.perf_counter() + seconds, 2, 0
-    learner = Solo(copy.deepcopy(setup.model), setup.task)
+    learner = SingleProcessLearner(copy.deepcopy(setup.model), setup.task)
     params = {"clip_norm": setup.task.clip_norm}
     while size <= most and stalls < 2 and (size == 2 or time.perf_counter() < deadline):
         plans = [EpochPlan(seed, 1, 1, params, 0, fusability.dropout_rates) for seed in range(size)]

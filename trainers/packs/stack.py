@@ -15,7 +15,7 @@ from rungway.trainers.packs.dropout import DropoutNoise, MemberDropout
 from rungway.trainers.packs.optimizers import FusedOptimizer, OptimizerSettings
 from rungway.trainers.packs.signatures import tensors_of
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.recipes.supervised.solo import Solo
+from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 
 _Tensors = dict[str, Tensor]
 _WEIGHTS, _GRADS, _SUMS = " weights", " grads", " sums"  # No tensor of a model has such a name.
@@ -41,7 +41,7 @@ class Stack:
     ) -> None:
         """`learnt` are the parameters that get a gradient. torch's optimizers skip the others."""
         self.device = task.device
-        self.members: list[Solo] = []
+        self.members: list[SingleProcessLearner] = []
         self.updates: list[int] = []
         """The number of updates that each member's optimizer has made."""
         self._model = copy.deepcopy(model).to(task.device)
@@ -72,7 +72,7 @@ class Stack:
 
     # Members
 
-    def set_members(self, members: Sequence[Solo]) -> None:
+    def set_members(self, members: Sequence[SingleProcessLearner]) -> None:
         """Make these the members. Any other member is dropped without its progress."""
         wanted, present = set(members), set(self.members)
         for row in reversed(range(len(self.members))):
@@ -114,7 +114,7 @@ class Stack:
             for name, (span, shape) in self._spans.items()
         }
 
-    def _kept_moments(self, member: Solo) -> list[str]:
+    def _kept_moments(self, member: SingleProcessLearner) -> list[str]:
         """List the moments that torch keeps for a member: no velocity without momentum."""
         has_momentum = member.optimizer.param_groups[0].get("momentum")
         return [
@@ -122,7 +122,7 @@ class Stack:
         ]
 
     @torch.no_grad()
-    def _read(self, member: Solo) -> None:
+    def _read(self, member: SingleProcessLearner) -> None:
         row, own = len(self.members), tensors_of(member.model)
         states = [member.optimizer.state.get(own[name], {}) for name in self._spans]
         torch.cat([own[name].reshape(-1) for name in self._spans], out=self._tables[_WEIGHTS][row])
@@ -138,7 +138,7 @@ class Stack:
         self.updates.append(int(states[0].get("step", 0)))
 
     @torch.no_grad()
-    def write_back(self, member: Solo) -> None:
+    def write_back(self, member: SingleProcessLearner) -> None:
         """Bring a member's own model and optimizer up to date."""
         row, own = self.members.index(member), tensors_of(member.model)
         for name, value in self._parts(_WEIGHTS, row).items():

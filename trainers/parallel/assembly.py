@@ -8,16 +8,16 @@ from torch import nn
 
 from rungway.trainers.parallel.blocks import Precision
 from rungway.trainers.parallel.chunk import ModelChunk
+from rungway.trainers.parallel.distributed import (
+    GlobalRanks,
+    all_reduce,
+    make_groups,
+    own_rank,
+    world_group,
+)
 from rungway.trainers.parallel.gradients import ReplicatedWeights
 from rungway.trainers.parallel.halos import Grid
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.network import (
-    GlobalRanks,
-    all_reduce,
-    everyone,
-    make_groups,
-    own_rank,
-)
 from rungway.trainers.parallel.normalization import MirroredRunningStats
 from rungway.trainers.parallel.pipeline import Pipeline
 from rungway.trainers.parallel.planning import ChunkPlan, blocks_for
@@ -50,7 +50,7 @@ class LocalModel:
     ) -> None:
         self._layout, self._plans = layout, plans
         # NCCL needs all ranks in a group's first operation, but a pipeline's involves only two.
-        all_reduce(torch.zeros(1, device=device), everyone())
+        all_reduce(torch.zeros(1, device=device), world_group())
         self._coordinate = coordinate = layout.coordinate_of(own_rank())
         names, blocks = StateNames(model), blocks_for(model, layout)
         self._runs = [nn.Sequential(*(blocks[at] for at in plan.blocks)) for plan in plans]

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map
 
 from rungway.trainers.parallel.blocks import Precision
 from rungway.trainers.parallel.boxes import extent, within
+from rungway.trainers.parallel.distributed import Group
 from rungway.trainers.parallel.halos import Grid, Patch, gather
 from rungway.trainers.parallel.layout import LayoutError
-from rungway.trainers.parallel.network import Group
 from rungway.trainers.parallel.normalization import SyncBatchNormMode
 from rungway.trainers.parallel.placement import LocalPart
 from rungway.trainers.parallel.planning import ChunkPlan

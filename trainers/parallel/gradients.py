@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rungway.common import size_limits
 from rungway.trainers.parallel.collectives.communicator import Communicator, Wait
-from rungway.trainers.parallel.network import GlobalRanks, Group
+from rungway.trainers.parallel.distributed import GlobalRanks, Group
 
 _FIRST_BUCKET_BYTES = size_limits.MIB  # small, so that sending starts early
 BUCKET_BYTES = 4 * size_limits.MIB

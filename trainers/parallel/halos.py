@@ -20,8 +20,8 @@ from rungway.trainers.parallel.boxes import (
     whole,
     within,
 )
+from rungway.trainers.parallel.distributed import Exchange, Group, Message
 from rungway.trainers.parallel.layout import LayoutError
-from rungway.trainers.parallel.network import Exchange, Group, Message
 
 Size = tuple[int, ...]  # of a whole image: rows and columns
 

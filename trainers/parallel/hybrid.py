@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from rungway.trainers.parallel.assembly import LocalModel
 from rungway.trainers.parallel.blocks import ActivationSpec
 from rungway.trainers.parallel.chunk import SavedActivations, Stash
+from rungway.trainers.parallel.distributed import (
+    all_reduce,
+    gather_to_rank_zero,
+    own_rank,
+    run_on_rank_zero,
+    world_group,
+)
 from rungway.trainers.parallel.layout import Layout, LayoutError
-from rungway.trainers.parallel.network import all_reduce, everyone, on_first, own_rank, to_first
 from rungway.trainers.parallel.pipeline import MicroBatch
 from rungway.trainers.parallel.planning import ChunkPlan, check_loss, make_plan
 from rungway.trainers.parallel.schedule import Action
@@ -56,7 +62,7 @@ def require_a_mean(task: Task, epoch: Epoch, output: ActivationSpec) -> None:
 def _agreed_plan(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[ChunkPlan]:
     """Plan on rank 0 and broadcast the result, since timings differ between ranks."""
     with torch.no_grad():
-        sizes = to_first(sum(float(weight.abs().sum()) for weight in model.parameters()))
+        sizes = gather_to_rank_zero(sum(float(weight.abs().sum()) for weight in model.parameters()))
 
     def plan() -> list[ChunkPlan]:
         if max(sizes) - min(sizes) > 1e-5 * max(sizes):
@@ -66,17 +72,17 @@ def _agreed_plan(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> 
             )
         return plan_for(model, layout, task, epoch)
 
-    return on_first(plan)
+    return run_on_rank_zero(plan)
 
 
-class Hybrid:
+class HybridTrainer:
     """Trains a model under a layout. A trial tracks its `model` and `optimizer`."""
 
     def __init__(self, model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> None:
         """Split `model` in place. `epoch` supplies the samples on which the model is inspected."""
         model = uncompiled(model)
         self.plans = _agreed_plan(model, layout, task, epoch)
-        self.share = LocalModel(
+        self.local_model = LocalModel(
             model,
             layout,
             self.plans,
@@ -85,19 +91,21 @@ class Hybrid:
             task.make_optimizer,
             task.clip_norm,
         )
-        self.model, self.optimizer = self.share.model, self.share.optimizer
+        self.model, self.optimizer = self.local_model.model, self.local_model.optimizer
         self._layout, self._task, self._whole = layout, task, model
         self._may_ignore = task.loss.may_ignore(epoch.load(epoch.batches[0][:1])[1])
 
     def close(self) -> None:
-        self.share.updater.reducer.release()
+        self.local_model.updater.reducer.release()
 
     def _run_for(self, epoch: Epoch, trains: bool) -> "_EpochRun":
         self._whole.train(trains)
         # The model's own `train` may keep parts frozen, so set only the sharded layers here.
-        for module in set(self.share.blocks.modules()) - set(self._whole.modules()):
+        for module in set(self.local_model.blocks.modules()) - set(self._whole.modules()):
             module.training = trains
-        return _EpochRun(self.share, self._layout, self._task, epoch, trains, self._may_ignore)
+        return _EpochRun(
+            self.local_model, self._layout, self._task, epoch, trains, self._may_ignore
+        )
 
     def train(self, epoch: Epoch) -> Totals:
         run = self._run_for(epoch, trains=True)
@@ -159,13 +167,13 @@ class _EpochRun:
         correction = None
         # The mean is over the targets that are not padding, and no rank knows their number alone.
         if self._corrects:
-            correction = 1 / all_reduce(self._sums[batch, 1].clone(), everyone())
+            correction = 1 / all_reduce(self._sums[batch, 1].clone(), world_group())
         self._epoch.before_update(batch)
         self._local_model.updater.step(correction)
         self._stash = None
 
-    def score(self, micro: int, outputs: Tensor, targets: Tensor) -> Tensor:
-        batch, loss = self._batch_of[micro], self._task.loss
+    def score(self, microbatch: int, outputs: Tensor, targets: Tensor) -> Tensor:
+        batch, loss = self._batch_of[microbatch], self._task.loss
         if not len(targets):
             return outputs.sum()
         share = len(targets) / len(self._epoch.batches[batch])
@@ -191,11 +199,11 @@ class _EpochRun:
 
     def forwarded(self, action: Action) -> None:
         if running_stats := self._running_stats.get(action.chunk):
-            running_stats.collect(later_microbatches=len(self._batch_of) - 1 - action.micro)
+            running_stats.collect(later_microbatches=len(self._batch_of) - 1 - action.microbatch)
 
     def backward(self, action: Action, saved: SavedActivations, run: Callable[[], None]) -> None:
-        batch, reducer = self._batch_of[action.micro], self._local_model.updater.reducer
-        is_last = self._batch_of[action.micro + 1 : action.micro + 2] != [batch]
+        batch, reducer = self._batch_of[action.microbatch], self._local_model.updater.reducer
+        is_last = self._batch_of[action.microbatch + 1 : action.microbatch + 2] != [batch]
         reducer.closing = action.chunk if is_last else None
         run()
         for weight, stashed in (saved.context.stash or {}).items():
@@ -210,7 +218,7 @@ class _EpochRun:
                 self._update(batch)
 
     def totals(self) -> Totals:
-        sums = all_reduce(self._sums, everyone()).cpu()
+        sums = all_reduce(self._sums, world_group()).cpu()
         sizes = torch.tensor([len(batch) for batch in self._epoch.batches], dtype=torch.float64)
         loss = (sums[:, 0] / sums[:, 1] * sizes).sum() / sizes.sum()
         return Totals(float(loss), *sums[:, 2:].sum(0).tolist())

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from rungway.trainers.parallel.boxes import within
-from rungway.trainers.parallel.network import Group, all_reduce
+from rungway.trainers.parallel.distributed import Group, all_reduce
 from rungway.trainers.parallel.tiles import Tile
 
 BatchNorm = nn.modules.batchnorm._BatchNorm

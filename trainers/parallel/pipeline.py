@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rungway.trainers.parallel.boxes import Box, extent, shares, whole, within
 from rungway.trainers.parallel.chunk import ForwardContext, ModelChunk, SavedActivations, Stash
+from rungway.trainers.parallel.distributed import Exchange, Message
 from rungway.trainers.parallel.layout import Layout, MeshCoordinate
-from rungway.trainers.parallel.network import Exchange, Message
 from rungway.trainers.parallel.placement import LocalPart, parts, transfers
 from rungway.trainers.parallel.planning import ChunkPlan
 from rungway.trainers.parallel.schedule import Action, ScheduledAction, build_schedule, follower
@@ -26,7 +26,7 @@ class MicroBatch(NamedTuple):
     seed: tuple[int, ...]
 
 
-class Span(NamedTuple):
+class TraceEvent(NamedTuple):
     """When an action ran, in `time.time` seconds, not counting the wait for its input."""
 
     action: Action
@@ -40,7 +40,7 @@ class PipelineCallbacks(Protocol):
     def load(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the inputs and targets of some samples, on the host."""
 
-    def score(self, micro: int, outputs: Tensor, targets: Tensor) -> Tensor:
+    def score(self, microbatch: int, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return this rank's share of the loss."""
 
     def stash(self) -> Stash | None:
@@ -73,7 +73,7 @@ class Pipeline:
         device: torch.device,
     ) -> None:
         """Set up the executor. `chunks` are this rank's, by number and direction."""
-        self.trace: list[Span] | None = None
+        self.trace: list[TraceEvent] | None = None
         """Set this to a list to record the time of each action in it."""
         self._layout = layout
         self._coordinate = coordinate
@@ -89,11 +89,11 @@ class Pipeline:
     ) -> None:
         layout = self._layout
         for action in self._in_own_order(build_schedule(layout, len(microbatches), trains)):
-            micro, result = microbatches[action.micro], None
+            microbatch, result = microbatches[action.microbatch], None
             if (action.chunk, action.direction) in self._chunks:
-                result = self._compute(callbacks, action, micro, trains)
+                result = self._compute(callbacks, action, microbatch, trains)
             if target := follower(action, layout.total_chunks):
-                self._transfer(action, target, micro, result)
+                self._transfer(action, target, microbatch, result)
         while self._sending:
             self._sending.popleft().wait()
 
@@ -115,11 +115,11 @@ class Pipeline:
                 yield action
         yield from held
 
-    def _own_samples(self, micro: MicroBatch) -> range:
-        return shares(len(micro.indices), self._layout.data)[self._coordinate.replica]
+    def _own_samples(self, microbatch: MicroBatch) -> range:
+        return shares(len(microbatch.indices), self._layout.data)[self._coordinate.replica]
 
-    def _parts(self, chunk: int, micro: MicroBatch) -> list[LocalPart]:
-        samples = max(1, len(self._own_samples(micro)))
+    def _parts(self, chunk: int, microbatch: MicroBatch) -> list[LocalPart]:
+        samples = max(1, len(self._own_samples(microbatch)))
         return parts(self._layout, chunk, self._plans[chunk], samples)
 
     def _index_in_stage(self, action: Action) -> int | None:
@@ -132,33 +132,33 @@ class Pipeline:
         )
 
     def _compute(
-        self, callbacks: PipelineCallbacks, action: Action, micro: MicroBatch, trains: bool
+        self, callbacks: PipelineCallbacks, action: Action, microbatch: MicroBatch, trains: bool
     ) -> Tensor | None:
-        part = self._parts(action.chunk, micro)[self._index_in_stage(action) or 0]
+        part = self._parts(action.chunk, microbatch)[self._index_in_stage(action) or 0]
         received = self._receive(action, part)
         began = time.time()
         result: Tensor | None
         if action.kind == "forward":
-            result = self._forward(callbacks, action, micro, part, received, trains)
+            result = self._forward(callbacks, action, microbatch, part, received, trains)
         else:
             result = self._backward(callbacks, action, received)
         if self.trace is not None:
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
-            self.trace.append(Span(action, began, time.time()))
+            self.trace.append(TraceEvent(action, began, time.time()))
         return result
 
     def _forward(
         self,
         callbacks: PipelineCallbacks,
         action: Action,
-        micro: MicroBatch,
+        microbatch: MicroBatch,
         part: LocalPart,
         input: Tensor | None,
         trains: bool,
     ) -> Tensor:
-        chunk, own = self._chunks[action.chunk, action.direction], self._own_samples(micro)
-        indices = micro.indices[own.start : own.stop] if own else micro.indices[:1]
+        chunk, own = self._chunks[action.chunk, action.direction], self._own_samples(microbatch)
+        indices = microbatch.indices[own.start : own.stop] if own else microbatch.indices[:1]
         is_last, targets = action.chunk == self._layout.total_chunks - 1, None
         held = part.input[0]
         if input is None:
@@ -168,7 +168,7 @@ class Pipeline:
             ]
             input = input.to(self._device, copy=chunk.plan.is_tiled)
         # Tiles of the same samples get the same seed, which dropout on whole channels needs.
-        seed = (*micro.seed, own.start + held.start)
+        seed = (*microbatch.seed, own.start + held.start)
         saved = chunk.forward(input, ForwardContext(part, bool(own), seed, callbacks.stash()))
         root = saved.output
         if is_last:
@@ -176,7 +176,7 @@ class Pipeline:
             if targets is None:
                 _, targets = callbacks.load(indices[held.start : held.stop])
             targets = targets[scored.start - held.start :][: len(scored)].to(self._device)
-            root = callbacks.score(action.micro, saved.output[: len(scored)], targets)
+            root = callbacks.score(action.microbatch, saved.output[: len(scored)], targets)
         if trains:
             self._saved[action._replace(kind="backward")] = (saved, root)
         callbacks.forwarded(action)
@@ -202,7 +202,7 @@ class Pipeline:
         return results[0]
 
     def _transfer(
-        self, source: Action, target: Action, micro: MicroBatch, result: Tensor | None
+        self, source: Action, target: Action, microbatch: MicroBatch, result: Tensor | None
     ) -> None:
         """Post this rank's sends and receives for the result of one action."""
         sender, receiver = self._index_in_stage(source), self._index_in_stage(target)
@@ -211,7 +211,7 @@ class Pipeline:
         activation = self._plans[lower].output
         if (sender is None and receiver is None) or not (is_forward or activation.needs_gradient):
             return
-        below, above = self._parts(lower, micro), self._parts(lower + 1, micro)
+        below, above = self._parts(lower, microbatch), self._parts(lower + 1, microbatch)
         held: Box = ()
         if sender is not None:
             held = below[sender].output if is_forward else above[sender].input

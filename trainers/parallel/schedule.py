@@ -13,7 +13,7 @@ class Action(NamedTuple):
     """One forward or backward pass of a micro-batch through a model chunk."""
 
     kind: Kind
-    micro: int
+    microbatch: int
     chunk: int
     direction: int
 
@@ -52,13 +52,13 @@ def _queue(
     forwards, backwards = [], []
     for turn in range(padded * chunks):
         round, offset = divmod(turn, stages * chunks)
-        local_chunk, micro = (
+        local_chunk, microbatch = (
             offset // stages,
             numbers.start + round * stages + offset % stages,
         )
-        forwards.append(Action("forward", micro, local_chunk * stages + stage, direction))
+        forwards.append(Action("forward", microbatch, local_chunk * stages + stage, direction))
         backwards.append(
-            Action("backward", micro, (chunks - 1 - local_chunk) * stages + stage, direction)
+            Action("backward", microbatch, (chunks - 1 - local_chunk) * stages + stage, direction)
         )
     ahead = {
         "gpipe": len(forwards),
@@ -67,7 +67,7 @@ def _queue(
     order = forwards[:ahead]
     for turn, backward in enumerate(backwards):
         order += [*forwards[ahead + turn : ahead + turn + 1], backward]
-    return [a for a in order if a.micro in numbers and (trains or a.kind == "forward")]
+    return [a for a in order if a.microbatch in numbers and (trains or a.kind == "forward")]
 
 
 @functools.lru_cache(maxsize=16)

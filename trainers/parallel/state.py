@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rungway.trainers.parallel.distributed import gather_to_rank_zero, own_rank
 from rungway.trainers.parallel.layout import LayoutError
-from rungway.trainers.parallel.network import own_rank, to_first
 from rungway.trainers.parallel.tensor import Shard
 
 _Parts = dict[Any, tuple[Any, Shard | None]]
@@ -27,7 +27,7 @@ def _assembled(own: _Parts) -> dict[Any, Any]:
         key: (value.detach().cpu() if isinstance(value, Tensor) else value, shard)
         for key, (value, shard) in own.items()
     }
-    for parts in to_first(on_host):
+    for parts in gather_to_rank_zero(on_host):
         for key, (value, shard) in parts.items():
             if shard is None or not getattr(value, "ndim", 0):
                 whole[key] = value

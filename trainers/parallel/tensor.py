@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rungway.trainers.parallel.boxes import shares
+from rungway.trainers.parallel.distributed import Group, all_reduce
 from rungway.trainers.parallel.layout import LayoutError
-from rungway.trainers.parallel.network import Group, all_reduce
 from rungway.trainers.parallel.seeding import rank_local_rng
 
 _BY_ELEMENT = (

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rungway.trainers.parallel import windows
 from rungway.trainers.parallel.boxes import overlap
+from rungway.trainers.parallel.distributed import Group, all_reduce
 from rungway.trainers.parallel.halos import Patch, gather
 from rungway.trainers.parallel.layout import LayoutError
-from rungway.trainers.parallel.network import Group, all_reduce
 from rungway.trainers.parallel.seeding import rank_local_rng
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Container, Iterable, Sequence
 import torch
 from torch import nn
 
+from rungway.trainers.parallel.distributed import all_reduce, own_rank, world_group
 from rungway.trainers.parallel.gradients import Reducer, ReplicatedWeights
-from rungway.trainers.parallel.network import all_reduce, everyone, own_rank
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
@@ -73,7 +73,7 @@ class Updater:
         if self._clip_norm:
             own = [weight.grad for weight in self._counted if weight.grad is not None]
             squares = nn.utils.get_total_norm(own).to(self._device, torch.float64) ** 2
-            norm = all_reduce(squares, everyone()).sqrt()
+            norm = all_reduce(squares, world_group()).sqrt()
             nn.utils.clip_grads_with_norm_(self._weights, self._clip_norm, norm)
         self.optimizer.step()
         self._share_updates()

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any
 
-from rungway.trainers.worker.meter import has_children
+from rungway.trainers.process.meter import has_children
 
 # Libraries start these once per process, and break if they are gone.
 _LIBRARY_HELPERS = (

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from rungway.common.protocol import Job, Launch
 from rungway.common.storage import open_storage
+from rungway.trainers.channel.job_channel import JobChannel
+from rungway.trainers.channel.outage_retry import OutageRetry
 from rungway.trainers.channel.retrying_client import RetryingClient
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.common.profiles import Profiles
@@ -25,15 +27,13 @@ from rungway.trainers.gang.rank_group import wait_to_be_stopped
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.process.energy import EnergyShare, counters_for
 from rungway.trainers.process.environment import require_secrets
 from rungway.trainers.process.global_state import ProcessState
 from rungway.trainers.process.import_path import add_to_import_path
 from rungway.trainers.process.leftovers import Leftovers
+from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.workspace import Workspace
-from rungway.trainers.worker.energy import EnergyShare, counters_for
-from rungway.trainers.worker.job_channel import JobChannel
-from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.outage_retry import OutageRetry
 from rungway.trainers.worker.progress import CODE_FILE, StepFile
 
 _USUAL_THRESHOLDS = gc.get_threshold()

@@ -25,11 +25,11 @@ from rungway.common import size_limits
 from rungway.common.http import HttpConnection, Refused, Unreachable
 from rungway.common.processes import ProcessTree, describe_exit
 from rungway.common.protocol import Launch
+from rungway.trainers.channel.outage_retry import OutageRetry
 from rungway.trainers.common.spec import ResourcesView, WorkerSpec
 from rungway.trainers.data.cache_folder import CacheFolder, node_folder
 from rungway.trainers.process.environment import Redactor, base_environment, trial_environment
 from rungway.trainers.worker.cores import CAN_PIN, Cores, NoSuchCores, pool_for
-from rungway.trainers.worker.outage_retry import OutageRetry
 from rungway.trainers.worker.preloading import TORCH, is_read_at_start, preloads_for
 from rungway.trainers.worker.progress import CODE_FILE, StepFile
 from rungway.trainers.worker.scratch import scratch_folder, shared_folder

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rungway.search.events import Played
-from rungway.search.search import Point
+from rungway.search.search import TrialStep
 from rungway.wire import Role
 
 
@@ -34,9 +34,9 @@ class SnapshotRecord:
     """A member's frozen weights at one step, as the league knows them."""
 
     role: Role
-    parent: Point | None
+    parent: TrialStep | None
     """The snapshot that it was trained from."""
-    scores: dict[Point, MatchScore] = field(default_factory=dict)
+    scores: dict[TrialStep, MatchScore] = field(default_factory=dict)
     """Its score against each opponent that it reported. All of them are older snapshots."""
 
 
@@ -44,10 +44,10 @@ class MatchHistory:
     """Collects a trial's matches during a job, and credits them to the snapshot that ends it."""
 
     def __init__(self) -> None:
-        self.snapshots: dict[Point, SnapshotRecord] = {}  # oldest first
-        self.latest: dict[int, Point] = {}
+        self.snapshots: dict[TrialStep, SnapshotRecord] = {}  # oldest first
+        self.latest: dict[int, TrialStep] = {}
         """Each trial's latest snapshot, or its parent's while it has none."""
-        self._pending: defaultdict[int, dict[Point, MatchScore]] = defaultdict(dict)
+        self._pending: defaultdict[int, dict[TrialStep, MatchScore]] = defaultdict(dict)
 
     def observe(self, played: Played) -> None:
         """Hold the reported matches until the trial's next snapshot is added."""
@@ -57,7 +57,7 @@ class MatchHistory:
             score = MatchScore(match["wins"], match["draws"], match["losses"])
             scores[snapshot_id] = score.plus(scores.get(snapshot_id, MatchScore()))
 
-    def preview(self, snapshot_id: Point, role: Role) -> SnapshotRecord:
+    def preview(self, snapshot_id: TrialStep, role: Role) -> SnapshotRecord:
         """Return the record that `add` would store, without storing it.
 
         A trial that ends without training another step keeps its existing record.
@@ -67,7 +67,7 @@ class MatchHistory:
         )
         return self.snapshots.get(snapshot_id, new)
 
-    def add(self, snapshot_id: Point, role: Role) -> SnapshotRecord:
+    def add(self, snapshot_id: TrialStep, role: Role) -> SnapshotRecord:
         """Store a trial's new snapshot, with the matches that it has reported since its last."""
         self.snapshots[snapshot_id] = self.preview(snapshot_id, role)
         self.latest[snapshot_id[0]] = snapshot_id
@@ -77,14 +77,14 @@ class MatchHistory:
     def discard_pending(self, trial: int) -> None:
         self._pending.pop(trial, None)
 
-    def ancestry(self, trial: int) -> Iterator[Point]:
+    def ancestry(self, trial: int) -> Iterator[TrialStep]:
         """Yield the trial's snapshots and then those of its ancestors, newest first."""
         snapshot_id = self.latest.get(trial)
         while snapshot_id:
             yield snapshot_id
             snapshot_id = self.snapshots[snapshot_id].parent
 
-    def score(self, own: Point, other: Point) -> MatchScore:
+    def score(self, own: TrialStep, other: TrialStep) -> MatchScore:
         """Return the score of `own` against `other`, whichever of them reported the games."""
         wins, draws, losses = self.snapshots[other].scores.get(own, MatchScore())
         return self.snapshots[own].scores.get(other, MatchScore(losses, draws, wins))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rungway.search.population.league.match_history import MatchHistory
-from rungway.search.search import Point
+from rungway.search.search import TrialStep
 from rungway.wire import Role
 
 _DRAWS = 12
@@ -15,7 +15,7 @@ _UNIFORM_SHARE = 0.15  # Beaten opponents still come up, so that the agent does 
 _RECENT_SNAPSHOTS, _DECAY = 6, 0.5
 
 
-def win_rate(history: MatchHistory, trial: int, opponent: Point) -> float:
+def win_rate(history: MatchHistory, trial: int, opponent: TrialStep) -> float:
     """Estimate the trial's win rate from its own and its ancestors' games, favouring recent ones.
 
     Ratings would not do, because they cannot show a cycle such as rock, paper, scissors.
@@ -32,10 +32,10 @@ def choose_opponents(
     history: MatchHistory,
     trial: int,
     role: Role,
-    pool: Sequence[Point],
+    pool: Sequence[TrialStep],
     newest: int,
     generator: random.Random,
-) -> dict[Point, float]:
+) -> dict[TrialStep, float]:
     """Draw a trial's opponents from `pool`, and return each one's share of the games.
 
     The last `newest` snapshots of the pool stand for the current members. An exploiter plays only

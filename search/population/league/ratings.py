@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rungway.search.population.league.match_history import SnapshotRecord
-from rungway.search.search import Point
+from rungway.search.search import TrialStep
 
 _ELO = 400 / math.log(10)  # rating points per unit of log odds
 _INITIAL_STD, _DRIFT_STD = 400 / _ELO, 200 / _ELO
@@ -30,7 +30,7 @@ class Rating(NamedTuple):
 class _Posterior:
     """The posterior over all ratings, which are in units of log odds."""
 
-    def __init__(self, snapshots: Mapping[Point, SnapshotRecord]) -> None:
+    def __init__(self, snapshots: Mapping[TrialStep, SnapshotRecord]) -> None:
         index = {snapshot_id: at for at, snapshot_id in enumerate(snapshots)}
         rows = [
             (index[snapshot_id], index[other], score.points, score.games)
@@ -71,7 +71,7 @@ def _couple(matrix: _Vector, one: Any, other: Any, weight: float | _Vector) -> N
         np.add.at(matrix, (row, column), -weight)
 
 
-def fit(snapshots: Mapping[Point, SnapshotRecord]) -> dict[Point, Rating]:
+def fit(snapshots: Mapping[TrialStep, SnapshotRecord]) -> dict[TrialStep, Rating]:
     """Return the most probable rating of each snapshot, found by Newton's method.
 
     Ratings are rounded to whole points, so that the same games give the same ratings.

@@ -7,7 +7,7 @@ from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.population.league.match_history import MatchHistory, MatchScore
 from rungway.search.population.league.matchmaking import choose_opponents
 from rungway.search.population.scheduler import PopulationScheduler
-from rungway.search.search import Point
+from rungway.search.search import TrialStep
 from rungway.search.seeds import derive_generator, derive_seed
 from rungway.search.setup import Setup
 from rungway.spec.methods import LeagueSpec
@@ -30,10 +30,10 @@ class LeagueScheduler(PopulationScheduler):
 
     def __init__(self, setup: Setup, options: LeagueSpec) -> None:
         super().__init__(setup, options, noncompeting=options.exploiters)
-        self.annals = MatchHistory()
-        self.opponents: dict[int, dict[Point, float]] = {}
+        self.match_history = MatchHistory()
+        self.opponents: dict[int, dict[TrialStep, float]] = {}
         """The opponents of each trial that is underway, with their shares of its games."""
-        self._pool: list[Point] = []  # oldest first
+        self._pool: list[TrialStep] = []  # oldest first
         self._pool_size, self._newest = options.snapshots, options.population
         self._intervals: Counter[int] = Counter()
         self._clones: set[int] = set()
@@ -43,7 +43,7 @@ class LeagueScheduler(PopulationScheduler):
         return "main" if self.competes(trial) else "exploiter"
 
     @property
-    def donors(self) -> set[Point]:
+    def donors(self) -> set[TrialStep]:
         return super().donors.union(self._pool, *self.opponents.values())
 
     def observe(self, event: TrialEvent) -> None:
@@ -53,24 +53,28 @@ class LeagueScheduler(PopulationScheduler):
             self._choose_successor(event.trial)
         super().observe(event)
         if isinstance(event, Opened) and event.parent is not None:
-            self.annals.latest[event.trial] = event.parent, event.start_step
+            self.match_history.latest[event.trial] = event.parent, event.start_step
             self._clones.add(event.trial)
         if isinstance(event, Opened | Promoted):
             self.opponents[event.trial] = self._draw_opponents(event.trial, event.stop_step)
 
-    def _draw_opponents(self, trial: int, stop_step: int) -> dict[Point, float]:
+    def _draw_opponents(self, trial: int, stop_step: int) -> dict[TrialStep, float]:
         generator = derive_generator(self.setup.seed, f"opponents/{stop_step}", trial)
         role = self.role(trial)
-        return choose_opponents(self.annals, trial, role, self._pool, self._newest, generator)
+        return choose_opponents(
+            self.match_history, trial, role, self._pool, self._newest, generator
+        )
 
     def _add_snapshot(self, result: Result) -> None:
         snapshot_id, had_opponents = (
             (result.trial, result.step),
             bool(self.opponents.pop(result.trial)),
         )
-        if not result.is_valid or snapshot_id in self.annals.snapshots:
-            return self.annals.discard_pending(result.trial)
-        self._has_played |= bool(self.annals.add(snapshot_id, self.role(result.trial)).scores)
+        if not result.is_valid or snapshot_id in self.match_history.snapshots:
+            return self.match_history.discard_pending(result.trial)
+        self._has_played |= bool(
+            self.match_history.add(snapshot_id, self.role(result.trial)).scores
+        )
         self._intervals[result.trial] += 1
         if had_opponents and not self._has_played:
             self.fault = _NO_MATCH.format(trial=result.trial, step=result.step)
@@ -94,12 +98,12 @@ class LeagueScheduler(PopulationScheduler):
         self._member_of[exploiter].starts_afresh = is_fresh == has_won
 
     def _share_of_points(self, trial: int) -> float:
-        latest = self.annals.snapshots[self.annals.latest[trial]]
+        latest = self.match_history.snapshots[self.match_history.latest[trial]]
         total = reduce(MatchScore.plus, latest.scores.values(), MatchScore())
         return total.points / max(total.games, 1)
 
     def can_compare(self, trial: int, step: int) -> bool:
-        snapshot = self.annals.snapshots.get((trial, step))
+        snapshot = self.match_history.snapshots.get((trial, step))
         return bool(snapshot and snapshot.scores)
 
     def reason_to_retire(self, trial: int) -> str | None:

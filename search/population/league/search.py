@@ -7,7 +7,7 @@ from rungway.search.population.explorer import Explorer
 from rungway.search.population.league.scheduler import LeagueScheduler
 from rungway.search.population.search import PopulationSearch
 from rungway.search.samplers.proposer import Proposer
-from rungway.search.search import Point, WeightedOpponent
+from rungway.search.search import TrialStep, WeightedOpponent
 from rungway.spec.experiment import Limits
 from rungway.wire import Metrics
 
@@ -34,12 +34,12 @@ class LeagueSearch(PopulationSearch):
         ]
 
     def observe_matches(self, played: Played) -> None:
-        self.league.annals.observe(played)
+        self.league.match_history.observe(played)
 
-    def appraise(self, trial: int, step: int) -> Mapping[Point, Metrics]:
+    def derive_metrics(self, trial: int, step: int) -> Mapping[TrialStep, Metrics]:
         from rungway.search.population.league.ratings import fit  # It loads NumPy.
 
-        history, snapshot_id = self.league.annals, (trial, step)
+        history, snapshot_id = self.league.match_history, (trial, step)
         record = history.preview(snapshot_id, self.league.role(trial))
         snapshots = history.snapshots | {snapshot_id: record}
         return {

@@ -10,7 +10,7 @@ from rungway.service.engine.attempt import OpenAttempt
 from rungway.service.engine.job_queue import JobQueue
 from rungway.service.engine.search_runner import SamplerFailed, SearchRunner
 from rungway.spec.experiment import Spec
-from rungway.spec.resources import Setting
+from rungway.spec.resources import AppliedParams
 
 
 class JobRequest(NamedTuple):
@@ -30,7 +30,7 @@ class WorkerNeeds(NamedTuple):
     are_interchangeable: bool = True
     in_use: Sequence[str] = ()
     """The workers that hold a trial, or that a waiting trial fits."""
-    missing_setting: Setting | None = None
+    missing_setting: AppliedParams | None = None
     """The setting of the next worker to start."""
 
 
@@ -74,7 +74,7 @@ class JobAssigner(ABC):
     def demand(self, seconds_left: float) -> int:
         """Return how many jobs could be running now."""
         jobs = len(self._queue.running) + self.startable_jobs(seconds_left)
-        return int(min(jobs, self._spec.limits.most_at_once))
+        return int(min(jobs, self._spec.limits.max_concurrent))
 
     def worker_needs(self, workers: Sequence[str], demand: int, is_running: bool) -> WorkerNeeds:
         """Say which of the `workers` that are not retiring it needs, and which kind it lacks."""

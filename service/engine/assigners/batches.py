@@ -21,7 +21,7 @@ class BatchAssigner(JobAssigner):
         limits = self._spec.limits
         if len(self._queue.workers) < 2 or limits.concurrent or limits.trial_time:
             return False
-        return not self._search.tally.decides_on_arrival
+        return not self._search.status.decides_on_arrival
 
     def look_for_work(self, seconds_left: float) -> bool:
         queue = self._queue

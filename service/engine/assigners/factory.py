@@ -19,6 +19,6 @@ def make_assigner(
 ) -> JobAssigner:
     if spec.apply:
         return PerTrialResourceAssigner(spec, runner, queue, results)
-    if spec.most_packed > 1:
+    if spec.max_pack_size > 1:
         return PackAssigner(spec, runner, queue, idle_workers)
     return BatchAssigner(spec, runner, queue)

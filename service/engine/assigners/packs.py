@@ -12,7 +12,6 @@ from rungway.service.engine.attempt import OpenAttempt
 from rungway.service.engine.job_queue import JobQueue
 from rungway.service.engine.search_runner import SearchRunner
 from rungway.spec.experiment import Spec
-from rungway.spec.methods import PopulationSpec
 
 _SAMPLER_ROUNDS = 4  # A sampler that learns must see results before it has opened all trials.
 
@@ -28,11 +27,9 @@ class PackAssigner(BatchAssigner):
     ) -> None:
         super().__init__(spec, runner, queue)
         self._idle_workers = idle_workers
-        self._largest_pack = spec.most_packed
+        self._largest_pack = spec.max_pack_size
         self._waits_for_sampler = (
-            spec.pack == "auto"
-            and sampler_learns(spec)
-            and not isinstance(spec.scheduler, PopulationSpec)
+            spec.pack == "auto" and sampler_learns(spec) and not spec.is_population
         )
         # By trial and stop step, so that a limit ends with the job that was in a crash.
         self._crash_limits: dict[tuple[int, int | None], int] = {}
@@ -54,7 +51,7 @@ class PackAssigner(BatchAssigner):
         self._last_workers |= dict.fromkeys(request.in_memory, worker)
         held = [attempt.row.trial for attempt in queue.held_by(worker)]
         staying = len(held) - len(jobs)
-        free = min(request.wanted, self._quota(self._spec.limits.most_at_once) - len(held))
+        free = min(request.wanted, self._quota(self._spec.limits.max_concurrent) - len(held))
         self._queue_promotions(free * len(self._idle_workers | {worker}), request.seconds_left)
         quota = self._limit_after_crashes(self._quota(self.demand(request.seconds_left)), held)
         quota = min(quota, staying + request.wanted)
@@ -93,7 +90,7 @@ class PackAssigner(BatchAssigner):
         """Queue promotions until `count` trials wait, so that the packs can divide them."""
         while len(self._queue.pending) < count:
             decision = self._search.decide(seconds_left)
-            if self._search.tally.fault or not isinstance(decision, Promoted | Stopped):
+            if self._search.status.fault or not isinstance(decision, Promoted | Stopped):
                 return
             self._queue.carry_out(decision)
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Container, Sequence
 
 from rungway.common.protocol import Job, SyncAnswer
-from rungway.search.search import Open
+from rungway.search.search import OpenTrial
 from rungway.service.engine.assigners.base import JobAssigner, JobRequest, WorkerNeeds
 from rungway.service.engine.job_queue import JobQueue
 from rungway.service.engine.results import ResultRecorder
 from rungway.service.engine.search_runner import SearchRunner
 from rungway.spec.experiment import Spec
-from rungway.spec.resources import Setting
+from rungway.spec.resources import AppliedParams
 
 
 class PerTrialResourceAssigner(JobAssigner):
@@ -24,7 +24,7 @@ class PerTrialResourceAssigner(JobAssigner):
     ) -> None:
         super().__init__(spec, runner, queue)
         self._results = results
-        self._settings = {row.number: spec.setting_of(row.params) for row in queue.all_trials()}
+        self._settings = {row.number: spec.applied_params(row.params) for row in queue.all_trials()}
         self._is_sampling = False  # whether `_fill_queue` last stopped to wait for the sampler
 
     def _fill(self, request: JobRequest, answer: SyncAnswer) -> None:
@@ -63,7 +63,7 @@ class PerTrialResourceAssigner(JobAssigner):
     def _busy_workers(self) -> set[str]:
         return {attempt.row.worker for attempt in self._queue.running.values()}
 
-    def _match(self, candidates: Container[str]) -> tuple[list[str], Setting | None]:
+    def _match(self, candidates: Container[str]) -> tuple[list[str], AppliedParams | None]:
         """Pair the waiting trials with free workers among the `candidates`.
 
         Return the paired workers, and the setting of the first trial that is left without one.
@@ -92,11 +92,11 @@ class PerTrialResourceAssigner(JobAssigner):
         ):
             decision = self._runner.next_decision(seconds_left, starts_sampler=True)
             self._is_sampling = decision == "sampling"
-            if decision is None or decision == "sampling" or self._search.tally.fault:
+            if decision is None or decision == "sampling" or self._search.status.fault:
                 return
-            if isinstance(decision, Open):
+            if isinstance(decision, OpenTrial):
                 trial = queue.enqueue_new(decision)
-                self._settings[trial.number] = self._spec.setting_of(trial.params)
+                self._settings[trial.number] = self._spec.applied_params(trial.params)
                 if self._spec.repeats > 1:  # It may repeat a trial that was excluded.
                     self._fail_excluded_trials()
             else:
@@ -110,5 +110,7 @@ class PerTrialResourceAssigner(JobAssigner):
         spec = self._spec
         for trial in map(self._queue.trial, list(self._queue.pending)):
             if not (trial.attempts or spec.configurations.keeps(trial.params, spec.apply)):
-                error = f"it had not begun when the space ruled out {spec.setting_of(trial.params)}"
+                error = (
+                    f"it had not begun when the space ruled out {spec.applied_params(trial.params)}"
+                )
                 self._results.fail_pending(trial, error)

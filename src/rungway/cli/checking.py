@@ -12,8 +12,8 @@ from rungway.common.terminal import print_out, print_warning
 from rungway.search.seeds import derive_seed
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import Spec, load_spec, parse_spec
-from rungway.trainers.check.session import CheckFailed, Project
-from rungway.trainers.check.verdict import Request, check
+from rungway.trainers.check.session import CheckFailed, CheckTarget
+from rungway.trainers.check.verdict import CheckRequest, check
 from rungway.wire import Params
 
 
@@ -24,7 +24,7 @@ def run(path: Path | None, params: str | None, trial: str | None, is_full: bool)
         raise CommandError("--trial has its own parameters; drop --params", BAD_INPUT)
     project, request = _of_spec(path, params) if path else _of_trial(str(trial))
     if is_full:
-        request = Request(**vars(request) | {"least_steps": project.spec["max_steps"]})
+        request = CheckRequest(**vars(request) | {"least_steps": project.spec["max_steps"]})
     listed = ", ".join(f"{name}={value}" for name, value in request.job["params"].items())
     print_out(f"Trial {request.job['trial']}: {listed}")
     try:
@@ -33,7 +33,7 @@ def run(path: Path | None, params: str | None, trial: str | None, is_full: bool)
         raise CommandError(str(failure)) from None
 
 
-def _of_spec(path: Path, chosen: str | None) -> tuple[Project, Request]:
+def _of_spec(path: Path, chosen: str | None) -> tuple[CheckTarget, CheckRequest]:
     """Prepare the check of a spec's first configuration."""
     submission = prepare(path)
     spec = submission.spec
@@ -41,9 +41,11 @@ def _of_spec(path: Path, chosen: str | None) -> tuple[Project, Request]:
         print_warning(warning)
     first, *others = first_trials(spec if chosen is None else _starting_with(spec, chosen), 2)
     worker_spec, job = job_for(spec, first)
-    searched = [other for other in others if spec.setting_of(other) == spec.setting_of(first)]
-    project = Project(worker_spec, submission.code, path.parent.resolve())
-    return project, Request(job, next(iter(searched), None) if chosen is None else None)
+    searched = [
+        other for other in others if spec.applied_params(other) == spec.applied_params(first)
+    ]
+    project = CheckTarget(worker_spec, submission.code, path.parent.resolve())
+    return project, CheckRequest(job, next(iter(searched), None) if chosen is None else None)
 
 
 def _starting_with(spec: Spec, chosen: str) -> Spec:
@@ -63,7 +65,7 @@ def _starting_with(spec: Spec, chosen: str) -> Spec:
         raise CommandError("\n".join(f"--params{fault}" for fault in faults), BAD_INPUT) from None
 
 
-def _of_trial(reference: str) -> tuple[Project, Request]:
+def _of_trial(reference: str) -> tuple[CheckTarget, CheckRequest]:
     """Prepare to train a stored trial again, with its code, its seed and its ancestors."""
     with connect() as client:
         trial = find_trial(client, reference, None)
@@ -80,5 +82,5 @@ def _of_trial(reference: str) -> tuple[Project, Request]:
         if each["end_step"] > each["start_step"]
     ]
     # Train one step further, so that a failed trial reaches the step in which it failed.
-    request = Request(job, None, ancestors, trial["step"] + 1, stored)
-    return Project(worker_spec, code, None), request
+    request = CheckRequest(job, None, ancestors, trial["step"] + 1, stored)
+    return CheckTarget(worker_spec, code, None), request

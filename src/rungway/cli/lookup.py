@@ -6,8 +6,9 @@ from typing import Literal
 from rungway import wire
 from rungway.cli.errors import CommandError
 from rungway.client import Client
+from rungway.common.errors import StartupError
 from rungway.common.http import Refused, Unreachable
-from rungway.service.errors import StartupError, Unavailable
+from rungway.service.errors import Unavailable
 
 
 def find_experiment(client: Client, reference: str | None) -> wire.Experiment:

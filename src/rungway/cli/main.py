@@ -13,7 +13,8 @@ import rungway
 from rungway.cli import admin
 from rungway.cli.admin import AsJson
 from rungway.cli.errors import BAD_INPUT, FAILED, CommandError
-from rungway.service.errors import StartupError, Unavailable
+from rungway.common.errors import StartupError
+from rungway.service.errors import Unavailable
 from rungway.spec.errors import SpecError
 
 app = typer.Typer(

@@ -45,7 +45,7 @@ def plan(path: Path, as_json: bool) -> None:
 
 def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
     """Rank the layouts, or add a warning if the model cannot be built on this machine."""
-    from rungway.trainers.check.session import CheckFailed, Project, rank_layouts
+    from rungway.trainers.check.session import CheckFailed, CheckTarget, rank_layouts
 
     settings = read_settings()
     storage = None if settings.url else storage_at(settings.storage_url)
@@ -53,7 +53,7 @@ def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:
     worker_spec, job = job_for(spec, *first_trials(spec, 1))
     print_err("Profiling the first trial's model.")
     try:
-        return rank_layouts(Project(worker_spec, code, path.parent.resolve()), job, storage)
+        return rank_layouts(CheckTarget(worker_spec, code, path.parent.resolve()), job, storage)
     except CheckFailed as failure:
         warnings.append(f"the layouts cannot be ranked here: {str(failure).splitlines()[-1]}")
         return None

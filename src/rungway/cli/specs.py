@@ -53,8 +53,8 @@ def job_for(spec: Spec, params: Params) -> tuple[dict[str, Any], Job]:
     """Return the spec as a worker at the largest world size gets it, and trial 0's job."""
     from rungway.search.seeds import derive_seed
 
-    spec = spec.under(spec.setting_of(params))
-    return spec.on_ranks(spec.resources.widths[-1]), Job(
+    spec = spec.with_applied(spec.applied_params(params))
+    return spec.on_ranks(spec.resources.world_sizes[-1]), Job(
         trial=0,
         attempt=1,
         params=params,

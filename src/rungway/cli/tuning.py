@@ -91,7 +91,7 @@ def _resources(
 def _run(watcher: ExperimentWatcher, resources: dict[str, float], sizes: list[int]) -> list[Any]:
     spec = {
         "name": "tune-collectives",
-        "trial": {"function": "rungway.trainers.parallel.collectives.tuning:main"},
+        "trial": {"function": "rungway.trainers.collectives.tuning:main"},
         "space": {"sizes": sizes},
         "metric": "bytes",
         "max_steps": len(sizes),

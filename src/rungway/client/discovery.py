@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rungway.common.errors import StartupError
 from rungway.common.home import Home
 from rungway.common.retry import Backoff
 from rungway.common.settings import read_settings, service_urls
-from rungway.service.errors import StartupError
 
 _STARTUP_SECONDS = 120
 

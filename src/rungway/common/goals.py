@@ -95,7 +95,7 @@ class Goals:
             for name, value, side, bound in self._breaches(metrics)
         )
 
-    def admits(self, metrics: _Metrics) -> bool:
+    def is_eligible(self, metrics: _Metrics) -> bool:
         """Return whether a result is complete, finite and feasible, and so may be ranked."""
         is_whole = all(name in metrics for name in (*self.objectives, *self.constraints))
         return is_whole and not self.diverged(metrics) and not self.violation(metrics)

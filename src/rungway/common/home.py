@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from rungway.service.errors import StartupError
+from rungway.common.errors import StartupError
 
 
 class ServiceAddress(NamedTuple):
@@ -64,7 +64,7 @@ class Home:
         assert registration
         return registration
 
-    def is_attended(self) -> bool:
+    def has_runs(self) -> bool:
         """Return whether any run is registered."""
         alone = self._lock("runs.lock", fcntl.LOCK_EX | fcntl.LOCK_NB)
         if alone:

@@ -20,7 +20,7 @@ class Unreachable(Exception):
     """The service gave no answer, or a 5xx. The call may or may not have taken effect."""
 
 
-class Waiting(Unreachable):
+class ServiceUnavailable(Unreachable):
     """The service answered 503: it is waiting for its database or its storage, or is a standby."""
 
 
@@ -115,7 +115,7 @@ class HttpConnection:
                 self.close()
                 self._urls.rotate(-1)
                 self._open_first_url()
-        raise max(errors, key=lambda error: isinstance(error, Waiting))
+        raise max(errors, key=lambda error: isinstance(error, ServiceUnavailable))
 
     def close(self) -> None:
         self._http.close()
@@ -153,5 +153,5 @@ class HttpConnection:
         if response.status < 500 and "problem+json" in kind:
             raise Refused(json.loads(content))
         if response.status == 503 and "problem+json" in kind:
-            raise Waiting(f"{self.url} answered: {json.loads(content)['detail']}")
+            raise ServiceUnavailable(f"{self.url} answered: {json.loads(content)['detail']}")
         raise Unreachable(f"{self.url} answered {response.status}: {content[:300]!r}")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rungway.common import size_limits
+from rungway.common.errors import StartupError
 from rungway.common.storage import Storage, open_storage
 from rungway.common.units import parse_bytes
 from rungway.common.usage import DEFAULT_PRICES, Prices
-from rungway.service.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Settings:
     lease_seconds: float = 30
     checkpoint_seconds: float = 60
     turn_seconds: float = 600
-    widen_seconds: float = size_limits.WIDEN_SECONDS
+    scale_up_seconds: float = size_limits.SCALE_UP_SECONDS
     data_cache_bytes: float | None = None
     prices: Prices = field(default_factory=lambda: DEFAULT_PRICES)
     powercap_dir: str | None = None
@@ -54,7 +54,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
             env, "RUNGWAY_CHECKPOINT_SECONDS", Settings.checkpoint_seconds, least=0
         ),
         turn_seconds=_seconds(env, "RUNGWAY_TURN_SECONDS", Settings.turn_seconds, least=1),
-        widen_seconds=_seconds(env, "RUNGWAY_WIDEN_SECONDS", Settings.widen_seconds, least=1),
+        scale_up_seconds=_seconds(env, "RUNGWAY_WIDEN_SECONDS", Settings.scale_up_seconds, least=1),
         data_cache_bytes=_bytes(env, "RUNGWAY_DATA_CACHE_BYTES"),
         prices=_prices(env.get("RUNGWAY_PRICES", "")),
         powercap_dir=env.get("RUNGWAY_POWERCAP_DIR") or None,

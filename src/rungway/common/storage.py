@@ -29,7 +29,7 @@ class StorageUnavailable(OSError):
     """A request to a remote store failed. It may succeed later."""
 
 
-def passing_fault(error: BaseException | None) -> str | None:
+def outage_cause(error: BaseException | None) -> str | None:
     """Describe the outage behind an error: a full disk or an unavailable store. Else return None.
 
     It follows the chain of exceptions, because torch wraps both.

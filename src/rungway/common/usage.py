@@ -23,7 +23,7 @@ def hourly_price(prices: Prices, cpus: float, gpus: float, accelerator: str | No
     return cpus * prices["cpu"] + gpus * prices.get((accelerator or "").lower(), prices["gpu"])
 
 
-def combined(*parts: Mapping[str, float] | None) -> Usage:
+def sum_usage(*parts: Mapping[str, float] | None) -> Usage:
     """Combine usages: amounts are summed, and peaks take their maximum."""
     total: Usage = {}
     for part in filter(None, parts):

@@ -5,9 +5,9 @@ import sys
 
 from rungway.client import Client
 from rungway.client.discovery import poll_home
+from rungway.common.errors import StartupError
 from rungway.common.home import Home
 from rungway.common.settings import read_settings
-from rungway.service.errors import StartupError
 
 
 class ServiceLauncher:
@@ -79,7 +79,7 @@ class ServiceLauncher:
         busy_polls = 0
         for _ in poll_home(home):
             # The service's own check holds the lock for an instant, so one poll proves nothing.
-            busy_polls = busy_polls + 1 if home.is_attended() else 0
+            busy_polls = busy_polls + 1 if home.has_runs() else 0
             address = home.address()
             if busy_polls >= 3 or (address and not address.embedded):
                 return

@@ -80,7 +80,7 @@ def _applied_value_faults(spec: "Spec", name: str, value: object) -> Iterator[Fa
             f"space.{name}", "is named in `apply`, so each value must be a number or a word"
         )
     try:
-        spec.under({name: value})
+        spec.with_applied({name: value})
     except ValidationError as error:
         yield Fault(f"space.{name}", error.errors()[0]["msg"])
 

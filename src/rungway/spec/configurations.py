@@ -11,8 +11,8 @@ from rungway.spec.space import (
     FloatParameter,
     IntParameter,
     Parameter,
+    coerce_value,
     dependency_order,
-    own_value,
 )
 from rungway.wire import Params
 
@@ -77,7 +77,7 @@ class Space:
     def _conditions_for(self, names: Iterable[str]) -> dict[str, list[Any]]:
         """Return the values that other parameters must have for these to be active."""
         return {
-            other: [own_value(self.parameters[other], value) for value in wanted]
+            other: [coerce_value(self.parameters[other], value) for value in wanted]
             for parameter in self.part(names).parameters.values()
             for other, wanted in parameter.when.items()
         }
@@ -146,7 +146,7 @@ def _coerce(name: str, parameter: Parameter | None, params: Params) -> Any:
     if name not in params:
         raise ValueError(f"{name} is missing")
     try:
-        return own_value(parameter, params[name])
+        return coerce_value(parameter, params[name])
     except ValueError as error:
         raise ValueError(f"{name} {error}") from None
 

@@ -40,6 +40,7 @@ from rungway.spec.methods import (
     BLIND_SAMPLERS,
     STORED,
     AshaSpec,
+    PopulationSpec,
     SamplerBlock,
     SamplerSpec,
     SchedulerBlock,
@@ -47,7 +48,7 @@ from rungway.spec.methods import (
 )
 from rungway.spec.parallel import ParallelBlock, ParallelSpec
 from rungway.spec.recipes import Recipe
-from rungway.spec.resources import APPLICABLE, Resources, Setting
+from rungway.spec.resources import APPLICABLE, AppliedParams, Resources
 from rungway.spec.rules import ForbidRule
 from rungway.spec.space import Entry, Parameter, as_parameter
 from rungway.spec.trial import TrialSpec, command_warnings, unread_parameters
@@ -69,7 +70,7 @@ class Limits(Section):
     cost: Annotated[Number, Field(gt=0)] | None = None
 
     @property
-    def most_at_once(self) -> int:
+    def max_concurrent(self) -> int:
         return self.concurrent or 10**6
 
     def per_repeat(self, repeats: int) -> "Limits":
@@ -143,7 +144,7 @@ _Pack = Annotated[
 class Spec(Section):
     """An experiment, as docs/reference/spec.md describes it."""
 
-    spelt: ClassVar[dict[str, str]] = {
+    key_hints: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("n_trials", "num_samples", "trials"), "`limits: {trials: N}`"),
         "direction": "`mode: min` or `mode: max`",
         "directions": "`objectives: {val_accuracy: max, cost: min}`",
@@ -226,13 +227,13 @@ class Spec(Section):
     def derived(self) -> tuple[str, ...]:
         return derived(self.as_json())
 
-    def setting_of(self, params: Mapping[str, Any]) -> Setting:
+    def applied_params(self, params: Mapping[str, Any]) -> AppliedParams:
         """Return a configuration's values of the parameters that `apply` names."""
         return {name: params[name] for name in self.apply if name in params}
 
-    def under(self, applied: Setting) -> "Spec":
+    def with_applied(self, applied: AppliedParams) -> "Spec":
         """Return the spec with these values applied, and the resources its workers really hold."""
-        trial, resources = self.trial, self.resources.under(applied)
+        trial, resources = self.trial, self.resources.with_applied(applied)
         if trial.supervised and "precision" in applied:
             changed = trial.supervised.model_dump() | {"precision": applied["precision"]}
             trial = trial.model_copy(update={"recipe": Recipe.model_validate(changed)})
@@ -244,9 +245,9 @@ class Spec(Section):
         """Why this spec's trials cannot be packed, or None if they can."""
         if not self.trial.recipe:
             return "only a recipe's trials can be packed"
-        if not self.trial.supervised:
-            return "the impala recipe cannot be packed"
-        if self.resources.widths[0] > 1 or isinstance(self.parallel, ParallelSpec):
+        if (kind := self.trial.recipe_kind) and not kind.can_pack:
+            return f"the {kind.name} recipe cannot be packed"
+        if self.resources.world_sizes[0] > 1 or isinstance(self.parallel, ParallelSpec):
             return "a model that is split over ranks cannot be packed"
         if self.resources.fresh_process:
             return "resources.fresh_process gives each job a process of its own"
@@ -261,17 +262,23 @@ class Spec(Section):
         return None
 
     @property
-    def most_packed(self) -> int:
+    def max_pack_size(self) -> int:
         """The most trials that one worker may train at once."""
         if self.why_not_packed:
             return 1
         return size_limits.PACK if self.pack == "auto" else max(self.pack, 1)
 
     @property
+    def is_population(self) -> bool:
+        """Whether the scheduler trains a population: PBT, PB2 or a league."""
+        return isinstance(self.scheduler, PopulationSpec)
+
+    @property
     def plans_its_layout(self) -> bool:
         """Whether the planner chooses the layout, as under `parallel: auto`."""
-        is_implied = self.parallel is None and self.resources.widths[-1] > 1
-        return bool(self.trial.supervised) and (is_implied or self.parallel == "auto")
+        is_implied = self.parallel is None and self.resources.world_sizes[-1] > 1
+        kind = self.trial.recipe_kind
+        return bool(kind and kind.takes_layouts) and (is_implied or self.parallel == "auto")
 
     def on_ranks(self, ranks: int) -> dict[str, Any]:
         """Return the spec's JSON form as a worker with this world size gets it."""

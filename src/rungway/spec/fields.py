@@ -26,7 +26,7 @@ class Section(BaseModel):
     key_owners: ClassVar[dict[str, str]] = {}
     """The keys of this block's alternatives, each with the names of those that take it."""
 
-    spelt: ClassVar[dict[str, str]] = {}
+    key_hints: ClassVar[dict[str, str]] = {}
     """Keys that users may write by mistake, such as other tools', each with what to use instead."""
 
     @model_validator(mode="wrap")
@@ -62,7 +62,7 @@ class Section(BaseModel):
                 return "is required" + (f": {field.description}" if field.description else "")
             case "extra_forbidden" if owners := cls.key_owners.get(str(details["loc"][-1])):
                 return f"belongs to {owners}; remove it, or change the name"
-            case "extra_forbidden" if ours := cls.spelt.get(str(details["loc"][-1])):
+            case "extra_forbidden" if ours := cls.key_hints.get(str(details["loc"][-1])):
                 return f"is not a known key; use {ours}"
             case "extra_forbidden":
                 return f"is not a known key; {suggest(details['loc'][-1], cls.model_fields)}"

@@ -100,7 +100,7 @@ def parallel_faults(
         )
     if block and trial.recipe is None:
         yield Fault("parallel", "only a recipe is split by Rungway; other trials split themselves")
-    elif block and not trial.supervised:
+    elif block and not (trial.recipe_kind and trial.recipe_kind.takes_layouts):
         yield Fault(
             "parallel",
             "impala has one learner rank, and the others are actors; only set resources.ranks",

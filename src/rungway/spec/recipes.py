@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from rungway.common.trial_kinds import RECIPE_KINDS, SUPERVISED, RecipeKind, recipe_kind_of
+from rungway.common.recipe_kinds import RECIPE_KINDS, SUPERVISED, RecipeKind, recipe_kind_of
 from rungway.common.usage import INFERENCE_METRICS
 from rungway.spec.errors import suggest
 from rungway.spec.fields import Count, OneOrMore, Section, one_of

@@ -11,7 +11,7 @@ from rungway.spec.fields import Count, Number, Section, Text
 from rungway.spec.parallel import RankRange, Ranks
 
 APPLICABLE = ("threads", "cpus", "gpus", "ranks", "accelerator", "affinity", "precision")
-Setting = dict[str, Any]
+AppliedParams = dict[str, Any]
 """A trial's values of the parameters that `apply` names. A worker's values never change."""
 
 
@@ -47,14 +47,14 @@ class Resources(Section):
     exclusive: bool | None = None
 
     @property
-    def widths(self) -> list[int]:
+    def world_sizes(self) -> list[int]:
         """The world sizes that a trial may have: `min`, its doublings, and `max`."""
         if not isinstance(self.ranks, RankRange):
             return [self.ranks]
         least, most = self.ranks.min, self.ranks.max
         return sorted({min(least << bits, most) for bits in range(most.bit_length() + 1)})
 
-    def under(self, applied: Mapping[str, Any]) -> "Resources":
+    def with_applied(self, applied: Mapping[str, Any]) -> "Resources":
         """Return these resources with a trial's applied parameters in place of their keys."""
         own = {key: value for key, value in applied.items() if key in Resources.model_fields}
         return Resources.model_validate(self.model_dump() | own) if own else self

@@ -155,7 +155,7 @@ def as_parameter(entry: Parameter | Constant) -> Parameter:
     return entry if isinstance(entry, Parameter) else ChoiceParameter(type="choice", values=[entry])
 
 
-def own_value(parameter: Parameter, value: object) -> Any:
+def coerce_value(parameter: Parameter, value: object) -> Any:
     """Convert a value to the parameter's type, as 1 to 1.0. Raises ValueError if out of range."""
     if isinstance(parameter, IntParameter) and isinstance(value, float) and value.is_integer():
         value = int(value)

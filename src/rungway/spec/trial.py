@@ -8,8 +8,8 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rungway.common import size_limits
+from rungway.common.recipe_kinds import RecipeKind
 from rungway.common.templates import BUILT_IN, NAME, STYLES, placeholders
-from rungway.common.trial_kinds import RecipeKind
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Section, Text
 from rungway.spec.recipes import (
@@ -58,7 +58,7 @@ _Patterns = Annotated[
 
 
 class TrialSpec(Section):
-    spelt: ClassVar[dict[str, str]] = {"outputs": "`outputs` at the top of the spec"}
+    key_hints: ClassVar[dict[str, str]] = {"outputs": "`outputs` at the top of the spec"}
     function: Annotated[str, function_or()] | None = None
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] | None = (
         None

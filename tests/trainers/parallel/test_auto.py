@@ -13,11 +13,11 @@ from splitting import Case, assert_same, plain, split
 from rungway.common.storage import open_storage
 from rungway.trainers.common.memory import tracing
 from rungway.trainers.common.profiles import Profiles
-from rungway.trainers.parallel.hybrid import Hybrid
+from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.layouts import timed_runs
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
-from rungway.trainers.parallel.layouts.planner import Circumstances, Planner
+from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext
 from rungway.trainers.parallel.layouts.ranking import Ranker
 from rungway.trainers.parallel.task import Epoch
 from rungway.trainers.recipes.models import build_model
@@ -47,7 +47,9 @@ def test_planning_leaves_the_model_and_the_generators_as_they_were():
     model, task, epoch = Case("dropout", {}).build()
     before = {name: value.clone() for name, value in model.state_dict().items()}
     generator = torch.get_rng_state()
-    Planner(model, task, epoch, 1, Circumstances(Profiles(), {}, "e", 0, 10)).choose(losses=1)
+    Planner(model, task, epoch, 1, PlannerContext(Profiles(), {}, "e", 0, 10)).choose(
+        worker_failures=1
+    )
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert all(weight.grad is None for weight in model.parameters())
@@ -77,20 +79,20 @@ def test_memory_is_predicted_within_a_fifth(name, params, shape):
         gc.collect()  # Or what the last one frees would count for this one.
         with tracing(task.device) as use:
             model = build_model(name, params, shape, 5)
-            learner = Hybrid(model, Layout.of(layout["parallel"], 1), task, epoch)
+            learner = HybridTrainer(model, Layout.of(layout["parallel"], 1), task, epoch)
             learner.train(epoch), learner.train(epoch)
         assert layout["memory"] == pytest.approx(use.peak, rel=0.2), layout
 
 
 def test_a_ranking_is_remembered_for_a_shape_and_no_other(tmp_path, monkeypatch):
     context, rank, ranked_for = (
-        Circumstances(Profiles(open_storage(str(tmp_path))), {}, "e", 0, 10),
+        PlannerContext(Profiles(open_storage(str(tmp_path))), {}, "e", 0, 10),
         Ranker.rank,
         [],
     )
     monkeypatch.setattr(Ranker, "rank", lambda self: ranked_for.append(name) or rank(self))
     for name in ("mlp", "mlp", "segmenter", "mlp"):
-        Planner(*Case(name, {}).build(), 1, context).choose(losses=1)
+        Planner(*Case(name, {}).build(), 1, context).choose(worker_failures=1)
     assert ranked_for == ["mlp", "segmenter"]
 
 

@@ -10,12 +10,12 @@ from splitting import Case, assert_same, plain
 
 from rungway.common.storage import open_storage
 from rungway.trainers.common.profiles import Profiles
-from rungway.trainers.parallel.collectives import deciding
+from rungway.trainers.parallel.collectives import decision_trees
+from rungway.trainers.parallel.collectives.algorithms import rounds_of
+from rungway.trainers.parallel.collectives.benchmark import Point, PointTimings
 from rungway.trainers.parallel.collectives.methods import ALGORITHMS, GLOO, Method
 from rungway.trainers.parallel.collectives.models import LinkTimings, fit_models, predict
 from rungway.trainers.parallel.collectives.profile import UNTUNED, table_for
-from rungway.trainers.parallel.collectives.routes import rounds_of
-from rungway.trainers.parallel.collectives.survey import Cell, Point
 from rungway.trainers.parallel.collectives.timing import Timing
 
 BY_MESSAGES = [
@@ -104,22 +104,25 @@ def cells_of(seconds, spread=0.01):
         return Timing(median * (1 - spread), median, median * (1 + spread))
 
     points = (Point(ranks, 2**bits) for ranks in range(2, 10) for bits in range(6, 22))
-    return {p: Cell({m: timing(s) for m, s in seconds(p).items()}, {}) for p in points}
+    return {p: PointTimings({m: timing(s) for m, s in seconds(p).items()}, {}) for p in points}
 
 
-@pytest.mark.parametrize("fitter", deciding.FITTERS.values())
+@pytest.mark.parametrize("fitter", decision_trees.FITTERS.values())
 def test_a_function_finds_a_slanted_border_from_points_beside_it(fitter):
     cells = cells_of(lambda p: {GLOO: 1e6, TREE: 100 + p.size / p.ranks, RING: 2100})
-    decision, penalties = deciding.fit(fitter, cells), deciding.held_out_penalties(fitter, cells)
+    decision, penalties = (
+        decision_trees.fit(fitter, cells),
+        decision_trees.held_out_penalties(fitter, cells),
+    )
     assert [decision.choose(Point(4, size)) for size in (2**8, 2**20)] == [TREE, RING]
     assert len(penalties) == len(cells) > 4 * decision.leaves
     assert sum(penalties) / len(penalties) < 0.05
 
 
-@pytest.mark.parametrize("fitter", deciding.FITTERS.values())
+@pytest.mark.parametrize("fitter", decision_trees.FITTERS.values())
 @pytest.mark.parametrize(
     ("seconds", "spread", "pick"), [(0.97, 0, GLOO), (0.8, 0.2, GLOO), (0.8, 0.01, RING)]
 )
 def test_a_lead_within_noise_is_left_to_gloo(fitter, seconds, spread, pick):
-    decision = deciding.fit(fitter, cells_of(lambda _: {GLOO: 1, RING: seconds}, spread))
+    decision = decision_trees.fit(fitter, cells_of(lambda _: {GLOO: 1, RING: seconds}, spread))
     assert (decision.choose(Point(3, 64)), decision.leaves) == (pick, 1)

@@ -218,12 +218,12 @@ def test_a_schedule_has_every_action_once_and_in_a_workable_order(
         {"stages": stages, "schedule": schedule, "bidirectional": mirrored}, sum(widths)
     )
     table = build_schedule(made, count)
-    for micro in range(count):
-        own = [slot for slot in table if slot.action.micro == micro]
+    for microbatch in range(count):
+        own = [slot for slot in table if slot.action.microbatch == microbatch]
         direction, chunks = own[0].action.direction, range(made.total_chunks)
         assert [slot.action for slot in own] == [
-            *(Action("forward", micro, chunk, direction) for chunk in chunks),
-            *(Action("backward", micro, chunk, direction) for chunk in reversed(chunks)),
+            *(Action("forward", microbatch, chunk, direction) for chunk in chunks),
+            *(Action("backward", microbatch, chunk, direction) for chunk in reversed(chunks)),
         ]
     if schedule == "1f1b" and not mirrored:
         held = [0] * made.total_chunks

@@ -11,7 +11,7 @@ from torch import Tensor
 from rungway.trainers.parallel.collectives import shared
 from rungway.trainers.parallel.collectives.messages import exchange
 from rungway.trainers.parallel.collectives.methods import GLOO, Collective, Method
-from rungway.trainers.parallel.collectives.profile import UNTUNED, Profile, Span, table_for
+from rungway.trainers.parallel.collectives.profile import UNTUNED, Locality, Profile, table_for
 
 Wait = Callable[[], object]
 # A pipeline's messages have the tag 0, and each thread's must keep their own order.
@@ -31,7 +31,7 @@ class Communicator:
         """The group's shared memory, if it has any. All ranks must first read this together."""
         return shared.connect(self.group)
 
-    def follow(self, profiles: Mapping[Span, Profile]) -> None:
+    def follow(self, profiles: Mapping[Locality, Profile]) -> None:
         """Pick methods from now on by the profile that matches this group's locality."""
         profile = profiles.get("host" if self.memory else "network") if profiles else None
         self._table = table_for(profile, self.group.size())

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rungway.trainers.parallel.collectives.algorithms import Round, rounds_of
 from rungway.trainers.parallel.collectives.methods import Collective, Method
-from rungway.trainers.parallel.collectives.routes import Round, rounds_of
 
 
 @functools.lru_cache(maxsize=1024)

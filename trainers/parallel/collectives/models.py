@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rungway.trainers.parallel.collectives.algorithms import Round
 from rungway.trainers.parallel.collectives.profile import TimingCurve, interpolate
-from rungway.trainers.parallel.collectives.routes import Round
 
 
 class LinkTimings(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.parallel.collectives.methods import COLLECTIVES, GLOO, Collective, Method
 
-Span = Literal["host", "network"]
+Locality = Literal["host", "network"]
 TimingCurve = list[tuple[int, float]]
 """Pairs of a message size in bytes and its seconds, the smallest message first."""
 
@@ -33,12 +33,12 @@ MethodTable = dict[Collective, list[Method]]
 UNTUNED: MethodTable = {collective: [GLOO] * 65 for collective in COLLECTIVES}
 
 
-def profile_name(hardware: str, span: Span) -> tuple[str, str]:
+def profile_name(hardware: str, span: Locality) -> tuple[str, str]:
     return "collectives", f"{hardware} {span}"
 
 
-def stored_profiles(profiles: Profiles, hardware: str) -> dict[Span, Profile]:
-    spans: tuple[Span, ...] = ("host", "network")
+def stored_profiles(profiles: Profiles, hardware: str) -> dict[Locality, Profile]:
+    spans: tuple[Locality, ...] = ("host", "network")
     found = {span: profiles.read(*profile_name(hardware, span)) for span in spans}
     return {span: profile for span, profile in found.items() if profile}
 

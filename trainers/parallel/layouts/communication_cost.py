@@ -7,9 +7,15 @@ from dataclasses import dataclass, field
 import torch
 
 from rungway.common.size_limits import MIB
-from rungway.trainers.parallel.collectives.profile import Profile, Span, interpolate, row_for
+from rungway.trainers.parallel.collectives.profile import Locality, Profile, interpolate, row_for
+from rungway.trainers.parallel.distributed import (
+    all_reduce,
+    broadcast_from_rank_zero,
+    own_rank,
+    world_group,
+    world_size,
+)
 from rungway.trainers.parallel.layouts.profiling import now
-from rungway.trainers.parallel.network import all_reduce, everyone, from_first, own_rank, world_size
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class CommunicationCost:
     seconds_a_byte: float = 5e-10
     contention: float = 1
     """The factor by which a rank's computation slows down when all ranks compute at once."""
-    profiles: Mapping[Span, Profile] = field(default_factory=dict)
+    profiles: Mapping[Locality, Profile] = field(default_factory=dict)
     ranks_a_host: float = float("inf")
 
     def _profile(self, reach: int) -> Profile | None:
@@ -47,7 +53,7 @@ class CommunicationCost:
 
 
 def probe(
-    device: torch.device, profiles: Mapping[Span, Profile], ranks_a_host: int
+    device: torch.device, profiles: Mapping[Locality, Profile], ranks_a_host: int
 ) -> CommunicationCost:
     """Measure the gang's communication cost in a fraction of a second. All ranks must call it."""
     ranks = world_size()
@@ -57,7 +63,10 @@ def probe(
     def seconds_to_sum(size: int) -> float:
         message = torch.zeros(size // 4, device=device)
         times = timeit.repeat(
-            lambda: all_reduce(message, everyone()), number=1, repeat=6, timer=lambda: now(device)
+            lambda: all_reduce(message, world_group()),
+            number=1,
+            repeat=6,
+            timer=lambda: now(device),
         )
         return sorted(times)[2] / (2 * (ranks - 1))
 
@@ -74,6 +83,6 @@ def _contention() -> float:
     def work() -> float:
         return timeit.timeit(lambda: square @ square, number=100)
 
-    alone = from_first(min(work(), work()) if own_rank() == 0 else 0)
-    together = all_reduce(torch.tensor(work()), everyone()) / world_size()
+    alone = broadcast_from_rank_zero(min(work(), work()) if own_rank() == 0 else 0)
+    together = all_reduce(torch.tensor(work()), world_group()) / world_size()
     return max(float(together / alone), 1)

@@ -15,14 +15,19 @@ from rungway.trainers.common import randomness
 from rungway.trainers.common.errors import TryAgain
 from rungway.trainers.common.memory import room_for_a_rank
 from rungway.trainers.common.profiles import Profiles, hardware
-from rungway.trainers.parallel.collectives.profile import Profile, Span
+from rungway.trainers.parallel.collectives.profile import Locality, Profile
+from rungway.trainers.parallel.distributed import (
+    gather_to_rank_zero,
+    own_rank,
+    run_on_rank_zero,
+    world_size,
+)
 from rungway.trainers.parallel.hybrid import plan_for, uncompiled
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.layouts import timed_runs
 from rungway.trainers.parallel.layouts.candidates import ParallelBlock
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost, probe
 from rungway.trainers.parallel.layouts.ranking import Ranker
-from rungway.trainers.parallel.network import on_first, own_rank, to_first, world_size
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.wire import LayoutRanking, RankedLayout
 
@@ -31,11 +36,11 @@ _SHRINKAGE = 0.7  # the next layout's memory, relative to one that ran out
 _LISTED = 10
 
 
-class Circumstances(NamedTuple):
+class PlannerContext(NamedTuple):
     """What the planner needs to know about the trial, besides its model and data."""
 
     profiles: Profiles
-    collectives: Mapping[Span, Profile]
+    collectives: Mapping[Locality, Profile]
     experiment: str
     gpus: float
     updates: int  # of a full training
@@ -45,14 +50,14 @@ class Planner:
     """Picks the fastest layout that fits, and a smaller one after running out of memory."""
 
     def __init__(
-        self, model: nn.Module, task: Task, epoch: Epoch, ranks: int, context: Circumstances
+        self, model: nn.Module, task: Task, epoch: Epoch, ranks: int, context: PlannerContext
     ) -> None:
         self._model, self._task, self._epoch = uncompiled(model), task, epoch
         self._ranks, self._context = ranks, context
         self._profiles = context.profiles
         self._ranks_a_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         # Rank 0 computes the key for all, because other ranks may be on other hardware.
-        self._shape: str = on_first(self._describe)
+        self._shape: str = run_on_rank_zero(self._describe)
         self._current: RankedLayout | None = None
         self._has_fallback = False
 
@@ -84,20 +89,24 @@ class Planner:
         )
         return self._recall() or _abridged(self._predict(communication, self._room))
 
-    def choose(self, losses: int) -> ParallelBlock | None:
+    def choose(self, worker_failures: int) -> ParallelBlock | None:
         """Return the `parallel` block to train with, or None for one rank that has not failed.
 
         Each earlier worker failure may have been for lack of memory, so it lowers the limit.
         """
         with randomness.seeded(0):
-            overflow = on_first(lambda: self._profiles.read("overflows", self._overflow_subject))
-            if self._ranks == 1 and not (overflow or losses):
+            overflow = run_on_rank_zero(
+                lambda: self._profiles.read("overflows", self._overflow_subject)
+            )
+            if self._ranks == 1 and not (overflow or worker_failures):
                 self._has_fallback = True
                 return None
-            room = min(to_first(self._room), default=0)
-            ranking = on_first(self._recall) or self._rank(room, overflow)
+            room = min(gather_to_rank_zero(self._room), default=0)
+            ranking = run_on_rank_zero(self._recall) or self._rank(room, overflow)
         layouts = _others(valid_layouts(ranking), overflow)
-        chosen = on_first(lambda: _pick(layouts, _limit(layouts, room, overflow), losses))
+        chosen = run_on_rank_zero(
+            lambda: _pick(layouts, _limit(layouts, room, overflow), worker_failures)
+        )
         self._set_current(chosen, layouts, overflow)
         if own_rank() == 0:
             seconds = chosen["measured"] or chosen["seconds"]
@@ -152,10 +161,10 @@ class Planner:
 
     def _rank(self, room: float, overflow: Any) -> LayoutRanking:
         communication = probe(self._task.device, self._context.collectives, self._ranks_a_host)
-        ranking = on_first(lambda: self._predict(communication, room))
+        ranking = run_on_rank_zero(lambda: self._predict(communication, room))
         if not (layouts := ranking["layouts"]):
             return ranking
-        limit = on_first(lambda: _limit(layouts, room, overflow))
+        limit = run_on_rank_zero(lambda: _limit(layouts, room, overflow))
         fitting = [each for each in _others(layouts, overflow) if each["memory"] <= limit]
         tried = timed_runs.finalists(fitting, self._context.updates) if world_size() > 1 else []
         for _ in range(timed_runs.PASSES):
@@ -171,7 +180,7 @@ class Planner:
             self._profiles.write("layouts", self._shape, kept := _abridged(ranking))
             return kept
 
-        return on_first(remember)
+        return run_on_rank_zero(remember)
 
 
 def valid_layouts(ranking: LayoutRanking) -> list[RankedLayout]:
@@ -204,10 +213,10 @@ def _limit(layouts: list[RankedLayout], room: float, overflow: Any) -> float:
     return min(room, _SHRINKAGE * float(overflow["memory"] or layouts[0]["memory"]))
 
 
-def _pick(layouts: list[RankedLayout], limit: float, losses: int) -> RankedLayout:
+def _pick(layouts: list[RankedLayout], limit: float, worker_failures: int) -> RankedLayout:
     """Return the fastest layout within the limit, or the smallest if none is predicted to fit."""
     smallest = min(layouts, key=lambda each: each["memory"])
-    for _ in range(losses + 1):
+    for _ in range(worker_failures + 1):
         chosen = next((each for each in layouts if each["memory"] <= limit), smallest)
         limit = _SHRINKAGE * chosen["memory"]
     return chosen

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from rungway.trainers.parallel.blocks import copy_sharing_weights
-from rungway.trainers.parallel.hybrid import Hybrid
+from rungway.trainers.parallel.distributed import broadcast_from_rank_zero, world_size
+from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.layouts.candidates import ParallelBlock, family_of
 from rungway.trainers.parallel.layouts.profiling import now
-from rungway.trainers.parallel.network import from_first, world_size
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.wire import RankedLayout
 
@@ -46,7 +46,7 @@ def finalists(layouts: Sequence[RankedLayout], updates: int) -> list[tuple[Ranke
 
 def still_close(tried: list[tuple[RankedLayout, int]]) -> list[tuple[RankedLayout, int]]:
     """Return the layouts that are close enough to the fastest to be worth another pass."""
-    seconds = from_first([layout["measured"] or 0 for layout, _ in tried])
+    seconds = broadcast_from_rank_zero([layout["measured"] or 0 for layout, _ in tried])
     close = [each for each, own in zip(tried, seconds, strict=True) if own <= _CLOSE * min(seconds)]
     return close if len(close) > 1 else []
 
@@ -58,7 +58,9 @@ def seconds_an_update(
     copy = copy_sharing_weights(model, torch.device("cpu"))
     for weight in copy.parameters():
         weight.data = weight.data.clone()
-    with contextlib.closing(Hybrid(copy, Layout.of(parallel, world_size()), task, epoch)) as hybrid:
+    with contextlib.closing(
+        HybridTrainer(copy, Layout.of(parallel, world_size()), task, epoch)
+    ) as hybrid:
         hybrid.train(dataclasses.replace(epoch, batches=epoch.batches[:1]))
         began = now(task.device)
         hybrid.train(dataclasses.replace(epoch, batches=[epoch.batches[0]] * updates))

@@ -18,26 +18,26 @@ from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.common.profiles import hardware
 from rungway.trainers.common.spec import WorkerSpec, from_json
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.data.side_effects import Project
+from rungway.trainers.data.side_effects import UserGlobals
 from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.kinds.loading import resolve
-from rungway.trainers.parallel.collectives.profile import Profile, Span, stored_profiles
-from rungway.trainers.parallel.hybrid import Hybrid, plan_for
+from rungway.trainers.parallel.collectives.profile import Locality, Profile, stored_profiles
+from rungway.trainers.parallel.distributed import run_on_rank_zero, use_profiles
+from rungway.trainers.parallel.hybrid import HybridTrainer, plan_for
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.layouts.planner import Circumstances, Planner, valid_layouts
-from rungway.trainers.parallel.network import follow_profiles, on_first
+from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext, valid_layouts
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task, Totals
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.supervised import inference
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.data import RecipeData
+from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.optimization import (
     build_optimizer,
     optimizer_name,
     rate_factors,
 )
 from rungway.trainers.recipes.supervised.options import SupervisedOptions
-from rungway.trainers.recipes.supervised.solo import Solo
 from rungway.trial import Trial
 from rungway.wire import LayoutRanking
 
@@ -65,7 +65,7 @@ class SupervisedTrainer:
         self._dtype = torch.float64 if recipe.precision == "float64" else torch.float32
         self._is_mixed = recipe.precision == "bfloat16"
         self._data = RecipeData(recipe, cache, self._dtype)
-        self.project = Project([self._own_model, self._loss.function, self._data.own_loader])
+        self.project = UserGlobals([self._own_model, self._loss.function, self._data.own_loader])
         self._waited = 0.0
         self._previewed: tuple[int, TrainingSetup, dict[str, Any]] | None = None
 
@@ -140,8 +140,8 @@ class SupervisedTrainer:
         setup = self.setup(trial)
         if trial.world_size == 1 and self._parallel is None:
             return self._train(trial, setup, None)
-        collectives = on_first(lambda: stored_profiles(trial.profiles, hardware()))
-        follow_profiles(collectives)
+        collectives = run_on_rank_zero(lambda: stored_profiles(trial.profiles, hardware()))
+        use_profiles(collectives)
         if isinstance(self._parallel, Mapping):
             return self._train(trial, setup, self._parallel)
         planner = _planner(trial, setup, trial.world_size, collectives)
@@ -162,11 +162,13 @@ class SupervisedTrainer:
         if trial.rank == 0 and (names := trial.spec.inference_metrics):
             with trial.outside_steps():
                 in_use = inference.measure(model, task, training.in_order(), names)
-        learner: Solo | Hybrid
+        learner: SingleProcessLearner | HybridTrainer
         if block is None:
-            learner = Solo(model, task)
+            learner = SingleProcessLearner(model, task)
         else:
-            learner = Hybrid(model, Layout.of(block, trial.world_size), task, training.in_order())
+            learner = HybridTrainer(
+                model, Layout.of(block, trial.world_size), task, training.in_order()
+            )
         with contextlib.ExitStack() as cleanup:
             for held in (learner, training.source, validation.source):
                 cleanup.callback(held.close)
@@ -180,16 +182,20 @@ class SupervisedTrainer:
 
 
 def _planner(
-    trial: RunningTrial, setup: TrainingSetup, ranks: int, collectives: Mapping[Span, Profile]
+    trial: RunningTrial, setup: TrainingSetup, ranks: int, collectives: Mapping[Locality, Profile]
 ) -> Planner:
     epoch = setup.training.in_order()
     updates = trial.max_steps * len(epoch.batches)
-    facts = Circumstances(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
+    facts = PlannerContext(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
     return Planner(setup.model, setup.task, epoch, ranks, facts)
 
 
 def scheduled(
-    training: Batches, trial: Trial, step: int, learner: Solo | Hybrid, rate: float
+    training: Batches,
+    trial: Trial,
+    step: int,
+    learner: SingleProcessLearner | HybridTrainer,
+    rate: float,
 ) -> Epoch:
     epoch = training.shuffled(trial.seed, step)
     factors = rate_factors(trial.params, trial.max_steps, step, len(epoch.batches))

@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from rungway import wire
 from rungway.client import Client
 from rungway.common.goals import Goals
-from rungway.interop.exporting.distributions import distributions_of, labelled
+from rungway.search.samplers.optuna_distributions import distributions_of, labelled
 from rungway.spec.experiment import load_spec
 
 # A trial that stopped short is pruned, so that Optuna's best is among the fully trained.

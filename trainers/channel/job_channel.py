@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from rungway.common import size_limits
 from rungway.common.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, Update
 from rungway.common.storage import Storage
-from rungway.common.usage import combined
+from rungway.common.usage import sum_usage
 from rungway.trainers.channel.batch_size import JobBatchSize
+from rungway.trainers.channel.outage_retry import OutageRetry
 from rungway.trainers.channel.sync_client import SyncClient, not_started
 from rungway.trainers.common.spec import WorkerSpec
-from rungway.trainers.worker.meter import Meter
-from rungway.trainers.worker.outage_retry import OutageRetry
+from rungway.trainers.process.meter import Meter
 from rungway.wire import Usage
 
 _REPORT_SECONDS = 0.1
@@ -35,7 +35,7 @@ class JobChannel:
         spec = WorkerSpec.of(launch["spec"])
         self.client = SyncClient(launch, spec, storage, meter)
         self._one_job_only = spec.resources.fresh_process
-        self._calling = threading.RLock()
+        self._call_lock = threading.RLock()
         self._reports: deque[Report] = deque()
         self._job: Job | None = None
         self._upcoming: deque[Job] = deque()
@@ -50,13 +50,13 @@ class JobChannel:
 
     def give_up(self, error: str) -> None:
         """Tell the service that the trial's code cannot be loaded."""
-        with self._calling:
+        with self._call_lock:
             text = self.client.sanitize(self.client.output.take(final=True) + error)
             self.client.sync([], wanted=0, broken=text)
 
     def leave(self, warning: str) -> None:
         """Give back the jobs that have not begun, and say why this worker takes no more."""
-        with self._calling:
+        with self._call_lock:
             self._upcoming.extendleft([self._job] if self._job else [])
             self._job, self.client.retired = None, True
             if (updates := self._take_finished()) or warning:
@@ -65,7 +65,7 @@ class JobChannel:
     def wait_for_job(self) -> Job | None:
         """Wait for the next job. Returns None once the worker is no longer needed."""
         while not self.client.retired and self._job is None:
-            with self._calling:
+            with self._call_lock:
                 self._accept(self.client.sync([], wanted=1))
                 self._begin_next()
         return self._job
@@ -77,7 +77,7 @@ class JobChannel:
         self._reports.append(report)
         self.on_step(report["step"] + 1)
         if len(self._reports) >= _REPORTS_PER_CALL:
-            with self._calling:
+            with self._call_lock:
                 self._send_updates()
 
     def end(self, last: Report | None, ending: Ending, *, more: bool = True) -> Job | None:
@@ -88,7 +88,7 @@ class JobChannel:
         if last:
             self.client.mask(last)
         more &= not self._one_job_only
-        with self._calling:
+        with self._call_lock:
             while len(self._reports) > _REPORTS_PER_CALL // 2:
                 self._send_updates()
             update = self._update(final=True)
@@ -112,9 +112,9 @@ class JobChannel:
 
     def fail_job(self, trial: int, ending: Ending) -> bool:
         """End this trial's job from another thread, if it is still running, and take no other."""
-        self._calling.acquire()
+        self._call_lock.acquire()
         if self._job is None or self._job["trial"] != trial:
-            self._calling.release()
+            self._call_lock.release()
             return False
         # The lock stays held, so that the training thread can send nothing more.
         self.end(None, ending, more=False)
@@ -130,7 +130,7 @@ class JobChannel:
     @contextlib.contextmanager
     def lend_client(self) -> Iterator[SyncClient]:
         """Lend the client to a pack, which takes over the next job and ends it."""
-        with self._calling:
+        with self._call_lock:
             if self._upcoming or self._ended:
                 self._send_updates()
             self._job = None
@@ -152,13 +152,13 @@ class JobChannel:
 
     def _usage(self) -> Usage:
         with self._usage_lock:
-            self._used = combined(self._used, self.client.meter.take_usage())
+            self._used = sum_usage(self._used, self.client.meter.take_usage())
             return self._used | {"seconds": time.monotonic() - self._began_at}
 
     def _sync_loop(self) -> None:
         while True:
             time.sleep(_REPORT_SECONDS)
-            with self._calling:
+            with self._call_lock:
                 if self._upcoming or self._ended:
                     interval = _SLOW_BATCH_SECONDS
                 else:

@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from rungway.common import size_limits
-from rungway.common.usage import combined
-from rungway.trainers.worker.energy import EnergyShare
+from rungway.common.usage import sum_usage
+from rungway.trainers.process.energy import EnergyShare
 from rungway.wire import Usage
 
 _RESCAN_SECONDS = 0.25
@@ -139,4 +139,4 @@ class Meter:
             if (joules := self._energy.take(self.is_running)) is not None:
                 usage["energy"] = joules
             parts, self._of_ranks = [usage, *self._of_ranks], []
-        return combined(*parts)
+        return sum_usage(*parts)

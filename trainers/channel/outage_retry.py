@@ -1,6 +1,7 @@
 """Waiting out a full disk or unreachable storage, while keeping the lease and reporting why."""
 
 import contextlib
+import math
 import shutil
 import socket
 import tempfile
@@ -13,7 +14,8 @@ from urllib.parse import urlencode
 from rungway.common import size_limits
 from rungway.common.http import HttpConnection, Refused, Unreachable
 from rungway.common.protocol import Launch
-from rungway.common.storage import passing_fault
+from rungway.common.retry import Backoff
+from rungway.common.storage import outage_cause
 
 _T = TypeVar("_T")
 
@@ -53,18 +55,18 @@ class OutageRetry:
 
     def retry(self, action: Callable[[], _T]) -> _T:
         """Run an action, and retry it for as long as it meets a passing storage fault."""
-        pause = 0
+        backoff = None
         with contextlib.ExitStack() as waiting:
             while True:
                 try:
                     return action()
                 except Exception as error:
-                    if not (cause := passing_fault(error)):
+                    if not (cause := outage_cause(error)):
                         raise
-                if not pause:
+                if backoff is None:
                     waiting.enter_context(self._reporting_blocked(cause))
-                pause = min(2 * pause or 1, _LONGEST_PAUSE_SECONDS)
-                time.sleep(pause)
+                    backoff = Backoff(math.inf, 1, _LONGEST_PAUSE_SECONDS)
+                backoff.wait()
 
     def wait_for_room(self, unless: Callable[[], bool] = lambda: False) -> bool:
         """Wait until the scratch disk has free space. Returns whether it had to wait."""

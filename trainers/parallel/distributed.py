@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rungway.trainers.parallel.collectives.communicator import Communicator
-from rungway.trainers.parallel.collectives.profile import Profile, Span
+from rungway.trainers.parallel.collectives.profile import Locality, Profile
 
 _T = TypeVar("_T")
 
@@ -25,7 +25,7 @@ class _World:
 
     default_group: Communicator
     groups: dict[tuple[str, GlobalRanks], Group] = field(default_factory=dict)
-    profiles: Mapping[Span, Profile] = field(default_factory=dict)
+    profiles: Mapping[Locality, Profile] = field(default_factory=dict)
 
 
 @functools.lru_cache(maxsize=1)
@@ -41,12 +41,12 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def everyone() -> Group:
+def world_group() -> Group:
     """Return the group of all ranks."""
     return _world(dist.group.WORLD).default_group if world_size() > 1 else None
 
 
-def follow_profiles(profiles: Mapping[Span, Profile]) -> None:
+def use_profiles(profiles: Mapping[Locality, Profile]) -> None:
     """Make all present and future groups pick their algorithms from these profiles.
 
     Every rank must pass the same profiles.
@@ -74,7 +74,7 @@ def make_groups(purpose: str, wanted: Iterable[GlobalRanks]) -> dict[GlobalRanks
     return groups
 
 
-def _new_group(ranks: GlobalRanks, profiles: Mapping[Span, Profile]) -> Group:
+def _new_group(ranks: GlobalRanks, profiles: Mapping[Locality, Profile]) -> Group:
     group = dist.new_group(list(ranks))
     if own_rank() not in ranks:
         return None
@@ -135,7 +135,7 @@ class Exchange:
         return [message.tensor.to(self._device) for message in self._received]
 
 
-def from_first(value: _T) -> _T:
+def broadcast_from_rank_zero(value: _T) -> _T:
     """Return rank 0's value on every rank."""
     holder = [value]
     if world_size() > 1:
@@ -143,20 +143,20 @@ def from_first(value: _T) -> _T:
     return holder[0]
 
 
-def on_first(work: Callable[[], _T]) -> _T:
+def run_on_rank_zero(work: Callable[[], _T]) -> _T:
     """Call `work` on rank 0 and return its result on every rank. If it fails, all ranks fail."""
     try:
         results = [work()] if own_rank() == 0 else []
     except Exception:
-        from_first([])
+        broadcast_from_rank_zero([])
         raise
-    results = from_first(results)
+    results = broadcast_from_rank_zero(results)
     if not results:
         raise RuntimeError("rank 0 has failed")
     return results[0]
 
 
-def to_first(value: Any) -> list[Any]:
+def gather_to_rank_zero(value: Any) -> list[Any]:
     """Return every rank's value on rank 0, in host memory, and an empty list on the others."""
     if world_size() == 1:
         return [value]

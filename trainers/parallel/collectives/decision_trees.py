@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sklearn.tree import DecisionTreeClassifier
 
+from rungway.trainers.parallel.collectives.benchmark import Point, PointTimings
 from rungway.trainers.parallel.collectives.methods import GLOO, Method
-from rungway.trainers.parallel.collectives.survey import Cell, Point
 
 QUADTREE_DEPTH = 4
 _NOISE = 0.05
@@ -24,13 +24,13 @@ class Decision(NamedTuple):
     leaves: int
 
 
-def penalties(cell: Cell) -> dict[Method, float]:
+def penalties(cell: PointTimings) -> dict[Method, float]:
     """Return the fraction by which each method is slower than the best measured one."""
     best = min(timing.median for timing in cell.timings.values())
     return {method: max(seconds / best - 1, 0) for method, seconds in cell.seconds.items()}
 
 
-def adjusted_penalties(cell: Cell) -> dict[Method, float]:
+def adjusted_penalties(cell: PointTimings) -> dict[Method, float]:
     """Return penalties that favour gloo's own method over any that is not clearly faster."""
     costs, own = penalties(cell), cell.timings[GLOO]
     for method in costs.keys() - {GLOO}:
@@ -115,12 +115,12 @@ FITTERS: dict[str, Callable[[Penalties], Decision]] = {
 }
 
 
-def fit(fitter: Callable[[Penalties], Decision], cells: Mapping[Point, Cell]) -> Decision:
+def fit(fitter: Callable[[Penalties], Decision], cells: Mapping[Point, PointTimings]) -> Decision:
     return fitter({point: adjusted_penalties(cell) for point, cell in cells.items()})
 
 
 def held_out_penalties(
-    fitter: Callable[[Penalties], Decision], cells: Mapping[Point, Cell]
+    fitter: Callable[[Penalties], Decision], cells: Mapping[Point, PointTimings]
 ) -> list[float]:
     """Cross-validate: return each point's penalty under a function fitted without it."""
     folds = {point: (2 * point.ranks + point.size.bit_length()) % _FOLDS for point in cells}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rungway.trainers.parallel.task import Epoch, Task, Totals
 
 
-class Solo:
+class SingleProcessLearner:
     def __init__(self, model: nn.Module, task: Task) -> None:
         self.model = model.to(task.device)
         self.optimizer = task.make_optimizer(model.parameters())

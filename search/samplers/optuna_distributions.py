@@ -12,7 +12,7 @@ from optuna.distributions import (
 )
 
 from rungway.spec.experiment import Spec
-from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, own_value
+from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, coerce_value
 from rungway.wire import Params
 
 
@@ -52,7 +52,7 @@ def _distribution(parameter: Parameter | None, seen: list[Any]) -> BaseDistribut
 
 def _holds(parameter: Parameter, value: object) -> bool:
     try:
-        own_value(parameter, value)
+        coerce_value(parameter, value)
     except ValueError:
         return False
     return True

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rungway.trainers.parallel.collectives.algorithms import rounds_of
 from rungway.trainers.parallel.collectives.communicator import Communicator
 from rungway.trainers.parallel.collectives.methods import GLOO, Collective, Method, methods_for
 from rungway.trainers.parallel.collectives.models import LinkTimings, fit_models, predict
-from rungway.trainers.parallel.collectives.routes import rounds_of
 from rungway.trainers.parallel.collectives.timing import Timing, time_methods
 
 _TOO_SLOW = 2.5
@@ -21,7 +21,7 @@ class Point(NamedTuple):
     size: int
 
 
-class Cell(NamedTuple):
+class PointTimings(NamedTuple):
     """The times of all methods at one point."""
 
     timings: dict[Method, Timing]
@@ -33,7 +33,9 @@ class Cell(NamedTuple):
         return self.forecasts | {method: timing.median for method, timing in self.timings.items()}
 
 
-def twins(collective: Collective, methods: list[Method], point: Point) -> dict[Method, Method]:
+def equivalent_methods(
+    collective: Collective, methods: list[Method], point: Point
+) -> dict[Method, Method]:
     """Map each method to the first that does the same work at this point.
 
     For example, segment sizes make no difference to a message that is shorter than all of them.
@@ -49,11 +51,11 @@ def twins(collective: Collective, methods: list[Method], point: Point) -> dict[M
     return found
 
 
-class Survey:
+class CollectiveBenchmark:
     """Collects the timings of one collective. Measure each group's sizes in ascending order."""
 
     def __init__(self, collective: Collective, link: LinkTimings) -> None:
-        self.cells: dict[Point, Cell] = {}
+        self.cells: dict[Point, PointTimings] = {}
         self.skipped = self.measured = 0
         self._collective = collective
         self._models = fit_models(link)
@@ -71,7 +73,7 @@ class Survey:
     def measure(self, communicator: Communicator, size: int) -> None:
         point = Point(communicator.group.size(), size)
         methods = methods_for(self._collective, communicator.memory is not None)
-        stand_ins = twins(self._collective, methods, point)
+        stand_ins = equivalent_methods(self._collective, methods, point)
         distinct = list(dict.fromkeys(stand_ins.values()))
         predicted = {m: self._predict(m, point) for m in distinct if m.sends_messages}
         forecasts = self._too_slow(predicted, point)
@@ -85,7 +87,7 @@ class Survey:
             if twin in predicted and twin in timings:
                 scales = {name: timings[twin].median / s for name, s in predicted[twin].items()}
                 self._scales[point.ranks, method] = size, scales
-        self.cells[point] = Cell(
+        self.cells[point] = PointTimings(
             {method: timings[twin] for method, twin in stand_ins.items() if twin in timings},
             {method: forecasts[twin] for method, twin in stand_ins.items() if twin in forecasts},
         )
