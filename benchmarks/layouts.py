@@ -1,6 +1,6 @@
-"""The planner against trying every layout, and what widening does for a search.
+"""The planner against trying every layout, and what elastic scaling does for a search.
 
-Usage: python benchmarks/layouts.py [planner] [widening] [simulated]
+Usage: python benchmarks/layouts.py [planner] [elastic_scaling] [simulated]
 """
 
 import contextlib
@@ -132,7 +132,7 @@ def planner() -> None:
     print_table("The planner's pick, against trying every layout", header, rows())
 
 
-# Widening
+# Elastic scaling
 
 REPEATS, SEEDS = 3, 20
 SEARCH = {
@@ -143,7 +143,7 @@ SEARCH = {
 }
 
 
-def widening() -> None:
+def elastic_scaling() -> None:
     model = {"depth": 14, "width": 32, "batch_size": 256}
     spec = SEARCH | {
         "trial": {"recipe": {"model": "resnet", "data": "digits"}},
@@ -201,6 +201,6 @@ def simulated() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (planner, widening, simulated)}
+    parts = {part.__name__: part for part in (planner, elastic_scaling, simulated)}
     for wanted in sys.argv[1:] or parts:
         parts[wanted]()

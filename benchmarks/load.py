@@ -106,7 +106,7 @@ def run_workers(step_seconds: float, launches: Any, exits: Any, line: Any) -> No
     """Sends the calls that were timed since it was last asked."""
     os.dup2(os.memfd_create("output"), 1)  # A worker reads its own output back.
     calls: list[tuple[str, float]] = []
-    exchange = HttpConnection._exchange
+    exchange = HttpConnection._request
 
     def timed(*arguments: Any) -> Any:
         began, kind = (
@@ -125,7 +125,7 @@ def run_workers(step_seconds: float, launches: Any, exits: Any, line: Any) -> No
         while launch := launches.get():
             threading.Thread(target=pretend_to_train, args=[launch, step_seconds, exits]).start()
 
-    HttpConnection._exchange = timed
+    HttpConnection._request = timed
     threading.Thread(target=start_each).start()
     while line.recv():
         line.send([calls.pop() for _ in range(len(calls))])

@@ -1,5 +1,6 @@
 import gc
 import signal
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -9,7 +10,17 @@ from postgres import Postgres
 
 pytest.register_assert_rewrite("pausing")
 
-_SLOW = ("system", "parallel", "docs", "python", "dashboard", "release", "pauses")
+# These run several processes, or take a minute. The longest come first, so that the processes of
+# `make test-slow` end together.
+_SLOW = (
+    *("service/test_protocol_machine.py", "docs/test_pages.py", "system/", "docs/test_tutorial.py"),
+    *("trainers/parallel/test_exactness.py", "release/", "dashboard/test_browser.py"),
+    *("pauses/test_huggingface.py", "pauses/test_lightning.py", "search/test_samplers.py"),
+    *("trainers/test_recipes.py", "trainers/packs/test_numbers.py", "service/test_fuzzing.py"),
+    *("trainers/parallel/test_auto.py", "rl/test_impala.py", "rl/test_league.py"),
+    *("python/test_run.py", "python/test_client.py", "exchange/test_export.py"),
+    *("pauses/test_files.py", "service/test_standby.py"),
+)
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,9 +31,18 @@ hypothesis.settings.register_profile("rungway", derandomize=True, deadline=None,
 hypothesis.settings.load_profile("rungway")
 
 
+def _place_among_slow(item):
+    name = item.path.relative_to(Path(__file__).parent).as_posix()
+    return next((at for at, start in enumerate(_SLOW) if name.startswith(start)), len(_SLOW))
+
+
+@pytest.hookimpl(tryfirst=True)  # `-m` selects in this same hook.
 def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that `make test`'s processes end together."""
-    items.sort(key=lambda item: item.path.parent.name not in _SLOW)
+    """Mark the slow files, and the cases on PostgreSQL, whose twins on SQLite are quick."""
+    items.sort(key=_place_among_slow)
+    for item in items:
+        if _place_among_slow(item) < len(_SLOW) or "postgresql" in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from rungway.common.goals import Goals
-from rungway.service.store.leaderboard import Leaderboard, Question
+from rungway.search.budget.repeats import configuration_of, trials_of
+from rungway.service.store.leaderboard import LeaderboardQuery, Question
 from rungway.service.store.ranking import ranked_trials
 from rungway.service.store.tables import attempts, trials
 
@@ -57,9 +58,11 @@ def _leaderboard_ranks(
 ) -> dict[int, tuple[int, float | None]]:
     """Map each trial to its configuration's rank and mean score on the leaderboard."""
     repeats, sign = spec.get("repeats", 1), Goals.of(spec).sign(spec["metric"])
-    standings = Leaderboard(connection.execute, id, spec, Question()).page(0, MAX_TRIALS)["items"]
+    standings = LeaderboardQuery(connection.execute, id, spec, Question()).page(0, MAX_TRIALS)[
+        "items"
+    ]
     return {
-        each["number"] // repeats * repeats + repeat: (each["rank"], sign * each["value"])
+        trial: (each["rank"], sign * each["value"])
         for each in standings
-        for repeat in range(repeats)
+        for trial in trials_of(configuration_of(each["number"], repeats), repeats)
     }

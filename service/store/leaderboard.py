@@ -60,7 +60,7 @@ def _condition(text: str) -> tuple[str, Callable[[float], bool]]:
     raise SpecError(Fault("where", f"{text[:60]!r} is not understood; {fix}"))
 
 
-class Leaderboard:
+class LeaderboardQuery:
     def __init__(self, execute: Execute, id: str, spec: Mapping[str, Any], asked: Question) -> None:
         self._execute, self._id, self._asked = execute, id, asked
         self._repeats: int = spec.get("repeats", 1)

@@ -15,7 +15,7 @@ from rungway.common.storage import Storage, checkpoint_key
 from rungway.common.usage import derived, sum_usage
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
-from rungway.service.store.leaderboard import Leaderboard, Question
+from rungway.service.store.leaderboard import LeaderboardQuery, Question
 from rungway.service.store.league import league_of
 from rungway.service.store.ranking import Query
 from rungway.service.store.tables import (
@@ -130,7 +130,7 @@ class Views:
     ) -> wire.Leaderboard:
         with self._snapshot() as connection:
             spec = _experiment(connection, id).spec
-            return Leaderboard(connection.execute, id, spec, question).page(cursor or 0, limit)
+            return LeaderboardQuery(connection.execute, id, spec, question).page(cursor or 0, limit)
 
     def league(self, id: str) -> wire.League:
         with self._snapshot() as connection:
@@ -202,7 +202,7 @@ class Views:
         with self._snapshot() as connection:
             row = _experiment(connection, id)
             for by_best in (False, True) if row.state in wire.ENDED else ():
-                board = Leaderboard(connection.execute, id, row.spec, Question(by_best))
+                board = LeaderboardQuery(connection.execute, id, row.spec, Question(by_best))
                 for first in board.page(0, 1)["items"]:
                     trial = _trial(connection, first["trial_id"])
                     if name := (trial.best_checkpoint if by_best else trial.checkpoint):
@@ -340,13 +340,13 @@ def _ancestry(trial: _Row) -> Query:
 
 
 def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
-    tally = connection.execute(
+    by_state = connection.execute(
         sa.select(trials.c.state, sa.func.count(), sa.func.sum(trials.c.step - trials.c.start_step))
         .where(trials.c.experiment == row.id)
         .group_by(trials.c.state)
     ).all()
     counts = dict.fromkeys(typing.get_args(wire.TrialState), 0)
-    counts |= {state: count for state, count, _ in tally}
+    counts |= {state: count for state, count, _ in by_state}
     warnings = list(row.warnings)
     if row.repeated_steps:
         warnings.append(
@@ -369,7 +369,7 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
         spec=row.spec,
         counts=counts,
         trials=sum(counts.values()),
-        steps=sum(steps for _, _, steps in tally),
+        steps=sum(steps for _, _, steps in by_state),
         seconds=row.seconds,
         created_at=row.created_at,
         owner=row.owner,

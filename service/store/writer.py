@@ -12,7 +12,7 @@ from rungway.common import size_limits
 from rungway.search.budget.repeats import configuration_of
 from rungway.search.events import Opened, Played, Promoted, Recalled, Result, Stopped, StoredEvent
 from rungway.service.errors import Unavailable
-from rungway.service.store.leaderboard import Leaderboard, Question
+from rungway.service.store.leaderboard import LeaderboardQuery, Question
 from rungway.service.store.rows import (
     AttemptRow,
     DonorRow,
@@ -272,8 +272,8 @@ class StoreWriter:
         query = sa.select(sa.func.sum(size)).where(trials.c.experiment == experiment)
         return int(self._execute(query).scalar() or 0)
 
-    def leaderboard(self, row: ExperimentRow, by_best: bool = False) -> Leaderboard:
-        return Leaderboard(self._execute, row.id, row.spec, Question(by_best))
+    def leaderboard(self, row: ExperimentRow, by_best: bool = False) -> LeaderboardQuery:
+        return LeaderboardQuery(self._execute, row.id, row.spec, Question(by_best))
 
     def spare_checkpoint_holders(self, row: ExperimentRow) -> list[TrialRow]:
         """List the idle trials whose checkpoints may be deleted: ended ones, then the worst.

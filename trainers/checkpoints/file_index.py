@@ -1,8 +1,8 @@
 """Copying a trial's files into a checkpoint, and back out as they were.
 
 The checkpoint holds plain copies, which any tool can read. Where those would lose something, such
-as a link or the place that a file came from, an index says the rest. docs/reference/checkpoints.md has its
-format.
+as a link or the place that a file came from, an index says the rest. docs/reference/checkpoints.md
+has its format.
 """
 
 import contextlib

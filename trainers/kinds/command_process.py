@@ -23,6 +23,8 @@ class CommandProcess:
         )
         assert self._tree.root.stdout
         self._pipe = self._tree.root.stdout
+        self._poller = select.poll()  # `select` fails in a process with over 1,024 open files.
+        self._poller.register(self._pipe, select.POLLIN)
         self._tail = b""
 
     @property
@@ -60,7 +62,7 @@ class CommandProcess:
     def _read(self) -> bytes | None:
         if self.exit_code is not None:
             self._tree.kill()  # What it left running may hold the pipe open.
-        if select.select([self._pipe], [], [], 0.05)[0]:
+        if self._poller.poll(50):
             if chunk := os.read(self._pipe.fileno(), _LONGEST_LINE):
                 return chunk
             try:

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -129,6 +130,8 @@ class ProcessState:
         self._clean: dict[_Key, Any] = {}
         self._streams = {name: getattr(sys, name) for name in _STREAMS}
         self._descriptors = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+        for copy in self._descriptors.values():
+            weakref.finalize(self, os.close, copy)
         self._is_importing = False
 
     @contextlib.contextmanager

@@ -1,4 +1,7 @@
-"""`Client`, which has a method for each route of the REST API. docs/reference/python.md lists them."""
+"""`Client`, which has a method for each route of the REST API.
+
+docs/reference/python.md lists them.
+"""
 
 import io
 import itertools

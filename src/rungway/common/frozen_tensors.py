@@ -1,8 +1,8 @@
 """Checkpoint files whose frozen weights are stored once for the whole experiment.
 
 Such a file is cut into the bytes of its frozen tensors, which are stored under their digests, and
-the rest. Putting it together needs no torch, so the service can do it. docs/reference/checkpoints.md has
-the format.
+the rest. Putting it together needs no torch, so the service can do it.
+docs/reference/checkpoints.md has the format.
 """
 
 import json
