@@ -11,6 +11,7 @@ import queue
 import random
 import statistics
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
@@ -104,7 +105,8 @@ def pretend_to_train(launch: Launch, step_seconds: float, exits: Any) -> None:
 
 def run_workers(step_seconds: float, launches: Any, exits: Any, line: Any) -> None:
     """Sends the calls that were timed since it was last asked."""
-    os.dup2(os.memfd_create("output"), 1)  # A worker reads its own output back.
+    with tempfile.TemporaryFile() as output:
+        os.dup2(output.fileno(), 1)  # A worker reads its own output back.
     calls: list[tuple[str, float]] = []
     exchange = HttpConnection._request
 
