@@ -98,15 +98,15 @@ class TrialFiles:
 
     def store(self, target: Path, reserved: Collection[str], is_remote: bool) -> None:
         """Copy the files into a checkpoint, whose `reserved` names are taken."""
-        own = self._checkpoint_dir
-        if not (own or self._outputs or self._framework_names()):
+        own, needed = self._checkpoint_dir, self._framework_names()
+        if not (own or self._outputs or needed):
             return
         _flushed_writers()
         outputs = self._output_names()
         sources: list[tuple[FileLocation, Path, list[str]]] = [
             ("checkpoint_dir", own or self.root, list(names_in(own)) if own else []),
             ("outputs", self.working_folder, outputs),
-            ("framework", self.working_folder, sorted(self._framework_names() - {*outputs})),
+            ("framework", self.working_folder, sorted(needed - {*outputs})),
         ]
         store_files(target, sources, reserved, self.root, is_remote)
 
@@ -114,7 +114,7 @@ class TrialFiles:
         """Return a warning about any files that the job wrote and no checkpoint keeps."""
         if not (self._workspace and (written := self._workspace.changes())):
             return None
-        kept = {*self._output_names(), *self._framework_names()}
+        kept = {*self._outputs_among(written), *self._framework_names()}
         lost = {
             "".join(name.partition("/")[:2])
             for name in written
@@ -131,8 +131,12 @@ class TrialFiles:
     def _output_names(self) -> list[str]:
         if not (self._outputs and self._workspace):
             return []
+        return self._outputs_among(self._workspace.changes())
+
+    def _outputs_among(self, written: list[str]) -> list[str]:
+        if not self._outputs:
+            return []
         patterns, folder = _patterns(self._outputs), self.working_folder
-        written = self._workspace.changes()
         return [n for n in written if patterns.match_file(n + "/" * (folder / n).is_dir())]
 
     def _framework_names(self) -> set[str]:

@@ -55,7 +55,3 @@ class Validations:
         if len(self.history) > _MOST_KEPT:
             earlier = self.history.keys() - {weights}
             del self.history[max(earlier, key=lambda w: (goals.score(first, self.history[w]), w))]
-
-    def are_unknown(self) -> bool:
-        """Whether there are values, and none is of the present weights."""
-        return bool(self.history) and self.weights() not in self.history

@@ -66,14 +66,12 @@ class Workspace:
     def reset(self) -> None:
         _remove(self._checkpoint_dir)
         found = dict(_scan(self.folder)) if self.folder.is_dir() else {}
-        if found and found == self._clean:
-            os.chdir(self.folder)
-            return
         for name in sorted(found.keys() - self._clean.keys()):
             _remove(self.folder / name)
         if changed := [name for name, mark in self._clean.items() if found.get(name) != mark]:
             self._repair(changed)
-        self.folder.mkdir(exist_ok=True)
+        if not found:
+            self.folder.mkdir(exist_ok=True)
         os.chdir(self.folder)
 
     def changes(self) -> list[str]:
