@@ -58,10 +58,11 @@ gpu: $(VENV)/.installed
 	$(MAKE) bench SCRIPT=packs ONLY="gpu_mlp gpu_lenet gpu_resnet"
 
 # Installs what the compose tests run in place of Docker and of the storage's image, CI's Python,
-# and Node for `make lint`.
+# and Node for `make lint`. SQLite's builds from 100 up have no ICU. With ICU it needs a newer libstdc++
+# than the system's, which torch loads, so `import sqlite3` would fail after `import torch`.
 tools:
 	micromamba create --quiet --yes --prefix ./.tools --channel conda-forge \
-		docker-compose seaweedfs=4.18 python=3.11 nodejs=24
+		docker-compose seaweedfs=4.18 python=3.11 nodejs=24 'libsqlite[build_number=">=100"]'
 
 # The secrets of docker-compose.yml. Those that are there already stay.
 .env:
