@@ -127,6 +127,16 @@ class Report(TypedDict):
 Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]
 
 
+class OutOfMemory(TypedDict):
+    """The facts about a job that ran out of a GPU's memory. An unknown one is left out."""
+
+    is_over_share: NotRequired[bool]
+    """What the worker held and asked for is more than its share, so an empty device is no help."""
+    has_neighbour: NotRequired[bool]
+    """Another worker or program held memory on the device."""
+    share_bytes: NotRequired[int]
+
+
 class Ending(TypedDict):
     outcome: Outcome
     seconds: NotRequired[float]
@@ -143,6 +153,8 @@ class Ending(TypedDict):
     """`warnings` and `notes` hold what no report has carried yet."""
     starts_over: NotRequired[bool]
     """Its checkpoint turned out to be of no use, so the trial is to train again from step 1."""
+    out_of_memory: NotRequired[OutOfMemory]
+    """With "failed". The service decides whether the trial is tried again."""
 
 
 class Update(TypedDict):
