@@ -38,7 +38,7 @@ class PipelineCallbacks(Protocol):
     """What a pipeline needs from the training loop that runs it."""
 
     def load(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the inputs and targets of some samples, on the host."""
+        """Return the inputs and targets of some samples, on the host or on the device."""
 
     def score(self, microbatch: int, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return this rank's share of the loss."""
@@ -84,6 +84,20 @@ class Pipeline:
         self._inbox: dict[Action, _PendingInput] = {}
         self._sending: deque[Exchange] = deque()
 
+    def indices_to_load(self, microbatches: Sequence[MicroBatch], trains: bool) -> list[Tensor]:
+        """List in order the indices that `run` will pass to `load`, so that they can be read ahead.
+
+        Only the first and the last stage load, and each does so once for a micro-batch.
+        """
+        ends = (0, self._layout.total_chunks - 1)
+        return [
+            self._indices(action, microbatches[action.microbatch])
+            for _, _, action in build_schedule(self._layout, len(microbatches), trains)
+            if action.kind == "forward"
+            and action.chunk in ends
+            and (action.chunk, action.direction) in self._chunks
+        ]
+
     def run(
         self, callbacks: PipelineCallbacks, microbatches: Sequence[MicroBatch], trains: bool
     ) -> None:
@@ -122,6 +136,15 @@ class Pipeline:
         samples = max(1, len(self._own_samples(microbatch)))
         return parts(self._layout, chunk, self._plans[chunk], samples)
 
+    def _own_part(self, action: Action, microbatch: MicroBatch) -> LocalPart:
+        return self._parts(action.chunk, microbatch)[self._index_in_stage(action) or 0]
+
+    def _indices(self, action: Action, microbatch: MicroBatch) -> Tensor:
+        """Return the indices of the samples on which this rank computes an action."""
+        own, held = self._own_samples(microbatch), self._own_part(action, microbatch).input[0]
+        indices = microbatch.indices[own.start : own.stop] if own else microbatch.indices[:1]
+        return indices[held.start : held.stop]
+
     def _index_in_stage(self, action: Action) -> int | None:
         """Return this rank's index among those that run the action, or None if it is not one."""
         positions = self._layout.positions(action.chunk, action.direction)
@@ -134,7 +157,7 @@ class Pipeline:
     def _compute(
         self, callbacks: PipelineCallbacks, action: Action, microbatch: MicroBatch, trains: bool
     ) -> Tensor | None:
-        part = self._parts(action.chunk, microbatch)[self._index_in_stage(action) or 0]
+        part = self._own_part(action, microbatch)
         received = self._receive(action, part)
         began = time.time()
         result: Tensor | None
@@ -158,15 +181,14 @@ class Pipeline:
         trains: bool,
     ) -> Tensor:
         chunk, own = self._chunks[action.chunk, action.direction], self._own_samples(microbatch)
-        indices = microbatch.indices[own.start : own.stop] if own else microbatch.indices[:1]
         is_last, targets = action.chunk == self._layout.total_chunks - 1, None
         held = part.input[0]
         if input is None:
-            inputs, targets = callbacks.load(indices[held.start : held.stop])
+            inputs, targets = callbacks.load(self._indices(action, microbatch))
             input = self._checked(inputs, chunk.plan)[
                 within(part.input[1:], whole(chunk.plan.input.shape))
             ]
-            input = input.to(self._device, copy=chunk.plan.is_tiled)
+            input = input.to(self._device, non_blocking=True, copy=chunk.plan.is_tiled)
         # Tiles of the same samples get the same seed, which dropout on whole channels needs.
         seed = (*microbatch.seed, own.start + held.start)
         saved = chunk.forward(input, ForwardContext(part, bool(own), seed, callbacks.stash()))
@@ -174,8 +196,9 @@ class Pipeline:
         if is_last:
             scored = part.output[0] if own else range(0)
             if targets is None:
-                _, targets = callbacks.load(indices[held.start : held.stop])
-            targets = targets[scored.start - held.start :][: len(scored)].to(self._device)
+                _, targets = callbacks.load(self._indices(action, microbatch))
+            targets = targets[scored.start - held.start :][: len(scored)]
+            targets = targets.to(self._device, non_blocking=True)
             root = callbacks.score(action.microbatch, saved.output[: len(scored)], targets)
         if trains:
             self._saved[action._replace(kind="backward")] = (saved, root)
