@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rungway.trainers.parallel.backends import cuda_flags
+
 IGNORED = -100  # cross_entropy's mark for padding
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": nn.functional.cross_entropy,
@@ -24,9 +26,8 @@ class Loss:
     function: Callable[[Tensor, Tensor], Tensor]
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.function(
-            outputs.float() if outputs.dtype == torch.bfloat16 else outputs, targets
-        )
+        is_half = outputs.dtype in (torch.bfloat16, torch.float16)
+        return self.function(outputs.float() if is_half else outputs, targets)
 
     @property
     def is_built_in(self) -> bool:
@@ -63,11 +64,30 @@ class Task:
     device: torch.device
     clip_norm: float | None = None
     is_mixed: bool = False
+    mixed_dtype: torch.dtype = torch.bfloat16
+    """The type in which autocast computes, if `is_mixed`."""
+    allows_tf32: bool = False
+    channels_last: bool = False
+    fused_optimizer: bool = False
+    compile: bool = False
+    cudnn_benchmark: bool | None = None
+    """None leaves the switch as the user's code has set it."""
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether the loss must be scaled, so that float16 gradients do not underflow."""
+        return self.is_mixed and self.mixed_dtype == torch.float16
+
+    def backend_flags(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which all of the training runs, backward passes included."""
+        if self.device.type != "cuda":
+            return contextlib.nullcontext()
+        return cuda_flags(self.allows_tf32, self.cudnn_benchmark)
 
     def precision(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """Return the context in which forward passes run: autocast, under mixed precision."""
         return (
-            torch.autocast(device.type, torch.bfloat16)
+            torch.autocast(device.type, self.mixed_dtype)
             if self.is_mixed
             else contextlib.nullcontext()
         )

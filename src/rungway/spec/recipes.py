@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -58,6 +58,7 @@ def function_or(*built_in: str) -> AfterValidator:
 
 
 _Augmentation = Annotated[Literal["flip", "crop"], one_of("flip", "crop")]
+_Precision = Literal["float32", "tf32", "bfloat16", "float16", "float64"]
 
 
 class RecipeBase(Section):
@@ -105,10 +106,13 @@ class Recipe(RecipeBase):
     data_dir: str | None = None
     data_file: str | None = None
     loss: Annotated[str, function_or(*LOSSES)] = "cross_entropy"
-    precision: Annotated[
-        Literal["float32", "bfloat16", "float64"], one_of("float32", "bfloat16", "float64")
-    ] = "float32"
+    precision: Annotated[_Precision, one_of(*get_args(_Precision))] = "float32"
     augment: Annotated[list[_Augmentation], OneOrMore] | None = None
+    # These default to None, which is not dumped, so that stored specs keep their fingerprints.
+    channels_last: bool | None = Field(None, description="store images with their channels last")
+    fused_optimizer: bool | None = Field(None, description="use the optimizer's fused kernel")
+    compile: bool | None = Field(None, description="run the model through torch.compile")
+    cudnn_benchmark: bool | None = Field(None, description="let cuDNN time its convolutions")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

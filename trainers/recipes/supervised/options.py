@@ -13,3 +13,7 @@ class SupervisedOptions:
     data_dir: str | None = None
     data_file: str | None = None
     augment: Sequence[str] = ()
+    channels_last: bool = False
+    fused_optimizer: bool = False
+    compile: bool = False
+    cudnn_benchmark: bool | None = None

@@ -63,7 +63,7 @@ class SupervisedTrainer:
         self._own_model = resolve(model) if ":" in model else None
         self._loss = Loss(resolve(loss) if ":" in loss else LOSSES[loss])
         self._dtype = torch.float64 if recipe.precision == "float64" else torch.float32
-        self._is_mixed = recipe.precision == "bfloat16"
+        self._recipe = recipe
         self._data = RecipeData(recipe, cache, self._dtype)
         self.project = UserGlobals([self._own_model, self._loss.function, self._data.own_loader])
         self._waited = 0.0
@@ -106,9 +106,19 @@ class SupervisedTrainer:
             raise ValueError(
                 f"clip_norm must be a number above 0, or 0 for none; got {clip_norm!r}"
             )
-        make_optimizer = functools.partial(build_optimizer, params=trial.params)
+        recipe = self._recipe
         task = Task(
-            self._loss, make_optimizer, torch.device(trial.device), clip_norm, self._is_mixed
+            self._loss,
+            functools.partial(build_optimizer, params=trial.params),
+            torch.device(trial.device),
+            clip_norm,
+            is_mixed=recipe.precision in ("bfloat16", "float16"),
+            mixed_dtype=torch.float16 if recipe.precision == "float16" else torch.bfloat16,
+            allows_tf32=recipe.precision == "tf32",
+            channels_last=recipe.channels_last,
+            fused_optimizer=recipe.fused_optimizer,
+            compile=recipe.compile,
+            cudnn_benchmark=recipe.cudnn_benchmark,
         )
         return TrainingSetup(
             model.to(self._dtype), task, training, validation, optimizer_name(trial.params)
