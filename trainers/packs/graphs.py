@@ -3,13 +3,16 @@
 import contextlib
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 Step = Callable[..., None]
 """Takes tensors, and changes others in place. What it does must not depend on their values."""
+
+_T = TypeVar("_T")
 
 _EAGER_CALLS = 2  # Libraries set themselves up in these, which a graph cannot record.
 _MOST_GRAPHS = 16
@@ -35,6 +38,8 @@ class CudaGraphs:
 
     def __init__(self, device: torch.device) -> None:
         self.is_on = device.type == "cuda"
+        self.error: str | None = None
+        """Why a capture failed. After that, steps run without graphs."""
         self._calls: Counter[Hashable] = Counter()
         self._graphs: OrderedDict[Hashable, tuple[Callable[[], object], list[Tensor]]] = (
             OrderedDict()
@@ -60,7 +65,7 @@ class CudaGraphs:
                 raise
             except RuntimeError as error:  # As when a model copies a constant from the host.
                 print(f"This model trains without a CUDA graph: {error}", file=sys.stderr)
-                self.is_on = False
+                self.is_on, self.error = False, str(error).partition("\n")[0]
                 return step(*arguments)
             if len(self._graphs) > _MOST_GRAPHS:
                 self._graphs.popitem(last=False)
@@ -96,7 +101,36 @@ class CudaStream:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
 
+    def hold_current(self) -> None:
+        """Make the current stream wait for the work that is queued on this one."""
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             yield
+
+
+def take_turns(
+    work: Sequence[tuple[CudaStream, Generator[None, None, _T]]],
+) -> list[_T | Exception]:
+    """Advance generators in turn, each on its stream, and return each one's result or error."""
+    running = dict(enumerate(work))
+    ends: dict[int, _T | Exception] = {}
+    for stream, _ in work:
+        stream.wait_for_current()
+    while running:
+        for place, (stream, steps) in list(running.items()):
+            try:
+                with stream.active():
+                    next(steps)
+                    while len(running) == 1:
+                        next(steps)
+            except Exception as end:
+                ends[place] = end.value if isinstance(end, StopIteration) else end
+                del running[place]
+    # One that failed has left work queued, on memory that the caller is about to free.
+    for stream, _ in work:
+        stream.hold_current()
+    return [ends[place] for place in range(len(work))]

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
 from rungway.trainers.packs.epochs import EpochPlan, EpochResult, fused_epoch
-from rungway.trainers.packs.graphs import CudaStream
+from rungway.trainers.packs.graphs import CudaStream, take_turns
 from rungway.trainers.packs.member import PackMember
 from rungway.trainers.packs.stack import Stack
 from rungway.trainers.parallel.task import Totals
@@ -26,22 +26,12 @@ class WorkUnit:
 def train(units: Sequence[WorkUnit]) -> float:
     """Train the units for one step, and return the seconds. An error stops only its own unit."""
     began = time.perf_counter()
-    running = {unit: _epoch(unit, takes_turns=len(units) > 1) for unit in units}
-    for unit in units:
-        unit.stream.wait_for_current()
-    while running:
-        for unit, epoch in list(running.items()):
-            try:
-                with unit.stream.active():
-                    next(epoch)
-                    while len(running) == 1:
-                        next(epoch)
-            except StopIteration as end:
-                unit.results = end.value
-                del running[unit]
-            except Exception as error:
-                unit.error = error
-                del running[unit]
+    epochs = [(unit.stream, _epoch(unit, takes_turns=len(units) > 1)) for unit in units]
+    for unit, end in zip(units, take_turns(epochs), strict=True):
+        if isinstance(end, Exception):
+            unit.error = end
+        else:
+            unit.results = end
     return time.perf_counter() - began
 
 

@@ -70,6 +70,11 @@ class Stack:
         """The number of rows that are computed. Any rows past the members hold stale values."""
         return graphs.rows_for(len(self.members), self.device)
 
+    @property
+    def graph_error(self) -> str | None:
+        """Why it trains without CUDA graphs, on a device that has them."""
+        return self._graphs.error
+
     # Members
 
     def set_members(self, members: Sequence[SingleProcessLearner]) -> None:
