@@ -21,14 +21,19 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return is_refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def device_share(gpus: float) -> int:
+    """Return the bytes of its current GPU that a worker with this `resources.gpus` may use."""
+    return int(torch.cuda.mem_get_info()[1] * min(gpus, 1))
+
+
 def room_for_a_rank(device: torch.device, gpus: float) -> float:
     """Return the bytes that one rank can still use.
 
     The ranks of a host share its memory equally.
     """
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info()
-        return min(free + torch.cuda.memory_reserved(), total * gpus)
+        free, _ = torch.cuda.mem_get_info()
+        return min(free + torch.cuda.memory_reserved(), device_share(gpus))
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # With no limit, the file says "max".
         used = re.findall(r"^(?:anon|shmem) (\d+)", (_CGROUP / "memory.stat").read_text(), re.M)
