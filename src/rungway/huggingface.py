@@ -165,6 +165,8 @@ class RungwayCallback(TrainerCallback):
     ) -> None:
         if self._steps is None:
             return
+        assert self._progress
+        self._progress.share_best_model()
         trainer, validations = self._trainer, self._hooks.validations
         weights = validations.weights()
         is_evaluated = self._evaluated is not None and weights == self._evaluated[0]

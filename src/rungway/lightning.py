@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from rungway.trainers.frameworks.launching import wrap_lightning
 from rungway.trainers.frameworks.lightning_state import is_a
 from rungway.trainers.frameworks.lightning_steps import FitSteps
 from rungway.trial import Trial
@@ -26,6 +27,9 @@ class RungwayCallback(Callback):
     A step is an epoch, or `check_val_every_n_epoch` of them, and the spec sets their number. If the
     Trainer counts in batches, with `val_check_interval` and either `max_steps` or
     `check_val_every_n_epoch=None`, a step lasts from one validation to the next.
+
+    Under `resources.ranks`, the Trainer that is given this callback trains on all the ranks,
+    whatever its `devices` and `num_nodes` say.
     """
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
@@ -35,6 +39,7 @@ class RungwayCallback(Callback):
         return cast(Self, object.__new__(_with_bases(cast(type, cls), others) if others else cls))
 
     def __init__(self, trial: Trial) -> None:
+        wrap_lightning()
         self._trial = trial
         self._fit: FitSteps | None = None
 
@@ -47,7 +52,8 @@ class RungwayCallback(Callback):
         if trainer.world_size != self._trial.world_size:
             raise ValueError(
                 f"the Trainer has {trainer.world_size} processes, and the trial "
-                f"{self._trial.world_size}; set devices=trial.world_size"
+                f"{self._trial.world_size}. Set `resources.ranks` in the spec, and pass the "
+                "callback in Trainer(callbacks=...) with a DDP strategy or none"
             )
         self._fit = FitSteps(self._trial, trainer, self)
 

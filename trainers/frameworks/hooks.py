@@ -54,6 +54,13 @@ class Hooks:
         else:
             raise StartOver(f"a resumed trial had to train again from step 1: {cause}")
 
+    def warn_of_idle_gpus(self, framework: str, trial: Trial) -> None:
+        if (gpus := getattr(trial, "gpus", 0)) > 1 and trial.world_size > 1:
+            self.messages.warn(
+                f"{framework} uses one of each rank's {gpus:g} GPUs. Set `resources.gpus: 1`, and "
+                "raise `resources.ranks`"
+            )
+
 
 def hooks_of(trial: Trial) -> Hooks:
     return getattr(trial, "hooks", None) or Hooks()

@@ -6,8 +6,10 @@ their plateau schedules for an epoch, and shuffle their data with other random n
 """
 
 import csv
+import io
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
@@ -126,7 +128,16 @@ class FitState:
         if "checkpoint" not in saved:
             self._restore_format_1(saved["parts"])
             return
+        if (
+            saved["position"]
+            and saved.get("ranks", self._trial.world_size) != self._trial.world_size
+        ):
+            raise ValueError(
+                "an epoch cannot go on with another number of ranks; give `resources.ranks` one "
+                "value, or let steps end with epochs"
+            )
         self._rejoin_logs(saved["logs"])
+        self._follow_rank_0(saved["checkpoint"]["callbacks"])
         for callback in self._callbacks("ModelCheckpoint"):
             folder = saved["checkpoint"]["callbacks"].get(callback.state_key, {}).get("dirpath")
             if folder and (self._hooks.files.is_private(folder) or not self._hooks.is_population):
@@ -152,6 +163,15 @@ class FitState:
         self._require_best_models()
         if self.position is not None and saved["position"]:
             self.position = data_loaders.EpochPosition(*saved["position"])
+
+    def _follow_rank_0(self, states: dict[str, Any]) -> None:
+        """Give every rank's ModelCheckpoint the paths of rank 0, which alone writes the files."""
+        group, torch = self._hooks.rank_group, sys.modules["torch"]
+        if group.size > 1:
+            keys = {callback.state_key for callback in self._callbacks("ModelCheckpoint")}
+            torch.save({key: states[key] for key in keys & states.keys()}, buffer := io.BytesIO())
+            sent = io.BytesIO(group.broadcast(buffer.getvalue()))
+            states |= torch.load(sent, map_location="cpu", weights_only=False)
 
     def _restore_format_1(self, parts: dict[str, Any]) -> None:
         """Restore a checkpoint of format 1.
@@ -256,6 +276,7 @@ class FitState:
             "checkpoint": {k: v for k, v in checkpoint.items() if k not in _KEPT_APART},
             "more weights": {name: value for name, value in theirs.items() if name not in weights},
             "logs": {number: logger.version for number, logger in self._file_loggers()},
+            "ranks": self._trial.world_size,
             "reloaded": self._loop._last_train_dl_reload_epoch,
             "position": position and position.fetches and (position.fetches, position.generators),
             "generators": data_loaders.generators_of(self._all_loaders),

@@ -180,6 +180,18 @@ class FitSteps:
         self._has_validated = True
         fresh = _since(self._before_validation, self._trainer.callback_metrics)
         self._hooks.record_validation(self._validated and self._validated[0], fresh)
+        if self._trial.world_size > 1:
+            self._warn_of_partial_values({name: float(value) for name, value in fresh.items()})
+
+    def _warn_of_partial_values(self, own: dict[str, float]) -> None:
+        """Warn of values that differ between the ranks, since only rank 0's are reported."""
+        others = self._hooks.rank_group.gather(own)[1:]
+        differing = {n for each in others for n in own if abs(each.get(n, own[n]) - own[n]) > 0}
+        if names := ", ".join(sorted(differing)):
+            self._hooks.messages.warn(
+                f"only rank 0's part of the validation data counts for {names}. Log with "
+                "sync_dist=True"
+            )
 
     def _after_training(self, end_training: Callable[[], None]) -> None:
         end_training()

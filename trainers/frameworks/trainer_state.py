@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerState
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
@@ -84,6 +85,7 @@ class TrainerProgress:
         trainer, arguments, hooks = self._trainer, self._trainer.args, self._hooks
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise ValueError("under DeepSpeed or FSDP, no rank has the whole state to save")
+        self._check_devices()
         hooks.before_saving = self._check_position
         hooks.files.framework_files = self._best_files
         self._trial.track(trainer=self)
@@ -105,6 +107,23 @@ class TrainerProgress:
         self._handover = tempfile.TemporaryDirectory()
         self.restored.save_to_json(os.path.join(self._handover.name, TRAINER_STATE_NAME))
         return self._handover.name
+
+    def _check_devices(self) -> None:
+        arguments, ranks = self._trainer.args, self._trial.world_size
+        if arguments.world_size != ranks:
+            raise ValueError(
+                f"the Trainer has {arguments.world_size} processes, and the trial {ranks}. Make "
+                'the TrainingArguments inside the function, with use_cpu=trial.device == "cpu"'
+            )
+        if arguments.n_gpu > 1:
+            self._hooks.messages.warn(
+                f"the Trainer runs DataParallel on {arguments.n_gpu} GPUs, so a batch holds "
+                f"{arguments.n_gpu} times per_device_train_batch_size, and an epoch has that many "
+                "times fewer updates. To train on the same batch with DDP, set "
+                f"`resources.ranks: {arguments.n_gpu}` and `resources.gpus: 1`"
+            )
+        if not self._trainer.is_model_parallel:
+            self._hooks.warn_of_idle_gpus("the Trainer", self._trial)
 
     def track(self, own_callback: object) -> None:
         """Track the Trainer's parts before the first update, and restore what it was not handed."""
@@ -189,6 +208,16 @@ class TrainerProgress:
         is_training = trainer.is_in_train and not trainer.control.should_training_stop
         if is_training and expected != trainer.state.global_step:
             self._hooks.never_resume("the place in data whose epochs end before their length")
+
+    # The best model
+
+    def share_best_model(self) -> None:
+        """Give all ranks the best model. Only rank 0 has loaded it, from its own folder."""
+        if self._trial.world_size > 1 and self._trainer.args.load_best_model_at_end:
+            for tensor in self._trainer.model.state_dict().values():
+                if isinstance(tensor, torch.Tensor):
+                    torch.distributed.broadcast(sent := tensor.contiguous(), src=0)
+                    tensor.copy_(sent)
 
     def _best_files(self) -> Iterator[Path]:
         state, arguments = self._trainer.state, self._trainer.args
