@@ -8,13 +8,7 @@ from torch import nn
 
 from rungway.trainers.parallel.blocks import Precision
 from rungway.trainers.parallel.chunk import ModelChunk
-from rungway.trainers.parallel.distributed import (
-    GlobalRanks,
-    all_reduce,
-    make_groups,
-    own_rank,
-    world_group,
-)
+from rungway.trainers.parallel.distributed import GlobalRanks, Group, LayoutGroups, own_rank
 from rungway.trainers.parallel.gradients import ReplicatedWeights
 from rungway.trainers.parallel.halos import Grid
 from rungway.trainers.parallel.layout import Layout
@@ -49,8 +43,7 @@ class LocalModel:
         clip_norm: float | None,
     ) -> None:
         self._layout, self._plans = layout, plans
-        # NCCL needs all ranks in a group's first operation, but a pipeline's involves only two.
-        all_reduce(torch.zeros(1, device=device), world_group())
+        self._groups = LayoutGroups()
         self._coordinate = coordinate = layout.coordinate_of(own_rank())
         names, blocks = StateNames(model), blocks_for(model, layout)
         self._runs = [nn.Sequential(*(blocks[at] for at in plan.blocks)) for plan in plans]
@@ -104,7 +97,29 @@ class LocalModel:
         keepers: set[_WeightOrModule] = set(counted) if layout.shard_optimizer else saved
         self.optimizer = SplitOptimizer(self.updater.optimizer, names, splitter.shards, keepers)
         self.running_stats = self._running_stats({chunk for chunk, _ in own})
-        self.pipeline = Pipeline(layout, coordinate, plans, self._chunks(own, precision), device)
+        chunks = self._chunks(own, precision)
+        self.pipeline = Pipeline(layout, coordinate, plans, chunks, device, self._pipeline_groups())
+        self._groups.connect(device)
+
+    def close(self) -> None:
+        """Remove the gradient hooks, and release the process groups."""
+        self.updater.reducer.release()
+        self._groups.release()
+
+    def _pipeline_groups(self) -> tuple[Group, Group]:
+        """Return a group of this rank's pipeline for each direction in which messages travel."""
+        layout = self._layout
+        if len(layout.stages) == 1:
+            return None, None
+        every = [
+            tuple(
+                layout.rank_at(layout.coordinate_of(rank)._replace(position=position))
+                for position in range(layout.pipeline_ranks)
+            )
+            for rank in range(layout.ranks)
+        ]
+        up, down = (self._groups.make(f"pipeline, {way}", every) for way in ("up", "down"))
+        return up[every[own_rank()]], down[every[own_rank()]]
 
     def _positions(self, chunks: Sequence[int]) -> list[int]:
         layout = self._layout
@@ -121,7 +136,7 @@ class LocalModel:
         return TensorGroup(
             self._coordinate.tensor_rank,
             count,
-            make_groups("tensor", every)[every[own_rank() // count]],
+            self._groups.make("tensor", every)[every[own_rank() // count]],
         )
 
     def _replicated_weights(self, weights: list[nn.Parameter]) -> Iterator[ReplicatedWeights]:
@@ -144,7 +159,7 @@ class LocalModel:
                 for tensor_rank in range(layout.tensor)
                 if early == is_early
             }
-            groups = make_groups(f"gradients, early: {is_early}", wanted.values())
+            groups = self._groups.make(f"gradients, early: {is_early}", wanted.values())
             for (chunks, _), ranks in wanted.items():
                 if own_rank() in ranks:
                     chunk = chunks[0] if is_early else None
@@ -160,7 +175,7 @@ class LocalModel:
             for chunk in chunks
             for tensor_rank in range(layout.tensor)
         }
-        groups = make_groups("running statistics", holders.values())
+        groups = self._groups.make("running statistics", holders.values())
         return {
             chunk: MirroredRunningStats(
                 self._runs[chunk],
@@ -201,7 +216,9 @@ class LocalModel:
             for rank in range(layout.ranks)
             if layout.coordinate_of(rank).position in layout.positions(chunk, direction)
         ]
-        groups = make_groups("blocks", (tuple(sorted(ranks)) for three in every for ranks in three))
+        groups = self._groups.make(
+            "blocks", (tuple(sorted(ranks)) for three in every for ranks in three)
+        )
         chunks = {}
         for chunk, direction in own:
             tiles, on_tiles, on_samples = groups_of(chunk, direction, own_rank())

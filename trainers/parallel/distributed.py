@@ -1,7 +1,8 @@
 """Process groups, point-to-point messages, and collectives on Python objects."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rungway.trainers.parallel.collectives.communicator import Communicator
+from rungway.trainers.parallel.collectives.communicator import Communicator, timeout_of
 from rungway.trainers.parallel.collectives.profile import Locality, Profile
 
 _T = TypeVar("_T")
@@ -17,6 +18,7 @@ _T = TypeVar("_T")
 GlobalRanks = tuple[int, ...]
 Group = Communicator | None
 """A process group. None stands for a group of one rank, which has nothing to exchange."""
+_GroupKey = tuple[str, GlobalRanks]  # a purpose, and the members
 
 
 @dataclass
@@ -24,7 +26,8 @@ class _World:
     """The groups and profiles that are kept between trials, while the default group lasts."""
 
     default_group: Communicator
-    groups: dict[tuple[str, GlobalRanks], Group] = field(default_factory=dict)
+    groups: dict[_GroupKey, Group] = field(default_factory=dict)
+    users: Counter[_GroupKey] = field(default_factory=Counter)
     profiles: Mapping[Locality, Profile] = field(default_factory=dict)
 
 
@@ -75,12 +78,58 @@ def make_groups(purpose: str, wanted: Iterable[GlobalRanks]) -> dict[GlobalRanks
 
 
 def _new_group(ranks: GlobalRanks, profiles: Mapping[Locality, Profile]) -> Group:
-    group = dist.new_group(list(ranks))
+    group = dist.new_group(list(ranks), timeout=timeout_of(dist.group.WORLD))
     if own_rank() not in ranks:
         return None
     communicator = Communicator(group)
     communicator.follow(profiles)
     return communicator
+
+
+def destroy_unused_groups() -> None:
+    """Destroy the groups that no layout is using. Every rank must call it.
+
+    Under NCCL each group holds buffers on the device, outside torch's allocator.
+    """
+    if world_size() > 1:
+        world = _world(dist.group.WORLD)
+        for key in [key for key in world.groups if not world.users[key]]:
+            if group := world.groups.pop(key):
+                group.destroy()
+
+
+class LayoutGroups:
+    """The process groups of one layout. Every rank must make the same calls on it."""
+
+    def __init__(self) -> None:
+        self._groups: dict[_GroupKey, Group] = {}
+
+    def make(self, purpose: str, wanted: Iterable[GlobalRanks]) -> dict[GlobalRanks, Group]:
+        """Add groups to the layout, and return them as `make_groups` does."""
+        groups = make_groups(purpose, wanted)
+        self._groups |= {(purpose, ranks): group for ranks, group in groups.items()}
+        return groups
+
+    def connect(self, device: torch.device) -> None:
+        """Destroy the groups that only earlier layouts used, and then connect this layout's."""
+        if world_size() == 1:
+            return
+        _world(dist.group.WORLD).users.update(self._groups.keys())
+        destroy_unused_groups()
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache.
+        # NCCL needs all of a group's ranks in its first operation, but a message involves only two.
+        for group in (world_group(), *self._groups.values()):
+            all_reduce(torch.zeros(1, device=device), group)
+
+    def release(self) -> None:
+        """Leave the groups for the next layout to reuse or destroy.
+
+        This does not communicate, since a rank that has failed calls it while the others still run.
+        """
+        if world_size() > 1:
+            _world(dist.group.WORLD).users.subtract(self._groups.keys())
+        self._groups = {}
 
 
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:
@@ -109,22 +158,30 @@ class Exchange:
         incoming: Sequence[tuple[int, Sequence[int]]],
         dtype: torch.dtype,
         device: torch.device,
+        group: Group,
     ) -> None:
-        """Post the messages. `incoming` gives the sender and shape of each one to receive."""
+        """Post the messages. `incoming` gives the sender and shape of each one to receive.
+
+        Peers are global ranks.
+        """
         self._device = device
         self._works: list[Any] = []
         self._sent: list[Message] = []
         self._received: list[Message] = []
         if not (outgoing or incoming):
             return
+        assert group
         transport = _transport_device(device)
         self._sent = [Message(peer, t.detach().to(transport).contiguous()) for peer, t in outgoing]
         self._received = [
             Message(peer, torch.empty(tuple(shape), dtype=dtype, device=transport))
             for peer, shape in incoming
         ]
-        operations = [dist.P2POp(dist.irecv, tensor, peer) for peer, tensor in self._received]
-        operations += [dist.P2POp(dist.isend, tensor, peer) for peer, tensor in self._sent]
+        operations = [
+            dist.P2POp(operation, tensor, peer, group.group)
+            for operation, messages in ((dist.irecv, self._received), (dist.isend, self._sent))
+            for peer, tensor in messages
+        ]
         self._works = dist.batch_isend_irecv(operations)
 
     def wait(self) -> list[Tensor]:
@@ -158,11 +215,22 @@ def run_on_rank_zero(work: Callable[[], _T]) -> _T:
 
 def gather_to_rank_zero(value: Any) -> list[Any]:
     """Return every rank's value on rank 0, in host memory, and an empty list on the others."""
-    if world_size() == 1:
-        return [value]
-    values = [None] * world_size() if own_rank() == 0 else None
-    dist.gather_object(value, values)
-    return values or []
+    return list(stream_to_rank_zero(value))
+
+
+def stream_to_rank_zero(value: Any) -> Iterator[Any]:
+    """Yield every rank's value on rank 0, and nothing on the others. All must iterate to the end.
+
+    The values arrive one at a time. `gather_object` would pad each to the size of the largest.
+    """
+    if own_rank():
+        dist.send_object_list([value], 0, device=_object_device())
+        return
+    yield value
+    for rank in range(1, world_size()):
+        holder = [None]
+        dist.recv_object_list(holder, rank, device=_object_device())
+        yield holder.pop()
 
 
 def _object_device() -> torch.device | None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rungway.common import size_limits
 from rungway.trainers.parallel.collectives.communicator import Communicator, Wait
-from rungway.trainers.parallel.distributed import GlobalRanks, Group
+from rungway.trainers.parallel.distributed import GlobalRanks, Group, all_reduce
 
 _FIRST_BUCKET_BYTES = size_limits.MIB  # small, so that sending starts early
 BUCKET_BYTES = 4 * size_limits.MIB
@@ -34,8 +34,12 @@ class _Bucket:
         sizes = [weight.numel() for weight in weights]
         # After the gradients comes a flag for each weight, which says whether any rank has one.
         self._flat = weights[0].new_zeros(sum(sizes) + len(weights))
-        *parts, self._flags = torch.split(self._flat, [*sizes, len(weights)])
-        self._views = {w: part.view(w.shape) for w, part in zip(weights, parts, strict=True)}
+        *parts, self.flags = torch.split(self._flat, [*sizes, len(weights)])
+        # Fused optimizers need a gradient to have its weight's strides, as under channels-last.
+        self._views = {
+            weight: part.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride())
+            for weight, part in zip(weights, parts, strict=True)
+        }
         self.work: Wait | None = None
 
     def take(self, weight: nn.Parameter) -> None:
@@ -47,11 +51,11 @@ class _Bucket:
             weight.grad = view
 
     def send(self) -> None:
-        self._flags.fill_(1)
+        self.flags.fill_(1)
         for index, weight in enumerate(self.weights):
             self.take(weight)
             if weight.grad is None:
-                self._flags[index] = 0
+                self.flags[index] = 0
         self.work = self._group.start("all_reduce", self._flat)
 
     def wait(self) -> None:
@@ -59,7 +63,7 @@ class _Bucket:
         self.work()
         for index, weight in enumerate(self.weights):
             # A weight that no rank used keeps no gradient, and the optimizer leaves it alone.
-            if weight.grad is None and self._flags[index]:
+            if weight.grad is None and self.flags[index]:
                 weight.grad = self._views[weight]
         self.work, self.missing = None, len(self.weights)
 
@@ -86,6 +90,7 @@ class Reducer:
         self._buckets: list[_Bucket] = []
         self._early: dict[int, list[_Bucket]] = {}
         self._hooks: list[Any] = []
+        self._host_flags: list[tuple[Tensor, Group]] = []
         for replicated in replicated_weights:
             if replicated.group is None:
                 continue
@@ -93,10 +98,20 @@ class Reducer:
                 _Bucket(weights, replicated.group) for weights in _bucketed(replicated.weights)
             ]
             self._buckets += buckets
+            if not replicated.weights[0].is_cpu:
+                self._keep_flags_on_host(buckets, replicated.group)
             if replicated.chunk is not None:
                 self._early[replicated.chunk] = buckets
                 for bucket in buckets:
                     self._watch(bucket, replicated.chunk)
+
+    def _keep_flags_on_host(self, buckets: list[_Bucket], group: Group) -> None:
+        """Sum the buckets' flags apart from the gradients, so that reading one stalls no GPU."""
+        counts = [len(bucket.weights) for bucket in buckets]
+        flags = torch.zeros(sum(counts), device="cpu")
+        for bucket, part in zip(buckets, torch.split(flags, counts), strict=True):
+            bucket.flags = part
+        self._host_flags.append((flags, group))
 
     def _watch(self, bucket: _Bucket, chunk: int) -> None:
         def arrived(weight: Tensor) -> None:
@@ -123,6 +138,8 @@ class Reducer:
         for bucket in self._buckets:
             if bucket.work is None:
                 bucket.send()
+        for flags, group in self._host_flags:
+            all_reduce(flags, group)
         for bucket in self._buckets:
             bucket.wait()
 

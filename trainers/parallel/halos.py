@@ -108,6 +108,7 @@ class _HaloPlan(NamedTuple):
     outgoing: list[tuple[int, Box]]
     incoming: list[tuple[int, Box]]
     strips: list[Tensor]
+    group: Group
 
     def assemble(self, local: Tensor) -> Tensor:
         assembled = local.new_full((*local.shape[:2], *extent(self.target)), self.fill)
@@ -118,25 +119,29 @@ class _HaloPlan(NamedTuple):
 
 
 def _swap(
-    source: Tensor, held: Box, outgoing: list[tuple[int, Box]], incoming: list[tuple[int, Box]]
+    source: Tensor,
+    held: Box,
+    outgoing: list[tuple[int, Box]],
+    incoming: list[tuple[int, Box]],
+    group: Group,
 ) -> list[Tensor]:
     messages = [Message(peer, source[within(box, held)]) for peer, box in outgoing]
     expected = [(peer, (*source.shape[:2], *extent(box))) for peer, box in incoming]
-    return Exchange(messages, expected, source.dtype, source.device).wait()
+    return Exchange(messages, expected, source.dtype, source.device, group).wait()
 
 
 class _HaloExchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, plan: _HaloPlan) -> Tensor:
         ctx.plan = plan._replace(strips=[])
-        plan.strips.extend(_swap(local, plan.held, plan.outgoing, plan.incoming))
+        plan.strips.extend(_swap(local, plan.held, plan.outgoing, plan.incoming, plan.group))
         return plan.assemble(local)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         """Send each halo's gradient back to the rank that owns those pixels."""
         plan, (gradient,) = ctx.plan, gradients
-        returned = _swap(gradient, plan.target, plan.incoming, plan.outgoing)
+        returned = _swap(gradient, plan.target, plan.incoming, plan.outgoing, plan.group)
         own = gradient.new_zeros((*gradient.shape[:2], *extent(plan.held)))
         own[within(plan.kept, plan.held)] = gradient[within(plan.kept, plan.target)]
         for (_, box), strip in zip(plan.outgoing, returned, strict=True):
@@ -146,7 +151,7 @@ class _HaloExchange(torch.autograd.Function):
 
 def _plan_halo(patch: Patch, targets: list[Box], fill: float, exchanges: bool) -> _HaloPlan:
     grid, at = patch.grid, patch.grid.index
-    plan = _HaloPlan(patch.regions[at], targets[at], fill, (), [], [], [])
+    plan = _HaloPlan(patch.regions[at], targets[at], fill, (), [], [], [], grid.group)
     owned = grid.owned(patch.size)
     if exchanges and grid.ranks:
         for other, rank in enumerate(grid.ranks):

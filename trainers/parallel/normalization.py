@@ -76,11 +76,17 @@ def _statistics(owned: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
 class SyncBatchNormMode(TorchFunctionMode):
     """Makes `batch_norm` take its statistics from all the ranks that share a micro-batch."""
 
-    def __init__(self, of_tiles: Group, of_samples: Group, owns_samples: bool) -> None:
-        """Pass `owns_samples=False` for a rank whose only sample is a dummy that must not count."""
+    def __init__(
+        self, of_tiles: Group, of_samples: Group, owns_samples: bool, samples: int = 2
+    ) -> None:
+        """Pass `owns_samples=False` for a rank whose only sample is a dummy that must not count.
+
+        `samples` is the size of the micro-batch over all ranks.
+        """
         super().__init__()
         self._of_tiles = of_tiles
         self._of_samples = of_samples
+        self._has_one_sample = samples == 1
         self._samples = slice(None if owns_samples else 0)
 
     def __torch_function__(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rungway.trainers.parallel.boxes import Box, extent, shares, whole, within
 from rungway.trainers.parallel.chunk import ForwardContext, ModelChunk, SavedActivations, Stash
-from rungway.trainers.parallel.distributed import Exchange, Message
+from rungway.trainers.parallel.distributed import Exchange, Group, Message
 from rungway.trainers.parallel.layout import Layout, MeshCoordinate
 from rungway.trainers.parallel.placement import LocalPart, parts, transfers
 from rungway.trainers.parallel.planning import ChunkPlan
@@ -71,8 +71,13 @@ class Pipeline:
         plans: Sequence[ChunkPlan],
         chunks: Mapping[tuple[int, int], ModelChunk],
         device: torch.device,
+        groups: tuple[Group, Group],
     ) -> None:
-        """Set up the executor. `chunks` are this rank's, by number and direction."""
+        """Set up the executor. `chunks` are this rank's, by number and direction.
+
+        `groups` carry the messages to higher ranks and those to lower ones. NCCL runs a group's
+        operations in order, so on one group a gradient would queue behind an activation.
+        """
         self.trace: list[TraceEvent] | None = None
         """Set this to a list to record the time of each action in it."""
         self._layout = layout
@@ -80,6 +85,7 @@ class Pipeline:
         self._plans = plans
         self._chunks = chunks
         self._device = device
+        self._groups = groups
         self._saved: dict[Action, tuple[SavedActivations, Tensor]] = {}
         self._inbox: dict[Action, _PendingInput] = {}
         self._sending: deque[Exchange] = deque()
@@ -253,7 +259,8 @@ class Pipeline:
             elif end == receiver:
                 incoming.append((origin, extent(transfer.box)))
                 boxes.append(transfer.box)
-        exchange = Exchange(outgoing, incoming, activation.dtype, self._device)
+        group = self._groups[self._rank(target, 0) < self._rank(source, 0)]
+        exchange = Exchange(outgoing, incoming, activation.dtype, self._device, group)
         if receiver is not None:
             self._inbox[target] = _PendingInput(exchange, boxes, own)
         else:

@@ -30,7 +30,7 @@ def rank_local_rng(device: torch.device, index: int) -> Iterator[None]:
 
     The stream that the ranks share advances equally in all of them.
     """
-    shared = int(torch.randint(2**31, ()))
+    shared = int(torch.randint(2**31, (), device="cpu"))
     generator = _generator(device)
     state = generator.get_state()
     generator.manual_seed(hash((shared, index)) % 2**32)

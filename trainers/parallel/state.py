@@ -1,12 +1,13 @@
 """Saves and loads a split model's state as if it were whole, so any layout can resume from it."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rungway.trainers.parallel.distributed import gather_to_rank_zero, own_rank
+from rungway.trainers.parallel.distributed import own_rank, stream_to_rank_zero
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.tensor import Shard
 
@@ -17,17 +18,19 @@ def _part_of(value: Any, shard: Shard | None) -> Any:
     """Return this rank's shard of a value. Optimizer moments are sharded, but step counts not."""
     if shard is None or not isinstance(value, Tensor) or value.shape != shard.shape:
         return value
-    return value.index_select(shard.dim, shard.indices)
+    return value.index_select(shard.dim, shard.indices.to(value.device))
 
 
 def _assembled(own: _Parts) -> dict[Any, Any]:
     """Gather the shards into whole tensors in rank 0's host memory. Every rank must call it."""
     whole: dict[Any, Any] = {}
+    # A tied weight is sent once, and a view is sent without the rest of its storage.
+    host_copy = functools.cache(lambda tensor: tensor.detach().to("cpu", copy=True))
     on_host = {
-        key: (value.detach().cpu() if isinstance(value, Tensor) else value, shard)
+        key: (host_copy(value) if isinstance(value, Tensor) else value, shard)
         for key, (value, shard) in own.items()
     }
-    for parts in gather_to_rank_zero(on_host):
+    for parts in stream_to_rank_zero(on_host):
         for key, (value, shard) in parts.items():
             if shard is None or not getattr(value, "ndim", 0):
                 whole[key] = value

@@ -287,4 +287,4 @@ class TensorSplitter:
     def _keep(self, weight: Any, dim: int, indices: Tensor) -> None:
         if weight is not None:
             self.shards[weight] = Shard(dim, indices, weight.shape)
-            weight.data = weight.data.index_select(dim, indices)
+            weight.data = weight.data.index_select(dim, indices.to(weight.device))

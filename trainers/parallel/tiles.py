@@ -215,5 +215,8 @@ def _reduce(
         return _by_pixel(reduce, (tile, 1, True), {})
     if dims != {2, 3} or name not in ("mean", "sum"):
         return reduce(gather(patch), sorted(dims), keepdim)
-    total = _AllReduce.apply(patch.own().local.sum((2, 3), keepdim), patch.grid.group)  # type: ignore[no-untyped-call]
-    return total / (patch.size[0] * patch.size[1]) if name == "mean" else total
+    own = patch.own().local
+    # The sum of an image's pixels can overflow float16 where their mean does not.
+    dtype = torch.promote_types(own.dtype, torch.float32) if name == "mean" else None
+    total = _AllReduce.apply(own.sum((2, 3), keepdim, dtype=dtype), patch.grid.group)  # type: ignore[no-untyped-call]
+    return (total / (patch.size[0] * patch.size[1])).to(own.dtype) if name == "mean" else total

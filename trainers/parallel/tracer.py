@@ -12,12 +12,20 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-_READS_A_NUMBER = (Tensor.__bool__, Tensor.item)
+_READS_A_NUMBER = (
+    *(Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__),
+    *(Tensor.item, Tensor.tolist, Tensor.numpy),
+)
 
 
 def _host_generators() -> tuple[object, ...]:
     _, keys, position, *_ = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+def _torch_generators() -> list[Tensor]:
+    on_device = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    return [torch.get_rng_state(), *on_device]
 
 
 class BlockTracer(TorchFunctionMode):
@@ -67,10 +75,10 @@ class BlockTracer(TorchFunctionMode):
 
         chains = [(name, m) for name, m in block.named_modules() if type(m) is nn.Sequential]
         hooks = [hook for name, chain in chains for hook in follow(name, chain)]
-        on_host, in_torch = _host_generators(), torch.get_rng_state()
+        on_host, in_torch = _host_generators(), _torch_generators()
         with self:
             yield
-        has_drawn = not in_torch.equal(torch.get_rng_state())
+        has_drawn = not all(map(torch.equal, in_torch, _torch_generators()))
         self.draws_a_branch = on_host != _host_generators() or (has_drawn and self._reads_a_number)
         for hook in hooks:
             hook.remove()

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +19,12 @@ Wait = Callable[[], object]
 _TAG, _BACKGROUND_TAG = 1, 2
 
 
+def timeout_of(group: Any) -> timedelta:
+    """Return a process group's timeout. Torch does not pass it on to new groups."""
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout
+
+
 class Communicator:
     """Runs collectives on a group. All ranks must start and await them in the same order."""
 
@@ -29,7 +36,15 @@ class Communicator:
     @functools.cached_property
     def memory(self) -> shared.SharedMemory | None:
         """The group's shared memory, if it has any. All ranks must first read this together."""
-        return shared.connect(self.group)
+        return shared.connect(self.group, timeout_of(self.group))
+
+    def destroy(self) -> None:
+        """Free the group's buffers, sockets and threads. All its ranks must call it."""
+        self._background.shutdown()
+        dist.destroy_process_group(self.group)
+        self.group = None
+        if memory := vars(self).pop("memory", None):  # Reading the property would set it up.
+            memory.close()
 
     def follow(self, profiles: Mapping[Locality, Profile]) -> None:
         """Pick methods from now on by the profile that matches this group's locality."""

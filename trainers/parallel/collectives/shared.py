@@ -7,11 +7,13 @@ writes.
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import secrets
 import socket
 import struct
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,6 @@ from torch import Tensor
 
 from rungway.trainers.parallel.collectives.methods import LARGEST_SEGMENT, Method
 
-_TIMEOUT = struct.pack("ll", 1800, 0)  # the same as gloo's
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 
@@ -35,8 +36,10 @@ class SharedMemory:
         self._bytes = torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8)
         self._typed: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
         self._turn = 0
-        for peer in peers:
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
+
+    def close(self) -> None:
+        for peer in self._peers:
+            peer.close()
 
     def all_reduce(self, method: Method, flat: Tensor) -> None:
         for part in _segments(flat, method):
@@ -79,8 +82,7 @@ class SharedMemory:
             for peer in others:
                 peer.send(b".")
         except OSError as error:
-            for peer in self._peers:  # Closing tells the other ranks.
-                peer.close()
+            self.close()  # Closing tells the other ranks.
             raise RuntimeError(f"another rank has died or frozen ({error})") from None
 
 
@@ -110,7 +112,7 @@ def host_id() -> str:
         return secrets.token_hex()
 
 
-def connect(group: Any) -> SharedMemory | None:
+def connect(group: Any, timeout: timedelta) -> SharedMemory | None:
     """Set up shared memory for a group, or return None unless it is all on one Linux host.
 
     All ranks of the group must call it.
@@ -141,6 +143,9 @@ def connect(group: Any) -> SharedMemory | None:
             for peer in peers:
                 socket.send_fds(peer, [b"."], [memory])
         cleanup.callback(os.close, memory)
+        limit = struct.pack("ll", math.ceil(timeout.total_seconds()), 0)
+        for peer in peers:
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         return SharedMemory(rank, ranks, peers, memory)
 
 

@@ -17,9 +17,12 @@ from rungway.trainers.common.memory import room_for_a_rank
 from rungway.trainers.common.profiles import Profiles, hardware
 from rungway.trainers.parallel.collectives.profile import Locality, Profile
 from rungway.trainers.parallel.distributed import (
+    all_reduce,
+    destroy_unused_groups,
     gather_to_rank_zero,
     own_rank,
     run_on_rank_zero,
+    world_group,
     world_size,
 )
 from rungway.trainers.parallel.hybrid import plan_for, uncompiled
@@ -80,6 +83,12 @@ class Planner:
     def _room(self) -> float:
         return _USABLE * room_for_a_rank(self._task.device, self._context.gpus)
 
+    def _least_room(self) -> float:
+        """Return on rank 0 the least room that any rank has."""
+        # NCCL allocates a group's buffers at its first operation, and this group always stays.
+        all_reduce(torch.zeros(1, device=self._task.device), world_group())
+        return min(gather_to_rank_zero(self._room), default=0)
+
     def preview(self) -> LayoutRanking:
         """Return the stored ranking, or else one from predictions alone. It needs no gang."""
         cores = (os.cpu_count() or 1) / torch.get_num_threads()
@@ -101,8 +110,8 @@ class Planner:
             if self._ranks == 1 and not (overflow or worker_failures):
                 self._has_fallback = True
                 return None
-            room = min(gather_to_rank_zero(self._room), default=0)
-            ranking = run_on_rank_zero(self._recall) or self._rank(room, overflow)
+            ranking = run_on_rank_zero(self._recall) or self._rank(overflow)
+            room = self._least_room()
         layouts = _others(valid_layouts(ranking), overflow)
         chosen = run_on_rank_zero(
             lambda: _pick(layouts, _limit(layouts, room, overflow), worker_failures)
@@ -159,7 +168,9 @@ class Planner:
     def _predict(self, communication: CommunicationCost, room: float) -> LayoutRanking:
         return Ranker(self._model, self._task, self._epoch, self._ranks, communication, room).rank()
 
-    def _rank(self, room: float, overflow: Any) -> LayoutRanking:
+    def _rank(self, overflow: Any) -> LayoutRanking:
+        destroy_unused_groups()
+        room = self._least_room()
         communication = probe(self._task.device, self._context.collectives, self._ranks_a_host)
         ranking = run_on_rank_zero(lambda: self._predict(communication, room))
         if not (layouts := ranking["layouts"]):
@@ -175,6 +186,7 @@ class Planner:
                 )
                 layout["measured"] = min(seconds, layout["measured"] or math.inf)
             tried = timed_runs.still_close(tried)
+        destroy_unused_groups()
 
         def remember() -> LayoutRanking:
             self._profiles.write("layouts", self._shape, kept := _abridged(ranking))
