@@ -31,6 +31,15 @@ hypothesis.settings.register_profile("rungway", derandomize=True, deadline=None,
 hypothesis.settings.load_profile("rungway")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu: needs a CUDA device, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("There is no CUDA device.")
+
+
 def _place_among_slow(item):
     name = item.path.relative_to(Path(__file__).parent).as_posix()
     return next((at for at, start in enumerate(_SLOW) if name.startswith(start)), len(_SLOW))
@@ -43,6 +52,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _place_among_slow(item) < len(_SLOW) or "postgresql" in item.name:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.real_gpu)])
+def gpu(request):
+    """One device on which "cuda" works: a pretend one, and then a real one if there is one."""
+    import pretend_gpu  # Most tests do without torch.
+
+    if request.param == "real":
+        yield pretend_gpu.RealGpu()
+    else:
+        with pretend_gpu.pretend() as machine:
+            yield machine
 
 
 @pytest.fixture(scope="session")
