@@ -1,12 +1,16 @@
 # One image for the service, the storage and Ray's nodes. Add what your trials import to it.
 FROM python:3.11-slim
 
+# Triton needs a C compiler, and torch.compile on a CPU needs a C++ one.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends dataset-fashion-mnist \
+    && apt-get install -y --no-install-recommends dataset-fashion-mnist g++ \
     && rm -rf /var/lib/apt/lists/*
 
 COPY constraints.txt /opt/rungway/
-RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt torch
+# The default build of torch is for CUDA 13. Older drivers and GPUs need the index of another build.
+ARG TORCH_INDEX_URL=
+RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt \
+    ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 COPY . /opt/rungway
 RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/rungway[torch,rl,s3]'
 

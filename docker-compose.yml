@@ -2,7 +2,10 @@
 name: rungway
 
 x-node: &node
-  build: .
+  build:
+    context: .
+    args:
+      TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
   init: true
   restart: unless-stopped
   shm_size: ${SHM_SIZE:-2gb}  # PyTorch's data loaders and NCCL need more than Docker's 64 MB.

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import subprocess
 
 import httpx
 import pytest
@@ -50,6 +51,19 @@ def test_each_container_is_checked_and_restarted_and_only_the_service_is_publish
     (device,) = services["worker"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"] and int(services["worker"]["shm_size"]) == 16 * 2**30
     assert not any("RUNGWAY" in name for name in services["worker"]["environment"])
+
+
+@pytest.mark.parametrize("index", ["", "http://127.0.0.1/whl/cu126"])
+def test_the_image_installs_the_chosen_build_of_torch(secrets, index):
+    secrets.write_text(secrets.read_text() + f"TORCH_INDEX_URL={index}\n" * bool(index))
+    services = compose_config(secrets)["services"].values()
+    builds = [service["build"]["args"] for service in services if "build" in service]
+    assert builds == [{"TORCH_INDEX_URL": index}] * 4
+
+    lines = (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines()
+    install = lines[lines.index("ARG TORCH_INDEX_URL=") + 1].replace("RUN pip", "echo")
+    arguments = subprocess.check_output(["sh", "-c", install], env=builds[0], text=True).split()
+    assert arguments[4:] == ["--index-url", index] * bool(index) + ["torch"]
 
 
 def test_the_stack_serves_a_search_from_post_to_checkpoint(machine, tmp_path):
