@@ -12,13 +12,19 @@ from typing import Any
 import psutil
 import torch
 
+from rungway.trainers.common.device_errors import is_gpu_out_of_memory, with_causes
+
 _MARK = "rungway: mark"
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    is_refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return is_refused or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """Whether the error, or one that it wraps, says that the host or a GPU had no memory left."""
+    return is_gpu_out_of_memory(error) or any(
+        isinstance(each, MemoryError)
+        or (isinstance(each, RuntimeError) and "can't allocate memory" in str(each))
+        for each in with_causes(error)
+    )
 
 
 def device_share(gpus: float) -> int:

@@ -12,7 +12,7 @@ from rungway.common.protocol import Ending, Job
 from rungway.common.templates import BUILT_IN, fill
 from rungway.trainers.channel.retrying_client import abort
 from rungway.trainers.checkpoints.files import TrialFiles
-from rungway.trainers.common import failures
+from rungway.trainers.common import device_errors, failures
 from rungway.trainers.gang.saving import PooledFolder
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_process import CommandProcess
@@ -76,7 +76,11 @@ class RankedProgram:
             cause, str(self._files.working_folder), self._job["start_step"] > 0
         )
         reason = f"the command {describe_exit(code)}" + f", after printing: {cause}" * bool(cause)
-        return Ending(outcome="failed", error=f"{self.tail}\n{reason}")
+        ending = Ending(outcome="failed", error=f"{self.tail}\n{reason}")
+        gpus = self._job["resources"]["gpus"]
+        if (facts := device_errors.out_of_memory_facts(self.tail, gpus)) is not None:
+            ending["out_of_memory"] = facts
+        return ending
 
     def finish(self) -> None:
         """Wait for the other ranks and collect their files.

@@ -10,10 +10,11 @@ from rungway.common.protocol import Checkpoint, Ending, Job, Outcome, Report
 from rungway.trainers.checkpoints.data_loaders import PersistentWorkers
 from rungway.trainers.checkpoints.store import SavedState
 from rungway.trainers.checkpoints.validations import Validations
-from rungway.trainers.common import failures, randomness
+from rungway.trainers.common import device_errors, failures, randomness
 from rungway.trainers.common.errors import StartOver, TryAgain
 from rungway.trainers.data.cache import identity_of
 from rungway.trainers.frameworks.hooks import Hooks
+from rungway.trainers.frameworks.launching import on_the_ranks_of
 from rungway.trainers.gang.saving import PooledFolder, own_states
 from rungway.trainers.kinds import hints
 from rungway.trainers.kinds.base import Context
@@ -79,8 +80,8 @@ class FunctionRunner:
 
 def corrupts_process(error: BaseException) -> bool:
     """Whether this error may leave memory held, or the device's context unusable."""
-    is_device_error = isinstance(error, RuntimeError) and "CUDA" in str(error)
-    return is_device_error or "MemoryError" in type(error).__name__
+    names = (type(each).__name__ for each in device_errors.with_causes(error))
+    return device_errors.is_gpu_fault(error) or any("MemoryError" in name for name in names)
 
 
 class RunningTrial(Trial):
@@ -229,6 +230,7 @@ class RunningTrial(Trial):
         self._data_seconds = (self._data_seconds or 0) + seconds
 
     def begin(self, cleanup: contextlib.ExitStack) -> None:
+        cleanup.enter_context(on_the_ranks_of(self))
         cleanup.callback(self._opponent_sampler.close)
         if name := self._job["checkpoint"]:
             self._saved = self._open(name, cleanup)
@@ -259,9 +261,10 @@ class RunningTrial(Trial):
         """End the job as failed. Returns whether this process can take another job."""
         folder = str(self._files.working_folder)
         reason = failures.with_advice(failures.reason_for(error), folder, self.hooks.is_resumed)
-        return self._abandon_job(
-            Ending(outcome="failed", error=describe(error), reason=reason), more
-        )
+        ending = Ending(outcome="failed", error=describe(error), reason=reason)
+        if (facts := device_errors.out_of_memory_facts(error, self.gpus)) is not None:
+            ending["out_of_memory"] = facts
+        return self._abandon_job(ending, more)
 
     def give_back(self, again: TryAgain) -> None:
         error = describe(again.__cause__ or again)
