@@ -248,3 +248,38 @@ def test_the_resnet_example_learns_on_four_ranks(served):
     spec = served.example("resnet")
     board = json.loads(served.cli("run", spec, "--json").stdout)["items"]
     assert board[0]["step"] == 4 and board[0]["value"] > 0.8
+
+
+def test_a_gang_has_its_interface_and_its_timeout_and_keeps_the_users_choice(served):
+    code = """
+    import os, torch, torch.distributed as dist
+
+    def main(trial):
+        groups = dist.group.WORLD, dist.new_group([0, 1])
+        timeouts = {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
+        interface = os.environ["NCCL_SOCKET_IFNAME"]
+        trial.report(loss=max(timeouts).total_seconds(), is_own=interface == "ib0")
+        assert interface in ("ib0", os.environ["GLOO_SOCKET_IFNAME"])
+    """
+    for env in ({}, {"NCCL_SOCKET_IFNAME": "ib0"}):
+        id = served.submit(code, **TWO, env=env, limits={"trials": 1}, max_steps=1)
+        served.ended(id)
+        (trial,) = served.trials(id)
+        assert trial["state"] == "completed", trial["reason"]
+        assert served.metrics(trial["id"])[1] == {"loss": 600, "is_own": bool(env)}
+
+
+@pytest.mark.parametrize(("ranks", "rank"), [(1, 0), (2, 1)])
+def test_a_trial_that_starts_the_worker_again_fails_and_names_ranks(served, ranks, rank):
+    code = f"""
+    import subprocess, sys, threading
+
+    def main(trial):
+        if trial.rank == {rank}:
+            subprocess.Popen([sys.executable, "-m", sys.modules["__main__"].__spec__.name])
+        threading.Event().wait()
+    """
+    id = served.submit(code, resources={"ranks": ranks}, limits={"trials": 1})
+    served.ended(id)
+    (trial,) = served.trials(id)
+    assert trial["state"] == "failed" and "resources.ranks" in trial["reason"]

@@ -145,3 +145,9 @@ def test_trackers_keep_the_worker_and_each_trial_gets_a_run_of_its_own(served):
     env |= dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"), str(served.folder / "wandb"))
     experiment, pids = search(served, code, env=env, outputs=["runs/", "wandb/"])
     assert len(pids) == 1 and experiment["warnings"] == []
+
+
+def test_a_module_that_starts_the_worker_again_fails_the_search_and_names_ranks(served):
+    code = "import os, sys\nos.system(f'{sys.executable} {sys.argv[0]}')\ndef main(trial): pass"
+    experiment = served.ended(served.submit(code))
+    assert experiment["state"] == "failed" and "resources.ranks" in str(experiment)

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from datetime import timedelta
 from urllib.parse import urlsplit
 
 from rungway.common.protocol import Address, GangPlacement, Launch
@@ -15,12 +16,13 @@ from rungway.trainers.gang.rank_group import RankGroup
 from rungway.trainers.process.meter import Meter
 
 _LOOPBACK = "127.0.0.1"
+_COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 
 
-def _own_address(url: str) -> str:
-    """Return this node's address on the route to the service, which other nodes can reach."""
+def _own_address(towards: str | None) -> str:
+    """Return this node's address on the route to another host."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((urlsplit(url).hostname, 1))  # This picks a route, and sends nothing.
+        probe.connect((towards, 1))  # This picks a route, and sends nothing.
         return str(probe.getsockname()[0])
 
 
@@ -37,10 +39,15 @@ def _export(place: GangPlacement, own: str, leaders: str) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
     import psutil  # A lone worker never pays for this import.
 
-    # By default gloo uses the host name's address, which is often a loopback address.
-    for interface, addresses in psutil.net_if_addrs().items():
+    # By default gloo uses the host name's address, which is often a loopback address, and NCCL
+    # takes the first interface that it finds, which may be a bridge or a VPN.
+    interfaces = psutil.net_if_addrs()
+    for interface, addresses in interfaces.items():
         if any(address.address == own for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            # Without the "=", NCCL reads a prefix, so eth1 would also match eth10.
+            is_prefix = sum(name.startswith(interface) for name in interfaces) > 1
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "=" * is_prefix + interface)
 
 
 def lead(launch: Launch, channel: JobChannel) -> RankGroup:
@@ -49,7 +56,7 @@ def lead(launch: Launch, channel: JobChannel) -> RankGroup:
         return RankGroup()
     client = RetryingClient(launch)
     client.call("POST", "heartbeat")  # This finds the active service.
-    host = _own_address(client.url)
+    host = _own_address(urlsplit(client.url).hostname)  # Every node can reach the service.
     _export(place, host, host)
 
     def announce(port: int) -> None:
@@ -68,7 +75,7 @@ def follow(launch: Launch, client: RetryingClient, meter: Meter) -> RankGroup:
     )
     while (address := client.call("GET", "address")) is None:
         time.sleep(0.05)
-    _export(place, _own_address(client.url), address["host"])
+    _export(place, _own_address(address["host"]), address["host"])
     where = (address["host"], address["port"])
     return GangFollower(place["rank"], place["size"], where, launch["token"].encode(), meter)
 
@@ -82,15 +89,12 @@ def require_torch() -> None:
 
 def join_process_group(rank_group: RankGroup, gpus: float) -> None:
     """Create torch's process group, unless the one from an earlier trial still exists."""
-    import torch
     import torch.distributed as dist
 
     if rank_group.broadcast(all(rank_group.gather(dist.is_initialized()))):
         return
     if dist.is_initialized():
         dist.destroy_process_group()
-    if gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # Given a port and no socket, the store would listen on every interface.
     listener = (
         None
@@ -104,10 +108,13 @@ def join_process_group(rank_group: RankGroup, gpus: float) -> None:
         port,
         rank_group.size,
         is_master=rank_group.rank == 0,
+        timeout=_COLLECTIVE_TIMEOUT,
         master_listen_fd=listener.detach() if listener else None,
     )
     # NCCL refuses ranks that share a GPU, which ranks with a fraction of one may.
     backend = "cpu:gloo,cuda:nccl" if gpus >= 1 else "gloo"
+    # Every group that is made without a timeout takes this one, the trial's subgroups included.
+    dist.distributed_c10d.default_pg_timeout = _COLLECTIVE_TIMEOUT
     dist.init_process_group(backend, store=store, rank=rank_group.rank, world_size=rank_group.size)
 
 

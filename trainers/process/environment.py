@@ -31,6 +31,9 @@ def trial_environment(
     env = base_environment(spec.resources, own, storage_url, spec.secrets)
     if spec.trial.recipe:
         env |= _KEEP_FREED_MEMORY
+    if 0 < spec.resources.gpus < 1:  # By default, these take most of a GPU as they start.
+        env.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        env.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return env | dict(spec.env)
 
 
@@ -57,6 +60,8 @@ def base_environment(
     env |= dict.fromkeys(_THREAD_COUNTS, str(threads))
     if not resources.gpus:
         env["CUDA_VISIBLE_DEVICES"] = ""
+    else:  # Ray and NVML number the GPUs this way, but CUDA would put the fastest first.
+        env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return env
 
 

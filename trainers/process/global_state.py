@@ -23,6 +23,10 @@ _SIGNALS = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
     *(signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2),
 )
+_MATMUL_SWITCHES = (
+    *("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"),
+    "allow_fp16_accumulation",
+)
 _UNUSED_LOGGER = (logging.NOTSET, True, False, (), ())
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -67,7 +71,7 @@ def _python_switches(_: Any) -> dict[str, _Switch]:
 
 
 def _torch_switches(torch: Any) -> dict[str, _Switch]:
-    cudnn = torch.backends.cudnn
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     return {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "device": (
@@ -90,8 +94,13 @@ def _torch_switches(torch: Any) -> dict[str, _Switch]:
         "precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "cudnn tf32": _attribute(cudnn, "allow_tf32"),
         "any fp32": _attribute(torch.backends, "fp32_precision"),
-        "cuda fp32": _attribute(torch.backends.cuda.matmul, "fp32_precision"),
+        "cuda fp32": _attribute(cuda.matmul, "fp32_precision"),
         **{name: _attribute(cudnn, name) for name in ("enabled", "benchmark", "deterministic")},
+        **{name: _attribute(cuda.matmul, name) for name in _MATMUL_SWITCHES},
+        **{
+            kernel: (getattr(cuda, f"{kernel}_enabled"), getattr(cuda, f"enable_{kernel}"))
+            for kernel in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+        },
         "process group": (
             lambda: torch.distributed.is_available() and torch.distributed.is_initialized(),
             lambda had_one: had_one or torch.distributed.destroy_process_group(),

@@ -39,7 +39,8 @@ def _own_peak() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
 
 
-def _cuda() -> Any:
+def started_cuda() -> Any:
+    """Return `torch.cuda` if this process has started CUDA, and otherwise None."""
     cuda = sys.modules.get("torch.cuda")
     # Another thread may be in the middle of importing it.
     is_whole = hasattr(cuda, "is_initialized") and hasattr(cuda, "max_memory_allocated")
@@ -94,21 +95,35 @@ class Meter:
         self._own_seconds = self._their_seconds = 0.0
         self._overhead = 0.0
         self._of_ranks: list[Usage] = []
+        self._on_gpu: int | None = None  # the trial whose tensors the GPUs hold
+        self._reads_gpu = True
 
-    def begin(self) -> None:
+    def begin(self, trial: int | None = None) -> None:
         """Start a job.
 
         Unless the worker was idle, what it used since the last reading counts for this job.
         """
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", 0) as peaks:
             peaks.write(b"5")
-        if cuda := _cuda():
-            cuda.reset_peak_memory_stats()
+        # A job begins while the last trial's function is still unwinding, and holds its tensors.
+        self._restart_gpu_peak(reads=trial is None or trial == self._on_gpu)
         if not self.is_running:
             self.is_running = True
             self.add_usage({}, self.take_usage()["cpu_seconds"])
         with self._lock:  # The time of a descendant that was orphaned has dropped out of the count.
             self._their_seconds = min(self._their_seconds, self._descendants.read()[0])
+
+    def hand_gpu_to(self, trial: int) -> None:
+        """Count the GPUs' memory for this trial from now on, as the last one's has been freed."""
+        self._on_gpu = trial
+        self._restart_gpu_peak(reads=True)
+
+    def _restart_gpu_peak(self, reads: bool) -> None:
+        with self._lock:
+            self._reads_gpu = reads
+            if cuda := started_cuda():
+                for device in range(cuda.device_count()):
+                    cuda.reset_peak_memory_stats(device)
 
     def idle(self) -> None:
         """Note that no job is running."""
@@ -119,6 +134,8 @@ class Meter:
     def add_usage(self, usage: Usage, overhead: float) -> None:
         """Add another rank's usage, to be reported together with this rank's."""
         with self._lock:
+            if not self._reads_gpu:
+                usage = {name: used for name, used in usage.items() if name != "peak_gpu_memory"}
             self._of_ranks.append(usage)
             self._overhead += overhead
 
@@ -134,8 +151,10 @@ class Meter:
             seconds = own - self._own_seconds + max(theirs - self._their_seconds, 0)
             self._own_seconds, self._their_seconds = own, max(theirs, self._their_seconds)
             usage = {"cpu_seconds": seconds, "peak_memory": _own_peak() + their_memory}
-            if cuda := _cuda():
-                usage["peak_gpu_memory"] = cuda.max_memory_allocated()
+            if self._reads_gpu and (cuda := started_cuda()):
+                # The devices are named, since the calling thread's current one may be a peer's.
+                devices = range(cuda.device_count())
+                usage["peak_gpu_memory"] = max(map(cuda.max_memory_allocated, devices))
             if (joules := self._energy.take(self.is_running)) is not None:
                 usage["energy"] = joules
             parts, self._of_ranks = [usage, *self._of_ranks], []

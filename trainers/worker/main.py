@@ -27,6 +27,7 @@ from rungway.trainers.gang.rank_group import wait_to_be_stopped
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.process import gpu
 from rungway.trainers.process.energy import EnergyShare, counters_for
 from rungway.trainers.process.environment import require_secrets
 from rungway.trainers.process.global_state import ProcessState
@@ -35,6 +36,7 @@ from rungway.trainers.process.leftovers import Leftovers
 from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.workspace import Workspace
 from rungway.trainers.worker.progress import CODE_FILE, StepFile
+from rungway.trainers.worker.relaunch import RelaunchWatcher, stop_if_a_copy
 
 _USUAL_THRESHOLDS = gc.get_threshold()
 
@@ -63,7 +65,7 @@ def work(launch: Launch, scratch: Path) -> None:
         profiles=Profiles(storage, outage_retry.retry),
         outside_steps=channel.outside_steps if channel else contextlib.nullcontext,
     )
-    error = None
+    error, watcher = None, RelaunchWatcher(scratch, channel, rank_group)
     try:
         workspace = _make_workspace(launch, spec, client, outage_retry)
         context = dataclasses.replace(context, workspace=workspace)
@@ -79,7 +81,7 @@ def work(launch: Launch, scratch: Path) -> None:
         return
     if channel:
         channel.on_step = StepFile(scratch).write
-    _take_jobs(channel, context, runner, workspace, outage_retry, meter)
+    _take_jobs(channel, context, runner, workspace, outage_retry, meter, watcher)
 
 
 def _make_workspace(
@@ -100,7 +102,9 @@ def _load(context: Context, workspace: Workspace) -> Runner:
     add_to_import_path(workspace.folder)
     if _needs_process_group(context):
         rendezvous.require_torch()
-    runner = load_runner(context)
+    gpu.claim(gpus := context.spec.resources.gpus, context.scratch, context.rank_group.size)
+    with gpu.loading(0 if context.spec.trial.command else gpus):
+        runner = load_runner(context)
     workspace.keep()
     return runner
 
@@ -116,6 +120,7 @@ def _take_jobs(
     workspace: Workspace,
     outage_retry: OutageRetry,
     meter: Meter,
+    watcher: RelaunchWatcher,
 ) -> None:
     rank_group, pack = context.rank_group, _packing(channel, context, runner)
     leftovers, process = Leftovers(), ProcessState()
@@ -123,6 +128,8 @@ def _take_jobs(
     while job := rank_group.broadcast(channel and channel.wait_for_job()):
         if channel is None:  # On rank 0, the job channel does this.
             meter.begin()
+        meter.hand_gpu_to(job["trial"])
+        watcher.trial = job["trial"]
         outage_retry.wait_for_room()
         if _needs_process_group(context):
             with context.outside_steps():
@@ -133,9 +140,9 @@ def _take_jobs(
                 leftovers.finish_trackers()
         if channel is None:
             meter.idle()
-        leftover = leftovers.clear()
-        # A rank 0 that must exit may have left the others in a collective, so it does not wait.
         must_exit = runner.must_exit
+        leftover = leftovers.clear() or (None if must_exit else gpu.release())
+        # A rank 0 that must exit may have left the others in a collective, so it does not wait.
         if not (channel and must_exit):
             verdicts = rank_group.gather((must_exit, leftover))
             must_exit = any(exits for exits, _ in verdicts)
@@ -160,6 +167,7 @@ def _packing(channel: JobChannel | None, context: Context, runner: Runner) -> Ca
 
 
 def main() -> None:
+    stop_if_a_copy()
     faulthandler.enable()
     gc.set_threshold(100_000)  # Until the code is loaded: it saves a fifth of importing torch.
     while len(sys.argv) > 1:  # The user's code must find no arguments.

@@ -9,10 +9,16 @@ _NAMES = (
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     *("HF_HOME", "TORCH_HOME", "DO_NOT_TRACK", "MPLBACKEND"),
+    # Triton, torch.compile and extensions compile code while a trial runs.
+    *("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CPATH", "LIBRARY_PATH"),
+    *("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "CUDACXX", "CUDAHOSTCXX", "MAX_JOBS"),
 )
 _PREFIXES = (
     *("LC_", "XDG_", "CUDA_", "NVIDIA_", "NCCL_", "GLOO_", "ROCR_", "HIP_", "PYTORCH_"),
     *("OPENBLAS_", "MKL_", "HF_HUB_"),
+    *("CUDNN_", "CUBLASLT_", "CUFILE_", "NVCC_", "NVSHMEM_", "NVTE_", "CUPY_", "NUMBA_"),
+    *("ROCM_", "HSA_", "MIOPEN_", "RCCL_", "TORCHDYNAMO_"),
+    *("UCX_", "UCC_", "OFI_NCCL_", "SHARP_", "IBV_", "RDMAV_", "MLX5_"),
 )
 TRACKER_PREFIXES = ("WANDB_", "MLFLOW_", "COMET_", "NEPTUNE_", "CLEARML_", "AIM_", "TRACKIO_")
 # These libraries keep credentials under the same prefix as their settings.
