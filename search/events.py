@@ -61,6 +61,8 @@ class Result:
     """The total cost of the trial's attempts so far."""
     overrun: int = 0
     """How many steps the trial trained past `step` before it reported a value."""
+    is_too_large: bool = False
+    """Whether it failed because it cannot fit in its GPU's memory."""
 
     @property
     def is_valid(self) -> bool:

@@ -54,6 +54,7 @@ class LimitedSearch(Search):
         self._charged = 0
         self._cost_budget = CostBudget(limits.cost)
         self._has_result = False
+        self._faults_in_a_row = 0
         self._alive: dict[int, TrialProgress] = {}
         self._waiting: SortedList[tuple[int, float, int]] = SortedList()
         self._recent_step_seconds: deque[float] = deque(maxlen=31)
@@ -106,12 +107,16 @@ class LimitedSearch(Search):
     def _count(self, result: Result) -> None:
         self._has_result |= result.is_valid
         self._search_status.completed += result.outcome == "completed"
-        self._search_status.failures_in_a_row = (
-            self._search_status.failures_in_a_row + 1 if result.outcome == "failed" else 0
+        status, has_failed = self._search_status, result.outcome == "failed"
+        status.failures_in_a_row = status.failures_in_a_row + 1 if has_failed else 0
+        # A trial that is too large says nothing against the code, and smaller ones may yet fit.
+        self._faults_in_a_row = (
+            self._faults_in_a_row + (not result.is_too_large) if has_failed else 0
         )
-        default = _FAILURES_AFTER_A_RESULT if self._has_result else _FAILURES_BEFORE_A_RESULT
-        self._search_status.has_too_many_failures = self._search_status.failures_in_a_row >= (
-            self._limits.failures or default
+        limit = self._limits.failures
+        never_worked = not self._has_result and self._faults_in_a_row >= _FAILURES_BEFORE_A_RESULT
+        status.has_too_many_failures = (never_worked and not limit) or (
+            status.failures_in_a_row >= (limit or _FAILURES_AFTER_A_RESULT)
         )
 
     def _charge(self, progress: TrialProgress, steps: int) -> None:

@@ -116,7 +116,8 @@ class RepeatedSearch(Search):
         step = math.ceil(statistics.mean(result.step for result in results))
         cost = sum(result.cost for result in results)
         if failed := next((result for result in results if not result.is_valid), None):
-            return Result(number, step, failed.outcome, {}, cost=cost)
+            is_too_large = any(result.is_too_large for result in results)
+            return Result(number, step, failed.outcome, {}, cost=cost, is_too_large=is_too_large)
         timings = [result.step_seconds for result in results if result.step_seconds is not None]
         turns = math.ceil(self._repeats / self._most_at_once)
         return Result(

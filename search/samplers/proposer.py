@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from rungway.search.events import Event, Opened, Recalled
+from rungway.search.events import Event, Opened, Recalled, Result
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.grid import GridSampler
-from rungway.search.seeds import derive_generator
+from rungway.search.samplers.model_based import ModelBasedSampler
+from rungway.search.seeds import derive_generator, derive_seed
 from rungway.wire import Params
 
 _CANDIDATES = 64
@@ -26,6 +27,8 @@ class Proposal(NamedTuple):
 class Proposer:
     """Applies `try_first` and `forbid`, and ensures that no configuration runs twice.
 
+    It also keeps a model-based sampler away from what is too large for the GPU.
+
     A sampler that works ahead sees the events up to the opening of the previous trial, and any
     other sees them all. Both depend only on the order of events, so neither timing nor a restart
     changes a proposal.
@@ -42,6 +45,9 @@ class Proposer:
         self._grid = GridSampler(sampler.setup)
         self._pending: list[Event] = []
         self._due = 0  # how many of the pending events the next proposal sees
+        self._params: dict[int, Params] = {}
+        self._fitting: dict[int, Params] = {}
+        self._too_large: dict[int, Params] = {}
 
     def observe(self, event: Event) -> None:
         """Queue an event. The sampler observes it inside a task, which may run in a thread."""
@@ -62,9 +68,11 @@ class Proposer:
         for event in events:
             self._grid.observe(event)
             self._sampler.observe(event)
+            if isinstance(self._sampler, ModelBasedSampler):
+                self._note_size(event)
         for origin, source in (
             ("try_first", self._try_first_candidates),
-            (self._name, self._sampler_candidates),
+            *self._sources(number),
             ("random", self._random_candidates),
             ("grid", self._grid.propose),
         ):
@@ -72,6 +80,27 @@ class Proposer:
                 if self._space.allows(params) and not self._grid.was_tried(params):
                     return Proposal(params, origin)
         return None
+
+    def _note_size(self, event: Event) -> None:
+        if isinstance(event, Opened):
+            self._params[event.trial] = event.params
+        elif isinstance(event, Result) and event.is_too_large:
+            self._fitting.pop(event.trial, None)
+            self._too_large[event.trial] = self._params[event.trial]
+        elif isinstance(event, Result) and event.outcome != "failed":
+            self._fitting[event.trial] = self._params[event.trial]
+
+    def _sources(self, number: int) -> Iterator[tuple[str, Callable[[int], Iterable[Params]]]]:
+        """Yield the sampler and, once a trial was too large, the random draws that may fit."""
+        if not self._too_large:
+            yield self._name, self._sampler_candidates
+            return
+        from rungway.search.samplers.memory_boundary import MemoryBoundary  # It loads scikit-learn.
+
+        seed = derive_seed(self._seed, "memory", number)
+        sift = MemoryBoundary(self._space, self._fitting, self._too_large, seed).sift
+        yield self._name, lambda n: sift(itertools.islice(self._sampler_candidates(n), _CANDIDATES))
+        yield "random", lambda n: sift(self._random_candidates(n))
 
     def _try_first_candidates(self, number: int) -> Iterator[Params]:
         for given in self._try_first[number : number + 1]:

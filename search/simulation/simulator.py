@@ -78,6 +78,7 @@ class _Trial:
     # The total seconds and cost at each step.
     clocks: dict[int, tuple[float, float]] = field(default_factory=dict)
     worker_failures: int = 0
+    is_too_large: bool = False
     pairs: list[Any] = field(default_factory=list)  # drawn so far
     rest: Iterable[Any] | None = None
 
@@ -284,6 +285,7 @@ class Simulation:
                 pair = self._pair(trial, step)
             except Exception as error:
                 self.last_error, outcome = error, "failed"
+                trial.is_too_large = "OutOfMemoryError" in type(error).__name__
                 break
             if pair is None:
                 outcome = "completed" if trial.reported > len(trial.inherited) else "failed"
@@ -348,6 +350,7 @@ class Simulation:
         trial.step, trial.worker_failures = trial.reported, 0
         metrics = {name: to_value(value) for name, value in trial.metrics.items()}
         result = Result(number, trial.step, outcome, metrics, step_seconds, True, trial.cost)
+        result = replace(result, is_too_large=True) if trial.is_too_large else result
         self._observe(result)
         if outcome != "reached":
             trial.pairs, trial.rest = [], ()

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 import ray
+from ray._private.worker import global_worker
 from ray.util.placement_group import (
     PlacementGroup,
     get_current_placement_group,
@@ -29,11 +30,21 @@ class Occupancy(NamedTuple):
     rank: int
 
 
+def _gpu_numbers() -> tuple[int, ...]:
+    """Return the places of this actor's GPUs in its node's list, which may hold UUIDs or gaps."""
+    own = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+    visible = getattr(global_worker, "original_visible_accelerator_ids", {}).get("GPU")
+    try:
+        return tuple(sorted(map(visible.index if visible else int, own)))
+    except ValueError:
+        return ()
+
+
 class SlotActor(Slot):
     def __init__(self, shape: WorkerResources, ranks: int, is_detached: bool) -> None:
         super().__init__()
         node = ray.get_runtime_context().get_node_id()
-        placement = RankPlacement(node, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        placement = RankPlacement(node, os.environ.get("CUDA_VISIBLE_DEVICES", ""), _gpu_numbers())
         self._idle_occupancy = self._occupancy = Occupancy(placement, shape, ranks, None, "", 0)
         self._changed = threading.Condition()
         self._cause = ""

@@ -1,6 +1,7 @@
 """Finds the actors that an earlier service of this deployment left on an outside cluster."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -22,16 +23,17 @@ class Survivor(NamedTuple):
 
     actors: list[Any]
     occupancies: list[Occupancy]
-    group: Any
+    groups: list[Any]
 
 
 def find_survivors(deployment: str) -> list[Survivor]:
     """Return the workers that still run on all their ranks, and end every other actor.
 
-    A slot is named DEPLOYMENT-ID, and its actors DEPLOYMENT-ID/INDEX.
+    A slot is named DEPLOYMENT-ID, and its actors DEPLOYMENT-ID/INDEX. Its placement groups have
+    either kind of name.
     """
     calls: dict[Any, tuple[str, Any]] = {}
-    prefix, groups = f"{deployment}-", {}
+    prefix, groups = f"{deployment}-", defaultdict(list)
     for name in ray.util.list_named_actors():
         with contextlib.suppress(ValueError):  # It has just died.
             if name.startswith(prefix):
@@ -40,7 +42,7 @@ def find_survivors(deployment: str) -> list[Survivor]:
     for entry in placement_group_table().values():
         with contextlib.suppress(ValueError):
             if entry["name"].startswith(prefix) and entry["state"] != "REMOVED":
-                groups[entry["name"]] = get_placement_group(entry["name"])
+                groups[entry["name"].partition("/")[0]].append(get_placement_group(entry["name"]))
 
     busy = defaultdict(list)
     for call in (
@@ -54,10 +56,10 @@ def find_survivors(deployment: str) -> list[Survivor]:
         if len(ranks) == ranks[0][0].ranks:
             ranks.sort(key=lambda rank: rank[0].rank)
             occupancies, actors = map(list, zip(*ranks, strict=True))
-            survivors[slot] = Survivor(actors, occupancies, groups.pop(slot, None))
+            survivors[slot] = Survivor(actors, occupancies, groups.pop(slot, []))
     for slot, actor in calls.values():
         if slot not in survivors:
             ray.kill(actor)
-    for group in groups.values():
+    for group in itertools.chain(*groups.values()):
         remove_placement_group(group)
     return list(survivors.values())

@@ -9,8 +9,8 @@ from rungway.common.settings import Settings
 from rungway.service.cluster.cluster import RayCluster
 from rungway.service.cluster.messages import Adopt, Notice, Placed, Start, Stop, Want
 from rungway.service.cluster.overview import ClusterOverview, size_of
-from rungway.service.cluster.resources import RankNodes, Size
-from rungway.service.cluster.sharing import ResourceRequest, plan
+from rungway.service.cluster.resources import Holding, RankDevices, RankNodes, Size
+from rungway.service.cluster.sharing import ResourceRequest, plan, worth_moving
 from rungway.service.cluster.turns import Turns
 from rungway.service.cluster.world_sizes import WorldSizes
 from rungway.service.engine.engine import Engine
@@ -48,6 +48,7 @@ class Allocator:
         self._turns = Turns(settings.turn_seconds)
         self._world_sizes = WorldSizes(settings.scale_up_seconds)
         self._want: Want | None = None
+        self._spread_for: object = None  # the experiments and nodes when fractions were last moved
         # Where each live worker is, or is planned to be until Ray has placed it.
         self._placements: dict[str, Placed] = {}
         self._stopping: set[str] = set()
@@ -112,9 +113,12 @@ class Allocator:
         elif notice["kind"] == "adopted":
             self._placements = {placement["worker"]: placement for placement in notice["workers"]}
             self._outage, self._failed_starts = None, 0
+            for worker in self._placements:
+                self._tell_devices(worker)
         elif notice["kind"] == "placed":
             self._placements[notice["worker"]] = notice
             self._engine.workers.mark_placed(notice["worker"])
+            self._tell_devices(notice["worker"])
         elif notice["kind"] == "exited":
             self._exited.append((notice["worker"], notice["cause"], notice["blame"]))
             placement = self._placements.pop(notice["worker"], None)
@@ -153,6 +157,15 @@ class Allocator:
     def _nodes_of(self, worker: str) -> RankNodes:
         return tuple(node for node, _ in self._placements[worker]["placements"])
 
+    def _holding_of(self, worker: str) -> Holding:
+        placement = self._placements[worker]
+        devices = tuple(map(tuple, placement["devices"]))
+        return Holding(Size(**placement["shape"]), self._nodes_of(worker), devices)
+
+    def _tell_devices(self, worker: str) -> None:
+        if state := self._engine.workers.find(worker):
+            state.devices = frozenset(self._holding_of(worker).all_devices)
+
     def _sized_request(self, workload: Workload, demand: int, ranks: int) -> ResourceRequest:
         size = size_of(workload.resources)
         # Capped, so that the request, and with it the plan, seldom changes.
@@ -188,18 +201,18 @@ class Allocator:
             map(self._request, workloads, self._world_sizes.choose(workloads, smallest, sizes))
         )
         staying = {worker for request in requests for worker, _ in request.held}
-        leaving = tuple(
-            (Size(**placement["shape"]), self._nodes_of(worker))
-            for worker, placement in self._placements.items()
-            if worker not in staying
-        )
-        allocation = plan(requests, sizes, leaving)
+        held = {worker: self._holding_of(worker) for worker in self._placements}
+        leaving = tuple(holding for worker, holding in held.items() if worker not in staying)
+        devices = tuple((worker, holding.devices) for worker, holding in held.items())
+        allocation = plan(requests, sizes, leaving, devices, self._engine.workers.crowded_devices())
+        if allocation.kept == held.keys() and not allocation.launches:
+            self._spread_again(workloads, held)
         for worker in (
             w for workload in workloads for w in workload.workers if w.id not in allocation.kept
         ):
             self._engine.retire(worker)
-        for index, rank_nodes in allocation.launches:
-            self._launch(workloads[index], rank_nodes)
+        for (index, rank_nodes), gpus in zip(allocation.launches, allocation.devices, strict=True):
+            self._launch(workloads[index], rank_nodes, gpus)
         served = {workloads[index].experiment for index in allocation.served}
         starved = {
             workload.experiment: (request.priority, request.weight)
@@ -215,7 +228,24 @@ class Allocator:
         }
         self._turns.tick(seconds, running, served - running, starved)
 
-    def _launch(self, workload: Workload, rank_nodes: RankNodes) -> None:
+    def _spread_again(self, workloads: list[Workload], held: dict[str, Holding]) -> None:
+        """Move packed fractions to the GPUs that have come free.
+
+        It does so once for each change of the experiments or nodes, because a GPU that seems free
+        may be held by another user of Ray, and then a move gains nothing.
+        """
+        workers = [worker for workload in workloads for worker in workload.workers]
+        situation = ({each.experiment for each in workloads if each.workers}, self._nodes)
+        if situation != self._spread_for and all(worker.placed for worker in workers):
+            self._spread_for = situation
+            moving = worth_moving(held, self.overview.sizes, self._engine.workers.crowded_devices())
+            for worker in (
+                w for each in workloads if not each.resources.nodes for w in each.workers
+            ):
+                if worker.id in moving:
+                    self._engine.retire(worker)
+
+    def _launch(self, workload: Workload, rank_nodes: RankNodes, devices: RankDevices) -> None:
         if not workload.needs.are_interchangeable and workload.needs.missing_setting is None:
             return  # One of its workers is to move. The next round says what it then lacks.
         is_detached, nodes = bool(self._settings.ray_address), self.overview.sizes
@@ -252,8 +282,19 @@ class Allocator:
             experiment=workload.experiment,
             shape=shape,
             placements=ranks,
+            devices=devices,
         )
-        self._cluster.send(Start(kind="start", launch=launch, shape=shape, nodes=list(rank_nodes)))
+        self._tell_devices(worker)
+        self._cluster.send(
+            Start(
+                kind="start",
+                launch=launch,
+                shape=shape,
+                nodes=list(rank_nodes),
+                devices=devices,
+                is_pinned=bool(workload.resources.nodes),
+            )
+        )
 
     def _tell_autoscaler(self, workloads: list[Workload]) -> None:
         if not self._settings.ray_address:

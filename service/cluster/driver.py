@@ -14,11 +14,13 @@ from typing import Any, NoReturn
 import psutil
 import ray
 from ray._private.node import Node
+from ray._private.thirdparty import pynvml
 from ray.autoscaler.sdk import request_resources
 
 from rungway import wire
 from rungway.common import size_limits
 from rungway.service.cluster.messages import Command, Down, Nodes, Notice, Want
+from rungway.service.cluster.mig import expose_slices
 from rungway.service.cluster.slots import ACCELERATOR, Slots, bundle
 
 _POLL_SECONDS = 1.0
@@ -90,6 +92,7 @@ class Driver:
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,
+            num_gpus=expose_slices(os.environ, pynvml),
             _temp_dir=folder,
         )
         children = psutil.Process().children()

@@ -1,6 +1,7 @@
 """The JSON lines between the service and the process that drives Ray."""
 
-from typing import Literal, TypedDict
+from collections.abc import Sequence
+from typing import Literal, NotRequired, TypedDict
 
 from rungway.common.protocol import Launch, WorkerResources
 from rungway.wire import Node
@@ -18,6 +19,8 @@ class Start(TypedDict):
     launch: Launch
     shape: WorkerResources
     nodes: list[str]  # where each rank should go
+    devices: NotRequired[Sequence[Sequence[int]]]  # and to which GPUs, as Ray numbers them there
+    is_pinned: NotRequired[bool]  # whether no other nodes will do
 
 
 class WarmUp(TypedDict):
@@ -50,6 +53,7 @@ class Placed(TypedDict):
     experiment: str
     shape: WorkerResources
     placements: list[tuple[str, str]]  # each rank's node and GPUs
+    devices: Sequence[Sequence[int]]  # the same GPUs as Ray numbers them, or empty if not known
 
 
 class Adopted(TypedDict):

@@ -12,7 +12,7 @@ from rungway.spec.resources import Resources
 
 
 def size_of(resources: Resources) -> Size:
-    return Size(resources.cpus, resources.gpus, resources.accelerator)
+    return Size(resources.cpus, resources.gpus, resources.accelerator, tuple(resources.nodes or ()))
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class ClusterOverview:
             return f"waiting for Ray to place a worker ({need})"
         if self.can_hold(size, ranks):
             return f"{self._behind_others(workload)} ({need})"
+        if absent := next((id for id in size.nodes[:ranks] if id not in self.sizes), None):
+            return f"waiting for the node {absent} of resources.nodes, which is not in the cluster"
+        if size.nodes:
+            return f"waiting, as the nodes of resources.nodes are too small ({need})"
         kinds = {node.accelerator for node in self.sizes.values()}
         if size.accelerator and size.accelerator not in kinds:
             known = ", ".join(sorted(filter(None, kinds))) or "none that Ray has named"

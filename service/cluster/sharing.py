@@ -1,12 +1,20 @@
 """Shares the cluster by priority, then in proportion to weight, around what is running."""
 
+import copy
 import functools
 import heapq
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rungway.service.cluster.resources import FreeResources, RankNodes, Size
+from rungway.service.cluster.resources import (
+    Device,
+    FreeResources,
+    Holding,
+    RankDevices,
+    RankNodes,
+    Size,
+)
 
 
 class ResourceRequest(NamedTuple):
@@ -41,6 +49,8 @@ class Allocation(NamedTuple):
     """Requests, by index, for which there is room now."""
     served: frozenset[int]
     """Requests that have a worker, or will once others have left."""
+    devices: tuple[RankDevices, ...]
+    """The GPUs of each launch."""
 
 
 def _grant_order(requests: tuple[ResourceRequest, ...], nodes: Mapping[str, Size]) -> list[int]:
@@ -57,7 +67,7 @@ def _grant_order(requests: tuple[ResourceRequest, ...], nodes: Mapping[str, Size
         urgency, _, index, count = heapq.heappop(queue)
         request = requests[index]
         size, ranks = request.size_of(count), request.ranks_of(count)
-        if (rank_nodes := room.find(size, ranks)) and room.take(size, rank_nodes):
+        if (found := room.find(size, ranks)) and room.take(*found):
             order.append(index)
             taken[index] += ranks * max(size.cpus / cpus, size.gpus / (gpus or 1))
             if count + 1 < request.demand:
@@ -79,51 +89,144 @@ def has_room_for(
     return after == before and after[index] == requests[index].demand
 
 
+class _Grant(NamedTuple):
+    request: int
+    position: int  # among that request's workers
+    size: Size
+    ranks: int
+
+
+class _Draft(NamedTuple):
+    allocation: Allocation
+    fulfilled: tuple[bool, ...]  # for each grant, in the order of the grants
+    moved: int  # how many workers have a grant, and yet must leave
+
+
 @functools.lru_cache(maxsize=1)
 def plan(
     requests: tuple[ResourceRequest, ...],
     sizes: tuple[tuple[str, Size], ...],
-    leaving: tuple[tuple[Size, RankNodes], ...] = (),
+    leaving: tuple[Holding, ...] = (),
+    devices: tuple[tuple[str, RankDevices], ...] = (),
+    avoided: frozenset[Device] = frozenset(),
 ) -> Allocation:
-    """Decide which workers stay and which start.
+    """Decide which workers stay and which start, and on which GPUs.
 
-    Of equal requests, the earlier goes first. `leaving` workers still take up room.
+    Of equal requests, the earlier goes first. `leaving` workers still take up room, and `devices`
+    has the GPUs of the others. Fractions of a GPU are spread, unless that keeps a worker out or
+    moves one. Then they are packed, and if need be they make way for larger workers.
     """
-    nodes = dict(sizes)
-    order = _grant_order(requests, nodes)
-    granted = Counter(order)
-    entitled = [deque(r.placements[: granted[index]]) for index, r in enumerate(requests)]
-    now = FreeResources(
-        nodes, [*leaving, *(placement[1:] for r in requests for placement in r.placements)]
-    )
-    soon = FreeResources(nodes, [placement[1:] for own in entitled for placement in own])
-    planned, kept, launches = FreeResources(nodes), set(), []
+    nodes, known = dict(sizes), dict(devices)
+    held = {
+        worker: Holding(size, rank_nodes, known.get(worker, ()))
+        for request in requests
+        for worker, size, rank_nodes in request.placements
+    }
+    now = FreeResources(nodes, (Holding(*each) for each in leaving))
+    for worker, holding in sorted(held.items(), key=lambda h: (not h[1].devices, -h[1].size.gpus)):
+        held[worker] = now.take(*holding) or holding
+    grants, counts = [], Counter[int]()
+    for index in _grant_order(requests, nodes):
+        request, at = requests[index], counts[index]
+        grants.append(_Grant(index, at, request.size_of(at), request.ranks_of(at)))
+        counts[index] += 1
 
-    def keep_one(index: int) -> bool:
-        while entitled[index]:
-            worker, size, rank_nodes = entitled[index].popleft()
-            if planned.take(size, rank_nodes):
-                kept.add(worker)
-                return True
+    def draft(order: list[_Grant], spreads: bool) -> _Draft:
+        planner = _Planner(requests, nodes, held, copy.deepcopy(now), counts)
+        met = Counter(
+            g.request for g in order if planner.keep(g) or planner.add(g, spreads, avoided)
+        )
+        moved = planner.entitled_count - len(planner.kept)
+        fulfilled = tuple(grant.position < met[grant.request] for grant in grants)
+        return _Draft(planner.finish(set(met)), fulfilled, moved)
+
+    drafts = [first := draft(grants, spreads=True)]
+    if (first.moved or not all(first.fulfilled)) and any(g.size.is_fraction for g in grants):
+        largest_first = sorted(
+            grants, key=lambda g: (-g.size.gpus, g.position >= len(requests[g.request].held))
+        )
+        drafts += [
+            draft(order, spreads)
+            for order, spreads in ((largest_first, True), (grants, False), (largest_first, False))
+        ]
+    return max(drafts, key=lambda each: (each.fulfilled, -each.moved)).allocation
+
+
+class _Planner:
+    """Fits grants, one at a time, around the workers that run."""
+
+    def __init__(
+        self,
+        requests: tuple[ResourceRequest, ...],
+        nodes: Mapping[str, Size],
+        held: Mapping[str, Holding],
+        now: FreeResources,
+        granted: Mapping[int, int],
+    ) -> None:
+        self.kept: set[str] = set()
+        self._requests, self._held, self._now = requests, held, now
+        workers = [[worker for worker, _ in request.held] for request in requests]
+        self._entitled = [own[: granted[index]] for index, own in enumerate(workers)]
+        self._surplus = [own[granted[index] :] for index, own in enumerate(workers)]
+        self.entitled_count = sum(map(len, self._entitled))
+        self._soon = FreeResources(nodes, [held[w] for own in self._entitled for w in own])
+        self._planned = FreeResources(nodes)
+        self._launches: list[tuple[int, Holding]] = []
+
+    def keep(self, grant: _Grant) -> bool:
+        """Meet a grant with a running worker, if one is left whose room is not given away."""
+        entitled = self._entitled[grant.request]
+        for worker in list(entitled):
+            if self._held[worker].size == grant.size:
+                entitled.remove(worker)
+                if self._planned.take(*self._held[worker]):
+                    self.kept.add(worker)
+                    return True
         return False
 
-    def add_one(index: int) -> bool:
-        size = requests[index].size
+    def add(self, grant: _Grant, spreads: bool, avoided: frozenset[Device]) -> bool:
+        """Meet a grant with a new worker, which starts once its room is free."""
+        request, planned = self._requests[grant.request], self._planned
         # Only as a last resort does it move a worker whose turn comes later, to join up free room.
-        for room in (now, soon, planned):
-            if (rank_nodes := room.find(size, requests[index].ranks)) and planned.take(
-                size, rank_nodes
-            ):
-                soon.take(size, rank_nodes)
-                if now.take(size, rank_nodes):
-                    launches.append((index, rank_nodes))
+        for room in (self._now, self._soon, planned):
+            if found := (room & planned).find(grant.size, grant.ranks, spreads, avoided):
+                planned.take(*found)
+                self._soon.take(*found)
+                is_next = (grant.size, grant.ranks) == (request.size, request.ranks)
+                if self._now.take(*found) and is_next:
+                    self._launches.append((grant.request, found))
                 return True
         return False
 
-    served = {index for index in order if keep_one(index) or add_one(index)}
-    for index, request in enumerate(requests):  # The rest stay, and stay warm, while there is room.
-        for worker, size, rank_nodes in request.placements[granted[index] :]:
-            if planned.take(size, rank_nodes):
-                kept.add(worker)
-                served.add(index)
-    return Allocation(frozenset(kept), tuple(launches), frozenset(served))
+    def finish(self, served: set[int]) -> Allocation:
+        """Let the workers without a grant stay, and stay warm, while there is room."""
+        for index, workers in enumerate(self._surplus):
+            for worker in workers:
+                if self._planned.take(*self._held[worker]):
+                    self.kept.add(worker)
+                    served.add(index)
+        return Allocation(
+            frozenset(self.kept),
+            tuple((index, found.nodes) for index, found in self._launches),
+            frozenset(served),
+            tuple(found.devices for _, found in self._launches),
+        )
+
+
+def worth_moving(
+    held: Mapping[str, Holding], nodes: Mapping[str, Size], avoided: frozenset[Device]
+) -> list[str]:
+    """Return the workers that share a GPU, and would each have an unused one if started anew."""
+    held, moved = dict(held), []
+    for worker, holding in reversed(list(held.items())):
+        if not (holding.size.is_fraction and set(holding.nodes) <= nodes.keys()):
+            continue
+        room = FreeResources(nodes, (each for other, each in held.items() if other != worker))
+        if found := room.find(holding.size, len(holding.nodes), True, avoided):
+            before, after = (
+                sum(map(room.is_unused, set(each.all_devices))) for each in (holding, found)
+            )
+            if after > before:
+                held[worker] = found
+                moved.append(worker)
+    return moved

@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,8 @@ from rungway.service.cluster.actor import CONCURRENCY, SlotActor
 from rungway.service.cluster.adoption import find_survivors
 from rungway.service.cluster.gangs import RankPlacement, assign_ranks
 from rungway.service.cluster.messages import Adopted, Exited, Notice, Placed, Start
+from rungway.service.cluster.resources import Device
+from rungway.service.cluster.steering import NODE_LABEL, Steering
 
 _STOP_SECONDS = 5  # then an actor itself must be frozen
 _IDLE_SECONDS = 120  # On a shared cluster, others may want an idle actor's resources.
@@ -40,13 +42,25 @@ def bundle(shape: WorkerResources) -> dict[str, float]:
     return {"CPU": shape["cpus"]} | ({"GPU": shape["gpus"]} if shape["gpus"] else {}) | _kind(shape)
 
 
+def _devices_of(start: Start) -> list[Device]:
+    """Return each rank's planned GPU. Ray cannot be steered to several GPUs for one rank."""
+    if not 0 < start["shape"]["gpus"] <= 1:
+        return []
+    return [
+        (node, own[0]) for node, own in zip(start["nodes"], start.get("devices", ()), strict=False)
+    ]
+
+
 @dataclass(eq=False)
 class _Slot:
     """An actor for each rank of one worker."""
 
     shape: WorkerResources
     actors: list[Any]
-    group: Any = None
+    groups: list[Any] = field(default_factory=list)  # none, one for all ranks, or one for each
+    pinned: list[str] | None = None  # the nodes, if no others would do
+    made_for: str | None = None  # the worker
+    reserved: list[Device] = field(default_factory=list)  # the GPUs that it is to get
     placements: dict[int, RankPlacement] = field(default_factory=dict)  # of the placed actors
     worker: str | None = None
     causes: list[str] = field(default_factory=list)  # of each rank that has exited, in turn
@@ -57,10 +71,23 @@ class _Slot:
     def is_placed(self) -> bool:
         return len(self.placements) == len(self.actors)
 
+    @property
+    def is_gang(self) -> bool:
+        return len(self.actors) > 1
+
+    @property
+    def devices(self) -> list[Device]:
+        if not self.is_placed:
+            return self.reserved
+        return [(each.node, at) for each in self.placements.values() for at in each.numbers]
+
     def fits(self, start: Start) -> bool:
-        """Return whether it can run a worker. Once used, it must also be on the planned nodes."""
+        """Return whether it can run a worker. Once used, it must also be where the plan says."""
         nodes = sorted(placement.node for placement in self.placements.values())
         is_alike = (self.shape, len(self.actors)) == (start["shape"], len(start["nodes"]))
+        is_alike &= self.pinned == (start["nodes"] if start.get("is_pinned") else None)
+        if (wanted := _devices_of(start)) and self.made_for != start["launch"]["worker"]:
+            return is_alike and sorted(self.devices) == sorted(wanted)
         return is_alike and (not self.causes or nodes == sorted(start["nodes"]))
 
 
@@ -76,15 +103,16 @@ class Slots:
         self._idle_seconds = math.inf
         self._slots: list[_Slot] = []
         self._waiting: dict[str, Start] = {}
+        self._steering = Steering()
 
     def adopt(self, deployment: str | None) -> None:
         workers = []
         if deployment:
             self._deployment, self._idle_seconds = deployment, _IDLE_SECONDS
-            for actors, occupancies, group in find_survivors(deployment):
+            for actors, occupancies, groups in find_survivors(deployment):
                 first, placements = occupancies[0], [each.placement for each in occupancies]
-                slot = _Slot(first.shape, actors, group, dict(enumerate(placements)), first.worker)
-                slot.is_adopted = True
+                slot = _Slot(first.shape, actors, groups, worker=first.worker, is_adopted=True)
+                slot.placements = dict(enumerate(placements))
                 self._slots.append(slot)
                 for rank, actor in enumerate(actors):
                     self._when_done(slot, actor.watch.remote(), partial(self._exited, slot, rank))
@@ -135,25 +163,44 @@ class Slots:
         # A spare actor holds resources that a waiting worker of another shape may need, and a
         # gang that is still to be placed would take them when they come free.
         unwanted = [
-            s for s in spare if self._waiting or s.is_adopted or (s.group and not s.is_placed)
+            s for s in spare if self._waiting or s.is_adopted or (s.is_gang and not s.is_placed)
         ]
         now = time.monotonic()
         for slot in list(self._slots):
             if slot in unwanted or (slot.expires_at and slot.expires_at < now):
                 self._discard(slot, "was ended with its frozen Ray actor")
         for start in unmatched:
-            self._create(start["shape"], start["nodes"])
+            self._create(
+                start["shape"], start["nodes"], _devices_of(start), start.get("is_pinned", False)
+            )
+            self._slots[-1].made_for = start["launch"]["worker"]
 
-    def _create(self, shape: WorkerResources, nodes: list[str]) -> None:
+    def _create(
+        self,
+        shape: WorkerResources,
+        nodes: list[str],
+        devices: Sequence[Device] = (),
+        is_pinned: bool = False,
+    ) -> None:
         name = f"{self._deployment}-{secrets.token_hex(6)}"
         lifetime = "detached" if self._deployment else None
-        slot = _Slot(shape, [])
-        if len(nodes) > 1:  # All or nothing, on as few nodes as will hold them.
-            bundles = [bundle(shape)] * len(nodes)
-            slot.group = placement_group(bundles, "PACK", name=name, lifetime=lifetime)
+        slot = _Slot(shape, [], pinned=nodes if is_pinned else None)
+        if devices:
+            held = [(each, s.shape["gpus"]) for s in self._slots for each in s.devices]
+            slot.groups = self._steering.reserve(bundle(shape), devices, held, name, lifetime)
+            slot.reserved = list(devices) if slot.groups else []
+        bundles = [(group, 0) for group in slot.groups]
+        if len(nodes) > 1 and not bundles:  # All or nothing, on as few nodes as will hold them.
+            labels: Any = [{NODE_LABEL: node} for node in nodes] if is_pinned else None
+            group = placement_group(
+                [bundle(shape)] * len(nodes), "PACK", name, lifetime, bundle_label_selector=labels
+            )
+            slot.groups, bundles = [group], [(group, at) for at in range(len(nodes))]
         self._slots.append(slot)
         for at, node in enumerate(nodes):
-            where: Any = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+            where: Any = NodeAffinitySchedulingStrategy(
+                node, soft=not is_pinned, _spill_on_unavailable=not is_pinned
+            )
             actor = _Actor.options(
                 name=f"{name}/{at}",
                 lifetime=lifetime,
@@ -161,8 +208,8 @@ class Slots:
                 num_gpus=shape["gpus"],
                 resources=_kind(shape),
                 max_concurrency=CONCURRENCY,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, at)
-                if slot.group
+                scheduling_strategy=PlacementGroupSchedulingStrategy(*bundles[at])
+                if bundles
                 else where,
             ).remote(shape, len(nodes), lifetime is not None)
             slot.actors.append(actor)
@@ -184,14 +231,14 @@ class Slots:
         placements = [slot.placements[at] for at in range(len(slot.actors))]
         by_rank = {}
         for at, place in enumerate(assign_ranks(placements, slot.shape["gpus"])):
-            call = slot.actors[at].run.remote(launch | {"place": place} if slot.group else launch)
+            call = slot.actors[at].run.remote(launch | {"place": place} if slot.is_gang else launch)
             self._when_done(slot, call, partial(self._exited, slot, place["rank"]))
             by_rank[place["rank"]] = placements[at]
         self._notify(_placed(slot, launch["experiment"], [by_rank[r] for r in sorted(by_rank)]))
 
     def _exited(self, slot: _Slot, rank: int, answer: Future[Any]) -> None:
         """Handle a rank's exit. The first to exit stops the others, and gives the cause."""
-        who = f"lost rank {rank}, which " if slot.group else ""
+        who = f"lost rank {rank}, which " if slot.is_gang else ""
         if error := answer.exception():
             self._discard(slot, f"{who}died with its Ray actor\n{error}", error)
             return
@@ -217,8 +264,10 @@ class Slots:
         self._slots.remove(slot)
         for actor in slot.actors:
             ray.kill(actor)
-        if slot.group:
-            remove_placement_group(slot.group)
+        for group in slot.groups:
+            remove_placement_group(group)
+        if slot.shape["gpus"]:
+            self._steering.note_release()
         if slot.worker:
             # A node that leaves, as spot machines do, is no fault of the trial's.
             blame = "node has died" not in str(error)
@@ -233,5 +282,6 @@ def _placed(slot: _Slot, experiment: str, placements: list[RankPlacement]) -> Pl
         worker=slot.worker,
         experiment=experiment,
         shape=slot.shape,
-        placements=[*placements],
+        placements=[(each.node, each.devices) for each in placements],
+        devices=[each.numbers for each in placements] if all(p.numbers for p in placements) else [],
     )

@@ -251,6 +251,7 @@ class Engine:
         """Advance the clock of the leases, `limits.trial_time` and `limits.time`."""
         with self._lock:
             self.transactions.require_database()
+            self.workers.tick(seconds)
             placed = [worker for worker in self.workers.all() if worker.placed]
             for worker in placed:
                 if cause := worker.tick(seconds, self._lease_seconds):

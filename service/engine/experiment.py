@@ -12,9 +12,11 @@ from rungway.service.engine.conclusion import conclude
 from rungway.service.engine.elastic_scaling import ElasticScaling
 from rungway.service.engine.job_queue import JobQueue
 from rungway.service.engine.limit_tracker import LimitTracker
+from rungway.service.engine.memory_retries import MemoryRetries
 from rungway.service.engine.results import ResultRecorder
 from rungway.service.engine.retention import Retention
 from rungway.service.engine.search_runner import SamplerFailed, SearchRunner
+from rungway.service.engine.workers import WorkerRegistry
 from rungway.service.errors import Conflict
 from rungway.service.store.rows import ExperimentRow, WorkerRow
 from rungway.service.store.text import storable
@@ -38,6 +40,7 @@ class ExperimentController:
         row: ExperimentRow,
         lease_seconds: float,
         on_proposal: Callable[[], None],
+        registry: WorkerRegistry,
     ) -> None:
         self.row = row
         self.spec = load_spec(row.spec)
@@ -45,6 +48,7 @@ class ExperimentController:
         self.idle_workers: set[str] = set()
         """The workers whose last call found no job."""
         self.scaling = ElasticScaling(self.spec, row.warn)
+        self.memory_retries = MemoryRetries(row.id, registry)
         self._writer = writer
         self._lease_seconds = lease_seconds
         self._on_proposal = on_proposal
@@ -58,7 +62,14 @@ class ExperimentController:
         self.runner = runner = SearchRunner(writer, row, spec, retention, self._on_proposal)
         self.search = runner.search
         self.queue = queue = JobQueue(
-            writer, row, spec, runner, retention, self.workers, self._lease_seconds
+            writer,
+            row,
+            spec,
+            runner,
+            retention,
+            self.workers,
+            self._lease_seconds,
+            self.memory_retries,
         )
         self.results = ResultRecorder(writer, row, spec, runner, retention, queue)
         self.assigner = make_assigner(spec, runner, queue, self.results, self.idle_workers)

@@ -1,13 +1,14 @@
 """Tracks which of an experiment's trials wait for a worker and which run, and starts their jobs."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from rungway.common.protocol import Job, OpponentSnapshot, Update
 from rungway.search.events import Stopped
 from rungway.search.schedulers.base import Move
 from rungway.search.search import OpenTrial
 from rungway.service.engine.attempt import OpenAttempt
+from rungway.service.engine.memory_retries import MemoryRetries
 from rungway.service.engine.retention import Retention
 from rungway.service.engine.search_runner import SearchRunner
 from rungway.service.engine.workers import shape_of
@@ -35,6 +36,7 @@ class JobQueue:
         retention: Retention,
         workers: Mapping[str, WorkerRow],
         lease_seconds: float,
+        memory_retries: MemoryRetries,
     ) -> None:
         self.workers = workers
         self.running = {
@@ -51,12 +53,25 @@ class JobQueue:
         self._search = runner.search
         self._retention = retention
         self._lease_seconds = lease_seconds
+        self._memory_retries = memory_retries
         self._resources: dict[str, Resources] = {}
 
     @property
     def has_room(self) -> bool:
         """Whether `limits.concurrent` allows another job to start."""
         return len(self.running) < self._spec.limits.max_concurrent
+
+    def pending_for(self, worker: str) -> Iterator[int]:
+        """Yield the waiting trials, but not those that wait for a GPU with more room."""
+        return (trial for trial in self.pending if self._memory_retries.suits(trial, worker))
+
+    @property
+    def has_none_ready(self) -> bool:
+        """Whether no trial waits, except for a worker whose GPU has more room."""
+        return all(self._memory_retries.is_held_back(n, self._is_busy) for n in self.pending)
+
+    def _is_busy(self, worker: str) -> bool:
+        return bool(self.held_by(worker))
 
     def trial(self, number: int) -> TrialRow:
         """Read a trial that is not running. A running trial's row belongs to its attempt."""
@@ -122,8 +137,8 @@ class JobQueue:
 
     def start_next(self, worker: str, seconds_left: float, in_memory: set[int]) -> Job | None:
         """Start the job that has waited longest, or else the one that the search decides on."""
-        if self.pending:
-            return self.start_pending(self.pending[0], worker, in_memory)
+        if (waiting := next(self.pending_for(worker), None)) is not None:
+            return self.start_pending(waiting, worker, in_memory)
         runner = self._runner
         while isinstance(
             decision := runner.next_decision(seconds_left, starts_sampler=True), Stopped

@@ -82,7 +82,14 @@ class ResultRecorder:
         if outcome == "interrupted":
             self._queue.enqueue(trial)
         else:
-            self._record(trial, outcome, error, ending.get("step_seconds"), ending.get("reason"))
+            self._record(
+                trial,
+                outcome,
+                error,
+                ending.get("step_seconds"),
+                ending.get("reason"),
+                is_too_large=outcome == "failed" and "out_of_memory" in ending,
+            )
 
     def end_lost(self, attempt: OpenAttempt, cause: str, blame: bool) -> None:
         """Close an attempt whose worker is gone. With `blame`, that uses up one of its retries."""
@@ -122,6 +129,7 @@ class ResultRecorder:
         error: str,
         step_seconds: float | None = None,
         reason: str | None = None,
+        is_too_large: bool = False,
     ) -> None:
         """Save the trial's new state, give the search its result, and carry out the verdict."""
         step = trial.step
@@ -136,7 +144,17 @@ class ResultRecorder:
             running = {number: attempt.trial for number, attempt in self._queue.running.items()}
             metrics = self._derived_metrics.update(trial, step, running)
         overrun = max(trial.step - step, 0)
-        result = Result(trial.number, step, outcome, metrics, step_seconds, is_saved, cost, overrun)
+        result = Result(
+            trial.number,
+            step,
+            outcome,
+            metrics,
+            step_seconds,
+            is_saved,
+            cost,
+            overrun,
+            is_too_large,
+        )
         trial.losses = 0
         trial.state = "paused" if outcome == "reached" else outcome
         if outcome == "completed":

@@ -99,7 +99,7 @@ class TransactionManager:
         if row is None:
             raise NotFound(f"there is no experiment {id!r}")
         self.cache[id] = ExperimentController(
-            self._writer, row, self._lease_seconds, lambda: self.on_work(id)
+            self._writer, row, self._lease_seconds, lambda: self.on_work(id), self._workers
         )
         return self.cache[id]
 

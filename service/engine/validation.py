@@ -38,6 +38,8 @@ def check_update(
         saved = report.get("checkpoint")
         if saved and not (_is_named(saved["name"], prefix) and 0 <= saved["size"] < 2**53):
             raise Invalid(f"the checkpoint {saved['name']!r} is not this attempt's")
+    if not 0 <= update.get("ending", {}).get("out_of_memory", {}).get("share_bytes", 0) < 2**63:
+        raise Invalid("a share of a GPU's memory is 0 bytes or more")
     if notes := notes_in(update):
         _check_notes(notes)
     if len(names) > size_limits.METRICS_PER_TRIAL:

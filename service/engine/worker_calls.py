@@ -103,6 +103,7 @@ def _store_updates(
             order = Order(trial=update["trial"], attempt=update["attempt"], action="drop")
             answer["orders"].append(order)
         elif _has_news(attempt, update):
+            update = _judge_lack_of_memory(experiment, attempt, worker, update)
             experiment.results.store_update(
                 attempt, _retry_on_fewer_ranks(experiment, attempt, update)
             )
@@ -127,6 +128,17 @@ def _store_worker_news(
 def _has_news(attempt: OpenAttempt, update: Update) -> bool:
     is_due = "usage" in update and attempt.meter.unread_seconds > _STALE_USAGE_SECONDS
     return bool(update["reports"] or update["output"] or "ending" in update or is_due)
+
+
+def _judge_lack_of_memory(
+    experiment: ExperimentController, attempt: OpenAttempt, worker: WorkerRow, update: Update
+) -> Update:
+    ending = update.get("ending")
+    if not (ending and ending["outcome"] == "failed" and "out_of_memory" in ending):
+        return update
+    judged = update.copy()
+    judged["ending"] = experiment.memory_retries.judge(attempt, worker, ending)
+    return judged
 
 
 def _retry_on_fewer_ranks(

@@ -9,9 +9,11 @@ from rungway.common.protocol import Address, WorkerResources
 from rungway.service.errors import Unauthorized
 from rungway.service.store.rows import WorkerRow
 from rungway.spec.resources import Resources
+from rungway.wire import Params
 
 DISMISSED = "this worker was dismissed, or its lease ran out"
 _LOADING_SECONDS = 1800
+_CROWDED_SECONDS = 300
 _BLOCKED_SECONDS = 3  # A blocked worker repeats its reason every second.
 
 
@@ -42,6 +44,9 @@ class WorkerState:
     address: Address | None = None  # of the gang's rendezvous
     blocked_reason: str | None = None
     """What it waits for, such as room on a disk."""
+    setting: Params | None = None
+    devices: frozenset[tuple[str, int]] = frozenset()
+    """Its GPUs, each as a node and a number there. They are known once the allocator has told."""
     _age: float = 0
     _blocked_reason_age: float = 0
 
@@ -56,6 +61,7 @@ class WorkerState:
             # One that never had a job may be half a gang, whose rendezvous address is forgotten.
             can_outlive_service=row.is_detached and (row.sequence > 0 or not has_started),
             silent_seconds=[0] * row.ranks,
+            setting=row.setting,
         )
 
     @property
@@ -91,6 +97,7 @@ class WorkerRegistry:
     def __init__(self, stored: Iterable[WorkerRow]) -> None:
         self._workers = {row.id: WorkerState.of(row, has_started=True) for row in stored}
         self._failed_starts: dict[str, int] = {}  # in a row, by experiment
+        self._crowded: dict[tuple[str, int], float] = {}  # the seconds that each stays so
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -124,6 +131,18 @@ class WorkerRegistry:
     def mark_placed(self, id: str) -> None:
         if worker := self._workers.get(id):
             worker.placed = True
+
+    def mark_crowded(self, devices: Iterable[tuple[str, int]]) -> None:
+        """Note that a trial found no room on these GPUs, so that new workers prefer others."""
+        self._crowded = self._crowded | dict.fromkeys(devices, _CROWDED_SECONDS)
+
+    def crowded_devices(self) -> frozenset[tuple[str, int]]:
+        return frozenset(self._crowded)
+
+    def tick(self, seconds: float) -> None:
+        self._crowded = {
+            device: left - seconds for device, left in self._crowded.items() if left > seconds
+        }
 
     def count_failed_start(self, worker: WorkerState) -> int | None:
         """Count a worker that died before it was ready, and return its experiment's count.

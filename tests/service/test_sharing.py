@@ -163,6 +163,11 @@ def test_a_nodes_ranks_are_neighbours_and_local_rank_names_a_gpu(gpus, local_ran
     assert [place["devices"] for place in found] == devices
 
 
+def test_a_rank_sees_only_its_own_mig_slice():
+    found = assign_ranks([RankPlacement("a", "MIG-1"), RankPlacement("a", "MIG-2")], 1)
+    assert [(each["devices"], each["local_rank"]) for each in found] == [("MIG-1", 0), ("MIG-2", 0)]
+
+
 @pytest.mark.parametrize("address", ["", "local"])
 def test_embedded_ray_stays_on_loopback_and_calls_nobody(tmp_path, address):
     own = {"RUNGWAY_HOME": str(tmp_path), "HOME": "/home/me", "RUNGWAY_TOKEN": "secret"}

@@ -25,13 +25,13 @@ class BatchAssigner(JobAssigner):
 
     def look_for_work(self, seconds_left: float) -> bool:
         queue = self._queue
-        if queue.pending:
+        if not queue.has_none_ready:
             self.has_work = queue.has_room
         elif decision := self._runner.next_decision(seconds_left):
             self.has_work = queue.has_room and decision != "sampling"
         else:
             self.has_work = False
-            return bool(queue.running)
+            return bool(queue.running or queue.pending)
         return True
 
     def startable_jobs(self, seconds_left: float) -> float:

@@ -97,4 +97,6 @@ class PackAssigner(BatchAssigner):
     def _pending_for(self, worker: str) -> list[int]:
         """List the waiting trials, with those that another worker may have in memory last."""
         others = self._queue.workers.keys() - {worker}
-        return sorted(self._queue.pending, key=lambda t: self._last_workers.get(t) in others)
+        return sorted(
+            self._queue.pending_for(worker), key=lambda t: self._last_workers.get(t) in others
+        )

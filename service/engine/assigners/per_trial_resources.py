@@ -33,7 +33,7 @@ class PerTrialResourceAssigner(JobAssigner):
     def _next_job(self, request: JobRequest) -> Job | None:
         self._fill_queue(request.seconds_left)
         setting = self._queue.workers[request.worker].setting
-        for trial in self._queue.pending:
+        for trial in self._queue.pending_for(request.worker):
             if self._settings[trial] == setting:
                 return self._queue.start_pending(trial, request.worker, request.in_memory)
         return None
@@ -41,7 +41,9 @@ class PerTrialResourceAssigner(JobAssigner):
     def look_for_work(self, seconds_left: float) -> bool:
         queue = self._queue
         self._fill_queue(seconds_left)
-        self.has_work = queue.has_room and bool(self._match(queue.workers)[0])
+        self.has_work = (
+            queue.has_room and not queue.has_none_ready and bool(self._match(queue.workers)[0])
+        )
         return bool(queue.running or queue.pending or self._is_sampling)
 
     def startable_jobs(self, seconds_left: float) -> float:

@@ -36,6 +36,7 @@ from rungway.spec.goals import (
     goal_warnings,
     with_first_objective,
 )
+from rungway.spec.gpu_use import gpu_warnings
 from rungway.spec.methods import (
     BLIND_SAMPLERS,
     STORED,
@@ -301,6 +302,7 @@ class Spec(Section):
         found += command_warnings(self.trial, self.parameters)
         found += scheduler_warnings(self.scheduler, self.trial)
         found += self.parallel.warnings() if isinstance(self.parallel, ParallelSpec) else []
+        found += gpu_warnings(self)
         if self.limits.steps and self.limits.steps < self.max_steps * self.repeats:
             needed = "max_steps" + " times repeats" * (self.repeats > 1)
             found.append(f"limits.steps is below {needed}, so no trial can be fully trained")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
+from rungway.common import size_limits
 from rungway.spec.fields import Count, Number, Section, Text
 from rungway.spec.parallel import RankRange, Ranks
 
@@ -33,6 +34,7 @@ def _affinity(text: str) -> str:
     return text
 
 
+_Name = Annotated[Text, Field(min_length=1, max_length=100)]
 _Share = Annotated[Number, Field(le=100_000), AfterValidator(_whole_above_one)]
 
 
@@ -42,9 +44,10 @@ class Resources(Section):
     gpus: Annotated[_Share, Field(ge=0)] = 0.0
     fresh_process: bool = False
     threads: Annotated[Count, Field(le=100_000)] | None = None
-    accelerator: Annotated[Text, Field(min_length=1, max_length=100)] | None = None
+    accelerator: _Name | None = None
     affinity: Annotated[Text, Field(max_length=1000), AfterValidator(_affinity)] | None = None
     exclusive: bool | None = None
+    nodes: Annotated[list[_Name], Field(min_length=1, max_length=size_limits.RANKS)] | None = None
 
     @property
     def world_sizes(self) -> list[int]:
