@@ -44,7 +44,7 @@ def loading(gpus: float) -> Iterator[None]:
     try:
         yield
     except Exception:
-        _require_cuda(gpus)
+        _require_cuda(gpus)  # A missing GPU is the likely cause.
         raise
     if gpus and devices and os.environ.get(_DEVICES) != devices:
         raise LoadError(
@@ -52,11 +52,17 @@ def loading(gpus: float) -> Iterator[None]:
             f"{devices!r}; remove that line, as resources.gpus chooses the GPUs"
         )
     _require_cuda(gpus)
+    if gpus and (torch := _torch_for_training()):
+        gpu_binding.apply(torch.cuda)
+
+
+def _torch_for_training() -> Any:
+    return None if _OTHER_FRAMEWORKS & sys.modules.keys() else sys.modules.get("torch")
 
 
 def _require_cuda(gpus: float) -> None:
-    torch = sys.modules.get("torch")
-    if not (gpus and torch) or _OTHER_FRAMEWORKS & sys.modules.keys() or torch.cuda.is_available():
+    torch = _torch_for_training()
+    if not (gpus and torch) or torch.cuda.is_available():
         return
     cause = (
         f"Its build needs a driver for CUDA {torch.version.cuda}, and a container needs `--gpus`"

@@ -1,4 +1,4 @@
-"""What a job leaves behind: garbage, trackers' runs, threads and child processes."""
+"""What a job leaves behind: garbage, trackers' runs, threads, processes and process groups."""
 
 import contextlib
 import gc
@@ -31,7 +31,10 @@ class Leftovers:
     Create it once the user's code is loaded: whatever exists by then is meant to stay.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, counts_groups: bool = False) -> None:
+        """With `counts_groups`, process groups must not pile up. Each takes GPU memory."""
+        self._counts_groups = counts_groups
+        self._groups: int | None = None  # after the first job, which may keep some for the others
         self._children = _children()
         self._threads = set(threading.enumerate())
         self._runs = {name: _active_run(name) for name in ("wandb", "mlflow")}
@@ -82,12 +85,19 @@ class Leftovers:
         for pid, command in _children().items():
             if pid not in self._children:
                 return f"a process running ({command[:100]}); wait for it or stop it in `finally`"
+        if self._counts_groups and self._has_more_groups():
+            return "a process group open; make it only once, or call destroy_process_group(group)"
         threads = set(threading.enumerate()) - self._threads
         frames = sys._current_frames() if threads else {}
         for thread in threads:
             if function := _users_function(frames.get(thread.ident or 0)):
                 return f"a thread running (in {function}); stop it in a `finally` block"
         return f"over {_MOST_THREADS} threads running" if len(threads) > _MOST_THREADS else None
+
+    def _has_more_groups(self) -> bool:
+        groups = len(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+        self._groups = self._groups or groups
+        return groups > self._groups
 
 
 def _active_run(tracker: str) -> Any:

@@ -123,7 +123,10 @@ def _take_jobs(
     watcher: RelaunchWatcher,
 ) -> None:
     rank_group, pack = context.rank_group, _packing(channel, context, runner)
-    leftovers, process = Leftovers(), ProcessState()
+    # A recipe looks after its own process groups.
+    uses_nccl = rank_group.size > 1 and context.spec.resources.gpus >= 1
+    leftovers = Leftovers(counts_groups=uses_nccl and bool(context.spec.trial.function))
+    process = ProcessState()
     gc.set_threshold(*_USUAL_THRESHOLDS)
     while job := rank_group.broadcast(channel and channel.wait_for_job()):
         if channel is None:  # On rank 0, the job channel does this.
