@@ -1,22 +1,25 @@
 """Lists a model's blocks, and runs each one to find out how it behaves."""
 
+import contextlib
 import copy
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from rungway.trainers.common.memory import is_out_of_memory
+from rungway.trainers.parallel.devices import FollowDevice
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.normalization import BatchNorm
 from rungway.trainers.parallel.seeding import seed_at
 from rungway.trainers.parallel.tracer import BlockTracer
 
-Precision = Callable[[torch.device], AbstractContextManager[Any]]
+Precision = Callable[[torch.device], contextlib.AbstractContextManager[Any]]
+_T = TypeVar("_T")
 _CORNER_PIXELS = 128
 HOW_TO_LIST = (
     "make it an nn.Sequential, or give it a method blocks() that lists its modules in order"
@@ -121,10 +124,44 @@ def _output_shape_if_croppable(block: nn.Module, value: Any) -> torch.Size | Non
     return whole.shape if is_image and whole.shape[:2] == corner.shape[:2] else None
 
 
+def on_device_if_it_fits(work: Callable[[torch.device], _T], device: torch.device) -> _T:
+    """Call `work` with the device, or with the host if the device runs out of memory.
+
+    Some kernels exist only for the device, but a block that is yet to be split may not fit on it.
+    """
+    try:
+        return work(device)
+    except Exception as error:
+        if device.type == "cpu" or not is_out_of_memory(error):
+            raise
+    return work(torch.device("cpu"))
+
+
+def _reaching_the_host(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Let a copy of a block use the original's weights, as it does through a closure."""
+    return contextlib.nullcontext() if device.type == "cpu" else FollowDevice(device)
+
+
 def inspect_blocks(
-    blocks: list[nn.Module], inputs: Tensor, precision: Precision, timed: bool, is_tiled: bool
+    blocks: list[nn.Module],
+    inputs: Tensor,
+    precision: Precision,
+    timed: bool,
+    is_tiled: bool,
+    device: torch.device,
 ) -> list[BlockInspection]:
     """Run two or more samples through the blocks, with only one block on the device at a time."""
+
+    def inspect(device: torch.device) -> list[BlockInspection]:
+        with _reaching_the_host(device):
+            return _inspect(blocks, inputs.to(device), precision, timed, is_tiled)
+
+    return on_device_if_it_fits(inspect, device)
+
+
+def _inspect(
+    blocks: list[nn.Module], inputs: Tensor, precision: Precision, timed: bool, is_tiled: bool
+) -> list[BlockInspection]:
     inspections, value, samples, device = [], inputs, len(inputs), inputs.device
 
     def run(block: nn.Module, given: Any) -> Any:
@@ -203,8 +240,9 @@ def _differ(one: Tensor, other: Tensor) -> bool:
     return bool(((one - other).abs() > tolerance * other.abs().max()).any())
 
 
-@torch.no_grad()
-def check_chain(model: nn.Module, blocks: list[nn.Module], inputs: Tensor) -> None:
+def check_chain(
+    model: nn.Module, blocks: list[nn.Module], inputs: Tensor, device: torch.device
+) -> None:
     """Raise `LayoutError` unless running the blocks in turn equals the model's `forward`.
 
     A model's `blocks` may be only its trunk, or its `forward` may do more than call them.
@@ -216,21 +254,41 @@ def check_chain(model: nn.Module, blocks: list[nn.Module], inputs: Tensor) -> No
         and not has_hooks
     ):
         return
-    stand_ins = copy_sharing_weights(
-        nn.ModuleList([model, nn.Sequential(*blocks)]), inputs.device
-    ).train()
-    outputs = []
-    for stand_in in stand_ins.children():
-        seed_at(inputs.device, 0)
-        try:
-            outputs.append(stand_in(inputs.clone()))
-        except (RuntimeError, TypeError, ValueError):
-            if not outputs:
-                raise
-            outputs.append(None)
-    whole, chained = outputs
+    both = nn.ModuleList([model, nn.Sequential(*blocks)])
+    whole, chained = on_device_if_it_fits(lambda on: _outputs_of(both, inputs.to(on)), device)
     is_alike = isinstance(chained, Tensor) and chained.shape == getattr(whole, "shape", None)
     if not is_alike or _differ(whole, chained):
         raise LayoutError(
             f"the model's blocks, run in turn, do not give what its forward gives; {HOW_TO_LIST}"
         )
+
+
+@torch.no_grad()
+def _outputs_of(both: nn.ModuleList, inputs: Tensor) -> list[Any]:
+    """Run copies of a model and of the chain of its blocks. The chain gives None if it fails."""
+    device, host = inputs.device, torch.device("cpu")
+    model, chain = copy_sharing_weights(both, host).train().children()
+
+    def bring(module: nn.Module, *_: object) -> None:
+        module.to(device)
+
+    def send_back(module: nn.Module, *_: object) -> None:
+        module.to(host)
+
+    # The whole model may not fit on the device, so each part is there only while it runs.
+    in_blocks = set(chain.modules())
+    others = [m for m in model.modules() if m not in in_blocks and not list(m.children())]
+    for part in (*chain.children(), *others):
+        part.register_forward_pre_hook(bring, prepend=True)
+        part.register_forward_hook(send_back)
+    outputs = []
+    for stand_in in (model, chain):
+        seed_at(device, 0)
+        try:
+            with _reaching_the_host(device):
+                outputs.append(stand_in(inputs.clone()))
+        except (RuntimeError, TypeError, ValueError) as error:
+            if not outputs or is_out_of_memory(error):
+                raise
+            outputs.append(None)
+    return outputs

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 
 from rungway.trainers.parallel.blocks import Precision
 from rungway.trainers.parallel.boxes import extent, within
+from rungway.trainers.parallel.compiling import compiled
 from rungway.trainers.parallel.distributed import Group
 from rungway.trainers.parallel.halos import Grid, Patch, gather
 from rungway.trainers.parallel.layout import LayoutError
@@ -31,6 +32,7 @@ class ForwardContext(NamedTuple):
     counts: bool  # False for the dummy sample of a replica that has none
     seed: tuple[int, ...]
     stash: Stash | None
+    samples: int  # of the micro-batch, over all data replicas
 
 
 @dataclass
@@ -94,6 +96,7 @@ class ModelChunk:
         self._statistics = statistics
         self._precision = precision
         self._recomputes = recomputes
+        self._compiled = compiled(blocks) if plan.is_compiled else None
 
     def forward(self, input: Tensor, context: ForwardContext) -> SavedActivations:
         """Run the blocks on one micro-batch. The output is the part that this rank owns."""
@@ -119,9 +122,12 @@ class ModelChunk:
         shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self.plan.normalizes and self._statistics[0] is not None:
             shared = SyncBatchNormMode(
-                *self._statistics, context.counts and context.part.owns_samples
+                *self._statistics, context.counts and context.part.owns_samples, context.samples
             )
         with self._precision(device), shared:
+            if self._compiled:
+                seed_at(device, *context.seed, self.plan.blocks[0])
+                return self._compiled(value)
             for at in indices:
                 block = self.blocks[at]
                 seed_at(device, *context.seed, self.plan.blocks[at])

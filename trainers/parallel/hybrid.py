@@ -1,14 +1,19 @@
 """The hybrid-parallel trainer, which trains and validates a split model batch by batch."""
 
+import contextlib
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from rungway.trainers.common import randomness
 from rungway.trainers.parallel.assembly import LocalModel
 from rungway.trainers.parallel.blocks import ActivationSpec
 from rungway.trainers.parallel.chunk import SavedActivations, Stash
+from rungway.trainers.parallel.devices import Pair, to_channels_last, upload
 from rungway.trainers.parallel.distributed import (
     all_reduce,
     gather_to_rank_zero,
@@ -20,7 +25,8 @@ from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.pipeline import MicroBatch
 from rungway.trainers.parallel.planning import ChunkPlan, check_loss, make_plan
 from rungway.trainers.parallel.schedule import Action
-from rungway.trainers.parallel.task import Epoch, Task, Totals
+from rungway.trainers.parallel.stepping import Stepper
+from rungway.trainers.parallel.task import IGNORED, Epoch, Task, Totals
 
 _LOSS_SAMPLES = 64
 _LOSS_VALUES = 2**24
@@ -43,20 +49,32 @@ def _some_targets(epoch: Epoch, output: ActivationSpec) -> Tensor:
 
 def plan_for(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[ChunkPlan]:
     """Plan the model's chunks, or raise `LayoutError` if the layout cannot train it exactly."""
+    if task.scales_loss and layout.schedule == "pipedream":
+        raise LayoutError("under pipedream, stages update apart and cannot share float16's scale")
     indices = epoch.batches[0]
     share = -(-len(indices) // (layout.microbatches * layout.data))
     inputs, _ = epoch.load(torch.cat([indices, indices])[: max(share, 2)])
-    with torch.random.fork_rng(devices=[]):
+    with randomness.seeded(0):
         plans = make_plan(uncompiled(model), layout, inputs, task.precision, task.device)
         if layout.splits_the_loss:
             require_a_mean(task, epoch, plans[-1].output)
-    return plans
+    return [
+        dataclasses.replace(plan, is_compiled=task.compile and _can_compile(layout, chunk, plan))
+        for chunk, plan in enumerate(plans)
+    ]
+
+
+def _can_compile(layout: Layout, chunk: int, plan: ChunkPlan) -> bool:
+    """Whether a chunk runs as one plain call, with no message or swapped weight inside it."""
+    has_copies = layout.data * layout.stage_of(chunk).ranks > 1 or layout.bidirectional
+    exchanges = plan.is_tiled or layout.tensor > 1 or (plan.normalizes and has_copies)
+    return not (exchanges or layout.recompute or layout.schedule == "pipedream")
 
 
 def require_a_mean(task: Task, epoch: Epoch, output: ActivationSpec) -> None:
     """Raise `LayoutError` if a user's loss is not the mean of its samples' losses."""
     if not task.loss.is_built_in:
-        check_loss(task.loss, output, _some_targets(epoch, output))
+        check_loss(task.loss, output, upload(_some_targets(epoch, output), task.device))
 
 
 def _agreed_plan(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[ChunkPlan]:
@@ -81,7 +99,15 @@ class HybridTrainer:
     def __init__(self, model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> None:
         """Split `model` in place. `epoch` supplies the samples on which the model is inspected."""
         model = uncompiled(model)
+        if task.channels_last:
+            to_channels_last(model)
         self.plans = _agreed_plan(model, layout, task, epoch)
+        eager = [chunk for chunk, plan in enumerate(self.plans) if not plan.is_compiled]
+        if task.compile and eager and own_rank() == 0:
+            print(
+                f"compile: chunks {eager} run uncompiled, because of tiles, `tensor`, `recompute` "
+                "or a BatchNorm that spans ranks"
+            )
         self.local_model = LocalModel(
             model,
             layout,
@@ -96,7 +122,7 @@ class HybridTrainer:
         self._may_ignore = task.loss.may_ignore(epoch.load(epoch.batches[0][:1])[1])
 
     def close(self) -> None:
-        self.local_model.updater.reducer.release()
+        self.local_model.close()
 
     def _run_for(self, epoch: Epoch, trains: bool) -> "_EpochRun":
         self._whole.train(trains)
@@ -109,18 +135,14 @@ class HybridTrainer:
 
     def train(self, epoch: Epoch) -> Totals:
         run = self._run_for(epoch, trains=True)
+        batches = range(len(epoch.batches))
         if self._layout.schedule == "pipedream":
-            run.pass_through(range(len(epoch.batches)))
-        else:
-            for batch in range(len(epoch.batches)):
-                run.pass_through(range(batch, batch + 1))
-        return run.totals()
+            return run.through([batches])
+        return run.through([range(batch, batch + 1) for batch in batches])
 
     @torch.no_grad()
     def validate(self, epoch: Epoch) -> Totals:
-        run = self._run_for(epoch, trains=False)
-        run.pass_through(range(len(epoch.batches)))
-        return run.totals()
+        return self._run_for(epoch, trains=False).through([range(len(epoch.batches))])
 
 
 class _EpochRun:
@@ -135,26 +157,56 @@ class _EpochRun:
         trains: bool,
         may_ignore: bool,
     ) -> None:
-        self.load = epoch.load
         self._local_model, self._layout, self._task, self._epoch = local_model, layout, task, epoch
         self._trains = trains
         self._is_stale = trains and layout.schedule == "pipedream"
         self._corrects = may_ignore and not self._is_stale
         self._running_stats = local_model.running_stats if trains else {}
         self._counts = layout.coordinate_of(own_rank()).tensor_rank == 0
-        # For each batch: this rank's share of the loss and of the weight, its hits and its labels.
-        self._sums = torch.zeros(len(epoch.batches), 4, dtype=torch.float64, device=task.device)
+        self._stepper = (
+            Stepper(local_model.updater.optimizer, task, world_group()) if trains else None
+        )
+        # For each batch: this rank's share of the loss and of the weight, its hits, its labels, and
+        # the padding that it could not ignore.
+        self._sums = torch.zeros(len(epoch.batches), 5, dtype=torch.float64, device=task.device)
         self._batch_of: list[int] = []
         self._stash: Stash | None = None
 
-    def pass_through(self, batches: Sequence[int]) -> None:
+    def through(self, passes: Sequence[range]) -> Totals:
+        """Run the epoch. The pipeline is flushed after the batches of each pass."""
+        pipeline = self._local_model.pipeline
+        cut = [[self._microbatches(batch) for batch in batches] for batches in passes]
+        wanted = [
+            indices
+            for batches in cut
+            for indices in pipeline.indices_to_load(list(itertools.chain(*batches)), self._trains)
+        ]
+        # A model is split for lack of memory, so the data set is not kept on the device.
+        self._pairs = self._epoch.read(wanted, self._task.device, may_keep=False)
+        self._wanted = iter(wanted)
+        with contextlib.closing(self._pairs):
+            for batches, microbatches in zip(passes, cut, strict=True):
+                self._pass_through(batches, microbatches)
+        if self._stepper:
+            self._stepper.finish()
+        return self._totals()
+
+    def _microbatches(self, batch: int) -> list[MicroBatch]:
+        parts = self._epoch.batches[batch].tensor_split(self._layout.microbatches)
+        return [
+            MicroBatch(indices, (*self._epoch.seed, batch, number))
+            for number, indices in enumerate(part for part in parts if len(part))
+        ]
+
+    def load(self, indices: Tensor) -> Pair:
+        if not indices.equal(next(self._wanted)):
+            raise RuntimeError("the pipeline asked for other samples than it had listed")
+        return next(self._pairs)
+
+    def _pass_through(self, batches: range, cut: Sequence[list[MicroBatch]]) -> None:
         """Run these batches through the pipeline, with no flush between them."""
-        microbatches, self._batch_of = [], []
-        for batch in batches:
-            parts = self._epoch.batches[batch].tensor_split(self._layout.microbatches)
-            for number, indices in enumerate(part for part in parts if len(part)):
-                microbatches.append(MicroBatch(indices, (*self._epoch.seed, batch, number)))
-                self._batch_of.append(batch)
+        microbatches = list(itertools.chain(*cut))
+        self._batch_of = [batch for batch, own in zip(batches, cut, strict=True) for _ in own]
         for running_stats in self._running_stats.values():
             running_stats.begin()
         self._local_model.pipeline.run(self, microbatches, self._trains)
@@ -169,7 +221,8 @@ class _EpochRun:
         if self._corrects:
             correction = 1 / all_reduce(self._sums[batch, 1].clone(), world_group())
         self._epoch.before_update(batch)
-        self._local_model.updater.step(correction)
+        assert self._stepper
+        self._local_model.updater.step(self._stepper, correction)
         self._stash = None
 
     def score(self, microbatch: int, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -177,19 +230,23 @@ class _EpochRun:
         if not len(targets):
             return outputs.sum()
         share = len(targets) / len(self._epoch.batches[batch])
-        counted = loss.counted_share(targets)
-        if self._trains and not self._corrects and counted != 1:
-            raise LayoutError(
-                "targets of -100 cannot be ignored under pipedream, or as the labels of whole "
-                "samples in a split batch; leave those samples out"
-            )
-        value = loss(outputs, targets) * (share * counted) if counted else outputs.sum() * 0
+        value = loss(outputs, targets)
+        weight: Tensor | float = share
+        if loss.has_labels(targets):
+            counted = (targets != IGNORED).sum(dtype=torch.float64)
+            weight = share * (counted / targets.numel())
+            # The mean over no labels is NaN, though its gradients are 0.
+            value = torch.where(counted > 0, value * weight.to(value.dtype), 0)
+            if self._trains and not self._corrects:
+                self._sums[batch, 4] += targets.numel() - counted
+        else:
+            value = value * share
         if self._counts:
             self._sums[batch, 0] += value.detach()
-            self._sums[batch, 1] += share * counted
+            self._sums[batch, 1] += weight
             if not self._trains:
-                self._sums[batch, 2:] += loss.hits(outputs, targets)
-        return value
+                self._sums[batch, 2:4] += loss.hits(outputs, targets)
+        return self._stepper.scaled(value) if self._stepper else value
 
     def stash(self) -> Stash | None:
         if self._is_stale and self._stash is None:
@@ -217,8 +274,13 @@ class _EpochRun:
             if self._is_stale:
                 self._update(batch)
 
-    def totals(self) -> Totals:
+    def _totals(self) -> Totals:
         sums = all_reduce(self._sums, world_group()).cpu()
+        if sums[:, 4].any():  # Finding this out within a batch would wait for the device.
+            raise LayoutError(
+                "targets of -100 cannot be ignored under pipedream, or as the labels of whole "
+                "samples in a split batch; leave those samples out"
+            )
         sizes = torch.tensor([len(batch) for batch in self._epoch.batches], dtype=torch.float64)
         loss = (sums[:, 0] / sums[:, 1] * sizes).sum() / sizes.sum()
-        return Totals(float(loss), *sums[:, 2:].sum(0).tolist())
+        return Totals(float(loss), *sums[:, 2:4].sum(0).tolist())

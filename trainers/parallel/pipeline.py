@@ -197,7 +197,9 @@ class Pipeline:
             input = input.to(self._device, non_blocking=True, copy=chunk.plan.is_tiled)
         # Tiles of the same samples get the same seed, which dropout on whole channels needs.
         seed = (*microbatch.seed, own.start + held.start)
-        saved = chunk.forward(input, ForwardContext(part, bool(own), seed, callbacks.stash()))
+        saved = chunk.forward(
+            input, ForwardContext(part, bool(own), seed, callbacks.stash(), len(microbatch.indices))
+        )
         root = saved.output
         if is_last:
             scored = part.output[0] if own else range(0)

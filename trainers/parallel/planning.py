@@ -20,6 +20,7 @@ from rungway.trainers.parallel.blocks import (
     copy_sharing_weights,
     inspect_blocks,
     list_blocks,
+    on_device_if_it_fits,
 )
 from rungway.trainers.parallel.boxes import whole, within
 from rungway.trainers.parallel.halos import Grid, Patch
@@ -44,6 +45,7 @@ class ChunkPlan:
     normalizes: bool
     looped: frozenset[str]
     """The names of its Sequentials whose layers tensor parallelism must not pair up."""
+    is_compiled: bool = False
 
 
 def blocks_for(model: nn.Module, layout: Layout) -> list[nn.Module]:
@@ -63,21 +65,19 @@ def make_plan(
     """Inspect the model, and plan its chunks. `inputs` are two or more samples on the host."""
     blocks = blocks_for(model, layout)
     if blocks != [model]:
-        check_chain(model, blocks, inputs[:2])
-    # A block fits on the device, unless the block itself is to be split.
+        check_chain(model, blocks, inputs[:2], device)
     is_tiled = any(stage.splits_image for stage in layout.stages)
-    inputs = inputs if is_tiled or layout.tensor > 1 else inputs.to(device)
-    key = f"{model!r} {inputs.shape} {inputs.dtype} {inputs.device}"
+    key = f"{model!r} {inputs.shape} {inputs.dtype} {device}"
     must_time = layout.total_chunks > 1 and layout.cuts is None and key not in _timings
     inspections = inspect_blocks(
-        blocks, inputs if must_time else inputs[:2], precision, must_time, is_tiled
+        blocks, inputs if must_time else inputs[:2], precision, must_time, is_tiled, device
     )
     if must_time:
         _timings[key] = [inspection.seconds for inspection in inspections]
     activations = check_blocks(model, blocks, inputs, inspections, layout)
     if layout.total_chunks > 1 and layout.cuts is None:
         layout = dataclasses.replace(layout, cuts=balance(_timings[key], activations, layout))
-    return plan_chunks(blocks, inspections, activations, layout, precision)
+    return plan_chunks(blocks, inspections, activations, layout, precision, device)
 
 
 def plan_chunks(
@@ -86,11 +86,14 @@ def plan_chunks(
     activations: list[ActivationSpec | None],
     layout: Layout,
     precision: Precision,
+    device: torch.device,
 ) -> list[ChunkPlan]:
     """Plan each chunk between the layout's cuts."""
     cuts = layout.cuts or ()
     plans = [
-        _plan_chunk(chunk, range(start, stop), blocks, inspections, activations, layout, precision)
+        _plan_chunk(
+            chunk, range(start, stop), blocks, inspections, activations, layout, precision, device
+        )
         for chunk, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(blocks)]))
     ]
     _check_sharing([[blocks[at] for at in plan.blocks] for plan in plans], layout)
@@ -212,6 +215,7 @@ def _plan_chunk(
     activations: list[ActivationSpec | None],
     layout: Layout,
     precision: Precision,
+    device: torch.device,
 ) -> ChunkPlan:
     if not span or span.stop > len(blocks):
         raise LayoutError(
@@ -231,9 +235,11 @@ def _plan_chunk(
             "images of (channels, height, width) to cut into tiles; split the batch instead"
         )
     is_tiled &= input.is_image
-    gives_tiles = is_tiled and _dry_run_tile(
-        span, blocks, activations, Grid(layout.grid(stage.ranks), 0, layout.fused_layers), precision
-    )
+    gives_tiles = False
+    if is_tiled:
+        grid = Grid(layout.grid(stage.ranks), 0, layout.fused_layers)
+        dry_run = functools.partial(_dry_run_tile, span, blocks, activations, grid, precision)
+        gives_tiles = on_device_if_it_fits(dry_run, device)
     gives_tiles &= chunk < layout.total_chunks - 1  # The loss is given whole samples.
     normalizes = any(inspections[at].normalizes for at in span)
     looped = {
@@ -249,6 +255,7 @@ def _dry_run_tile(
     activations: list[ActivationSpec | None],
     grid: Grid,
     precision: Precision,
+    device: torch.device,
 ) -> bool:
     """Run the blocks on one tile with blank halos, and return whether they give tiles.
 
@@ -258,7 +265,7 @@ def _dry_run_tile(
     assert activation
     size = activation.shape[1:]
     regions = grid.owned(size)
-    blank = torch.zeros((), dtype=activation.dtype).expand(2, *activation.shape)
+    blank = torch.zeros((), dtype=activation.dtype, device=device).expand(2, *activation.shape)
     value: Any = Tile(Patch(blank[within(regions[0], whole(size))].clone(), size, regions, grid))
     for at in span:
         try:
@@ -282,9 +289,8 @@ def check_loss(
 
     Ranks and micro-batches take a weighted sum of their losses, which is right only for a mean.
     """
-    outputs = torch.rand(
-        len(targets), *output.shape, dtype=torch.promote_types(output.dtype, torch.float32)
-    )
+    dtype = torch.promote_types(output.dtype, torch.float32)
+    outputs = torch.rand(len(targets), *output.shape, dtype=dtype, device=targets.device)
     parts = [float(loss(outputs[n : n + 1], targets[n : n + 1])) for n in range(len(targets))]
     together = float(loss(outputs, targets))
     is_mean = abs(sum(parts) / len(parts) - together) <= 1e-4 * max(map(abs, parts))

@@ -1,15 +1,18 @@
 """The loss, optimizer and batches of a training, which are the same under every layout."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from rungway.trainers.parallel.backends import cuda_flags
+from rungway.trainers.parallel.devices import FollowDevice, Pair, upload_pair
 
+Pairs = Generator[Pair, None, None]
 IGNORED = -100  # cross_entropy's mark for padding
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": nn.functional.cross_entropy,
@@ -21,13 +24,23 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss function that returns the mean over a batch."""
+    """A loss function that returns the mean over a batch.
+
+    Tensors that a user's function holds, such as class weights, follow the outputs to their device.
+    """
 
     function: Callable[[Tensor, Tensor], Tensor]
+    _copies: WeakTensorKeyDictionary = field(
+        default_factory=WeakTensorKeyDictionary, init=False, repr=False, compare=False
+    )
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         is_half = outputs.dtype in (torch.bfloat16, torch.float16)
-        return self.function(outputs.float() if is_half else outputs, targets)
+        outputs = outputs.float() if is_half else outputs
+        if self.is_built_in or not (torch.cuda.is_available() or outputs.dtype == torch.float64):
+            return self.function(outputs, targets)
+        with FollowDevice(outputs.device, self._copies):
+            return self.function(outputs, targets)
 
     @property
     def is_built_in(self) -> bool:
@@ -40,12 +53,6 @@ class Loss:
     def may_ignore(self, targets: Tensor) -> bool:
         """Return whether the targets may hold padding, as sequences and maps of labels may."""
         return self.has_labels(targets) and targets.ndim > 1
-
-    def counted_share(self, targets: Tensor) -> float:
-        """Return the fraction of the targets that are not padding."""
-        if not self.has_labels(targets):
-            return 1
-        return int((targets != IGNORED).sum()) / targets.numel()
 
     @staticmethod
     def hits(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -99,22 +106,29 @@ class Epoch:
 
     batches: Sequence[Tensor]
     """The indices of each batch's samples."""
-    load: Callable[[Tensor], tuple[Tensor, Tensor]]
+    load: Callable[[Tensor], Pair]
     """Loads the inputs and targets of some indices on the host. All ranks get the same ones."""
     seed: tuple[int, ...] = ()
     before_update: Callable[[int], None] = lambda batch: None
-    stream: Callable[[torch.device], Iterator[tuple[Tensor, Tensor]]] | None = None
-    """Yields all the batches in order, faster than `load` would."""
+    stream: Callable[[Sequence[Tensor], torch.device, bool], Pairs] | None = None
+    """Does the work of `read`, faster than `load` would."""
 
     @property
     def samples(self) -> int:
         return sum(map(len, self.batches))
 
-    def on(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    def on(self, device: torch.device) -> Pairs:
         """Yield the inputs and targets of each batch on `device`."""
+        return self.read(self.batches, device, may_keep=True)
+
+    def read(self, parts: Sequence[Tensor], device: torch.device, may_keep: bool) -> Pairs:
+        """Yield the inputs and targets of each part's indices on `device`, and never wait for it.
+
+        With `may_keep`, the whole data set may first be copied to the device, and stay there.
+        """
         if self.stream:
-            return self.stream(device)
-        return ((x.to(device), y.to(device)) for x, y in map(self.load, self.batches))
+            return self.stream(parts, device, may_keep)
+        return (upload_pair(self.load(part), device) for part in parts)
 
 
 class Totals(NamedTuple):

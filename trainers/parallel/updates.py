@@ -7,6 +7,7 @@ from torch import nn
 
 from rungway.trainers.parallel.distributed import all_reduce, own_rank, world_group
 from rungway.trainers.parallel.gradients import Reducer, ReplicatedWeights
+from rungway.trainers.parallel.stepping import Stepper
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
@@ -23,6 +24,11 @@ def _assign_owners(replicated: ReplicatedWeights) -> dict[int, list[nn.Parameter
         owners[rank].append(weight)
         loads[rank] += weight.numel()
     return owners
+
+
+def _as_stored(weight: torch.Tensor) -> torch.Tensor:
+    """Return a view of a weight, even a channels-last one, that is contiguous for a collective."""
+    return weight.permute(sorted(range(weight.ndim), key=weight.stride, reverse=True))
 
 
 class Updater:
@@ -63,19 +69,22 @@ class Updater:
         self._counted = [weight for weight in first if weight in counted]
         self._device = device
 
-    def step(self, correction: torch.Tensor | None = None) -> None:
+    def step(self, stepper: Stepper, correction: torch.Tensor | None = None) -> None:
         """Update the weights, after scaling the summed gradients by `correction`."""
         self.reducer.finish()
+        stepper.unscale(self._weights)
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         if correction is not None:
             for gradient in gradients:
                 gradient.mul_(correction.to(gradient.dtype))
         if self._clip_norm:
             own = [weight.grad for weight in self._counted if weight.grad is not None]
-            squares = nn.utils.get_total_norm(own).to(self._device, torch.float64) ** 2
+            squares = torch.zeros((), dtype=torch.float64, device=self._device)
+            if own:  # The norm of no gradients is on the host, and copying it would wait.
+                squares += nn.utils.get_total_norm(own).double() ** 2
             norm = all_reduce(squares, world_group()).sqrt()
             nn.utils.clip_grads_with_norm_(self._weights, self._clip_norm, norm)
-        self.optimizer.step()
+        stepper.step()
         self._share_updates()
         for weight in self._weights:
             weight.grad = None
@@ -84,7 +93,9 @@ class Updater:
     def _share_updates(self) -> None:
         """Broadcast each weight from the rank whose shard of the optimizer updated it."""
         waits = [
-            replicated.group.start("broadcast", weight.data, replicated.ranks.index(rank))
+            replicated.group.start(
+                "broadcast", _as_stored(weight.data), replicated.ranks.index(rank)
+            )
             for replicated, owners in self._owners
             if replicated.group
             for rank, weights in owners.items()

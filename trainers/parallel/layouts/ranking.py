@@ -115,9 +115,14 @@ class Ranker:
     def _inspections(self, blocks: list[nn.Module]) -> list[BlockInspection]:
         def look() -> list[BlockInspection]:
             if blocks != [self._model]:
-                check_chain(self._model, blocks, self._pair)
+                check_chain(self._model, blocks, self._pair, self._task.device)
             return inspect_blocks(
-                blocks, self._pair, self._task.precision, timed=False, is_tiled=True
+                blocks,
+                self._pair,
+                self._task.precision,
+                timed=False,
+                is_tiled=True,
+                device=self._task.device,
             )
 
         return self._once(("inspections", blocks == [self._model]), look)
@@ -143,7 +148,7 @@ class Ranker:
         def plan() -> list[planning.ChunkPlan]:
             inspections = self._inspections(blocks)
             return planning.plan_chunks(
-                blocks, inspections, activations, layout, self._task.precision
+                blocks, inspections, activations, layout, self._task.precision, self._task.device
             )
 
         return self._once(("plans", layout.stages, layout.cuts, len(blocks)), plan)

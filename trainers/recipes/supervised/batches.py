@@ -1,5 +1,6 @@
 """Batches from any map-style data set of (input, target) pairs."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rungway.trainers.parallel.task import Epoch
+from rungway.trainers.parallel.devices import Pair, upload
+from rungway.trainers.parallel.task import Epoch, Pairs
 from rungway.trainers.recipes.supervised.augmentation import augment, draw_augmentations
-from rungway.trainers.recipes.supervised.sources import DatasetSource, Pair, TensorSource
+from rungway.trainers.recipes.supervised.sources import DatasetSource, TensorSource
 
 
 class EpochOrder(NamedTuple):
@@ -66,7 +68,7 @@ class Batches:
             part.to(self._dtype) if part.is_floating_point() else part for part in pair
         )
         if draws is not None:
-            inputs = augment(inputs, draws.to(inputs.device), self._augmentations)
+            inputs = augment(inputs, upload(draws, inputs.device), self._augmentations)
         return inputs, targets
 
     def _load(self, order: EpochOrder, seed: tuple[int, ...], indices: Tensor) -> Pair:
@@ -77,15 +79,21 @@ class Batches:
         return pair
 
     def _stream(
-        self, order: EpochOrder, seed: tuple[int, ...], device: torch.device
-    ) -> Iterator[Pair]:
+        self,
+        order: EpochOrder,
+        seed: tuple[int, ...],
+        parts: Sequence[Tensor],
+        device: torch.device,
+        may_keep: bool,
+    ) -> Pairs:
         began = time.perf_counter()
-        pairs = self.source.each(order.indices, self.size, seed, device)
-        for indices, pair in zip(torch.split(order.indices, self.size), pairs, strict=True):
-            pair = self.prepare(pair, None if order.draws is None else order.draws[indices])
-            self._waited += time.perf_counter() - began
-            yield pair
-            began = time.perf_counter()
+        source = self.source.on(device) if may_keep else self.source
+        with contextlib.closing(source.each(parts, seed, device)) as pairs:
+            for indices, pair in zip(parts, pairs, strict=True):
+                pair = self.prepare(pair, None if order.draws is None else order.draws[indices])
+                self._waited += time.perf_counter() - began
+                yield pair
+                began = time.perf_counter()
 
     def side_by_side(
         self, epochs: Sequence[tuple[int, int]], device: torch.device
@@ -93,14 +101,12 @@ class Batches:
         """Yield the batches of several trials' (seed, epoch), each as (trial, sample, ...)."""
         began, source = time.perf_counter(), self.source.on(device)
         orders = [self.order(*epoch) for epoch in epochs]
-        indices = torch.stack([order.indices for order in orders]).to(source.device)
+        indices = torch.stack([order.indices for order in orders])
+        parts = [part.reshape(-1) for part in indices.split(self.size, dim=1)]
         drawn = [order.draws[order.indices] for order in orders if order.draws is not None]
-        draws = torch.stack(drawn).to(device) if drawn else None
-        for start in range(0, len(source), self.size):
-            part = slice(start, start + self.size)
-            inputs, targets = source.take(indices[:, part].reshape(-1))
-            own = None if draws is None else draws[:, part].reshape(-1)
-            inputs, targets = self.prepare((inputs.to(device), targets.to(device)), own)
+        draws = upload(torch.stack(drawn), device).split(self.size, dim=1) if drawn else None
+        for batch, pair in enumerate(source.each(parts, (), device)):
+            inputs, targets = self.prepare(pair, draws[batch].reshape(-1) if draws else None)
             self._waited += time.perf_counter() - began
             sizes = (len(epochs), -1)
             yield torch.unflatten(inputs, 0, sizes), torch.unflatten(targets, 0, sizes)

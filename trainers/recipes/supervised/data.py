@@ -18,7 +18,9 @@ _KEPT = 4
 
 
 class RecipeData:
-    def __init__(self, recipe: SupervisedOptions, cache: DataCache, dtype: torch.dtype) -> None:
+    def __init__(
+        self, recipe: SupervisedOptions, cache: DataCache, dtype: torch.dtype, gpus: float = 1
+    ) -> None:
         name = recipe.data
         self._load: Callable[[int, Params], Any]
         self.own_loader = resolve(name) if ":" in name else None
@@ -32,6 +34,7 @@ class RecipeData:
         self._decoders = DECODERS.get(name)
         self._augmentations = recipe.augment
         self._dtype = dtype
+        self._gpus = gpus
         self._kept: list[tuple[Any, list[TensorSource | DatasetSource]]] = []
 
     def batches(self, seed: int, params: Params) -> tuple[Batches, Batches]:
@@ -41,6 +44,7 @@ class RecipeData:
         """
         pair = self._load(seed, params)
         sources = next((own for known, own in self._kept if known is pair), None)
+        self.leave_device(keep=pair)
         # A user's data set may hold threads or open files, which do not survive a fork.
         processes = params.get("loader_workers", 0 if self.own_loader else torch.get_num_threads())
         training, validation = sources or self._sources(pair, processes)
@@ -50,12 +54,18 @@ class RecipeData:
             Batches(validation, size, self._dtype),
         )
 
+    def leave_device(self, keep: object = None) -> None:
+        """Free the device's copies of all data but `keep`. A trial that needs one makes it anew."""
+        for pair, sources in self._kept:
+            for source in sources if pair is not keep else ():
+                source.leave_device()
+
     def _sources(self, pair: Any, processes: Any) -> list[TensorSource | DatasetSource]:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError("the recipe's data function must return (training, validation)")
         if not (isinstance(processes, int) and processes >= 0):
             raise ValueError(f"loader_workers must be a whole number, 0 or more; got {processes!r}")
-        sources = [source_of(part, self._decoders, processes) for part in pair]
+        sources = [source_of(part, self._decoders, processes, self._gpus) for part in pair]
         # What is not cached is new for every job, and would only pile up here.
         is_lasting = not self.own_loader or self._cache.remembers(pair)
         if is_lasting and all(isinstance(source, TensorSource) for source in sources):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rungway.trainers.common import randomness
+from rungway.trainers.parallel.devices import to_channels_last
 from rungway.trainers.parallel.layouts.profiling import now
 from rungway.trainers.parallel.task import Epoch, Task
 
@@ -24,6 +25,8 @@ def measure(model: nn.Module, task: Task, epoch: Epoch, names: Collection[str]) 
         found: dict[str, float] = {}
         with task.precision(task.device):
             model(inputs[:1])  # A lazy layer has no size before this.
+            if task.channels_last:
+                to_channels_last(model)
             if "latency_ms" in names:
                 found["latency_ms"] = 1000 * _seconds(model, inputs[:1])
             if "throughput" in names:

@@ -2,7 +2,8 @@
 
 import functools
 import random
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
-Pair = tuple[Tensor, Tensor]
+from rungway.trainers.common.memory import device_share
+from rungway.trainers.parallel.devices import BATCHES_AHEAD, Pair, read_ahead, upload, upload_pair
+from rungway.trainers.parallel.task import Pairs
+
 Decoder = Callable[[Tensor], Tensor]
 """Converts data that is stored in a smaller form than the model takes."""
 
 _NOT_PAIRS = "each item of the recipe's data must be a pair: (input, target)"
 _SHARE_OF_DEVICE = 1 / 3
-_BATCHES_AHEAD = 4
+_on_device: "weakref.WeakSet[TensorSource]" = weakref.WeakSet()
+"""The copies of sources that this process holds on its GPU."""
 
 
 def source_of(
-    dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int
+    dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int, gpus: float = 1
 ) -> "TensorSource | DatasetSource":
     if not hasattr(dataset, "__getitem__") or not len(dataset):
         raise ValueError("the recipe's data must be two map-style data sets, neither empty")
@@ -30,7 +35,7 @@ def source_of(
         own = own + (own < 0) * len(whole.dataset)  # type: ignore[arg-type]
         whole, rows = whole.dataset, own if rows is None else own[rows]
     if type(whole) is TensorDataset:
-        return TensorSource(whole.tensors, rows, decoders, getattr(dataset, "classes", None))
+        return TensorSource(whole.tensors, rows, decoders, getattr(dataset, "classes", None), gpus)
     return DatasetSource(dataset, decoders, processes)
 
 
@@ -47,7 +52,9 @@ class TensorSource:
         rows: Tensor | None,
         decoders: tuple[Decoder, Decoder] | None,
         classes: Any,
+        gpus: float = 1,
     ) -> None:
+        """Wrap the tensors. `gpus` is the worker's share of its GPU."""
         if len(tensors) != 2:
             raise ValueError(_NOT_PAIRS)
         self.is_lasting = False
@@ -57,7 +64,9 @@ class TensorSource:
         self._rows = None if rows is None else rows.to(self.device)
         self._decoders = decoders
         self._classes = classes
+        self._gpus = gpus
         self._moved: TensorSource | None = None
+        self._has_no_room = False
 
     def __len__(self) -> int:
         return len(self._tensors[0] if self._rows is None else self._rows)
@@ -71,30 +80,50 @@ class TensorSource:
 
     def on(self, device: torch.device) -> "TensorSource":
         """Return a copy on the device, kept for later trials, or itself if there is no room."""
-        if self._moved is None and device.type != self.device.type:
-            self._moved = self
-            size = len(self) * sum(tensor[0].nbytes for tensor in self._tensors)
-            if device.type == "cpu" or size < _SHARE_OF_DEVICE * torch.cuda.mem_get_info(device)[0]:
-                own = (t if self._rows is None else t[self._rows] for t in self._tensors)
-                tensors = tuple(tensor.to(device) for tensor in own)
-                self._moved = TensorSource(tensors, None, self._decoders, self._classes)
-        return self._moved or self
+        if device.type == self.device.type or self._has_no_room:
+            return self
+        if self._moved is None:
+            if device.type == "cuda" and self._bytes > self._room(device):
+                self._has_no_room = True
+                return self
+            own = (t if self._rows is None else t[self._rows] for t in self._tensors)
+            tensors = tuple(tensor.to(device) for tensor in own)
+            self._moved = TensorSource(tensors, None, self._decoders, self._classes)
+            if device.type == "cuda":
+                _on_device.add(self._moved)
+        return self._moved
+
+    @property
+    def _bytes(self) -> int:
+        return len(self) * sum(tensor[0].nbytes for tensor in self._tensors)
+
+    def _room(self, device: torch.device) -> float:
+        """Return the bytes that one more copy may take, within one budget for all of them."""
+        budget = _SHARE_OF_DEVICE * device_share(self._gpus)
+        held = sum(source._bytes for source in _on_device)
+        return min(budget - held, _SHARE_OF_DEVICE * torch.cuda.mem_get_info(device)[0])
+
+    def leave_device(self) -> None:
+        """Free the copy that `on` made."""
+        self._moved, self._has_no_room = None, False
 
     def take(self, indices: Tensor, seed: tuple[int, ...] = ()) -> Pair:
-        indices = indices.to(self.device)
+        indices = upload(indices, self.device)
         rows = indices if self._rows is None else self._rows.index_select(0, indices)
         return _decoded([tensor.index_select(0, rows) for tensor in self._tensors], self._decoders)
 
-    def each(
-        self, indices: Tensor, size: int, seed: tuple[int, ...], device: torch.device
-    ) -> Iterator[Pair]:
-        source = self.on(device)
-        for batch in torch.split(indices.to(source.device), size):
-            inputs, targets = source.take(batch)
-            yield inputs.to(device, non_blocking=True), targets.to(device, non_blocking=True)
+    def each(self, parts: Sequence[Tensor], seed: tuple[int, ...], device: torch.device) -> Pairs:
+        if device.type == "cuda" and self.device.type == "cpu":
+            yield from read_ahead(self.take, parts, device)
+        elif parts:
+            indices = upload(torch.cat(list(parts)), self.device)
+            for part in torch.split(indices, [len(part) for part in parts]):
+                yield upload_pair(self.take(part), device)
 
     def close(self) -> None:
-        """Do nothing. The data stays cached for the next job."""
+        """Free the copy on the device, unless the next job may use it."""
+        if not self.is_lasting:
+            self.leave_device()
 
 
 class DatasetSource(Dataset[Pair]):
@@ -150,13 +179,11 @@ class DatasetSource(Dataset[Pair]):
     def take(self, indices: Tensor, seed: tuple[int, ...] = ()) -> Pair:
         return self[indices.tolist(), seed]
 
-    def each(
-        self, indices: Tensor, size: int, seed: tuple[int, ...], device: torch.device
-    ) -> Iterator[Pair]:
-        self._requests[:] = [(batch.tolist(), seed) for batch in torch.split(indices, size)]
-        pairs = self._ahead(device) if self._processes else map(self.__getitem__, self._requests)
-        for inputs, targets in pairs:
-            yield inputs.to(device, non_blocking=True), targets.to(device, non_blocking=True)
+    def each(self, parts: Sequence[Tensor], seed: tuple[int, ...], device: torch.device) -> Pairs:
+        self._requests[:] = [(part.tolist(), seed) for part in parts]
+        is_ahead = self._processes and parts  # A middle stage reads nothing, and needs no process.
+        for pair in self._ahead(device) if is_ahead else map(self.__getitem__, self._requests):
+            yield upload_pair(pair, device)
 
     def _ahead(self, device: torch.device) -> Iterator[Pair]:
         if self._loader is None:
@@ -167,7 +194,7 @@ class DatasetSource(Dataset[Pair]):
                 num_workers=self._processes,
                 multiprocessing_context="fork",
                 persistent_workers=True,
-                prefetch_factor=_BATCHES_AHEAD,
+                prefetch_factor=BATCHES_AHEAD,
                 pin_memory=device.type == "cuda",
                 generator=torch.Generator(),  # Otherwise it draws from the model's generator.
             )
@@ -175,6 +202,9 @@ class DatasetSource(Dataset[Pair]):
 
     def on(self, device: torch.device) -> "DatasetSource":
         return self
+
+    def leave_device(self) -> None:
+        """Do nothing, since it keeps no copy there."""
 
     def close(self) -> None:
         self._loader = None  # This stops the loader processes.

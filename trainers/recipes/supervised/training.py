@@ -61,11 +61,11 @@ class SupervisedTrainer:
         self._parallel = spec.parallel
         self._model_name = model
         self._own_model = resolve(model) if ":" in model else None
-        self._loss = Loss(resolve(loss) if ":" in loss else LOSSES[loss])
+        self._loss = resolve(loss) if ":" in loss else LOSSES[loss]
         self._dtype = torch.float64 if recipe.precision == "float64" else torch.float32
         self._recipe = recipe
-        self._data = RecipeData(recipe, cache, self._dtype)
-        self.project = UserGlobals([self._own_model, self._loss.function, self._data.own_loader])
+        self._data = RecipeData(recipe, cache, self._dtype, spec.resources.gpus or 1)
+        self.project = UserGlobals([self._own_model, self._loss, self._data.own_loader])
         self._waited = 0.0
         self._previewed: tuple[int, TrainingSetup, dict[str, Any]] | None = None
 
@@ -108,7 +108,7 @@ class SupervisedTrainer:
             )
         recipe = self._recipe
         task = Task(
-            self._loss,
+            Loss(self._loss),
             functools.partial(build_optimizer, params=trial.params),
             torch.device(trial.device),
             clip_norm,
@@ -126,8 +126,9 @@ class SupervisedTrainer:
 
     def rank_layouts(self, trial: RunningTrial, ranks: int) -> LayoutRanking:
         """Rank the layouts that `parallel: auto` would choose from, using only this process."""
-        collectives = stored_profiles(trial.profiles, hardware())
-        return _planner(trial, self.setup(trial), ranks, collectives).preview()
+        collectives, setup = stored_profiles(trial.profiles, hardware()), self.setup(trial)
+        with setup.task.backend_flags():
+            return _planner(trial, setup, ranks, collectives).preview()
 
     def describe_layout(self, trial: RunningTrial, ranks: int) -> Iterator[str]:
         """Describe what each stage would train, using only this process.
@@ -148,6 +149,15 @@ class SupervisedTrainer:
 
     def __call__(self, trial: RunningTrial) -> None:
         setup = self.setup(trial)
+        try:
+            with setup.task.backend_flags():
+                self._lay_out_and_train(trial, setup)
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._data.leave_device()
+            raise
+
+    def _lay_out_and_train(self, trial: RunningTrial, setup: TrainingSetup) -> None:
         if trial.world_size == 1 and self._parallel is None:
             return self._train(trial, setup, None)
         collectives = run_on_rank_zero(lambda: stored_profiles(trial.profiles, hardware()))
@@ -176,6 +186,7 @@ class SupervisedTrainer:
         if block is None:
             learner = SingleProcessLearner(model, task)
         else:
+            self._data.leave_device()
             learner = HybridTrainer(
                 model, Layout.of(block, trial.world_size), task, training.in_order()
             )
@@ -197,7 +208,8 @@ def _planner(
     epoch = setup.training.in_order()
     updates = trial.max_steps * len(epoch.batches)
     facts = PlannerContext(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
-    return Planner(setup.model, setup.task, epoch, ranks, facts)
+    # Compiling each layout that is timed would cost more than the timing can save.
+    return Planner(setup.model, dataclasses.replace(setup.task, compile=False), epoch, ranks, facts)
 
 
 def scheduled(
