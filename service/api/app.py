@@ -10,7 +10,7 @@ from rungway import wire
 from rungway.common.protocol import SyncAnswer, SyncRequest
 from rungway.common.storage import Storage
 from rungway.common.version import VERSION
-from rungway.service.api import events, experiments, problems, sync, team, trials, workers
+from rungway.service.api import doctor, events, experiments, problems, sync, team, trials, workers
 from rungway.service.api.auth import AuthMiddleware
 from rungway.service.api.metrics import PrometheusMetrics, TimingMiddleware
 from rungway.service.api.passes import Credentials
@@ -64,6 +64,7 @@ def create_app(
         trials.routes(views, storage),
         events.routes(credentials, views, monitor),
         team.routes(engine, credentials, monitor),
+        doctor.routes(engine, views, storage, monitor),
         dashboard.routes(database, views, monitor),
     ):
         app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)

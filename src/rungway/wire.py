@@ -307,6 +307,25 @@ class Cluster(TypedDict):
     reason: str | None
 
 
+class Check(TypedDict):
+    """One finding of `rungway doctor`."""
+
+    name: str
+    node: str | None
+    """A node's id, or None for the service and for checks that span nodes."""
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    fix: str | None
+    bytes_per_second: NotRequired[float]
+    """The bus bandwidth of an all-reduce."""
+
+
+class Diagnosis(TypedDict):
+    state: Literal["running", "passed", "failed", "cancelled"]
+    nodes: list[Node]
+    checks: list[Check]
+
+
 class Health(TypedDict):
     status: Literal["ok"]
 

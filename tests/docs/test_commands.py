@@ -208,6 +208,11 @@ def test_setting_prices(tmp_path):
     assert settings.prices == {"cpu": 0.04, "gpu": 1.5, "h100": 4}
 
 
+def test_running_the_doctor():
+    (script,) = blocks("guides/doctor")  # tests/system/test_doctor.py runs it, with no service.
+    check_rungway(*commands(script))
+
+
 def test_the_design_pages_give_real_commands():
     pages = [page for page in PAGES if page.startswith("design/")]
     scripts = [text for page in pages for kind, text in blocks_with_languages(page) if kind == "sh"]

@@ -129,6 +129,8 @@ def test_every_route_has_a_method(served, client, proxy, tmp_path):
     other = client.create(document(resources={"cpus": 999}))["id"]
     assert client.cancel(other)["state"] == "cancelled"
     client.delete(other)
+    with pytest.raises(TimeoutError, match="checks were still running"):
+        client.doctor(timeout=0)
 
     routes = httpx.get(f"{served.service()['url']}/openapi.json", trust_env=False).json()["paths"]
     unused = [

@@ -42,6 +42,14 @@ def cluster(as_json: AsJson = False) -> None:
 
 
 @app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Test every node's devices, storage and network, and name the fix for each failure."""
+    from rungway.cli import diagnosis
+
+    diagnosis.run(as_json)
+
+
+@app.command()
 def tune_collectives(
     ranks: Annotated[
         int | None,

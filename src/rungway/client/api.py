@@ -3,6 +3,7 @@
 docs/reference/python.md lists them.
 """
 
+import contextlib
 import io
 import itertools
 import json
@@ -255,6 +256,32 @@ class Client:
     def cluster(self) -> wire.Cluster:
         """Return the nodes, the workers on them, and the experiments that wait for more."""
         return cast(wire.Cluster, self._call("GET", "/cluster"))
+
+    def doctor(self, timeout: float | None = None) -> wire.Diagnosis:
+        """Test every node, and return the `checks`. This takes about two minutes.
+
+        Raises TimeoutError, and cancels the checks, if they take more than `timeout` seconds.
+        """
+
+        def start(endpoint: Endpoint, connection: HttpConnection) -> None:
+            if not endpoint.has_workers:
+                raise RuntimeError(
+                    "no service is running; start `rungway serve`, or use `rungway doctor`"
+                )
+            connection.call("POST", "/doctor")
+
+        began = time.monotonic()
+        try:
+            self._transport.retry(start)
+            while (found := self._call("GET", "/doctor"))["state"] == "running":
+                if timeout is not None and time.monotonic() - began >= timeout:
+                    raise TimeoutError(f"the checks were still running after {timeout} s")
+                time.sleep(0.3)
+        except (KeyboardInterrupt, TimeoutError):
+            with contextlib.suppress(Unreachable, Refused):
+                self._call("DELETE", "/doctor")
+            raise
+        return cast(wire.Diagnosis, found)
 
     def spending(self) -> list[wire.Spending]:
         """Return the total usage of each owner's experiments."""

@@ -1,0 +1,1 @@
+"""The service's side of `rungway doctor`, which runs the checks as short experiments."""

@@ -1,0 +1,85 @@
+"""`rungway doctor` on real Ray: on one machine with no service, and on a cluster of two nodes."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pretend_gpu
+from doc_pages import blocks
+from live import eventually
+from postgres import free_port
+
+from rungway.common.settings import read_settings
+from rungway.service.cluster.cluster import driver_environment
+
+ON_A_CPU = {
+    *("worker", "torch", "compiler", "shared memory", "storage", "plain trial", "paused trial"),
+    *("pack", "gloo between ranks", "two-rank layout"),
+}
+
+
+def test_a_machine_with_no_gpu_and_no_service_passes_the_rest(live):
+    (command,) = blocks("guides/doctor")
+    printed = live.cli(*command.split()[1:], CUDA_VISIBLE_DEVICES="").stdout
+    assert set(re.findall(r"^  passed +(.+?)  ", printed, re.M)) == ON_A_CPU, printed
+    assert re.search(r"skipped +devices +this node has no GPU", printed)
+    assert "GB/s" in printed and ", 0 failed," in printed
+    assert json.loads(live.cli("list", "--json").stdout)["items"] == []
+    assert not list(live.home.glob("files/doctor/*"))
+    live.assert_nothing_runs()
+
+
+def test_each_node_of_a_cluster_is_checked_on_its_own(live):
+    """Two nodes have pretend GPUs, and one of those a broken compiler. The third lacks its GPU."""
+    port, head_home = free_port(), {"RUNGWAY_HOME": str(live.folder / "head")}
+    env = driver_environment(read_settings(head_home), live.env) | {"RAY_AUTH_TOKEN": "a" * 32}
+    (compiler := live.folder / "cc").write_text("#!/bin/sh\necho 'cannot run cc1' >&2; exit 1\n")
+    compiler.chmod(0o755)
+    pretend, joining = pretend_gpu.environment(), [f"--address=127.0.0.1:{port}", "--num-gpus=1"]
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        start = [
+            Path(sys.executable).with_name("ray"),
+            "start",
+            f"--object-store-memory={80 << 20}",
+        ]
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}"]
+        for cpus, options, gpus, variables in (
+            (2, [*head, "--num-gpus=2"], "0,1", pretend),
+            (3, joining, "0", pretend | {"CC": str(compiler)}),
+            (4, joining, "99", {}),
+        ):
+            subprocess.run(
+                [*start, f"--num-cpus={cpus}", *options],
+                env=env | variables | {"CUDA_VISIBLE_DEVICES": gpus},
+                check=True,
+                start_new_session=True,
+            )
+        live.env |= {name: value for name, value in env.items() if name.startswith("RAY_")}
+        live.env["RAY_ADDRESS"] = f"127.0.0.1:{port}"
+        live.serve()
+        eventually(lambda: len(live.get("/cluster")["nodes"]) == 3)
+        found = json.loads(live.cli("doctor", "--json", code=1).stdout)
+        assert live.get("/experiments")["items"] == []
+        live.close()
+    print(json.dumps(found, indent=1))
+
+    def checks(node, status):
+        return {c["name"]: c for c in found["checks"] if (c["node"], c["status"]) == (node, status)}
+
+    two, one, none = (node["id"] for node in sorted(found["nodes"], key=lambda node: node["cpus"]))
+    on_a_gpu = ON_A_CPU | {"storage between nodes", "driver", "device 0"}
+    linked = on_a_gpu - {"gloo between ranks"} | {"device 1", "nccl between devices"}
+    assert checks(two, "passed").keys() == linked
+    assert checks(two, "failed").keys() == {"triton"}  # It needs a real driver.
+    assert checks(one, "passed").keys() == on_a_gpu - {"compiler"}
+    (broken,) = checks(one, "failed").values()
+    assert "cc1" in broken["detail"] and "apt-get" in broken["fix"]
+    assert checks(none, "failed").keys() == {"driver"}
+    assert "`driver`" in checks(none, "skipped")["device 99"]["detail"]
+    assert {"compiler", "gloo between ranks", "storage between nodes"} <= {*checks(none, "passed")}
+    for name, ranks in (("gloo between nodes", 3), ("nccl between nodes", 2)):
+        link = checks(None, "passed")[name]
+        assert link["detail"].startswith(f"{ranks} ranks") and link["bytes_per_second"] > 0

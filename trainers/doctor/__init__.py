@@ -1,0 +1,1 @@
+"""The checks of `rungway doctor`, which run on the workers as ordinary trials."""
