@@ -73,7 +73,7 @@ def _wrap(module: ModuleType) -> None:
     def initialize(self: Any, *arguments: Any, **options: Any) -> None:
         build = functools.partial(original, self, *arguments)
         given = options.get("callbacks")
-        callbacks = given if isinstance(given, list | tuple) else [given]
+        callbacks: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
         own = [each._trial for each in callbacks if _is_own(each)]
         if trials := own or _running:
             lightning_ranks.set_up(self, build, options, trials[-1], has_callback=bool(own))

@@ -18,6 +18,7 @@ from typing import Any
 from rungway.trainers.checkpoints import data_loaders
 from rungway.trainers.checkpoints.tracking import Handle
 from rungway.trainers.frameworks.hooks import Hooks
+from rungway.trainers.frameworks.rank_buffers import own_buffers, restore_buffers
 from rungway.trial import Trial
 
 # What Lightning's own callbacks need in order to go on, and leave out of their `state_dict`.
@@ -207,6 +208,7 @@ class FitState:
         """Restore the parts that must wait until the loaders have been replayed."""
         saved = self._saved.pop("lightning", {})
         data_loaders.restore_generators(self._all_loaders, saved.get("generators", {}))
+        restore_buffers(self._trainer.strategy.model, saved.get("buffers", {}))
         for name, gradient in saved.get("gradients", {}).items():
             weight = self._module.get_parameter(name)
             weight.grad = gradient.to(weight.device)
@@ -280,6 +282,7 @@ class FitState:
             "reloaded": self._loop._last_train_dl_reload_epoch,
             "position": position and position.fetches and (position.fetches, position.generators),
             "generators": data_loaders.generators_of(self._all_loaders),
+            "buffers": own_buffers(self._trainer.strategy.model, self._trial.rank),
             "gradients": self._pending_gradients(),
         }
 

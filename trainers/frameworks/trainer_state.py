@@ -20,6 +20,7 @@ from transformers.trainer_utils import has_length
 
 from rungway.trainers.checkpoints import data_loaders
 from rungway.trainers.frameworks.hooks import Hooks
+from rungway.trainers.frameworks.rank_buffers import own_buffers, restore_buffers
 from rungway.trial import Trial
 
 _RUNNING_SUMS = (
@@ -57,6 +58,7 @@ class TrainerProgress:
             "reported": sorted(self.reported),
             "position": (position.fetches, position.generators),
             "generators": data_loaders.generators_of(self._loaders),
+            "buffers": own_buffers(self._trainer.model_wrapped, self._trial.rank),
             "sums": {
                 n: float(getattr(self._trainer, n))
                 for n in _RUNNING_SUMS
@@ -154,6 +156,7 @@ class TrainerProgress:
         for name, value in saved.get("sums", {}).items():
             now = getattr(trainer, name)
             setattr(trainer, name, now.fill_(value) if name == "_tr_loss" else type(now)(value))
+        restore_buffers(trainer.model_wrapped, saved.get("buffers", {}))
         data_loaders.restore_generators(self._loaders, saved.get("generators", {}))
 
     # The data
