@@ -1,16 +1,14 @@
-"""`rungway doctor` on real Ray: on one machine with no service, and on a cluster of two nodes."""
+"""`rungway doctor` on real Ray: on one machine with no service, and on a cluster of three nodes."""
 
 import json
 import re
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pretend_gpu
 from doc_pages import blocks
 from live import eventually
-from postgres import free_port
 
 from rungway.common.settings import read_settings
 from rungway.service.cluster.cluster import driver_environment
@@ -19,6 +17,19 @@ ON_A_CPU = {
     *("worker", "torch", "compiler", "shared memory", "storage", "plain trial", "paused trial"),
     *("pack", "gloo between ranks", "two-rank layout"),
 }
+# `ray start` joins no second node while Ray keeps to loopback, but Ray's own test cluster does.
+NODES = """
+import json, os, sys
+from unittest.mock import patch
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for cpus, (gpus, variables) in enumerate(json.loads(sys.argv[1]), start=2):
+    with patch.dict(os.environ, variables, CUDA_VISIBLE_DEVICES=gpus):
+        cluster.add_node(num_cpus=cpus, num_gpus=len(gpus.split(",")), include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+"""
 
 
 def test_a_machine_with_no_gpu_and_no_service_passes_the_rest(live):
@@ -34,31 +45,25 @@ def test_a_machine_with_no_gpu_and_no_service_passes_the_rest(live):
 
 def test_each_node_of_a_cluster_is_checked_on_its_own(live):
     """Two nodes have pretend GPUs, and one of those a broken compiler. The third lacks its GPU."""
-    port, head_home = free_port(), {"RUNGWAY_HOME": str(live.folder / "head")}
+    head_home = {"RUNGWAY_HOME": str(live.folder / "head")}
     env = driver_environment(read_settings(head_home), live.env) | {"RAY_AUTH_TOKEN": "a" * 32}
     (compiler := live.folder / "cc").write_text("#!/bin/sh\necho 'cannot run cc1' >&2; exit 1\n")
     compiler.chmod(0o755)
-    pretend, joining = pretend_gpu.environment(), [f"--address=127.0.0.1:{port}", "--num-gpus=1"]
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        start = [
-            Path(sys.executable).with_name("ray"),
-            "start",
-            f"--object-store-memory={80 << 20}",
-        ]
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}"]
-        for cpus, options, gpus, variables in (
-            (2, [*head, "--num-gpus=2"], "0,1", pretend),
-            (3, joining, "0", pretend | {"CC": str(compiler)}),
-            (4, joining, "99", {}),
-        ):
-            subprocess.run(
-                [*start, f"--num-cpus={cpus}", *options],
-                env=env | variables | {"CUDA_VISIBLE_DEVICES": gpus},
-                check=True,
-                start_new_session=True,
-            )
+    pretend = pretend_gpu.environment()
+    nodes = [("0,1", pretend), ("0", pretend | {"CC": str(compiler)}), ("99", {})]
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        subprocess.Popen(
+            [sys.executable, "-c", NODES, json.dumps(nodes)],
+            env=env | {"RAY_TMPDIR": folder},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Linux shares the CPUs out by session.
+        ) as ray,
+    ):
         live.env |= {name: value for name, value in env.items() if name.startswith("RAY_")}
-        live.env["RAY_ADDRESS"] = f"127.0.0.1:{port}"
+        live.env["RAY_ADDRESS"] = ray.stdout.readline().strip()
         live.serve()
         eventually(lambda: len(live.get("/cluster")["nodes"]) == 3)
         found = json.loads(live.cli("doctor", "--json", code=1).stdout)
