@@ -6,11 +6,13 @@ import pickle
 import tempfile
 import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+TIMEOUT = timedelta(minutes=7)  # No default of torch is the same.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "rungway.trainers.recipes.supervised.training"])
 
@@ -19,7 +21,7 @@ def _rank(rank, count, folder, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
+        dist.init_process_group("gloo", f"file://{folder}/store", TIMEOUT, count, rank)
         result = function(*pickle.loads(arguments))
         dist.barrier()
         Path(folder, str(rank)).write_bytes(pickle.dumps(result))

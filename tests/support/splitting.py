@@ -49,12 +49,12 @@ def convnet():
 class Fancy(nn.Module):
     """No Sequential, and much done by functions."""
 
-    def __init__(self):
+    def __init__(self, momentum=None):
         super().__init__()
         self.stem, self.place = nn.Conv2d(2, 4, 4, 2), nn.Parameter(torch.randn(4, 13, 11))
         self.gate, self.unused = nn.Linear(4, 4), nn.Linear(2, 2)
         self.mix, self.head = nn.Conv2d(6, 3, 2), nn.Linear(3, 5)
-        self.norm = nn.BatchNorm1d(3, momentum=None, affine=False)
+        self.norm = nn.BatchNorm1d(3, momentum=momentum, affine=False)
         self.stem.bias.requires_grad_(False)
 
     def forward(self, x):
@@ -117,6 +117,7 @@ def language(name, **params):
 MODELS = {
     "convnet": convnet,
     "fancy": Fancy,
+    "fancy with momentum": lambda: Fancy(0.1),  # Without one, torch's BatchNorm reads the device.
     "mlp": mlp,
     "looping": Looping,
     "segmenter": segmenter,
@@ -186,8 +187,10 @@ def train_split(case, epochs, saved):
         hybrid.model.load_state_dict(saved["model"])
         hybrid.optimizer.load_state_dict(saved["optimizer"])
     losses = [hybrid.train(epoch).loss for _ in range(epochs)]
+    losses += hybrid.validate(epoch)[:2]
+    hybrid.close()
     return {
-        "losses": [*losses, *hybrid.validate(epoch)[:2]],
+        "losses": losses,
         "model": hybrid.model.state_dict(),
         "optimizer": hybrid.optimizer.state_dict(),
         "plans": hybrid.plans,

@@ -37,7 +37,7 @@ class _Bucket:
         *parts, self.flags = torch.split(self._flat, [*sizes, len(weights)])
         # Fused optimizers need a gradient to have its weight's strides, as under channels-last.
         self._views = {
-            weight: part.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride())
+            weight: part.as_strided(weight.shape, torch.empty_like(weight).stride())
             for weight, part in zip(weights, parts, strict=True)
         }
         self.work: Wait | None = None

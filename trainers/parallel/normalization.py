@@ -77,7 +77,7 @@ class SyncBatchNormMode(TorchFunctionMode):
     """Makes `batch_norm` take its statistics from all the ranks that share a micro-batch."""
 
     def __init__(
-        self, of_tiles: Group, of_samples: Group, owns_samples: bool, samples: int = 2
+        self, of_tiles: Group, of_samples: Group, owns_samples: bool, samples: int
     ) -> None:
         """Pass `owns_samples=False` for a rank whose only sample is a dummy that must not count.
 
@@ -119,10 +119,10 @@ class SyncBatchNormMode(TorchFunctionMode):
             at = patch.grid.index
             tile = within(patch.grid.owned(patch.size)[at], patch.regions[at])
             local, group, owned = patch.local, self._of_tiles, (self._samples, *tile)  # type: ignore[assignment]
-        mean, variance, count = statistics = _statistics(local[owned], group)
-        # Reading the count stalls a GPU, so a rank that has enough values of its own skips it.
-        if local[owned].numel() < 2 * local.shape[1] and count[0] < 2:
+        # The shapes tell this, whereas reading the summed count would stall a GPU.
+        elif self._has_one_sample and input.numel() < 2 * input.shape[1]:
             raise ValueError("BatchNorm got one value a channel; use fewer microbatches")
+        mean, variance, count = statistics = _statistics(local[owned], group)
         if running_mean is not None and running_var is not None:
             running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
             running_var.data.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)

@@ -194,7 +194,7 @@ class Pipeline:
             input = self._checked(inputs, chunk.plan)[
                 within(part.input[1:], whole(chunk.plan.input.shape))
             ]
-            input = input.to(self._device, non_blocking=True, copy=chunk.plan.is_tiled)
+            input = self._on_device(input, copy=chunk.plan.is_tiled)
         # Tiles of the same samples get the same seed, which dropout on whole channels needs.
         seed = (*microbatch.seed, own.start + held.start)
         saved = chunk.forward(
@@ -205,13 +205,17 @@ class Pipeline:
             scored = part.output[0] if own else range(0)
             if targets is None:
                 _, targets = callbacks.load(self._indices(action, microbatch))
-            targets = targets[scored.start - held.start :][: len(scored)]
-            targets = targets.to(self._device, non_blocking=True)
+            targets = self._on_device(targets[scored.start - held.start :][: len(scored)])
             root = callbacks.score(action.microbatch, saved.output[: len(scored)], targets)
         if trains:
             self._saved[action._replace(kind="backward")] = (saved, root)
         callbacks.forwarded(action)
         return saved.output
+
+    def _on_device(self, tensor: Tensor, copy: bool = False) -> Tensor:
+        if tensor.is_cpu and self._device.type == "cuda":
+            tensor = tensor.contiguous().pin_memory()  # A copy from other memory stalls the host.
+        return tensor.to(self._device, non_blocking=True, copy=copy)
 
     @staticmethod
     def _checked(inputs: Tensor, plan: ChunkPlan) -> Tensor:

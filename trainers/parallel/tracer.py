@@ -12,10 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-_READS_A_NUMBER = (
-    *(Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__),
-    *(Tensor.item, Tensor.tolist, Tensor.numpy),
-)
+_READS_A_NUMBER = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy")
 
 
 def _host_generators() -> tuple[object, ...]:
@@ -52,7 +49,7 @@ class BlockTracer(TorchFunctionMode):
             self.normalizes = True
             callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
             self.checkpoints_a_norm |= "torch.utils.checkpoint" in callers
-        self._reads_a_number |= func in _READS_A_NUMBER
+        self._reads_a_number |= getattr(func, "__name__", None) in _READS_A_NUMBER
         result = func(*args, **kwargs or {})
         if isinstance(result, Tensor) and result.requires_grad:
             given = tree_leaves([args, dict(kwargs or {})])

@@ -111,6 +111,11 @@ def test_running_statistics_survive_a_change_of_layout():
     assert_same(split(case, 1, saved)[0], straight | {"losses": straight["losses"][1:]})
 
 
+def test_batch_norm_refuses_a_last_batch_of_one_value():
+    with pytest.raises(AssertionError, match="one value a channel"):
+        split(Case("fancy", {"data": 2}, samples=9))
+
+
 def test_each_rank_keeps_only_its_part():
     whole = sum(weight.numel() for weight in Case("transformer", {}).build()[0].parameters())
     ranks = split(Case("transformer", {"layer": 2, "tensor": 2, "cuts": [3]}), epochs=1)

@@ -77,6 +77,12 @@ class Planner:
             torch.cuda.get_device_name() if task.device.type == "cuda" else hardware(),
             json.dumps(self._context.collectives),
         ]
+        settings = [
+            *(task.scales_loss, task.allows_tf32, task.channels_last),
+            *(task.fused_optimizer, task.compile, task.cudnn_benchmark),
+        ]
+        if any(settings):
+            facts.append(settings)  # Without them, a ranking that was stored earlier keeps its key.
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property

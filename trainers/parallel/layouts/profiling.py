@@ -122,7 +122,7 @@ class BlockProfiler:
     def _forward(self, block: nn.Module, given: Any) -> Any:
         shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._variant.shares_statistics:
-            shared = SyncBatchNormMode(self._statistics, self._statistics, True)
+            shared = SyncBatchNormMode(self._statistics, self._statistics, True, samples=2)
         with self._task.precision(self._task.device), shared:
             return block(given)
 
