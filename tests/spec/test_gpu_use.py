@@ -21,7 +21,7 @@ def choice(*values):
                 "metric": "return",
                 "resources": {"gpus": 2},
             },
-            "`resources: {ranks: 2, gpus: 1}`",
+            "more `ranks` add actors",
         ),
         ({"resources": {"gpus": 1, "accelerator": "cpu"}}, "the accelerator is cpu"),
         ({"space": {"gpus": choice(1, 2)}}, "add `apply: [gpus]`"),

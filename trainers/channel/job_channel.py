@@ -147,7 +147,10 @@ class JobChannel:
         self._began_at, self.order = time.monotonic(), None
         self._used, self._used_outside_steps = {}, {}
         self.on_step(self._job["start_step"] + 1 if self._job else 0)
-        (self.client.meter.begin if self._job else self.client.meter.idle)()
+        if self._job:
+            self.client.meter.begin(self._job["trial"])
+        else:
+            self.client.meter.idle()
         return self._job
 
     def _usage(self) -> Usage:

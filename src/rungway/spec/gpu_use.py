@@ -33,11 +33,12 @@ def _applied(spec: "Spec", name: str) -> list[object]:
 
 def _one_gpu_a_rank(spec: "Spec", key: str, gpus: float) -> str:
     ranks = spec.resources.world_sizes[-1] * int(gpus)
-    fix = (
-        "Search `ranks` instead, with `gpus: 1`"
-        if "gpus" in spec.apply
-        else f"To train on all, write `resources: {{ranks: {ranks}, gpus: 1}}`"
-    )
+    if not spec.trial.supervised:
+        fix = "Use `gpus: 1` at most; more `ranks` add actors"
+    elif "gpus" in spec.apply:
+        fix = "Search `ranks` instead, with `gpus: 1`"
+    else:
+        fix = f"To train on all, write `resources: {{ranks: {ranks}, gpus: 1}}`"
     return (
         f"{key} gives each rank {gpus:g} GPUs, but a recipe trains on one for each rank, so the "
         f"others are held and billed unused. {fix}"
