@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import dataclasses
+import gc
+import math
 import os
 import pickle
 import subprocess
@@ -16,6 +18,7 @@ from rungway.common.processes import describe_exit
 from rungway.common.protocol import Job
 from rungway.common.storage import Storage, open_storage
 from rungway.trainers.check.recording import CommandRecording, Recording, RunLength, WatchedTrial
+from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.profiles import Profiles
@@ -28,6 +31,7 @@ from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.factory import load_function
 from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import describe
+from rungway.trainers.process import gpu
 from rungway.trainers.process.environment import require_secrets, trial_environment
 from rungway.trainers.process.global_state import ProcessState
 from rungway.trainers.process.import_path import add_to_import_path
@@ -100,6 +104,9 @@ class CheckSession:
         return recording
 
     def _train_elsewhere(self, job: Job, length: RunLength) -> Recording:
+        if devices.is_in_use():  # The new process needs the memory that this one has cached.
+            gc.collect()
+            sys.modules["torch"].cuda.empty_cache()
         exchange = self._scratch / "exchange.pkl"
         exchange.write_bytes(pickle.dumps((self._project, self._shared, job, length)))
         command = [sys.executable, "-P", "-u", "-m", __name__, str(exchange)]
@@ -130,6 +137,7 @@ def opened(project: CheckTarget) -> Iterator[CheckSession]:
     """Yield a session for a check. It takes over this process's environment."""
     spec = WorkerSpec.of(project.spec)
     env, started_in = trial_environment(spec, os.environ), os.getcwd()
+    env["CUDA_VISIBLE_DEVICES"] = _first_devices(math.ceil(spec.resources.gpus))
     kept = {name: value for name, value in os.environ.items() if name.startswith(("TERM", "PY"))}
     os.environ.clear()
     os.environ.update(kept | env)
@@ -137,6 +145,7 @@ def opened(project: CheckTarget) -> Iterator[CheckSession]:
     with tempfile.TemporaryDirectory(prefix="rungway-check-") as scratch:
         try:
             require_secrets(spec)
+            gpu.claim(spec.resources.gpus, Path(scratch), ranks=1)
             session = CheckSession(project, Path(scratch))
         except (Exception, SystemExit) as error:
             raise CheckFailed(f"The trial's code could not be loaded:\n{describe(error)}") from None
@@ -146,6 +155,12 @@ def opened(project: CheckTarget) -> Iterator[CheckSession]:
             raise CheckFailed(str(error)) from None
         finally:
             os.chdir(started_in)
+
+
+def _first_devices(count: int) -> str:
+    """Return as many of the visible GPUs as one rank would be given."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+    return ",".join(visible.split(",")[:count])
 
 
 def rank_layouts(project: CheckTarget, job: Job, storage: Storage | None) -> LayoutRanking:

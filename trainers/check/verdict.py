@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from rungway.common.protocol import Job, OpponentSnapshot
-from rungway.trainers.check.differences import Differences, compare
+from rungway.trainers.check.differences import Differences, compare, distance
 from rungway.trainers.check.recording import Recording, RunLength
 from rungway.trainers.check.session import CheckFailed, CheckSession, CheckTarget, opened
 from rungway.trainers.common.metrics import is_misspelt
@@ -16,6 +16,7 @@ from rungway.wire import Metrics, Params
 
 _SECONDS = 20  # of one run; a longer training is ended early
 _GPU_TOLERANCE = 1e-4  # A GPU adds numbers up in an order of its own choosing.
+_GPU_REPEATS = 3  # of the straight run, since a GPU's noise varies from run to run
 _STEPS_SHOWN = 6
 
 
@@ -44,6 +45,7 @@ class _Check:
         self._session, self._request, self._say = session, request, say
         self._spec, self._job = session.spec, request.job
         self._recipe, self._metric = self._spec.trial.recipe_kind, self._spec.metric
+        self._tolerance = _GPU_TOLERANCE if self._spec.resources.gpus else 0
         self._told: set[str] = set()
         self._length, self._is_cut = RunLength(), False  # of the straight run, once it is over
 
@@ -131,7 +133,8 @@ class _Check:
             self._say(f"To save time, it was ended at step {straight.step}. --full trains it all.")
         for step, stored in self._request.stored.items():
             then, now = stored.get(self._metric), straight.metrics.get(step, {}).get(self._metric)
-            if None not in (then, now) and then != now and step != self._length.last_step:
+            is_other = None not in (then, now) and distance(then, now) > self._tolerance
+            if is_other and step != self._length.last_step:
                 self._say(f"Warning: at step {step}, {self._metric} was {then} in the search.")
                 break
 
@@ -166,7 +169,8 @@ class _Check:
             theirs = self._session.train(job, length).metrics
             values = {step: each.get(self._metric) for step, each in theirs.items()}
             own = {step: straight.metrics.get(step, {}).get(self._metric) for step in values}
-            return first in values and values == own
+            # Other parameters may well differ by as little as the whole tolerance.
+            return first in values and distance(values, own) <= self._tolerance / 10
 
         if not is_alike(RunLength(pause_step=first, last_step=self._length.last_step, seconds=0)):
             return
@@ -188,8 +192,7 @@ class _Check:
 
     def _check_pauses(self, straight: Recording, rung: int) -> str:
         """Pause at the first rung, and again before the last step, where a best so far is lost."""
-        length = self._length
-        paused = self._train(self._job, dataclasses.replace(length, pause_step=rung))
+        paused = self._train(self._job, dataclasses.replace(self._length, pause_step=rung))
         if paused.has_ended or paused.step >= straight.step:
             return "The trial runs. It ends before it could be paused."
         if paused.checkpoint is None or not paused.checkpoint.get("is_resumable", True):
@@ -203,14 +206,17 @@ class _Check:
             )
         if self._spec.derived_metrics:
             self._check_matches(paused, rung)
-        first_pause = paused.step
-        for pause_step in (straight.step - 1, None):
-            if paused.step < (pause_step or straight.step) and not paused.has_ended:
-                later = dataclasses.replace(length, pause_step=pause_step)
-                paused = _joined(paused, self._train(_after(self._job, paused), later, True))
+        first_pause, paused = paused.step, self._resume(paused, straight.step)
         if self._recipe and (cause := self._recipe.inexact_resume):
             return f"The trial runs and resumes. {cause}, so the numbers differ."
         return self._compare(straight, paused, first_pause)
+
+    def _resume(self, paused: Recording, last_step: int) -> Recording:
+        for pause_step in (last_step - 1, None):
+            if paused.step < (pause_step or last_step) and not paused.has_ended:
+                later = dataclasses.replace(self._length, pause_step=pause_step)
+                paused = _joined(paused, self._train(_after(self._job, paused), later, True))
+        return paused
 
     def _check_matches(self, paused: Recording, rung: int) -> None:
         job = _after(self._job, paused)
@@ -221,26 +227,41 @@ class _Check:
         self._say("It plays its own snapshot, and reports the matches.")
 
     def _compare(self, straight: Recording, paused: Recording, first_pause: int) -> str:
-        stored = self._session.checkpoints
-        tolerance = _GPU_TOLERANCE if self._spec.resources.gpus else 0
-        found, noise = compare(straight, paused, stored, tolerance), Differences()
-        if found:
-            # What differs between two straight runs, such as a timing, is no fault of the pause.
-            noise = compare(straight, self._train(self._job, self._length, True), stored, tolerance)
-            found = found.without(noise)
-        if self._metric in noise.metrics:
+        def against(other: Recording) -> Differences:
+            return compare(straight, other, self._session.checkpoints, self._tolerance)
+
+        def unexplained(differences: Differences) -> Differences:
+            for noise in noises:
+                differences = differences.without(noise, self._metric, self._tolerance)
+            return differences
+
+        found = against(paused)
+        noises: list[Differences] = []
+        # Variables are compared by their digests, which the least noise changes.
+        is_exact = not self._tolerance or found.has_same_numbers
+        for _ in range(_GPU_REPEATS if self._tolerance else 1):
+            if found.has_effect or (found and is_exact):
+                # What differs between two straight runs, such as a timing, is no fault of a pause.
+                noises.append(against(self._train(self._job, self._length, True)))
+                found = unexplained(found)
+        if is_noisy := any(self._metric in noise.metrics for noise in noises):
             found.objects = found.files = set()
-        has_effect = bool(found.metrics or found.objects or found.files)
-        lost = found.variables if has_effect else found.variables & straight.stateful
-        if has_effect or (lost and not tolerance):
+        if found.has_effect and not is_exact:
+            # Noise may tip one prediction in one run. A fault shows in every run.
+            again = self._train(
+                self._job, dataclasses.replace(self._length, pause_step=first_pause)
+            )
+            found = found.also_in(unexplained(against(self._resume(again, straight.step))))
+        lost = found.variables if found.has_effect else found.variables & straight.stateful
+        if found.has_effect or (lost and is_exact):
             raise CheckFailed(self._explain(straight, paused, found, lost, first_pause))
-        if found.variables and not tolerance:
+        if found.variables and is_exact:
             self._say(
                 f"Warning: a pause resets {', '.join(sorted(found.variables))}. If a report or an "
                 "early stop depends on such a value, keep it in a dict, and pass that to "
                 "trial.track."
             )
-        if self._metric in noise.metrics:
+        if is_noisy:
             return "The trial runs, but two straight runs differ, so a resume cannot be compared."
         return "The trial runs, and gives the same numbers after a pause."
 

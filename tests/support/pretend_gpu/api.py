@@ -23,6 +23,10 @@ def _generator(device="cuda"):
     return torch.cuda.default_generators[machine.current.index(device)]
 
 
+def _is_torchs(function):
+    return str(getattr(function, "__module__", "")).startswith("torch.")
+
+
 def _exchange_device(index):
     before = machine.current.index()
     if index >= 0:
@@ -77,6 +81,7 @@ def mem_get_info(device=None):
 
 
 def manual_seed_all(seed):
+    machine.current.is_seeded = True
     for generator in torch.cuda.default_generators:
         generator.manual_seed(seed)
 
@@ -85,9 +90,15 @@ def get_rng_state_all():
     return [_generator(index).get_state() for index in range(machine.current.count())]
 
 
+def set_rng_state(state, device="cuda"):
+    # Until CUDA starts, torch queues these calls, and it then applies the last seed after them.
+    if torch.cuda.is_initialized() or not machine.current.is_seeded:
+        _generator(device).set_state(state)
+
+
 def set_rng_state_all(states):
     for index, state in enumerate(states):
-        _generator(index).set_state(state)
+        set_rng_state(state, index)
 
 
 def _cuda():
@@ -100,6 +111,7 @@ def _cuda():
     seeded = tuple(generators.DeviceGenerator(f"cuda:{at}") for at in range(_MOST_DEVICES))
     return {function.__name__: function for function in functions} | {
         "_initialized": False,
+        "_queued_calls": [each for each in torch.cuda._queued_calls if not _is_torchs(each[0])],
         "_lazy_init": here.initialize,
         "_maybe_exchange_device": _exchange_device,
         "set_sync_debug_mode": set_sync_debug_mode,
@@ -121,7 +133,7 @@ def _cuda():
         "manual_seed": lambda seed: seeded[here.thread.device].manual_seed(seed),
         "initial_seed": lambda: _generator().initial_seed(),
         "get_rng_state": lambda device="cuda": _generator(device).get_state(),
-        "set_rng_state": lambda state, device="cuda": _generator(device).set_state(state),
+        "set_rng_state": set_rng_state,
     }
 
 

@@ -70,7 +70,7 @@ class Machine:
         self.memory = collections.defaultdict(lambda: Memory(memory))
         self.thread = PerThread()
         self.guarded_threads = []
-        self.sync_debug_mode = 0
+        self.sync_debug_mode, self.is_seeded = 0, False
 
     def count(self):
         if self.devices is not None:
@@ -83,6 +83,8 @@ class Machine:
             raise RuntimeError("No CUDA GPUs are available")
         self.devices = self.count()  # CUDA reads the variable only once.
         torch.cuda._initialized = True
+        while torch.cuda._queued_calls:
+            torch.cuda._queued_calls.pop(0)[0]()
 
     def index(self, device=None):
         """Return the number of a CUDA device, which by default is this thread's."""
