@@ -81,7 +81,7 @@ class Result:
         from rungway.trainers.checkpoints.tracking import restore
 
         with self._saved(best_step, *objects) as saved:
-            restore(objects, saved.load)
+            restore(objects, saved)
 
     def state(self, name: str = "model", *, best_step: bool = False) -> Any:
         """Return what the winner saved as `name`: a state dict, or a scikit-learn estimator."""

@@ -61,7 +61,7 @@ class Local:
             "stop_step": stop_step,
             "best_value": None,
             "lease_seconds": 30,
-            "resources": {"cpus": 1, "gpus": 0},
+            "resources": {"cpus": 1, "gpus": self.spec["resources"]["gpus"]},
             "inherited": self.saved is not None and self.saved is self.inherited,
         }
 

@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any, NamedTuple, cast
 
 from rungway.common import size_limits
+from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.validations import checksum
 
 _LARGEST_PICKLE = 16 * size_limits.MIB  # without its tensors; what is larger is data, and not state
@@ -185,12 +186,15 @@ def _pack(value: Any, live: Mapping[int, str]) -> tuple[_Packed | None, object]:
 def _on_host(tensor: Any) -> tuple[Any, str, bool, bool]:
     is_weight = isinstance(tensor, sys.modules["torch"].nn.Parameter)
     learns = tensor.requires_grad and tensor.is_leaf
-    return tensor.detach().to("cpu", copy=True), tensor.device.type, is_weight, learns
+    offset = devices.offset_of(tensor.device.index) if tensor.is_cuda else 0
+    device = f"cuda:{offset}" if offset else tensor.device.type
+    return tensor.detach().to("cpu", copy=True), device, is_weight, learns
 
 
 def _placed(saved: tuple[Any, str, bool, bool]) -> Any:
     (tensor, device, is_weight, learns), torch = saved, sys.modules["torch"]
-    tensor = tensor.to(device) if device != "cuda" or torch.cuda.is_available() else tensor
+    place = torch.device(device)
+    tensor = tensor.to(devices.device_at(place.index or 0) if place.type == "cuda" else place)
     return torch.nn.Parameter(tensor, learns) if is_weight else tensor.requires_grad_(learns)
 
 

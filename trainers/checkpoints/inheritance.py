@@ -78,6 +78,8 @@ def _merge(saved: Any, parents: Any, own: Any) -> Any:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    # A parent's tensors come from the host, and a clone's may be on a GPU.
+    one, other = (each.tolist() if hasattr(each, "is_cuda") else each for each in (one, other))
     try:
         return bool(one == other)
     except (RuntimeError, ValueError):  # Tensors and arrays compare element by element.

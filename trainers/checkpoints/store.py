@@ -14,11 +14,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import Any
 
 from rungway.common import frozen_tensors, size_limits
 from rungway.common.protocol import Checkpoint, Job
 from rungway.common.storage import Storage, checkpoint_key, checkpoint_prefix
+from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.file_index import INDEX, StoredFiles, relocated
 from rungway.trainers.checkpoints.files import TrialFiles
 from rungway.trainers.checkpoints.frozen_weights import (
@@ -82,12 +83,16 @@ class Checkpoints:
                 files.store(
                     folder, [MANIFEST, frozen_tensors.PARTS, *names.values()], self.is_remote
                 )
+            placements = {}
             for name, state in states.items():
                 with _EagerFile(io.FileIO(path := folder / names[name], "w")) as file:
                     splitter = (
                         SplittingWriter(file, weights, share) if weights and weights.sizes else None
                     )
-                    (torch.save if torch else pickle.dump)(state, splitter or file)
+                    if not torch:
+                        pickle.dump(state, file)
+                    elif placement := devices.save(state, splitter or file):
+                        placements[name] = placement
                 if splitter and splitter.gaps:
                     where = self._storage.url, self.experiment, checkpoint_name(job, step)
                     move_to_parts(path, splitter.gaps, *where)
@@ -95,8 +100,10 @@ class Checkpoints:
             is_new = not {INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
             manifest: dict[str, Any] = {"format": _FORMAT if is_new else 1, "objects": names}
             manifest |= {key: value for key, value in extras.items() if value}
+            if placements:
+                manifest["devices"] = placements
             manifest["random"] = extras.get("random") or randomness.capture()
-            (folder / MANIFEST).write_bytes(pickle.dumps(manifest))
+            (folder / MANIFEST).write_bytes(devices.dumps(manifest))
 
         return self.save(job, step, write)
 
@@ -118,7 +125,7 @@ class Checkpoints:
             with (target / name).open("wb") as file:
                 frozen_tensors.assemble(self._storage, self.experiment, folder, name, file)
 
-    def load_split(self, folder: Path, name: str) -> Any:
+    def load_split(self, folder: Path, name: str, placement: devices.Placement | None) -> Any:
         """Load a file of an open checkpoint, with the frozen weights that it left out."""
         with tempfile.TemporaryFile() as file:
 
@@ -128,7 +135,7 @@ class Checkpoints:
 
             self._retry(assemble)
             file.seek(0)
-            return _load_with_torch(file)
+            return devices.load(file, placement)
 
     def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
         saved: Checkpoint = self._retry(lambda: self._write(job, step, write))
@@ -170,11 +177,13 @@ class SavedState:
     attributes: bytes | None = None
     validations: Any = None
     """The history and the latest of a `Validations`."""
+    _is_stored = False  # A subclass that keeps states in memory has them on their devices.
 
     def __init__(self, folder: Path, rank: int = 0, source: Checkpoints | None = None) -> None:
         """`source` has the frozen weights, which a downloaded copy holds itself."""
-        self._folder, self._source = folder, source
-        manifest = pickle.loads((folder / MANIFEST).read_bytes())
+        self._folder, self._source, self._is_stored = folder, source, True
+        # In older checkpoints, the other ranks' states name their GPUs.
+        manifest = devices.loads((folder / MANIFEST).read_bytes(), onto_gpu=rank > 0)
         if manifest["format"] > _FORMAT:
             raise ValueError("a newer Rungway wrote this checkpoint; upgrade the workers")
         self.objects: dict[str, str] = manifest["objects"]
@@ -184,18 +193,32 @@ class SavedState:
         self.attributes = own.get("attributes", manifest.get("attributes"))
         self.validations = manifest.get("validations")
         self._own_objects: dict[str, Any] = own.get("objects", {})
+        self._own_placements: dict[str, devices.Placement] = own.get("devices", {})
+        self._placements: dict[str, devices.Placement] = manifest.get("devices", {})
         self._folders: list[str] = manifest.get("folders", [])
         self.built: dict[str, Settings] = manifest.get("built", {})
 
     def load(self, name: str) -> Any:
+        """Return an object's state, on the host."""
+        return self._load(name, onto_gpu=False)
+
+    def load_to_devices(self, name: str) -> Any:
+        """Return an object's state, with what was on a GPU on this process's, if it has one."""
+        return self._load(name, onto_gpu=True) if self._is_stored else self.load(name)
+
+    def _load(self, name: str, onto_gpu: bool) -> Any:
+        if name in self._own_placements:
+            file = io.BytesIO(self._own_objects[name])
+            return devices.load(file, self._own_placements[name] if onto_gpu else None)
         if name in self._own_objects:
             return self._own_objects[name]
         path = self._folder / self.objects[name]
         if path.suffix == ".pkl":
             return pickle.loads(path.read_bytes())
+        placement = self._placements.get(name, {}) if onto_gpu else None
         if self._source and path.name in frozen_tensors.split_files(self._folder):
-            return self._source.load_split(self._folder, path.name)
-        return _load_with_torch(path)
+            return self._source.load_split(self._folder, path.name, placement)
+        return devices.load(path, placement)
 
     @property
     def files(self) -> StoredFiles | None:
@@ -208,13 +231,6 @@ class SavedState:
         """
         moves = {old: new for old, new in zip(self._folders, folders, strict=False) if old != new}
         return _relocate(state, moves) if moves else state
-
-
-def _load_with_torch(file: Path | IO[bytes]) -> Any:
-    import torch
-
-    # The trial's own code wrote this file, so it may hold more than tensors.
-    return torch.load(file, map_location="cpu", weights_only=False)
 
 
 def _relocate(state: Any, moves: Mapping[str, str]) -> Any:

@@ -1,11 +1,17 @@
 """Getting and restoring the state of the objects that a trial tracks."""
 
+import contextlib
 import numbers
 import os
 import random
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rungway.trainers.checkpoints import devices
+
+if TYPE_CHECKING:
+    from rungway.trainers.checkpoints.store import SavedState
 
 # A list or a model in a dict would come back as a copy, which other variables do not see.
 _PLAIN = (numbers.Number, str, os.PathLike, type(None))
@@ -57,14 +63,49 @@ def handle_for(thing: Any) -> Handle | None:
     return Handle(thing.state_dict, thing.load_state_dict, is_shared, model)
 
 
-def restore(objects: Mapping[str, object], state_of: Callable[[str], Any]) -> None:
-    """Put another trial's state into these objects."""
+def _places_its_state(thing: Any, handle: Handle) -> bool:
+    """Whether the object is known to copy a loaded state into tensors of its own."""
+    if hasattr(thing, "gathers_itself"):
+        return True
+    if (model := handle.model) is None:
+        return False
+    loaders = [type(model).load_state_dict]
+    for module in model.modules():
+        loaders += [type(module)._load_from_state_dict, type(module).set_extra_state]
+        if module._load_state_dict_pre_hooks:
+            return False
+    return all(loader.__module__.startswith("torch.nn.") for loader in loaders)
+
+
+def state_for(thing: Any, handle: Handle, saved: "SavedState", name: str) -> Any:
+    """Load an object's state onto the devices that it was on, in case the object keeps it as it is.
+
+    A model's stays on the host where possible, since it may not fit beside the model.
+    """
+    if (torch := sys.modules.get("torch")) and not _places_its_state(thing, handle):
+        try:
+            return saved.load_to_devices(name)
+        except torch.OutOfMemoryError:
+            if handle.model is None:
+                raise
+    return saved.load(name)
+
+
+def _is_on_gpu(handle: Handle) -> bool:
+    with contextlib.suppress(Exception):  # An object that has not been used may have no state yet.
+        return devices.is_in_use() and devices.is_on_gpu(handle.get())
+    return False
+
+
+def restore(objects: Mapping[str, object], saved: "SavedState") -> None:
+    """Put another trial's state into these objects, on the GPU only for those that are there."""
     if not objects:
         raise TypeError("name what to restore, as in load(model=network)")
     for name, thing in objects.items():
         if (handle := handle_for(thing)) is None:
             raise TypeError(f"a {type(thing).__name__} has no load_state_dict")
-        handle.put(state_of(name))
+        state = state_for(thing, handle, saved, name) if _is_on_gpu(handle) else saved.load(name)
+        handle.put(state)
 
 
 def _put_entries(own: dict[Any, Any], saved: dict[Any, Any]) -> None:

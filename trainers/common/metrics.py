@@ -59,7 +59,10 @@ def _number(name: str, value: Any) -> float:
         if isinstance(value, str | bytes):
             raise TypeError
         return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        is_on_gpu = getattr(value, "is_cuda", False)
+        if isinstance(error, RuntimeError) and is_on_gpu and value.numel() == 1:
+            raise  # A GPU reports an earlier kernel's error when the host next waits for it.
         raise MetricError(
             f"the metric {name} must be one number, not {value!r:.80}; trial.note stores others"
         ) from None

@@ -13,10 +13,13 @@ from types import ModuleType
 from typing import Any
 
 
+def _has_no_device() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") == "" and sys.platform == "linux"
+
+
 def _seed_torch(torch: ModuleType, seed: int) -> None:
     # For each kind of device that is not in use, `manual_seed` spends time on a stack trace.
-    has_no_device = os.environ.get("CUDA_VISIBLE_DEVICES") == "" and sys.platform == "linux"
-    (torch.default_generator if has_no_device else torch).manual_seed(seed)
+    (torch.default_generator if _has_no_device() else torch).manual_seed(seed)
 
 
 _SEEDERS: dict[str, Callable[[ModuleType, int], object]] = {
@@ -76,6 +79,10 @@ def seeded(seed: int) -> Iterator[None]:
     finally:
         seed_everything(own_seed)  # For a library that the block imported.
         restore(state)
+        if "torch" in state and "cuda" not in state and not _has_no_device():
+            # CUDA had not started, so it had drawn nothing since the trial's last seed.
+            torch = sys.modules["torch"]
+            torch.cuda.manual_seed_all(torch.initial_seed())
 
 
 def capture(with_devices: bool = True) -> dict[str, Any]:
@@ -87,14 +94,16 @@ def capture(with_devices: bool = True) -> dict[str, Any]:
         state["torch"] = torch.get_rng_state().numpy().tobytes()
         if with_devices and torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()
+            state["cuda_device"] = torch.cuda.current_device()
     return state
 
 
 def positions() -> tuple[object, ...]:
-    """Return a value that changes whenever one of the host's generators draws."""
+    """Return a value that changes whenever one of the global generators draws."""
     state = capture()
     _, words, *position = state.get("numpy", (None, b""))
-    return state["python"], state.get("torch"), bytes(words), position
+    on_gpus = [each.numpy().tobytes() for each in state.get("cuda", ())]
+    return state["python"], state.get("torch"), bytes(words), position, on_gpus
 
 
 def restore(state: dict[str, Any]) -> None:
@@ -105,4 +114,22 @@ def restore(state: dict[str, Any]) -> None:
         torch = importlib.import_module("torch")
         torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
         if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+            _restore_gpus(torch.cuda, state["cuda"], state.get("cuda_device"))
+
+
+def _restore_gpus(cuda: Any, states: Sequence[Any], saved_on: int | None) -> None:
+    """Give the current device the state of the one that was current, and so on for the others."""
+    # This starts CUDA. Until then torch queues the states, and later applies the seed over them.
+    current, count = cuda.current_device(), cuda.device_count()
+    first = current if saved_on is None else saved_on
+    for offset in range(min(count, len(states))):
+        cuda.set_rng_state(states[(first + offset) % len(states)], (current + offset) % count)
+
+
+def reset_cudnn_dropout() -> None:
+    """Have cuDNN's recurrent layers seed their dropout again, as they do after `restore`.
+
+    They keep a generator that cannot be saved. Done between all steps, this hides a pause.
+    """
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())

@@ -1,5 +1,6 @@
 """Collecting the other ranks' states and files into rank 0's checkpoint."""
 
+import io
 import math
 import pickle
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.tracking import Handle
 from rungway.trainers.common import randomness
 from rungway.trainers.gang.rank_group import RankGroup
@@ -27,9 +29,9 @@ def own_states(
         name: _size(handle.model) for name, handle in tracked.items() if handle.model is not None
     }
     own = {name: states[name] for name, handle in tracked.items() if not handle.is_shared}
-    # Plain bytes, or torch would try to pass its tensors through shared memory.
-    state: RankState = {"random": randomness.capture(), "objects": own if rank_group.rank else {}}
+    state: RankState = {"random": randomness.capture()} | _on_host(own if rank_group.rank else {})
     state["attributes"] = attributes if rank_group.rank else None
+    # Plain bytes, or torch would try to pass its tensors through shared memory.
     gathered = rank_group.gather((sizes, pickle.dumps(state)))
     for rank, (theirs, _) in enumerate(gathered):
         for name in sizes.keys() & theirs.keys():
@@ -40,6 +42,16 @@ def own_states(
                     "trial.checkpoint_dir with the rank in its name"
                 )
     return [pickle.loads(state) for _, state in gathered[1:]]
+
+
+def _on_host(states: Mapping[str, Any]) -> RankState:
+    """Replace each state that is on a GPU by the bytes of its file, and note its placement."""
+    objects, placements = dict(states), {}
+    for name, state in states.items():
+        if devices.is_on_gpu(state):
+            placements[name] = devices.save(state, file := io.BytesIO())
+            objects[name] = file.getvalue()
+    return {"objects": objects} | ({"devices": placements} if placements else {})
 
 
 def _size(model: Any) -> float:

@@ -41,7 +41,7 @@ class _SnapshotOpponent(Opponent):
         if missing := sorted(objects.keys() - saved.objects.keys()):
             tracked = ", ".join(saved.objects) or "nothing"
             raise LookupError(f"the opponent tracked {tracked}, and not {missing[0]}")
-        restore(objects, saved.load)
+        restore(objects, saved)
 
 
 class OpponentSampler:

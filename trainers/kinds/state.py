@@ -12,7 +12,7 @@ from rungway.trainers.checkpoints.inheritance import (
     settings_of,
 )
 from rungway.trainers.checkpoints.store import SavedState
-from rungway.trainers.checkpoints.tracking import Handle, handle_for, sharding_of
+from rungway.trainers.checkpoints.tracking import Handle, handle_for, sharding_of, state_for
 
 
 class TrackedState:
@@ -50,10 +50,11 @@ class TrackedState:
         reconcile(self._inheritors)
 
     def _state_for(self, name: str, thing: object, saved: SavedState) -> object:
+        state = state_for(thing, self.handles[name], saved, name)
         if not (self._is_clone and name in saved.built and name in self.built):
-            return saved.relocate(saved.load(name), self._folders)
+            return saved.relocate(state, self._folders)
         self._inheritors.append(thing)
-        return inherit(saved.load(name), saved.built[name], self.built[name])
+        return inherit(state, saved.built[name], self.built[name])
 
     def states(self) -> dict[str, Any]:
         return {name: handle.get() for name, handle in self.handles.items()}
