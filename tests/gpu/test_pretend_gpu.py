@@ -97,6 +97,10 @@ def test_a_sound_batch_makes_no_wait(gpu, options):
     assert all(weight.grad.is_cuda for weight in model.parameters())
 
 
+def test_a_module_follows_a_tensor_to_its_device(gpu):
+    assert nn.Linear(1, 1).to(torch.ones(1, device="cuda")).weight.is_cuda
+
+
 def test_a_gradient_returns_to_the_host(gpu):
     weight = torch.ones(2, requires_grad=True)
     weight.cuda().sum().backward()

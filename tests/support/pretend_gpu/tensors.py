@@ -11,6 +11,7 @@ from pretend_gpu.operators import tensors_in
 
 _Base = torch._C.TensorBase
 _group = torch._C._group_tensors_by_device_and_dtype
+_parse_to = torch._C._nn._parse_to
 _one_hot = torch.nn.functional.one_hot
 
 
@@ -35,7 +36,8 @@ def _moved(tensor, target, non_blocking=False, **options):
     return moved
 
 
-def to(tensor, *args, copy=False, **kwargs):
+def parse_to(*args, **kwargs):
+    """Read the arguments of `to`, for tensors and for modules."""
     if args and isinstance(args[0], Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
     if args and isinstance(args[0], int):
@@ -43,7 +45,11 @@ def to(tensor, *args, copy=False, **kwargs):
     if isinstance(kwargs.get("device"), int):
         kwargs["device"] = f"cuda:{kwargs['device']}"
     with torch._C.DisableTorchFunction():
-        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+        return _parse_to(*args, **kwargs)
+
+
+def to(tensor, *args, copy=False, **kwargs):
+    device, dtype, non_blocking, layout = parse_to(*args, **kwargs)
     if device is None or device.type == "meta" or tensor.is_meta:
         return _Base.to(tensor, *args, copy=copy, **kwargs)
     options = {"dtype": dtype or tensor.dtype} | ({"memory_format": layout} if layout else {})
@@ -166,4 +172,5 @@ def replacements():
     for name in ("tensor", "as_tensor", "asarray"):
         yield torch, name, _from_data(getattr(torch, name))
     yield torch.nn.functional, "one_hot", one_hot
+    yield torch._C._nn, "_parse_to", parse_to
     yield torch._C, "_group_tensors_by_device_and_dtype", group_by_device
