@@ -69,6 +69,22 @@ def test_pauses_change_nothing(gpu, tmp_path, case):
     assert ("scale" in paused.last) == (", float16" in case)
 
 
+@pytest.mark.parametrize("case", ["lightning, within epochs", "lightning, averaged", "trainer"])
+def test_checkpoints_hold_no_tensor_on_the_device(gpu, tmp_path, case):
+    function, metric = prepared(case)
+    run, places = Run(tmp_path, function, metric=metric, **ON_GPU).train(1), {}
+    with run.checkpoints.open(run.saved["checkpoint"]["name"]) as folder:
+        for file in folder.glob("*.pt"):
+
+            def note(storage, place, name=file.stem):
+                places.setdefault(name, set()).add(place)
+                return storage
+
+            torch.load(file, map_location=note, weights_only=False)
+    assert {"model", "optimizer"} <= places.keys(), places
+    assert set.union(*places.values()) == {"cpu"}, places
+
+
 @pytest.mark.parametrize(("case", "name"), [("lightning", "lr"), ("trainer", "learning_rate")])
 def test_a_clone_goes_on_with_its_own_rate(gpu, tmp_path, case, name):
     function, metric = prepared(case)
