@@ -314,6 +314,7 @@ class RunningTrial(Trial):
     def _close_step(self) -> None:
         context, channel = self._context, self._context.channel
         self._loader_workers.restart()
+        randomness.reset_cudnn_dropout()
         report, order = self._take_report(), channel.order
         at_stop = self._step >= self._job["stop_step"] and self._can_be_judged()
         if order == "yield":
