@@ -54,6 +54,15 @@ def test_a_busy_node_is_said_and_only_the_doctors_experiments_are_deleted(
     assert [experiment["id"] for experiment in client.experiments()] == [own]
 
 
+def test_the_checks_leave_out_what_trials_are_using():
+    def room(*holders):
+        held = [{"cpus": 1.5, "devices": [at], "trial_ids": ids} for at, ids in holders]
+        return examination._Room.of(NODE | {"holders": held})[1:]
+
+    assert room(("0", ["e-0"]), ("1", [])) == (2.5, 1)
+    assert room(("0", ["e-0"]), ("1", ["e-1"])) == (1, 2)  # It must wait, not pass for a CPU node.
+
+
 def test_a_timeout_cancels_the_checks_and_leaves_nothing(client, tmp_path):
     with pytest.raises(TimeoutError):
         client.doctor(timeout=0.1)

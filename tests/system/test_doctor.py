@@ -43,6 +43,16 @@ def test_a_machine_with_no_gpu_and_no_service_passes_the_rest(live):
     live.assert_nothing_runs()
 
 
+def test_a_missing_torch_is_said_and_the_rest_is_checked(live):
+    (live.folder / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+    path = f"{live.folder}:{live.env.get('PYTHONPATH', '')}".rstrip(":")
+    done = live.cli("doctor", "--json", PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
+    checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
+    assert "pip install torch" in checks["torch"]["detail"]
+    passed = {name for name, check in checks.items() if check["status"] == "passed"}
+    assert passed == {"worker", "compiler", "shared memory", "storage"}
+
+
 def test_each_node_of_a_cluster_is_checked_on_its_own(live):
     """Two nodes have pretend GPUs, and one of those a broken compiler. The third lacks its GPU."""
     head_home = {"RUNGWAY_HOME": str(live.folder / "head")}
