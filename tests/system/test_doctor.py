@@ -17,6 +17,11 @@ ON_A_CPU = {
     *("worker", "torch", "compiler", "shared memory", "storage", "plain trial", "paused trial"),
     *("pack", "gloo between ranks", "two-rank layout"),
 }
+HIDING_TORCH = """
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "torch" else find(name, *rest)
+"""
 # `ray start` joins no second node while Ray keeps to loopback, but Ray's own test cluster does.
 NODES = """
 import json, os, sys
@@ -44,7 +49,7 @@ def test_a_machine_with_no_gpu_and_no_service_passes_the_rest(live):
 
 
 def test_a_missing_torch_is_said_and_the_rest_is_checked(live):
-    (live.folder / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+    (live.folder / "sitecustomize.py").write_text(HIDING_TORCH)
     path = f"{live.folder}:{live.env.get('PYTHONPATH', '')}".rstrip(":")
     done = live.cli("doctor", "--json", PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
