@@ -11,6 +11,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rungway.trainers.common.errors import LoadError
+from rungway.trainers.parallel.devices import upload
 
 Array = NDArray[Any]
 ILLEGAL = -1e9
@@ -51,6 +52,7 @@ class _Choices(Head):
         self._space, self._start = space, getattr(space, "start", 0)
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         self._slices = [slice(*edge) for edge in edges]
+        self._firsts = torch.tensor([part.start for part in self._slices])
 
     def draw(self, outputs: Array, rng: np.random.Generator | None) -> Array:
         noisy = outputs + rng.gumbel(size=outputs.shape) if rng else outputs
@@ -65,7 +67,7 @@ class _Choices(Head):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         logs = [outputs[:, part].log_softmax(1) for part in self._slices]
         joined = logs[0] if self.parts == 1 else torch.cat(logs, 1)
-        places = draws.long() + draws.new_tensor([s.start for s in self._slices], dtype=torch.long)
+        places = draws.long() + upload(self._firsts, draws.device)
         return joined.gather(1, places).sum(1), -(joined.exp() * joined).sum(1)
 
 
@@ -103,7 +105,8 @@ class _Normal(Head):
 
     def out_of_range_penalty(self, outputs: torch.Tensor) -> torch.Tensor:
         """Penalize means past a bound, where draws are clipped and no reward corrects them."""
-        excess = (outputs[:, : self.parts].abs() - 1).relu() * self._is_bounded.to(outputs.device)
+        is_bounded = upload(self._is_bounded, outputs.device)
+        excess = (outputs[:, : self.parts].abs() - 1).relu() * is_bounded
         return excess.square().sum(1)
 
 

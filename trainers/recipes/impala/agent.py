@@ -10,6 +10,7 @@ from torch import nn
 
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.kinds.loading import resolve
+from rungway.trainers.parallel.devices import upload
 from rungway.trainers.recipes.impala.actions import ILLEGAL, Array, head_for
 from rungway.trainers.recipes.impala.policies import POLICIES, Mlp
 
@@ -81,7 +82,7 @@ class Agent:
         seed: int | None = None,
     ) -> None:
         self.senses, self.head = ObservationEncoder(observation_space), head_for(action_space)
-        self._device, self._luck = device, np.random.default_rng(seed)
+        self.device, self._luck = torch.device(device), np.random.default_rng(seed)
         space, params = self.senses.space, params or {}
         if isinstance(policy, str) and policy in POLICIES:
             model = POLICIES[policy](space, self.head.outputs, params)
@@ -115,7 +116,7 @@ class Agent:
         return self.head.decode(self.head.draw(outputs, None if greedy else self._luck))[0]
 
     def tensor(self, array: Array) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device, torch.float32)
+        return upload(torch.from_numpy(array), self.device).float()
 
     # `sight` and `luck` are released argument names.
 

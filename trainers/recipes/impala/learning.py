@@ -1,7 +1,7 @@
 """One update of an actor-critic from one unroll."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -54,23 +54,34 @@ class Learner:
         self._weights = list(agent.model.parameters())
         self.optimizer = build_optimizer(self._weights, params)
         self.version = 0
-        self.has_diverged = False
-        self._sums: Counter[str] = Counter()
+        self._is_finite = torch.ones((), dtype=torch.bool, device=agent.device)
+        self._sums: defaultdict[str, torch.Tensor | float] = defaultdict(float)
         self._updates = 0
 
+    @property
+    def has_diverged(self) -> bool:
+        return not self._is_finite
+
     def learn(self, unroll: ArrayBuffer) -> None:
+        """Make one update, without waiting for the device."""
         loss, measures = self.loss(unroll)
         self.optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.clip_norm or math.inf)
         # The weights stay finite, as an environment may not survive actions that are not.
-        self.has_diverged |= not math.isfinite(norm.item() + loss.item())
-        if not self.has_diverged:
+        self._is_finite &= (norm + loss.detach()).isfinite()
+        if loss.is_cuda:
+            is_lost = ~self._is_finite
+            for grad in (weight.grad for weight in self._weights if weight.grad is not None):
+                grad.masked_fill_(is_lost, 0)
+        if loss.is_cuda or not self.has_diverged:
             self.optimizer.step()
-        self._sums.update(measures | {"policy_lag": self.version - int(unroll["version"][0])})
+        for name, value in measures.items():
+            self._sums[name] += value.detach().double()
+        self._sums["policy_lag"] += self.version - int(unroll["version"][0])
         self.version, self._updates = self.version + 1, self._updates + 1
 
-    def loss(self, unroll: ArrayBuffer) -> tuple[torch.Tensor, dict[str, float]]:
+    def loss(self, unroll: ArrayBuffer) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         agent, settings, is_frame = self._agent, self._settings, unroll["is_frame"]
 
         def rows(name: str) -> torch.Tensor:
@@ -87,23 +98,31 @@ class Learner:
             .clamp(max=0)
             .exp()
         )
-        with np.errstate(all="ignore"):
-            targets = vtrace(
-                ratios.cpu().numpy().reshape(is_frame.shape) * is_frame,
-                unroll["rewards"] * settings.reward_scale,
-                np.float32(settings.discount) * ~unroll["terminated"],
-                values.detach().cpu().numpy().reshape(-1, is_frame.shape[1]),
-            )
-        wanted, advantages = (agent.tensor(each).flatten() for each in targets)
+        wanted, advantages = self._targets(unroll, ratios * counts, values.detach())
         shares = counts / max(is_frame.sum(), 1)
         value_loss = shares @ (values.flatten()[: len(draws)] - wanted).square() / 2
         entropy, gain = shares @ entropies, shares @ (advantages * logs)
         loss = settings.value_weight * value_loss - settings.entropy_weight * entropy - gain
         loss += _OUT_OF_RANGE_WEIGHT * shares @ agent.head.out_of_range_penalty(outputs)
-        return loss, {"entropy": entropy.item(), "value_loss": value_loss.item()}
+        return loss, {"entropy": entropy, "value_loss": value_loss}
+
+    def _targets(
+        self, unroll: ArrayBuffer, ratios: torch.Tensor, values: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """Compute V-trace on a GPU if the model is there, and else in NumPy, which is quicker."""
+        tensor, envs = self._agent.tensor, unroll["rewards"].shape[1]
+        ratios, values = ratios.reshape(-1, envs), values.reshape(-1, envs)
+        with np.errstate(all="ignore"):
+            rewards = unroll["rewards"] * self._settings.reward_scale
+            discounts = np.float32(self._settings.discount) * ~unroll["terminated"]
+            if values.is_cuda:
+                there = vtrace(ratios, tensor(rewards), tensor(discounts), values)
+                return [each.float().flatten() for each in there]
+            here = vtrace(ratios.numpy(), rewards, discounts, values.numpy())
+        return [tensor(each).flatten() for each in here]
 
     def take_means(self) -> dict[str, float]:
         """Return the mean metrics of the updates since the last call."""
-        means = {name: total / self._updates for name, total in self._sums.items()}
-        self._sums, self._updates = Counter(), 0
+        means = {name: float(total) / self._updates for name, total in self._sums.items()}
+        self._sums, self._updates = defaultdict(float), 0
         return means
