@@ -1,7 +1,10 @@
 """Whole searches with packs, beside Ray Tune's, on the CPU and on a GPU.
 
-Usage: python benchmarks/packs.py [searches] [auto] [data] [gpu_mlp] [gpu_lenet] [gpu_resnet]
-FASHION_MNIST names the folder of that data set, where Debian's package is not installed.
+Usage: python benchmarks/packs.py [searches] [auto] [data]
+       python benchmarks/packs.py [gpu_mlp] [gpu_lenet] [gpu_resnet] [--small | --rehearsal]
+Each gpu_ part takes under 8 minutes. `--small` shortens it, and `--rehearsal` runs it on the CPU.
+FASHION_MNIST names the folder of that data set, where Debian's package is not installed. With
+neither, the gpu_ parts make up images of the same shape, which train at the same rate.
 docs/design/performance.md has the method.
 """
 
@@ -9,11 +12,12 @@ import functools
 import json
 import math
 import os
-import statistics
+import struct
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -27,10 +31,14 @@ from rungway.common.processes import ProcessTree
 from rungway.common.settings import read_settings
 from rungway.search.seeds import derive_seed
 from rungway.service.cluster.cluster import driver_environment
+from rungway.trainers.parallel.backends import cuda_flags
 from rungway.trainers.recipes.models import build_model
-from rungway.wire import ENDED
+from rungway.trainers.recipes.supervised.datasets import DEBIAN_FASHION_MNIST
+from rungway.wire import ENDED, Experiment
 
-DEVICE = "cuda" if any(part.startswith("gpu_") for part in sys.argv[1:]) else "cpu"
+SIZE = next((part for part in sys.argv[1:] if part in ("--small", "--rehearsal")), None)
+IS_REHEARSAL = SIZE == "--rehearsal"
+DEVICE = "cuda" if any(p.startswith("gpu_") for p in sys.argv[1:]) and not IS_REHEARSAL else "cpu"
 GOAL = 0.9
 BATCH = 128
 DATA = {"digits": ((1, 8, 8), 1438), "fashion-mnist": ((1, 28, 28), 50_000)}
@@ -52,7 +60,9 @@ class Workload(NamedTuple):
     pack: int | str = "auto"
 
     def spec(self, **changes: Any) -> dict[str, Any]:
-        recipe = {"model": self.model, "data": self.data}
+        recipe: dict[str, Any] = {"model": self.model, "data": self.data}
+        if DEVICE == "cuda":  # Tune's trials get the same.
+            recipe |= {"precision": "tf32", "cudnn_benchmark": True}
         if self.data == "fashion-mnist" and "FASHION_MNIST" in os.environ:
             recipe["data_dir"] = os.path.abspath(os.environ["FASHION_MNIST"])
         return {
@@ -73,13 +83,41 @@ ON_CPU = {
     "MLP 64-32-10, digits": Workload("mlp", "digits", {"width": 32, "depth": 1}, 600, 81),
     "MLP 64-128-128-10, digits": Workload("mlp", "digits", {}, 150, 81),
 }
-# `auto` does not pack on a GPU yet, so these name their sizes.
+
+
+class GpuPart(NamedTuple):
+    """These name their packs' sizes, since `auto` waits for `rungway doctor` on a GPU."""
+
+    workload: Workload
+    small: tuple[int, int]
+    """The trials and epochs under `--small`."""
+    target: float
+
+
 ON_GPU = {
-    "MLP 784-256-256-10": Workload("mlp", "fashion-mnist", {"width": 256}, 512, 20, 256),
-    "LeNet": Workload("lenet", "fashion-mnist", {}, 192, 10, 64),
-    "ResNet-20": Workload("resnet", "fashion-mnist", {}, 32, 5, 16),
+    "MLP 784-256-256-10": GpuPart(
+        Workload("mlp", "fashion-mnist", {"width": 256}, 1024, 20, 256), (256, 20), 15
+    ),
+    "LeNet": GpuPart(Workload("lenet", "fashion-mnist", {}, 192, 10, 64), (64, 8), 6),
+    "ResNet-20": GpuPart(Workload("resnet", "fashion-mnist", {}, 32, 5, 16), (16, 2), 2.5),
 }
-ON_GPU_EPOCHS = {"MLP 784-256-256-10": 12, "LeNet": 6, "ResNet-20": 2}  # for timing Tune
+
+
+class Allowance(NamedTuple):
+    """The seconds that each side may take, which keep a part within its time on any GPU."""
+
+    search: float
+    actors: tuple[int, ...]
+    window: float
+    """How long Tune is timed, once all its actors are training."""
+    tune: float
+
+
+ALLOWANCE = {
+    None: Allowance(180, (12, 4), 20, 110),
+    "--small": Allowance(45, (12,), 5, 70),
+    "--rehearsal": Allowance(180, (2,), 2, 180),
+}[SIZE]
 
 
 class Run(NamedTuple):
@@ -90,8 +128,14 @@ class Run(NamedTuple):
     details: Any = None
 
 
-def on_rungway(spec: dict[str, Any], watch: Callable[[int], None] = lambda pid: None) -> Run:
-    """From the POST to the leaderboard. The service and Ray are up, but no worker is."""
+def on_rungway(
+    spec: dict[str, Any], watch: Callable[[int, Experiment, float], object] = lambda *_: None
+) -> Run:
+    """From the POST to the leaderboard. The service and Ray are up, but no worker is.
+
+    `watch` gets the service's process id, the experiment and the seconds. It can return True to
+    cut the search short.
+    """
     with scratch() as folder, service(folder) as (url, pid):
         client = rungway.Client(url, (folder / "home/token").read_text())
         while not client.cluster()["nodes"]:
@@ -103,15 +147,33 @@ def on_rungway(spec: dict[str, Any], watch: Callable[[int], None] = lambda pid: 
                 each["value"] >= GOAL for each in client.leaderboard(id, by="best", limit=1)
             ):
                 to_goal = time.time() - began
-            watch(pid)
+            if watch(pid, experiment, time.time() - began):
+                break
             time.sleep(0.25)
-        assert experiment["state"] == "finished", experiment["reason"]
-        best, seconds = client.leaderboard(id, limit=1)[0]["value"], time.time() - began
-        return Run(seconds, experiment["steps"], best, to_goal, (experiment, [*client.trials(id)]))
+        leaders, seconds = client.leaderboard(id, limit=1), time.time() - began
+        trials = [*client.trials(id)]
+        is_cut = experiment["state"] not in ENDED
+        if not (leaders and (is_cut or experiment["state"] == "finished")):
+            logs = client.logs(trials[0]["id"])[-3000:] if trials else ""
+            raise RuntimeError(f"{experiment | {'spec': None}}\n{trials[:1]}\n{logs}")
+        if is_cut:
+            client.cancel(id)
+        return Run(seconds, experiment["steps"], leaders[0]["value"], to_goal, (experiment, trials))
 
 
 def on_tune(workload: Workload, configurations: list[Any], actors: int, once: bool = False) -> Run:
     """`once`: a trial reports only at its end, which leaves little but its bare loop."""
+    epochs = workload.max_steps if once else 1
+    return Run(**run_tune(workload, configurations, actors, epochs_a_report=epochs))
+
+
+def run_tune(
+    workload: Workload,
+    configurations: list[Any],
+    actors: int,
+    timeout: float | None = None,
+    **changes: Any,
+) -> dict[str, Any]:
     job = {
         "recipe": workload.spec()["trial"]["recipe"],
         "configurations": configurations,
@@ -120,9 +182,9 @@ def on_tune(workload: Workload, configurations: list[Any], actors: int, once: bo
         "device": DEVICE,
         "goal": GOAL,
         "actors": actors,
-        "epochs_a_report": workload.max_steps if once else 1,
+        "epochs_a_report": 1,
         "resources": {"cpu": 1, "gpu": math.floor(1000 / actors) / 1000 * (DEVICE == "cuda")},
-    }
+    } | changes
     with scratch() as folder:
         (folder / "job.json").write_text(json.dumps(job))
         own = environment(folder)
@@ -131,12 +193,16 @@ def on_tune(workload: Workload, configurations: list[Any], actors: int, once: bo
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(WORKLOADS), env.get("PYTHONPATH")]))
         with open(folder / "log", "w") as log:
             tree = ProcessTree(command, env, stdout=log, stderr=subprocess.STDOUT)
+        figures, deadline = folder / "figures.json", time.time() + (timeout or math.inf)
         try:
-            if tree.root.wait():
-                raise RuntimeError((folder / "log").read_text()[-4000:])
+            while tree.root.poll() is None and not figures.exists() and time.time() < deadline:
+                time.sleep(0.1)
         finally:
             tree.kill()
-        return Run(**json.loads((folder / "figures.json").read_text()))
+        if not figures.exists():
+            log_end = (folder / "log").read_text()[-4000:]
+            raise RuntimeError(f"Ray Tune failed, or ran out of time:\n{log_end}")
+        return json.loads(figures.read_text())
 
 
 def quickest(work: Callable[[], object]) -> float:
@@ -155,7 +221,8 @@ def peak_rates() -> tuple[float, float]:
     side = 8192 if DEVICE == "cuda" else 2048
     matrix = torch.randn(side, side, device=DEVICE)
     source, target = torch.ones(2, 2**26, device=DEVICE)
-    arithmetic = 2 * side**3 / quickest(lambda: matrix @ matrix)
+    with cuda_flags(allows_tf32=DEVICE == "cuda", benchmark=None):
+        arithmetic = 2 * side**3 / quickest(lambda: matrix @ matrix)
     return arithmetic, 2 * source.nbytes / quickest(lambda: target.copy_(source))
 
 
@@ -195,29 +262,88 @@ def searches() -> None:
     print_table(f"Whole searches on {DEVICE}", [*header, "Share of arithmetic, memory"], rows)
 
 
+def make_up_images(folder: Path, count: int) -> None:
+    """Write IDX files like Fashion-MNIST's. An image is its class's pattern under noise."""
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(10, (count,), generator=generator)
+    patterns, noise = (
+        torch.randint(most, (rows, 28, 28), generator=generator, dtype=torch.uint8)
+        for most, rows in ((56, 10), (200, count))
+    )
+    for name, values in {"images-idx3": patterns[labels] + noise, "labels-idx1": labels}.items():
+        header = struct.pack(f">4B{values.ndim}I", 0, 0, 8, values.ndim, *values.shape)
+        (folder / f"train-{name}-ubyte").write_bytes(header + values.byte().numpy().tobytes())
+
+
 def on_gpu(name: str) -> None:
+    part = ON_GPU[name]
+    trials, epochs = {None: part.workload[3:5], "--small": part.small, "--rehearsal": (4, 3)}[SIZE]
+    workload = part.workload._replace(trials=trials, max_steps=epochs)
+    images, before = 300 if IS_REHEARSAL else 60_000, dict(os.environ)
+    with scratch() as folder:
+        if IS_REHEARSAL or not os.path.isdir(os.environ.get("FASHION_MNIST", DEBIAN_FASHION_MNIST)):
+            print(f"{name}: the images are made up, so the accuracy means nothing", flush=True)
+            make_up_images(folder, images)
+            os.environ["FASHION_MNIST"] = str(folder)
+        try:
+            beside_tune(name, workload, math.ceil(images * 5 / 6 / BATCH), part.target)
+        finally:
+            os.environ.pop("FASHION_MNIST", None)
+            os.environ.update(before)
+
+
+def beside_tune(name: str, workload: Workload, batches: int, target: float) -> None:
     """Rungway's whole search, beside the rate that Tune's actors keep up once they are running.
 
-    Tune's whole search would take many times longer. Leaving out its start-up only favours it.
+    Tune's whole search would take many times longer, so it is projected from that rate and its
+    start-up. Its best number of actors counts.
     """
-    workload = ON_GPU[name]
-    ours = on_rungway(workload.spec())
+
+    def say(text: str) -> None:
+        print(f"{name}: {text}", flush=True)
+
+    progress: list[tuple[float, int]] = []
+    said_at = 0.0
+
+    def watch(_: int, experiment: Experiment, seconds: float) -> bool:
+        nonlocal said_at
+        if experiment["steps"] > (progress[-1][1] if progress else 0):
+            progress.append((seconds, experiment["steps"]))
+        if seconds > said_at + 10:
+            said_at = seconds
+            say(f"{experiment['steps']} epochs after {seconds:.0f} s; {experiment['packing']}")
+        return seconds > ALLOWANCE.search
+
+    say(f"{workload.trials} trials of {workload.max_steps} epochs on {DEVICE}")
+    ours = on_rungway(workload.spec(), watch)
     experiment, trials = ours.details
-    configurations = [trial["params"] for trial in trials]
-    shares, batches = shares_of_peak(workload), math.ceil(DATA[workload.data][1] / BATCH)
-    rate = ours.steps * batches / ours.seconds
-    print(
-        f"{name}: {experiment['packing']}; {ours.seconds:.1f} s; best {ours.best:.4f}", flush=True
-    )
-    rows = [["Rungway, start-up included", f"{rate:,.0f}", "", shares(rate)]]
-    for actors in sorted({min(count, os.cpu_count() or 1) for count in (4, 12)}):
-        short = workload._replace(max_steps=min(workload.max_steps, ON_GPU_EPOCHS[name]))
-        epochs = on_tune(short, configurations[:actors], actors).details
-        theirs = actors * batches / statistics.median(epochs)
-        figures = [f"{theirs:,.0f}", f"{rate / theirs:.2f}", shares(theirs)]
-        rows.append([f"Ray Tune, {actors} actors", *figures])
-    header = ["Tool", "Updates/s", "Rungway's lead", "Share of arithmetic, memory"]
-    print_table(f"{name} on {torch.cuda.get_device_name()}", header, rows)
+    updates, ending = ours.steps * batches, experiment["state"].replace("running", "cut short")
+    whole = updates / ours.seconds
+    say(f"{ending}; {experiment['counts']}; best {ours.best:.4f}; {experiment['packing']}")
+    say(f"Rungway, start-up included: {whole:,.0f} updates/s over {ours.seconds:.1f} s")
+    running = whole
+    if len(progress) > 1:
+        (first_at, first), (last_at, last) = progress[0], progress[-1]
+        running = (last - first) * batches / (last_at - first_at)
+        say(f"Rungway, from its first result at {first_at:.1f} s: {running:,.0f} updates/s")
+    rates = []
+    for actors in dict.fromkeys(min(n, os.cpu_count() or 1) for n in ALLOWANCE.actors):
+        configurations = [trials[at % len(trials)]["params"] for at in range(actors)]
+        found = run_tune(workload, configurations, actors, ALLOWANCE.tune, window=ALLOWANCE.window)
+        steady, start = found["epochs_a_second"] * batches, found["start_up"]
+        rates.append((steady, updates / (start + updates / steady)))
+        say(
+            f"Ray Tune, {actors} actors, after a start-up of {start:.1f} s: {steady:,.0f} updates/s"
+        )
+        steady, projected = map(max, zip(*rates, strict=True))
+        say(
+            f"Rungway's lead (target {target}): {whole / projected:.2f} over Tune's projected "
+            f"whole search, {running / steady:.2f} with no start-up on either side, and "
+            f"{whole / steady:.2f} with only Rungway's"
+        )
+    if DEVICE == "cuda":  # This comes last, so that no other context is on the GPU before.
+        shares = shares_of_peak(workload)(running)
+        say(f"shares of the arithmetic and the memory of {torch.cuda.get_device_name()}: {shares}")
 
 
 def auto() -> None:
@@ -254,7 +380,7 @@ def data() -> None:
     most = {"workers": 0, "mapped": 0, "held": 0}
     watched_at = time.time()
 
-    def watch(pid: int) -> None:
+    def watch(pid: int, *_: object) -> None:
         nonlocal watched_at
         if time.time() - watched_at < 10:
             return
@@ -286,9 +412,14 @@ def data() -> None:
 if __name__ == "__main__":
     benchmarks = {run.__name__: run for run in (searches, auto, data)}
     by_default = list(benchmarks)
-    for name, workload in ON_GPU.items():
-        benchmarks[f"gpu_{workload.model}"] = functools.partial(on_gpu, name)
-    if unknown := set(sys.argv[1:]) - benchmarks.keys():
+    for name, part in ON_GPU.items():
+        benchmarks[f"gpu_{part.workload.model}"] = functools.partial(on_gpu, name)
+    chosen = [name for name in sys.argv[1:] if name != SIZE]
+    if unknown := set(chosen) - benchmarks.keys():
         sys.exit(f"there is no benchmark {min(unknown)!r}; use {', '.join(benchmarks)}")
-    for name in sys.argv[1:] or by_default:
+    if SIZE and not (chosen and all(name.startswith("gpu_") for name in chosen)):
+        sys.exit(f"{SIZE} is only for the gpu_ parts; name one of them")
+    if DEVICE == "cuda" and not torch.cuda.device_count():
+        sys.exit("torch sees no GPU; add --rehearsal to run on the CPU")
+    for name in chosen or by_default:
         benchmarks[name]()

@@ -1,7 +1,8 @@
 """A recipe's search on Ray Tune, at its best. It reads a job as JSON, and prints its figures.
 
 Actors are reused, the data waits on the device, results travel in buffers, and nothing is logged or
-saved: Tune does not buffer a trial that ends with a checkpoint.
+saved: Tune does not buffer a trial that ends with a checkpoint. With a `window` in the job, the
+trials never end, and their rate is measured for that many seconds once all of them are training.
 """
 
 import functools
@@ -35,6 +36,9 @@ class Training(tune.Trainable):
     def setup(self, config: dict[str, Any], job: dict[str, Any]) -> None:
         torch.set_num_threads(1)
         self.job, recipe = job, job["recipe"]
+        if recipe.get("precision") == "tf32":
+            torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = recipe.get("cudnn_benchmark", False)
         self.data = preloaded(recipe["data"], recipe.get("data_dir"), job["seed"], job["device"])
         self.reset_config(config)
 
@@ -48,10 +52,11 @@ class Training(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        count = self.job["epochs_a_report"]
+        count, began = self.job["epochs_a_report"], time.time()
         accuracies, epochs = [self.epoch() for _ in range(count)], (self.iteration + 1) * count
-        is_done = epochs == self.job["max_steps"]
-        return {"val_accuracy": accuracies[-1], "epochs": epochs, "done": is_done}
+        is_done = epochs == self.job["max_steps"] and "window" not in self.job
+        times = {"began": began, "ended": time.time()}
+        return {"val_accuracy": accuracies[-1], "epochs": epochs, "done": is_done} | times
 
     def epoch(self) -> float:
         images, labels, held_images, held_labels = self.data
@@ -70,13 +75,40 @@ class Training(tune.Trainable):
 class Watcher(tune.Callback):
     def __init__(self, goal: float) -> None:
         self.goal, self.reached_at = goal, None
-        self.epoch_seconds: list[float] = []
 
     def on_trial_result(self, *arguments: Any, result: dict[str, Any], **details: Any) -> None:
-        if result["training_iteration"] > 1:  # The first one loads the device's kernels.
-            self.epoch_seconds.append(result["time_this_iter_s"])
         if self.reached_at is None and result["val_accuracy"] >= self.goal:
             self.reached_at = time.time()
+
+
+class Window(tune.Callback):
+    """Writes the actors' rate in the seconds after the last of them has ended its first epoch."""
+
+    def __init__(self, job: dict[str, Any], folder: str) -> None:
+        self.job, self.folder, self.began = job, folder, time.time()
+        self.epochs: dict[str, list[tuple[float, float]]] = {}
+
+    def on_trial_result(self, *arguments: Any, result: dict[str, Any], **details: Any) -> None:
+        self.epochs.setdefault(result["trial_id"], []).append((result["began"], result["ended"]))
+        own, seconds = self.epochs.values(), self.job["window"]
+        start = max(epochs[0][1] for epochs in own)
+        end = start + seconds
+        if len(own) < self.job["actors"] or min(epochs[-1][1] for epochs in own) < end:
+            return
+        inside = sum(
+            max(min(ended, end) - max(began, start), 0) / (ended - began)
+            for epochs in own
+            for began, ended in epochs
+        )
+        # Only the time until the first actor began to train counts against Tune.
+        start_up = min(epochs[0][0] for epochs in own) - self.began
+        write(self.folder, {"epochs_a_second": inside / seconds, "start_up": start_up})
+
+
+def write(folder: str, figures: dict[str, Any]) -> None:
+    """Write the figures all at once. The caller ends this process when it sees them."""
+    Path(folder, "partial.json").write_text(json.dumps(figures))
+    Path(folder, "partial.json").rename(Path(folder, "figures.json"))
 
 
 def main(job: dict[str, Any], folder: str) -> None:
@@ -97,7 +129,7 @@ def main(job: dict[str, Any], folder: str) -> None:
             storage_path=folder,
             verbose=0,
             failure_config=tune.FailureConfig(fail_fast=True),
-            callbacks=[watcher],
+            callbacks=[Window(job, folder) if "window" in job else watcher],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     ).fit()
@@ -107,9 +139,8 @@ def main(job: dict[str, Any], folder: str) -> None:
         "steps": sum(result.metrics["epochs"] for result in results),
         "best": results.get_best_result().metrics["val_accuracy"],
         "to_goal": watcher.reached_at and watcher.reached_at - began,
-        "details": watcher.epoch_seconds,
     }
-    Path(folder, "figures.json").write_text(json.dumps(figures))
+    write(folder, figures)
 
 
 if __name__ == "__main__":
