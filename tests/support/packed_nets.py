@@ -1,5 +1,6 @@
 """Users' models and data, for the tests of packs."""
 
+import random
 import types
 
 import torch
@@ -31,6 +32,12 @@ def listed(params):
 def huber(outputs, targets):
     return functional.smooth_l1_loss(outputs[:, 0], targets)
 
+
+def sometimes_doubled(outputs, targets):
+    return functional.cross_entropy(outputs, targets) * (1 + (random.random() < 0.02))
+
+
+weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]))
 
 SETTINGS = types.SimpleNamespace(smoothing=0)
 
@@ -64,7 +71,8 @@ class Net(nn.Module):
         if self.trait == "refuses":
             raise ValueError("no such model")
         self.rate, self.calls = params.get("dropout", 0), 0
-        self.shift = torch.full((8,), float(params.get("shift", 0)))
+        self.offset = params.get("shift", 0)
+        self.shift = torch.full((8,), float(self.offset))
         self.first, self.last = nn.Linear(16, 8), nn.Linear(8, 2)
         if self.trait == "odd weights":
             self.unused, self.frozen = nn.Linear(1, 1), nn.Linear(8, 8).requires_grad_(False)
@@ -106,6 +114,12 @@ class Net(nn.Module):
             case "averages":
                 self.mean.mul_(0.9).add_(0.1 * hidden.detach().mean(0))
                 hidden = hidden - self.mean
+            case "skips a norm" if self.training and torch.rand(1, device=hidden.device) < 0.5:
+                hidden = functional.batch_norm(hidden, None, None, training=True)
+            case "noisy on a GPU" if hidden.is_cuda:
+                hidden = hidden + torch.randn_like(hidden)
+            case "shifts on a GPU" if hidden.is_cuda:
+                hidden = hidden + float(self.offset)
             case "shifts":
                 hidden = hidden + self.shift.to(hidden.device)
         hidden = torch.tanh(self.scale * hidden)

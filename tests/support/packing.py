@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 
+import pytest
 import torch
 from harness import Harness
 from local import cache
@@ -12,10 +13,13 @@ from local import cache
 from rungway.trainers.channel.job_channel import JobChannel
 from rungway.trainers.channel.outage_retry import OutageRetry
 from rungway.trainers.checkpoints.store import Checkpoints
+from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
+from rungway.trainers.packs.channel import PackChannel
 from rungway.trainers.packs.packer import Packer
+from rungway.trainers.packs.stack import Stack
 from rungway.trainers.process.energy import EnergyShare
 from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.output import Output
@@ -39,7 +43,8 @@ class InProcessWorker:
         checkpoints = Checkpoints(harness.storage, experiment)
         data = cache(folder, experiment=experiment)
         context = Context(
-            WorkerSpec.of(spec), checkpoints, self.channel, folder, data, checkpoint_seconds
+            *(WorkerSpec.of(spec), checkpoints, self.channel, folder, data, checkpoint_seconds),
+            profiles=Profiles(harness.storage),
         )
         self.runner = load_runner(context)
         self.packer = Packer(context, self.runner, self.channel)
@@ -121,3 +126,40 @@ class Searches:
 
 def assert_close(one, other, tolerance=1e-10):
     torch.testing.assert_close(one, other, rtol=0, atol=tolerance)
+
+
+@pytest.fixture(autouse=True)
+def patient_packs(monkeypatch):
+    """A pack that waits for jobs waits until they come, so that no delay changes its size."""
+    exchange = PackChannel.exchange
+
+    def patiently(channel, timeout):
+        waiting = threading.Thread(target=exchange, args=[channel, timeout and 60], daemon=True)
+        waiting.start()
+        # A channel that is over answers no more.
+        while waiting.is_alive() and channel._thread.is_alive():
+            waiting.join(0.01)
+
+    monkeypatch.setattr(PackChannel, "exchange", patiently)
+
+
+@pytest.fixture
+def searches(tmp_path):
+    threads, made = torch.get_num_threads(), Searches(tmp_path)
+    torch.set_num_threads(1)
+    yield made
+    torch.set_num_threads(threads)
+    made.harness.close()
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """How many members each fused update had."""
+    sizes, train = [], Stack.train
+
+    def counted(stack, *arguments):
+        sizes.append(len(stack.members))
+        train(stack, *arguments)
+
+    monkeypatch.setattr(Stack, "train", counted)
+    return sizes

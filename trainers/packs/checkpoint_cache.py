@@ -1,4 +1,7 @@
-"""Checkpoints that stay in device memory, for a promotion, a clone, or the background writer."""
+"""Checkpoints that stay in the host's memory, for a promotion, a clone, or the background writer.
+
+The writer's thread must not touch a GPU, where a CUDA graph may be being captured.
+"""
 
 import copy
 import threading
@@ -6,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from rungway.trainers.checkpoints.inheritance import Settings
@@ -16,15 +20,16 @@ _T = TypeVar("_T")
 _OVERHEAD_BYTES = 40_000  # mostly the generators' states
 
 
-def _copied(state: Any, sizes: list[int]) -> Any:
-    """Copy a state like `copy.deepcopy`, but many times faster, and append its tensors' sizes."""
+def _copied(state: Any, move: Callable[[Tensor], Tensor]) -> Any:
+    """Copy a state like `copy.deepcopy`, but many times faster. `move` copies each tensor."""
     if isinstance(state, Tensor):
-        sizes.append(state.nbytes)
-        return state.clone()
+        return move(state)
     if isinstance(state, dict):
         state = copy.copy(state)  # A model's state keeps its versions in an attribute.
-        state.update({key: _copied(value, sizes) for key, value in state.items()})
+        state.update({key: _copied(value, move) for key, value in state.items()})
         return state
+    if type(state) in (list, tuple):
+        return type(state)(_copied(part, move) for part in state)
     return state if isinstance(state, int | float | None) else copy.deepcopy(state)
 
 
@@ -32,14 +37,21 @@ class CachedCheckpoint(SavedState):
     def __init__(
         self, states: dict[str, Any], random: dict[str, Any], built: dict[str, Settings]
     ) -> None:
-        sizes = [_OVERHEAD_BYTES]
-        self.states = _copied(states, sizes)
-        self.size = sum(sizes)
+        self.size = _OVERHEAD_BYTES
+        self._devices: dict[int, torch.device] = {}  # by the id of each copy
+        self.states = _copied(states, self._to_host)
         self.objects = dict.fromkeys(states, "")
         self.random, self.built = random, built
 
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        kept = tensor.to("cpu", copy=True)
+        self.size += kept.nbytes
+        self._devices[id(kept)] = tensor.device
+        return kept
+
     def load(self, name: str) -> Any:
-        return _copied(self.states[name], [])
+        """Return a copy of an object's state, with each tensor on the device that it came from."""
+        return _copied(self.states[name], lambda kept: kept.to(self._devices[id(kept)], copy=True))
 
     @property
     def files(self) -> None:

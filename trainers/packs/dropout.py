@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rungway.trainers.parallel.devices import upload
+
 # For those that drop whole channels, the number of dimensions that their input must have.
 _KINDS: dict[object, int | None] = {
     functional.dropout: None,
@@ -57,7 +59,7 @@ class DropoutNoise:
         if (place, shape) not in self._tables:
             table = np.random.default_rng(place).integers(-(2**31), 2**31, (2, *shape), np.int32)
             table[0] |= 1  # With an odd factor, all results are equally likely.
-            self._tables[place, shape] = torch.from_numpy(table).to(key.device)
+            self._tables[place, shape] = upload(torch.from_numpy(table), key.device)
         factors, offsets = torch.unbind(self._tables[place, shape])
         return key * factors + offsets
 

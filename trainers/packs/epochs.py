@@ -9,6 +9,7 @@ import torch
 
 from rungway.trainers.packs.dropout import limits_and_scales
 from rungway.trainers.packs.stack import DropoutMasks, Stack
+from rungway.trainers.parallel.devices import upload
 from rungway.trainers.parallel.task import Totals
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.optimization import rate_factors
@@ -45,10 +46,10 @@ def fused_updates(
         for group in member.optimizer.param_groups
     ]
     schedule = stack.optimizer.schedule(torch.from_numpy(rates), stack.updates, constants)
-    schedule = schedule[:, :, rows].to(device, stack.dtype)
+    schedule = upload(schedule[:, :, rows].to(stack.dtype), device)
     dropout = [plans[row].dropout_rates for row in rows]
     is_used = tuple(map(any, zip(*dropout, strict=True)))
-    limits, scales = (part.to(device) for part in limits_and_scales(dropout))
+    limits, scales = (upload(part, device) for part in limits_and_scales(dropout))
     keys = np.zeros((batches, len(rows)), np.int32)
     for row, own in enumerate(plans if any(is_used) else ()):
         generator = np.random.default_rng((own.seed, own.step))
@@ -58,7 +59,7 @@ def fused_updates(
     for pair, settings, key in zip(
         training.side_by_side(epochs, device),
         schedule,
-        torch.from_numpy(keys).to(device),
+        upload(torch.from_numpy(keys), device),
         strict=True,
     ):
         stack.train(*pair, settings, DropoutMasks(is_used, key, limits, scales))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
+from rungway.trainers.common import randomness
+from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.packs.dropout import limits_and_scales
 from rungway.trainers.packs.signatures import (
     CallRecorder,
@@ -25,6 +27,7 @@ from rungway.trainers.recipes.supervised.training import TrainingSetup
 _SAMPLES = 8
 # A member's own model, its row, the moments of both, and gradients before and after stacking.
 _COPIES_OF_WEIGHTS = 8
+_COPIES_UNFUSED = 4  # weights, gradients and two moments
 
 
 class Fusability(NamedTuple):
@@ -38,24 +41,43 @@ class Fusability(NamedTuple):
     refusal: str | None = None
 
 
+def unsupported_setting(task: Task) -> str | None:
+    """Name a setting of the recipe that a pack could not honour."""
+    settings = {
+        "`precision: float16`, which scales each trial's loss": task.scales_loss,
+        "`compile`": task.compile,
+        "`channels_last`": task.channels_last,
+    }
+    return next((name for name, is_set in settings.items() if is_set), None)
+
+
 def fusability_of(setup: TrainingSetup, *, on_a_copy: bool = False) -> Fusability:
     """Find out whether a trial can be fused, and with which others.
 
-    If it is refused, trying the model may have changed it, unless that was done `on_a_copy`.
+    The model is tried on its device, where it may compute otherwise than on the host. If it is
+    refused, that may have changed it, unless it was done `on_a_copy`.
     """
     model, task, training, validation, _ = setup
+    tensors = tensors_of(model).values()
+    weights = sum(each.nbytes for each in tensors if not nn.parameter.is_lazy(each))
+
+    def refused(reason: str) -> Fusability:
+        return Fusability(object(), [], _COPIES_UNFUSED * weights, reason)
+
     try:
         if not (training.source.is_lasting and validation.source.is_lasting):
             raise Unfusable("its data is not cached, so each trial reads its own")
-        if any(map(nn.parameter.is_lazy, tensors_of(model).values())):
+        if any(map(nn.parameter.is_lazy, tensors)):
             raise Unfusable("it has lazy layers")
         refuse_hooks(model)
-        shape = signature_of(copy.deepcopy(model) if on_a_copy else model, training.sample(2)[0])
+        tried = (copy.deepcopy(model) if on_a_copy else model).to(task.device)
+        shape = signature_of(tried, training.sample(2)[0].to(task.device))
     except Unfusable as refusal:
-        return Fusability(object(), [], 0, str(refusal))
+        return refused(str(refusal))
     except Exception as error:
-        return Fusability(object(), [], 0, f"it cannot be tried on two samples ({error!r:.200})")
-    weights = sum(tensor.nbytes for tensor in tensors_of(model).values())
+        if is_out_of_memory(error):
+            raise
+        return refused(f"it cannot be tried on two samples ({error!r:.200})")
     size = _COPIES_OF_WEIGHTS * weights + 2 * shape.sample_bytes * training.size
     key = (shape.digest, setup.optimizer, bool(task.clip_norm), training.source, training.size)
     return Fusability(key, shape.dropout_rates, size)
@@ -74,7 +96,10 @@ def verified_stack(setup: TrainingSetup, fusability: Fusability) -> Stack:
     models = [copy.deepcopy(model).to(task.device) for _ in range(2)]
     for weight in models[1].parameters():
         weight.detach().mul_(0.9)
+    generators = randomness.positions()
     own = [_plain(copy.deepcopy(models[row]), task, inputs, targets, row) for row in range(2)]
+    if randomness.positions() != generators:  # A graph would replay one draw for ever.
+        raise Unfusable("its loss draws random numbers")
 
     def verify(transposes: bool) -> Stack:
         stack = Stack(model, task, list(own[0].grads), transposes)
@@ -97,9 +122,9 @@ def verified_stack(setup: TrainingSetup, fusability: Fusability) -> Stack:
         return verify(transposes=True)
     try:
         return verify(transposes=False)
-    except (Unfusable, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, Unfusable) or is_out_of_memory(error):
+            raise
         cause = (str(error) or repr(error)).splitlines()[0].partition(". ")[0][:200]
         raise Unfusable(f"torch's vmap cannot run it ({cause})") from None
 
@@ -134,7 +159,7 @@ def _has_own_backward(loss: Tensor) -> bool:
 
 
 def _compare(fused: Tensor, plain: Tensor, task: Task) -> None:
-    # A GPU's convolutions round float32 to ten bits.
-    tolerance = 0.2 if task.is_mixed else 1e-8 if plain.dtype == torch.float64 else 2e-2
+    is_coarse = task.is_mixed or (task.allows_tf32 and task.device.type == "cuda")
+    tolerance = 0.2 if is_coarse else 1e-8 if plain.dtype == torch.float64 else 2e-2
     if torch.dist(fused, plain) > tolerance * torch.linalg.vector_norm(plain):
         raise Unfusable("its numbers differ under torch's vmap")

@@ -1,13 +1,17 @@
 """CUDA graphs and streams. On a CPU, these classes just run the code directly."""
 
 import contextlib
+import gc
 import sys
+import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from rungway.trainers.common.memory import is_out_of_memory
 
 Step = Callable[..., None]
 """Takes tensors, and changes others in place. What it does must not depend on their values."""
@@ -61,9 +65,9 @@ class CudaGraphs:
             fixed = [argument.clone() for argument in arguments]
             try:
                 self._graphs[key] = self._capture(step, fixed), fixed
-            except torch.OutOfMemoryError:
-                raise
             except RuntimeError as error:  # As when a model copies a constant from the host.
+                if is_out_of_memory(error):
+                    raise
                 print(f"This model trains without a CUDA graph: {error}", file=sys.stderr)
                 self.is_on, self.error = False, str(error).partition("\n")[0]
                 return step(*arguments)
@@ -78,16 +82,59 @@ class CudaGraphs:
 
     def _capture(self, step: Step, fixed: list[Tensor]) -> Callable[[], object]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        # cuBLAS has a workspace for each stream, which graphs that run at once must not share.
+        # The default stream cannot capture. A pool's memory is reused only on the same stream.
         own = None if stream == torch.cuda.default_stream() else stream
-        # Another thread may be copying a checkpoint off the device.
         try:
-            with torch.cuda.graph(graph, self._pool, own, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            # A data loader's thread may be pinning memory, which the global mode forbids.
+            capture = torch.cuda.graph(graph, self._pool, own, capture_error_mode="thread_local")  # type: ignore[arg-type]
+            with _own_workspaces(), _no_collections(), capture, _waits_raise():
                 step(*fixed)
         finally:
             torch.cuda.set_stream(stream)  # A failed capture may leave its own in place.
         self._pool = graph.pool()
         return graph.replay
+
+
+@contextlib.contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Make a capture allocate cuBLAS's workspaces in its own pool, as torch's compiler does.
+
+    Otherwise it records those of its stream. Torch frees them when any graph of that stream is
+    destroyed, and the others would go on writing to that memory.
+    """
+    clear = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+    clear()
+    try:
+        yield
+    finally:
+        clear()
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Hold off the garbage collector, since destroying an old graph would ruin a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _waits_raise() -> Iterator[None]:
+    """Make torch refuse a wait for the device before CUDA sees it. This holds for all threads.
+
+    A capture that CUDA aborts leaves torch's generator and allocator in their capturing state.
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # It calls itself a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 class CudaStream:

@@ -51,6 +51,8 @@ class PackMember(RunningTrial):
             self.begin(cleanup)
             params = dict(self.params)
             self.setup = self._trainer.setup(self)
+            for batches in (self.setup.training, self.setup.validation):
+                batches.source.on(self.setup.task.device)  # Before any other stream reads it.
             self.fusability: Fusability = fusability_of(self.setup)
             if self.fusability.refusal:  # Trying it may have changed it.
                 self.params = params
@@ -81,6 +83,10 @@ class PackMember(RunningTrial):
             self.report(metrics)
             if next(self._steps, None) is None:
                 self.complete()
+
+    def close(self) -> None:
+        """Drop the loop, whose frame would keep the model in memory until a garbage collection."""
+        self._steps = iter(())
 
     def leave_stack(self) -> None:
         if self.stack:

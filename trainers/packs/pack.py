@@ -22,8 +22,9 @@ from rungway.trainers.packs.stacks import StackEntry, StackPool
 from rungway.trainers.recipes.supervised.training import SupervisedTrainer, epoch_metrics
 
 _CACHE_SHARE = 0.15
-_MOST_CACHED_ON_HOST = 2**28
+_MOST_CACHED, _MOST_CACHED_FOR_A_GPU = 2**28, 2**30
 _LEAST_WAIT_SECONDS = 0.25
+_BY_SHAPES = ", fused by their shapes"
 
 
 class Pack:
@@ -43,10 +44,11 @@ class Pack:
         self._sizer = sizer
         self._is_on_gpu = runs_side_by_side(stacks.device)
         cached = _CACHE_SHARE * stacks.memory
-        self._checkpoint_cache = CheckpointCache(
-            cached if self._is_on_gpu else min(cached, _MOST_CACHED_ON_HOST)
-        )
-        self._memory = stacks.memory - 2 * cached
+        most = _MOST_CACHED_FOR_A_GPU if self._is_on_gpu else _MOST_CACHED
+        self._checkpoint_cache = CheckpointCache(min(cached, most))
+        self._memory = stacks.memory - (0 if self._is_on_gpu else 2 * cached)
+        self._size_status = f"up to {channel.size} trials on a worker"
+        self._refusal: str | None = None
         self._ceiling = float("inf")
         self._members: list[PackMember] = []
         self._settings = trainer.project.fingerprints()
@@ -60,11 +62,17 @@ class Pack:
             for member_job in arrivals:
                 self._admit(member_job)
             self._round()
-            self._members = [member for member in self._members if not member.is_over]
+            self._let_go()
             if len(self._members) < before:
                 # A round with a few empty rows costs less than waiting for them to be filled.
                 timeout = max(time.perf_counter() - began, _LEAST_WAIT_SECONDS)
                 self._channel.exchange(timeout if len(self._members) < 0.75 * before else 0)
+
+    def _let_go(self) -> None:
+        for member in self._members:
+            if member.is_over:
+                member.close()
+        self._members = [member for member in self._members if not member.is_over]
 
     def _wait_for_jobs(self) -> bool:
         self._channel.client.meter.idle()
@@ -131,12 +139,19 @@ class Pack:
     def _parts(
         self, alike: list[PackMember]
     ) -> Iterator[tuple[list[PackMember], StackEntry | None]]:
-        if entry := self._stack_entry_for(alike):
+        try:
+            entry = self._stack_entry_for(alike)
+            for member in () if entry else alike:
+                member.leave_stack()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._handle_error(alike, None, error)
+            return
+        if entry:
             yield alike, entry
             return
-        for member in alike:
-            member.leave_stack()
-            yield [member], None
+        yield from (([member], None) for member in alike)
         if (idle := self._stacks.known(alike[0].fusability)) and idle.stack:
             idle.stack.set_members([])
 
@@ -148,8 +163,8 @@ class Pack:
         entry = self._stacks.known(first.fusability)
         if entry is None and (not self._sizer or self._sizer.may_gain(len(alike))):
             entry = self._stacks.examine_if_affordable(first.setup, first.fusability)
-            if entry and entry.refusal:
-                self._set_unfused_status(entry.refusal)
+        if entry and entry.refusal:
+            self._set_unfused_status(entry.refusal)
         if entry is None or entry.refusal or not entry.stack:
             return None
         pays = not entry.speed or entry.speed.gain(len(alike)) > 1 or self._is_on_gpu
@@ -208,11 +223,17 @@ class Pack:
 
     # Changes of plan
 
-    def _set_status(self, packing: str) -> None:
-        self._channel.client.packing = packing
+    def _set_status(self, size: str) -> None:
+        """Say how large the pack is, without dropping the news that some trials are not fused."""
+        self._size_status = size
+        if self._refusal and self._channel.size:
+            size = f"{size}; some trials cannot be fused, as {self._refusal}"
+        self._channel.client.packing = size
 
     def _set_unfused_status(self, refusal: str) -> None:
-        self._set_status(f"some trials cannot be fused, as {refusal}")
+        self._refusal = refusal
+        if refusal not in (self._channel.client.packing or ""):
+            self._set_status(self._size_status.removesuffix(_BY_SHAPES))
 
     def _limit(self, size: int, why: str) -> None:
         self._ceiling = min(self._ceiling, size)
@@ -232,9 +253,8 @@ class Pack:
             self._limit(size, "as a step of more would take too long")
         elif size > self._channel.size and self._channel.size < self._ceiling:
             self._channel.size = int(min(size, self._ceiling))
-            self._set_status(
-                f"up to {self._channel.size} trials on a worker, fused by their shapes"
-            )
+            how = "" if self._refusal else _BY_SHAPES
+            self._set_status(f"up to {self._channel.size} trials on a worker{how}")
 
     def _handle_error(
         self, members: list[PackMember], entry: StackEntry | None, error: BaseException
@@ -257,6 +277,8 @@ class Pack:
             member.hand_back(is_whole=False)
         if entry and entry.stack:
             entry.stack.release()
+        staying = {each.fusability.stack_key for each in self._members if not each.is_over}
+        self._stacks.free_all_but(staying, spared=0)
         error.__traceback__ = None  # Its frames hold the memory.
         self._checkpoint_cache.clear()
         gc.collect()

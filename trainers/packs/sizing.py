@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from rungway.common import size_limits
+from rungway.trainers.common.memory import room_for_a_rank
 from rungway.trainers.common.spec import ResourcesView, WorkerSpec
 from rungway.trainers.packs.speed import Speed
 
@@ -20,8 +21,8 @@ _SHARE_OF_TIME_LIMIT = 1 / 4
 def free_memory(resources: ResourcesView) -> float:
     """Return this worker's share of the free memory, less a margin."""
     if resources.gpus:
-        free, total = torch.cuda.mem_get_info()
-        return 0.7 * min(free, total * resources.gpus)
+        room = room_for_a_rank(torch.device("cuda"), resources.gpus)
+        return 0.7 * max(room - torch.cuda.memory_allocated(), 0)
     share = min(resources.cpus / (os.cpu_count() or 1), 1)
     return 0.5 * psutil.virtual_memory().available * share
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from rungway.trainers.common import randomness
+from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.packs.epochs import EpochPlan, fused_updates
 from rungway.trainers.packs.fusability import Fusability
 from rungway.trainers.packs.stack import Stack
@@ -102,7 +103,9 @@ def measure_stack(
             )
             epochs = (fused_updates(stack, plans, setup.training) for _ in itertools.count())
             together = _quickest(_full_batches(epochs, setup), stack.device)
-        except torch.OutOfMemoryError:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             break
         gain = size * speed.batch_seconds / together
         stalls = stalls + 1 if gain < _NOISE * max(speed.gains.values(), default=0) else 0

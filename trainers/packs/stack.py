@@ -104,10 +104,8 @@ class Stack:
         del self.members[last], self.updates[last]
 
     def _allocate(self, rows: int) -> None:
-        self._graphs, kept = (
-            graphs.CudaGraphs(self.device),
-            len(self.members),
-        )  # Graphs hold addresses.
+        self._graphs = graphs.CudaGraphs(self.device)  # The old ones hold the tables' addresses.
+        kept = len(self.members)
         for name, table in self._tables.items():
             self._tables[name] = table.new_zeros(rows, *table.shape[1:])
             self._tables[name][:kept] = table[:kept]
@@ -151,8 +149,9 @@ class Stack:
         for name in self._fixed:
             own[name].copy_(self._tables[name][row])
         states = member.optimizer.state
+        counts_on = self.device if member.optimizer.param_groups[0].get("fused") else "cpu"
         for name in self._spans if self.optimizer.counts_updates else ():
-            states[own[name]]["step"] = torch.tensor(float(self.updates[row]))
+            states[own[name]]["step"] = torch.full((), float(self.updates[row]), device=counts_on)
         for moment in self._kept_moments(member):
             for name, value in self._parts(f" {moment}", row).items():
                 states[own[name]][moment] = value.clone()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from rungway.common import size_limits
+from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.packs.fusability import Fusability, verified_stack
 from rungway.trainers.packs.graphs import CudaStream
 from rungway.trainers.packs.signatures import Unfusable
@@ -51,7 +52,10 @@ class StackPool:
         return self.examine(setup, fusability) if is_affordable else None
 
     def examine(self, setup: TrainingSetup, fusability: Fusability) -> StackEntry:
-        """Verify and time a stack for trials like this one. The model is not changed."""
+        """Verify and time a stack for trials like this one. The model is not changed.
+
+        Running out of memory says nothing about the model, and is raised.
+        """
         entry = self._entries[fusability.stack_key] = StackEntry(CudaStream(self.device))
         if len(self._entries) > _MOST_ENTRIES:
             self._entries.popitem(last=False)
@@ -68,12 +72,15 @@ class StackPool:
         except Unfusable as refusal:
             entry.refusal = str(refusal)
         except Exception as error:
+            if is_out_of_memory(error):
+                del self._entries[fusability.stack_key]
+                raise
             entry.refusal = f"it fails on a few batches ({error!r:.200})"
         self._measured_seconds += time.monotonic() - began
         return entry
 
-    def free_all_but(self, used: Collection[Hashable]) -> None:
-        """Free the unused stacks. A few keep their memory and graphs for later trials."""
+    def free_all_but(self, used: Collection[Hashable], spared: int = _IDLE_STACKS) -> None:
+        """Free the unused stacks. The latest `spared` keep their memory and graphs for reuse."""
         for key in used:
             if key in self._entries:
                 self._entries.move_to_end(key)
@@ -82,5 +89,5 @@ class StackPool:
         ]
         for age, stack in enumerate(reversed(idle)):
             stack.set_members([])
-            if age >= _IDLE_STACKS:
+            if age >= spared:
                 stack.release()

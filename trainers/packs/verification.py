@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -24,8 +25,8 @@ from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 _KIND = "packs"
 _CPU = torch.device("cpu")
-_MEMBERS, _LEAVING, _DIVERGING = 5, 0, 2
-_STEPS, _BATCH = 3, 16  # An epoch's short last batch gets its graph in the third step.
+_MEMBERS, _LEAVING, _DIVERGING = 4, 0, 2
+_STEPS, _SAMPLES, _BATCH = 2, 72, 16  # Each step captures a graph, and replays it on new data.
 
 
 def _dense(dropout: float = 0) -> nn.Module:
@@ -45,6 +46,7 @@ class _Case(NamedTuple):
     dtype: torch.dtype = torch.float64
     tolerance: float = 1e-7
     """The largest error, as a share of what training changed."""
+    allows_tf32: bool = False
 
 
 _SGD = {"optimizer": "sgd", "momentum": 0.9, "weight_decay": 0.01, "clip_norm": 1}
@@ -52,8 +54,9 @@ _CASES = (
     _Case("a dense network", _dense, {"optimizer": "adamw"}),
     _Case("a network with dropout", functools.partial(_dense, 0.3), _SGD),
     _Case("a convolutional network", _convolutional, _SGD),
-    # A GPU has other kernels for float32, and its convolutions round to ten bits.
-    _Case("a convolutional network in float32", _convolutional, _SGD, torch.float32, 0.05),
+    # A GPU has other kernels for these, in which a member's NaNs could reach its neighbours.
+    _Case("a convolutional network in float32", _convolutional, _SGD, torch.float32, 0.01),
+    _Case("a convolutional network in TF32", _convolutional, _SGD, torch.float32, 0.05, True),
 )
 
 
@@ -63,13 +66,11 @@ def differences(device: torch.device) -> list[str]:
     Its stacks run at once, each with its own stream and CUDA graphs. In each of them, one member
     diverges and one leaves early. An error of the device itself is raised.
     """
-    with randomness.seeded(0):
-        try:
-            groups = [_Group(case, device) for case in _CASES]
-        except Unfusable as refusal:
-            return [f"a small network cannot be fused, as {refusal}"]
-        _train_fused(groups)
-        return [found for group in groups for found in _compare(group)]
+    found: list[str] = []
+    for _, cases in itertools.groupby(_CASES, lambda case: case.allows_tf32):
+        with randomness.seeded(0):
+            found += _differences_in(list(cases), device)
+    return found
 
 
 def record(profiles: Profiles, device: torch.device, *, is_right: bool = True) -> None:
@@ -90,13 +91,29 @@ def kind_of(device: torch.device) -> str:
     return f"{name}, torch {torch.__version__}, CUDA {torch.version.cuda}"
 
 
+def _differences_in(cases: list[_Case], device: torch.device) -> list[str]:
+    with _task(cases[0], {}, device).backend_flags():
+        try:
+            groups = [_Group(case, device) for case in cases]
+        except Unfusable as refusal:
+            return [f"a small network cannot be fused, as {refusal}"]
+        _train_fused(groups)
+        return [found for group in groups for found in _compare(group)]
+
+
+def _task(case: _Case, params: dict[str, Any], device: torch.device) -> Task:
+    make_optimizer = functools.partial(build_optimizer, params=params)
+    loss, clip_norm = Loss(LOSSES["cross_entropy"]), params.get("clip_norm")
+    return Task(loss, make_optimizer, device, clip_norm, allows_tf32=case.allows_tf32)
+
+
 class _Group:
     """The members of one case, which are built alike on every device."""
 
     def __init__(self, case: _Case, device: torch.device) -> None:
         self.case = case
         torch.default_generator.manual_seed(0)
-        images = torch.randn(72, 1, 8, 8, dtype=case.dtype)
+        images = torch.randn(_SAMPLES, 1, 8, 8, dtype=case.dtype)
         source = TensorSource((images, images.flatten(1)[:, :4].argmax(1)), None, None, None)
         source.is_lasting = True
         source.on(device)
@@ -105,15 +122,7 @@ class _Group:
         self.params = [case.params | {"lr": 0.01 * (1 + n)} for n in range(_MEMBERS)]
         for weight in self.initial[_DIVERGING].parameters():
             weight.detach().fill_(math.nan)
-        self.tasks = [
-            Task(
-                Loss(LOSSES["cross_entropy"]),
-                functools.partial(build_optimizer, params=params),
-                device,
-                params.get("clip_norm"),
-            )
-            for params in self.params
-        ]
+        self.tasks = [_task(case, params, device) for params in self.params]
         model, optimizer = copy.deepcopy(self.initial[0]), case.params["optimizer"]
         setup = TrainingSetup(model, self.tasks[0], self.batches, self.batches, optimizer)
         self.fusability = fusability_of(setup)

@@ -30,6 +30,7 @@ from rungway.trainers.packs.stack import Stack
         ),
         ("reverses", {}, "a backward pass of its own"),
         ("hooked", {}, "backward hooks"),
+        (None, {"loss": "packed_nets:sometimes_doubled"}, "its loss draws random numbers"),
         (None, {"data": "packed_nets:listed", "model": "mlp"}, "its data is not cached"),
     ],
 )
@@ -197,3 +198,27 @@ def test_units_that_take_turns_batch_by_batch_get_the_same_numbers(searches, mon
     monkeypatch.setattr("rungway.trainers.packs.pack.runs_side_by_side", lambda device: True)
     space = {"trait": choice("plain", trait), "scale": choice(1, 2)}
     searches.assert_as_unpacked(space, pack=8, limits={"trials": 8}, try_first={"trait": "plain"})
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"precision": "float16"}, "`precision: float16`"),
+        ({"channels_last": True}, "`channels_last`"),
+        ({"compile": True}, "`compile`"),
+    ],
+)
+def test_a_setting_that_a_stack_cannot_honour_turns_packing_off(searches, options, named):
+    worker = searches.worker(searches.create(trial=recipe(**options)))
+    assert not worker.packer.take_over(worker.channel.wait_for_job())
+    worker.is_done = True
+    said = worker.channel.client.packing
+    assert said.startswith("off, as trials cannot be fused") and named in said
+
+
+def test_a_smaller_pack_still_says_that_some_trials_are_not_fused(searches, monkeypatch):
+    monkeypatch.setattr(packer, "free_memory", lambda resources: 80_000)
+    wishes = [{"trait": "plain"}, {"trait": "noisy"}] + [{"trait": "plain"}] * 8
+    space, limits = {"trait": choice("plain", "noisy")}, {"trials": 10}
+    said = searches.run(space, pack=10, limits=limits, try_first=wishes)["packing"]
+    assert "memory holds no more; some trials cannot be fused, as it draws" in said
