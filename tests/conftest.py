@@ -36,8 +36,11 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("real_gpu") and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("There is no CUDA device.")
+    if item.get_closest_marker("real_gpu"):
+        cuda = pytest.importorskip("torch").cuda
+        if not cuda.is_available():
+            pytest.skip("There is no CUDA device.")
+        cuda.init()  # After a pretend device, torch's C++ side believes that this was done.
 
 
 def _place_among_slow(item):

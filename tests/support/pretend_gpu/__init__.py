@@ -50,9 +50,6 @@ class RealGpu:
 
     is_real = True
 
-    def __init__(self):
-        torch.cuda.init()  # After a pretend device, torch's C++ side believes that this was done.
-
     @contextlib.contextmanager
     def no_waits(self):
         torch.cuda.set_sync_debug_mode("error")

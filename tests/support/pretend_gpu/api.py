@@ -129,6 +129,7 @@ def _cuda():
         "max_memory_allocated": lambda device=None: _memory(device).peak_allocated,
         "max_memory_reserved": lambda device=None: _memory(device).peak_reserved,
         "get_per_process_memory_fraction": lambda device=None: _memory(device).fraction,
+        "memory_snapshot": lambda *_: [],
         "default_generators": seeded,
         "manual_seed": lambda seed: seeded[here.thread.device].manual_seed(seed),
         "initial_seed": lambda: _generator().initial_seed(),
