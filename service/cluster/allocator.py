@@ -203,7 +203,8 @@ class Allocator:
         staying = {worker for request in requests for worker, _ in request.held}
         held = {worker: self._holding_of(worker) for worker in self._placements}
         leaving = tuple(holding for worker, holding in held.items() if worker not in staying)
-        devices = tuple((worker, holding.devices) for worker, holding in held.items())
+        placed = {worker.id for each in workloads for worker in each.workers if worker.placed}
+        devices = tuple((w, held[w].devices) for w in sorted(held, key=lambda w: w not in placed))
         allocation = plan(requests, sizes, leaving, devices, self._engine.workers.crowded_devices())
         if allocation.kept == held.keys() and not allocation.launches:
             self._spread_again(workloads, held)

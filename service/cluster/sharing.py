@@ -113,8 +113,9 @@ def plan(
     """Decide which workers stay and which start, and on which GPUs.
 
     Of equal requests, the earlier goes first. `leaving` workers still take up room, and `devices`
-    has the GPUs of the others. Fractions of a GPU are spread, unless that keeps a worker out or
-    moves one. Then they are packed, and if need be they make way for larger workers.
+    has the GPUs of the others, with those that Ray has placed first. Fractions of a GPU are spread,
+    unless that keeps a worker out or moves one. Then they are packed, and if need be they make way
+    for larger workers.
     """
     nodes, known = dict(sizes), dict(devices)
     held = {
@@ -123,8 +124,10 @@ def plan(
         for worker, size, rank_nodes in request.placements
     }
     now = FreeResources(nodes, (Holding(*each) for each in leaving))
-    for worker, holding in sorted(held.items(), key=lambda h: (not h[1].devices, -h[1].size.gpus)):
-        held[worker] = now.take(*holding) or holding
+    # Ray may have given a worker the GPU that was planned for a later one, which then gets another.
+    for worker in dict.fromkeys([*known, *sorted(held, key=lambda w: -held[w].size.gpus)]):
+        if holding := held.get(worker):
+            held[worker] = now.take(*holding) or now.take(holding.size, holding.nodes) or holding
     grants, counts = [], Counter[int]()
     for index in _grant_order(requests, nodes):
         request, at = requests[index], counts[index]

@@ -92,6 +92,12 @@ def test_running_fractions_are_packed_for_larger_workers(gpus, other, loads, pri
     assert cluster.retired == 4 - len(loads)
 
 
+def test_nobody_leaves_when_ray_gives_a_worker_the_gpu_planned_for_another():
+    requests = tuple(ResourceRequest(WHOLE, 1, held=((w, ("n0",)),)) for w in ("planned", "placed"))
+    devices = (("placed", ((1,),)), ("planned", ((1,),)))
+    assert plan(requests, (("n0", Size(4, 2)),), (), devices).kept == {"planned", "placed"}
+
+
 def test_packed_fractions_move_to_gpus_that_come_free():
     held = {f"w{n}": Holding(QUARTER, ("n0",), ((0,),)) for n in range(4)}
     assert worth_moving(held, {"n0": Size(4, 3)}, frozenset()) == ["w3", "w2"]
