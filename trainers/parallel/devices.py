@@ -108,7 +108,7 @@ class FollowDevice(TorchFunctionMode):
         if tensor.requires_grad or tensor.is_inference():
             return tensor.to(self._device, dtype)
         key = (tensor._version, self._device, dtype)
-        if self._copies.get(tensor, (None,))[0] != key:
+        if tensor not in self._copies or self._copies[tensor][0] != key:
             self._copies[tensor] = key, upload(tensor, self._device).to(dtype)
         copy: Tensor = self._copies[tensor][1]
         return copy

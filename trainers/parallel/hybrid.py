@@ -99,7 +99,7 @@ class HybridTrainer:
     def __init__(self, model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> None:
         """Split `model` in place. `epoch` supplies the samples on which the model is inspected."""
         model = uncompiled(model)
-        if task.channels_last:
+        if task.puts_channels_last:
             to_channels_last(model)
         self.plans = _agreed_plan(model, layout, task, epoch)
         eager = [chunk for chunk, plan in enumerate(self.plans) if not plan.is_compiled]

@@ -85,6 +85,14 @@ class Task:
         """Whether the loss must be scaled, so that float16 gradients do not underflow."""
         return self.is_mixed and self.mixed_dtype == torch.float16
 
+    @property
+    def puts_channels_last(self) -> bool:
+        """Whether `channels_last` applies, which it does only on a GPU.
+
+        On a CPU, torch 2.13 can corrupt memory in the backward pass of a strided 1x1 convolution.
+        """
+        return self.channels_last and self.device.type == "cuda"
+
     def backend_flags(self) -> contextlib.AbstractContextManager[None]:
         """Return the context in which all of the training runs, backward passes included."""
         if self.device.type != "cuda":

@@ -11,7 +11,7 @@ from rungway.spec.configurations import rule_faults
 from rungway.spec.errors import Fault
 from rungway.spec.goals import goal_faults
 from rungway.spec.methods import SAMPLERS, PopulationSpec, scheduler_faults
-from rungway.spec.parallel import ParallelSpec, RankRange, parallel_faults
+from rungway.spec.parallel import ParallelSpec, RankRange, parallel_faults, settings_faults
 from rungway.spec.space import space_faults
 from rungway.spec.trial import trial_faults
 
@@ -80,9 +80,15 @@ def _applied_value_faults(spec: "Spec", name: str, value: object) -> Iterator[Fa
             f"space.{name}", "is named in `apply`, so each value must be a number or a word"
         )
     try:
-        spec.with_applied({name: value})
+        recipe = spec.with_applied({name: value}).trial.supervised
     except ValidationError as error:
         yield Fault(f"space.{name}", error.errors()[0]["msg"])
+        return
+    if recipe and isinstance(spec.parallel, ParallelSpec):
+        own = list(settings_faults(spec.parallel, spec.trial.supervised or recipe))
+        for fault in settings_faults(spec.parallel, recipe):
+            if fault not in own:
+                yield Fault(f"space.{name}", fault.message)
 
 
 def _budget_faults(spec: "Spec") -> Iterator[Fault]:

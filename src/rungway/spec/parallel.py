@@ -9,7 +9,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from rungway.common import size_limits
 from rungway.spec.errors import Fault
 from rungway.spec.fields import Count, Section, one_of
-from rungway.spec.recipes import IMAGE_MODELS
+from rungway.spec.recipes import IMAGE_MODELS, Recipe
 from rungway.spec.space import ChoiceParameter, Parameter
 from rungway.spec.trial import TrialSpec
 
@@ -123,6 +123,7 @@ def parallel_faults(
             f"{factors} x tensor is {needed}, but resources.ranks is {ranks}; make them equal",
         )
     yield from _pipeline_faults(block, space)
+    yield from settings_faults(block, trial.supervised)
     if block.fused_layers and block.halo != "fused":
         yield Fault("parallel.fused_layers", "needs `halo: fused`; set that, or remove it")
     model = trial.supervised.model
@@ -136,6 +137,25 @@ def _may_be_set(space: Mapping[str, Parameter], name: str) -> bool:
     parameter = space.get(name)
     values: Any = parameter.values if isinstance(parameter, ChoiceParameter) else [parameter]
     return any(values)
+
+
+def settings_faults(block: ParallelSpec, recipe: Recipe) -> Iterator[Fault]:
+    """Yield the recipe's settings that cannot be combined with the layout."""
+    is_stale = block.schedule == "pipedream"
+    if is_stale and recipe.precision == "float16":
+        yield Fault(
+            "trial.recipe.precision",
+            "under pipedream each stage updates on its own, so they cannot share float16's loss "
+            "scale; use bfloat16, or 1f1b",
+        )
+    uncompilable = {
+        "tiles": block.splits_images,
+        "`tensor`": block.tensor > 1,
+        "`recompute`": block.recompute,
+        "pipedream": is_stale,
+    }
+    if recipe.compile and (used := [name for name, is_used in uncompilable.items() if is_used]):
+        yield Fault("trial.recipe.compile", f"cannot be combined with {used[0]}; remove either")
 
 
 def _pipeline_faults(block: ParallelSpec, space: Mapping[str, Parameter]) -> Iterator[Fault]:

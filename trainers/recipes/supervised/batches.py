@@ -102,9 +102,9 @@ class Batches:
         began, source = time.perf_counter(), self.source.on(device)
         orders = [self.order(*epoch) for epoch in epochs]
         indices = torch.stack([order.indices for order in orders])
-        parts = [part.reshape(-1) for part in indices.split(self.size, dim=1)]
+        parts = [part.reshape(-1) for part in torch.split(indices, self.size, 1)]
         drawn = [order.draws[order.indices] for order in orders if order.draws is not None]
-        draws = upload(torch.stack(drawn), device).split(self.size, dim=1) if drawn else None
+        draws = torch.split(upload(torch.stack(drawn), device), self.size, 1) if drawn else None
         for batch, pair in enumerate(source.each(parts, (), device)):
             inputs, targets = self.prepare(pair, draws[batch].reshape(-1) if draws else None)
             self._waited += time.perf_counter() - began

@@ -21,12 +21,12 @@ def measure(model: nn.Module, task: Task, epoch: Epoch, names: Collection[str]) 
     """Measure the named metrics on a copy of the model, so that training is not affected."""
     with randomness.seeded(0), torch.no_grad():
         model = copy.deepcopy(model).to(task.device).eval()
+        if task.puts_channels_last:
+            to_channels_last(model)
         inputs = epoch.load(epoch.batches[0])[0].to(task.device)
         found: dict[str, float] = {}
         with task.precision(task.device):
             model(inputs[:1])  # A lazy layer has no size before this.
-            if task.channels_last:
-                to_channels_last(model)
             if "latency_ms" in names:
                 found["latency_ms"] = 1000 * _seconds(model, inputs[:1])
             if "throughput" in names:

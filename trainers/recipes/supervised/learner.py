@@ -14,7 +14,7 @@ from rungway.trainers.parallel.task import Epoch, Task, Totals
 class SingleProcessLearner:
     def __init__(self, model: nn.Module, task: Task) -> None:
         self.model = model.to(task.device)
-        if task.channels_last:
+        if task.puts_channels_last:
             to_channels_last(model)
         self.optimizer = task.make_optimizer(model.parameters())
         self._call = compiled(model) if task.compile else model
@@ -24,7 +24,7 @@ class SingleProcessLearner:
         """Do nothing, since it holds only the model."""
 
     def _forward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if self._task.channels_last and inputs.ndim == 4:
+        if self._task.puts_channels_last and inputs.ndim == 4:
             inputs = inputs.to(memory_format=torch.channels_last)
         with self._task.precision(self._task.device):
             outputs = self._call(inputs)
