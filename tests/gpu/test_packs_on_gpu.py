@@ -17,6 +17,7 @@ from rungway.trainers.data import side_effects
 from rungway.trainers.packs import epochs, graphs, rounds, stacks, verification
 from rungway.trainers.packs.checkpoint_cache import CachedCheckpoint
 from rungway.trainers.packs.stack import Stack
+from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.sources import TensorSource
 
@@ -143,6 +144,23 @@ def test_lower_precisions_are_fused_and_captured(searches, no_waits, captures, p
     trial = recipe(precision=precision, data="packed_nets:numbers", loss="packed_nets:huber")
     said = as_unpacked(searches, {"optimizer": "sgd"}, 0.07, trial=trial)
     assert "cannot" not in said and captures
+
+
+def test_the_next_epoch_is_shuffled_before_the_host_waits(gpu, searches, monkeypatch):
+    events, order, sums = [], Batches.order, Stack.sums
+
+    def ordering(batches, seed, step):
+        events.append(step)
+        return order(batches, seed, step)
+
+    def waiting(stack):
+        events.append("wait")
+        return sums(stack)
+
+    monkeypatch.setattr(Batches, "order", ordering)
+    monkeypatch.setattr(Stack, "sums", waiting)
+    searches.run(**GPU | {"limits": {"trials": 2}})
+    assert events[events.index(1) :] == [1, 1, 2, 2, "wait", "wait"]
 
 
 def test_a_capture_that_meets_a_wait_harms_no_other_member(gpu, searches, captures):
@@ -301,20 +319,23 @@ def test_a_stack_computes_under_the_recipes_switches(gpu, searches, monkeypatch,
     assert seen == {flags}
 
 
-def test_members_that_have_left_hold_no_memory(gpu, searches, monkeypatch):
+def test_members_that_were_given_back_hold_no_memory(gpu, searches, monkeypatch):
     models, most, train = weakref.WeakSet(), [], rounds.train
 
     def counting(units):
         models.update(member.learner.model for unit in units for member in unit.members)
         most.append(len(models))
-        return train(units)
+        if len(most) > 1:
+            return train(units)
+        units[0].error = torch.OutOfMemoryError()
+        return 0
 
     monkeypatch.setattr(rounds, "train", counting)
     with contextlib.ExitStack() as cleanup:
         gc.disable()
         cleanup.callback(gc.enable)
-        searches.run(**GPU | {"pack": 2, "max_steps": 1, "limits": {"trials": 12}})
-    assert 2 <= max(most) <= 4
+        searches.run(**GPU | {"pack": 8, "max_steps": 1, "limits": {"trials": 8}})
+    assert most[0] == 8 and max(most[1:]) < 8, most
 
 
 def test_a_pack_keeps_to_its_share_of_the_memory(searches, fused):

@@ -1,5 +1,6 @@
 """Training a stack for one epoch. The functions are generators that yield after every batch."""
 
+import itertools
 import math
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
@@ -55,9 +56,10 @@ def fused_updates(
         generator = np.random.default_rng((own.seed, own.step))
         keys[:, row] = generator.integers(-(2**31), 2**31, batches, np.int32)
     epochs = [(plans[row].seed, plans[row].step) for row in rows]
+    prepared, stack.prepared = stack.prepared.get(tuple(epochs)), {}
     stack.begin(training=True)
     for pair, settings, key in zip(
-        training.side_by_side(epochs, device),
+        prepared or training.side_by_side(epochs, device),
         schedule,
         upload(torch.from_numpy(keys), device),
         strict=True,
@@ -65,6 +67,12 @@ def fused_updates(
         stack.train(*pair, settings, DropoutMasks(is_used, key, limits, scales))
         yield
     stack.updates = [count + batches for count in stack.updates]
+    goes_on = all(own.step < own.max_steps for own in plans)
+    if goes_on and training.source.on(device).device.type == "cuda":
+        # Shuffling for hundreds of members is slow, and the GPU still has batches queued.
+        following = tuple((seed, step + 1) for seed, step in epochs)
+        pairs = training.side_by_side(following, device)
+        stack.prepared = {following: itertools.chain([next(pairs)], pairs)}
 
 
 def fused_epoch(

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,6 +44,8 @@ class Stack:
         self.members: list[SingleProcessLearner] = []
         self.updates: list[int] = []
         """The number of updates that each member's optimizer has made."""
+        self.prepared: dict[Hashable, Iterator[tuple[Tensor, Tensor]]] = {}
+        """The next epoch's batches, under each row's seed and step, in case the members stay."""
         self._model = copy.deepcopy(model).to(task.device)
         self._task = task
         self._transposes = transposes
@@ -91,7 +93,7 @@ class Stack:
 
     def release(self) -> None:
         """Drop all members, and free the memory."""
-        self.members, self.updates = [], []
+        self.members, self.updates, self.prepared = [], [], {}
         if len(self._tables[_WEIGHTS]):
             self._allocate(0)
 
