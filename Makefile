@@ -51,11 +51,10 @@ bench: $(VENV)/.installed
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python benchmarks/$(SCRIPT).py $(ONLY)
 
-# All that needs a GPU: its tests, and then the benchmark of packs.
+# All that needs a GPU. `.ci/gpu` runs one part, also without this environment.
 gpu: $(VENV)/.installed
-	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	$(BIN)/pytest -q -k gpu tests/trainers
-	$(MAKE) bench SCRIPT=packs ONLY="gpu_mlp gpu_lenet gpu_resnet"
+	$(PIP) --editable '.[bench]'
+	for part in tests mlp lenet resnet; do PYTHON=$(BIN)/python .ci/gpu $$part || exit; done
 
 # Installs what the compose tests run in place of Docker and of the storage's image, CI's Python,
 # and Node for `make lint`. SQLite's builds from 100 up have no ICU. With ICU it needs a newer libstdc++
