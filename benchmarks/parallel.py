@@ -26,10 +26,10 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.pipeline import TraceEvent
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.optimization import build_optimizer
 
 ROOT = Path(__file__).parents[1]

@@ -17,8 +17,8 @@ from rungway.trainers.data import side_effects
 from rungway.trainers.packs import epochs, graphs, rounds, stacks, verification
 from rungway.trainers.packs.checkpoint_cache import CachedCheckpoint
 from rungway.trainers.packs.stack import Stack
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.batches import Batches
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.sources import TensorSource
 
 pytestmark = pytest.mark.slow

@@ -23,10 +23,10 @@ from rungway.trainers.parallel.hybrid import plan_for
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
 from rungway.trainers.parallel.layouts.ranking import Ranker
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import Loss
 from rungway.trainers.recipes.supervised import sources
 from rungway.trainers.recipes.supervised.batches import Batches
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.sources import source_of
 
 pytestmark = pytest.mark.slow

@@ -17,9 +17,9 @@ from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.parallel.distributed import own_rank, world_group
 from rungway.trainers.parallel.hybrid import HybridTrainer, _EpochRun
 from rungway.trainers.parallel.layout import Layout
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.stepping import Stepper
 from rungway.trainers.parallel.task import LOSSES, Loss, Task
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.optimization import build_optimizer
 from rungway.trainers.recipes.supervised.training import SupervisedTrainer
 

@@ -194,8 +194,8 @@ def train_split(case, epochs, saved):
         "model": hybrid.model.state_dict(),
         "optimizer": hybrid.optimizer.state_dict(),
         "plans": hybrid.plans,
-        "weights": sum(weight.numel() for weight in hybrid.local_model.blocks.parameters()),
-        "moments": sum(weight.numel() for weight in hybrid.local_model.updater.optimizer.state),
+        "weights": sum(weight.numel() for weight in hybrid.local_model.weights),
+        "moments": sum(weight.numel() for weight in hybrid.optimizer.local.state),
     }
 
 

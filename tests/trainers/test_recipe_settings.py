@@ -12,8 +12,8 @@ from rungway.spec.recipes import OPTIMIZERS
 from rungway.trainers.parallel import compiling
 from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 
 DIGITS = {"model": "lenet", "data": "digits"}
 

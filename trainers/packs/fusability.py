@@ -20,8 +20,8 @@ from rungway.trainers.packs.signatures import (
     tensors_of,
 )
 from rungway.trainers.packs.stack import DropoutMasks, Stack
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 _SAMPLES = 8

@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from rungway.trainers.packs.dropout import MemberDropout, as_dropout
-from rungway.trainers.parallel.task import IGNORED, Loss
+from rungway.trainers.parallel.counting import IGNORED
+from rungway.trainers.parallel.task import Loss
 
 
 class FusedOps(TorchFunctionMode):

@@ -17,7 +17,7 @@ from rungway.trainers.packs.fusability import Fusability, fusability_of
 from rungway.trainers.packs.graphs import CudaStream
 from rungway.trainers.packs.member_job import MemberJob
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.training import SupervisedTrainer
 
 

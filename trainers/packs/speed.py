@@ -14,7 +14,7 @@ from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.packs.epochs import EpochPlan, fused_updates
 from rungway.trainers.packs.fusability import Fusability
 from rungway.trainers.packs.stack import Stack
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.training import TrainingSetup
 
 # A CPU that takes so long over a batch is computing, and has no overhead left for fusing to save.

@@ -14,8 +14,8 @@ from rungway.trainers.packs import fusing, graphs
 from rungway.trainers.packs.dropout import DropoutNoise, MemberDropout
 from rungway.trainers.packs.optimizers import FusedOptimizer, OptimizerSettings
 from rungway.trainers.packs.signatures import tensors_of
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import Task
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 
 _Tensors = dict[str, Tensor]
 _WEIGHTS, _GRADS, _SUMS = " weights", " grads", " sums"  # No tensor of a model has such a name.

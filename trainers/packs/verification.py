@@ -16,9 +16,9 @@ from rungway.trainers.packs.epochs import EpochPlan, EpochResult, fused_epoch
 from rungway.trainers.packs.fusability import fusability_of, verified_stack
 from rungway.trainers.packs.graphs import CudaStream, take_turns
 from rungway.trainers.packs.signatures import Unfusable, tensors_of
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import LOSSES, Loss, Task
 from rungway.trainers.recipes.supervised.batches import Batches
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.optimization import build_optimizer
 from rungway.trainers.recipes.supervised.sources import TensorSource
 from rungway.trainers.recipes.supervised.training import TrainingSetup

@@ -6,28 +6,28 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from rungway.trainers.parallel.blocks import Precision
 from rungway.trainers.parallel.chunk import ModelChunk
 from rungway.trainers.parallel.distributed import GlobalRanks, Group, LayoutGroups, own_rank
 from rungway.trainers.parallel.gradients import ReplicatedWeights
 from rungway.trainers.parallel.halos import Grid
-from rungway.trainers.parallel.layout import Layout
+from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.normalization import MirroredRunningStats
 from rungway.trainers.parallel.pipeline import Pipeline
-from rungway.trainers.parallel.planning import ChunkPlan, blocks_for
+from rungway.trainers.parallel.planning import runnable
+from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.state import SplitModel, SplitOptimizer, StateNames
-from rungway.trainers.parallel.tensor import TensorGroup, TensorSplitter
-from rungway.trainers.parallel.updates import MakeOptimizer, Updater
+from rungway.trainers.parallel.task import Task
+from rungway.trainers.parallel.tensor import Shard, TensorGroup, TensorSplitter
+from rungway.trainers.parallel.tracing.interception import blocks_of
+from rungway.trainers.parallel.tracing.skeleton import absent
+from rungway.trainers.parallel.tracing.trace import Trace
+from rungway.trainers.parallel.updates import Updater
 
 _WeightOrModule = nn.Parameter | nn.Module
 
 
-def _weights_and_modules(module: nn.Module) -> list[_WeightOrModule]:
-    return [*module.parameters(), *module.modules()]
-
-
 class LocalModel:
-    """One rank's chunks, optimizer and pipeline.
+    """One rank's chunks, optimizer and pipelines.
 
     Every rank builds them from the same whole model, which is split in place.
     """
@@ -35,71 +35,114 @@ class LocalModel:
     def __init__(
         self,
         model: nn.Module,
+        optimizer: torch.optim.Optimizer,
         layout: Layout,
-        plans: Sequence[ChunkPlan],
-        device: torch.device,
-        precision: Precision,
-        make_optimizer: MakeOptimizer,
-        clip_norm: float | None,
+        known: Sequence[Sequence[ChunkPlan]],
+        task: Task,
     ) -> None:
-        self._layout, self._plans = layout, plans
+        """`known` has the chunks for training, and then those for any other mode of the model."""
+        self._layout, self._plans, self._task = layout, known[0], task
         self._groups = LayoutGroups()
         self._coordinate = coordinate = layout.coordinate_of(own_rank())
-        names, blocks = StateNames(model), blocks_for(model, layout)
-        self._runs = [nn.Sequential(*(blocks[at] for at in plan.blocks)) for plan in plans]
-        # the chunk of each block that uses it
-        self._users: dict[_WeightOrModule, list[int]] = defaultdict(list)
-        for chunk, run in enumerate(self._runs):
-            for block in run:
-                for thing in _weights_and_modules(block):
-                    self._users[thing].append(chunk)
-        own = {
+        names, trace = StateNames(model), known[0][0].trace
+        self.root = runnable(model, trace)
+        """The module to call: the model, or the chain of the blocks that it lists."""
+        self.modules = list(self.root.modules())
+        self._weights = dict(self.root.named_parameters())
+        self._users = self._find_users(model, known)
+        self._own = {
             (chunk, direction)
             for chunk in range(layout.total_chunks)
             for direction in layout.directions
             if coordinate.position in layout.positions(chunk, direction)
         }
-        self.blocks = nn.ModuleList(self._runs[chunk] for chunk in sorted({p for p, _ in own}))
-        held: set[_WeightOrModule] = {
-            t for t in self._users if own_rank() in self._holders(t, coordinate.tensor_rank)
-        }
-        # What no block uses never changes. It stays in rank 0's host memory for the checkpoints.
-        unused: set[_WeightOrModule] = set(_weights_and_modules(model)).difference(self._users)
-        held |= unused if own_rank() == 0 else set()
+        held = {t for t in self._users if own_rank() in self._holders(t, coordinate.tensor_rank)}
+        self.weights = [weight for weight in names.weights if weight in held]
         for weight in (weight for weight in names.weights if weight not in held):
-            weight.data = weight.data.new_empty(0)
+            weight.data = absent(weight.shape, weight.dtype, task.device)
 
-        looped = {
-            run.get_submodule(name)
-            for run, plan in zip(self._runs, plans, strict=True)
-            for name in plan.looped
-        }
-        splitter = TensorSplitter(model, self._tensor_group(), looped)
-        for kept in self.blocks if layout.tensor > 1 else ():
-            splitter.split(kept)
-        self.blocks.to(device)
-        counted = {w for w in names.weights if coordinate.tensor_rank == 0 or w in splitter.shards}
+        shards = self._split_tensors(trace, held)
+        model.to(task.device)
+        self.root.to(task.device)
+        counted = {w for w in names.weights if coordinate.tensor_rank == 0 or w in shards}
         self.updater = Updater(
             list(self._replicated_weights(names.weights)),
-            make_optimizer,
             layout.shard_optimizer,
-            clip_norm,
+            task.clip_norm,
             counted,
-            device,
+            task.device,
         )
-        first = {
-            t for t in held - unused if self._holders(t, coordinate.tensor_rank)[0] == own_rank()
+        first = {t for t in held if self._holders(t, coordinate.tensor_rank)[0] == own_rank()}
+        saved = {t for t in first if coordinate.tensor_rank == 0 or t in shards}
+        # Any stage may read a buffer between two blocks, so all of them load all buffers.
+        loaded = held | {thing for thing in self._users if isinstance(thing, nn.Module)}
+        self.model = SplitModel(names, shards, loaded, saved)
+        keepers = counted if layout.shard_optimizer else saved
+        self.optimizer = SplitOptimizer(optimizer, self.updater.stepped, shards, keepers)
+        self.running_stats = self._running_stats({chunk for chunk, _ in self._own})
+        self._chunk_groups = self._make_chunk_groups()
+        self._message_groups = self._pipeline_groups()
+        self.pipeline = self.pipeline_for(self._plans)
+        self._groups.connect(task.device)
+
+    def _find_users(
+        self, model: nn.Module, known: Sequence[Sequence[ChunkPlan]]
+    ) -> dict[_WeightOrModule, list[int]]:
+        """Return for each weight and module the chunk of every node that uses it."""
+        users: dict[_WeightOrModule, list[int]] = {}
+        for plans in known:
+            found: dict[_WeightOrModule, list[int]] = defaultdict(list)
+            for chunk, plan in enumerate(plans):
+                for node in plan.own_nodes:
+                    modules = self.root.get_submodule(node.name).modules() if node.is_block else ()
+                    for thing in (*(self._weights[name] for name in node.weights), *modules):
+                        found[thing].append(chunk)
+            for thing, chunks in found.items():
+                users[thing] = users.get(thing, []) + [
+                    chunk for chunk in chunks if chunk not in users.get(thing, ())
+                ]
+        # Only the last chunk may leave the traced path, so it holds whatever no trace has used.
+        every: list[_WeightOrModule] = [*model.parameters(), *model.modules()]
+        for thing in every:
+            users.setdefault(thing, [self._layout.total_chunks - 1] * 2)
+        return users
+
+    def _split_tensors(self, trace: Trace, held: set[_WeightOrModule]) -> dict[nn.Parameter, Shard]:
+        """Shard the layers that this rank holds, and return each weight's shard."""
+
+        def chunks_of(module: nn.Module) -> set[int]:
+            return {chunk for weight in module.parameters() for chunk in self._users[weight]}
+
+        # Layers that are paired pass sharded features, which must not cross a cut.
+        apart = {self.root.get_submodule(name) for name in trace.looped}
+        apart |= {module for module in self.modules if len(chunks_of(module)) > 1}
+        splitter = TensorSplitter(self.root, self._tensor_group(), apart, held)
+        if self._layout.tensor > 1:
+            splitter.split(self.root)
+        return splitter.shards
+
+    def pipeline_for(self, plans: Sequence[ChunkPlan]) -> Pipeline:
+        """Return the executor for these chunks, which may be those of another kind of batch."""
+        for chunk, plan in enumerate(plans):
+            for name in (n for n in plan.weights if chunk not in self._users[self._weights[n]]):
+                raise LayoutError(
+                    f"for this kind of batch, stage {chunk} needs the weight {name}, which it did "
+                    "not use for the first one; give all batches the same keys"
+                )
+        chunks = {
+            (chunk, direction): ModelChunk(
+                self.root,
+                plans[chunk],
+                *groups,
+                self._task.precision,
+                self._task.device,
+                self._layout.recompute,
+            )
+            for (chunk, direction), groups in self._chunk_groups.items()
         }
-        saved = {t for t in first if coordinate.tensor_rank == 0 or t in splitter.shards} | (
-            held & unused
+        return Pipeline(
+            self._layout, self._coordinate, plans, chunks, self._task.device, self._message_groups
         )
-        self.model = SplitModel(names, splitter.shards, held, saved)
-        keepers: set[_WeightOrModule] = set(counted) if layout.shard_optimizer else saved
-        self.optimizer = SplitOptimizer(self.updater.optimizer, names, splitter.shards, keepers)
-        self.running_stats = self._running_stats({chunk for chunk, _ in own})
-        chunks = self._chunks(own, precision)
-        self.pipeline = Pipeline(layout, coordinate, plans, chunks, device, self._pipeline_groups())
-        self._groups.connect(device)
 
     def close(self) -> None:
         """Remove the gradient hooks, and release the process groups."""
@@ -142,7 +185,7 @@ class LocalModel:
     def _replicated_weights(self, weights: list[nn.Parameter]) -> Iterator[ReplicatedWeights]:
         """Group the trained weights by the ranks over which their gradients are summed."""
         layout = self._layout
-        trained = [weight for weight in weights if weight.requires_grad and weight in self._users]
+        trained = [weight for weight in weights if weight.requires_grad]
         sorts: dict[tuple[tuple[int, ...], bool], list[nn.Parameter]] = defaultdict(list)
         for weight in trained:
             users = self._users[weight]
@@ -178,7 +221,7 @@ class LocalModel:
         groups = self._groups.make("running statistics", holders.values())
         return {
             chunk: MirroredRunningStats(
-                self._runs[chunk],
+                nn.ModuleList(blocks_of(self.root, self._plans[chunk].block_names).values()),
                 groups[holders[chunk, self._coordinate.tensor_rank]],
                 layout.data * layout.stage_of(chunk).ranks,
             )
@@ -186,9 +229,8 @@ class LocalModel:
             if chunk in own
         }
 
-    def _chunks(
-        self, own: set[tuple[int, int]], precision: Precision
-    ) -> dict[tuple[int, int], ModelChunk]:
+    def _make_chunk_groups(self) -> dict[tuple[int, int], tuple[Grid | None, tuple[Group, Group]]]:
+        """Return the grid of tiles and BatchNorm's groups for each of this rank's chunks."""
         layout = self._layout
 
         def groups_of(
@@ -220,14 +262,11 @@ class LocalModel:
             "blocks", (tuple(sorted(ranks)) for three in every for ranks in three)
         )
         chunks = {}
-        for chunk, direction in own:
+        for chunk, direction in self._own:
             tiles, on_tiles, on_samples = groups_of(chunk, direction, own_rank())
             grid = None
             if tiles:
                 shape, group = layout.grid(len(tiles)), groups[tuple(sorted(tiles))]
                 grid = Grid(shape, tiles.index(own_rank()), layout.fused_layers, tiles, group)
-            statistics = (groups[on_tiles], groups[on_samples])
-            chunks[chunk, direction] = ModelChunk(
-                self._runs[chunk], self._plans[chunk], grid, statistics, precision, layout.recompute
-            )
+            chunks[chunk, direction] = grid, (groups[on_tiles], groups[on_samples])
         return chunks

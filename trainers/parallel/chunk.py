@@ -1,183 +1,228 @@
-"""The forward and backward passes of one model chunk, with optional recomputation."""
+"""The forward and backward passes of one model chunk."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
-from rungway.trainers.parallel.blocks import Precision
-from rungway.trainers.parallel.boxes import extent, within
+from rungway.trainers.parallel.batches import Batch, arguments, image_of
+from rungway.trainers.parallel.boxes import whole, within
 from rungway.trainers.parallel.compiling import compiled
 from rungway.trainers.parallel.distributed import Group
 from rungway.trainers.parallel.halos import Grid, Patch, gather
-from rungway.trainers.parallel.layout import LayoutError
+from rungway.trainers.parallel.lines import call_model
 from rungway.trainers.parallel.normalization import SyncBatchNormMode
-from rungway.trainers.parallel.placement import LocalPart
-from rungway.trainers.parallel.planning import ChunkPlan
+from rungway.trainers.parallel.plans import ChunkPlan
+from rungway.trainers.parallel.recomputation import recomputed
 from rungway.trainers.parallel.seeding import seed_at
+from rungway.trainers.parallel.task import Precision
 from rungway.trainers.parallel.tiles import Tile
+from rungway.trainers.parallel.tracing.interception import Function, blocks_of, wrapping
+from rungway.trainers.parallel.tracing.partial import NodeResults, PartialRun, Span, spec_of
+from rungway.trainers.parallel.tracing.skeleton import Skeleton
+from rungway.trainers.parallel.tracing.trace import ActivationSpec, Node
 
 Stash = dict[nn.Parameter, Tensor]
 """PipeDream's stashed weights: the earlier values to use in place of the current ones."""
 
 
-class ForwardContext(NamedTuple):
-    """What one micro-batch's forward pass depends on, besides its input."""
+class ChunkShapes(NamedTuple):
+    """What later chunks must know of a chunk, for batches of one shape."""
 
-    part: LocalPart
-    counts: bool  # False for the dummy sample of a replica that has none
+    results: tuple[NodeResults, ...]
+    outputs: tuple[ActivationSpec, ...]
+
+
+class ForwardContext(NamedTuple):
+    """What one micro-batch's forward pass depends on, besides its inputs."""
+
+    own_samples: int
+    samples: int  # of the micro-batch, over all ranks
+    counts: bool  # False for the dummy sample of a rank that has none
     seed: tuple[int, ...]
     stash: Stash | None
-    samples: int  # of the micro-batch, over all data replicas
+    earlier: Sequence[ChunkShapes]
 
 
 @dataclass
 class SavedActivations:
-    """What a forward pass keeps for its backward pass.
-
-    Under recomputation, `skipped` holds the inputs of the blocks whose graphs were dropped.
-    """
+    """What a forward pass gives, and keeps for its backward pass."""
 
     context: ForwardContext
-    skipped: list[tuple[int, Any]]
-    entry: Any
-    output: Tensor
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors in a nested value, including the local part of each tile."""
-    found: list[Tensor] = []
-    _on_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return found
-
-
-def _on_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    def on_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tile):
-            return Tile(leaf.patch._replace(local=change(leaf.patch.local)))
-        return change(leaf) if isinstance(leaf, Tensor) else leaf
-
-    return tree_map(on_leaf, value)
-
-
-def as_leaves(value: Any) -> Any:
-    """Detach the tensors in a nested value, so that they collect gradients of their own."""
-    return _on_tensors(value, lambda t: t.detach().requires_grad_(t.is_floating_point()))
-
-
-def mutable_copy(value: Any) -> Any:
-    """Return a copy that a block may change in place.
-
-    Autograd forbids in-place changes to a leaf, and they would corrupt a saved input.
-    """
-    return Tile(value.patch) if isinstance(value, Tile) else _on_tensors(value, Tensor.clone)
+    inputs: list[Tensor]
+    outputs: Any
+    """The tensors that cross the next cut, or the last chunk's outputs of the model."""
+    shapes: ChunkShapes
 
 
 class ModelChunk:
-    """Consecutive blocks of the model that one rank runs as a unit of the pipeline."""
+    """Consecutive nodes of the model that one rank runs as a unit of the pipeline."""
 
     def __init__(
         self,
-        blocks: nn.Sequential,
+        model: nn.Module,
         plan: ChunkPlan,
         grid: Grid | None,
         statistics: tuple[Group, Group],
         precision: Precision,
-        recomputes: bool,
+        device: torch.device,
+        recomputes: bool = False,
+        skeleton: Skeleton | None = None,
     ) -> None:
-        """Wrap the blocks. `statistics` are BatchNorm's groups for tiles and for whole samples."""
-        self.blocks = blocks
+        """`statistics` are BatchNorm's groups for tiles and for whole samples.
+
+        For a rehearsal, `model` is that of `skeleton`.
+        """
         self.plan = plan
-        self._grid = grid
-        self._statistics = statistics
-        self._precision = precision
-        self._recomputes = recomputes
-        self._compiled = compiled(blocks) if plan.is_compiled else None
+        self._model, self._grid, self._statistics = model, grid, statistics
+        self._precision, self._device, self._skeleton = precision, device, skeleton
+        self._is_whole = plan.is_first and plan.is_last and not skeleton
+        self._blocks = blocks_of(model, plan.trace.blocks)
+        self._own_blocks = blocks_of(model, plan.block_names)
+        self._recomputed = blocks_of(model, _worth_recomputing(plan)) if recomputes else {}
+        self._compiled = compiled(_call) if plan.is_compiled else None
 
-    def forward(self, input: Tensor, context: ForwardContext) -> SavedActivations:
-        """Run the blocks on one micro-batch. The output is the part that this rank owns."""
-        input.requires_grad_(self.plan.input.needs_gradient and torch.is_grad_enabled())
-        value: Any = input
-        if self._grid:
-            size = self.plan.input.shape[1:]
-            value = Tile(Patch(input, size, self._grid.owned(size), self._grid))
-        indices, skipped = range(len(self.blocks)), []
-        if self._recomputes and torch.is_grad_enabled():
-            # The last block's backward pass comes first, so its graph is worth keeping.
-            for at in indices[:-1]:
-                skipped.append((at, value))
-                with torch.no_grad():
-                    value = as_leaves(self._run(range(at, at + 1), mutable_copy(value), context))
-            indices = indices[-1:]
-        is_leaf = bool(skipped) or input.requires_grad
-        output = self._run(indices, mutable_copy(value) if is_leaf else value, context)
-        return SavedActivations(context, skipped, value, self._owned(output, context.part))
-
-    def _run(self, indices: range, value: Any, context: ForwardContext) -> Any:
-        device = tensors_in(value)[0].device
-        shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if self.plan.normalizes and self._statistics[0] is not None:
-            shared = SyncBatchNormMode(
-                *self._statistics, context.counts and context.part.owns_samples, context.samples
+    def forward(
+        self, batch: Batch | None, inputs: Sequence[Tensor], context: ForwardContext
+    ) -> SavedActivations:
+        """Run the chunk on one micro-batch. `inputs` are this rank's parts of what crosses in."""
+        plan, trace = self.plan, self.plan.trace
+        specs = context.earlier[-1].outputs if context.earlier else ()
+        received = {
+            number: self._entered(tensor, number, spec)
+            for number, tensor, spec in zip(plan.inputs, inputs, specs, strict=True)
+        }
+        run = None
+        if not self._is_whole:
+            run = PartialRun(
+                Span(trace, plan.nodes, plan.is_last),
+                [results for chunk in context.earlier for results in chunk.results],
+                received,
+                context.own_samples,
+                self._device,
+                functools.partial(self._reseed, context.seed),
+                self._skeleton,
             )
-        with self._precision(device), shared:
-            if self._compiled:
-                seed_at(device, *context.seed, self.plan.blocks[0])
-                return self._compiled(value)
-            for at in indices:
-                block = self.blocks[at]
-                seed_at(device, *context.seed, self.plan.blocks[at])
-                if context.stash is None:
-                    value = block(value)
-                else:
-                    stashed = {
-                        n: context.stash[w]
-                        for n, w in block.named_parameters()
-                        if w in context.stash
-                    }
-                    value = torch.func.functional_call(block, stashed, (value,))
-        return value
+        args, kwargs = self._arguments(batch, run)
+        seed_at(self._device, *context.seed)
+        with self._surroundings(context), self._wrappers(context):
+            if run:
+                outputs = run.run(self._model, self._blocks, args, kwargs)
+            elif self._compiled:
+                outputs = self._compiled(self._model, *args, **kwargs)
+            else:
+                outputs = call_model(self._model, args, kwargs)
+        if plan.is_last or not run:
+            if self._grid:
+                outputs = tree_map_only(Tile, lambda tile: gather(tile.patch), outputs)
+            return SavedActivations(context, list(inputs), outputs, ChunkShapes((), ()))
+        crossing = [(run.activations[n], trace.activations[n]) for n in plan.outputs]
+        shapes = ChunkShapes(
+            tuple(run.results), tuple(spec_of(*pair, context.own_samples) for pair in crossing)
+        )
+        outputs = [v.patch.own().local if isinstance(v, Tile) else v for v, _ in crossing]
+        return SavedActivations(context, list(inputs), outputs, shapes)
 
-    def _owned(self, output: Any, part: LocalPart) -> Tensor:
-        owned: Tensor
-        if self.plan.gives_tiles:
-            owned = output.patch.own().local
-        else:
-            whole = gather(output.patch) if isinstance(output, Tile) else output
-            owned = whole[within(part.output[:1], part.input[:1])[1]]
-        if tuple(owned.shape) != extent(part.output):
-            raise LayoutError(
-                f"block {self.plan.blocks[-1]} gave samples of shape {tuple(output.shape[1:])} "
-                f"after {self.plan.output.shape}; a split model needs one shape for all its batches"
-            )
-        return owned
+    def _entered(self, tensor: Tensor, number: int, spec: ActivationSpec) -> Tensor | Tile:
+        activation = self.plan.trace.activations[number]
+        tensor.requires_grad_(activation.needs_gradient and torch.is_grad_enabled())
+        if self._grid and activation.is_image:
+            return self._tile(tensor, spec.shape[2:])
+        # Autograd forbids the model to change a leaf in place.
+        return tensor.clone() if tensor.requires_grad else tensor
+
+    def _tile(self, own: Tensor, size: tuple[int, ...]) -> Tile:
+        assert self._grid
+        return Tile(Patch(own, size, self._grid.owned(size), self._grid))
+
+    def _arguments(self, batch: Batch | None, run: PartialRun | None) -> tuple[Any, Any]:
+        if batch is None:  # The first block of a chain is skipped, and may only hand on its input.
+            assert run
+            return (run.image_if_received(),), {}
+        given = arguments(batch)
+        if (image := image_of(batch)) is None or not (run or self._grid):
+            return given
+        entering: Any = image
+        if self._grid and self.plan.is_first:
+            size = tuple(image.shape[2:])
+            own = image[within(self._grid.owned(size)[self._grid.index], whole(size))]
+            entering = self._tile(own.clone(), size)
+        entering = run.image(entering) if run else entering
+        replaced: tuple[Any, Any] = tree_map(lambda v: entering if v is image else v, given)
+        return replaced
+
+    def _reseed(self, seed: tuple[int, ...], at: int) -> None:
+        """Seed the generators after a node, so that no stage depends on what another one drew."""
+        plan = self.plan
+        is_own_block = at in plan.nodes and plan.trace.nodes[at].is_block
+        if is_own_block or at == plan.nodes.start - 1 or plan.trace.draws or self._skeleton:
+            seed_at(self._device, *seed, at)
+
+    @contextlib.contextmanager
+    def _surroundings(self, context: ForwardContext) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._precision(self._device))
+            if self.plan.normalizes and self._statistics[0] is not None:
+                mode = SyncBatchNormMode(*self._statistics, context.counts, context.samples)
+                stack.enter_context(mode)
+            if context.stash:
+                stack.enter_context(_swapped_in(self._model, context.stash))
+            yield
+
+    def _wrappers(self, context: ForwardContext) -> contextlib.AbstractContextManager[None]:
+        def recompute(name: str, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            again = functools.partial(self._surroundings, context)
+            return recomputed(self._recomputed[name], forward, (args, kwargs), again)
+
+        if (call := self._compiled) and not self._is_whole:
+            return wrapping(self._own_blocks, lambda _, /, *args, **kwargs: call(*args, **kwargs))
+        return wrapping(self._recomputed, recompute)
 
     def backward(
-        self, saved: SavedActivations, root: Tensor, gradient: Tensor | None
-    ) -> Tensor | None:
-        """Backpropagate from `root`, and return the gradient of the chunk's input.
+        self, saved: SavedActivations, roots: Sequence[Tensor], gradients: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """Backpropagate from the outputs or from a loss, and return the inputs' gradients."""
+        pairs = [pair for pair in zip(roots, gradients, strict=True) if pair[0].requires_grad]
+        if pairs:
+            torch.autograd.backward(*zip(*pairs, strict=True))  # type: ignore[arg-type]
+        return [tensor.grad for tensor in saved.inputs]
 
-        `root` is the saved output, or a loss computed from it.
-        """
-        if root.requires_grad:
-            torch.autograd.backward(root, gradient)
-        entry = saved.entry
-        while saved.skipped:
-            at, earlier = saved.skipped.pop()
-            buffers = [(buffer, buffer.clone()) for buffer in self.blocks[at].buffers()]
-            again = self._run(range(at, at + 1), mutable_copy(earlier), saved.context)
-            pairs = [
-                (output, leaf.grad)
-                for output, leaf in zip(tensors_in(again), tensors_in(entry), strict=True)
-                if output.requires_grad and leaf.grad is not None
-            ]
-            if pairs:
-                torch.autograd.backward(*zip(*pairs, strict=True))  # type: ignore[arg-type]
-            for buffer, before in buffers:  # Running statistics count each micro-batch once.
-                buffer.data.copy_(before)
-            entry = earlier
-        return tensors_in(entry)[0].grad
+
+def _call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _worth_recomputing(plan: ChunkPlan) -> list[str]:
+    """Return the blocks to run twice. The last one's backward pass comes first, so it is kept."""
+    activations, calls = plan.trace.activations, [n for n in plan.own_nodes if n.is_block]
+
+    def gains(node: Node) -> bool:
+        results = (activations[number] for number in node.results if number is not None)
+        return node.is_pure and any(result.needs_gradient for result in results)
+
+    plain = {node.name for node in calls if not gains(node)}
+    return [node.name for node in calls[:-1] if node.name not in plain]
+
+
+@contextlib.contextmanager
+def _swapped_in(model: nn.Module, stash: Stash) -> Iterator[None]:
+    places = [
+        (module._parameters, name, weight)
+        for module in model.modules()
+        for name, weight in module._parameters.items()
+        if weight is not None and weight in stash
+    ]
+    for weights, name, weight in places:
+        weights[name] = stash[weight]  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for weights, name, weight in places:
+            weights[name] = weight

@@ -14,15 +14,15 @@ _GRAPHS = 256
 _models = itertools.count(1)
 
 
-def compiled(model: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def compiled(model: Callable[..., Any]) -> Callable[..., Any]:
     """Return a compiled call of the model, which itself stays as it is, with the same names."""
     if next(_models) % _MODELS_KEPT == 0:
         torch.compiler.reset()
     # With dynamic shapes, a trial's kernels and its rounding would depend on earlier trials.
-    call = torch.compile(lambda inputs: model(inputs), dynamic=False)
+    call = torch.compile(lambda *args, **kwargs: model(*args, **kwargs), dynamic=False)
 
-    def run(inputs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
-            return call(inputs)
+            return call(*args, **kwargs)
 
     return run

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from rungway.trainers.parallel.batches import Batch, map_tensors
+
 Pair = tuple[Tensor, Tensor]
 BATCHES_AHEAD = 4
 # These take tensors on two devices on purpose.
@@ -29,32 +31,31 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return _pinned(tensor).to(device, non_blocking=True)
 
 
-def upload_pair(pair: Pair, device: torch.device) -> Pair:
-    return upload(pair[0], device), upload(pair[1], device)
+def upload_batch(batch: Batch, device: torch.device) -> Batch:
+    return map_tensors(lambda tensor: upload(tensor, device), batch)
 
 
 def read_ahead(
-    load: Callable[[Tensor], Pair], parts: Iterable[Tensor], device: torch.device
-) -> Generator[Pair, None, None]:
+    load: Callable[[Tensor], Batch], parts: Iterable[Tensor], device: torch.device
+) -> Generator[Batch, None, None]:
     """Yield what `load` gives for each part on a GPU, while a thread loads and pins the next ones.
 
     `load` must draw no random numbers, since the thread shares the generators with the model.
     """
     index = torch.cuda.current_device() if device.index is None else device.index
 
-    def stage(part: Tensor) -> Pair:
-        inputs, targets = load(part)
-        return _pinned(inputs), _pinned(targets)
+    def stage(part: Tensor) -> Batch:
+        return map_tensors(_pinned, load(part))
 
     # Pinning from a new thread would otherwise open a context on GPU 0.
     with ThreadPoolExecutor(1, "read-ahead", torch.cuda.set_device, (index,)) as reader:
-        staged: deque[Future[Pair]] = deque()
+        staged: deque[Future[Batch]] = deque()
         for part in parts:
             staged.append(reader.submit(stage, part))
             if len(staged) > BATCHES_AHEAD:
-                yield upload_pair(staged.popleft().result(), device)
+                yield upload_batch(staged.popleft().result(), device)
         while staged:
-            yield upload_pair(staged.popleft().result(), device)
+            yield upload_batch(staged.popleft().result(), device)
 
 
 def to_channels_last(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rungway.trainers.parallel.collectives.communicator import Communicator, timeout_of
 from rungway.trainers.parallel.collectives.profile import Locality, Profile
+from rungway.trainers.parallel.layout import LayoutError
 
 _T = TypeVar("_T")
 
@@ -155,12 +156,11 @@ class Exchange:
     def __init__(
         self,
         outgoing: Sequence[Message],
-        incoming: Sequence[tuple[int, Sequence[int]]],
-        dtype: torch.dtype,
+        incoming: Sequence[tuple[int, Sequence[int], torch.dtype]],
         device: torch.device,
         group: Group,
     ) -> None:
-        """Post the messages. `incoming` gives the sender and shape of each one to receive.
+        """Post the messages. `incoming` gives the sender, shape and type of each to receive.
 
         Peers are global ranks.
         """
@@ -175,7 +175,7 @@ class Exchange:
         self._sent = [Message(peer, t.detach().to(transport).contiguous()) for peer, t in outgoing]
         self._received = [
             Message(peer, torch.empty(tuple(shape), dtype=dtype, device=transport))
-            for peer, shape in incoming
+            for peer, shape, dtype in incoming
         ]
         operations = [
             dist.P2POp(operation, tensor, peer, group.group)
@@ -194,23 +194,36 @@ class Exchange:
 
 def broadcast_from_rank_zero(value: _T) -> _T:
     """Return rank 0's value on every rank."""
+    return broadcast_from(0, value)
+
+
+def broadcast_from(rank: int, value: _T) -> _T:
     holder = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(holder, device=_object_device())
+        dist.broadcast_object_list(holder, rank, device=_object_device())
     return holder[0]
+
+
+def all_agree(number: int) -> bool:
+    """Return whether all ranks have given the same number."""
+    extremes = torch.tensor([number, -number], device=_object_device() or "cuda")
+    if world_size() > 1:
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    return int(extremes.sum()) == 0
 
 
 def run_on_rank_zero(work: Callable[[], _T]) -> _T:
     """Call `work` on rank 0 and return its result on every rank. If it fails, all ranks fail."""
     try:
         results = [work()] if own_rank() == 0 else []
-    except Exception:
-        broadcast_from_rank_zero([])
+    except Exception as error:
+        broadcast_from_rank_zero(str(error) if isinstance(error, LayoutError) else [])
         raise
-    results = broadcast_from_rank_zero(results)
-    if not results:
+    if isinstance(told := broadcast_from_rank_zero(results), str):
+        raise LayoutError(told)
+    if not told:
         raise RuntimeError("rank 0 has failed")
-    return results[0]
+    return told[0]
 
 
 def gather_to_rank_zero(value: Any) -> list[Any]:

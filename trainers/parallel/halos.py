@@ -126,8 +126,8 @@ def _swap(
     group: Group,
 ) -> list[Tensor]:
     messages = [Message(peer, source[within(box, held)]) for peer, box in outgoing]
-    expected = [(peer, (*source.shape[:2], *extent(box))) for peer, box in incoming]
-    return Exchange(messages, expected, source.dtype, source.device, group).wait()
+    expected = [(peer, (*source.shape[:2], *extent(box)), source.dtype) for peer, box in incoming]
+    return Exchange(messages, expected, source.device, group).wait()
 
 
 class _HaloExchange(torch.autograd.Function):

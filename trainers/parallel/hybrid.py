@@ -1,35 +1,34 @@
 """The hybrid-parallel trainer, which trains and validates a split model batch by batch."""
 
 import contextlib
-import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rungway.trainers.common import randomness
 from rungway.trainers.parallel.assembly import LocalModel
-from rungway.trainers.parallel.blocks import ActivationSpec
-from rungway.trainers.parallel.chunk import SavedActivations, Stash
-from rungway.trainers.parallel.devices import Pair, to_channels_last, upload
+from rungway.trainers.parallel.batches import Batch, map_tensors, structure_of
+from rungway.trainers.parallel.counting import Count, LossCounter, Probed
+from rungway.trainers.parallel.devices import to_channels_last
 from rungway.trainers.parallel.distributed import (
-    all_reduce,
+    broadcast_from_rank_zero,
     gather_to_rank_zero,
     own_rank,
     run_on_rank_zero,
-    world_group,
 )
+from rungway.trainers.parallel.epoch_run import HITS, LOSS, WEIGHT, Collector, EpochRun
 from rungway.trainers.parallel.layout import Layout, LayoutError
-from rungway.trainers.parallel.pipeline import MicroBatch
-from rungway.trainers.parallel.planning import ChunkPlan, check_loss, make_plan
-from rungway.trainers.parallel.schedule import Action
-from rungway.trainers.parallel.stepping import Stepper
-from rungway.trainers.parallel.task import IGNORED, Epoch, Task, Totals
+from rungway.trainers.parallel.modes import evaluating, set_mode
+from rungway.trainers.parallel.pipeline import OwnSamples, Pipeline
+from rungway.trainers.parallel.planning import ModelInspector
+from rungway.trainers.parallel.plans import ChunkPlan
+from rungway.trainers.parallel.predictions import Predictions
+from rungway.trainers.parallel.task import Epoch, Task, Totals
+from rungway.trainers.parallel.tracing.interception import caching_configs, without_caches
+from rungway.trainers.parallel.tracing.skeleton import is_absent
 
-_LOSS_SAMPLES = 64
-_LOSS_VALUES = 2**24
+_PLANS_KEPT = 64
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -39,248 +38,208 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def _some_targets(epoch: Epoch, output: ActivationSpec) -> Tensor:
-    """Sample targets from all over the data, which may be sorted by class."""
-    count = min(_LOSS_SAMPLES, max(2, _LOSS_VALUES // math.prod(output.shape)))
-    indices = torch.cat(list(epoch.batches))
-    order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(0))
-    return torch.cat([epoch.load(index[None])[1] for index in indices[order[:count]]])
+def _plan(inspector: ModelInspector, layout: Layout) -> list[ChunkPlan]:
+    try:
+        return inspector.plan(layout)
+    except LayoutError as error:
+        raise inspector.explain(error, layout) from None
 
 
 def plan_for(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[ChunkPlan]:
     """Plan the model's chunks, or raise `LayoutError` if the layout cannot train it exactly."""
-    if task.scales_loss and layout.schedule == "pipedream":
-        raise LayoutError("under pipedream, stages update apart and cannot share float16's scale")
-    indices = epoch.batches[0]
-    share = -(-len(indices) // (layout.microbatches * layout.data))
-    inputs, _ = epoch.load(torch.cat([indices, indices])[: max(share, 2)])
-    with randomness.seeded(0):
-        plans = make_plan(uncompiled(model), layout, inputs, task.precision, task.device)
-        if layout.splits_the_loss:
-            require_a_mean(task, epoch, plans[-1].output)
-    return [
-        dataclasses.replace(plan, is_compiled=task.compile and _can_compile(layout, chunk, plan))
-        for chunk, plan in enumerate(plans)
-    ]
+    return _plan(ModelInspector(uncompiled(model), task, epoch), layout)
 
 
-def _can_compile(layout: Layout, chunk: int, plan: ChunkPlan) -> bool:
-    """Whether a chunk runs as one plain call, with no message or swapped weight inside it."""
-    has_copies = layout.data * layout.stage_of(chunk).ranks > 1 or layout.bidirectional
-    exchanges = plan.is_tiled or layout.tensor > 1 or (plan.normalizes and has_copies)
-    return not (exchanges or layout.recompute or layout.schedule == "pipedream")
-
-
-def require_a_mean(task: Task, epoch: Epoch, output: ActivationSpec) -> None:
-    """Raise `LayoutError` if a user's loss is not the mean of its samples' losses."""
-    if not task.loss.is_built_in:
-        check_loss(task.loss, output, upload(_some_targets(epoch, output), task.device))
-
-
-def _agreed_plan(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[ChunkPlan]:
-    """Plan on rank 0 and broadcast the result, since timings differ between ranks."""
-    with torch.no_grad():
-        sizes = gather_to_rank_zero(sum(float(weight.abs().sum()) for weight in model.parameters()))
-
-    def plan() -> list[ChunkPlan]:
-        if max(sizes) - min(sizes) > 1e-5 * max(sizes):
-            raise LayoutError(
-                "the ranks built different weights; the model function must draw only from "
-                "the global random generators, or seed its own"
-            )
-        return plan_for(model, layout, task, epoch)
-
-    return run_on_rank_zero(plan)
+@torch.no_grad()
+def has_equal_weights(model: nn.Module) -> bool:
+    """Return on every rank whether all of them have built the same weights."""
+    weights = (weight for weight in model.parameters() if not is_absent(weight))
+    sizes = gather_to_rank_zero(
+        sum(float(weight.norm(1)) for weight in weights if weight.is_floating_point())
+    )
+    return not broadcast_from_rank_zero(sizes and max(sizes) - min(sizes) > 1e-5 * max(sizes))
 
 
 class HybridTrainer:
     """Trains a model under a layout. A trial tracks its `model` and `optimizer`."""
 
-    def __init__(self, model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> None:
-        """Split `model` in place. `epoch` supplies the samples on which the model is inspected."""
-        model = uncompiled(model)
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        task: Task,
+        epoch: Epoch,
+        optimizer: torch.optim.Optimizer | None = None,
+        scores: bool = True,
+    ) -> None:
+        """Split `model` in place, and the `optimizer` of its weights if there is one already.
+
+        `epoch` supplies the samples on which the model is inspected. Without `scores`, they lack
+        what the loss needs.
+        """
+        self._whole = model = uncompiled(model)
+        self._layout, self._task = layout, task
         if task.puts_channels_last:
             to_channels_last(model)
-        self.plans = _agreed_plan(model, layout, task, epoch)
+        if not has_equal_weights(model):
+            raise LayoutError(
+                "the ranks built different weights; the model function must draw only from "
+                "the global random generators, or seed its own"
+            )
+        if not model.training:
+            model.train()
+        known = run_on_rank_zero(lambda: self._inspect(epoch, scores))
+        self.plans = known[0]
         eager = [chunk for chunk, plan in enumerate(self.plans) if not plan.is_compiled]
         if task.compile and eager and own_rank() == 0:
             print(
                 f"compile: chunks {eager} run uncompiled, because of tiles, `tensor`, `recompute` "
                 "or a BatchNorm that spans ranks"
             )
-        self.local_model = LocalModel(
-            model,
-            layout,
-            self.plans,
-            task.device,
-            task.precision,
-            task.make_optimizer,
-            task.clip_norm,
+        self._configs = caching_configs(model)
+        optimizer = optimizer or task.make_optimizer(model.parameters())
+        self.local_model = local = LocalModel(model, optimizer, layout, known, task)
+        self.model, self.optimizer = local.model, local.optimizer
+        self._modules = [*local.modules, *local.root.modules()]
+        self._trained = self._trainable()
+        self._pipelines = {self._kind(epoch, scores): local.pipeline}
+        self._count, self._corrects = (
+            (None, True) if epoch.whole is not None else self._count_of(epoch)
         )
-        self.model, self.optimizer = self.local_model.model, self.local_model.optimizer
-        self._layout, self._task, self._whole = layout, task, model
-        self._may_ignore = task.loss.may_ignore(epoch.load(epoch.batches[0][:1])[1])
+
+    def _inspect(self, epoch: Epoch, scores: bool) -> list[list[ChunkPlan]]:
+        """Plan for training, and for evaluation, which may use other weights or prevent a cut."""
+        self._inspector = inspector = ModelInspector(self._whole, self._task, epoch, scores)
+        known = [plans := _plan(inspector, self._layout)]
+        if len(plans) > 1 and not plans[0].trace.is_chain:
+            modes = [False for _ in inspector.skeleton(plans[0].trace.is_listed).model.modules()]
+            try:
+                known.append(inspector.replan(plans, self._layout, epoch.sample(), modes, False))
+            except LayoutError as error:
+                raise inspector.explain(
+                    LayoutError(f"in evaluation, {error}"), self._layout
+                ) from None
+        inspector.release(plans[0].trace)
+        return known
+
+    def _count_of(self, epoch: Epoch) -> tuple[Count | None, bool]:
+        """Return what the loss is a mean of, and whether that count varies from batch to batch."""
+        batch, loss, count = epoch.sample(), self._task.loss, None
+        if loss.is_built_in:
+            count = loss.count_for(batch)
+        elif not self.plans[0].trace.loss_is_sum:
+            counter = self.counter()
+            counter.observe(batch)
+            count = counter.candidates[0]
+        if count is None or count.tensor is None:
+            return count, count is None
+        varies = batch[1].ndim > 1 or count.class_weights is not None
+        return count, varies and self._layout.schedule != "pipedream"
+
+    def counter(self) -> LossCounter:
+        """Return a new counter for the loss. All ranks must show it the same batches."""
+
+        def run(batch: Batch) -> Probed:
+            return run_on_rank_zero(lambda: self._inspector.probe(self.plans[0].trace, batch))
+
+        return LossCounter(run, is_strict=self._layout.splits_the_loss)
 
     def close(self) -> None:
         self.local_model.close()
 
-    def _run_for(self, epoch: Epoch, trains: bool) -> "_EpochRun":
-        self._whole.train(trains)
-        # The model's own `train` may keep parts frozen, so set only the sharded layers here.
-        for module in set(self.local_model.blocks.modules()) - set(self._whole.modules()):
-            module.training = trains
-        return _EpochRun(
-            self.local_model, self._layout, self._task, epoch, trains, self._may_ignore
+    def _trainable(self) -> list[bool]:
+        return [weight.requires_grad for weight in self._whole.parameters()]
+
+    def _kind(self, epoch: Epoch, scores: bool) -> Hashable:
+        """Describe all that may change the model's path, and so calls for another trace."""
+        structure = None if epoch.whole is None else structure_of(epoch.whole)
+        return structure, tuple(module.training for module in self.local_model.modules), scores
+
+    def _pipeline(self, epoch: Epoch, scores: bool, needs_a_trace: bool = False) -> Pipeline:
+        if self._layout.total_chunks == 1 and not needs_a_trace:
+            return self.local_model.pipeline
+        if (kind := self._kind(epoch, scores)) not in self._pipelines:
+            if len(self._pipelines) > _PLANS_KEPT:
+                self._pipelines.clear()
+            modes = [module.training for module in self.local_model.modules]
+            plans = run_on_rank_zero(
+                lambda: self._inspector.replan(
+                    self.plans, self._layout, epoch.sample(), modes, scores
+                )
+            )
+            self._pipelines[kind] = self.local_model.pipeline_for(plans)
+        return self._pipelines[kind]
+
+    def _run(
+        self, epoch: Epoch, trains: bool, pipeline: Pipeline, collect: Collector | None = None
+    ) -> Tensor:
+        if trains and self._trainable() != self._trained:
+            raise LayoutError(
+                "a weight's requires_grad has changed since the model was split. Freeze weights "
+                "before the first batch; to unfreeze them later, give their group a rate of 0"
+            )
+        corrects = self._corrects and epoch.counts is None
+        run = EpochRun(
+            *(self.local_model, pipeline, self._layout, self._task, epoch, trains),
+            *(self._count, corrects, collect),
         )
+        with without_caches(self._configs):
+            return run.through()
+
+    def _evaluating(self) -> contextlib.AbstractContextManager[None]:
+        return evaluating(self._whole, self._modules)
+
+    # A batch at a time
+
+    def step(self, epoch: Epoch) -> Tensor:
+        """Train on an epoch of one batch, and return its loss."""
+        if not self._whole.training:
+            set_mode(self._whole, self._modules, trains=True)
+        sums = self._run(epoch, True, self._pipeline(epoch, scores=True))[0]
+        return sums[LOSS] / sums[WEIGHT]
+
+    def score(self, epoch: Epoch) -> Tensor:
+        """Return the mean loss of an epoch of one batch, and the count if the loss gives one."""
+        with self._evaluating():
+            sums = self._run(epoch, False, self._pipeline(epoch, scores=False))[0]
+        return torch.stack([sums[LOSS] / sums[WEIGHT], sums[WEIGHT] * epoch.samples])
+
+    def predict(self, epoch: Epoch) -> Predictions:
+        """Return on every rank the outputs of all the parts of an epoch of one batch."""
+        parts: list[tuple[Tensor, Any]] = []
+
+        def collect(own: OwnSamples, outputs: Any) -> None:
+            if own.share and self._layout.coordinate_of(own_rank()).tensor_rank == 0:
+                parts.append((own.indices, map_tensors(lambda t: t.to("cpu", copy=True), outputs)))
+
+        with self._evaluating():
+            pipeline = self._pipeline(epoch, scores=False, needs_a_trace=True)
+            self._run(epoch, False, pipeline, collect)
+        # The tiles of a stage all have the same outputs.
+        gathered = {int(part[0][0]): part for each in gather_to_rank_zero(parts) for part in each}
+        trace = pipeline.plans[0].trace
+        dims = [() if n is None else trace.activations[n].sample_dims for n in trace.outputs]
+        return Predictions(broadcast_from_rank_zero([gathered[n] for n in sorted(gathered)]), dims)
+
+    # An epoch at a time
 
     def train(self, epoch: Epoch) -> Totals:
-        run = self._run_for(epoch, trains=True)
-        batches = range(len(epoch.batches))
-        if self._layout.schedule == "pipedream":
-            return run.through([batches])
-        return run.through([range(batch, batch + 1) for batch in batches])
-
-    @torch.no_grad()
-    def validate(self, epoch: Epoch) -> Totals:
-        return self._run_for(epoch, trains=False).through([range(len(epoch.batches))])
-
-
-class _EpochRun:
-    """The pipeline's callbacks for one epoch. Under pipedream, a stage updates in mid-pipeline."""
-
-    def __init__(
-        self,
-        local_model: LocalModel,
-        layout: Layout,
-        task: Task,
-        epoch: Epoch,
-        trains: bool,
-        may_ignore: bool,
-    ) -> None:
-        self._local_model, self._layout, self._task, self._epoch = local_model, layout, task, epoch
-        self._trains = trains
-        self._is_stale = trains and layout.schedule == "pipedream"
-        self._corrects = may_ignore and not self._is_stale
-        self._running_stats = local_model.running_stats if trains else {}
-        self._counts = layout.coordinate_of(own_rank()).tensor_rank == 0
-        self._stepper = (
-            Stepper(local_model.updater.optimizer, task, world_group()) if trains else None
-        )
-        # For each batch: this rank's share of the loss and of the weight, its hits, its labels, and
-        # the padding that it could not ignore.
-        self._sums = torch.zeros(len(epoch.batches), 5, dtype=torch.float64, device=task.device)
-        self._batch_of: list[int] = []
-        self._stash: Stash | None = None
-
-    def through(self, passes: Sequence[range]) -> Totals:
-        """Run the epoch. The pipeline is flushed after the batches of each pass."""
-        pipeline = self._local_model.pipeline
-        cut = [[self._microbatches(batch) for batch in batches] for batches in passes]
-        wanted = [
-            indices
-            for batches in cut
-            for indices in pipeline.indices_to_load(list(itertools.chain(*batches)), self._trains)
-        ]
-        # A model is split for lack of memory, so the data set is not kept on the device.
-        self._pairs = self._epoch.read(wanted, self._task.device, may_keep=False)
-        self._wanted = iter(wanted)
-        with contextlib.closing(self._pairs):
-            for batches, microbatches in zip(passes, cut, strict=True):
-                self._pass_through(batches, microbatches)
-        if self._stepper:
-            self._stepper.finish()
-        return self._totals()
-
-    def _microbatches(self, batch: int) -> list[MicroBatch]:
-        parts = self._epoch.batches[batch].tensor_split(self._layout.microbatches)
-        return [
-            MicroBatch(indices, (*self._epoch.seed, batch, number))
-            for number, indices in enumerate(part for part in parts if len(part))
-        ]
-
-    def load(self, indices: Tensor) -> Pair:
-        if not indices.equal(next(self._wanted)):
-            raise RuntimeError("the pipeline asked for other samples than it had listed")
-        return next(self._pairs)
-
-    def _pass_through(self, batches: range, cut: Sequence[list[MicroBatch]]) -> None:
-        """Run these batches through the pipeline, with no flush between them."""
-        microbatches = list(itertools.chain(*cut))
-        self._batch_of = [batch for batch, own in zip(batches, cut, strict=True) for _ in own]
-        for running_stats in self._running_stats.values():
-            running_stats.begin()
-        self._local_model.pipeline.run(self, microbatches, self._trains)
-        for running_stats in self._running_stats.values():
-            running_stats.end()
-        if self._trains and not self._is_stale:
-            self._update(batches[0])
-
-    def _update(self, batch: int) -> None:
-        correction = None
-        # The mean is over the targets that are not padding, and no rank knows their number alone.
-        if self._corrects:
-            correction = 1 / all_reduce(self._sums[batch, 1].clone(), world_group())
-        self._epoch.before_update(batch)
-        assert self._stepper
-        self._local_model.updater.step(self._stepper, correction)
-        self._stash = None
-
-    def score(self, microbatch: int, outputs: Tensor, targets: Tensor) -> Tensor:
-        batch, loss = self._batch_of[microbatch], self._task.loss
-        if not len(targets):
-            return outputs.sum()
-        share = len(targets) / len(self._epoch.batches[batch])
-        value = loss(outputs, targets)
-        weight: Tensor | float = share
-        if loss.has_labels(targets):
-            counted = (targets != IGNORED).sum(dtype=torch.float64)
-            weight = share * (counted / targets.numel())
-            # The mean over no labels is NaN, though its gradients are 0.
-            value = torch.where(counted > 0, value * weight.to(value.dtype), 0)
-            if self._trains and not self._corrects:
-                self._sums[batch, 4] += targets.numel() - counted
-        else:
-            value = value * share
-        if self._counts:
-            self._sums[batch, 0] += value.detach()
-            self._sums[batch, 1] += weight
-            if not self._trains:
-                self._sums[batch, 2:4] += loss.hits(outputs, targets)
-        return self._stepper.scaled(value) if self._stepper else value
-
-    def stash(self) -> Stash | None:
-        if self._is_stale and self._stash is None:
-            weights = (w for w in self._local_model.blocks.parameters() if w.requires_grad)
-            self._stash = {weight: weight.detach().clone().requires_grad_() for weight in weights}
-        return self._stash
-
-    def forwarded(self, action: Action) -> None:
-        if running_stats := self._running_stats.get(action.chunk):
-            running_stats.collect(later_microbatches=len(self._batch_of) - 1 - action.microbatch)
-
-    def backward(self, action: Action, saved: SavedActivations, run: Callable[[], None]) -> None:
-        batch, reducer = self._batch_of[action.microbatch], self._local_model.updater.reducer
-        is_last = self._batch_of[action.microbatch + 1 : action.microbatch + 2] != [batch]
-        reducer.closing = action.chunk if is_last else None
-        run()
-        for weight, stashed in (saved.context.stash or {}).items():
-            if stashed.grad is not None:
-                weight.grad = (
-                    stashed.grad if weight.grad is None else weight.grad.add_(stashed.grad)
-                )
-                stashed.grad = None
-        if is_last:
-            reducer.close(action.chunk)
-            if self._is_stale:
-                self._update(batch)
-
-    def _totals(self) -> Totals:
-        sums = all_reduce(self._sums, world_group()).cpu()
-        if sums[:, 4].any():  # Finding this out within a batch would wait for the device.
+        set_mode(self._whole, self._modules, trains=True)
+        sums = self._run(epoch, True, self._pipeline(epoch, scores=True)).cpu()
+        # Finding this out within a batch would wait for the device.
+        if not self._corrects and bool(((sums[:, WEIGHT] - 1).abs() > 1e-9).any()):
             raise LayoutError(
                 "targets of -100 cannot be ignored under pipedream, or as the labels of whole "
                 "samples in a split batch; leave those samples out"
             )
-        sizes = torch.tensor([len(batch) for batch in self._epoch.batches], dtype=torch.float64)
-        loss = (sums[:, 0] / sums[:, 1] * sizes).sum() / sizes.sum()
-        return Totals(float(loss), *sums[:, 2:4].sum(0).tolist())
+        return _totals(sums, epoch)
+
+    def validate(self, epoch: Epoch) -> Totals:
+        with self._evaluating():
+            return _totals(self._run(epoch, False, self._pipeline(epoch, False)).cpu(), epoch)
+
+
+def _totals(sums: Tensor, epoch: Epoch) -> Totals:
+    sizes = torch.tensor([len(batch) for batch in epoch.batches], dtype=torch.float64)
+    loss = (sums[:, LOSS] / sums[:, WEIGHT] * sizes).sum() / sizes.sum()
+    return Totals(float(loss), *sums[:, HITS:].sum(0).round().tolist())

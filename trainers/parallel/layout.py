@@ -47,6 +47,7 @@ class Layout:
     fused_layers: int = 1
     recompute: bool = False
     shard_optimizer: bool = False
+    shard_weights: bool = False
     lists_stages: bool = False
 
     @classmethod
@@ -54,7 +55,9 @@ class Layout:
         """Build the layout that a spec's validated `parallel` block describes."""
         options = dict(parallel)
         layer, spatial = options.pop("layer", 1), options.pop("spatial", 1)
-        listed = [Stage(s["ranks"], s["split"] == "image") for s in options.pop("stages", [])]
+        listed = [
+            Stage(s.get("ranks", 1), s.get("split") == "image") for s in options.pop("stages", [])
+        ]
         if options.pop("halo", "layer") == "fused":
             options.setdefault("fused_layers", 3)
         if options.get("schedule") == "interleaved":
@@ -84,6 +87,17 @@ class Layout:
     def splits_the_loss(self) -> bool:
         """Whether a batch's loss is computed in several parts."""
         return self.microbatches * self.data * self.stages[-1].ranks > 1
+
+    @property
+    def splits_batches(self) -> bool:
+        """Whether several ranks compute the same block, on other samples or tiles."""
+        return self.data > 1 or any(stage.ranks > 1 for stage in self.stages)
+
+    @property
+    def regroups(self) -> bool:
+        """Whether samples or pixels may change their place among the ranks from stage to stage."""
+        has_tiles = any(stage.splits_image and stage.ranks > 1 for stage in self.stages)
+        return has_tiles or len({stage.ranks for stage in self.stages}) > 1
 
     @property
     def directions(self) -> range:

@@ -1,301 +1,327 @@
 """Cuts a model into the chunks of a layout, or explains why the layout cannot train it exactly."""
 
+import contextlib
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rungway.trainers.parallel.blocks import (
-    HOW_TO_LIST,
-    ActivationSpec,
-    BlockInspection,
-    Precision,
-    activation_spec,
-    check_chain,
-    copy_sharing_weights,
-    inspect_blocks,
-    list_blocks,
-    on_device_if_it_fits,
+from rungway.common.templates import as_yaml
+from rungway.trainers.common import randomness
+from rungway.trainers.common.memory import is_out_of_memory
+from rungway.trainers.parallel import cuts, refusals, rehearsal
+from rungway.trainers.parallel.batches import (
+    Batch,
+    arguments,
+    can_split,
+    cropped,
+    first_samples,
+    image_of,
+    take,
+    tensors_of,
 )
-from rungway.trainers.parallel.boxes import whole, within
-from rungway.trainers.parallel.halos import Grid, Patch
+from rungway.trainers.parallel.counting import LossCounter, Probed, probe
 from rungway.trainers.parallel.layout import Layout, LayoutError
-from rungway.trainers.parallel.normalization import BatchNorm
-from rungway.trainers.parallel.tensor import TensorGroup, TensorSplitter
-from rungway.trainers.parallel.tiles import Tile
+from rungway.trainers.parallel.lines import definition_of
+from rungway.trainers.parallel.plans import ChunkPlan, plan_chunks
+from rungway.trainers.parallel.task import Epoch, Task, full_precision
+from rungway.trainers.parallel.tracing import analysis
+from rungway.trainers.parallel.tracing.blocks import is_chain, listed_chain
+from rungway.trainers.parallel.tracing.skeleton import Skeleton
+from rungway.trainers.parallel.tracing.timing import time_blocks
+from rungway.trainers.parallel.tracing.trace import Trace
+
+_T = TypeVar("_T")
+_FAILURES = (RuntimeError, TypeError, ValueError, AssertionError, LookupError, AttributeError)
 
 # Block timings by model and input, so that a resumed trial is cut as it was before.
 _timings: dict[str, list[float]] = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class ChunkPlan:
-    """The blocks of one model chunk, with what goes into it and comes out of it."""
-
-    blocks: range
-    input: ActivationSpec
-    output: ActivationSpec
-    is_tiled: bool
-    gives_tiles: bool
-    normalizes: bool
-    looped: frozenset[str]
-    """The names of its Sequentials whose layers tensor parallelism must not pair up."""
-    is_compiled: bool = False
+def runnable(model: nn.Module, trace: Trace) -> nn.Module:
+    """Return the module whose `forward` the trace is of."""
+    return (listed_chain(model) or model) if trace.is_listed else model
 
 
-def blocks_for(model: nn.Module, layout: Layout) -> list[nn.Module]:
-    """Return the blocks that the layout needs: the whole model as one, if it is not cut."""
-    if layout.total_chunks == 1 and not (layout.recompute or type(model) is nn.Sequential):
-        return [model]
-    blocks = list_blocks(model)
-    if blocks is None:
-        need = "stages" if layout.total_chunks > 1 else "recomputation"
-        raise LayoutError(f"a {type(model).__name__} cannot be cut up for {need}; {HOW_TO_LIST}")
-    return blocks
+class ModelInspector:
+    """Traces a model in one process, and plans it for any layout. The model is left as it is."""
 
+    def __init__(self, model: nn.Module, task: Task, epoch: Epoch, scores: bool = True) -> None:
+        """`epoch` supplies the samples. Without `scores`, they lack what the loss needs."""
+        self._model, self._task, self._batch = model, task, epoch.sample()
+        self._batch_size = len(epoch.batches[0])
+        self._loss = task.loss.of_batch if scores else None
+        self._device = task.device
+        self._skeletons: dict[bool, Skeleton] = {}
+        self._outcomes: dict[object, Any] = {}
 
-def make_plan(
-    model: nn.Module, layout: Layout, inputs: Tensor, precision: Precision, device: torch.device
-) -> list[ChunkPlan]:
-    """Inspect the model, and plan its chunks. `inputs` are two or more samples on the host."""
-    blocks = blocks_for(model, layout)
-    if blocks != [model]:
-        check_chain(model, blocks, inputs[:2], device)
-    is_tiled = any(stage.splits_image for stage in layout.stages)
-    key = f"{model!r} {inputs.shape} {inputs.dtype} {device}"
-    must_time = layout.total_chunks > 1 and layout.cuts is None and key not in _timings
-    inspections = inspect_blocks(
-        blocks, inputs if must_time else inputs[:2], precision, must_time, is_tiled, device
-    )
-    if must_time:
-        _timings[key] = [inspection.seconds for inspection in inspections]
-    activations = check_blocks(model, blocks, inputs, inspections, layout)
-    if layout.total_chunks > 1 and layout.cuts is None:
-        layout = dataclasses.replace(layout, cuts=balance(_timings[key], activations, layout))
-    return plan_chunks(blocks, inspections, activations, layout, precision, device)
+    def once(self, key: object, work: Callable[[], _T]) -> _T:
+        """Call `work` once for each key, and remember its result or its `LayoutError`."""
+        if key not in self._outcomes:
+            try:
+                self._outcomes[key] = self._if_it_fits(work)
+            except LayoutError as error:
+                self._outcomes[key] = error
+        if isinstance(outcome := self._outcomes[key], LayoutError):
+            raise LayoutError(str(outcome))
+        return outcome  # type: ignore[no-any-return]
 
+    def _if_it_fits(self, work: Callable[[], _T]) -> _T:
+        """Call `work`, and again on the host if the device runs out of memory.
 
-def plan_chunks(
-    blocks: list[nn.Module],
-    inspections: list[BlockInspection],
-    activations: list[ActivationSpec | None],
-    layout: Layout,
-    precision: Precision,
-    device: torch.device,
-) -> list[ChunkPlan]:
-    """Plan each chunk between the layout's cuts."""
-    cuts = layout.cuts or ()
-    plans = [
-        _plan_chunk(
-            chunk, range(start, stop), blocks, inspections, activations, layout, precision, device
+        Some kernels exist only for the device, but a block that is yet to be split may not fit.
+        """
+        with randomness.seeded(0):
+            try:
+                return work()
+            except Exception as error:
+                if self._device.type == "cpu" or not is_out_of_memory(error):
+                    raise
+            self._device = torch.device("cpu")
+            self._skeletons = {
+                key: Skeleton(each.model, self._device, each.values, each.originals)
+                for key, each in self._skeletons.items()
+            }
+            return work()
+
+    def skeleton(self, is_listed: bool) -> Skeleton:
+        if is_listed not in self._skeletons:
+            root = (listed_chain(self._model) if is_listed else None) or self._model
+            originals = {id(weight) for weight in self._model.parameters()}
+            skeleton = self._skeletons[is_listed] = Skeleton(root, self._device, None, originals)
+            if not (self._model.training and root.training):
+                skeleton.model.train()
+        return self._skeletons[is_listed]
+
+    def release(self, trace: Trace) -> None:
+        """Let go of the model's weights, before it is split. Later traces get random ones."""
+        skeleton = self.skeleton(trace.is_listed)
+        skeleton.values, self._skeletons = {}, {trace.is_listed: skeleton}
+
+    # Tracing
+
+    def _few(self, batch: Batch, work: Callable[[Batch], _T]) -> _T:
+        """Call `work` on a corner of huge images, unless the model needs all of them."""
+        if (corner := cropped(batch)) is not batch:
+            with contextlib.suppress(*_FAILURES):
+                return work(corner)
+        return work(batch)
+
+    def _trace_listed(self) -> Trace | None:
+        if arguments(self._batch)[1] or (chain := listed_chain(self._model)) is None:
+            return None
+        if chain is not self._model and not self._few(self._batch, self._is_the_chain):
+            return None
+        skeleton = self.skeleton(chain is not self._model)
+        blocks = [name for name, _ in skeleton.model.named_children()]
+        trace = self._few(
+            self._batch,
+            lambda b: analysis.trace_blocks(skeleton, blocks, b, self._loss, self._task.precision),
         )
-        for chunk, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(blocks)]))
-    ]
-    _check_sharing([[blocks[at] for at in plan.blocks] for plan in plans], layout)
-    return plans
+        trace.is_listed = chain is not self._model
+        return trace
 
+    def _is_the_chain(self, batch: Batch) -> bool:
+        """Whether the listed blocks give what `forward` gives. They may be only its trunk."""
 
-def _name(blocks: list[nn.Module], at: int) -> str:
-    kind = type(blocks[at]).__name__
-    return f"block {at} ({kind})" if len(blocks) > 1 else f"the model ({kind})"
+        def outputs(is_listed: bool) -> list[torch.Tensor]:
+            pair, skeleton = first_samples(batch, 0, 1), self.skeleton(is_listed)
+            return tensors_of(analysis.run_traced(skeleton, [], pair, None, full_precision)[1])
 
-
-def check_blocks(
-    model: nn.Module,
-    blocks: list[nn.Module],
-    inputs: Tensor,
-    inspections: list[BlockInspection],
-    layout: Layout,
-) -> list[ActivationSpec | None]:
-    """Raise `LayoutError` if a block cannot be trained exactly under the layout.
-
-    Return the activations that enter each block, followed by those that leave the last.
-    """
-    if inspections[-1].output is None:
-        raise LayoutError("the model must return one tensor, with the samples first")
-    splits_batches = layout.data > 1 or any(stage.ranks > 1 for stage in layout.stages)
-    for at, inspection in enumerate(inspections):
-        if inspection.uses_foreign_weights and len(blocks) > 1:
-            raise LayoutError(
-                f"{_name(blocks, at)} uses a weight that is not among its own parameters, so no "
-                "rank would train it; make it an attribute of that block"
-            )
-        if inspection.norm_refusal and splits_batches:
-            raise LayoutError(f"{_name(blocks, at)} {inspection.norm_refusal}")
-        if inspection.mixes_samples and (splits_batches or layout.microbatches > 1):
-            raise LayoutError(
-                f"{_name(blocks, at)} mixes the samples of a batch, other than by BatchNorm, so "
-                "the batch cannot be split; use only `layer` and `tensor`, and one micro-batch"
-            )
-        if inspection.has_other_state and (splits_batches or layout.bidirectional):
-            raise LayoutError(
-                f"{_name(blocks, at)} changes a buffer as it trains, and its copies would drift "
-                "apart; use only `layer` and `tensor`"
-            )
-    for module in model.modules():
-        if isinstance(module, nn.SyncBatchNorm):
-            raise LayoutError("use plain BatchNorm in place of SyncBatchNorm; it spans the ranks")
-        if layout.bidirectional and isinstance(module, BatchNorm) and module.momentum is None:
-            raise LayoutError("under `bidirectional`, BatchNorm needs a momentum; give it one")
-    if layout.tensor > 1:
-        splitter = TensorSplitter(model, TensorGroup(0, layout.tensor, None))
-        if not any(splitter.can_split(layer) for block in blocks for layer in block.modules()):
-            raise LayoutError(
-                f"no layer can be split {layout.tensor} ways by `tensor`: it needs an nn.Linear "
-                "or an nn.MultiheadAttention with as many outputs or heads, and no tied weights"
-            )
-    return [
-        activation_spec(inputs, len(inputs)),
-        *(inspection.output for inspection in inspections),
-    ]
-
-
-def _check_sharing(chunks: list[list[nn.Module]], layout: Layout) -> None:
-    """Refuse weights and BatchNorms that two chunks share, where that would not be exact."""
-    modules = [nn.ModuleList(chunk) for chunk in chunks]
-    for one, other in itertools.combinations(modules, 2):
-        if layout.schedule == "pipedream" and not set(one.parameters()).isdisjoint(
-            other.parameters()
-        ):
-            raise LayoutError(
-                "under pipedream, stages update apart and cannot tie weights; use 1f1b"
-            )
-        norms = {module for module in one.modules() if isinstance(module, BatchNorm)}
-        if not norms.isdisjoint(other.modules()):
-            raise LayoutError("two stages use the same BatchNorm; set `cuts` to keep it in one")
-
-
-def balance(
-    seconds: list[float], activations: list[ActivationSpec | None], layout: Layout
-) -> tuple[int, ...]:
-    """Return the cuts that minimize the time of the slowest chunk."""
-    elapsed = [0.0, *itertools.accumulate(seconds)]
-    places = [at for at in range(1, len(seconds)) if activations[at]]
-    if len(places) + 1 < layout.total_chunks:
-        raise LayoutError(
-            f"the model can be cut into at most {len(places) + 1} chunks, between blocks that "
-            f"pass one tensor, but this layout needs {layout.total_chunks}"
-        )
-
-    @functools.cache
-    def best(chunk: int, start: int) -> tuple[float, float, tuple[int, ...]]:
-        """Return the slowest chunk's time from here on, a sum of squares for ties, and the cuts."""
-        stage, activation = layout.stage_of(chunk), activations[start]
-        is_last = chunk == layout.total_chunks - 1
-        options = [(math.inf, math.inf, ())]
-        if (
-            layout.lists_stages
-            and stage.splits_image
-            and chunk
-            and not (activation and activation.is_image)
-        ):
-            return options[0]
-        for stop in [len(seconds)] if is_last else (at for at in places if at > start):
-            own = (elapsed[stop] - elapsed[start]) / stage.ranks
-            slowest, squares, cuts = (0, 0, ()) if is_last else best(chunk + 1, stop)
-            options.append((max(own, slowest), own * own + squares, (stop, *cuts)))  # type: ignore[arg-type]
-        return min(options)
-
-    slowest, _, cuts = best(0, 0)
-    if slowest == math.inf:
-        raise LayoutError("too few blocks take an image for the stages that are to split one")
-    return cuts[:-1]
-
-
-def _plan_chunk(
-    chunk: int,
-    span: range,
-    blocks: list[nn.Module],
-    inspections: list[BlockInspection],
-    activations: list[ActivationSpec | None],
-    layout: Layout,
-    precision: Precision,
-    device: torch.device,
-) -> ChunkPlan:
-    if not span or span.stop > len(blocks):
-        raise LayoutError(
-            f"parallel.cuts must lie below {len(blocks)}, the model's number of blocks"
-        )
-    input, output, stage = activations[span.start], activations[span.stop], layout.stage_of(chunk)
-    if input is None or output is None:
-        raise LayoutError(
-            f"no cut can follow {_name(blocks, span.stop - 1)}: it does not give one tensor with "
-            "the samples first"
-        )
-    # Past the last image, the ranks that `spatial` gives every stage split the batch instead.
-    is_tiled = stage.splits_image and stage.ranks > 1
-    if is_tiled and not input.is_image and (chunk == 0 or layout.lists_stages):
-        raise LayoutError(
-            f"{_name(blocks, span.start)} takes samples of shape {input.shape}, which are not "
-            "images of (channels, height, width) to cut into tiles; split the batch instead"
-        )
-    is_tiled &= input.is_image
-    gives_tiles = False
-    if is_tiled:
-        grid = Grid(layout.grid(stage.ranks), 0, layout.fused_layers)
-        dry_run = functools.partial(_dry_run_tile, span, blocks, activations, grid, precision)
-        gives_tiles = on_device_if_it_fits(dry_run, device)
-    gives_tiles &= chunk < layout.total_chunks - 1  # The loss is given whole samples.
-    normalizes = any(inspections[at].normalizes for at in span)
-    looped = {
-        f"{n}.{name}".rstrip(".") for n, at in enumerate(span) for name in inspections[at].looped
-    }
-    return ChunkPlan(span, input, output, is_tiled, gives_tiles, normalizes, frozenset(looped))
-
-
-@torch.no_grad()
-def _dry_run_tile(
-    span: range,
-    blocks: list[nn.Module],
-    activations: list[ActivationSpec | None],
-    grid: Grid,
-    precision: Precision,
-    device: torch.device,
-) -> bool:
-    """Run the blocks on one tile with blank halos, and return whether they give tiles.
-
-    Any operation that cannot be tiled raises `LayoutError` here, before training starts.
-    """
-    activation = activations[span.start]
-    assert activation
-    size = activation.shape[1:]
-    regions = grid.owned(size)
-    blank = torch.zeros((), dtype=activation.dtype, device=device).expand(2, *activation.shape)
-    value: Any = Tile(Patch(blank[within(regions[0], whole(size))].clone(), size, regions, grid))
-    for at in span:
+        whole = outputs(is_listed=False)
         try:
-            with precision(blank.device):
-                value = copy_sharing_weights(blocks[at], blank.device).train()(value)
-        except LayoutError as error:
-            raise LayoutError(f"{_name(blocks, at)}: {error}") from None
-        except (TypeError, AttributeError) as error:
-            raise LayoutError(f"{_name(blocks, at)} cannot be split into tiles: {error}") from None
-        if at == 0 and isinstance(blocks[0], nn.Flatten):
-            raise LayoutError(
-                f"{_name(blocks, at)} flattens the image, so there is nothing to tile"
-            )
-    return isinstance(value, Tile)
+            chained = outputs(is_listed=True)
+        except _FAILURES as error:
+            if is_out_of_memory(error):
+                raise
+            return False
+        return len(whole) == len(chained) and not any(map(analysis.differ, whole, chained))
 
-
-def check_loss(
-    loss: Callable[[Tensor, Tensor], Tensor], output: ActivationSpec, targets: Tensor
-) -> None:
-    """Raise `LayoutError` unless the loss of a batch is the mean of its samples' losses.
-
-    Ranks and micro-batches take a weighted sum of their losses, which is right only for a mean.
-    """
-    dtype = torch.promote_types(output.dtype, torch.float32)
-    outputs = torch.rand(len(targets), *output.shape, dtype=dtype, device=targets.device)
-    parts = [float(loss(outputs[n : n + 1], targets[n : n + 1])) for n in range(len(targets))]
-    together = float(loss(outputs, targets))
-    is_mean = abs(sum(parts) / len(parts) - together) <= 1e-4 * max(map(abs, parts))
-    if math.isfinite(together) and not is_mean:
-        raise LayoutError(
-            "the loss of a batch is not the mean of its samples' losses, so the batch cannot be "
-            "split; do not sum, and divide class weights by the batch's size"
+    def _trace_found(self, finest: bool) -> Trace:
+        skeleton, precision = self.skeleton(is_listed=False), self._task.precision
+        return self._few(
+            self._batch, lambda b: analysis.trace_model(skeleton, finest, b, self._loss, precision)
         )
+
+    def trace(self, layout: Layout) -> Trace:
+        """Return the trace with the largest blocks that allow the layout's cuts."""
+
+        def traces() -> Iterator[Trace]:
+            needs_blocks = layout.total_chunks > 1 or layout.recompute or is_chain(self._model)
+            if needs_blocks and (listed := self.once("listed", self._trace_listed)):
+                yield listed
+            for finest in (False, True):
+                yield self.once(("found", finest), functools.partial(self._trace_found, finest))
+
+        refusal = None
+        for trace in traces():
+            try:
+                cuts.require_enough(trace, layout)
+                return trace
+            except LayoutError as error:
+                refusal = error if trace.obstacles or not refusal else refusal
+        assert refusal
+        raise refusal
+
+    def scale(self, trace: Trace) -> float:
+        """Return how many times larger the batch's images are than the corner that was traced."""
+        if (image := image_of(self._batch)) is None:
+            return 1
+        return math.prod(image.shape[2:]) / math.prod(trace.activations[0].shape[2:])
+
+    # Planning
+
+    def check(self, layout: Layout) -> Trace:
+        """Return the layout's trace, or raise `LayoutError` if no cuts could make it exact."""
+        if self._task.scales_loss and layout.schedule == "pipedream":
+            raise LayoutError(
+                "under pipedream, stages update apart and cannot share float16's scale"
+            )
+        if layout.splits_batches or layout.microbatches > 1:
+            take(self._batch, torch.arange(1))  # This refuses a batch that cannot be split.
+        trace = self.trace(layout)
+        refusals.check_model(self.skeleton(trace.is_listed).model, trace, layout)
+        if layout.splits_the_loss and self._loss and not self._task.loss.is_built_in:
+            self.once("loss", lambda: self.counter(trace, is_strict=True).observe(self._batch))
+        return trace
+
+    def plan(self, layout: Layout, is_final: bool = True) -> list[ChunkPlan]:
+        """Plan the layout's chunks. Unless it `is_final`, one rehearsal stands for all cuts."""
+        trace = self.check(layout)
+        if layout.cuts and layout.cuts[-1] >= len(trace.calls):
+            raise LayoutError(
+                f"parallel.cuts must lie below {len(trace.calls)}, the model's number of blocks"
+            )
+        chosen = layout.cuts or ()
+        if layout.total_chunks > 1 and not chosen:
+            chosen = cuts.balance(self._seconds(trace, layout), trace, layout)
+        plans = plan_chunks(trace, chosen, layout)
+        refusals.check_sharing(self.skeleton(trace.is_listed).model, plans, layout)
+        self._rehearse(plans, layout, self._batch, chosen if is_final else len(chosen))
+        return [
+            dataclasses.replace(plan, is_compiled=self._task.compile and _compiles(layout, n, plan))
+            for n, plan in enumerate(plans)
+        ]
+
+    def replan(
+        self,
+        plans: Sequence[ChunkPlan],
+        layout: Layout,
+        batch: Batch,
+        modes: Sequence[bool],
+        scores: bool,
+    ) -> list[ChunkPlan]:
+        """Plan the same cuts for another kind of batch, or with these modules in training mode."""
+        known = plans[0].trace
+        loss = self._task.loss.of_batch if scores else None
+
+        def work() -> list[ChunkPlan]:
+            skeleton = self.skeleton(known.is_listed)
+            with _in_modes(skeleton.model, modes):
+                trace = self._few(
+                    batch,
+                    lambda few: analysis.trace_blocks(
+                        skeleton, known.blocks, few, loss, self._task.precision
+                    ),
+                )
+                trace.is_listed = known.is_listed
+                moved = [cuts.same_cut(plan.blocks.start, known, trace) for plan in plans[1:]]
+                others = [
+                    dataclasses.replace(new, is_tiled=old.is_tiled, is_compiled=old.is_compiled)
+                    for new, old in zip(
+                        plan_chunks(trace, sorted(moved), layout), plans, strict=True
+                    )
+                ]
+                refusals.check_model(skeleton.model, trace, layout)
+                self._rehearse(others, layout, batch, None)
+            return others
+
+        return self._if_it_fits(work)
+
+    def _rehearse(self, plans: list[ChunkPlan], layout: Layout, batch: Batch, key: object) -> None:
+        trace, precision = plans[0].trace, self._task.precision
+        pair = first_samples(batch, 0, 1) if can_split(batch) else batch
+
+        def compare() -> None:
+            skeleton = self.skeleton(trace.is_listed)
+            self._few(pair, lambda b: rehearsal.compare_with_whole(skeleton, plans, b, precision))
+
+        def try_tiles() -> None:
+            rehearsal.try_tiles(self.skeleton(trace.is_listed), plans, layout, pair, precision)
+
+        if len(plans) > 1 and not trace.is_chain:
+            self.once(("cuts", trace, key), compare)
+        if any(plan.is_tiled for plan in plans):
+            self.once(("tiles", layout.stages, *(plan.nodes for plan in plans), trace), try_tiles)
+
+    def _seconds(self, trace: Trace, layout: Layout) -> list[float]:
+        share, batch = -(-self._batch_size // (layout.microbatches * layout.data)), self._batch
+        if can_split(batch):
+            batch = first_samples(batch, *range(max(share, 2)))
+        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_of(batch)]
+        names = [trace.nodes[at].name for at in trace.calls]
+        key = f"{self._model!r} {names} {shapes} {self._task.device}"
+
+        def measure(batch: Batch) -> list[float]:
+            return time_blocks(self.skeleton(trace.is_listed), trace, batch, self._task.precision)
+
+        if key not in _timings:
+            _timings[key] = self._if_it_fits(lambda: self._few(batch, measure))
+        return _timings[key]
+
+    # The loss
+
+    def probe(self, trace: Trace, batch: Batch) -> Probed:
+        """Compute the loss of a few samples, with the blocks in evaluation mode."""
+
+        def run(few: Batch) -> Probed:
+            skeleton = self.skeleton(trace.is_listed)
+            model, loss = skeleton.model, self._task.loss.exactly
+            with _in_modes(model, [module.training for module in model.modules()]):
+                for name in trace.blocks:
+                    model.get_submodule(name).eval()
+                return probe(
+                    lambda: analysis.run_traced(skeleton, [], few, loss, full_precision, seed=None)[
+                        1
+                    ]
+                )
+
+        return self._if_it_fits(lambda: run(batch))
+
+    def counter(self, trace: Trace, is_strict: bool) -> LossCounter:
+        return LossCounter(functools.partial(self.probe, trace), is_strict)
+
+    def explain(self, error: LayoutError, layout: Layout) -> LayoutError:
+        """Add to a refusal a layout that would work."""
+        where = ""
+        if "the loss" in str(error) and (line := definition_of(self._task.loss.function)):
+            where = f" The loss is at {line}."
+        ranks = layout.ranks
+        for parallel in ({name: ranks} for name in ("data", "layer", "tensor") if ranks > 1):
+            with contextlib.suppress(LayoutError):
+                self.plan(Layout.of(parallel, ranks))
+                return LayoutError(f"{error}.{where} `parallel: {as_yaml(parallel)}` would work")
+        return LayoutError(f"{error}.{where} One rank with no `parallel` would work")
+
+
+@contextlib.contextmanager
+def _in_modes(model: nn.Module, modes: Sequence[bool]) -> Iterator[None]:
+    before = [(module, module.training) for module in model.modules()]
+    for (module, _), mode in zip(before, modes, strict=True):
+        module.training = mode
+    try:
+        yield
+    finally:
+        for module, mode in before:
+            module.training = mode
+
+
+def _compiles(layout: Layout, chunk: int, plan: ChunkPlan) -> bool:
+    """Whether a chunk runs with no message or swapped weight inside it."""
+    has_copies = layout.data * layout.stage_of(chunk).ranks > 1 or layout.bidirectional
+    exchanges = plan.is_tiled or layout.tensor > 1 or (plan.normalizes and has_copies)
+    return not (exchanges or layout.recompute or layout.schedule == "pipedream")

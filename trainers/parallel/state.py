@@ -1,7 +1,7 @@
 """Saves and loads a split model's state as if it were whole, so any layout can resume from it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -113,44 +113,60 @@ class SplitOptimizer:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        names: StateNames,
+        stepped: Container[nn.Parameter],
         shards: Mapping[nn.Parameter, Shard],
-        saved: set[nn.Parameter | nn.Module],
+        saved: Container[Any],
     ) -> None:
-        self._optimizer = optimizer
-        self._numbers = {weight: number for number, weight in enumerate(names.weights)}
-        self._shards = shards
-        self._saved = saved
+        """Narrow an optimizer of the whole model down to the weights that it is to step here."""
+        self.local = optimizer
+        self._shards, self._saved = shards, saved
+        whole = optimizer.state_dict()
+        self._numbers = {weight: number for number, weight in enumerate(self._weights)}
+        self._members = [group["params"] for group in whole["param_groups"]]
+        for group in self.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight in stepped]
+        self.load_state_dict(whole)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return self._optimizer.param_groups
+        return self.local.param_groups
+
+    @property
+    def _weights(self) -> list[nn.Parameter]:
+        return [weight for group in self.param_groups for weight in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
         own: _Parts = {
-            (self._numbers[weight], key): (value, self._shards.get(weight))  # type: ignore[call-overload, index]
-            for weight, moments in self._optimizer.state.items()
+            (self._numbers[weight], key): (value, self._shards.get(weight))
+            for weight in self._weights
             if weight in self._saved
-            for key, value in moments.items()
+            for key, value in self.local.state.get(weight, {}).items()
         }
         state: dict[int, dict[str, Any]] = {}
         for (number, key), value in sorted(_assembled(own).items(), key=lambda item: item[0][0]):
             state.setdefault(number, {})[key] = value
-        (group,) = self.param_groups
-        return {
-            "state": state,
-            "param_groups": [group | {"params": list(range(len(self._numbers)))}],
-        }
+        groups = zip(self.param_groups, self._members, strict=True)
+        return {"state": state, "param_groups": [g | {"params": list(all)} for g, all in groups]}
 
     def load_state_dict(self, whole: Mapping[str, Any]) -> None:
-        weights = self.param_groups[0]["params"]
+        if [group["params"] for group in whole["param_groups"]] != self._members:
+            raise ValueError("the checkpoint's optimizer has other groups of weights than this one")
         state = {
-            own: {
+            self._numbers[weight]: {
                 key: _part_of(value, self._shards.get(weight))
                 for key, value in whole["state"][self._numbers[weight]].items()
             }
-            for own, weight in enumerate(weights)
+            for weight in self._weights
             if self._numbers[weight] in whole["state"]
         }
-        group = whole["param_groups"][0] | {"params": list(range(len(weights)))}
-        self._optimizer.load_state_dict({"state": state, "param_groups": [group]})
+        kept = list(self.param_groups)
+        groups = [
+            saved | {"params": [self._numbers[weight] for weight in own["params"]]}
+            for saved, own in zip(whole["param_groups"], kept, strict=True)
+        ]
+        self.local.load_state_dict({"state": state, "param_groups": groups})
+        # The user's code may hold the groups, so they stay the same objects.
+        for own, loaded in zip(kept, self.param_groups, strict=True):
+            own.clear()
+            own.update(loaded)
+        self.local.param_groups = kept

@@ -1,6 +1,7 @@
 """The loss, optimizer and batches of a training, which are the same under every layout."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rungway.trainers.parallel.backends import cuda_flags
-from rungway.trainers.parallel.devices import FollowDevice, Pair, upload_pair
+from rungway.trainers.parallel.batches import Batch, count_samples, take, tensors_of
+from rungway.trainers.parallel.counting import IGNORED, Count
+from rungway.trainers.parallel.devices import FollowDevice, upload_batch
 
-Pairs = Generator[Pair, None, None]
-IGNORED = -100  # cross_entropy's mark for padding
+Pairs = Generator[Batch, None, None]
+Precision = Callable[[torch.device], contextlib.AbstractContextManager[Any]]
+_SAMPLES, _SAMPLE_BYTES = 64, 2**26
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": nn.functional.cross_entropy,
     # Left to broadcast, outputs of (n, 1) against targets of (n,) would give a wrong loss.
@@ -22,19 +26,23 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
 @dataclass(frozen=True)
 class Loss:
-    """A loss function that returns the mean over a batch.
+    """A loss function of the outputs and the targets, which returns the mean over a batch.
 
     Tensors that a user's function holds, such as class weights, follow the outputs to their device.
     """
 
-    function: Callable[[Tensor, Tensor], Tensor]
+    function: Callable[[Any, Any], Any]
     _copies: WeakTensorKeyDictionary = field(
         default_factory=WeakTensorKeyDictionary, init=False, repr=False, compare=False
     )
 
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Any:
         is_half = outputs.dtype in (torch.bfloat16, torch.float16)
         outputs = outputs.float() if is_half else outputs
         if self.is_built_in or not (torch.cuda.is_available() or outputs.dtype == torch.float64):
@@ -50,9 +58,20 @@ class Loss:
         """Return whether the targets are class labels for the built-in cross entropy."""
         return self.function is nn.functional.cross_entropy and not targets.is_floating_point()
 
-    def may_ignore(self, targets: Tensor) -> bool:
-        """Return whether the targets may hold padding, as sequences and maps of labels may."""
-        return self.has_labels(targets) and targets.ndim > 1
+    def of_batch(self, outputs: Any, batch: Batch) -> Any:
+        """Return a batch's mean loss, or the pair of a sum and a count."""
+        return self(outputs, batch[1])
+
+    def exactly(self, outputs: Any, batch: Batch) -> Any:
+        """Return what `of_batch` does, without mixed precision."""
+        return self.of_batch(outputs, batch)
+
+    def count_for(self, batch: Batch) -> Count:
+        """Return what a built-in loss is the mean of."""
+        return Count(1) if self.has_labels(batch[1]) else Count()
+
+    def hits_in(self, outputs: Any, batch: Batch) -> Tensor | None:
+        return self.hits(outputs, batch[1])
 
     @staticmethod
     def hits(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -60,6 +79,27 @@ class Loss:
         if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
             return outputs.new_zeros(2, dtype=torch.int64)
         return torch.stack([(outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum()])
+
+
+@dataclass(frozen=True)
+class BatchLoss(Loss):
+    """A loss function of the outputs and the whole batch."""
+
+    precision: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    @property
+    def is_built_in(self) -> bool:
+        return False
+
+    def of_batch(self, outputs: Any, batch: Batch) -> Any:
+        with self.precision():
+            return self.function(outputs, batch)
+
+    def exactly(self, outputs: Any, batch: Batch) -> Any:
+        return self.function(outputs, batch)
+
+    def hits_in(self, outputs: Any, batch: Batch) -> Tensor | None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -114,12 +154,31 @@ class Epoch:
 
     batches: Sequence[Tensor]
     """The indices of each batch's samples."""
-    load: Callable[[Tensor], Pair]
-    """Loads the inputs and targets of some indices on the host. All ranks get the same ones."""
+    load: Callable[[Tensor], Batch]
+    """Loads the samples of some indices on the host. All ranks get the same ones."""
     seed: tuple[int, ...] = ()
     before_update: Callable[[int], None] = lambda batch: None
     stream: Callable[[Sequence[Tensor], torch.device, bool], Pairs] | None = None
     """Does the work of `read`, faster than `load` would."""
+    whole: Batch | None = None
+    """The epoch's one batch, if every rank has all of it already."""
+    counts: Tensor | None = None
+    """How many terms each sample of `whole` adds to the mean loss. A (sum, count) has none."""
+
+    @classmethod
+    def of(cls, batch: Batch, seed: tuple[int, ...] = (), counts: Tensor | None = None) -> "Epoch":
+        """Return an epoch of just this batch."""
+        indices = torch.arange(count_samples(batch))
+        return cls([indices], functools.partial(take, batch), seed, whole=batch, counts=counts)
+
+    def sample(self) -> Batch:
+        """Return a few samples on the host, from all over the data, which may be sorted."""
+        if self.whole is not None:
+            return self.whole
+        indices = torch.cat(list(self.batches))
+        size = sum(tensor.nbytes for tensor in tensors_of(self.load(indices[:1])))
+        order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(0))
+        return self.load(indices[order[: min(max(_SAMPLE_BYTES // size, 2), _SAMPLES)]])
 
     @property
     def samples(self) -> int:
@@ -136,7 +195,7 @@ class Epoch:
         """
         if self.stream:
             return self.stream(parts, device, may_keep)
-        return (upload_pair(self.load(part), device) for part in parts)
+        return (upload_batch(self.load(part), device) for part in parts)
 
 
 class Totals(NamedTuple):

@@ -12,6 +12,7 @@ from rungway.trainers.parallel.boxes import shares
 from rungway.trainers.parallel.distributed import Group, all_reduce
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.seeding import rank_local_rng
+from rungway.trainers.parallel.tracing.skeleton import is_absent
 
 _BY_ELEMENT = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh),
@@ -210,9 +211,14 @@ class TensorSplitter:
     """Shards the layers that are known to be safe. Every rank computes the others in full."""
 
     def __init__(
-        self, model: nn.Module, tensor_group: TensorGroup, looped: Container[nn.Module] = ()
+        self,
+        model: nn.Module,
+        tensor_group: TensorGroup,
+        looped: Container[nn.Module] = (),
+        held: Container[Any] | None = None,
     ) -> None:
-        """Prepare to shard `model`. `looped` are the Sequentials that it calls layer by layer."""
+        """Prepare to shard the `held` weights. No layers of a `looped` module are paired up."""
+        self._held = held
         self._looped = looped
         self.shards: dict[nn.Parameter, Shard] = {}
         self._tensor_group = tensor_group
@@ -222,6 +228,8 @@ class TensorSplitter:
     def can_split(self, layer: nn.Module) -> bool:
         has_hooks = layer._forward_hooks or layer._forward_pre_hooks
         if has_hooks or not self._tied.isdisjoint(layer.parameters()):
+            return False
+        if self._held is not None and not all(w in self._held for w in layer.parameters()):
             return False
         if type(layer) is nn.MultiheadAttention:
             is_plain = layer.in_proj_weight is not None and layer.bias_k is None
@@ -287,4 +295,7 @@ class TensorSplitter:
     def _keep(self, weight: Any, dim: int, indices: Tensor) -> None:
         if weight is not None:
             self.shards[weight] = Shard(dim, indices, weight.shape)
-            weight.data = weight.data.index_select(dim, indices.to(weight.device))
+            if is_absent(weight):
+                weight.data = weight.data.narrow(dim, 0, len(indices))
+            else:
+                weight.data = weight.data.index_select(dim, indices.to(weight.device))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rungway.trainers.parallel import windows
@@ -68,9 +69,14 @@ class Tile:
             raise AttributeError(name)
         if not callable(method := getattr(Tensor, name)):
             raise _refusal(name)
-        return lambda *arguments, **options: _apply(method, (self, *arguments), options)
+        return functools.partial(
+            _visibly, lambda *args, **kwargs: _apply(method, args, kwargs), self
+        )
 
-    def __getitem__(self, index: Any) -> "Tile":
+    def __getitem__(self, index: Any) -> Any:
+        return _visibly(Tile._indexed, self, index)
+
+    def _indexed(self, index: Any) -> "Tile":
         parts = list(index) if isinstance(index, tuple) else [index]
         if ... in parts:
             at = parts.index(...)
@@ -95,8 +101,18 @@ class Tile:
         return _apply(func, args, kwargs or {})
 
 
+def _visibly(method: Callable[..., Any], tile: Tile, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of a tile so that torch's function modes see one call, as for a tensor."""
+    if has_torch_function_unary(tile.patch.local):
+        return handle_torch_function(method, (), tile, *args, **kwargs)
+    return method(tile, *args, **kwargs)
+
+
 def _operator(name: str) -> Callable[..., Any]:
-    return lambda *operands: _apply(getattr(Tensor, name), operands, {}, name)
+    def apply(*operands: Any) -> Any:
+        return _apply(getattr(Tensor, name), operands, {}, name)
+
+    return lambda *operands: _visibly(apply, *operands)
 
 
 for _name in (

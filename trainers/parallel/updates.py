@@ -1,6 +1,6 @@
 """The optimizer step of a split model, with gradient clipping and optional ZeRO-1 sharding."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import nn
@@ -8,8 +8,6 @@ from torch import nn
 from rungway.trainers.parallel.distributed import all_reduce, own_rank, world_group
 from rungway.trainers.parallel.gradients import Reducer, ReplicatedWeights
 from rungway.trainers.parallel.stepping import Stepper
-
-MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 
 def _assign_owners(replicated: ReplicatedWeights) -> dict[int, list[nn.Parameter]]:
@@ -37,13 +35,12 @@ class Updater:
     def __init__(
         self,
         replicated_weights: Sequence[ReplicatedWeights],
-        make_optimizer: MakeOptimizer,
         is_sharded: bool,
         clip_norm: float | None,
         counted: Container[nn.Parameter],
         device: torch.device,
     ) -> None:
-        """Create the optimizer. Only the `counted` weights add to the gradient norm here."""
+        """Divide the work. Only the `counted` weights add to the gradient norm here."""
         self.reducer = Reducer(replicated_weights)
         self._weights = [
             weight for replicated in replicated_weights for weight in replicated.weights
@@ -58,7 +55,8 @@ class Updater:
             for weight in weights
             if rank != own_rank()
         }
-        self.optimizer = make_optimizer(w for w in self._weights if w not in elsewhere)
+        self.stepped = {weight for weight in self._weights if weight not in elsewhere}
+        """The weights that this rank's optimizer updates."""
         self._clip_norm = clip_norm
         first = [
             w

@@ -15,7 +15,7 @@ from rungway.trainers.parallel.distributed import (
     world_group,
     world_size,
 )
-from rungway.trainers.parallel.layouts.profiling import now
+from rungway.trainers.parallel.tracing.timing import now
 
 
 @dataclass(frozen=True)

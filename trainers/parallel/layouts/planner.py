@@ -15,6 +15,7 @@ from rungway.trainers.common import randomness
 from rungway.trainers.common.errors import TryAgain
 from rungway.trainers.common.memory import room_for_a_rank
 from rungway.trainers.common.profiles import Profiles, hardware
+from rungway.trainers.parallel.batches import tensors_of
 from rungway.trainers.parallel.collectives.profile import Locality, Profile
 from rungway.trainers.parallel.distributed import (
     all_reduce,
@@ -66,7 +67,7 @@ class Planner:
 
     def _describe(self) -> str:
         """Hash all that a ranking depends on. That leaves out rates, such as that of dropout."""
-        task, inputs = self._task, self._epoch.load(self._epoch.batches[0][:1])[0]
+        task, inputs = self._task, tensors_of(self._epoch.load(self._epoch.batches[0][:1]))[0]
         optimizer = task.make_optimizer(list(self._model.parameters())[:1])
         facts = [
             [type(module).__qualname__ for module in self._model.modules()],

@@ -15,7 +15,7 @@ from rungway.trainers.parallel.layouts.profiling import (
     ModelCosts,
     OptimizerCosts,
 )
-from rungway.trainers.parallel.planning import ChunkPlan
+from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.schedule import Action, build_schedule, prerequisite
 
 _ACTION_SECONDS = 1e-4  # the pipeline's Python overhead for each action
@@ -94,7 +94,7 @@ class _ChunkCost:
         seconds += traits.statistics_all_reduces * communication.all_reduce(
             _STATISTICS_BYTES, layout.data * tiles, reach
         )
-        edge = figures.input / math.sqrt(math.prod(self._plan.input.shape[1:]) / tiles)
+        edge = figures.input / math.sqrt(self._plan.pixels / tiles)
         halo = min(tiles - 1, 3) * communication.message(edge, tiles * layout.tensor)
         return seconds + 2 * traits.halos * halo
 

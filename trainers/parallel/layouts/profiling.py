@@ -1,25 +1,29 @@
 """Measures the time and memory that each block costs one rank. It needs no other process."""
 
 import contextlib
-import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_leaves, tree_map
 
 from rungway.trainers.common.memory import tracing
-from rungway.trainers.parallel.blocks import copy_sharing_weights
+from rungway.trainers.parallel.batches import Batch, arguments, image_of
 from rungway.trainers.parallel.boxes import whole, within
-from rungway.trainers.parallel.chunk import as_leaves, mutable_copy, tensors_in
 from rungway.trainers.parallel.collectives.communicator import Communicator
 from rungway.trainers.parallel.halos import Grid, Patch
 from rungway.trainers.parallel.normalization import SyncBatchNormMode
+from rungway.trainers.parallel.recomputation import local_tensors
 from rungway.trainers.parallel.task import Task
 from rungway.trainers.parallel.tensor import TensorGroup, TensorSplitter
 from rungway.trainers.parallel.tiles import Tile
+from rungway.trainers.parallel.tracing.analysis import on_device
+from rungway.trainers.parallel.tracing.skeleton import Skeleton
+from rungway.trainers.parallel.tracing.timing import differentiable, now, visit_blocks
+from rungway.trainers.parallel.tracing.trace import Trace
 
 _WINDOWED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 
@@ -87,57 +91,58 @@ class _Recorder(Communicator):
 class BlockProfiler:
     """Profiles one block at a time, so that a model that does not fit can still be measured."""
 
-    def __init__(self, blocks: Sequence[nn.Module], variant: BlockVariant, task: Task) -> None:
-        self._variant, self._task = variant, task
+    def __init__(self, skeleton: Skeleton, trace: Trace, variant: BlockVariant, task: Task) -> None:
+        self._trace, self._variant, self._task = trace, variant, task
         self._tensor_group, self._statistics = _Recorder(), _Recorder()
-        # Wrap the blocks, so that the splitter sees a lone model as it would in a chunk.
-        self._chain = copy_sharing_weights(nn.Sequential(*blocks), torch.device("cpu")).train()
+        self._skeleton = Skeleton(skeleton.model, task.device, skeleton.values)
         if variant.tensor > 1:
-            TensorSplitter(self._chain, TensorGroup(0, variant.tensor, self._tensor_group)).split(
-                self._chain
-            )
+            model = self._skeleton.model
+            looped = {model.get_submodule(name) for name in trace.looped}
+            group = TensorGroup(0, variant.tensor, self._tensor_group)
+            TensorSplitter(model, group, looped).split(model)
+            self._skeleton = Skeleton(model, task.device)
 
-    def run(self, inputs: Tensor) -> tuple[list[BlockTraits], list[BlockCost]]:
-        value: Any = inputs
-        if self._variant.grid != (1, 1):
-            size, grid = inputs.shape[2:], Grid(self._variant.grid, 0, group=self._statistics)
-            own = inputs[within(grid.owned(size)[0], whole(size))]
-            value = Tile(Patch(own.to(self._task.device), size, grid.owned(size), grid))
-        else:
-            value = inputs.to(self._task.device)
+    def run(self, batch: Batch) -> tuple[list[BlockTraits], list[BlockCost]]:
+        batch = on_device(batch, self._task.device)
+        given = arguments(batch)
+        if self._variant.grid != (1, 1) and (image := image_of(batch)) is not None:
+            size, grid = image.shape[2:], Grid(self._variant.grid, 0, group=self._statistics)
+            own = image[within(grid.owned(size)[0], whole(size))].clone()
+            tile = Tile(Patch(own, size, grid.owned(size), grid))
+            given = tree_map(lambda leaf: tile if leaf is image else leaf, given)
         traits: list[BlockTraits] = []
         figures = []
-        for block in self._chain._modules.values():
-            assert block is not None
-            try:
-                is_kept = bool(traits) and traits[-1].keeps_output
-                value, *found = self._measure(block.to(self._task.device), value, is_kept)
-            finally:
-                block.zero_grad()
-                block.cpu()
+
+        def visit(name: str, copy: Callable[[], Any], run: Callable[[Any], Any]) -> None:
+            is_kept = bool(traits) and traits[-1].keeps_output
+            found = self._measure(self._skeleton.model.get_submodule(name), copy, run, is_kept)
             traits.append(found[0])
             figures.append(found[1])
-        return traits, figures
 
-    def _forward(self, block: nn.Module, given: Any) -> Any:
         shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._variant.shares_statistics:
             shared = SyncBatchNormMode(self._statistics, self._statistics, True, samples=2)
         with self._task.precision(self._task.device), shared:
-            return block(given)
+            visit_blocks(self._skeleton, self._trace, given, visit)
+        # A model whose path depends on the batch may have called more or fewer blocks this time.
+        count = len(self._trace.calls)
+        return (traits * count)[:count], (figures * count)[:count]
 
-    def _measure(self, block: nn.Module, value: Any, is_kept: bool) -> tuple[Any, Any, Any]:
-        """Return a block's output, traits and cost.
+    def _measure(
+        self, block: nn.Module, copy: Callable[[], Any], run: Callable[[Any], Any], is_kept: bool
+    ) -> tuple[BlockTraits, BlockCost]:
+        """Return a block's traits and cost.
 
         `is_kept` says whether the previous block has already saved this one's input.
         """
         self._tensor_group.sizes, self._statistics.sizes = [], []
         with tracing(self._task.device) as use:
-            given = _copy_of(value)
-            output = self._forward(block, given)
+            output = run(given := copy())
+            is_tiled = any(isinstance(leaf, Tile) for leaf in tree_leaves(given))
+            sizes = [sum(t.nbytes for t in local_tensors(each)) for each in (given, output)]
             inputs, outputs = _storages(given), _storages(output)
             is_view = not inputs.keys().isdisjoint(outputs)
-            ends = [(get_gradient_edge(t), t.shape, t.dtype) for t in _differentiable(output)]
+            ends = [(get_gradient_edge(t), t.shape, t.dtype) for t in differentiable(output)]
             del given, output
             keeps_input, keeps_output = (
                 any(r() is not None for r in s.values()) for s in (inputs, outputs)
@@ -151,56 +156,39 @@ class BlockProfiler:
             list(self._tensor_group.sizes),
             len(self._statistics.sizes),
         )
-        forward, backward, output = self._time(block, value)
+        forward, backward = self._time(block, copy, run)
         traits = BlockTraits(
             {id(w): (w.nbytes, w.requires_grad) for w in block.parameters()},
             keeps_input,
             keeps_output or (is_view and is_kept),
             len(tensor_all_reduces),
             statistics_all_reduces,
-            sum(map(_has_halo, block.modules())) if isinstance(value, Tile) else 0,
+            sum(map(_has_halo, block.modules())) if is_tiled else 0,
         )
-        sizes = [sum(tensor.nbytes for tensor in tensors_in(each)) for each in (value, output)]
         kept = max(use.at_mark - sizes[0] * (keeps_input and is_kept), 0)
         all_reduce_bytes = sum(tensor_all_reduces) / (len(tensor_all_reduces) or 1)
         figures = BlockCost(
             forward, backward, *sizes, kept, use.peak - use.at_mark, all_reduce_bytes
         )  # type: ignore[call-arg]
-        return output, traits, figures
+        return traits, figures
 
-    def _time(self, block: nn.Module, value: Any) -> tuple[float, float, Any]:
+    def _time(
+        self, block: nn.Module, copy: Callable[[], Any], run: Callable[[Any], Any]
+    ) -> tuple[float, float]:
         forwards, backwards = [], []
         for _ in range(2):
             block.zero_grad()
-            given, began = _copy_of(value), now(self._task.device)
-            output = self._forward(block, given)
+            given, began = copy(), now(self._task.device)
+            ends = differentiable(run(given))
             forwards.append(now(self._task.device) - began)
-            ends = _differentiable(output)
             gradients, began = list(map(torch.ones_like, ends)), now(self._task.device)
             torch.autograd.backward(ends, gradients)
             backwards.append(now(self._task.device) - began)
-        return min(forwards), min(backwards), as_leaves(output) if ends else output
-
-
-def now(device: torch.device) -> float:
-    """Return the time, once the device has finished its queued work."""
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def _copy_of(value: Any) -> Any:
-    if isinstance(value, Tile):
-        return Tile(value.patch._replace(local=value.patch.local.clone()))
-    return mutable_copy(value)
-
-
-def _differentiable(value: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(value) if tensor.requires_grad]
+        return min(forwards), min(backwards)
 
 
 def _storages(value: Any) -> dict[int, "weakref.ref[torch.UntypedStorage]"]:
-    storages = (tensor.untyped_storage() for tensor in tensors_in(value))
+    storages = (tensor.untyped_storage() for tensor in local_tensors(value))
     return {storage.data_ptr(): weakref.ref(storage) for storage in storages}
 
 
@@ -235,7 +223,7 @@ def measure_optimizer(task: Task, largest: nn.Parameter) -> OptimizerCosts:
         began = now(task.device)
         optimizer.step()
         seconds = now(task.device) - began
-        state = sum(tensor.nbytes for tensor in tensors_in(optimizer.state[weights[0]]))
+        state = sum(tensor.nbytes for tensor in local_tensors(optimizer.state[weights[0]]))
         at_once = count if task.device.type == "cuda" else 1
         return seconds / count, state / weights[0].nbytes, use.peak / weights[0].nbytes / at_once
 

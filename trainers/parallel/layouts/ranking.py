@@ -1,26 +1,15 @@
 """Ranks the valid layouts of one model by predicted time. It needs no other process."""
 
-import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from rungway.common.templates import as_yaml
 from rungway.trainers.common.memory import is_out_of_memory
-from rungway.trainers.parallel import planning
-from rungway.trainers.parallel.blocks import (
-    ActivationSpec,
-    BlockInspection,
-    check_chain,
-    inspect_blocks,
-    list_blocks,
-)
-from rungway.trainers.parallel.hybrid import require_a_mean
+from rungway.trainers.parallel import cuts
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.layouts.candidates import ParallelBlock, degrees, variations
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
@@ -32,10 +21,10 @@ from rungway.trainers.parallel.layouts.profiling import (
     measure_optimizer,
 )
 from rungway.trainers.parallel.normalization import BatchNorm
+from rungway.trainers.parallel.planning import ModelInspector
 from rungway.trainers.parallel.task import Epoch, Task
+from rungway.trainers.parallel.tracing.trace import Trace
 from rungway.wire import LayoutRanking, RankedLayout
-
-_T = TypeVar("_T")
 
 
 class Ranker:
@@ -53,26 +42,14 @@ class Ranker:
         """Measure the loader and the optimizer. Blocks are later profiled within `room` bytes."""
         self._model, self._task, self._epoch = model, task, epoch
         self._ranks, self._room = ranks, room
-        self._outcomes: dict[object, Any] = {}
+        self._inspector = ModelInspector(model, task, epoch)
         self._indices = torch.cat([epoch.batches[0]] * 2)
-        self._pair = epoch.load(self._indices[:2])[0]
         began, batch = time.perf_counter(), len(epoch.batches[0])
         epoch.load(epoch.batches[0])
         load_seconds = (time.perf_counter() - began) / batch
         largest = max(model.parameters(), key=torch.numel, default=nn.Parameter(torch.ones(1)))
         optimizer, is_on_gpu = measure_optimizer(task, largest), task.device.type == "cuda"
         self._inputs = PredictionInputs(batch, load_seconds, optimizer, communication, is_on_gpu)
-
-    def _once(self, key: object, work: Callable[[], _T]) -> _T:
-        """Call `work` once for each key, and remember its result or its `LayoutError`."""
-        if key not in self._outcomes:
-            try:
-                self._outcomes[key] = work()
-            except LayoutError as error:
-                self._outcomes[key] = error
-        if isinstance(outcome := self._outcomes[key], LayoutError):
-            raise LayoutError(str(outcome))
-        return outcome  # type: ignore[no-any-return]
 
     def rank(self) -> LayoutRanking:
         """Return the valid layouts, the fastest first, and why the others were refused."""
@@ -95,76 +72,20 @@ class Ranker:
         )
 
     @functools.cached_property
-    def _finest(self) -> list[nn.Module]:
-        """The model's blocks if they reproduce its `forward`, and otherwise the model as one."""
-        try:
-            blocks = list_blocks(self._model) or [self._model]
-            self._inspections(blocks)
-        except LayoutError:
-            return [self._model]
-        return blocks
-
-    @functools.cached_property
     def _normalizes(self) -> bool:
         """Whether the model has a BatchNorm, even a frozen one, which may be unfrozen later."""
         has_one = any(isinstance(module, BatchNorm) for module in self._model.modules())
-        return has_one or any(
-            inspection.normalizes for inspection in self._inspections(self._finest)
-        )
-
-    def _inspections(self, blocks: list[nn.Module]) -> list[BlockInspection]:
-        def look() -> list[BlockInspection]:
-            if blocks != [self._model]:
-                check_chain(self._model, blocks, self._pair, self._task.device)
-            return inspect_blocks(
-                blocks,
-                self._pair,
-                self._task.precision,
-                timed=False,
-                is_tiled=True,
-                device=self._task.device,
-            )
-
-        return self._once(("inspections", blocks == [self._model]), look)
-
-    def _check(self, layout: Layout, blocks: list[nn.Module]) -> list[ActivationSpec | None]:
-        """Validate a layout. Only whether it has micro-batches matters, and not how many."""
-        like = dataclasses.replace(
-            layout, microbatches=min(layout.microbatches, 2), shard_optimizer=False
-        )
-
-        def check() -> list[ActivationSpec | None]:
-            inspections = self._inspections(blocks)
-            return planning.check_blocks(self._model, blocks, self._pair, inspections, layout)
-
-        activations = self._once(("check", like, len(blocks)), check)
-        if layout.splits_the_loss and (output := activations[-1]):
-            self._once("loss", lambda: require_a_mean(self._task, self._epoch, output))
-        return activations
-
-    def _plans(
-        self, layout: Layout, blocks: list[nn.Module], activations: list[ActivationSpec | None]
-    ) -> list[planning.ChunkPlan]:
-        def plan() -> list[planning.ChunkPlan]:
-            inspections = self._inspections(blocks)
-            return planning.plan_chunks(
-                blocks, inspections, activations, layout, self._task.precision, self._task.device
-            )
-
-        return self._once(("plans", layout.stages, layout.cuts, len(blocks)), plan)
+        nodes = self._inspector.trace(Layout.of({}, 1)).nodes
+        return has_one or any(node.normalizes for node in nodes)
 
     def _predict(self, parallel: ParallelBlock) -> RankedLayout:
         layout = Layout.of(parallel, self._ranks)
-        blocks = planning.blocks_for(self._model, layout)
-        activations = self._check(layout, blocks)
+        trace = self._inspector.check(layout)
         if layout.total_chunks > 1:
-            parallel = parallel | {"cuts": list(self._cuts(layout, activations))}
+            parallel = parallel | {"cuts": list(self._cuts(layout, trace))}
             layout = Layout.of(parallel, self._ranks)
-        plans = self._plans(layout, blocks, activations)
-        # The model runs whole, but its cost is predicted block by block.
-        if len(blocks) < len(self._finest):
-            plans = [dataclasses.replace(plans[0], blocks=range(len(self._finest)))]
-        costs = [self._costs(layout, plan.is_tiled) for plan in plans]
+        plans = self._inspector.plan(layout, is_final=False)
+        costs = [self._costs(layout, trace, plan.is_tiled) for plan in plans]
         seconds, memory, computing, talking = predict(layout, plans, costs, self._inputs)
         return RankedLayout(
             parallel=parallel,
@@ -175,41 +96,39 @@ class Ranker:
             talking=talking / seconds,
         )
 
-    def _cuts(self, layout: Layout, activations: list[ActivationSpec | None]) -> tuple[int, ...]:
-        costs = self._costs(layout, is_tiled=False)
+    def _cuts(self, layout: Layout, trace: Trace) -> tuple[int, ...]:
+        costs = self._costs(layout, trace, is_tiled=False)
         samples = samples_of(layout, self._inputs.batch, is_tiled=False)
 
         def balance() -> tuple[int, ...]:
             figures = (costs.figures(at, samples) for at in range(len(costs.traits)))
-            return planning.balance([f.forward + f.backward for f in figures], activations, layout)
+            return cuts.balance([f.forward + f.backward for f in figures], trace, layout)
 
-        return self._once(("cuts", id(costs), samples, layout.total_chunks), balance)
+        key = ("balance", id(costs), samples, layout.total_chunks, layout.regroups)
+        return self._inspector.once(key, balance)
 
-    def _costs(self, layout: Layout, is_tiled: bool) -> ModelCosts:
+    def _costs(self, layout: Layout, trace: Trace, is_tiled: bool) -> ModelCosts:
         tiles = layout.stages[0].ranks
         shares_statistics = self._normalizes and layout.data * tiles > 1
         variant = BlockVariant(
             layout.tensor, layout.grid(tiles if is_tiled else 1), shares_statistics
         )
-        return self._once(variant, lambda: self._profile(variant))
+        return self._inspector.once((variant, trace), lambda: self._profile(variant, trace))
 
-    def _profile(self, variant: BlockVariant) -> ModelCosts:
+    def _profile(self, variant: BlockVariant, trace: Trace) -> ModelCosts:
         """Profile the blocks on a few samples and on more, as far as the memory allows."""
-        profiler, batch = BlockProfiler(self._finest, variant, self._task), self._inputs.batch
+        skeleton, batch = self._inspector.skeleton(trace.is_listed), self._inputs.batch
+        profiler = BlockProfiler(skeleton, trace, variant, self._task)
         most = max(min(batch, 4), batch // self._ranks, 2)
-        activations = (inspection.output for inspection in self._inspections(self._finest))
-        need = (
-            3
-            * max(activation.size for activation in activations if activation)
-            / math.prod(variant.grid)
-        )
+        largest = max(activation.size for activation in trace.activations)
+        need = 3 * largest * self._inspector.scale(trace) / math.prod(variant.grid)
         costs = ModelCosts([], {})
         for wanted in (min(max(2, most // 4), 8), most):
             samples = int(min(wanted, self._room / 2 / need))
             if samples < 2 or samples in costs.by_samples:
                 continue
             try:
-                traits, figures = profiler.run(self._epoch.load(self._indices[:samples])[0])
+                traits, figures = profiler.run(self._epoch.load(self._indices[:samples]))
             except Exception as error:
                 if is_out_of_memory(error):
                     break

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from rungway.trainers.parallel.blocks import copy_sharing_weights
 from rungway.trainers.parallel.distributed import broadcast_from_rank_zero, world_size
 from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.layouts.candidates import ParallelBlock, family_of
-from rungway.trainers.parallel.layouts.profiling import now
 from rungway.trainers.parallel.task import Epoch, Task
+from rungway.trainers.parallel.tracing.skeleton import Skeleton
+from rungway.trainers.parallel.tracing.timing import now
 from rungway.wire import RankedLayout
 
 PASSES = 2  # The finalists are timed more than once, because a machine's speed drifts.
@@ -55,9 +55,9 @@ def seconds_an_update(
     model: nn.Module, parallel: ParallelBlock, task: Task, epoch: Epoch, updates: int
 ) -> float:
     """Train a copy of the model under a layout, and return the seconds for each update."""
-    copy = copy_sharing_weights(model, torch.device("cpu"))
-    for weight in copy.parameters():
-        weight.data = weight.data.clone()
+    skeleton = Skeleton(model, torch.device("cpu"))
+    skeleton.load(skeleton.weights)
+    copy = skeleton.model
     with contextlib.closing(
         HybridTrainer(copy, Layout.of(parallel, world_size()), task, epoch)
     ) as hybrid:

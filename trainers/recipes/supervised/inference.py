@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from rungway.trainers.common import randomness
 from rungway.trainers.parallel.devices import to_channels_last
-from rungway.trainers.parallel.layouts.profiling import now
 from rungway.trainers.parallel.task import Epoch, Task
+from rungway.trainers.parallel.tracing.timing import now
 
 _WARM_UPS = 2
 _FEWEST_RUNS, _MOST_RUNS = 5, 200

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from rungway.trainers.common.memory import device_share
-from rungway.trainers.parallel.devices import BATCHES_AHEAD, Pair, read_ahead, upload, upload_pair
+from rungway.trainers.parallel.devices import BATCHES_AHEAD, Pair, read_ahead, upload, upload_batch
 from rungway.trainers.parallel.task import Pairs
 
 Decoder = Callable[[Tensor], Tensor]
@@ -118,7 +118,7 @@ class TensorSource:
         elif parts:
             indices = upload(torch.cat(list(parts)), self.device)
             for part in torch.split(indices, [len(part) for part in parts]):
-                yield upload_pair(self.take(part), device)
+                yield upload_batch(self.take(part), device)
 
     def close(self) -> None:
         """Free the copy on the device, unless the next job may use it."""
@@ -183,7 +183,7 @@ class DatasetSource(Dataset[Pair]):
         self._requests[:] = [(part.tolist(), seed) for part in parts]
         is_ahead = self._processes and parts  # A middle stage reads nothing, and needs no process.
         for pair in self._ahead(device) if is_ahead else map(self.__getitem__, self._requests):
-            yield upload_pair(pair, device)
+            yield upload_batch(pair, device)
 
     def _ahead(self, device: torch.device) -> Iterator[Pair]:
         if self._loader is None:

@@ -26,12 +26,12 @@ from rungway.trainers.parallel.distributed import run_on_rank_zero, use_profiles
 from rungway.trainers.parallel.hybrid import HybridTrainer, plan_for
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext, valid_layouts
+from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task, Totals
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.supervised import inference
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.data import RecipeData
-from rungway.trainers.recipes.supervised.learner import SingleProcessLearner
 from rungway.trainers.recipes.supervised.optimization import (
     build_optimizer,
     optimizer_name,
