@@ -1,18 +1,26 @@
 """Small, unchanged models of real architectures, trained by the parallel trainer and plainly."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 import transformers as hf
-from ranks import on_ranks
+from ranks import on_ranks, preload
 from torch import nn
 from torch.nn import functional
 
 from rungway.spec.parallel import ParallelSpec
+from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.task import BatchLoss, Task
 from rungway.trainers.parallel.trainer import FixedLayout, ParallelTrainer
+
+_FAMILIES = ("llama", "gpt2", "bert", "vit", "resnet", "t5")
+preload(
+    "rungway.trainers.parallel.trainer",
+    *(f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES),
+)
 
 WORDS, CLASSES = 31, 5
 SIZES = (6, 6, 5, 1)  # The last batches are short, and leave some ranks without a sample.
@@ -207,7 +215,10 @@ class Training:
 
     def on_a_rank(self):
         model, batches = self.build()
-        trainer = self.trainer(model)
+        with contextlib.closing(self.trainer(model)) as trainer:
+            return self.train(trainer, batches)
+
+    def train(self, trainer, batches):
         schedule = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.8)
         losses = []
         for batch in batches:
@@ -258,6 +269,7 @@ class Training:
 
     def assert_exact(self, results=None):
         (first, *others), expected = results or self.split(), self.plain()
+        assert not isinstance(first, LayoutError), first
         close = {"rtol": 0, "atol": self.parts.tolerance}
         for ours in (first, *others):
             torch.testing.assert_close(ours["losses"], expected["losses"], **close)
@@ -266,6 +278,29 @@ class Training:
         ours, theirs = first["optimizer"], expected["optimizer"]
         torch.testing.assert_close(ours["state"], theirs["state"], **close)
         assert ours["param_groups"] == theirs["param_groups"]
+
+
+def _each_on_a_rank(trainings):
+    results = []
+    for training in trainings:
+        try:
+            results.append(training.on_a_rank())
+        except LayoutError as refusal:
+            results.append(refusal)
+    return results
+
+
+def train_together(trainings):
+    """Run many trainings, with one gang for each number of ranks.
+
+    Return for each what `assert_exact` takes: every rank's results, or its `LayoutError`.
+    """
+    results = {}
+    for ranks in {training.ranks for training in trainings}:
+        numbers = [n for n, training in enumerate(trainings) if training.ranks == ranks]
+        by_rank = on_ranks(ranks, _each_on_a_rank, [trainings[n] for n in numbers])
+        results |= dict(zip(numbers, zip(*by_rank, strict=True), strict=True))
+    return [results[number] for number in range(len(trainings))]
 
 
 def _logits(outputs):

@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 TIMEOUT = timedelta(minutes=7)  # No default of torch is the same.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "rungway.trainers.recipes.supervised.training"])
+_preloaded = ["torch", "rungway.trainers.recipes.supervised.training"]
+_context.set_forkserver_preload(_preloaded)
 
 
 def _rank(rank, count, folder, function, arguments):
@@ -51,3 +52,12 @@ def on_ranks(count, function, *arguments):
                 process.kill()
                 process.join()
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
+
+
+def preload(*modules):
+    """Have the ranks start with these modules imported.
+
+    Call it on import: the forkserver starts with the first gang, and loads nothing after that.
+    """
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
