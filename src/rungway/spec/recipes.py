@@ -93,6 +93,11 @@ class RecipeBase(Section):
     def metrics(self) -> list[str]:
         """All the metrics that it can report."""
 
+    @property
+    def reported_metrics(self) -> list[str] | None:
+        """All the metrics that it can report, or None if a function of the user's names some."""
+        return self.metrics
+
 
 class Recipe(RecipeBase):
     # Stored specs have no name for this kind, and dumping one would change their fingerprints.
