@@ -48,7 +48,13 @@ def split(ranks, base=LENET, **parallel):
         ),
         (split(4, data=2), "parallel", "is 2, but resources.ranks is 4"),
         (split(3, stages=[{"ranks": 2}], data=2), "parallel", "is 4, but resources.ranks is 3"),
-        (split(2, {}, data=2), "parallel", "only a recipe"),
+        (split(2, {}, data=4), "parallel", "is 4, but resources.ranks is 2"),
+        (split(2, layer=2, shard_weights=True), "parallel.shard_weights", "raise `data`"),
+        (
+            split(2, data=2, shard_weights=True, schedule="pipedream"),
+            "parallel.shard_weights",
+            "use 1f1b",
+        ),
         (split(2, stages=[{}, {}], layer=2), "parallel.stages", "remove those"),
         (split(2, layers=2), "parallel.layers", "did you mean 'layer'"),
         (split(2, RECIPE, spatial=2), "parallel.spatial", "no convolutions"),
@@ -62,7 +68,7 @@ def split(ranks, base=LENET, **parallel):
             "there is no global norm",
         ),
         (LENET | {"parallel": "Auto"}, "parallel", "did you mean 'auto'"),
-        ({"parallel": "auto"}, "parallel", "only a recipe"),
+        ({"parallel": "auto", "trial": {"command": ["a"]}}, "parallel", "its own model"),
         ({"resources": {"ranks": {"min": 4, "max": 2}}}, "resources.ranks", "swap them"),
         ({"resources": {"ranks": {"min": 2}}}, "resources.ranks.max", "is required"),
         (

@@ -279,7 +279,7 @@ class Spec(Section):
         """Whether the planner chooses the layout, as under `parallel: auto`."""
         is_implied = self.parallel is None and self.resources.world_sizes[-1] > 1
         kind = self.trial.recipe_kind
-        return bool(kind and kind.takes_layouts) and (is_implied or self.parallel == "auto")
+        return self.parallel == "auto" or (is_implied and bool(kind and kind.takes_layouts))
 
     def on_ranks(self, ranks: int) -> dict[str, Any]:
         """Return the spec's JSON form as a worker with this world size gets it."""

@@ -1,4 +1,4 @@
-"""A trial's ranks, and the `parallel` block: how a recipe's model is split over them."""
+"""A trial's ranks, and the `parallel` block: how its model is split over them."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,7 @@ from rungway.spec.space import ChoiceParameter, Parameter
 from rungway.spec.trial import TrialSpec
 
 _Degree = Annotated[Count, Field(le=size_limits.RANKS)]
+_APART = "under pipedream each stage updates on its own, so"
 
 
 class StageSpec(Section):
@@ -44,6 +45,8 @@ class ParallelSpec(Section):
     fused_layers: Annotated[Count, Field(ge=2, le=64)] | None = None
     recompute: bool = False
     shard_optimizer: bool = False
+    # None is not dumped, so that stored specs keep their fingerprints.
+    shard_weights: bool | None = None
 
     @property
     def listed_stages(self) -> list[StageSpec]:
@@ -51,6 +54,10 @@ class ParallelSpec(Section):
         ranks = self.spatial or 1
         alike = StageSpec(ranks=ranks, split="image" if ranks > 1 else "batch")
         return self.stages or [alike] * (self.layer or 1)
+
+    @property
+    def ranks(self) -> int:
+        return self.data * sum(stage.ranks for stage in self.listed_stages) * self.tensor
 
     @property
     def pieces(self) -> int:
@@ -98,38 +105,57 @@ def parallel_faults(
         yield Fault(
             "resources.ranks", "a command's ranks cannot change during a job; give one number"
         )
-    if block and trial.recipe is None:
-        yield Fault("parallel", "only a recipe is split by Rungway; other trials split themselves")
-    elif block and not (trial.recipe_kind and trial.recipe_kind.takes_layouts):
+    if block and trial.command:
+        yield Fault(
+            "parallel",
+            "a command splits its own model; pass the layout to rungway.parallelize in its code",
+        )
+        return
+    if block and trial.recipe_kind and not trial.recipe_kind.takes_layouts:
         yield Fault(
             "parallel",
             "impala has one learner rank, and the others are actors; only set resources.ranks",
         )
-    if not (trial.supervised and isinstance(block, ParallelSpec)):
+        return
+    if not isinstance(block, ParallelSpec):
         return
     if isinstance(ranks, RankRange):
         yield Fault(
             "parallel", "fixed degrees fit only one number of ranks; for a range, use `auto`"
         )
         return
-    if block.stages and (block.layer or block.spatial):
-        yield Fault("parallel.stages", "takes the place of `layer` and `spatial`; remove those")
+    yield from layout_faults(block, ranks, "resources.ranks")
+    if not trial.supervised:
         return
-    stage_ranks = sum(stage.ranks for stage in block.listed_stages)
-    if (needed := block.data * stage_ranks * block.tensor) != ranks:
-        factors = "data x the stages' ranks" if block.stages else "data x layer x spatial"
-        yield Fault(
-            "parallel",
-            f"{factors} x tensor is {needed}, but resources.ranks is {ranks}; make them equal",
-        )
-    yield from _pipeline_faults(block, space)
+    if block.schedule == "pipedream" and _may_be_set(space, "clip_norm"):
+        yield Fault("space.clip_norm", f"{_APART} there is no global norm; remove it, or use 1f1b")
     yield from settings_faults(block, trial.supervised)
-    if block.fused_layers and block.halo != "fused":
-        yield Fault("parallel.fused_layers", "needs `halo: fused`; set that, or remove it")
     model = trial.supervised.model
     if block.splits_images and ":" not in model and model not in IMAGE_MODELS:
         field = "parallel.stages" if block.stages else "parallel.spatial"
         yield Fault(field, f"{model} has no convolutions to split into tiles; split the batch")
+
+
+def layout_faults(block: ParallelSpec, ranks: int, source: str) -> Iterator[Fault]:
+    """Yield the faults that a layout has for any model. `source` names what sets the ranks."""
+    if block.stages and (block.layer or block.spatial):
+        yield Fault("parallel.stages", "takes the place of `layer` and `spatial`; remove those")
+        return
+    if block.ranks != ranks:
+        factors = "data x the stages' ranks" if block.stages else "data x layer x spatial"
+        yield Fault(
+            "parallel",
+            f"{factors} x tensor is {block.ranks}, but {source} is {ranks}; make them equal",
+        )
+    yield from _pipeline_faults(block)
+    if block.fused_layers and block.halo != "fused":
+        yield Fault("parallel.fused_layers", "needs `halo: fused`; set that, or remove it")
+    if block.shard_weights and block.data == 1:
+        yield Fault(
+            "parallel.shard_weights", "shards over the data ranks; raise `data`, or remove it"
+        )
+    elif block.shard_weights and block.schedule == "pipedream":
+        yield Fault("parallel.shard_weights", "pipedream keeps copies of whole weights; use 1f1b")
 
 
 def _may_be_set(space: Mapping[str, Parameter], name: str) -> bool:
@@ -158,7 +184,7 @@ def settings_faults(block: ParallelSpec, recipe: Recipe) -> Iterator[Fault]:
         yield Fault("trial.recipe.compile", f"cannot be combined with {used[0]}; remove either")
 
 
-def _pipeline_faults(block: ParallelSpec, space: Mapping[str, Parameter]) -> Iterator[Fault]:
+def _pipeline_faults(block: ParallelSpec) -> Iterator[Fault]:
     if len(block.listed_stages) == 1:
         if block.bidirectional:
             yield Fault("parallel.bidirectional", "mirrors the stages, so it needs two or more")
@@ -171,13 +197,5 @@ def _pipeline_faults(block: ParallelSpec, space: Mapping[str, Parameter]) -> Ite
             yield Fault("parallel.cuts", f"{block.pieces} pieces need {block.pieces - 1} cuts")
         elif any(cut >= following for cut, following in itertools.pairwise(block.cuts)):
             yield Fault("parallel.cuts", "must rise: each is the number of blocks before it")
-    if block.schedule == "pipedream":
-        apart = "under pipedream each stage updates on its own, so"
-        if block.bidirectional:
-            yield Fault(
-                "parallel.bidirectional", f"{apart} mirrored stages would diverge; use 1f1b"
-            )
-        if _may_be_set(space, "clip_norm"):
-            yield Fault(
-                "space.clip_norm", f"{apart} there is no global norm; remove it, or use 1f1b"
-            )
+    if block.schedule == "pipedream" and block.bidirectional:
+        yield Fault("parallel.bidirectional", f"{_APART} mirrored stages would diverge; use 1f1b")

@@ -24,7 +24,7 @@ _DESCRIPTIONS = {
     "scheduler": "how far each trial trains",
     "sampler": "which parameters are tried",
     "resources": "the ranks of each trial, and the CPUs and GPUs of each rank",
-    "parallel": "how a recipe's model is split over its ranks",
+    "parallel": "how the model is split over its ranks",
     "pack": "the most trials of a recipe that one worker trains at once; auto finds the fastest",
     "priority": "an experiment with a higher priority preempts those with lower ones",
     "weight": "its share of the workers among equal priorities",
