@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from rungway.common.version import VERSION
-from rungway.trial import Opponent, Trial
+from rungway.trial import Opponent, Trainer, Trial
 
 __all__ = [
     "Client",
@@ -13,8 +13,10 @@ __all__ = [
     "Refused",
     "Result",
     "SpecError",
+    "Trainer",
     "Trial",
     "Unreachable",
+    "parallelize",
     "run",
     "simulate",
 ]
@@ -28,6 +30,7 @@ _LAZY_MODULES = {
     "Result": "rungway.result",
     "SpecError": "rungway.spec.errors",
     "Unreachable": "rungway.common.http",
+    "parallelize": "rungway.parallel",
     "run": "rungway.launch.run",
     "simulate": "rungway.search.simulation.simulator",
 }
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
     from rungway.client import Client
     from rungway.common.http import Refused, Unreachable
     from rungway.launch.run import run
+    from rungway.parallel import parallelize
     from rungway.result import ExperimentFailed, Result
     from rungway.search.simulation.simulator import simulate
     from rungway.spec.errors import SpecError

@@ -1,9 +1,11 @@
-"""The interfaces that a training function uses: its trial, and its opponents in a league."""
+"""The interfaces that a training function uses: its trial, its trainer, and its opponents."""
 
+import importlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, SupportsFloat, TypedDict, TypeVar, Unpack
 
 _Data = TypeVar("_Data")
 
@@ -26,6 +28,47 @@ class Opponent(ABC):
     @abstractmethod
     def checkpoint_dir(self) -> Path:
         """The folder with its files. Do not write to it."""
+
+
+class TrainerSettings(TypedDict, total=False):
+    """The optional keywords of `parallelize`. They mean what they do in the supervised recipe."""
+
+    clip_norm: float | None
+    precision: str
+    channels_last: bool
+    fused_optimizer: bool
+    compile: bool
+    cudnn_benchmark: bool | None
+
+
+class Trainer(ABC):
+    """Trains a model under any layout. All ranks make the same calls, with the same batches.
+
+    A dict is given to the model as keyword arguments. Of a tuple, the first item is the input.
+    """
+
+    optimizer: Any
+    """The torch optimizer, to build a schedule on."""
+
+    @abstractmethod
+    def step(self, batch: Any) -> Any:
+        """Make one update, and return the whole batch's loss as a tensor."""
+
+    @abstractmethod
+    def evaluate(self, batches: Iterable[Any]) -> float:
+        """Return the mean loss over all of these batches, in evaluation mode."""
+
+    @abstractmethod
+    def predict(self, batch: Any) -> Any:
+        """Return the model's outputs for the whole batch, in evaluation mode."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Return on rank 0 a copy of the whole state, with the keys `model` and `optimizer`."""
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned under any layout. Only rank 0 needs to have it."""
 
 
 class Trial(ABC):
@@ -66,6 +109,26 @@ class Trial(ABC):
         self, values: Mapping[str, SupportsFloat] | None = None, /, **metrics: SupportsFloat
     ) -> None:
         """Record metrics for the current step, by name or as a dict. Those of a step merge."""
+
+    def parallelize(
+        self,
+        model: Any,
+        *,
+        optimizer: Callable[[Any], Any],
+        loss: Callable[[Any, Any], Any],
+        weights: str | os.PathLike[str] | None = None,
+        **settings: Unpack[TrainerSettings],
+    ) -> Trainer:
+        """Return a trainer that splits a torch model as the spec's `parallel` says, and track it.
+
+        `optimizer` builds one from a list of weights. `loss` takes the model's outputs and the
+        batch, and returns a mean, or a sum and a count. Call this once, before `steps`.
+        """
+        trainer: Trainer = importlib.import_module("rungway.parallel").parallelize(
+            model, optimizer=optimizer, loss=loss, weights=weights, device=self.device, **settings
+        )
+        self.track(model=model, optimizer=trainer.optimizer)
+        return trainer
 
     def note(self, values: Mapping[str, Any] | None = None, /, **notes: Any) -> None:  # noqa: B027
         """Store any JSON values with the trial, by name or as a dict. They are never ranked."""

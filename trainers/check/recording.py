@@ -5,16 +5,19 @@ import math
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rungway.common.protocol import Action, Checkpoint, Ending, Job, Report
 from rungway.trainers.checkpoints.tracking import handle_for
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import RunningTrial
 from rungway.wire import Metrics
+
+if TYPE_CHECKING:
+    from rungway.trainers.parallel.trainer import LayoutChooser
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class RunLength:
     least_steps: int = 0
     watched_step: int = 0
     """The loop's variables are noted as this step begins."""
+    shows_layout: bool = False
+    """Whether a function's first batch is used to try the spec's layout on its model."""
 
 
 @dataclass
@@ -41,6 +46,8 @@ class Recording:
     checkpoint: Checkpoint | None = None
     cut_at: int | None = None
     """Where the check had a function's loop end."""
+    layout: list[str] = field(default_factory=list)
+    """What each stage would train."""
     has_matches: bool = False
     ranks_untrained: bool = False
     ending: Ending = field(default_factory=lambda: Ending(outcome="interrupted"))
@@ -107,6 +114,15 @@ class WatchedTrial(RunningTrial):
             if is_long and spent > length.seconds / 4 and step >= length.least_steps:
                 self._end_soon(step, is_overdue=spent > length.seconds)
             yield step
+
+    def _layouts(self) -> "LayoutChooser":
+        from rungway.trainers.check.layouts import Describer
+        from rungway.trainers.parallel.trainer import FixedLayout
+
+        is_split = self.spec.resources.ranks > 1 or isinstance(self.spec.parallel, Mapping)
+        if self._length.shows_layout and is_split and not self.spec.trial.recipe:
+            return Describer(self, self._recording.layout)
+        return FixedLayout(None)
 
     def _end_soon(self, step: int, is_overdue: bool) -> None:
         """At the next step that is likely to validate."""

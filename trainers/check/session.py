@@ -125,6 +125,20 @@ class CheckSession:
         recipe: Any = load_function(self.spec, self._data)
         return recipe, RunningTrial(self._context(Recording(), profiles), job)
 
+    def rank_for_function(self, job: Job, profiles: Profiles) -> LayoutRanking:
+        """Run the function up to its trainer's first batch, and rank the layouts for that."""
+        from rungway.trainers.check.layouts import RankingTrial
+
+        assert self._function
+        self.form_single_rank_gang()
+        context = self._context(recording := Recording(), profiles)
+        trial = RankingTrial(context, job | {"stop_step": 1})
+        with self._workspace.for_trial(job["trial"]):
+            FunctionRunner(context, self._function).drive(trial)
+        if trial.ranking is None:
+            raise CheckFailed(recording.ending.get("reason", "no trainer got a batch in step 1"))
+        return trial.ranking
+
     def form_single_rank_gang(self) -> None:
         """Set this process up as a gang of one, if the trial's code expects several ranks."""
         kind = self.spec.trial.recipe_kind
@@ -166,6 +180,8 @@ def _first_devices(count: int) -> str:
 def rank_layouts(project: CheckTarget, job: Job, storage: Storage | None) -> LayoutRanking:
     """Rank the layouts for `rungway plan`. What the user's code prints goes to stderr."""
     with contextlib.redirect_stdout(sys.stderr), opened(project) as session:
+        if not session.spec.trial.recipe:
+            return session.rank_for_function(job, Profiles(storage))
         recipe, trial = session.split_recipe(job, Profiles(storage))
         try:
             return recipe.rank_layouts(trial, session.spec.resources.ranks)

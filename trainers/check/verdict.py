@@ -70,6 +70,8 @@ class _Check:
 
     def _train(self, job: Job, length: RunLength, in_new_process: bool = False) -> Recording:
         recording = self._session.train(job, length, in_new_process)
+        for line in recording.layout:
+            self._say(line)
         for warning in recording.warnings:
             if warning not in self._told:
                 self._told.add(warning)
@@ -117,7 +119,7 @@ class _Check:
                 )
         elif self._spec.trial.command:
             self._length = dataclasses.replace(self._length, pause_step=1)
-        straight = self._train(self._job, self._length)
+        straight = self._train(self._job, dataclasses.replace(self._length, shows_layout=True))
         is_stopped = straight.ending["outcome"] == "reached"
         self._is_cut = is_stopped or straight.cut_at == straight.step < self._spec.max_steps
         last = straight.step if self._is_cut else None

@@ -1,17 +1,18 @@
 """A trial that is a Python function."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, SupportsFloat, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar, Unpack
 
 from rungway.common.protocol import Checkpoint, Ending, Job, Outcome, Report
 from rungway.trainers.checkpoints.data_loaders import PersistentWorkers
 from rungway.trainers.checkpoints.store import SavedState
 from rungway.trainers.checkpoints.validations import Validations
 from rungway.trainers.common import device_errors, failures, randomness
-from rungway.trainers.common.errors import StartOver, TryAgain
+from rungway.trainers.common.errors import LoadError, StartOver, TryAgain
 from rungway.trainers.data.cache import identity_of
 from rungway.trainers.frameworks.hooks import Hooks
 from rungway.trainers.frameworks.launching import on_the_ranks_of
@@ -22,8 +23,14 @@ from rungway.trainers.kinds.loading import describe
 from rungway.trainers.kinds.opponents import OpponentSampler
 from rungway.trainers.kinds.state import TrackedState
 from rungway.trainers.kinds.step_metrics import OpenStepMetrics
-from rungway.trial import Opponent, Trial
+from rungway.trial import Opponent, Trainer, TrainerSettings, Trial
 from rungway.wire import Params
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from rungway.trainers.parallel.task import Task
+    from rungway.trainers.parallel.trainer import LayoutChooser, ParallelTrainer
 
 _Data = TypeVar("_Data")
 
@@ -117,6 +124,8 @@ class RunningTrial(Trial):
         self._metrics = OpenStepMetrics(spec, self.hooks)
         self._opponent_sampler = OpponentSampler(context.checkpoints, job, self.rank)
         self._loader_workers = PersistentWorkers()
+        self._trainer: ParallelTrainer | None = None
+        self._cleanup = contextlib.ExitStack()
         self._saved: SavedState | None = None
         self._pooled: PooledFolder | None = None
         self._best = job["best_value"]
@@ -141,6 +150,8 @@ class RunningTrial(Trial):
     def track(self, /, *unnamed: object, **objects: object) -> None:
         if unnamed:
             raise TypeError("name what you track, as in trial.track(model=model, optimizer=adam)")
+        if self._trainer:
+            objects = self._beside_the_trainer(objects)
         # Once a step has run, the checkpoint is older than the object.
         is_fresh = self._step <= self._job["start_step"] + 1 and not self._has_looped
         self._state.add(objects, self._saved if is_fresh else None, not self._is_looping)
@@ -149,6 +160,22 @@ class RunningTrial(Trial):
             self.hooks.validations.models = (
                 [models["model"]] if "model" in models else list(models.values())
             )
+
+    def parallelize(
+        self,
+        model: Any,
+        *,
+        optimizer: Callable[[Any], Any],
+        loss: Callable[[Any, Any], Any],
+        weights: str | os.PathLike[str] | None = None,
+        **settings: Unpack[TrainerSettings],
+    ) -> Trainer:
+        import torch
+
+        from rungway.trainers.parallel.settings import task_of
+
+        task = task_of(torch.device(self.device), optimizer, loss, **settings)
+        return self.trainer_for(model, task, weights)
 
     def steps(self) -> Iterator[int]:
         if self._is_over:
@@ -211,6 +238,72 @@ class RunningTrial(Trial):
     ) -> None:
         self._opponent_sampler.count(opponent, wins, draws, losses)
 
+    # The trainer
+
+    def trainer_for(
+        self, model: "nn.Module", task: "Task", weights: str | os.PathLike[str] | None = None
+    ) -> "ParallelTrainer":
+        """Make the trial's trainer, and track it as `model` and `optimizer`."""
+        from rungway.trainers.parallel.trainer import ParallelTrainer
+
+        if self._trainer or self._step or self._is_looping:
+            raise RuntimeError("call trial.parallelize only once, before trial.steps()")
+        unwrapped = getattr(model, "_orig_mod", model)
+        for name, thing in self._state.objects.items():
+            if name in ("model", "optimizer") or thing is model or thing is unwrapped:
+                raise ValueError(hints.TRACKED_BY_TRAINER.format(name=name))
+        trainer = ParallelTrainer(
+            model,
+            task,
+            self._layouts(),
+            lambda: (self.seed, self._step),
+            self._around_split,
+            weights,
+        )
+        self._cleanup.callback(trainer.close)
+        self.track(model=model if self.world_size == 1 else trainer.model_view)
+        self._state.deferred["optimizer"] = trainer.optimizer_view
+        self._trainer = trainer
+        return trainer
+
+    def _layouts(self) -> "LayoutChooser":
+        from rungway.trainers.kinds.layouts import TrialLayouts
+        from rungway.trainers.parallel.trainer import FixedLayout
+
+        if self.spec.trial.recipe and self.world_size == 1 and self.spec.parallel is None:
+            return FixedLayout(None)
+        return TrialLayouts(self, self.world_size, self.spec.parallel)
+
+    def _beside_the_trainer(self, objects: Mapping[str, object]) -> dict[str, object]:
+        """Leave out what the trainer has tracked already."""
+        trainer, others = self._trainer, {}
+        assert trainer
+        own = {"model": trainer.model, "optimizer": trainer.optimizer}
+        for name, thing in objects.items():
+            if thing is trainer or any(
+                getattr(thing, "_orig_mod", thing) is getattr(each, "_orig_mod", each)
+                for each in own.values()
+            ):
+                continue
+            if name in own:
+                raise ValueError(hints.TRACKED_BY_TRAINER.format(name=name))
+            others[name] = thing
+        return others
+
+    @contextlib.contextmanager
+    def _around_split(self) -> Iterator[None]:
+        """Keep what the split does to the layers' attributes out of the checkpoints."""
+        trained = self.hooks.attributes.changes() if self._is_looping else None
+        yield
+        if self._is_looping:
+            self.hooks.attributes.begin(trained)
+
+    def _settle_trainer(self) -> None:
+        """End the set-up: restore the trainer's optimizer, or find that there is no trainer."""
+        if self.spec.trial.function and self.spec.parallel is not None and not self._trainer:
+            raise LoadError(hints.NO_TRAINER)
+        self._state.add_deferred(self._saved)
+
     # What the runner calls
 
     @property
@@ -231,6 +324,7 @@ class RunningTrial(Trial):
 
     def begin(self, cleanup: contextlib.ExitStack) -> None:
         cleanup.enter_context(on_the_ranks_of(self))
+        cleanup.enter_context(self._cleanup)
         cleanup.callback(self._opponent_sampler.close)
         if name := self._job["checkpoint"]:
             self._saved = self._open(name, cleanup)
@@ -251,6 +345,7 @@ class RunningTrial(Trial):
 
     def complete(self) -> None:
         if not self._is_over:
+            self._settle_trainer()
             if self._rank_group.decide("the function's end", self._metrics.has_diverged):
                 self._leave("diverged", self._take_report())
             if not self.rank:
@@ -294,17 +389,20 @@ class RunningTrial(Trial):
 
     def _begin_loop(self) -> None:
         """Restore what training had changed, now that the set-up has run as in the first job."""
+        self._settle_trainer()
         self._is_looping, self._step = True, self._job["start_step"]
         self._metrics.begin_loop()
         self._loader_workers.restart()
         if not self._job.get("inherited"):  # A clone's set-up may write its own parameters.
             self._files.undo_truncation()
         attributes = self.hooks.attributes
-        if not self.spec.trial.recipe and self._state.models:
+        models = self._state.models | ({"model": self._trainer.model} if self._trainer else {})
+        models = {name: getattr(model, "_orig_mod", model) for name, model in models.items()}
+        if not self.spec.trial.recipe and models:
             attributes.name("trial", self)
             for name, thing in self._state.objects.items():
                 attributes.name(f"tracked {name}", thing)
-            for name, model in self._state.models.items():
+            for name, model in models.items():
                 attributes.watch_model(name, model)
         attributes.begin(self._saved.attributes if self._saved else None)
         if self._saved:

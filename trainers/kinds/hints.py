@@ -6,6 +6,14 @@ OWN_LOOP = (
     "the function reports again and again outside trial.steps(), so it has one step and cannot be "
     "stopped early. Write its loop as `for epoch in trial.steps():`"
 )
+NO_TRAINER = (
+    "the spec gives `parallel`, but the function did not call trial.parallelize before "
+    "trial.steps(). Call it, or remove `parallel` if the function splits its own model"
+)
+TRACKED_BY_TRAINER = (
+    "trial.parallelize tracks its model and optimizer as `model` and `optimizer`, so do not track "
+    "{name} yourself. Give any other object another name"
+)
 NO_MODEL = (
     "the function tracks an optimizer but no model, so the weights start afresh after a pause. Add "
     "model=... to trial.track"

@@ -24,6 +24,8 @@ class TrackedState:
         self.frozen: FrozenWeights | None = FrozenWeights()
         self._folders = folders
         self._is_clone, self._may_be_cloned = is_clone, may_be_cloned
+        self.deferred: dict[str, object] = {}
+        """What `add_deferred` is to track."""
         self._inheritors: list[object] = []
         self._optimizing: list[bool] = []  # for each object, whether it is an optimizer or schedule
 
@@ -47,7 +49,17 @@ class TrackedState:
             elif saved and is_strict:
                 raise ValueError(f"{name} is tracked now, but was not when the trial was saved")
             self._optimizing.append(is_optimizer_or_schedule(thing))
-        reconcile(self._inheritors)
+        if not self.deferred:
+            reconcile(self._inheritors)
+
+    def add_deferred(self, saved: SavedState | None) -> None:
+        """Track the optimizer of a trainer, now that its schedules have been built.
+
+        A schedule's constructor sets the rate, and so would overwrite one that was restored.
+        """
+        if objects := self.deferred:
+            self.deferred = {}
+            self.add(objects, saved, is_strict=True)
 
     def _state_for(self, name: str, thing: object, saved: SavedState) -> object:
         state = state_for(thing, self.handles[name], saved, name)

@@ -29,6 +29,8 @@ class SingleProcessLearner:
         self._call = compiled(model) if task.compile else model
         self._configs = caching_configs(model)
         self._task = task
+        self.loss_is_sum = False
+        """Whether the loss has come with its count."""
 
     def close(self) -> None:
         """Do nothing, since it holds only the model."""
@@ -43,7 +45,8 @@ class SingleProcessLearner:
     def _forward(self, batch: Batch) -> tuple[Tensor, Any, Any]:
         """Return a batch's mean loss, the count if the loss gives one, and the outputs."""
         loss = self._task.loss.of_batch(outputs := self._outputs(batch), batch)
-        if isinstance(loss, tuple | list):
+        self.loss_is_sum = isinstance(loss, tuple | list)
+        if self.loss_is_sum:
             return loss[0] / loss[1], loss[1], outputs
         return loss, None, outputs
 
@@ -71,11 +74,16 @@ class SingleProcessLearner:
         return loss.reshape(())
 
     def score(self, epoch: Epoch) -> Tensor:
-        """Return the mean loss of an epoch of one batch, and the count if the loss gives one."""
+        """Return for an epoch of one batch its mean loss, the loss's own count, hits and labels."""
+        batch = next(epoch.on(self._task.device))
         with evaluating(self.model):
-            loss, count, _ = self._forward(next(epoch.on(self._task.device)))
-        loss = loss.double().reshape(())
-        return torch.stack([loss, torch.zeros_like(loss) + (0 if count is None else count)])
+            loss, count, outputs = self._forward(batch)
+            hits = self._task.loss.hits_in(outputs, batch)
+        score = torch.zeros(4, dtype=torch.float64, device=self._task.device)
+        score[:1] += loss.reshape(())
+        score[1:2] += 0 if count is None else count
+        score[2:] += 0 if hits is None else hits
+        return score
 
     def predict(self, epoch: Epoch) -> Predictions:
         with evaluating(self.model):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rungway.cli.specs import first_trials, job_for, prepare, read_spec
+from rungway.common import archive
 from rungway.common.settings import read_settings, storage_at
 from rungway.common.templates import as_yaml
 from rungway.common.terminal import (
@@ -13,6 +14,7 @@ from rungway.common.terminal import (
     print_warning,
     table,
 )
+from rungway.spec.errors import SpecError
 from rungway.wire import LayoutRanking, RankedLayout
 
 _COLUMNS = ["predicted", "measured", "computing", "communicating", "waiting", "memory", "parallel"]
@@ -26,6 +28,8 @@ def plan(path: Path, as_json: bool) -> None:
     is_split = spec.plans_its_layout
     if "ranks" in spec.apply:
         is_split = job_for(spec, *first_trials(spec, 1))[0].get("parallel") == "auto"
+    if spec.trial.function and spec.parallel is None and spec.resources.world_sizes[-1] > 1:
+        is_split = _mentions_a_trainer(path)
     ranking = _rank_layouts(path, planned["warnings"]) if is_split else None
     if as_json:
         return print_json({**planned, "layouts": ranking} if ranking else planned)
@@ -41,6 +45,16 @@ def plan(path: Path, as_json: bool) -> None:
     for warning in planned["warnings"]:
         print_warning(warning)
     return None
+
+
+def _mentions_a_trainer(path: Path) -> bool:
+    """Whether the project may call `parallelize`. A function that splits itself is not run."""
+    try:
+        code = prepare(path).code
+    except (SpecError, OSError):  # The brackets need no code.
+        return False
+    files = archive.read(code, (".py",)) if code else ()
+    return any(b".parallelize(" in content for _, content in files)
 
 
 def _rank_layouts(path: Path, warnings: list[str]) -> LayoutRanking | None:

@@ -47,7 +47,7 @@ from rungway.spec.methods import (
     SchedulerBlock,
     scheduler_warnings,
 )
-from rungway.spec.parallel import ParallelBlock, ParallelSpec
+from rungway.spec.parallel import ParallelBlock, ParallelSpec, layout_faults
 from rungway.spec.recipes import Recipe
 from rungway.spec.resources import APPLICABLE, AppliedParams, Resources
 from rungway.spec.rules import ForbidRule
@@ -351,6 +351,15 @@ def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
 def load_spec(stored: Mapping[str, Any]) -> Spec:
     """Load a spec that was accepted before, even if a plugin that it names is gone."""
     return Spec.model_validate(stored, context=STORED)
+
+
+def parse_layout(block: object, ranks: int) -> dict[str, Any] | None:
+    """Check a `parallel` block by itself, and return its JSON form, or None for `auto`."""
+    layout = _validate(Amendment, {"parallel": block}).parallel
+    if not isinstance(layout, ParallelSpec):
+        return None
+    _refuse(layout_faults(layout, ranks, "the number of processes"))
+    return layout.model_dump(mode="json", exclude_none=True)
 
 
 def _refuse(found: Iterable[Fault]) -> None:

@@ -103,9 +103,10 @@ def goal_faults(spec: Mapping[str, Any], trial: TrialSpec) -> Iterator[Fault]:
     fields |= {n: f"objectives.{n}" if "objectives" in spec else "metric" for n in goals.objectives}
     supplied = measured(spec, USAGE_METRICS)
     if trial.recipe:
-        reported = [*trial.recipe.metrics, *USAGE_METRICS, *derived(spec)]
+        own = trial.recipe.reported_metrics
+        reported = [*(own or ()), *USAGE_METRICS, *derived(spec)]
         fields = dict.fromkeys(spec.get("measure", ()), "measure") | fields
-        for name in fields.keys() - reported:
+        for name in () if own is None else fields.keys() - reported:
             yield Fault(fields[name], f"this recipe does not report it; {suggest(name, reported)}")
     elif only_recipes := set(spec.get("measure", ())) & set(INFERENCE_METRICS):
         yield Fault("measure", f"only a recipe measures {min(only_recipes)}; report it yourself")
