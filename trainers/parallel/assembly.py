@@ -113,13 +113,12 @@ class LocalModel:
         def chunks_of(module: nn.Module) -> set[int]:
             return {chunk for weight in module.parameters() for chunk in self._users[weight]}
 
-        # Layers that are paired pass sharded features, which must not cross a cut.
-        apart = {self.root.get_submodule(name) for name in trace.looped}
-        apart |= {module for module in self.modules if len(chunks_of(module)) > 1}
-        splitter = TensorSplitter(self.root, self._tensor_group(), apart, held)
-        if self._layout.tensor > 1:
-            splitter.split(self.root)
-        return splitter.shards
+        if self._layout.tensor == 1:
+            return {}
+        splitter = TensorSplitter(self.root, trace, self._tensor_group())
+        runs_whole = self._layout.total_chunks == 1 and not self._layout.recompute
+        shards = splitter.split(lambda module: len(chunks_of(module)) > 1, runs_whole)
+        return {weight: shard for weight, shard in shards.items() if weight in held}
 
     def pipeline_for(self, plans: Sequence[ChunkPlan]) -> Pipeline:
         """Return the executor for these chunks, which may be those of another kind of batch."""

@@ -50,7 +50,7 @@ def check_model(model: nn.Module, trace: Trace, layout: Layout) -> None:
         if layout.bidirectional and isinstance(module, BatchNorm) and module.momentum is None:
             raise LayoutError("under `bidirectional`, BatchNorm needs a momentum; give it one")
     if layout.tensor > 1:
-        splitter = TensorSplitter(model, TensorGroup(0, layout.tensor, None))
+        splitter = TensorSplitter(model, trace, TensorGroup(0, layout.tensor, None))
         if not any(map(splitter.can_split, model.modules())):
             raise LayoutError(
                 f"no layer can be split {layout.tensor} ways by `tensor`: it needs an nn.Linear "

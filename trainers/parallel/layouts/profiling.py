@@ -97,9 +97,8 @@ class BlockProfiler:
         self._skeleton = Skeleton(skeleton.model, task.device, skeleton.values)
         if variant.tensor > 1:
             model = self._skeleton.model
-            looped = {model.get_submodule(name) for name in trace.looped}
             group = TensorGroup(0, variant.tensor, self._tensor_group)
-            TensorSplitter(model, group, looped).split(model)
+            TensorSplitter(model, trace, group).split()
             self._skeleton = Skeleton(model, task.device)
 
     def run(self, batch: Batch) -> tuple[list[BlockTraits], list[BlockCost]]:
