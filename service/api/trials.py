@@ -1,6 +1,7 @@
 """Routes that read one trial."""
 
 import contextlib
+import io
 import os
 import tarfile
 import tempfile
@@ -43,6 +44,10 @@ def _add_files(archive: tarfile.TarFile, storage: Storage, experiment: str, fold
                 archive.add(whole.name, name)
         elif name != frozen_tensors.PARTS and not name.startswith(DRAFT_PREFIX):
             archive.add(folder / name, name)
+    for name, text in frozen_tensors.files_beside(folder).items():
+        entry = tarfile.TarInfo(name)
+        entry.size, entry.mtime = len(content := text.encode()), folder.stat().st_mtime
+        archive.addfile(entry, io.BytesIO(content))
 
 
 def routes(views: Views, storage: Storage) -> APIRouter:

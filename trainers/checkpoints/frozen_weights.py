@@ -84,11 +84,12 @@ class _Placeholder:
         return frozen_tensors.load_whole, self._location
 
 
-def move_to_parts(
-    file: Path, gaps: list[frozen_tensors.Gap], storage_url: str, *checkpoint: str
-) -> None:
-    """Move a file with gaps into the parts folder, and leave a placeholder that loads it."""
+def move_to_parts(file: Path, index: object, storage_url: str, *checkpoint: str) -> None:
+    """Move a file that lacks tensors into the parts folder, and leave a placeholder that loads it.
+
+    `index` says where they are: it is a list of gaps, or an index of shards.
+    """
     (parts := file.parent / frozen_tensors.PARTS).mkdir(exist_ok=True)
     file.rename(parts / file.name)
-    (parts / f"{file.name}.json").write_text(json.dumps(gaps))
+    (parts / f"{file.name}.json").write_text(json.dumps(index))
     sys.modules["torch"].save(_Placeholder(storage_url, *checkpoint, file.name), file)

@@ -12,11 +12,12 @@ import pickle
 import shutil
 import sys
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import IO, Any
 
-from rungway.common import frozen_tensors, size_limits
+from rungway.common import frozen_tensors, sharded_tensors, size_limits
 from rungway.common.protocol import Checkpoint, Job
 from rungway.common.storage import Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers.checkpoints import devices
@@ -31,11 +32,19 @@ from rungway.trainers.checkpoints.inheritance import Settings
 from rungway.trainers.common import randomness
 
 MANIFEST = ".rungway.pkl"
-_FORMAT = 2
+_FORMAT = 3
 
 
 def checkpoint_name(job: Job, step: int) -> str:
     return f"{checkpoint_prefix(job['trial'], job['attempt'])}step{step}"
+
+
+class WrittenByRanks(ABC):
+    """Stands on rank 0 for a state whose tensors the ranks write themselves."""
+
+    @abstractmethod
+    def write(self, path: Path, checkpoint: str) -> sharded_tensors.Index:
+        """Write the state's structure to `path`, and return the index of its tensors."""
 
 
 class Checkpoints:
@@ -77,6 +86,7 @@ class Checkpoints:
             if files and files.has_own_files and (files.checkpoint_dir / file).exists():
                 raise ValueError(f"{file} in checkpoint_dir clashes with track({name}=...)")
         share = functools.partial(self._share, may_add=adds_frozen)
+        sharded = {name for name, state in states.items() if isinstance(state, WrittenByRanks)}
 
         def write(folder: Path) -> None:
             if files:
@@ -84,7 +94,12 @@ class Checkpoints:
                     folder, [MANIFEST, frozen_tensors.PARTS, *names.values()], self.is_remote
                 )
             placements = {}
+            where = self._storage.url, self.experiment, checkpoint_name(job, step)
             for name, state in states.items():
+                if name in sharded:
+                    index = state.write(folder / names[name], checkpoint_name(job, step))
+                    move_to_parts(folder / names[name], index, *where)
+                    continue
                 with _EagerFile(io.FileIO(path := folder / names[name], "w")) as file:
                     splitter = (
                         SplittingWriter(file, weights, share) if weights and weights.sizes else None
@@ -94,11 +109,11 @@ class Checkpoints:
                     elif placement := devices.save(state, splitter or file):
                         placements[name] = placement
                 if splitter and splitter.gaps:
-                    where = self._storage.url, self.experiment, checkpoint_name(job, step)
                     move_to_parts(path, splitter.gaps, *where)
-            # One that holds nothing of format 2 stays readable by older workers and programs.
+            # One that holds nothing of a later format stays readable by older workers and programs.
             is_new = not {INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
-            manifest: dict[str, Any] = {"format": _FORMAT if is_new else 1, "objects": names}
+            version = _FORMAT if sharded else 2 if is_new else 1
+            manifest: dict[str, Any] = {"format": version, "objects": names}
             manifest |= {key: value for key, value in extras.items() if value}
             if placements:
                 manifest["devices"] = placements
@@ -106,6 +121,26 @@ class Checkpoints:
             (folder / MANIFEST).write_bytes(devices.dumps(manifest))
 
         return self.save(job, step, write)
+
+    def add_shards(self, checkpoint: str, name: str, write: Callable[[IO[bytes]], None]) -> None:
+        """Add a rank's file to a checkpoint that rank 0 has saved. It is durable on return."""
+        key = f"{checkpoint_key(self.experiment, checkpoint)}/{frozen_tensors.PARTS}/{name}"
+
+        def add() -> None:
+            with self._storage.replacing(key) as file:
+                write(file)
+
+        self._retry(add)
+
+    def load_shards(self, folder: Path, name: str) -> Any:
+        """Return the state in a file of an open checkpoint lazily, or None if it has no shards."""
+        if (index := frozen_tensors.shard_index(folder, name)) is None:
+            return None
+        from rungway.trainers.checkpoints.shard_files import load_lazily  # It imports torch.
+
+        read = frozen_tensors.shard_reader(self._storage, self.experiment, folder, index)
+        structure = (folder / frozen_tensors.PARTS / name).read_bytes()
+        return load_lazily(index, structure, lambda *at: self._retry(lambda: read(*at)))
 
     def _share(self, digest: str, content: Any, may_add: bool) -> bool:
         key = frozen_tensors.tensor_key(self.experiment, digest)
@@ -124,6 +159,8 @@ class Checkpoints:
         for name in frozen_tensors.split_files(folder):
             with (target / name).open("wb") as file:
                 frozen_tensors.assemble(self._storage, self.experiment, folder, name, file)
+        for name, text in frozen_tensors.files_beside(folder).items():
+            (target / name).write_text(text)
 
     def load_split(self, folder: Path, name: str, placement: devices.Placement | None) -> Any:
         """Load a file of an open checkpoint, with the frozen weights that it left out."""
@@ -152,7 +189,9 @@ class Checkpoints:
     def open(self, name: str) -> Iterator[Path]:
         key = checkpoint_key(self.experiment, name)
         with contextlib.ExitStack() as cleanup:
-            yield self._retry(lambda: cleanup.enter_context(self._storage.reading(key)))
+            # Each rank reads only its own part of the shards.
+            reading = functools.partial(self._storage.reading, key, frozen_tensors.SHARDS)
+            yield self._retry(lambda: cleanup.enter_context(reading()))
 
 
 def _bytes_in(folder: Path | str) -> int:
@@ -194,6 +233,7 @@ class SavedState:
         self.validations = manifest.get("validations")
         self._own_objects: dict[str, Any] = own.get("objects", {})
         self._own_placements: dict[str, devices.Placement] = own.get("devices", {})
+        self._own_entries: dict[str, bytes] = own.get("entries", {})
         self._placements: dict[str, devices.Placement] = manifest.get("devices", {})
         self._folders: list[str] = manifest.get("folders", [])
         self.built: dict[str, Settings] = manifest.get("built", {})
@@ -205,6 +245,15 @@ class SavedState:
     def load_to_devices(self, name: str) -> Any:
         """Return an object's state, with what was on a GPU on this process's, if it has one."""
         return self._load(name, onto_gpu=True) if self._is_stored else self.load(name)
+
+    def load_lazily(self, name: str) -> Any:
+        """Return an object's state with its tensors unread, or None unless it is in shards."""
+        source = self._source if self._is_stored else None
+        if not source or (state := source.load_shards(self._folder, self.objects[name])) is None:
+            return None
+        if name in self._own_entries:
+            state.update(devices.load(io.BytesIO(self._own_entries[name])))
+        return state
 
     def _load(self, name: str, onto_gpu: bool) -> Any:
         if name in self._own_placements:

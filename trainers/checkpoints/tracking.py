@@ -1,6 +1,7 @@
 """Getting and restoring the state of the objects that a trial tracks."""
 
 import contextlib
+import functools
 import numbers
 import os
 import random
@@ -15,9 +16,10 @@ if TYPE_CHECKING:
 
 # A list or a model in a dict would come back as a copy, which other variables do not see.
 _PLAIN = (numbers.Number, str, os.PathLike, type(None))
+_FSDP2 = {"DTensor", "FSDPModule"}
 _SHARDING = {
-    *("DTensor", "ShardedTensor", "FlatParameter"),
-    *("FSDPModule", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"),
+    *("ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"),
+    *_FSDP2,
 }
 
 
@@ -28,6 +30,8 @@ class Handle(NamedTuple):
     """Whether rank 0's state stands for all ranks. Otherwise each rank's is saved."""
     model: Any = None
     """A torch module, whose weights must then be the same on all ranks."""
+    takes_shards: bool = False
+    """Whether `put` takes lazy tensors. Only then may `get` return a `ShardedState`."""
 
 
 def handle_for(thing: Any) -> Handle | None:
@@ -53,9 +57,13 @@ def handle_for(thing: Any) -> Handle | None:
     if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
         return None
     model = thing if torch and isinstance(thing, torch.nn.Module) else None
+    if sharding_of(thing) in _FSDP2:
+        return _handle_for_dtensors(thing)
     is_shared = (
         model is not None or hasattr(thing, "param_groups") or hasattr(thing, "gathers_itself")
     )
+    if hasattr(thing, "checkpoint_state"):
+        return Handle(thing.checkpoint_state, thing.load_state_dict, True, takes_shards=True)
     if hasattr(thing, "param_groups"):
         return Handle(
             thing.state_dict, lambda saved: _put_optimizer(thing, saved), is_shared, model
@@ -63,9 +71,24 @@ def handle_for(thing: Any) -> Handle | None:
     return Handle(thing.state_dict, thing.load_state_dict, is_shared, model)
 
 
+def _handle_for_dtensors(thing: Any) -> Handle:
+    from rungway.trainers.checkpoints import dtensors  # It imports torch.
+
+    if isinstance(thing, sys.modules["torch"].nn.Module):
+        dtensors.model_state(thing)  # This refuses now what could not be saved later.
+        load = functools.partial(dtensors.load_model, thing)
+        return Handle(lambda: dtensors.model_state(thing), load, True, thing, takes_shards=True)
+    return Handle(
+        lambda: dtensors.optimizer_state(thing),
+        lambda saved: _put_optimizer(thing, dtensors.placed_for(thing, saved)),
+        is_shared=True,
+        takes_shards=True,
+    )
+
+
 def _places_its_state(thing: Any, handle: Handle) -> bool:
     """Whether the object is known to copy a loaded state into tensors of its own."""
-    if hasattr(thing, "gathers_itself"):
+    if hasattr(thing, "gathers_itself") or sharding_of(thing):
         return True
     if (model := handle.model) is None:
         return False
@@ -82,6 +105,8 @@ def state_for(thing: Any, handle: Handle, saved: "SavedState", name: str) -> Any
 
     A model's stays on the host where possible, since it may not fit beside the model.
     """
+    if handle.takes_shards and (lazy := saved.load_lazily(name)) is not None:
+        return lazy
     if (torch := sys.modules.get("torch")) and not _places_its_state(thing, handle):
         try:
             return saved.load_to_devices(name)
@@ -139,6 +164,11 @@ def _put_fit(estimator: Any, saved: Any) -> None:
             part.set_state(theirs[path].get_state())
 
 
+def can_be_saved(sharding: str, handle: Handle) -> bool:
+    """Whether the handle saves an object that `sharding_of` has found to be sharded."""
+    return sharding in _FSDP2 and handle.takes_shards
+
+
 def sharding_of(thing: Any) -> str | None:
     """The name of the torch class that leaves each rank only a part of this object, if one does."""
     thing = thing.model if isinstance(thing, Handle) else thing
@@ -148,7 +178,7 @@ def sharding_of(thing: Any) -> str | None:
     elif torch and isinstance(thing, torch.optim.Optimizer):
         parts += [weight for group in thing.param_groups for weight in group["params"]]
     names = {kind.__name__ for own in set(map(type, parts)) for kind in own.__mro__}
-    return min(names & _SHARDING, default=None)
+    return min(names & _SHARDING - _FSDP2 or names & _FSDP2, default=None)
 
 
 def _unwrapped(torch: Any, model: Any) -> Any:

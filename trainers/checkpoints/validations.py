@@ -7,7 +7,7 @@ no longer there, so each value is kept with a checksum of the weights that gave 
 import hashlib
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from rungway.common.goals import Goals
 from rungway.wire import Metrics
@@ -37,14 +37,31 @@ class Validations:
     def __init__(self, goals: Goals | None = None) -> None:
         self.history: dict[bytes, Metrics] = {}
         self.latest: bytes | None = None
-        self.models: list[Any] = []
+        self._models: list[Any] = []
+        self._shards: dict[int, list[Any]] = {}
         self._goals = goals
+
+    @property
+    def models(self) -> list[Any]:
+        return self._models
+
+    @models.setter
+    def models(self, models: list[Any]) -> None:
+        self._models = models
+        # After a forward pass, FSDP2 may leave gathered weights in the place of its shards.
+        for model in (model for model in models if id(model) not in self._shards):
+            self._shards[id(model)] = [w for w in model.parameters() if hasattr(w, "placements")]
 
     def weights(self) -> bytes | None:
         """Return the checksum of the models' present parameters."""
         if not self.models:
             return None
-        return checksum(weight for model in self.models for weight in model.parameters())
+        return checksum(weight for model in self.models for weight in self._own_weights(model))
+
+    def _own_weights(self, model: Any) -> Iterable[Any]:
+        if not (shards := self._shards.get(id(model))):
+            return cast(Iterable[Any], model.parameters())
+        return (shard.detach().to_local() for shard in shards)
 
     def record(self, weights: bytes | None, metrics: Metrics) -> None:
         if weights is None or self._goals is None:

@@ -1,5 +1,6 @@
-"""Collecting the other ranks' states and files into rank 0's checkpoint."""
+"""Collecting the other ranks' states, shards and files into rank 0's checkpoint."""
 
+import functools
 import io
 import math
 import pickle
@@ -8,7 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rungway.common.protocol import Checkpoint
 from rungway.trainers.checkpoints import devices
+from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.checkpoints.tracking import Handle
 from rungway.trainers.common import randomness
 from rungway.trainers.gang.rank_group import RankGroup
@@ -31,6 +34,10 @@ def own_states(
     own = {name: states[name] for name, handle in tracked.items() if not handle.is_shared}
     state: RankState = {"random": randomness.capture()} | _on_host(own if rank_group.rank else {})
     state["attributes"] = attributes if rank_group.rank else None
+    for name, sharded in _sharded(states).items():
+        if rank_group.rank and sharded.own:
+            devices.save(sharded.own, file := io.BytesIO())
+            state.setdefault("entries", {})[name] = file.getvalue()
     # Plain bytes, or torch would try to pass its tensors through shared memory.
     gathered = rank_group.gather((sizes, pickle.dumps(state)))
     for rank, (theirs, _) in enumerate(gathered):
@@ -55,8 +62,48 @@ def _on_host(states: Mapping[str, Any]) -> RankState:
 
 
 def _size(model: Any) -> float:
+    replicated = (weight for weight in model.parameters() if not hasattr(weight, "placements"))
     with sys.modules["torch"].no_grad():
-        return math.fsum(float(weight.abs().sum(dtype=float)) for weight in model.parameters())
+        return math.fsum(float(weight.abs().sum(dtype=float)) for weight in replicated)
+
+
+def _sharded(states: Mapping[str, Any]) -> dict[str, Any]:
+    shards = sys.modules.get("rungway.trainers.checkpoints.shards")  # It would import torch.
+    return {n: s for n, s in states.items() if shards and isinstance(s, shards.ShardedState)}
+
+
+class ShardWriter:
+    """Has each rank write its own part of the sharded states. Every rank makes the same calls."""
+
+    def __init__(self, rank_group: RankGroup, states: Mapping[str, Any]) -> None:
+        self.states = dict(states)
+        """What rank 0 is to save, before `finish`. It holds no values of the sharded states."""
+        self._rank_group = rank_group
+        self._shards: dict[str, Any] = {}
+        for name, state in _sharded(states).items():
+            from rungway.trainers.checkpoints.shard_files import RankShards, ShardPlan
+
+            self._shards[name] = RankShards(state)
+            if offers := rank_group.gather(pickle.dumps(self._shards[name].offers)):
+                file = f"{name}.pt"
+                offers = list(map(pickle.loads, offers))
+                self.states[name] = ShardPlan(file, offers, state.beside(file))
+
+    def finish(self, checkpoints: Checkpoints, saved: Checkpoint | None) -> None:
+        """Add the shards to what rank 0 has `saved`, and return once all of them are durable.
+
+        The ranks wait here, since a long wait for the storage would time a collective out.
+        """
+        group = self._rank_group
+        files = {name: self.states[name].files for name in self._shards} if saved else {}
+        checkpoint, files = group.broadcast((saved["name"] if saved else "", files))
+        for name, by_rank in files.items():
+            write = functools.partial(self._shards[name].write, by_rank[group.rank])
+            checkpoints.add_shards(checkpoint, by_rank[group.rank].name, write)
+            if saved:
+                saved["size"] += sum(file.size for file in by_rank)
+        if files:
+            group.decide("the end of a checkpoint", None)
 
 
 class PooledFolder:

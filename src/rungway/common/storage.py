@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fnmatch
 import os
 import shutil
 import sys
@@ -81,6 +82,9 @@ class Storage(ABC):
     def read(self, key: str) -> bytes: ...
 
     @abstractmethod
+    def read_range(self, key: str, start: int, stop: int) -> bytes: ...
+
+    @abstractmethod
     def exists(self, key: str) -> bool: ...
 
     @abstractmethod
@@ -99,8 +103,11 @@ class Storage(ABC):
         """Make the folders written so far durable. Another thread may be writing more."""
 
     @abstractmethod
-    def reading(self, key: str) -> AbstractContextManager[Path]:
-        """Yield a local folder with the content of `key`. The caller must not change it."""
+    def reading(self, key: str, unneeded: str | None = None) -> AbstractContextManager[Path]:
+        """Yield a local folder with the content of `key`. The caller must not change it.
+
+        The files whose paths in it match the pattern `unneeded` may be left out.
+        """
 
 
 def open_storage(url: str, staging: Path | None = None) -> Storage:
@@ -168,6 +175,11 @@ class _Folder(Storage):
     def read(self, key: str) -> bytes:
         return Path(self.locate(key)).read_bytes()
 
+    def read_range(self, key: str, start: int, stop: int) -> bytes:
+        with open(self.locate(key), "rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
     def exists(self, key: str) -> bool:
         return os.path.exists(self.locate(key))
 
@@ -197,13 +209,15 @@ class _Folder(Storage):
             return
         files, parents = [], {os.path.dirname(folder) for folder in folders}
         for folder in folders:
-            for parent, _, names in os.walk(folder):
+            for parent, inner, names in os.walk(folder):
+                # A rank may be adding its file, which it makes durable itself.
+                inner[:] = [name for name in inner if not name.startswith(DRAFT_PREFIX)]
                 parents.add(parent)
                 files += [os.path.join(parent, name) for name in names]
         list(self._syncers.map(_sync, [*files, *parents]))
 
     @contextlib.contextmanager
-    def reading(self, key: str) -> Iterator[Path]:
+    def reading(self, key: str, unneeded: str | None = None) -> Iterator[Path]:
         if not self.exists(key):
             raise FileNotFoundError(self.locate(key))
         yield Path(self.locate(key))
@@ -251,6 +265,10 @@ class _Remote(Storage):
         with self._remote_path(key) as path:
             return bytes(self._files.cat_file(path))
 
+    def read_range(self, key: str, start: int, stop: int) -> bytes:
+        with self._remote_path(key) as path:
+            return bytes(self._files.cat_file(path, start=start, end=stop))
+
     def exists(self, key: str) -> bool:
         with self._remote_path(key) as path:
             return bool(self._files.exists(path))
@@ -274,8 +292,18 @@ class _Remote(Storage):
                 self._files.put(f"{folder}/", path, recursive=True)
 
     @contextlib.contextmanager
-    def reading(self, key: str) -> Iterator[Path]:
+    def reading(self, key: str, unneeded: str | None = None) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._staging) as folder:
             with self._remote_path(key) as path:
-                self._files.get(f"{path}/", folder, recursive=True)
+                inner, _, pattern = (unneeded or "").rpartition("/")
+                if unneeded and fnmatch.filter(self.names(f"{key}/{inner}"), pattern):
+                    self._get_without(path, Path(folder), unneeded)
+                else:
+                    self._files.get(f"{path}/", folder, recursive=True)
             yield Path(folder)
+
+    def _get_without(self, path: str, folder: Path, unneeded: str) -> None:
+        for source in self._files.find(path):
+            if not fnmatch.fnmatchcase(name := source[len(path) + 1 :], unneeded):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                self._files.get_file(source, str(folder / name))

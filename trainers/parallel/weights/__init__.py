@@ -1,0 +1,1 @@
+"""Models that are built without memory, and where their weights come from."""
