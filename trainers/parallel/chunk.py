@@ -21,7 +21,7 @@ from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.recomputation import recomputed
 from rungway.trainers.parallel.seeding import seed_at
 from rungway.trainers.parallel.task import Precision
-from rungway.trainers.parallel.tiles import Tile
+from rungway.trainers.parallel.tiles import Tile, across_a_cut
 from rungway.trainers.parallel.tracing.interception import Function, blocks_of, wrapping
 from rungway.trainers.parallel.tracing.partial import NodeResults, PartialRun, Span, spec_of
 from rungway.trainers.parallel.tracing.skeleton import Skeleton
@@ -121,7 +121,7 @@ class ModelChunk:
             if self._grid:
                 outputs = tree_map_only(Tile, lambda tile: gather(tile.patch), outputs)
             return SavedActivations(context, list(inputs), outputs, ChunkShapes((), ()))
-        crossing = [(run.activations[n], trace.activations[n]) for n in plan.outputs]
+        crossing = [(across_a_cut(run.activations[n]), trace.activations[n]) for n in plan.outputs]
         shapes = ChunkShapes(
             tuple(run.results), tuple(spec_of(*pair, context.own_samples) for pair in crossing)
         )

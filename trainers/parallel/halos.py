@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,18 @@ from rungway.trainers.parallel.distributed import Exchange, Group, Message
 from rungway.trainers.parallel.layout import LayoutError
 
 Size = tuple[int, ...]  # of a whole image: rows and columns
+LAST = (-2, -1)
+
+
+def refusal(what: str) -> LayoutError:
+    """Return the error for an operation that has no rule for tiles."""
+    return LayoutError(
+        f"{what} cannot be split into tiles; list `stages` that split the batch from here on"
+    )
+
+
+def _moved(tensor: Tensor, source: tuple[int, ...], destination: tuple[int, ...]) -> Tensor:
+    return tensor if source == destination else tensor.movedim(source, destination)
 
 
 @dataclass(frozen=True)
@@ -57,13 +69,38 @@ def _tiles(shape: tuple[int, int], size: Size) -> tuple[Box, ...]:
 class Patch(NamedTuple):
     """This rank's part of a batch of images. `regions` lists the part that each rank holds.
 
-    Under fused halos, a region is larger than the tile that its rank owns.
+    Under fused halos, a region is larger than the tile that its rank owns. The rows and columns
+    come last in `local`, whereas the model sees them at `axes`, which count from the end.
     """
 
     local: Tensor
     size: Size
     regions: tuple[Box, ...]
     grid: Grid
+    axes: tuple[int, ...] = LAST
+
+    @property
+    def shown(self) -> Tensor:
+        """The local part, with its dimensions in the order in which the model sees them."""
+        return _moved(self.local, LAST, self.axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the model sees."""
+        shape = list(self.local.shape[:-2])
+        for dim, length in sorted(zip(self.axes, self.size, strict=True)):
+            shape.insert(dim + self.local.ndim, length)
+        return tuple(shape)
+
+    @property
+    def is_image(self) -> bool:
+        """Whether its dimensions are samples, channels, rows and columns."""
+        return self.axes == LAST and self.local.ndim == 4
+
+    def showing(self, shown: Tensor, axes: Sequence[int] | None = None) -> "Patch":
+        """Return a patch of the same regions, whose rows and columns are at `axes` in `shown`."""
+        at = tuple(dim % shown.ndim - shown.ndim for dim in axes or self.axes)
+        return self._replace(local=_moved(shown, at, LAST), axes=at)
 
     def cropped(self, regions: tuple[Box, ...]) -> "Patch":
         if regions == self.regions:
@@ -95,7 +132,9 @@ class Window(NamedTuple):
         """Return the outputs that can be computed from these inputs of an axis of `length`."""
         start = -(-(inputs.start + self.before) // self.stride) if inputs.start > 0 else 0
         stop = (inputs.stop + self.before - self.span) // self.stride + 1
-        return range(start, min(stop, self.outputs) if inputs.stop < length else self.outputs)
+        return range(
+            max(start, 0), min(stop, self.outputs) if inputs.stop < length else self.outputs
+        )
 
 
 class _HaloPlan(NamedTuple):
@@ -111,7 +150,7 @@ class _HaloPlan(NamedTuple):
     group: Group
 
     def assemble(self, local: Tensor) -> Tensor:
-        assembled = local.new_full((*local.shape[:2], *extent(self.target)), self.fill)
+        assembled = local.new_full((*local.shape[:-2], *extent(self.target)), self.fill)
         assembled[within(self.kept, self.target)] = local[within(self.kept, self.held)]
         for (_, box), strip in zip(self.incoming, self.strips, strict=True):
             assembled[within(box, self.target)] = strip
@@ -126,7 +165,7 @@ def _swap(
     group: Group,
 ) -> list[Tensor]:
     messages = [Message(peer, source[within(box, held)]) for peer, box in outgoing]
-    expected = [(peer, (*source.shape[:2], *extent(box)), source.dtype) for peer, box in incoming]
+    expected = [(peer, (*source.shape[:-2], *extent(box)), source.dtype) for peer, box in incoming]
     return Exchange(messages, expected, source.device, group).wait()
 
 
@@ -142,7 +181,7 @@ class _HaloExchange(torch.autograd.Function):
         """Send each halo's gradient back to the rank that owns those pixels."""
         plan, (gradient,) = ctx.plan, gradients
         returned = _swap(gradient, plan.target, plan.incoming, plan.outgoing, plan.group)
-        own = gradient.new_zeros((*gradient.shape[:2], *extent(plan.held)))
+        own = gradient.new_zeros((*gradient.shape[:-2], *extent(plan.held)))
         own[within(plan.kept, plan.held)] = gradient[within(plan.kept, plan.target)]
         for (_, box), strip in zip(plan.outgoing, returned, strict=True):
             own[within(box, plan.held)] += strip
@@ -168,7 +207,7 @@ def gather(patch: Patch) -> Tensor:
     """Return the whole images on every rank."""
     plan = _plan_halo(patch, [whole(patch.size)] * len(patch.regions), 0, exchanges=True)
     gathered: Tensor = _HaloExchange.apply(patch.local, plan)  # type: ignore[no-untyped-call]
-    return gathered
+    return _moved(gathered, LAST, patch.axes)
 
 
 def _neighbourhood(grid: Grid, size: Size) -> list[Box]:
@@ -185,6 +224,8 @@ def _neighbourhood(grid: Grid, size: Size) -> list[Box]:
 
 def _fused_regions(patch: Patch, needs: list[Box], windows: tuple[Window, ...]) -> list[Box]:
     """Return the regions to fetch: this layer's halo, and as much again for each fused layer."""
+    if all(window.span == 1 for window in windows):
+        return needs  # Padding and cropping have no halo, but may move pixels past a neighbour.
     margins = [(patch.grid.fused_layers - 1) * (w.span // 2) * w.stride for w in windows]
     regions = []
     for need, near in zip(needs, _neighbourhood(patch.grid, patch.size), strict=True):
@@ -216,14 +257,22 @@ def slide(
     inputs = _fused_regions(patch, needs, windows) if exchanges else patch.regions
     if patch.grid.fused_layers > 1 and not any(map(is_empty, needs)):
         outputs = tuple(tuple(map(Window.computable, windows, box, patch.size)) for box in inputs)
-    plan = _plan_halo(patch, [reach(box) for box in outputs], fill, exchanges)
+    local = apply_to(patch, [reach(box) for box in outputs], operation, fill)
+    return patch._replace(local=local, size=size, regions=outputs)
+
+
+def apply_to(
+    patch: Patch, boxes: list[Box], operation: Callable[[Tensor], Tensor], fill: float = 0
+) -> Tensor:
+    """Return `operation` of this rank's box of the image. `boxes` has the box of every rank."""
+    needs = (overlap(box, whole(patch.size)) for box in boxes)
+    exchanges = not all(map(covers, patch.regions, needs))
+    plan = _plan_halo(patch, boxes, fill, exchanges)
     if not exchanges and covers(plan.held, plan.target):
-        return Patch(
-            operation(patch.local[within(plan.target, plan.held)]), size, outputs, patch.grid
-        )
+        return operation(patch.local[within(plan.target, plan.held)])
     assembled = _HaloExchange.apply(patch.local, plan)  # type: ignore[no-untyped-call]
     with _saving_strips_only(assembled, plan, patch.local):
-        return Patch(operation(assembled), size, outputs, patch.grid)
+        return operation(assembled)
 
 
 def _saving_strips_only(
@@ -234,6 +283,9 @@ def _saving_strips_only(
     The previous layer has already saved the tile, so a padded copy would take half as much memory
     again.
     """
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        # torch's checkpoint reruns a block up to its last saved tensor, so ranks must save alike.
+        return contextlib.nullcontext()
     address, shape, tile = assembled.data_ptr(), assembled.shape, local.detach()
 
     def pack(saved: Tensor) -> Tensor | None:

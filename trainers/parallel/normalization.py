@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from rungway.trainers.parallel.boxes import within
 from rungway.trainers.parallel.distributed import Group, all_reduce
+from rungway.trainers.parallel.halos import refusal
 from rungway.trainers.parallel.tiles import Tile
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -116,6 +117,8 @@ class SyncBatchNormMode(TorchFunctionMode):
             )
         local, group, owned = input, self._of_samples, (self._samples,)
         if patch:
+            if not patch.is_image:
+                raise refusal("`batch_norm` of a reshaped image")
             at = patch.grid.index
             tile = within(patch.grid.owned(patch.size)[at], patch.regions[at])
             local, group, owned = patch.local, self._of_tiles, (self._samples, *tile)  # type: ignore[assignment]

@@ -1,238 +1,323 @@
-"""The object that a model's code sees in place of a tiled tensor.
+"""The tensor that a model's code sees in place of a tiled one, and the rule for each operation.
 
-A `Tile` is not a tensor, so an operation either has a rule here or is refused. No operation can
-silently treat a tile as the whole image.
+A `Tile` has the whole batch's shape but no storage, so an operation either has a rule here or is
+refused. No operation can silently treat a tile as the whole image.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
-from rungway.trainers.parallel import windows
-from rungway.trainers.parallel.boxes import overlap
-from rungway.trainers.parallel.distributed import Group, all_reduce
-from rungway.trainers.parallel.halos import Patch, gather
-from rungway.trainers.parallel.layout import LayoutError
+from rungway.trainers.parallel import rearranging, reductions, resampling, windows
+from rungway.trainers.parallel.halos import Patch, gather, refusal
+from rungway.trainers.parallel.lines import current_line
+from rungway.trainers.parallel.pixelwise import (
+    Function,
+    axes_without,
+    broadcasting,
+    from_the_end,
+    map_patches,
+    on_whole_images,
+    patches_in,
+    with_weights,
+)
 from rungway.trainers.parallel.seeding import rank_local_rng
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
-_BY_PIXEL = frozenset(
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_OF_THE_WHOLE = _words(
     """
-    add sub mul div truediv pow radd rsub rmul rdiv rtruediv rpow neg abs square sqrt rsqrt exp log
-    log1p sin cos clamp clip clamp_min clamp_max maximum minimum where gt ge lt le
-    relu relu6 leaky_relu prelu elu selu celu gelu silu mish sigmoid tanh softplus softsign hardtanh
-    hardswish hardsigmoid threshold _threshold batch_norm local_response_norm dropout2d
-    clone contiguous detach to type_as float double bfloat16 half zeros_like ones_like
-    """.split()  # noqa: SIM905 (a list of words)
+    shape size dim ndim ndimension numel nelement __len__ dtype device layout element_size itemsize
+    nbytes is_floating_point is_complex is_cuda is_cpu is_meta is_mps is_xpu is_sparse is_nested
+    is_quantized is_mkldnn is_contiguous stride get_device _version __hash__ result_type names
+    has_names is_inference
+    """
 )
-# Each operation maps to the position of its `dim` argument.
-_ALONG_CHANNELS = {"cat": 1, "concat": 1, "softmax": 1, "log_softmax": 1, "chunk": 2, "split": 2}
-_REDUCTIONS = ("mean", "sum", "amax", "amin")
-_ENDS_THE_IMAGE = ("flatten", "view", "reshape", "adaptive_avg_pool2d", "adaptive_max_pool2d")
-_WINDOWED: dict[str, Callable[..., Patch | Tensor]] = {
-    function.__name__: function
-    for function in (windows.conv2d, windows.max_pool2d, windows.avg_pool2d, windows.pad)
+_OF_THE_PART = _words(
+    "requires_grad grad_fn is_leaf new new_empty new_zeros new_ones new_full new_tensor"
+)
+_BY_PIXEL = _words(
+    """
+    add sub mul div truediv pow rsub rdiv rtruediv rpow subtract multiply divide true_divide
+    floordiv floor_divide remainder neg negative abs square sqrt rsqrt reciprocal exp expm1 log log2
+    log10 log1p sin cos atan atan2 erf sign floor ceil round clamp clip clamp_min clamp_max maximum
+    minimum where lerp addcmul addcdiv masked_fill nan_to_num isnan isinf isfinite gt ge lt le eq ne
+    and or xor invert logical_and logical_or logical_not relu relu6 leaky_relu elu selu celu gelu
+    silu mish sigmoid log_sigmoid tanh softplus softsign hardtanh hardswish hardsigmoid hardshrink
+    softshrink tanhshrink threshold _threshold clone detach zeros_like ones_like empty_like
+    full_like expand_as
+    """
+)
+_CASTS = _words("to type type_as float double bfloat16 half long int bool")
+_RANDOM = _words("dropout alpha_dropout rand_like randn_like")
+_BY_CHANNEL = _words("batch_norm prelu local_response_norm dropout2d channel_shuffle")
+_RESHAPES = _words("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
+_PERMUTATIONS = _words("permute transpose swapaxes swapdims movedim moveaxis")
+# Where torch may give either a view or a copy, a view is assumed, since that can only refuse more.
+_VIEWS = _words("getitem narrow chunk split unbind detach expand expand_as contiguous")
+_VIEWS |= _RESHAPES | _PERMUTATIONS
+_GATHERS = _words(
+    """
+    adaptive_max_pool2d cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div
+    nll_loss mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss
+    soft_margin_loss
+    """
+)
+# Each operation maps to the position of its `dim` argument, and to that argument's default.
+_ALONG_A_DIM: dict[str, tuple[int, int | None]] = {
+    **dict.fromkeys(("cat", "concat", "concatenate", "stack", "unbind"), (1, 0)),
+    **dict.fromkeys(("softmax", "log_softmax", "cumsum"), (1, None)),
+    **dict.fromkeys(("chunk", "split"), (2, 0)),
+    "glu": (1, -1),
+    "normalize": (2, 1),
 }
+_OF_IMAGES: dict[str, Function] = {
+    rule.__name__: rule
+    for rule in (
+        *(windows.conv2d, windows.conv_transpose2d, windows.max_pool2d, windows.avg_pool2d),
+        *(windows.pixel_shuffle, windows.pixel_unshuffle, resampling.interpolate),
+        *(reductions.group_norm, reductions.instance_norm, reductions.adaptive_avg_pool2d),
+    )
+}
+_OF_ANY_TILE: dict[str, Function] = {
+    "getitem": rearranging.index,
+    "layer_norm": reductions.layer_norm,
+    **{name: getattr(rearranging, name) for name in ("narrow", "expand", "repeat", "pad")},
+}
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-class Tile:
+@dataclass
+class _Storage:
+    """What a tile shares with its views. In one process, a write to one would change them all."""
+
+    writes: int = 0
+    has_views: bool = False
+    line: str = ""  # of the last write
+    gathered: list[tuple[weakref.ref[Tensor], Tensor]] = field(default_factory=list)
+    """The views that are whole tensors, each with an empty tensor that counts its writes."""
+
+
+def _is_in_a_custom_function() -> bool:
+    is_recording = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
+    return not (is_recording or torch.is_inference_mode_enabled())
+
+
+class Tile(Tensor):
     """One rank's tile of a batch of images, which reports the shape of the whole batch."""
 
-    ndim = 4
+    def __new__(cls, patch: Patch) -> "Tile":
+        local = patch.local
+        return Tensor._make_wrapper_subclass(
+            cls, patch.shape, dtype=local.dtype, device=local.device
+        )
 
-    def __init__(self, patch: Patch, is_view: bool = False) -> None:
-        self.patch = patch
-        self.is_view = is_view
+    def __init__(self, patch: Patch) -> None:
+        self._patch, self._storage, self._writes = patch, _Storage(), 0
+        self._is_from_a_custom_function = _is_in_a_custom_function()
 
     @property
-    def shape(self) -> torch.Size:
-        return torch.Size((*self.patch.local.shape[:2], *self.patch.size))
+    def patch(self) -> Patch:
+        storage = self._storage
+        if self._writes != storage.writes or any(t._version for _, t in storage.gathered):
+            where = f" at {storage.line}" if storage.line else ""
+            raise refusal(f"an image that is used after a write in place on a slice or view{where}")
+        return self._patch
 
-    def size(self, dim: int | None = None) -> torch.Size | int:
-        return self.shape if dim is None else self.shape[dim]
+    def map_features(self, function: Callable[[Tensor], Tensor]) -> "Tile":
+        """Apply a function of the last dimension, such as a linear layer, to this rank's pixels."""
+        if -1 in (patch := self.patch).axes:
+            raise refusal("a linear layer along the rows or columns")
+        return Tile(with_weights(function, patch))
 
-    def dim(self) -> int:
-        return self.ndim
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("dtype", "device", "requires_grad", "is_cuda", "new_empty", "new_ones"):
-            return getattr(self.patch.local, name)
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if not callable(method := getattr(Tensor, name)):
-            raise _refusal(name)
-        return functools.partial(
-            _visibly, lambda *args, **kwargs: _apply(method, args, kwargs), self
-        )
-
-    def __getitem__(self, index: Any) -> Any:
-        return _visibly(Tile._indexed, self, index)
-
-    def _indexed(self, index: Any) -> "Tile":
-        parts = list(index) if isinstance(index, tuple) else [index]
-        if ... in parts:
-            at = parts.index(...)
-            parts[at : at + 1] = [slice(None)] * (5 - len(parts))
-        parts += [slice(None)] * (4 - len(parts))
-        is_plain = all(isinstance(part, slice) for part in parts) and parts[0] == slice(None)
-        if not is_plain or any(part.start or part.stop is not None for part in parts[2:]):
-            raise _refusal("indexing")
-        narrowed = self.patch._replace(local=self.patch.local[:, parts[1]])
-        return Tile(
-            windows.subsample(narrowed, (parts[2].step or 1, parts[3].step or 1)), is_view=True
-        )
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"Tile(shape={self._patch.shape}, dtype={self._patch.local.dtype})"
 
     @classmethod
     def __torch_function__(
         cls,
-        func: Callable[..., Any],
+        func: Function,
         types: object,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        return _apply(func, args, kwargs or {})
+        name, options = func.__name__, dict(kwargs or {})
+        if name == "__get__":
+            name = func.__self__.__name__  # type: ignore[attr-defined]
+        if name in _OF_THE_WHOLE:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **options)
+        if name in _OF_THE_PART:
+            return func(args[0]._patch.local, *args[1:], **options)
+        if name == "__format__":
+            return repr(args[0])
+        if name == "data":
+            name, func = "detach", Tensor.detach
+        if not args:
+            args = [options.pop(key) for key in ("input", "tensors") if key in options]
+        options = {_SYNONYMS.get(key, key): value for key, value in options.items()}
+        if options.get("out") is not None:
+            raise refusal(f"`{name}` with `out`")
+        return _apply(name, func, args, options)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise refusal(f"`{func}` in compiled code")
 
 
-def _visibly(method: Callable[..., Any], tile: Tile, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a method of a tile so that torch's function modes see one call, as for a tensor."""
-    if has_torch_function_unary(tile.patch.local):
-        return handle_torch_function(method, (), tile, *args, **kwargs)
-    return method(tile, *args, **kwargs)
+def across_a_cut(value: Tensor) -> Tensor:
+    """Return what a stage can send of an activation. Only tiles of plain images stay apart."""
+    return gather(value.patch) if isinstance(value, Tile) and not value.patch.is_image else value
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
-        return _apply(getattr(Tensor, name), operands, {}, name)
-
-    return lambda *operands: _visibly(apply, *operands)
-
-
-for _name in (
-    *(f"__{side}{sign}__" for sign in _ARITHMETIC for side in ("", "r", "i")),
-    *("__neg__", "__gt__", "__ge__", "__lt__", "__le__"),
-):
-    setattr(Tile, _name, _operator(_name))
+def _patch_of(tile: Tile) -> Patch:
+    if _is_in_a_custom_function() and not tile._is_from_a_custom_function:
+        raise refusal("an autograd.Function or a reentrant checkpoint")
+    return tile.patch
 
 
-def _refusal(name: str) -> LayoutError:
-    return LayoutError(
-        f"`{name}` cannot be split into tiles; list `stages` that split the batch from here on"
-    )
-
-
-def _wrapped(result: Patch | Tensor) -> Tile | Tensor:
-    return Tile(result) if isinstance(result, Patch) else result
-
-
-def _apply(
-    func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], alias: str = ""
-) -> Any:
-    name = alias or func.__name__
-    if name.startswith("__i"):
-        name = name[3:-2] + "_"
-        func = getattr(Tensor, f"__{name[:-1]}__")
-    elif name.startswith("__"):
+def _apply(name: str, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    first, is_in_place = args[0] if args else None, kwargs.pop("inplace", False)
+    if name in ("__bool__", "__int__", "__float__"):
+        raise refusal(f"`{name[2:-2]}`")
+    if name.startswith("__"):
         name = name[2:-2]
-    elif name.endswith("_"):
-        func = getattr(torch.nn.functional, name[:-1], None) or getattr(Tensor, name[:-1], func)
-    if not (name.endswith("_") or kwargs.get("inplace")):
-        return _dispatch(name, func, args, kwargs)
-    # A tile's storage is never changed, because autograd may have saved it with a halo.
-    if not isinstance(args[0], Tile):
-        raise _refusal(f"{name} on a whole tensor")
-    if args[0].is_view:
-        raise _refusal(f"{name} in place on a slice")
-    options = {key: value for key, value in kwargs.items() if key != "inplace"}
-    args[0].patch = _dispatch(name.removesuffix("_"), func, args, options).patch
-    return args[0]
+        if name.startswith("i") and name[1:] in _BY_PIXEL:
+            name, func, is_in_place = name[1:], getattr(Tensor, f"__{name[1:]}__"), True
+    elif name.endswith("_") and name[:-1] in _BY_PIXEL:
+        name, is_in_place = name[:-1], True
+        func = getattr(functional, name, None) or getattr(Tensor, name)
+    if name == "to" and "memory_format" in kwargs and isinstance(first, Tile):
+        first = first.contiguous()
+        args = [first, *args[1:]]
+    if name in _CASTS:  # Another tile among the arguments only gives its type.
+        args = [first, *tree_map_only(Tile, lambda tile: tile._patch.local, args[1:])]
+        if not isinstance(first, Tile):
+            return func(*args, **kwargs)
+    given, options = tree_map_only(Tile, _patch_of, (tuple(args), kwargs))
+    result = _dispatch(name, func, given, options)
+    if is_in_place:
+        return _write(name, first, result)
+    if not isinstance(first, Tile):
+        return map_patches(Tile, result)
+    if result is given[0]:
+        return first
+    return _views(first, result) if name in _VIEWS else map_patches(Tile, result)
 
 
-def _dispatch(
-    name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+def _views(base: Tile, result: Any) -> Any:
+    storage = base._storage
+    storage.has_views = True
+
+    def view(patch: Patch) -> Tile:
+        tile = Tile(patch)
+        tile._storage, tile._writes = storage, storage.writes
+        return tile
+
+    if isinstance(result, Tensor) and not torch.is_inference_mode_enabled():
+        result = result.clone()  # It starts with no writes, and all its views keep it alive.
+        counter = result.detach()
+        counter.data = result.new_empty(0)
+        storage.gathered.append((weakref.ref(result), counter))
+    return map_patches(view, result)
+
+
+def _write(name: str, tile: Any, result: Any) -> Tile:
+    """Give a tile new values. Its memory stays as it is, as autograd may have saved it."""
+    if not (isinstance(tile, Tile) and isinstance(result, Patch)):
+        raise refusal(f"`{name}` in place on a whole tensor")
+    old, storage = tile.patch.local, tile._storage
+    if old.grad_fn and not torch.is_grad_enabled() and name != "detach":
+        raise refusal(f"`{name}` in place under no_grad")
+    if any(view() is not None for view, _ in storage.gathered):
+        raise refusal(f"`{name}` in place on an image that has a flattened view")
+    tile._patch = result._replace(local=result.local.to(old.dtype))
+    tile._writes = storage.writes = storage.writes + 1
+    if storage.has_views:
+        storage.line = current_line()
+    return tile
+
+
+def _dispatch(name: str, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call the rule of an operation, with patches in place of the tiles."""
+    has_two_tensors = any(isinstance(v, Patch | Tensor) for v in (*args[1:], *kwargs.values()))
+    if name == "where" and len(args) + len(kwargs) == 1:
+        raise refusal("`where` without values")
+    if name in _BY_PIXEL or (name in ("max", "min") and has_two_tensors):
+        return broadcasting(func, args, kwargs)
+    if name in _ALONG_A_DIM:
+        return _along_a_dim(name, func, args, kwargs)
+    if name in _GATHERS:
+        return on_whole_images(func, *args, **kwargs)
+    if name in _RESHAPES:
+        return rearranging.reshape(func, *args, **kwargs)
+    if name == "getitem" and patches_in(args[1:]):
+        raise refusal("`indexing` by a tensor or a list")
+    if not args or not isinstance(patch := args[0], Patch) or patches_in((args[1:], kwargs)):
+        raise refusal(f"`{name}`")
+    if name in _OF_IMAGES or name in _BY_CHANNEL:
+        return _of_an_image(name, func, patch, args[1:], kwargs)
+    if name in _OF_ANY_TILE:
+        return _OF_ANY_TILE[name](*args, **kwargs)
+    if name in _PERMUTATIONS:
+        return rearranging.permute(func, *args, **kwargs)
+    if name in reductions.REDUCTIONS:
+        return reductions.reduce(func, *args, **kwargs)
+    return _of_one_tile(name, func, patch, args[1:], kwargs)
+
+
+def _along_a_dim(name: str, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    patch, (at, default) = patches_in(args)[0], _ALONG_A_DIM[name]
+    if (given := args[at] if len(args) > at else kwargs.get("dim", default)) is None:
+        raise refusal(f"`{name}` without a `dim`")
+    dims = from_the_end(given, patch.local.ndim + (name == "stack"))
+    if name == "stack":
+        return broadcasting(func, args, kwargs, [a - (dims[0] >= a) for a in patch.axes])
+    if set(dims) & set(patch.axes):
+        raise refusal(f"along the rows or columns, `{name}`")
+    return broadcasting(func, args, kwargs, axes_without(patch, dims) if name == "unbind" else None)
+
+
+def _of_an_image(
+    name: str, func: Function, patch: Patch, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    if name in _BY_PIXEL:
-        return _by_pixel(func, args, kwargs)
-    at = _ALONG_CHANNELS.get(name, 1)
-    dim = args[at] if len(args) > at else kwargs.get("dim")
-    if name in ("chunk", "split") and dim in (1, -3):
-        return tuple(Tile(part.patch, is_view=True) for part in _by_pixel(func, args, kwargs))
-    if name in _ALONG_CHANNELS and dim in (1, -3):
-        return _by_pixel(func, args, kwargs)
-    if not args or not isinstance(first := args[0], Tile):
-        raise _refusal(name)
-    patch, rest = first.patch, args[1:]
-    if name in _WINDOWED:
-        return _wrapped(_WINDOWED[name](patch, *rest, **kwargs))
-    if name == "dropout":
-        # Each pixel must get one mask, so the copies in a fused halo are dropped.
+    if not patch.is_image:
+        raise refusal(f"`{name}` of a reshaped image")
+    if func in (torch.batch_norm, torch.instance_norm):
+        raise refusal(f"unlike that of torch.nn.functional, `torch.{name}`")
+    if name == "batch_norm" and kwargs.get("training") and patch.grid.ranks:
+        raise refusal("a `batch_norm` that did not run when the model was traced")
+    rule = _OF_IMAGES.get(name) or functools.partial(with_weights, func)
+    return rule(patch, *args, **kwargs)
+
+
+def _of_one_tile(
+    name: str, func: Function, patch: Patch, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    if name == "contiguous":
+        return patch._replace()
+    if name in _CASTS:
+        cast = func(shown := patch.shown, *args, **kwargs)
+        return patch if cast is shown else patch.showing(cast) if torch.is_tensor(cast) else cast
+    if name in _RANDOM:
+        if not kwargs.get("training", True) or kwargs.get("p") == 0:
+            return patch
+        # Each pixel must get one draw, so the copies in a fused halo are dropped.
         with rank_local_rng(patch.local.device, patch.grid.index):
-            return _by_pixel(func, (Tile(patch.own()), *rest), kwargs)
-    if name in _REDUCTIONS:
-        return _reduce(name, first, *rest, **kwargs)
-    if name == "adaptive_avg_pool2d" and tree_leaves([rest, kwargs]) in ([1], [1, 1]):
-        return _reduce("mean", first, (2, 3), keepdim=True)
-    if name in _ENDS_THE_IMAGE:
-        return func(gather(patch), *rest, **kwargs)
-    raise _refusal(name)
-
-
-def _by_pixel(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    patches = [leaf.patch for leaf in tree_leaves([args, dict(kwargs)]) if isinstance(leaf, Tile)]
-    first = patches[0]
-    if any(patch.size != first.size for patch in patches):
-        raise _refusal(f"{func.__name__} on images of different sizes")
-    regions = tuple(
-        functools.reduce(overlap, held) for held in zip(*(p.regions for p in patches), strict=True)
-    )
-
-    def local(operand: Any) -> Any:
-        if isinstance(operand, Tile):
-            return operand.patch.cropped(regions).local
-        if isinstance(operand, Tensor) and func.__name__ not in ("batch_norm", "prelu"):
-            # A whole tensor that broadcasts against the image is cut to match.
-            for dim, span in zip((-2, -1), regions[first.grid.index], strict=True):
-                if operand.ndim >= -dim and operand.shape[dim] > 1:
-                    operand = operand.narrow(dim, span.start, len(span))
-        return operand
-
-    result = func(*tree_map(local, tuple(args)), **tree_map(local, dict(kwargs)))
-    return tree_map(lambda part: Tile(first._replace(local=part, regions=regions)), result)
-
-
-class _AllReduce(torch.autograd.Function):
-    """All-reduces a value in the forward pass, and its gradient in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return all_reduce(part.clone(), group)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return all_reduce(
-            gradients[0].clone(memory_format=torch.contiguous_format), ctx.group
-        ), None
-
-
-def _reduce(
-    name: str, tile: Tile, dim: int | Sequence[int] | None = None, keepdim: bool = False
-) -> Any:
-    dims = {each % 4 for each in ([dim] if isinstance(dim, int) else dim or range(4))}
-    reduce, patch = getattr(torch, name), tile.patch
-    if dims == {1} and keepdim:
-        return _by_pixel(reduce, (tile, 1, True), {})
-    if dims != {2, 3} or name not in ("mean", "sum"):
-        return reduce(gather(patch), sorted(dims), keepdim)
-    own = patch.own().local
-    # The sum of an image's pixels can overflow float16 where their mean does not.
-    dtype = torch.promote_types(own.dtype, torch.float32) if name == "mean" else None
-    total = _AllReduce.apply(own.sum((2, 3), keepdim, dtype=dtype), patch.grid.group)  # type: ignore[no-untyped-call]
-    return (total / (patch.size[0] * patch.size[1])).to(own.dtype) if name == "mean" else total
+            return with_weights(func, patch.own(), *args, **kwargs)
+    is_of_features = name == "linear" or (name == "matmul" and args and args[0].ndim == 2)
+    if name == "rms_norm":
+        is_of_features = len(args[0] if args else kwargs["normalized_shape"]) == 1
+    if is_of_features and -1 not in patch.axes:
+        return with_weights(func, patch, *args, **kwargs)
+    raise refusal(f"`{name}`")

@@ -1,16 +1,15 @@
-"""Convolution, pooling and padding on tiles. Each takes the arguments of torch's own function."""
+"""Operations that slide a window over tiles. Most take the arguments of torch's own function."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rungway.trainers.parallel.boxes import whole, within
-from rungway.trainers.parallel.halos import Patch, Window, gather, slide
-from rungway.trainers.parallel.layout import LayoutError
+from rungway.trainers.parallel.boxes import Box, whole, within
+from rungway.trainers.parallel.halos import Patch, Window, apply_to, gather, slide
 
 Pair = int | tuple[int, ...] | list[int]
 
@@ -108,18 +107,70 @@ def avg_pool2d(
     return sums._replace(local=sums.local * scale)
 
 
-def pad(
-    input: Patch, pad: Sequence[int], mode: str = "constant", value: float | None = None
+def _spread(
+    patch: Patch, windows: tuple[Window, ...], operation: Callable[[Tensor], Tensor]
 ) -> Patch:
-    if mode != "constant":
-        raise LayoutError(f"{mode} padding cannot be split into tiles; pad with zeros")
-    left, right, top, bottom = (*pad, 0, 0)[:4]
-    rows, columns = input.size
-    windows = (Window(1, 1, top, rows + top + bottom), Window(1, 1, left, columns + left + right))
-    others = (0, 0, 0, 0, *pad[4:])
-    return slide(input, windows, value or 0, lambda x: functional.pad(x, others, value=value))
+    """Apply an `operation` that writes a window for each input, and crops nothing."""
+
+    def sources(window: Window, outputs: range) -> range:
+        """Return the inputs that reach these outputs, and more where the windows leave gaps."""
+        first, last = outputs[0] + window.before, outputs[-1] + window.before
+        earliest = [-((window.span - 1 - at) // window.stride) for at in (first, last)]
+        return range(
+            min(earliest[0], first // window.stride), max(earliest[1], last // window.stride) + 1
+        )
+
+    size, at = tuple(window.outputs for window in windows), patch.grid.index
+    outputs = patch.grid.owned(size)
+    inputs = [tuple(map(sources, windows, box)) for box in outputs]
+    written: Box = tuple(map(Window.reach, windows, inputs[at]))
+    local = apply_to(patch, inputs, operation)[within(outputs[at], written)]
+    return Patch(local, size, outputs, patch.grid)
 
 
-def subsample(input: Patch, steps: tuple[int, int]) -> Patch:
-    windows = _windows(input, 1, steps, 0, 1, ceil=False)
-    return slide(input, windows, 0, lambda x: x[..., :: steps[0], :: steps[1]])
+def conv_transpose2d(
+    input: Patch,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> Patch:
+    windows = []
+    for axis, length in enumerate(input.size):
+        span = _pair(dilation)[axis] * (weight.shape[2 + axis] - 1) + 1
+        step, cropped = _pair(stride)[axis], _pair(padding)[axis]
+        outputs = (length - 1) * step + span - 2 * cropped + _pair(output_padding)[axis]
+        windows.append(Window(span, step, cropped, outputs))
+    return _spread(
+        input,
+        tuple(windows),
+        lambda x: torch.conv_transpose2d(x, weight, bias, stride, 0, 0, groups, dilation),
+    )
+
+
+def pixel_shuffle(input: Patch, upscale_factor: int) -> Patch:
+    factor = upscale_factor
+    windows = tuple(Window(factor, factor, 0, length * factor) for length in input.size)
+    return _spread(input, windows, lambda x: torch.pixel_shuffle(x, factor))
+
+
+def pixel_unshuffle(input: Patch, downscale_factor: int) -> Patch:
+    windows = _windows(input, downscale_factor, downscale_factor, 0, 1, ceil=False)
+    return slide(input, windows, 0, lambda x: torch.pixel_unshuffle(x, downscale_factor))
+
+
+def pad_with(input: Patch, margins: Sequence[tuple[int, int]], value: float) -> Patch:
+    """Add rows and columns before and after the image. A negative margin crops it."""
+    windows = tuple(
+        Window(1, 1, before, before + length + after)
+        for length, (before, after) in zip(input.size, margins, strict=True)
+    )
+    return slide(input, windows, value, lambda x: x)
+
+
+def crop(input: Patch, rows: range, columns: range) -> Patch:
+    windows = tuple(Window(1, kept.step, -kept.start, len(kept)) for kept in (rows, columns))
+    return slide(input, windows, 0, lambda x: x[..., :: rows.step, :: columns.step])
