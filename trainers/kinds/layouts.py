@@ -17,8 +17,6 @@ from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext, v
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.wire import LayoutRanking
 
-_UPDATES_A_STEP = 100  # A function does not say how many batches it has.
-
 
 class PlannedTrial(Protocol):
     profiles: Profiles
@@ -96,7 +94,8 @@ class TrialLayouts:
         collectives: Mapping[Locality, Profile],
     ) -> Planner:
         trial = self._trial
-        updates = trial.max_steps * (len(epoch.batches) if epoch.whole is None else _UPDATES_A_STEP)
+        updates = trial.max_steps * len(epoch.batches) if epoch.whole is None else None
         facts = PlannerContext(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
         # Compiling each layout that is timed would cost more than the timing can save.
-        return Planner(model, dataclasses.replace(task, compile=False), epoch, self._ranks, facts)
+        task = dataclasses.replace(task, compile=False)
+        return Planner(model, task, epoch, self._ranks, facts, scores)

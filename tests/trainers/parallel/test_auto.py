@@ -15,7 +15,7 @@ from rungway.trainers.common.memory import tracing
 from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.layouts import timed_runs
+from rungway.trainers.parallel.layouts import planner, timed_runs
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
 from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext
 from rungway.trainers.parallel.layouts.ranking import Ranker
@@ -96,14 +96,49 @@ def test_a_ranking_is_remembered_for_a_shape_and_no_other(tmp_path, monkeypatch)
     assert ranked_for == ["mlp", "segmenter"]
 
 
-def test_timed_runs_take_at_most_a_tenth_of_a_training():
+def test_a_recipe_finds_the_ranking_that_an_earlier_release_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "hardware", lambda: "a machine")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    layout = {"parallel": {"data": 2}, "seconds": 1, "measured": 2, "memory": 3}
+    stored = {"ranks": 2, "valid": 1, "layouts": [layout], "refusals": []}
+    profiles = Profiles(open_storage(str(tmp_path)))
+    key = "286b33591d733c016196b628192a821402d415332a8f1554c79824a7b6ca340b"
+    profiles.write("layouts", key, stored)
+    context = PlannerContext(profiles, {}, "e", 0, 10)
+    assert Planner(*Case("mlp", {}).build(), 2, context).preview() == stored
+
+
+def timed(blocks, predicted, actual, updates):
+    """Return the layouts after their timed runs, and the predicted seconds that those took."""
+    pairs = zip(blocks, predicted, strict=True)
+    layouts, spent = [{"parallel": b, "seconds": s, "measured": None} for b, s in pairs], []
+
+    def timer(tried, count):
+        spent.extend(each["seconds"] * (count + 1) for each in tried)
+        return [actual[blocks.index(each["parallel"])] for each in tried]
+
+    timed_runs.measure(layouts, updates, timer)
+    return layouts, sum(spent)
+
+
+@pytest.mark.parametrize(
+    ("updates", "tried"), [(50, []), (200, [0, 2]), (10_000, [0, 1, 2]), (None, [0, 1, 2])]
+)
+def test_timed_runs_take_at_most_a_tenth_of_a_training(updates, tried):
     blocks = [{"data": 2}, {"data": 2, "microbatches": 2}, {"layer": 2}, {"tensor": 2}]
-    layouts = [{"parallel": b, "seconds": s} for b, s in zip(blocks, (1, 1.1, 1.5, 9), strict=True)]
-    assert timed_runs.finalists(layouts, updates=50) == []
-    for updates, tried in ((200, [0, 2]), (10_000, [0, 2, 1])):
-        found = timed_runs.finalists(layouts, updates)
-        assert [layouts.index(layout) for layout, _ in found] == tried
-        assert timed_runs.PASSES * sum(e["seconds"] * (n + 1) for e, n in found) <= updates / 10
+    seconds = (1, 1.1, 1.5, 9)
+    layouts, spent = timed(blocks, seconds, (1, 1.1, 1.2, 9), updates)
+    assert [at for at, layout in enumerate(layouts) if layout["measured"]] == tried
+    assert spent <= (updates or 300) / 10
+
+
+def test_timed_runs_reach_the_members_of_a_family_that_was_underrated():
+    blocks = [{"tensor": 4, "microbatches": count} for count in range(1, 9)]
+    blocks += [{"layer": 4, "microbatches": count} for count in (8, 4, 2)]
+    predicted = [0.05 + 0.001 * at for at in range(len(blocks))]
+    layouts, _ = timed(blocks, predicted, [0.1] * 8 + [0.07, 0.068, 0.06], 10_000)
+    assert min(layouts, key=lambda each: each["measured"] or math.inf)["parallel"] == blocks[-1]
 
 
 GREEDY = """

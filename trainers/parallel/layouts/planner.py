@@ -1,5 +1,6 @@
 """Chooses the layout for one job. All ranks take part, and rank 0 decides."""
 
+import functools
 import hashlib
 import json
 import math
@@ -15,7 +16,7 @@ from rungway.trainers.common import randomness
 from rungway.trainers.common.errors import TryAgain
 from rungway.trainers.common.memory import room_for_a_rank
 from rungway.trainers.common.profiles import Profiles, hardware
-from rungway.trainers.parallel.batches import tensors_of
+from rungway.trainers.parallel.batches import image_of, structure_of, tensors_of
 from rungway.trainers.parallel.collectives.profile import Locality, Profile
 from rungway.trainers.parallel.distributed import (
     all_reduce,
@@ -26,13 +27,16 @@ from rungway.trainers.parallel.distributed import (
     world_group,
     world_size,
 )
-from rungway.trainers.parallel.hybrid import plan_for, uncompiled
+from rungway.trainers.parallel.hybrid import uncompiled
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.layouts import timed_runs
 from rungway.trainers.parallel.layouts.candidates import ParallelBlock
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost, probe
-from rungway.trainers.parallel.layouts.ranking import Ranker
+from rungway.trainers.parallel.layouts.ranking import Ranker, growth_of
+from rungway.trainers.parallel.planning import ModelInspector
+from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.task import Epoch, Task
+from rungway.trainers.parallel.tracing.skeleton import Skeleton
 from rungway.wire import LayoutRanking, RankedLayout
 
 _USABLE = 0.85  # the fraction of the free memory to plan for, as predictions err
@@ -47,15 +51,23 @@ class PlannerContext(NamedTuple):
     collectives: Mapping[Locality, Profile]
     experiment: str
     gpus: float
-    updates: int  # of a full training
+    updates: int | None = None  # of a full training, if that is known
 
 
 class Planner:
     """Picks the fastest layout that fits, and a smaller one after running out of memory."""
 
     def __init__(
-        self, model: nn.Module, task: Task, epoch: Epoch, ranks: int, context: PlannerContext
+        self,
+        model: nn.Module,
+        task: Task,
+        epoch: Epoch,
+        ranks: int,
+        context: PlannerContext,
+        scores: bool = True,
     ) -> None:
+        """Without `scores`, the epoch's batch lacks what the loss needs."""
+        self._scores = scores
         self._model, self._task, self._epoch = uncompiled(model), task, epoch
         self._ranks, self._context = ranks, context
         self._profiles = context.profiles
@@ -67,12 +79,12 @@ class Planner:
 
     def _describe(self) -> str:
         """Hash all that a ranking depends on. That leaves out rates, such as that of dropout."""
-        task, inputs = self._task, tensors_of(self._epoch.load(self._epoch.batches[0][:1]))[0]
-        optimizer = task.make_optimizer(list(self._model.parameters())[:1])
+        task = self._task
+        optimizer = task.make_optimizer([nn.Parameter(torch.zeros(1, 1))])
         facts = [
             [type(module).__qualname__ for module in self._model.modules()],
             [(w.shape, w.dtype, w.requires_grad) for w in self._model.parameters()],
-            (len(self._epoch.batches[0]), inputs.shape, inputs.dtype, task.is_mixed),
+            (*self._describe_batches(), task.is_mixed),
             (type(optimizer).__name__, bool(optimizer.defaults.get("momentum"))),
             (self._ranks, self._ranks_a_host, torch.get_num_threads(), self._context.gpus),
             torch.cuda.get_device_name() if task.device.type == "cuda" else hardware(),
@@ -85,6 +97,26 @@ class Planner:
         if any(settings):
             facts.append(settings)  # Without them, a ranking that was stored earlier keeps its key.
         return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    def _describe_batches(self) -> tuple[object, ...]:
+        epoch = self._epoch
+        if epoch.whole is None:
+            inputs = tensors_of(epoch.load(epoch.batches[0][:1]))[0]
+            return len(epoch.batches[0]), inputs.shape, inputs.dtype
+        # A user's batches differ in length, and a resumed trial begins with another one.
+        image = image_of(epoch.whole)
+        side = 1 if image is None else max(image.shape[2:])
+        sizes = ((size - 1).bit_length() for size in (epoch.samples, side))
+        return *sizes, structure_of(epoch.whole, with_sizes=False)
+
+    @property
+    def _values(self) -> int:
+        """The size of a user's batch. It is 0 for a recipe, whose key has the shape."""
+        return sum(tensor.numel() for tensor in tensors_of(self._epoch.whole))
+
+    @functools.cached_property
+    def _inspector(self) -> ModelInspector:
+        return ModelInspector(self._model, self._task, self._epoch, self._scores)
 
     @property
     def _room(self) -> float:
@@ -117,12 +149,13 @@ class Planner:
             if self._ranks == 1 and not (overflow or worker_failures):
                 self._has_fallback = True
                 return None
-            ranking = run_on_rank_zero(self._recall) or self._rank(overflow)
+            ranking = run_on_rank_zero(self._recall) or self._rank(overflow, worker_failures)
             room = self._least_room()
-        layouts = _others(valid_layouts(ranking), overflow)
-        chosen = run_on_rank_zero(
-            lambda: _pick(layouts, _limit(layouts, room, overflow), worker_failures)
-        )
+            chosen, ranking = run_on_rank_zero(
+                lambda: self._pick_and_rehearse(ranking, room, overflow, worker_failures)
+            )
+        vars(self).pop("_inspector", None)  # It would keep the whole model's weights alive.
+        layouts = _others(ranking["layouts"], overflow)
         self._set_current(chosen, layouts, overflow)
         if own_rank() == 0:
             seconds = chosen["measured"] or chosen["seconds"]
@@ -132,6 +165,27 @@ class Planner:
                 f"update; {ranking['valid']} layouts are valid on {self._ranks} ranks)"
             )
         return chosen["parallel"]
+
+    def _pick_and_rehearse(
+        self, ranking: LayoutRanking, room: float, overflow: Any, worker_failures: int
+    ) -> tuple[RankedLayout, LayoutRanking]:
+        """Pick a layout that passes the trainer's own checks, and drop those that did not.
+
+        While ranking, one rehearsal stood for all cuts, and evaluation was not traced.
+        """
+        while True:
+            layouts = _others(valid_layouts(ranking), overflow)
+            chosen = _pick(layouts, _limit(layouts, room, overflow), worker_failures)
+            try:
+                self._rehearse(chosen)
+            except LayoutError as error:
+                ranking = _without(ranking, chosen, str(error))
+            else:
+                return chosen, ranking
+
+    def _rehearse(self, ranked: RankedLayout) -> list[ChunkPlan]:
+        layout = Layout.of(ranked["parallel"], self._ranks)
+        return self._inspector.once(layout, lambda: self._inspector.plan(layout))
 
     def after_running_out(self) -> TryAgain | None:
         """Record that this layout ran out of memory, and return the error that retries the job.
@@ -159,23 +213,40 @@ class Planner:
         self._has_fallback = has_smaller or (overflow is None and len(among) > 1)
 
     def _recall(self) -> LayoutRanking | None:
-        ranking: LayoutRanking | None = self._profiles.read("layouts", self._shape)
-        return ranking if ranking and self._still_holds(ranking) else None
+        stored = self._profiles.read("layouts", self._shape)
+        if not stored or self._values > stored.pop("most_values", 0):
+            return None
+        ranking: LayoutRanking = stored
+        return ranking if self._still_holds(ranking) else None
 
     def _still_holds(self, ranking: LayoutRanking) -> bool:
         """Check a stored ranking against this model, whose code may differ despite its shape."""
         layouts = [Layout.of(each["parallel"], self._ranks) for each in ranking["layouts"]]
         try:
-            plans = plan_for(self._model, layouts[0], self._task, self._epoch)
+            plans = self._rehearse(ranking["layouts"][0])
         except LayoutError:
             return False
         normalizes = any(plan.normalizes for plan in plans)
         return not (normalizes and any(layout.microbatches > 1 for layout in layouts))
 
     def _predict(self, communication: CommunicationCost, room: float) -> LayoutRanking:
-        return Ranker(self._model, self._task, self._epoch, self._ranks, communication, room).rank()
+        return Ranker(
+            *(self._model, self._task, self._epoch, self._ranks, communication, room),
+            *(self._inspector, self._scores),
+        ).rank()
 
-    def _rank(self, overflow: Any) -> LayoutRanking:
+    def _can_time_a_copy(self) -> bool:
+        """Whether a copy trains without the model itself, which a closure may hold on to."""
+        whole = Layout.of({}, 1)
+        if not self._scores or self._inspector.trace(whole).foreign_use:
+            return False
+        copy = Skeleton(self._model, torch.device("cpu")).model
+        try:
+            return not ModelInspector(copy, self._task, self._epoch).trace(whole).foreign_use
+        except Exception:  # The model itself was traced, so only being a copy can be at fault.
+            return False
+
+    def _rank(self, overflow: Any, worker_failures: int) -> LayoutRanking:
         destroy_unused_groups()
         room = self._least_room()
         communication = probe(self._task.device, self._context.collectives, self._ranks_a_host)
@@ -184,19 +255,32 @@ class Planner:
             return ranking
         limit = run_on_rank_zero(lambda: _limit(layouts, room, overflow))
         fitting = [each for each in _others(layouts, overflow) if each["memory"] <= limit]
-        tried = timed_runs.finalists(fitting, self._context.updates) if world_size() > 1 else []
-        for _ in range(timed_runs.PASSES):
-            for layout, updates in tried:
-                self._set_current(layout, layouts, overflow)
-                seconds = timed_runs.seconds_an_update(
-                    self._model, layout["parallel"], self._task, self._epoch, updates
+
+        def time(tried: list[RankedLayout], updates: int) -> list[float]:
+            fit_together = sum(each["memory"] for each in tried) <= limit / 2
+            seconds = []
+            for group in [tried] if fit_together else [[each] for each in tried]:
+                self._set_current(max(group, key=lambda each: each["memory"]), layouts, overflow)
+                blocks = [each["parallel"] for each in group]
+                seconds += timed_runs.seconds_an_update(
+                    self._model, blocks, self._task, self._epoch, updates
                 )
-                layout["measured"] = min(seconds, layout["measured"] or math.inf)
-            tried = timed_runs.still_close(tried)
+            return seconds
+
+        if fitting and world_size() > 1 and run_on_rank_zero(self._can_time_a_copy):
+            timed_runs.measure(fitting, self._context.updates, time)
         destroy_unused_groups()
 
         def remember() -> LayoutRanking:
-            self._profiles.write("layouts", self._shape, kept := _abridged(ranking))
+            kept = ranking
+            for refused in (each for each in layouts if each["measured"] == math.inf):
+                kept = _without(kept, refused, "the trainer refused it when it was to be timed")
+            # Abridging must not leave only layouts that a rehearsal then refuses.
+            ordered: LayoutRanking = {**kept, "layouts": sorted(kept["layouts"], key=_speed)}
+            kept = _abridged(self._pick_and_rehearse(ordered, room, overflow, worker_failures)[1])
+            most = self._values and self._values * growth_of(self._epoch, self._epoch.whole)
+            size = {"most_values": most} if most else {}
+            self._profiles.write("layouts", self._shape, {**kept, **size})
             return kept
 
         return run_on_rank_zero(remember)
@@ -210,9 +294,21 @@ def valid_layouts(ranking: LayoutRanking) -> list[RankedLayout]:
     return ranking["layouts"]
 
 
+def _without(ranking: LayoutRanking, refused: RankedLayout, why: str) -> LayoutRanking:
+    layouts = [each for each in ranking["layouts"] if each["parallel"] != refused["parallel"]]
+    refusals = list(ranking["refusals"])
+    if all(each["why"] != why for each in refusals):
+        refusals.append({"what": as_yaml(refused["parallel"]), "why": why})
+    return {**ranking, "valid": ranking["valid"] - 1, "layouts": layouts, "refusals": refusals}
+
+
+def _speed(layout: RankedLayout) -> tuple[float, float]:
+    return layout["measured"] or math.inf, layout["seconds"]
+
+
 def _abridged(ranking: LayoutRanking) -> LayoutRanking:
     """Keep the best few layouts, timed ones first, and each later one that needs less memory."""
-    layouts = sorted(ranking["layouts"], key=lambda e: (e["measured"] or math.inf, e["seconds"]))
+    layouts = sorted(ranking["layouts"], key=_speed)
     kept = layouts[:_LISTED]
     for layout in layouts[_LISTED:]:
         if all(layout["memory"] < other["memory"] for other in kept):

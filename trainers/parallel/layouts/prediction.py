@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class PredictionInputs(NamedTuple):
     optimizer: OptimizerCosts
     communication: CommunicationCost
     is_on_gpu: bool
+    growth: float = 1
+    """How many times the activations of this batch the memory must allow for."""
 
 
 class Prediction(NamedTuple):
@@ -62,10 +65,15 @@ class _ChunkCost:
         self.weights = {id: weight for t in self._traits for id, weight in t.weights.items()}
         self.trained = _trained_bytes(self._traits)
         loading = inputs.load_seconds * self._samples * (self._is_last or plan.blocks.start == 0)
-        again = sum(f.forward for f in figures[:-1]) * layout.recompute
+        self._recomputes = [layout.recompute and t.can_recompute for t in self._traits[:-1]] + [
+            False
+        ]
+        again = sum(f.forward for f in itertools.compress(figures, self._recomputes))
+        forward = sum(f.forward + f.forward_after for f in figures)
+        backward = sum(f.backward + f.backward_after for f in figures)
         self.seconds = {
-            "forward": _ACTION_SECONDS + loading + sum(f.forward for f in figures),
-            "backward": _ACTION_SECONDS + again + sum(f.backward for f in figures),
+            "forward": _ACTION_SECONDS + loading + forward,
+            "backward": _ACTION_SECONDS + again + backward,
         }
         self.communicating = (
             sum(map(self._communication_seconds, self._traits, figures)) / 2
@@ -74,15 +82,15 @@ class _ChunkCost:
             0
             if self._is_last
             else self._communication.message(
-                figures[-1].output, layout.pipeline_ranks * layout.tensor
+                figures[-1].output * _crossing_share(plan), layout.pipeline_ranks * layout.tensor
             )
         )
-        # The pipeline saves the input and the output, and a loss keeps about one more output.
+        # The pipeline saves the input, and the output unless the loss takes its place.
         holds_input = plan.blocks.start > 0 or not self._traits[0].keeps_input
-        self._ends = figures[0].input * holds_input + figures[-1].output * (
-            self._is_last + (not self._traits[-1].keeps_output)
-        )
-        self.kept = self._ends + self._kept_until()[-1]
+        holds_output = not (self._is_last or self._traits[-1].keeps_output)
+        self._growth = inputs.growth
+        self._ends = figures[0].input * holds_input + figures[-1].output * holds_output
+        self.kept = self._growth * (self._ends + sum(self._kept_by_block()))
 
     def _communication_seconds(self, traits: BlockTraits, figures: BlockCost) -> float:
         layout, communication = self._layout, self._communication
@@ -98,13 +106,10 @@ class _ChunkCost:
         halo = min(tiles - 1, 3) * communication.message(edge, tiles * layout.tensor)
         return seconds + 2 * traits.halos * halo
 
-    def _kept_until(self) -> list[float]:
-        """Return the bytes that are held when each block's backward pass begins."""
-        figures = self._figures
-        if not self._layout.recompute:
-            return list(itertools.accumulate(f.kept for f in figures))
-        block_inputs = itertools.accumulate([0, *(f.input for f in figures[1:])])
-        return [held + f.kept + f.input for held, f in zip(block_inputs, figures, strict=True)]
+    def _kept_by_block(self) -> list[float]:
+        """Return the bytes that each block, and what follows it, holds for the backward pass."""
+        pairs = zip(self._figures, self._recomputes, strict=True)
+        return [(f.input if recomputes else f.kept) + f.kept_after for f, recomputes in pairs]
 
     def backward_peak(self, has_gradients: bool, most_gradients: float) -> float:
         """Return the peak bytes during the backward pass.
@@ -113,12 +118,22 @@ class _ChunkCost:
         they are allocated while the activations are freed.
         """
         peak = gradients = 0.0
-        blocks = zip(self._kept_until(), self._figures, self._traits, strict=True)
-        for kept, figures, traits in reversed(list(blocks)):
-            peak = max(peak, kept + figures.working + min(gradients, most_gradients))
+        held = itertools.accumulate(self._kept_by_block())
+        blocks = zip(held, self._figures, self._traits, self._recomputes, strict=True)
+        for kept, figures, traits, recomputes in reversed(list(blocks)):
+            own = figures.kept * recomputes + figures.working - figures.kept_after
+            activations = self._ends + kept + max(own, figures.working_after)
+            peak = max(peak, self._growth * activations + min(gradients, most_gradients))
             gradients += 0 if has_gradients else _trained_bytes([traits])
-        loss = self._kept_until()[-1] + 2 * self._figures[-1].output * self._is_last
-        return self._ends + max(peak, loss)
+        return peak
+
+
+def _crossing_share(plan: ChunkPlan) -> float:
+    """Return the bytes that leave a chunk, with skips and masks, over its last block's output."""
+    trace = plan.trace
+    results = trace.nodes[trace.calls[plan.blocks[-1]]].results
+    made = sum(trace.activations[number].size for number in results if number is not None)
+    return sum(trace.activations[number].size for number in plan.outputs) / made if made else 1
 
 
 def _trained_bytes(traits: Sequence[BlockTraits]) -> int:
@@ -149,12 +164,13 @@ class _Rank:
         self._copies = layout.data * layout.stages[0].ranks * (1 + layout.bidirectional)
         weights = {id: weight for chunk in chunks for id, weight in chunk.weights.items()}
         self._weights = sum(size for size, _ in weights.values())
-        self._trained = [size for size, is_trained in weights.values() if is_trained]
+        self.trained = {id: size for id, (size, is_trained) in weights.items() if is_trained}
+        self._trained = list(self.trained.values())
         self._has_gradients: set[_ChunkCost] = set()
         self._held = self._peak = self._last_pass = 0.0
 
     def act(self, kind: str, chunk: _ChunkCost, ready_at: float) -> None:
-        communicating = chunk.communicating + chunk.handover / 2
+        communicating = chunk.communicating + chunk.handover
         self.clock = max(self.clock, ready_at) + chunk.seconds[kind] + communicating
         self.computing += chunk.seconds[kind]
         self.talking += communicating
@@ -172,8 +188,11 @@ class _Rank:
             self._has_gradients.add(chunk)
             self._held += chunk.trained
 
-    def update(self) -> float:
-        """Add the gradient all-reduce and the optimizer step, and return the peak memory."""
+    def update(self, tied: float) -> float:
+        """Add the gradient all-reduce and the optimizer step, and return the peak memory.
+
+        `tied` are the bytes of this rank's trained weights that another stage uses too.
+        """
         layout, copies, inputs = self._layout, self._copies, self._inputs
         total, largest, optimizer = sum(self._trained), max([0, *self._trained]), inputs.optimizer
         buckets = min(math.ceil(total / BUCKET_BYTES), len(self._trained))
@@ -182,6 +201,8 @@ class _Rank:
         )
         if inputs.is_on_gpu:  # On a CPU, sending takes the cores that the backward pass needs.
             communicating = max(communicating - self._last_pass, communicating / (buckets or 1))
+        if tied:
+            communicating += inputs.communication.all_reduce(tied, 2, layout.ranks)
         own: float = total
         if layout.shard_optimizer:
             own = max(total / copies, largest)
@@ -225,7 +246,11 @@ def predict(
         ready_at = ended[prerequisite(action, layout.total_chunks)]
         ranks[place].act(action.kind, chunks[action.chunk], ready_at)
         ended[action] = ranks[place].clock
-    memory = max(rank.update() for rank in ranks)
+    users = Counter(id for chunk in chunks for id in chunk.weights)
+    memory = max(
+        rank.update(sum(size for id, size in rank.trained.items() if users[id] > 1))
+        for rank in ranks
+    )
     computing = sum(rank.computing for rank in ranks) / len(ranks) * inputs.communication.contention
     talking = sum(rank.talking for rank in ranks) / len(ranks)
     # Where ranks share cores, one's idle time is another's gain.

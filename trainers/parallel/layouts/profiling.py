@@ -1,8 +1,9 @@
 """Measures the time and memory that each block costs one rank. It needs no other process."""
 
 import contextlib
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,14 @@ from rungway.trainers.parallel.tensor import TensorGroup, TensorSplitter
 from rungway.trainers.parallel.tiles import Tile
 from rungway.trainers.parallel.tracing.analysis import on_device
 from rungway.trainers.parallel.tracing.skeleton import Skeleton
-from rungway.trainers.parallel.tracing.timing import differentiable, now, visit_blocks
+from rungway.trainers.parallel.tracing.timing import (
+    Call,
+    differentiable,
+    likeness,
+    now,
+    time_call,
+    visit_nodes,
+)
 from rungway.trainers.parallel.tracing.trace import Trace
 
 _WINDOWED = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
@@ -46,6 +54,11 @@ class BlockCost(NamedTuple):
     kept: float  # saved for the backward pass, beyond what the previous block saved
     working: float  # the peak on top of that
     all_reduce_bytes: float  # in each tensor-parallel all-reduce
+    # These are for the operations up to the next block. After the last, they include the loss.
+    forward_after: float = 0
+    backward_after: float = 0
+    kept_after: float = 0
+    working_after: float = 0
 
 
 class BlockTraits(NamedTuple):
@@ -57,6 +70,7 @@ class BlockTraits(NamedTuple):
     tensor_all_reduces: int
     statistics_all_reduces: int
     halos: int
+    can_recompute: bool = True
 
 
 class ModelCosts(NamedTuple):
@@ -101,7 +115,8 @@ class BlockProfiler:
             TensorSplitter(model, trace, group).split()
             self._skeleton = Skeleton(model, task.device)
 
-    def run(self, batch: Batch) -> tuple[list[BlockTraits], list[BlockCost]]:
+    def run(self, batch: Batch, scores: bool) -> tuple[list[BlockTraits], list[BlockCost]]:
+        """Measure every block on this batch, and the loss too if it `scores`."""
         batch = on_device(batch, self._task.device)
         given = arguments(batch)
         if self._variant.grid != (1, 1) and (image := image_of(batch)) is not None:
@@ -109,36 +124,48 @@ class BlockProfiler:
             own = image[within(grid.owned(size)[0], whole(size))].clone()
             tile = Tile(Patch(own, size, grid.owned(size), grid))
             given = tree_map(lambda leaf: tile if leaf is image else leaf, given)
-        traits: list[BlockTraits] = []
-        figures = []
+        measured: list[tuple[BlockTraits, BlockCost]] = []
+        gaps, known = [_Operations(self._task.device)], dict[Hashable, Any]()
+        impure = {node.name for node in self._trace.nodes if not node.is_pure}
 
-        def visit(name: str, copy: Callable[[], Any], run: Callable[[Any], Any]) -> None:
-            is_kept = bool(traits) and traits[-1].keeps_output
-            found = self._measure(self._skeleton.model.get_submodule(name), copy, run, is_kept)
-            traits.append(found[0])
-            figures.append(found[1])
+        def visit(call: Call) -> None:
+            if call.block is None:
+                gaps[-1].add(call)
+                return
+            is_kept = bool(measured) and measured[-1][0].keeps_output and gaps[-1].is_empty
+            if (key := (likeness(self._skeleton, call), is_kept)) not in known:
+                known[key] = self._measure(call, is_kept)
+            traits, figures = known[key]
+            own = {"weights": _sizes(call.weights), "can_recompute": call.block not in impure}
+            measured.append((traits._replace(**own), figures))
+            if len(measured) > 1:  # What comes before the first block counts with it.
+                gaps.append(_Operations(self._task.device))
 
+        task = self._task
+        loss = (lambda outputs: task.loss.of_batch(outputs, batch)) if scores else None
         shared: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._variant.shares_statistics:
             shared = SyncBatchNormMode(self._statistics, self._statistics, True, samples=2)
-        with self._task.precision(self._task.device), shared:
-            visit_blocks(self._skeleton, self._trace, given, visit)
+        with shared:
+            visit_nodes(self._skeleton, self._trace, given, loss, task.precision, visit)
+        joined = [gap.joined_to(*block) for gap, block in zip(gaps, measured, strict=True)]
         # A model whose path depends on the batch may have called more or fewer blocks this time.
         count = len(self._trace.calls)
-        return (traits * count)[:count], (figures * count)[:count]
+        joined = (joined * count)[: count - 1] + joined[-1:]
+        return [each[0] for each in joined], [each[1] for each in joined]
 
-    def _measure(
-        self, block: nn.Module, copy: Callable[[], Any], run: Callable[[Any], Any], is_kept: bool
-    ) -> tuple[BlockTraits, BlockCost]:
+    def _measure(self, call: Call, is_kept: bool) -> tuple[BlockTraits, BlockCost]:
         """Return a block's traits and cost.
 
         `is_kept` says whether the previous block has already saved this one's input.
         """
+        assert call.block is not None
+        block = self._skeleton.model.get_submodule(call.block)
         self._tensor_group.sizes, self._statistics.sizes = [], []
         with tracing(self._task.device) as use:
-            output = run(given := copy())
+            output = call.run(given := call.copy())
             is_tiled = any(isinstance(leaf, Tile) for leaf in tree_leaves(given))
-            sizes = [sum(t.nbytes for t in local_tensors(each)) for each in (given, output)]
+            taken, made = _bytes(given), _bytes(output)
             inputs, outputs = _storages(given), _storages(output)
             is_view = not inputs.keys().isdisjoint(outputs)
             ends = [(get_gradient_edge(t), t.shape, t.dtype) for t in differentiable(output)]
@@ -155,35 +182,71 @@ class BlockProfiler:
             list(self._tensor_group.sizes),
             len(self._statistics.sizes),
         )
-        forward, backward = self._time(block, copy, run)
+        forward, backward = time_call(call, self._task.device, repeats=3)
         traits = BlockTraits(
-            {id(w): (w.nbytes, w.requires_grad) for w in block.parameters()},
+            _sizes(call.weights),
             keeps_input,
             keeps_output or (is_view and is_kept),
             len(tensor_all_reduces),
             statistics_all_reduces,
             sum(map(_has_halo, block.modules())) if is_tiled else 0,
         )
-        kept = max(use.at_mark - sizes[0] * (keeps_input and is_kept), 0)
+        kept = max(use.at_mark - taken * (keeps_input and is_kept), 0)
         all_reduce_bytes = sum(tensor_all_reduces) / (len(tensor_all_reduces) or 1)
         figures = BlockCost(
-            forward, backward, *sizes, kept, use.peak - use.at_mark, all_reduce_bytes
-        )  # type: ignore[call-arg]
+            forward, backward, taken, made, kept, use.peak - use.at_mark, all_reduce_bytes
+        )
         return traits, figures
 
-    def _time(
-        self, block: nn.Module, copy: Callable[[], Any], run: Callable[[Any], Any]
-    ) -> tuple[float, float]:
-        forwards, backwards = [], []
-        for _ in range(2):
-            block.zero_grad()
-            given, began = copy(), now(self._task.device)
-            ends = differentiable(run(given))
-            forwards.append(now(self._task.device) - began)
-            gradients, began = list(map(torch.ones_like, ends)), now(self._task.device)
-            torch.autograd.backward(ends, gradients)
-            backwards.append(now(self._task.device) - began)
-        return min(forwards), min(backwards)
+
+class _Operations:
+    """Adds up the costs of the operations between two blocks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.is_empty = True
+        self._device = device
+        self._weights: dict[int, tuple[int, bool]] = {}
+        self._forward = self._backward = self._kept = self._working = 0.0
+
+    def add(self, call: Call) -> None:
+        self.is_empty = False
+        self._weights |= _sizes(call.weights)
+        saved: list[Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, torch.empty):
+            output = call.run(given := call.copy())
+        # Whatever uses the output next is charged for it, and weights are held anyway.
+        originals = {weight.nbytes for weight in call.weights}
+        sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+        outputs, inputs = _storages(output), _storages(given)
+        kept = sum(
+            size
+            for at, size in sizes.items()
+            if at not in outputs and not (at in inputs and size in originals)
+        )
+        self._kept += kept
+        if inputs.keys().isdisjoint(outputs):
+            gradients = _bytes(differentiable(given)) + max(_bytes(output), kept)
+            self._working = max(self._working, gradients)
+        del given, output
+        saved.clear()
+        forward, backward = time_call(call, self._device, repeats=2)
+        self._forward, self._backward = self._forward + forward, self._backward + backward
+
+    def joined_to(self, traits: BlockTraits, figures: BlockCost) -> tuple[BlockTraits, BlockCost]:
+        return traits._replace(weights=traits.weights | self._weights), figures._replace(
+            forward_after=self._forward,
+            backward_after=self._backward,
+            kept_after=self._kept,
+            working_after=self._working,
+        )
+
+
+def _sizes(weights: list[nn.Parameter]) -> dict[int, tuple[int, bool]]:
+    return {id(weight): (weight.nbytes, weight.requires_grad) for weight in weights}
+
+
+def _bytes(value: Any) -> int:
+    return sum(tensor.nbytes for tensor in local_tensors(value))
 
 
 def _storages(value: Any) -> dict[int, "weakref.ref[torch.UntypedStorage]"]:
@@ -208,9 +271,9 @@ class OptimizerCosts(NamedTuple):
 def measure_optimizer(task: Task, largest: nn.Parameter) -> OptimizerCosts:
     """Measure the optimizer's time and memory on dummy weights."""
 
-    def step_over(count: int, length: int) -> tuple[float, float, float]:
+    def step_over(count: int, side: int) -> tuple[float, float, float]:
         weights = [
-            nn.Parameter(torch.ones(length, dtype=largest.dtype, device=task.device))
+            nn.Parameter(torch.ones(side, side, dtype=largest.dtype, device=task.device))
             for _ in range(count)
         ]
         for weight in weights:
@@ -226,8 +289,8 @@ def measure_optimizer(task: Task, largest: nn.Parameter) -> OptimizerCosts:
         at_once = count if task.device.type == "cuda" else 1
         return seconds / count, state / weights[0].nbytes, use.peak / weights[0].nbytes / at_once
 
-    length = min(max(largest.numel(), 2**12), 2**20)
-    (bare, *_), (loaded, state, working) = step_over(8, 1), step_over(4, length)
+    side = math.isqrt(min(max(largest.numel(), 2**12), 2**20))
+    (bare, *_), (loaded, state, working) = step_over(8, 1), step_over(4, side)
     return OptimizerCosts(
-        max(loaded - bare, 0) / (length * largest.element_size()), bare, state, working
+        max(loaded - bare, 0) / (side * side * largest.element_size()), bare, state, working
     )

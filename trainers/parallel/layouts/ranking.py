@@ -10,6 +10,7 @@ from torch import nn
 from rungway.common.templates import as_yaml
 from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.parallel import cuts
+from rungway.trainers.parallel.batches import Batch, arguments, can_split, tensors_of
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.layouts.candidates import ParallelBlock, degrees, variations
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
@@ -26,6 +27,19 @@ from rungway.trainers.parallel.task import Epoch, Task
 from rungway.trainers.parallel.tracing.trace import Trace
 from rungway.wire import LayoutRanking, RankedLayout
 
+_LONGER = 2
+
+
+def growth_of(epoch: Epoch, batch: Batch) -> int:
+    """Return how many times as long as this batch's the sequences of later ones are taken to be.
+
+    A user's loader pads each batch to a length of its own.
+    """
+    is_the_users = epoch.whole is not None or bool(arguments(batch)[1])
+    inputs = tensors_of(arguments(batch))
+    has_sequences = any(t.ndim == (3 if t.is_floating_point() else 2) for t in inputs)
+    return _LONGER if is_the_users and has_sequences else 1
+
 
 class Ranker:
     """Validates and predicts every candidate layout, sharing measurements among them."""
@@ -38,18 +52,26 @@ class Ranker:
         ranks: int,
         communication: CommunicationCost,
         room: float,
+        inspector: ModelInspector | None = None,
+        scores: bool = True,
     ) -> None:
-        """Measure the loader and the optimizer. Blocks are later profiled within `room` bytes."""
+        """Measure the loader and the optimizer. Blocks are later profiled within `room` bytes.
+
+        Without `scores`, the batch lacks what the loss needs.
+        """
         self._model, self._task, self._epoch = model, task, epoch
         self._ranks, self._room = ranks, room
-        self._inspector = ModelInspector(model, task, epoch)
+        self._inspector = inspector or ModelInspector(model, task, epoch, scores)
+        self._scores = scores
         self._indices = torch.cat([epoch.batches[0]] * 2)
         began, batch = time.perf_counter(), len(epoch.batches[0])
-        epoch.load(epoch.batches[0])
+        self._first = epoch.load(epoch.batches[0])
         load_seconds = (time.perf_counter() - began) / batch
         largest = max(model.parameters(), key=torch.numel, default=nn.Parameter(torch.ones(1)))
         optimizer, is_on_gpu = measure_optimizer(task, largest), task.device.type == "cuda"
-        self._inputs = PredictionInputs(batch, load_seconds, optimizer, communication, is_on_gpu)
+        self._inputs = PredictionInputs(
+            batch, load_seconds, optimizer, communication, is_on_gpu, growth_of(epoch, self._first)
+        )
 
     def rank(self) -> LayoutRanking:
         """Return the valid layouts, the fastest first, and why the others were refused."""
@@ -102,7 +124,11 @@ class Ranker:
 
         def balance() -> tuple[int, ...]:
             figures = (costs.figures(at, samples) for at in range(len(costs.traits)))
-            return cuts.balance([f.forward + f.backward for f in figures], trace, layout)
+            return cuts.balance(
+                [f.forward + f.backward + f.forward_after + f.backward_after for f in figures],
+                trace,
+                layout,
+            )
 
         key = ("balance", id(costs), samples, layout.total_chunks, layout.regroups)
         return self._inspector.once(key, balance)
@@ -120,15 +146,17 @@ class Ranker:
         skeleton, batch = self._inspector.skeleton(trace.is_listed), self._inputs.batch
         profiler = BlockProfiler(skeleton, trace, variant, self._task)
         most = max(min(batch, 4), batch // self._ranks, 2)
-        largest = max(activation.size for activation in trace.activations)
+        largest = max((activation.size for activation in trace.activations), default=1)
         need = 3 * largest * self._inspector.scale(trace) / math.prod(variant.grid)
-        costs = ModelCosts([], {})
+        costs, is_divisible = ModelCosts([], {}), can_split(self._first)
         for wanted in (min(max(2, most // 4), 8), most):
             samples = int(min(wanted, self._room / 2 / need))
-            if samples < 2 or samples in costs.by_samples:
+            samples = samples if is_divisible else batch
+            if (is_divisible and samples < 2) or samples in costs.by_samples:
                 continue
+            some = self._epoch.load(self._indices[:samples]) if is_divisible else self._first
             try:
-                traits, figures = profiler.run(self._epoch.load(self._indices[:samples]))
+                traits, figures = profiler.run(some, self._scores)
             except Exception as error:
                 if is_out_of_memory(error):
                     break
@@ -136,7 +164,7 @@ class Ranker:
                     raise
                 raise LayoutError(f"the model fails when it is split so: {error}") from error
             costs = ModelCosts(traits, costs.by_samples | {samples: figures})
-            need = max(f.input + f.kept + f.working for f in figures) / samples
+            need = max(f.input + f.kept + f.working + f.working_after for f in figures) / samples
         if not costs.by_samples:
             raise LayoutError("one block on two samples does not fit in a rank's memory")
         return costs

@@ -1,16 +1,19 @@
-"""Runs each block of a traced model on its own, with the arguments that the model gives it."""
+"""Runs each node of a traced model on its own, with the arguments that the model gives it."""
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.parallel.batches import Batch, arguments
 from rungway.trainers.parallel.lines import call_model
 from rungway.trainers.parallel.recomputation import local_tensors, refiller
 from rungway.trainers.parallel.task import Precision
+from rungway.trainers.parallel.tiles import Tile
 from rungway.trainers.parallel.tracing.analysis import on_device, reaching_the_host
 from rungway.trainers.parallel.tracing.interception import (
     QUERIES,
@@ -22,8 +25,17 @@ from rungway.trainers.parallel.tracing.interception import (
 from rungway.trainers.parallel.tracing.skeleton import Skeleton
 from rungway.trainers.parallel.tracing.trace import Trace
 
-Visit = Callable[[str, Callable[[], Any], Callable[[Any], Any]], None]
-"""Takes a block's name, a function that copies its arguments, and one that runs it on a copy."""
+
+class Call(NamedTuple):
+    """A call of a block or of an operation, which can be repeated on copies of its arguments."""
+
+    block: str | None
+    weights: list[nn.Parameter]
+    copy: Callable[[], Any]
+    run: Callable[[Any], Any]
+
+
+Visit = Callable[[Call], None]
 
 
 def now(device: torch.device) -> float:
@@ -47,55 +59,113 @@ class _Visitor(Interceptor):
         self._used = {node.name: node.weights for node in trace.nodes if node.is_block}
 
     def on_block(self, name: str, forward: Function, args: Any, kwargs: Any) -> Any:
-        names = self._skeleton.names
-        own = {names[weight] for weight in self.blocks[name].parameters()}
-        with self._skeleton.loaded(
-            own | (self._used.get(name, own) & self._skeleton.weights.keys())
-        ):
-            self._visit(name, lambda: _fresh((args, kwargs)), lambda a: forward(*a[0], **a[1]))
+        skeleton = self._skeleton
+        own = {skeleton.names[weight] for weight in self.blocks[name].parameters()}
+        used = own | (self._used.get(name, own) & skeleton.weights.keys())
+        with skeleton.loaded(used):
+            self._visit(_call(name, [skeleton.weights[n] for n in used], forward, args, kwargs))
             with _saving_nothing():
                 return _fresh(forward(*args, **kwargs))
 
     def on_operation(self, function: Function, args: Any, kwargs: Any) -> Any:
         names = self._skeleton.names
         given = () if name_of(function) in QUERIES else local_tensors((args, kwargs))
-        weights = [names[w] for w in given if isinstance(w, nn.Parameter) and w in names]
-        with self._skeleton.loaded(weights), _saving_nothing():
-            return function(*args, **kwargs)
+        weights = [w for w in given if isinstance(w, nn.Parameter) and w in names]
+        with self._skeleton.loaded(names[weight] for weight in weights):
+            if weights or (torch.is_grad_enabled() and any(t.requires_grad for t in given)):
+                try:
+                    self._visit(_call(None, weights, function, args, kwargs))
+                except RuntimeError as error:
+                    # An operation that fails on copies, or has no derivative, counts as free.
+                    if is_out_of_memory(error):
+                        raise
+            with _saving_nothing():
+                return function(*args, **kwargs)
+
+
+def _call(
+    block: str | None, weights: list[nn.Parameter], function: Function, args: Any, kwargs: Any
+) -> Call:
+    return Call(block, weights, lambda: _fresh((args, kwargs)), lambda a: function(*a[0], **a[1]))
 
 
 def _saving_nothing() -> Any:
     return torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty)
 
 
-def visit_blocks(skeleton: Skeleton, trace: Trace, given: tuple[Any, Any], visit: Visit) -> Any:
-    """Run the model on these arguments, and call `visit` before each block. Return its outputs."""
-    visitor = _Visitor(skeleton, trace, visit)
-    with torch.enable_grad(), visitor.over(visitor.blocks):
-        return call_model(skeleton.model, *given)
+def visit_nodes(
+    skeleton: Skeleton,
+    trace: Trace,
+    given: tuple[Any, Any],
+    loss: Callable[[Any], Any] | None,
+    precision: Precision,
+    visit: Visit,
+) -> None:
+    """Run the model and the loss, and call `visit` before each node."""
+    visitor, device = _Visitor(skeleton, trace, visit), skeleton.device
+
+    def gathered(tile: Tile) -> Tensor:
+        return torch.ones(tile.shape, dtype=tile.dtype, device=device, requires_grad=True).clone()
+
+    has_closure = trace.foreign_use is not None
+    with torch.enable_grad(), reaching_the_host(device if has_closure else torch.device("cpu")):
+        with precision(device), visitor.over(visitor.blocks):
+            outputs = call_model(skeleton.model, *given)
+        outputs = tree_map_only(Tile, gathered, outputs)
+        if loss:
+            with visitor.over({}):
+                loss(outputs)
 
 
 def differentiable(value: Any) -> list[Tensor]:
     return [tensor for tensor in local_tensors(value) if tensor.requires_grad]
 
 
+def time_call(call: Call, device: torch.device, repeats: int) -> tuple[float, float]:
+    """Return the least seconds of a forward pass, and of a backward pass."""
+    forwards, backwards = [], []
+    for _ in range(repeats):
+        for weight in call.weights:
+            weight.grad = None
+        given, began = call.copy(), now(device)
+        ends = differentiable(call.run(given))
+        forwards.append(now(device) - began)
+        gradients, began = list(map(torch.ones_like, ends)), now(device)
+        torch.autograd.backward(ends, gradients)
+        backwards.append(now(device) - began)
+    return min(forwards), min(backwards)
+
+
+def likeness(skeleton: Skeleton, call: Call) -> Hashable:
+    """Describe a call of a block, so that repeated layers are measured once and come out equal."""
+    assert call.block is not None
+    given = [(t.shape, t.dtype, t.requires_grad) for t in local_tensors(call.copy())]
+    block = skeleton.model.get_submodule(call.block)
+    weights = [(weight.shape, weight.requires_grad) for weight in block.parameters()]
+    return type(block), repr(block), *given, *weights
+
+
 def time_blocks(
-    skeleton: Skeleton, trace: Trace, batch: Batch, precision: Precision
+    skeleton: Skeleton,
+    trace: Trace,
+    batch: Batch,
+    precision: Precision,
+    loss: Function | None = None,
 ) -> list[float]:
-    """Return the seconds of a forward and a backward pass through each block."""
-    device, seconds = skeleton.device, list[float]()
+    """Return the seconds of both passes through each block and the operations that follow it."""
+    device, seconds, known = skeleton.device, [0.0], dict[Hashable, float]()
+    skeleton, batch = skeleton.copy(), on_device(batch, device)
 
-    def once(given: Any, run: Callable[[Any], Any]) -> float:
-        began = now(device)
-        ends = differentiable(run(given))
-        torch.autograd.backward(ends, list(map(torch.ones_like, ends)))
-        return now(device) - began
+    def visit(call: Call) -> None:
+        if call.block is None:
+            seconds[-1] += sum(time_call(call, device, 2))
+            return
+        if (key := likeness(skeleton, call)) not in known:
+            known[key] = sum(time_call(call, device, 3))
+        seconds.append(known[key])
 
-    def visit(name: str, copy: Callable[[], Any], run: Callable[[Any], Any]) -> None:
-        seconds.append(min(once(copy(), run) for _ in range(3)))
-
-    has_closure = trace.foreign_use is not None
-    with precision(device), reaching_the_host(device if has_closure else torch.device("cpu")):
-        visit_blocks(skeleton.copy(), trace, arguments(on_device(batch, device)), visit)
+    score = (lambda outputs: loss(outputs, batch)) if loss else None
+    visit_nodes(skeleton, trace, arguments(batch), score, precision, visit)
     # A model whose path depends on the batch may have called more or fewer blocks this time.
-    return (seconds + [0.0] * len(trace.calls))[: len(trace.calls)]
+    before, first, *others = seconds + [0.0] * (len(trace.calls) + 1)
+    return [before + first, *others][: len(trace.calls)]
