@@ -12,9 +12,11 @@ from rungway.trainers.parallel.gradients import ReplicatedWeights
 from rungway.trainers.parallel.halos import Grid
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.normalization import MirroredRunningStats
+from rungway.trainers.parallel.optimizer_checks import check_optimizer
 from rungway.trainers.parallel.pipeline import Pipeline
 from rungway.trainers.parallel.planning import runnable
 from rungway.trainers.parallel.plans import ChunkPlan
+from rungway.trainers.parallel.sharding import ShardedWeights, can_shard, rows_of
 from rungway.trainers.parallel.state import SplitModel, SplitOptimizer, StateNames
 from rungway.trainers.parallel.task import Task
 from rungway.trainers.parallel.tensor import Shard, TensorGroup, TensorSplitter
@@ -41,6 +43,7 @@ class LocalModel:
         task: Task,
     ) -> None:
         """`known` has the chunks for training, and then those for any other mode of the model."""
+        check_optimizer(optimizer, layout, task.device)
         self._layout, self._plans, self._task = layout, known[0], task
         self._groups = LayoutGroups()
         self._coordinate = coordinate = layout.coordinate_of(own_rank())
@@ -50,6 +53,7 @@ class LocalModel:
         self.modules = list(self.root.modules())
         self._weights = dict(self.root.named_parameters())
         self._users = self._find_users(model, known)
+        self._cut = {w for w in names.weights if layout.shard_weights and can_shard(w)}
         self._own = {
             (chunk, direction)
             for chunk in range(layout.total_chunks)
@@ -62,8 +66,14 @@ class LocalModel:
             weight.data = absent(weight.shape, weight.dtype, task.device)
 
         shards = self._split_tensors(trace, held)
-        model.to(task.device)
-        self.root.to(task.device)
+        rows = {
+            weight: rows_of(len(weight), coordinate.replica, layout.data)
+            for weight in self.weights
+            if weight in self._cut
+        }
+        for module in (model, self.root):  # FSDP moves its weights a block at a time.
+            module._apply(lambda tensor: tensor if tensor in rows else tensor.to(task.device))  # type: ignore[no-untyped-call]
+        self.sharded = self._shard_weights(model, known, list(rows))
         counted = {w for w in names.weights if coordinate.tensor_rank == 0 or w in shards}
         self.updater = Updater(
             list(self._replicated_weights(names.weights)),
@@ -76,9 +86,10 @@ class LocalModel:
         saved = {t for t in first if coordinate.tensor_rank == 0 or t in shards}
         # Any stage may read a buffer between two blocks, so all of them load all buffers.
         loaded = held | {thing for thing in self._users if isinstance(thing, nn.Module)}
-        self.model = SplitModel(names, shards, loaded, saved)
+        regions = names.regions(shards, rows)
+        self.model = SplitModel(names, regions, loaded, saved)
         keepers = counted if layout.shard_optimizer else saved
-        self.optimizer = SplitOptimizer(optimizer, self.updater.stepped, shards, keepers)
+        self.optimizer = SplitOptimizer(optimizer, self.updater.stepped, regions, keepers)
         self.running_stats = self._running_stats({chunk for chunk, _ in self._own})
         self._chunk_groups = self._make_chunk_groups()
         self._message_groups = self._pipeline_groups()
@@ -140,12 +151,15 @@ class LocalModel:
             for (chunk, direction), groups in self._chunk_groups.items()
         }
         return Pipeline(
-            self._layout, self._coordinate, plans, chunks, self._task.device, self._message_groups
+            *(self._layout, self._coordinate, plans, chunks, self._task.device),
+            *(self._message_groups, self.sharded),
         )
 
     def close(self) -> None:
         """Remove the gradient hooks, and release the process groups."""
         self.updater.reducer.release()
+        if self.sharded:
+            self.sharded.close()
         self._groups.release()
 
     def _pipeline_groups(self) -> tuple[Group, Group]:
@@ -168,7 +182,29 @@ class LocalModel:
         return [at for p in set(chunks) for d in layout.directions for at in layout.positions(p, d)]
 
     def _holders(self, thing: _WeightOrModule, tensor_rank: int) -> GlobalRanks:
-        return self._layout.across_replicas(self._positions(self._users[thing]), tensor_rank)
+        """Return the ranks that hold the same values. FSDP gives each replica other rows."""
+        ranks = self._layout.across_replicas(self._positions(self._users[thing]), tensor_rank)
+        return self._by_replica(ranks)[self._coordinate.replica] if thing in self._cut else ranks
+
+    def _by_replica(self, ranks: GlobalRanks) -> list[GlobalRanks]:
+        each = len(ranks) // self._layout.data
+        return [ranks[first : first + each] for first in range(0, len(ranks), each)]
+
+    def _shard_weights(
+        self, model: nn.Module, known: Sequence[Sequence[ChunkPlan]], weights: list[nn.Parameter]
+    ) -> ShardedWeights | None:
+        layout = self._layout
+        if not layout.shard_weights:
+            return None
+        every = [
+            layout.across_replicas([coordinate.position], coordinate.tensor_rank)
+            for coordinate in map(layout.coordinate_of, range(layout.ranks))
+        ]
+        group = self._groups.make("weights", every)[every[own_rank()]]
+        if not (group and weights):
+            return None
+        device = self._task.device
+        return ShardedWeights(model, self.root, known, weights, group, device, layout.recompute)
 
     def _tensor_group(self) -> TensorGroup:
         count = self._layout.tensor
@@ -185,27 +221,28 @@ class LocalModel:
         """Group the trained weights by the ranks over which their gradients are summed."""
         layout = self._layout
         trained = [weight for weight in weights if weight.requires_grad]
-        sorts: dict[tuple[tuple[int, ...], bool], list[nn.Parameter]] = defaultdict(list)
+        sorts: dict[tuple[tuple[int, ...], bool, bool], list[nn.Parameter]] = defaultdict(list)
         for weight in trained:
-            users = self._users[weight]
+            users, is_cut = self._users[weight], weight in self._cut
             # A bucket cannot be sent early if a mirrored replica or another use of a tied weight
             # finishes at a different time.
             is_early = (
                 len(users) == 1 and not layout.bidirectional and layout.schedule != "pipedream"
             )
-            sorts[tuple(sorted(set(users))), is_early].append(weight)
+            # FSDP sums over the replicas first. The other copies then sum their rows.
+            sorts[tuple(sorted(set(users))), is_early and not is_cut, is_cut].append(weight)
         for is_early in (True, False):
-            wanted = {
-                (chunks, tensor_rank): layout.across_replicas(self._positions(chunks), tensor_rank)
-                for chunks, early in sorted(sorts)
-                for tensor_rank in range(layout.tensor)
-                if early == is_early
-            }
-            groups = self._groups.make(f"gradients, early: {is_early}", wanted.values())
-            for (chunks, _), ranks in wanted.items():
+            wanted = []
+            for chunks, _, is_cut in (sort for sort in sorted(sorts) if sort[1] == is_early):
+                for tensor_rank in range(layout.tensor):
+                    every = layout.across_replicas(self._positions(chunks), tensor_rank)
+                    parts = self._by_replica(every) if is_cut else [every]
+                    wanted += [(ranks, chunks, sorts[chunks, is_early, is_cut]) for ranks in parts]
+            groups = self._groups.make(f"gradients, early: {is_early}", (w[0] for w in wanted))
+            for ranks, chunks, same in wanted:
                 if own_rank() in ranks:
                     chunk = chunks[0] if is_early else None
-                    yield ReplicatedWeights(ranks, groups[ranks], sorts[chunks, is_early], chunk)
+                    yield ReplicatedWeights(ranks, groups[ranks], same, chunk)
 
     def _running_stats(self, own: set[int]) -> dict[int, MirroredRunningStats]:
         layout = self._layout

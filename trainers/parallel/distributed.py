@@ -208,7 +208,7 @@ def all_agree(number: int) -> bool:
     """Return whether all ranks have given the same number."""
     extremes = torch.tensor([number, -number], device=_object_device() or "cuda")
     if world_size() > 1:
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        dist.all_reduce(extremes, op=dist.ReduceOp.MAX)
     return int(extremes.sum()) == 0
 
 

@@ -80,7 +80,9 @@ class EpochRun:
         # A model is split for lack of memory, so the data set is not kept on the device.
         self._loaded = self._epoch.read(wanted, self._task.device, may_keep=False)
         self._wanted = iter(wanted)
-        with contextlib.closing(self._loaded):
+        with contextlib.closing(self._loaded), contextlib.ExitStack() as stack:
+            if sharded := self._local_model.sharded:
+                stack.callback(sharded.rest)
             for batches, microbatches in zip(passes, cut, strict=True):
                 self._pass_through(batches, microbatches)
         if self._stepper:
@@ -119,6 +121,8 @@ class EpochRun:
             correction = torch.where(weight > 0, 1 / weight, 0)
         self._epoch.before_update(batch)
         assert self._stepper
+        if sharded := self._local_model.sharded:
+            sharded.finish()
         self._local_model.updater.step(self._stepper, correction)
         self._stash = None
 

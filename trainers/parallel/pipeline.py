@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,6 +23,7 @@ from rungway.trainers.parallel.layout import Layout, LayoutError, MeshCoordinate
 from rungway.trainers.parallel.placement import crossings, samples_of_ranks
 from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.schedule import Action, ScheduledAction, build_schedule, follower
+from rungway.trainers.parallel.sharding import ShardedWeights, Turns
 
 _SENDS_IN_FLIGHT = 4
 _SHAPES_KEPT = 1024
@@ -90,6 +92,7 @@ class Pipeline:
         chunks: Mapping[tuple[int, int], ModelChunk],
         device: torch.device,
         groups: tuple[Group, Group],
+        sharded: ShardedWeights | None = None,
     ) -> None:
         """Set up the executor. `chunks` are this rank's, by number and direction.
 
@@ -104,7 +107,8 @@ class Pipeline:
         self._chunks = chunks
         self._device = device
         self._groups = groups
-        self._saved: dict[Action, tuple[SavedActivations, list[Tensor]]] = {}
+        self._sharded = sharded
+        self._saved: dict[Action, tuple[SavedActivations, list[Tensor], Turns | None]] = {}
         self._known_shapes: dict[Hashable, list[ChunkShapes]] = {}
         self._shapes: list[ChunkShapes] = []
         self._inbox: dict[Action, _PendingInput] = {}
@@ -235,27 +239,36 @@ class Pipeline:
             callbacks.stash(),
             self._shapes[: action.chunk],
         )
-        saved = chunk.forward(batch, inputs, context)
+        gathering = self._sharded.forward(action.chunk, trains) if self._sharded else nullcontext()
+        with gathering as turns:
+            saved = chunk.forward(batch, inputs, context)
         roots = saved.outputs
         if chunk.plan.is_last:
             loss = callbacks.score(action.microbatch, own, saved.outputs, batch)
             roots, saved.outputs = [] if loss is None else [loss], []
         if trains:
-            self._saved[action._replace(kind="backward")] = (saved, roots)
+            self._saved[action._replace(kind="backward")] = (saved, roots, turns)
         callbacks.forwarded(action)
         return saved
 
     def _backward(
         self, callbacks: PipelineCallbacks, action: Action, received: dict[int, Tensor]
     ) -> list[Tensor | None]:
-        saved, roots = self._saved.pop(action)
+        saved, roots, turns = self._saved.pop(action)
         chunk, results = self._chunks[action.chunk, action.direction], []
         gradients: list[Tensor | None] = [None] * len(roots)
         if not chunk.plan.is_last:
             roots, gradients = [roots[place] for place in received], list(received.values())
-        callbacks.backward(
-            action, saved, lambda: results.append(chunk.backward(saved, roots, gradients))
-        )
+
+        def run() -> None:
+            if not (self._sharded and turns):
+                results.append(chunk.backward(saved, roots, gradients))
+                return
+            with self._sharded.backward(turns):
+                nothing = [marker.detach() for marker in turns.markers]
+                results.append(chunk.backward(saved, roots + turns.markers, gradients + nothing))
+
+        callbacks.backward(action, saved, run)
         return results[0]
 
     def _transfer(
