@@ -229,6 +229,7 @@ class LocalModel:
             is_early = (
                 len(users) == 1 and not layout.bidirectional and layout.schedule != "pipedream"
             )
+            is_early &= not self._plans[0].trace.foreign_use  # That is another use too.
             # FSDP sums over the replicas first. The other copies then sum their rows.
             sorts[tuple(sorted(set(users))), is_early and not is_cut, is_cut].append(weight)
         for is_early in (True, False):
