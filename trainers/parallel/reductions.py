@@ -151,7 +151,7 @@ def _normalized(
 ) -> tuple[Patch, Tensor, Tensor]:
     """Normalize each sample's groups of channels. Also return each channel's variance and mean."""
     wide = _wide(patch.local)
-    grouped = patch._replace(local=wide.unflatten(1, (groups, -1)))
+    grouped = patch._replace(local=torch.unflatten(wide, 1, (groups, -1)))
     variance, mean = (
         moment.expand(*grouped.local.shape[:3], 1, 1).flatten(1, 2)
         for moment in _moments(grouped, [-3, -2, -1])

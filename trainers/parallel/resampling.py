@@ -79,10 +79,8 @@ def _interpolation(
         target: dict[str, Any] = {"size": (outputs, across)}
         if scale is not None:
             target = {"scale_factor": (scale, float(across))}
-        options = {"align_corners": method.align_corners, "antialias": method.antialias}
-        images = functional.interpolate(
-            lines[None, ..., None], mode=method.mode, **options, **target
-        )
+        target |= {"align_corners": method.align_corners, "antialias": method.antialias}
+        images = functional.interpolate(lines[None, ..., None], mode=method.mode, **target)
         return torch.as_tensor(images[0, ..., 0])
 
     places = torch.arange(length, dtype=torch.float64, device="cpu")

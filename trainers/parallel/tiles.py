@@ -140,7 +140,7 @@ class Tile(Tensor):
             raise refusal("a linear layer along the rows or columns")
         return Tile(with_weights(function, patch))
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Tile(shape={self._patch.shape}, dtype={self._patch.local.dtype})"
 
     @classmethod
