@@ -39,6 +39,8 @@ class _Taps:
                 tables = [self._indices[:, part] - self.reach(outputs).start]
                 if self._weights is not None:
                     tables.append(self._weights[:, part].to(inputs.dtype).contiguous())
+                if inputs.is_cuda:
+                    tables = [table.pin_memory() for table in tables]
                 self._on_device[key] = [t.to(inputs.device, non_blocking=True) for t in tables]
         indices, *weights = self._on_device[key]
         total = inputs.index_select(dim, indices[0])
