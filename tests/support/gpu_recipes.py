@@ -15,7 +15,8 @@ from torch.utils.data import TensorDataset
 from rungway.spec.parallel import ParallelSpec
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.parallel.distributed import own_rank, world_group
-from rungway.trainers.parallel.hybrid import HybridTrainer, _EpochRun
+from rungway.trainers.parallel.epoch_run import EpochRun
+from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.stepping import Stepper
@@ -158,13 +159,13 @@ def two_epochs(learner, setup):
 def gang_beside_one_process(folder, cases):
     """Train each case split, on a pretend device with waits forbidden, and whole on the CPU."""
     folder, results = folder / str(own_rank()), []
-    pass_through = _EpochRun._pass_through
+    pass_through = EpochRun._pass_through
 
     def guarded(*arguments):
         with gpu.no_waits():
             pass_through(*arguments)
 
-    _EpochRun._pass_through = guarded
+    EpochRun._pass_through = guarded
     for number, (parallel, keys, params) in enumerate(cases):
         with pretend_gpu.pretend() as gpu, nccl_model.recording():
             setup = setup_of(folder / str(number), params, "cuda", keys)

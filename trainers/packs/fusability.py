@@ -41,9 +41,12 @@ class Fusability(NamedTuple):
     refusal: str | None = None
 
 
-def unsupported_setting(task: Task) -> str | None:
+def unsupported_setting(setup: TrainingSetup, has_own_metrics: bool) -> str | None:
     """Name a setting of the recipe that a pack could not honour."""
+    task = setup.task
     settings = {
+        "dict batches or `collate`": setup.training.is_loaded_whole,
+        "`metrics`, which needs each trial's outputs": has_own_metrics,
         "`precision: float16`, which scales each trial's loss": task.scales_loss,
         "`compile`": task.compile,
         "`channels_last`": task.channels_last,
@@ -80,7 +83,7 @@ def fusability_of(setup: TrainingSetup, *, on_a_copy: bool = False) -> Fusabilit
         return refused(f"it cannot be tried on two samples ({error!r:.200})")
     size = _COPIES_OF_WEIGHTS * weights + 2 * shape.sample_bytes * training.size
     key = (shape.digest, setup.optimizer, bool(task.clip_norm), training.source, training.size)
-    return Fusability(key, shape.dropout_rates, size)
+    return Fusability((*key, task.loss.class_dim), shape.dropout_rates, size)
 
 
 def verified_stack(setup: TrainingSetup, fusability: Fusability) -> Stack:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from rungway.trainers.packs.dropout import MemberDropout, as_dropout
 from rungway.trainers.parallel.counting import IGNORED
-from rungway.trainers.parallel.task import Loss
+from rungway.trainers.parallel.task import Loss, widened
 
 
 class FusedOps(TorchFunctionMode):
@@ -53,14 +53,20 @@ def losses(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
     if not (loss.has_labels(targets) and outputs.ndim == targets.ndim + 1):
         each: Tensor = vmap(loss)(outputs, targets)
         return each
-    scores = outputs.float() if outputs.dtype == torch.bfloat16 else outputs
-    each = functional.cross_entropy(scores.movedim(2, 1), targets.long(), reduction="none")
+    scores = _classes_second(loss, widened(outputs), targets)
+    each = functional.cross_entropy(scores, targets.long(), reduction="none")
     return each.flatten(1).sum(1) / (targets != IGNORED).flatten(1).sum(1)
 
 
-def hits(outputs: Tensor, targets: Tensor) -> Tensor:
+def hits(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
     """Compute `Loss.hits` for each member. `max` is several times as quick as `argmax` here."""
     if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
         return outputs.new_zeros(len(outputs), 2)
-    counted = torch.stack([outputs.movedim(2, 1).max(1).indices == targets, targets != IGNORED], 1)
-    return counted.flatten(2).sum(2)
+    if (predicted := _classes_second(loss, outputs, targets).max(1).indices).shape != targets.shape:
+        return outputs.new_zeros(len(outputs), 2)
+    return torch.stack([predicted == targets, targets != IGNORED], 1).flatten(2).sum(2)
+
+
+def _classes_second(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+    is_last = loss.has_classes_last(outputs.shape[1:], targets.shape[1:])
+    return outputs.movedim(-1 if is_last else 2, 1)

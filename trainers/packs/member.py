@@ -41,7 +41,7 @@ class PackMember(RunningTrial):
         """
         self.stream = CudaStream(torch.device(self.device))
         self._checkpoint_cache = cache
-        self._trainer = trainer
+        self._recipe = trainer
         self._saved_step = member_job.job["start_step"]
         self._steps = self.steps()
 
@@ -50,19 +50,19 @@ class PackMember(RunningTrial):
         with contextlib.ExitStack() as cleanup:
             self.begin(cleanup)
             params = dict(self.params)
-            self.setup = self._trainer.setup(self)
+            self.setup = self._recipe.setup(self)
             for batches in (self.setup.training, self.setup.validation):
                 batches.source.on(self.setup.task.device)  # Before any other stream reads it.
             self.fusability: Fusability = fusability_of(self.setup)
             if self.fusability.refusal:  # Trying it may have changed it.
                 self.params = params
-                self.setup = self._trainer.setup(self)
+                self.setup = self._recipe.setup(self)
             self.learner = SingleProcessLearner(self.setup.model, self.setup.task)
             self.rate: float = self.learner.optimizer.param_groups[0]["lr"]
             self.track(model=self.learner.model, optimizer=self.learner.optimizer)
             next(self._steps)
             self._random = randomness.capture()
-            self.wait_for_data(self._trainer.take_wait(self.setup))
+            self.wait_for_data(self._recipe.take_wait(self.setup))
 
     @property
     def step(self) -> int:

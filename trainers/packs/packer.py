@@ -107,7 +107,7 @@ class Packer:
     def _size_for(self, setup: TrainingSetup, is_allowed: bool) -> int | None:
         """Choose the pack's size, or return None if that must wait for `rungway doctor`."""
         spec, is_auto, device = self._context.spec, self._setting == "auto", setup.task.device
-        if setting := unsupported_setting(setup.task):
+        if setting := unsupported_setting(setup, self._trainer.own_metrics is not None):
             self._set_status(f"off, as trials cannot be fused under the recipe's {setting}")
             return 1
         fusability = fusability_of(setup, on_a_copy=True)

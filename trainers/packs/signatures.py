@@ -111,6 +111,8 @@ def signature_of(model: nn.Module, inputs: Tensor) -> ModelSignature:
         model.train(recorder is training)
         with torch.set_grad_enabled(recorder is training), recorder:
             outputs = model(inputs)
+        if not isinstance(outputs, Tensor):
+            raise Unfusable(f"it returns a {type(outputs).__name__}, not one tensor")
         recorder.calls.append(recorder.describe(outputs))
     for module, mode, before in zip(modules, modes, marks, strict=True):
         module.training = mode

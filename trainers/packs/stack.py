@@ -213,7 +213,9 @@ class Stack:
             targets = targets.expand(self.rows, *targets.shape)
             losses = fusing.losses(self._task.loss, outputs, targets)
             self._tables[_SUMS][: self.rows, 1].add_(losses, alpha=len(inputs))
-            self._tables[_SUMS][: self.rows, 2:].add_(fusing.hits(outputs, targets))
+            self._tables[_SUMS][: self.rows, 2:].add_(
+                fusing.hits(self._task.loss, outputs, targets)
+            )
 
         self._graphs.run(("test", self.rows), step, [inputs, targets])
 

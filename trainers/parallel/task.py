@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rungway.trainers.parallel.backends import cuda_flags
-from rungway.trainers.parallel.batches import Batch, count_samples, take, tensors_of
+from rungway.trainers.parallel.batches import Batch, count_samples, map_tensors, take, tensors_of
 from rungway.trainers.parallel.counting import IGNORED, Count
 from rungway.trainers.parallel.devices import FollowDevice, upload_batch
 
@@ -30,6 +30,33 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[An
     return contextlib.nullcontext()
 
 
+def output_named(outputs: Any, name: str) -> Any:
+    """Return an entry or an attribute of a model's outputs, or None."""
+    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
+
+
+def logits_of(outputs: Any) -> Tensor | None:
+    """Return the outputs if they are a tensor, or else their `logits`."""
+    logits = outputs if isinstance(outputs, Tensor) else output_named(outputs, "logits")
+    return logits if isinstance(logits, Tensor) else None
+
+
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def class_dims(logits: Sequence[int], labels: Sequence[int]) -> list[int]:
+    """Return the dimensions, of 1 and -1, that may hold the classes, given the two shapes."""
+    if len(logits) != len(labels) + 1 or len(logits) < 3:
+        return []
+    others = {1: logits[2:], -1: logits[1:-1]}
+    return [dim for dim, shape in others.items() if shape == labels[1:]]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
 @dataclass(frozen=True)
 class Loss:
     """A loss function of the outputs and the targets, which returns the mean over a batch.
@@ -38,17 +65,57 @@ class Loss:
     """
 
     function: Callable[[Any, Any], Any]
+    class_dim: int | None = field(default=None, kw_only=True)
+    """The logits' dimension of classes, 1 or -1. With None, their shape and the labels' tell."""
+    refuses_ties: bool = field(default=False, kw_only=True)
+    """Whether it is an error if both would fit the shapes. Otherwise it is then 1."""
     _copies: WeakTensorKeyDictionary = field(
         default_factory=WeakTensorKeyDictionary, init=False, repr=False, compare=False
     )
 
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Any:
-        is_half = outputs.dtype in (torch.bfloat16, torch.float16)
-        outputs = outputs.float() if is_half else outputs
-        if self.is_built_in or not (torch.cuda.is_available() or outputs.dtype == torch.float64):
+    def __call__(self, outputs: Any, targets: Any) -> Any:
+        if self.function in LOSSES.values():
+            return self._built_in(outputs, targets)
+        outputs = widened(outputs) if isinstance(outputs, Tensor) else map_tensors(widened, outputs)
+        tensors = [outputs] if isinstance(outputs, Tensor) else tensors_of(outputs)
+        is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+        if not (tensors and (is_wide or torch.cuda.is_available())):
             return self.function(outputs, targets)
-        with FollowDevice(outputs.device, self._copies):
+        with FollowDevice(tensors[0].device, self._copies):
             return self.function(outputs, targets)
+
+    def _built_in(self, outputs: Any, targets: Tensor) -> Any:
+        if (logits := logits_of(outputs)) is None:
+            raise TypeError(
+                f"the model returned a {type(outputs).__name__} with no `logits`; return a "
+                "tensor, or give the recipe a `loss` of your own"
+            )
+        if self.function is nn.functional.cross_entropy:
+            logits, targets = self.classes_second(logits, targets)
+        return self.function(widened(logits), targets)
+
+    def has_classes_last(self, logits: Sequence[int], labels: Sequence[int]) -> bool:
+        """Return whether logits of this shape are (batch, time, ..., classes)."""
+        if self.class_dim is not None or len(logits) < 3:
+            return self.class_dim == -1 and len(logits) > 2
+        dims = class_dims(logits, labels)
+        if len(dims) == 2 and self.refuses_ties:
+            raise ValueError(
+                f"logits of shape {tuple(logits)} may have their classes second or last; set the "
+                "recipe's `class_dim` to 1 or -1"
+            )
+        return dims == [-1]
+
+    def classes_second(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits and the targets as torch's cross entropy takes them."""
+        if not self.has_classes_last(logits.shape, targets.shape):
+            return logits, targets
+        if targets.shape[: logits.ndim - 1] != logits.shape[:-1]:
+            raise ValueError(
+                f"logits of shape {tuple(logits.shape)}, with their classes last, do not fit "
+                f"labels of shape {tuple(targets.shape)}"
+            )
+        return logits.flatten(0, -2), targets.flatten(0, logits.ndim - 2)
 
     @property
     def is_built_in(self) -> bool:
@@ -73,12 +140,15 @@ class Loss:
     def hits_in(self, outputs: Any, batch: Batch) -> Tensor | None:
         return self.hits(outputs, batch[1])
 
-    @staticmethod
-    def hits(outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the number of correct predictions and the number of class labels."""
-        if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
-            return outputs.new_zeros(2, dtype=torch.int64)
-        return torch.stack([(outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum()])
+    def hits(self, outputs: Any, targets: Any) -> Tensor | None:
+        """Return the numbers of correct predictions and of class labels, if there are labels."""
+        if (logits := logits_of(outputs)) is None or not are_labels(targets):
+            return None
+        fits = class_dims(logits.shape, targets.shape) or (logits.ndim, targets.ndim) == (2, 1)
+        if not fits:
+            return None
+        logits, targets = self.classes_second(logits, targets)
+        return torch.stack([(logits.argmax(1) == targets).sum(), (targets != IGNORED).sum()])
 
 
 @dataclass(frozen=True)

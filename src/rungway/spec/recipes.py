@@ -90,13 +90,8 @@ class RecipeBase(Section):
 
     @property
     @abstractmethod
-    def metrics(self) -> list[str]:
-        """All the metrics that it can report."""
-
-    @property
     def reported_metrics(self) -> list[str] | None:
         """All the metrics that it can report, or None if a function of the user's names some."""
-        return self.metrics
 
 
 class Recipe(RecipeBase):
@@ -118,6 +113,13 @@ class Recipe(RecipeBase):
     fused_optimizer: bool | None = Field(None, description="use the optimizer's fused kernel")
     compile: bool | None = Field(None, description="run the model through torch.compile")
     cudnn_benchmark: bool | None = Field(None, description="let cuDNN time its convolutions")
+    collate: Annotated[str, function_or()] | None = Field(
+        None, description="module:function, which makes a batch of a list of items"
+    )
+    metrics: Annotated[str, function_or()] | None = Field(
+        None, description="module:function, of the validation set's outputs and targets"
+    )
+    class_dim: Literal[1, -1] | None = Field(None, description="the logits' dimension of classes")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -132,6 +134,10 @@ class Recipe(RecipeBase):
             raise ValueError("`data: text` and `data_file`, the text's path, go together")
         if self.augment and self.data == "text":
             raise ValueError("`augment` is for images, not text")
+        if self.collate and ":" not in self.data:
+            raise ValueError("`collate` is for your own `data`, as module:function")
+        if self.class_dim and ":" not in self.model:
+            raise ValueError("`class_dim` is for your own `model`, as module:function")
         is_language = self.model in LANGUAGE_MODELS
         if ":" not in self.model + self.data and is_language != (self.data == "text"):
             raise ValueError(
@@ -141,7 +147,8 @@ class Recipe(RecipeBase):
 
     @property
     def functions(self) -> list[str]:
-        return [name for name in (self.model, self.data, self.loss) if ":" in name]
+        named = (self.model, self.data, self.loss, self.collate, self.metrics)
+        return [name for name in named if name and ":" in name]
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -155,9 +162,9 @@ class Recipe(RecipeBase):
         return {"optimizer"} | sizes.intersection(self.parameters if is_built_in else ())
 
     @property
-    def metrics(self) -> list[str]:
+    def reported_metrics(self) -> list[str] | None:
         accuracy = ["val_accuracy"] * (self.loss not in ("mse", "l1"))
-        return ["train_loss", "val_loss", *accuracy, *INFERENCE_METRICS]
+        return None if self.metrics else ["train_loss", "val_loss", *accuracy, *INFERENCE_METRICS]
 
 
 def _id_or_function(name: str) -> str:
@@ -208,7 +215,7 @@ class ImpalaRecipe(RecipeBase):
         return {"optimizer", *POLICY_PARAMETERS.get(self.policy, ())}
 
     @property
-    def metrics(self) -> list[str]:
+    def reported_metrics(self) -> list[str]:
         return ["return", "frames", "frames_per_second", "policy_lag", "entropy", "value_loss"]
 
 

@@ -1,18 +1,19 @@
-"""Batches from any map-style data set of (input, target) pairs."""
+"""Batches from any map-style data set of (input, target) pairs or of dicts."""
 
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rungway.trainers.parallel.batches import Batch, map_tensors
 from rungway.trainers.parallel.devices import Pair, upload
 from rungway.trainers.parallel.task import Epoch, Pairs
 from rungway.trainers.recipes.supervised.augmentation import augment, draw_augmentations
-from rungway.trainers.recipes.supervised.sources import DatasetSource, TensorSource
+from rungway.trainers.recipes.supervised.sources import DatasetSource, TensorSource, is_pair
 
 
 class EpochOrder(NamedTuple):
@@ -37,6 +38,10 @@ class Batches:
             raise ValueError(f"batch_size must be a whole number of 1 or more, not {size!r}")
         self.source = source
         self.size = size
+        self.is_loaded_whole = isinstance(source, DatasetSource) and source.collate is not None
+        """Whether every rank loads whole batches, since a share might be padded otherwise."""
+        self.arrange: Callable[[Batch], Batch] = lambda batch: batch
+        """Turns a dict into the pair of what the model takes and the rest."""
         self._waited = 0.0
         self._dtype = dtype
         self._augmentations = augmentations
@@ -63,15 +68,22 @@ class Batches:
         stream = functools.partial(self._stream, order, seed)
         return Epoch(torch.split(order.indices, self.size), load, seed, stream=stream)
 
-    def prepare(self, pair: Pair, draws: Tensor | None = None) -> Pair:
-        inputs, targets = (
-            part.to(self._dtype) if part.is_floating_point() else part for part in pair
-        )
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+
+    def prepare(self, batch: Batch, draws: Tensor | None = None) -> Batch:
+        if not is_pair(batch):
+            if self._augmentations:
+                raise ValueError(
+                    "`augment` needs items of (image, target); augment a dict yourself"
+                )
+            return self.arrange(map_tensors(self._cast, batch))
+        inputs, targets = map(self._cast, batch)
         if draws is not None:
             inputs = augment(inputs, upload(draws, inputs.device), self._augmentations)
         return inputs, targets
 
-    def _load(self, order: EpochOrder, seed: tuple[int, ...], indices: Tensor) -> Pair:
+    def _load(self, order: EpochOrder, seed: tuple[int, ...], indices: Tensor) -> Batch:
         began = time.perf_counter()
         draws = None if order.draws is None else order.draws[indices]
         pair = self.prepare(self.source.take(indices, seed), draws)
@@ -112,9 +124,20 @@ class Batches:
             yield torch.unflatten(inputs, 0, sizes), torch.unflatten(targets, 0, sizes)
             began = time.perf_counter()
 
-    def sample(self, count: int) -> Pair:
+    def sample(self, count: int) -> Batch:
         """Return samples from all over the data, to try a model on."""
         return self.prepare(self.source.take(torch.arange(count) * len(self.source) // count))
+
+    def peek(self, count: int) -> Batch:
+        """Return the first samples on the host, through a loader process if there are any.
+
+        A file that the data set opened here would be shared by the processes forked later.
+        """
+        indices = torch.arange(min(count, len(self.source)))
+        (batch,) = self.source.each([indices], (), torch.device("cpu"))
+        if isinstance(self.source, DatasetSource):
+            self.source.close()
+        return self.prepare(batch)
 
     def take_wait(self) -> float:
         """Return the seconds spent on getting batches since the last call."""
@@ -123,6 +146,8 @@ class Batches:
 
     def model_shape(self) -> tuple[tuple[int, ...], int]:
         """Return the shape of one input, and the number of outputs that the targets call for."""
-        inputs, targets = self.source.take(torch.arange(1), ())
+        if not is_pair(pair := self.source.take(torch.arange(1), ())):
+            raise TypeError("a built-in model needs items of (input, target), each one tensor")
+        inputs, targets = pair
         outputs = targets.numel() if targets.is_floating_point() else self.source.class_count
         return tuple(inputs.shape[1:]), outputs

@@ -30,6 +30,7 @@ class RecipeData:
         else:
             path = recipe.data_file or recipe.data_dir
             self._load = read_built_in(name, path, cache)
+        self.collate = resolve(recipe.collate) if recipe.collate else None
         self._cache = cache
         self._decoders = DECODERS.get(name)
         self._augmentations = recipe.augment
@@ -65,7 +66,9 @@ class RecipeData:
             raise TypeError("the recipe's data function must return (training, validation)")
         if not (isinstance(processes, int) and processes >= 0):
             raise ValueError(f"loader_workers must be a whole number, 0 or more; got {processes!r}")
-        sources = [source_of(part, self._decoders, processes, self._gpus) for part in pair]
+        sources = [
+            source_of(part, self._decoders, processes, self._gpus, self.collate) for part in pair
+        ]
         # What is not cached is new for every job, and would only pile up here.
         is_lasting = not self.own_loader or self._cache.remembers(pair)
         if is_lasting and all(isinstance(source, TensorSource) for source in sources):

@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Collection
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rungway.trainers.common import randomness
-from rungway.trainers.parallel.devices import to_channels_last
+from rungway.trainers.parallel.batches import Batch, arguments, first_samples
+from rungway.trainers.parallel.devices import to_channels_last, upload_batch
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.trainers.parallel.tracing.timing import now
 
@@ -23,25 +24,27 @@ def measure(model: nn.Module, task: Task, epoch: Epoch, names: Collection[str]) 
         model = copy.deepcopy(model).to(task.device).eval()
         if task.puts_channels_last:
             to_channels_last(model)
-        inputs = epoch.load(epoch.batches[0])[0].to(task.device)
+        batch = upload_batch(epoch.load(epoch.batches[0]), task.device)
+        args, kwargs = arguments(one := first_samples(batch, 0))
         found: dict[str, float] = {}
         with task.precision(task.device):
-            model(inputs[:1])  # A lazy layer has no size before this.
+            model(*args, **kwargs)  # A lazy layer has no size before this.
             if "latency_ms" in names:
-                found["latency_ms"] = 1000 * _seconds(model, inputs[:1])
+                found["latency_ms"] = 1000 * _seconds(model, one, task.device)
             if "throughput" in names:
-                found["throughput"] = len(inputs) / _seconds(model, inputs)
+                found["throughput"] = len(epoch.batches[0]) / _seconds(model, batch, task.device)
     if "model_bytes" in names:
         found["model_bytes"] = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
     return found
 
 
-def _seconds(model: nn.Module, inputs: Tensor) -> float:
+def _seconds(model: nn.Module, batch: Batch, device: torch.device) -> float:
+    args, kwargs = arguments(batch)
     for _ in range(_WARM_UPS):
-        model(inputs)
+        model(*args, **kwargs)
     times: list[float] = []
     while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _SECONDS):
-        began = now(inputs.device)
-        model(inputs)
-        times.append(now(inputs.device) - began)
+        began = now(device)
+        model(*args, **kwargs)
+        times.append(now(device) - began)
     return statistics.median(times)

@@ -12,6 +12,9 @@ class SupervisedOptions:
     precision: str
     data_dir: str | None = None
     data_file: str | None = None
+    collate: str | None = None
+    metrics: str | None = None
+    class_dim: int | None = None
     augment: Sequence[str] = ()
     channels_last: bool = False
     fused_optimizer: bool = False

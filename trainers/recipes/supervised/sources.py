@@ -3,7 +3,7 @@
 import functools
 import random
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,26 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from rungway.trainers.common.memory import device_share
+from rungway.trainers.parallel.batches import Batch, as_plain
 from rungway.trainers.parallel.devices import BATCHES_AHEAD, Pair, read_ahead, upload, upload_batch
 from rungway.trainers.parallel.task import Pairs
 
 Decoder = Callable[[Tensor], Tensor]
 """Converts data that is stored in a smaller form than the model takes."""
+Collate = Callable[[list[Any]], Any]
 
-_NOT_PAIRS = "each item of the recipe's data must be a pair: (input, target)"
+_NOT_PAIRS = "each item of the recipe's data must be a pair, (input, target), or a dict"
 _SHARE_OF_DEVICE = 1 / 3
 _on_device: "weakref.WeakSet[TensorSource]" = weakref.WeakSet()
 """The copies of sources that this process holds on its GPU."""
 
 
 def source_of(
-    dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int, gpus: float = 1
+    dataset: Any,
+    decoders: tuple[Decoder, Decoder] | None,
+    processes: int,
+    gpus: float = 1,
+    collate: Collate | None = None,
 ) -> "TensorSource | DatasetSource":
     if not hasattr(dataset, "__getitem__") or not len(dataset):
         raise ValueError("the recipe's data must be two map-style data sets, neither empty")
@@ -34,9 +40,38 @@ def source_of(
         own = torch.as_tensor(whole.indices, dtype=torch.int64)
         own = own + (own < 0) * len(whole.dataset)  # type: ignore[arg-type]
         whole, rows = whole.dataset, own if rows is None else own[rows]
-    if type(whole) is TensorDataset:
+    if type(whole) is TensorDataset and not collate:
         return TensorSource(whole.tensors, rows, decoders, getattr(dataset, "classes", None), gpus)
-    return DatasetSource(dataset, decoders, processes)
+    return DatasetSource(dataset, decoders, processes, collate)
+
+
+def _with_tensors(item: Any) -> Any:
+    """Turn a dict's lists of numbers into tensors, since default_collate would transpose them."""
+    if not isinstance(item, Mapping):
+        return item
+    arrays = {key: np.asarray(value) for key, value in item.items() if isinstance(value, list)}
+    return {**item, **{key: each for key, each in arrays.items() if each.dtype.kind in "bif"}}
+
+
+def _stacked(items: list[Any]) -> Any:
+    if isinstance(first := items[0], Mapping):
+        items = list(map(_with_tensors, items))
+    elif isinstance(first, tuple | list) and first and isinstance(first[0], Mapping):
+        items = [tuple(map(_with_tensors, item)) for item in items]
+    try:
+        return default_collate(items)
+    except RuntimeError as error:
+        if "equal size" not in str(error) and "not resizable" not in str(error):
+            raise
+        raise ValueError(
+            f"the items of a batch differ in shape ({error}); give the recipe a `collate` "
+            "function that pads them"
+        ) from None
+
+
+def is_pair(batch: Batch) -> bool:
+    """Whether a batch is one tensor of inputs and one of targets."""
+    return isinstance(batch, tuple | list) and all(isinstance(part, Tensor) for part in batch)
 
 
 def _decoded(pair: Any, decoders: tuple[Decoder, Decoder] | None) -> Pair:
@@ -126,7 +161,7 @@ class TensorSource:
             self.leave_device()
 
 
-class DatasetSource(Dataset[Pair]):
+class DatasetSource(Dataset[Batch]):
     """A data set that loader processes read ahead.
 
     A thread would share the global random generators with the model.
@@ -136,13 +171,18 @@ class DatasetSource(Dataset[Pair]):
     device = torch.device("cpu")
 
     def __init__(
-        self, dataset: Any, decoders: tuple[Decoder, Decoder] | None, processes: int
+        self,
+        dataset: Any,
+        decoders: tuple[Decoder, Decoder] | None,
+        processes: int,
+        collate: Collate | None = None,
     ) -> None:
+        self.collate = collate
         self._dataset = dataset
         self._decoders = decoders
         self._processes = processes
         self._requests: list[tuple[list[int], tuple[int, ...]]] = []
-        self._loader: DataLoader[Pair] | None = None
+        self._loader: DataLoader[Batch] | None = None
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -167,16 +207,20 @@ class DatasetSource(Dataset[Pair]):
         torch.default_generator.manual_seed(own)
         return self._dataset[index]
 
-    def __getitem__(self, request: tuple[list[int], tuple[int, ...]]) -> Pair:
+    def __getitem__(self, request: tuple[list[int], tuple[int, ...]]) -> Batch:
         indices, seed = request
         # Otherwise dropout would continue from a sample's seed, and repeat its draws.
         with torch.random.fork_rng(devices=[]):
-            batch = default_collate([self._sample(index, seed) for index in indices])
+            batch = (self.collate or _stacked)([self._sample(index, seed) for index in indices])
+        if isinstance(batch, Mapping):
+            return as_plain(batch)
         if not isinstance(batch, list | tuple) or len(batch) != 2:
-            raise ValueError(_NOT_PAIRS)
-        return _decoded(batch, self._decoders)
+            wrong = f"`collate` must return (inputs, targets) or a dict, not {batch!r:.60}"
+            raise ValueError(wrong if self.collate else _NOT_PAIRS)
+        pair = _decoded(batch, self._decoders)
+        return pair if is_pair(pair) else as_plain(pair)
 
-    def take(self, indices: Tensor, seed: tuple[int, ...] = ()) -> Pair:
+    def take(self, indices: Tensor, seed: tuple[int, ...] = ()) -> Batch:
         return self[indices.tolist(), seed]
 
     def each(self, parts: Sequence[Tensor], seed: tuple[int, ...], device: torch.device) -> Pairs:
@@ -185,11 +229,12 @@ class DatasetSource(Dataset[Pair]):
         for pair in self._ahead(device) if is_ahead else map(self.__getitem__, self._requests):
             yield upload_batch(pair, device)
 
-    def _ahead(self, device: torch.device) -> Iterator[Pair]:
+    def _ahead(self, device: torch.device) -> Iterator[Batch]:
         if self._loader is None:
             self._loader = DataLoader(
                 self,
                 batch_size=None,
+                collate_fn=lambda batch: batch,  # The default would turn tuples into lists.
                 sampler=self._requests,
                 num_workers=self._processes,
                 multiprocessing_context="fork",

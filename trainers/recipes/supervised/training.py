@@ -12,34 +12,37 @@ import torch
 import torch._dynamo  # The first optimizer would import it, and slow the first trial by seconds.
 from torch import nn
 
-from rungway.common.templates import as_yaml
 from rungway.trainers.common import randomness
 from rungway.trainers.common.memory import is_out_of_memory
-from rungway.trainers.common.profiles import hardware
 from rungway.trainers.common.spec import WorkerSpec, from_json
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.data.side_effects import UserGlobals
 from rungway.trainers.kinds.function import RunningTrial
+from rungway.trainers.kinds.layouts import TrialLayouts
 from rungway.trainers.kinds.loading import resolve
-from rungway.trainers.parallel.collectives.profile import Locality, Profile, stored_profiles
-from rungway.trainers.parallel.distributed import run_on_rank_zero, use_profiles
-from rungway.trainers.parallel.hybrid import HybridTrainer, plan_for
-from rungway.trainers.parallel.layout import Layout
-from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext, valid_layouts
+from rungway.trainers.parallel.batches import Batch
+from rungway.trainers.parallel.hybrid import HybridTrainer
 from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task, Totals
+from rungway.trainers.parallel.trainer import ParallelTrainer
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.supervised import inference
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.data import RecipeData
+from rungway.trainers.recipes.supervised.keywords import KeywordLoss, separator_for
+from rungway.trainers.recipes.supervised.metrics import own_metrics
 from rungway.trainers.recipes.supervised.optimization import (
     build_optimizer,
     optimizer_name,
     rate_factors,
 )
 from rungway.trainers.recipes.supervised.options import SupervisedOptions
+from rungway.trainers.recipes.supervised.outputs import fitted_to
+from rungway.trainers.recipes.supervised.sources import is_pair
 from rungway.trial import Trial
 from rungway.wire import LayoutRanking
+
+_HOST = torch.device("cpu")
 
 
 class TrainingSetup(NamedTuple):
@@ -65,7 +68,9 @@ class SupervisedTrainer:
         self._dtype = torch.float64 if recipe.precision == "float64" else torch.float32
         self._recipe = recipe
         self._data = RecipeData(recipe, cache, self._dtype, spec.resources.gpus or 1)
-        self.project = UserGlobals([self._own_model, self._loss, self._data.own_loader])
+        self.own_metrics = resolve(recipe.metrics) if recipe.metrics else None
+        of_data = self._data.own_loader, self._data.collate
+        self.project = UserGlobals([self._own_model, self._loss, *of_data, self.own_metrics])
         self._waited = 0.0
         self._previewed: tuple[int, TrainingSetup, dict[str, Any]] | None = None
 
@@ -92,6 +97,7 @@ class SupervisedTrainer:
         training, validation = self._data.batches(trial.data_seed, trial.params)
         self._waited += time.perf_counter() - began
         shape = None if self._own_model else training.model_shape()
+        first = training.peek(1) if self._own_model else None
 
         randomness.seed_everything(trial.seed)
         if self._own_model:
@@ -106,9 +112,9 @@ class SupervisedTrainer:
             raise ValueError(
                 f"clip_norm must be a number above 0, or 0 for none; got {clip_norm!r}"
             )
-        recipe = self._recipe
+        recipe, model = self._recipe, model.to(self._dtype)
         task = Task(
-            Loss(self._loss),
+            self._loss_for(model, first, training, validation),
             functools.partial(build_optimizer, params=trial.params),
             torch.device(trial.device),
             clip_norm,
@@ -120,96 +126,98 @@ class SupervisedTrainer:
             compile=recipe.compile,
             cudnn_benchmark=recipe.cudnn_benchmark,
         )
-        return TrainingSetup(
-            model.to(self._dtype), task, training, validation, optimizer_name(trial.params)
+        return TrainingSetup(model, task, training, validation, optimizer_name(trial.params))
+
+    def _loss_for(
+        self, model: nn.Module, first: Batch | None, training: Batches, validation: Batches
+    ) -> Loss:
+        """Fit the loss and the batches to the user's model. `first` is None for a built-in one."""
+        if first is None:
+            return Loss(self._loss)
+        for batches in (training, validation):
+            batches.is_loaded_whole |= not is_pair(first)
+            if isinstance(first, Mapping):
+                batches.arrange = separator_for(model)
+        kind = KeywordLoss if isinstance(first, Mapping) else Loss
+        # Pairs have always been read with their classes second, so a tie cannot refuse them.
+        loss = kind(
+            self._loss, class_dim=self._recipe.class_dim, refuses_ties=training.is_loaded_whole
         )
+        first = training.arrange(first)
+        if kind is KeywordLoss and (withheld := [key for key in first[1] if key != "labels"]):
+            print(f"The model's `forward` does not take these keys of a batch: {withheld}")
+        with randomness.seeded(0):  # Loading a sample seeds the generators.
+            return fitted_to(model, loss, first, training.peek)
 
     def rank_layouts(self, trial: RunningTrial, ranks: int) -> LayoutRanking:
         """Rank the layouts that `parallel: auto` would choose from, using only this process."""
-        collectives, setup = stored_profiles(trial.profiles, hardware()), self.setup(trial)
-        with setup.task.backend_flags():
-            return _planner(trial, setup, ranks, collectives).preview()
+        model, task, training, *_ = self.setup(trial)
+        return TrialLayouts(trial, ranks, self._parallel).rank(model, task, _first(training))
 
     def describe_layout(self, trial: RunningTrial, ranks: int) -> Iterator[str]:
         """Describe what each stage would train, using only this process.
 
         It raises the same errors about the layout as training would.
         """
-        block = self._parallel
-        if not isinstance(block, Mapping):
-            block = valid_layouts(self.rank_layouts(trial, ranks))[0]["parallel"]
-            yield f"parallel: auto expects the most of {as_yaml(block)}; `rungway plan` says why."
-        layout = Layout.of(block, ranks)
         model, task, training, *_ = self.setup(trial)
-        for piece, plan in enumerate(plan_for(model, layout, task, training.in_order())):
-            stage, blocks = layout.stage_of(piece), f"blocks {plan.blocks[0]} to {plan.blocks[-1]}"
-            split = "tiles of the image" if plan.is_tiled else "shares of the batch"
-            how = f", in {stage.ranks} {split}" if stage.ranks > 1 else ""
-            yield f"Stage {piece % len(layout.stages)}: {blocks}{how}"
+        return TrialLayouts(trial, ranks, self._parallel).describe(model, task, _first(training))
 
     def __call__(self, trial: RunningTrial) -> None:
         setup = self.setup(trial)
         try:
-            with setup.task.backend_flags():
-                self._lay_out_and_train(trial, setup)
+            with contextlib.ExitStack() as cleanup, setup.task.backend_flags():
+                for batches in (setup.training, setup.validation):
+                    cleanup.callback(batches.source.close)
+                self._train(trial, setup)
         except Exception as error:
             if is_out_of_memory(error):
                 self._data.leave_device()
             raise
 
-    def _lay_out_and_train(self, trial: RunningTrial, setup: TrainingSetup) -> None:
-        if trial.world_size == 1 and self._parallel is None:
-            return self._train(trial, setup, None)
-        collectives = run_on_rank_zero(lambda: stored_profiles(trial.profiles, hardware()))
-        use_profiles(collectives)
-        if isinstance(self._parallel, Mapping):
-            return self._train(trial, setup, self._parallel)
-        planner = _planner(trial, setup, trial.world_size, collectives)
-        try:
-            with trial.outside_steps():
-                chosen = planner.choose(trial.worker_failures)
-            return self._train(trial, setup, chosen)
-        except Exception as error:
-            if is_out_of_memory(error) and (again := planner.after_running_out()):
-                raise again from error
-            raise
-
-    def _train(
-        self, trial: RunningTrial, setup: TrainingSetup, block: Mapping[str, Any] | None
-    ) -> None:
+    def _train(self, trial: RunningTrial, setup: TrainingSetup) -> None:
         model, task, training, validation, _ = setup
         in_use = {}
         if trial.rank == 0 and (names := trial.spec.inference_metrics):
             with trial.outside_steps():
                 in_use = inference.measure(model, task, training.in_order(), names)
-        learner: SingleProcessLearner | HybridTrainer
-        if block is None:
-            learner = SingleProcessLearner(model, task)
-        else:
+        if trial.world_size > 1 or self._parallel is not None:
             self._data.leave_device()
-            learner = HybridTrainer(
-                model, Layout.of(block, trial.world_size), task, training.in_order()
-            )
-        with contextlib.ExitStack() as cleanup:
-            for held in (learner, training.source, validation.source):
-                cleanup.callback(held.close)
-            rate = learner.optimizer.param_groups[0]["lr"]
-            trial.track(model=learner.model, optimizer=learner.optimizer)
-            for step in trial.steps():
-                trained = learner.train(scheduled(training, trial, step, learner, rate))
-                tested = learner.validate(validation.in_order())
-                trial.wait_for_data(self.take_wait(setup))
-                trial.report(epoch_metrics(trained, tested) | in_use)
+        trainer = trial.trainer_for(model, task)
+        rate = trainer.optimizer.param_groups[0]["lr"]
+        learner = trainer.learner_for(_first(training))
+        for step in trial.steps():
+            epoch = scheduled(training, trial, step, learner, rate)
+            if training.is_loaded_whole:
+                trained = _train_by_batch(trainer, epoch)
+                tested = trainer.validate(validation.in_order().on(_HOST))
+            else:
+                with trainer.running():
+                    trained, tested = learner.train(epoch), learner.validate(validation.in_order())
+            metrics = epoch_metrics(trained, tested) | in_use
+            if self.own_metrics and math.isfinite(tested.loss):
+                batches, are_dicts = (
+                    validation.in_order().on(_HOST),
+                    isinstance(task.loss, KeywordLoss),
+                )
+                metrics |= own_metrics(self.own_metrics, trainer, batches, are_dicts)
+            elif self.own_metrics:  # It might fail on such outputs, and hide the divergence.
+                metrics.setdefault(trial.spec.metric, math.nan)
+            trial.wait_for_data(self.take_wait(setup))
+            trial.report(metrics)
 
 
-def _planner(
-    trial: RunningTrial, setup: TrainingSetup, ranks: int, collectives: Mapping[Locality, Profile]
-) -> Planner:
-    epoch = setup.training.in_order()
-    updates = trial.max_steps * len(epoch.batches)
-    facts = PlannerContext(trial.profiles, collectives, trial.experiment, trial.gpus, updates)
-    # Compiling each layout that is timed would cost more than the timing can save.
-    return Planner(setup.model, dataclasses.replace(setup.task, compile=False), epoch, ranks, facts)
+def _first(training: Batches) -> Epoch:
+    """Return the data on which the model is inspected and its layout chosen."""
+    epoch = training.in_order()
+    return Epoch.of(training.peek(training.size)) if training.is_loaded_whole else epoch
+
+
+def _train_by_batch(trainer: ParallelTrainer, epoch: Epoch) -> Totals:
+    losses = []
+    for number, batch in enumerate(epoch.on(_HOST)):
+        epoch.before_update(number)
+        losses.append(trainer.step(batch).double() * len(epoch.batches[number]))
+    return Totals(float(torch.stack(losses).sum()) / epoch.samples)
 
 
 def scheduled(
