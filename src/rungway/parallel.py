@@ -20,7 +20,7 @@ class _Program:
     gpus: float
     profiles: Profiles = dataclasses.field(default_factory=Profiles)
     experiment: str = ""
-    max_steps: int = 10
+    max_steps: int = 1
     worker_failures: int = 0
 
     def outside_steps(self) -> contextlib.AbstractContextManager[None]:

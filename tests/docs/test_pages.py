@@ -5,15 +5,19 @@ import os
 import random
 import re
 import shutil
+import socket
 import sys
 import tomllib
 from pathlib import Path
 
 import gymnasium
 import pytest
+import torch
 from doc_pages import PAGES, ROOT, Terminal, blocks
 from live import eventually
 from specs import document, example
+from torch.distributed import TCPStore
+from torch.distributed.run import parse_args
 
 import rungway
 from rungway.spec.document import read_document
@@ -276,6 +280,32 @@ def test_parallel(reader):
     reader.write("other.yaml", "resources: {ranks: 3}")
     reader.shell(relayout.replace("ID", id))
     assert reader.client.experiment(id)["spec"]["resources"]["ranks"] == 3
+
+
+def test_own_loop(reader):
+    function, layout, script, torchrun = blocks("guides/own-loop")
+    assert read_document(layout.encode()).items() <= example("llama").items()
+    llama = """
+import os, rungway, torch
+from transformers import LlamaConfig, LlamaForCausalLM
+sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+config = LlamaConfig(vocab_size=8, **sizes)
+train_loader = val_loader = [dict.fromkeys(["input_ids", "labels"], torch.arange(8).view(2, 4))]
+"""
+    reader.write("train.py", llama + function)
+    one = {"metric": "val_loss", "space": {"lr": 0.1}, "limits": {"trials": 1}}
+    assert reader.search(layout, **one).best.value < 2
+    reader.write("train.py", llama + script)
+    # torchrun's own store would listen on every interface, so its ranks are started by hand.
+    assert parse_args(torchrun.split()[1:]).nproc_per_node == "2"
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    place |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
+    both = "RANK=1 python train.py & RANK=0 python train.py; wait $!"
+    reader.shell(both, **place, CUDA_VISIBLE_DEVICES="")
+    assert torch.load(reader.folder / "last.pt")["updates"] == 1
 
 
 def test_python(reader):

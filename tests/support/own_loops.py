@@ -63,6 +63,8 @@ def train(trial, kind="lambda", dropout=0.0, splits_early=False):
         value = trainer.evaluate(DataLoader(rows(), 7))
         if kind == "plateau":
             schedule.step(value)
+        if trial.rank == 0:
+            torch.rand(1)  # The next shuffle must still agree.
         trial.report(loss=value, last=float(loss), rate=first_rate)
 
 

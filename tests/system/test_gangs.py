@@ -185,7 +185,7 @@ NETS = """
     def load(params): return Noisy(), Noisy()
 
     def build(params):
-        norm = nn.GroupNorm(1, 4) if params.get("grouped") else nn.BatchNorm2d(4)
+        norm = nn.Softmax(-1) if params.get("by_row") else nn.BatchNorm2d(4)
         convolutions = nn.Conv2d(1, 4, 3, padding=1), norm, nn.ReLU(), nn.Conv2d(4, 4, 3, 2)
         head = nn.Flatten(), nn.Linear(100, 8), nn.Tanh(), nn.Linear(8, 3)
         return nn.Sequential(*convolutions, *head)
@@ -227,11 +227,11 @@ def test_a_search_changes_layout_twice_and_gives_the_numbers_of_one_process(serv
 
 
 def test_a_layout_that_the_model_cannot_take_is_refused_by_check_and_by_the_trial(served):
-    space = {"grouped": {"type": "choice", "values": [True, False]}}
+    space = {"by_row": {"type": "choice", "values": [True, False]}}
     spec = served.project(
         NETS, **RECIPE, **TWO, parallel={"spatial": 2}, space=space, sampler="grid"
     )
-    cause = "block 1 (GroupNorm): `group_norm` cannot be split into tiles"
+    cause = "block 1 (Softmax): along the rows or columns, `softmax` cannot be split into tiles"
     assert cause in served.cli("check", spec, code=1).stderr
     id = served.cli("submit", spec).stdout.strip()
     assert served.ended(id)["counts"]["completed"] == 1

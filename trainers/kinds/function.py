@@ -413,6 +413,9 @@ class RunningTrial(Trial):
         context, channel = self._context, self._context.channel
         self._loader_workers.restart()
         randomness.reset_cudnn_dropout()
+        if self._trainer and self.world_size > 1 and not self.spec.trial.recipe:
+            # One rank may have drawn on its own, as to pick an example for a log.
+            randomness.restore(self._rank_group.broadcast(randomness.capture(with_devices=False)))
         report, order = self._take_report(), channel.order
         at_stop = self._step >= self._job["stop_step"] and self._can_be_judged()
         if order == "yield":

@@ -1,8 +1,10 @@
 """Refuses the uses of a split model and its optimizer that would see only one rank's part."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -19,6 +21,11 @@ def _refuse_call(*_: object) -> NoReturn:
     )
 
 
+def _check_layer(split: WeakSet[nn.Module], module: nn.Module, _: object) -> None:
+    if module in split:
+        _refuse_call()
+
+
 def _refuse_state(*_: object) -> NoReturn:
     raise RuntimeError(
         "the model and its optimizer are split over the ranks, and this rank has only a part. "
@@ -32,7 +39,7 @@ class SplitGuard:
     def __init__(self) -> None:
         self._model: nn.Module | None = None
         self._optimizer: torch.optim.Optimizer | None = None
-        self._layers: set[int] = set()
+        self._layers: WeakSet[nn.Module] = WeakSet()
         self._hooks: list[RemovableHandle] = []
         self._depth = 0
 
@@ -43,7 +50,7 @@ class SplitGuard:
         if len(layout.stages) > 1 or layout.tensor > 1 or layout.shard_weights:
             self._model = model
             # A loss or an activation that the model holds is whole, and the user's to call.
-            self._layers = {id(m) for m in model.modules() if any(True for _ in m.parameters())}
+            self._layers = WeakSet(m for m in model.modules() if any(True for _ in m.parameters()))
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
@@ -76,9 +83,5 @@ class SplitGuard:
                 self._model.register_forward_pre_hook(_refuse_call),
                 self._model.register_state_dict_pre_hook(_refuse_state),  # type: ignore[no-untyped-call]
                 self._model.register_load_state_dict_pre_hook(_refuse_state),  # type: ignore[no-untyped-call]
-                register_module_forward_pre_hook(self._check_layer),
+                register_module_forward_pre_hook(functools.partial(_check_layer, self._layers)),
             ]
-
-    def _check_layer(self, module: nn.Module, _: object) -> None:
-        if id(module) in self._layers:
-            _refuse_call()
