@@ -16,7 +16,7 @@ from rungway.trainers.common.errors import LoadError, StartOver, TryAgain
 from rungway.trainers.data.cache import identity_of
 from rungway.trainers.frameworks.hooks import Hooks
 from rungway.trainers.frameworks.launching import on_the_ranks_of
-from rungway.trainers.gang.saving import PooledFolder, own_states
+from rungway.trainers.gang.saving import PooledFolder, ShardWriter, own_states
 from rungway.trainers.kinds import hints
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
@@ -261,7 +261,9 @@ class RunningTrial(Trial):
             weights,
         )
         self._cleanup.callback(trainer.close)
-        self.track(model=model if self.world_size == 1 else trainer.model_view)
+        view = trainer.model_view
+        view.prepare(is_resumed=self._saved is not None)
+        self.track(model=view if self.world_size > 1 or view.saves_shards else model)
         self._state.deferred["optimizer"] = trainer.optimizer_view
         self._trainer = trainer
         return trainer
@@ -501,11 +503,12 @@ class RunningTrial(Trial):
         }
         if self._pooled:
             self._pooled.pool(self._rank_group)
+        shards = ShardWriter(self._rank_group, states)
         if not self.rank and (states or self._files.has_own_files or self._files.has_outputs):
-            report["checkpoint"] = self._save(report["step"], states, extras)
+            report["checkpoint"] = self._save(report["step"], shards.states, extras)
             if not self._is_resumable:
                 report["checkpoint"]["is_resumable"] = False
-        self._rank_group.broadcast(None)  # A long wait for the storage would time a collective out.
+        shards.finish(self._context.checkpoints, report.get("checkpoint"))
         self._saved_at = time.monotonic()
         return report
 

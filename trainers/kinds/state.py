@@ -12,7 +12,13 @@ from rungway.trainers.checkpoints.inheritance import (
     settings_of,
 )
 from rungway.trainers.checkpoints.store import SavedState
-from rungway.trainers.checkpoints.tracking import Handle, handle_for, sharding_of, state_for
+from rungway.trainers.checkpoints.tracking import (
+    Handle,
+    can_be_saved,
+    handle_for,
+    sharding_of,
+    state_for,
+)
 
 
 class TrackedState:
@@ -88,7 +94,7 @@ def _handle(name: str, thing: object) -> Handle:
             "load_state_dict. Give it both, put numbers in a dict of their own, or save it "
             "under trial.checkpoint_dir"
         )
-    if sharding := sharding_of(thing):
+    if (sharding := sharding_of(thing)) and not can_be_saved(sharding, handle):
         raise TypeError(
             f"cannot track {name}: under {sharding}, no rank has its whole state. Save "
             "each rank's part under trial.checkpoint_dir"

@@ -37,6 +37,7 @@ from rungway.trainers.parallel.hybrid import HybridTrainer, has_equal_weights, u
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import Epoch, Task, Totals
+from rungway.trainers.parallel.tracing.skeleton import is_absent
 from rungway.trainers.parallel.views import ModelView, OptimizerView
 from rungway.trial import Trainer
 
@@ -123,6 +124,8 @@ class ParallelTrainer(Trainer):
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise TypeError("pass the model without its wrapper; `parallel.data` replicates it")
         self.model = model = model if world_size() == 1 else uncompiled(model)
+        self._guard = SplitGuard()
+        self.model_view = ModelView(model, self._guard, task.device, weights)
         if world_size() == 1:
             model.to(task.device)
         else:
@@ -132,9 +135,7 @@ class ParallelTrainer(Trainer):
         self.optimizer = task.make_optimizer(list(model.parameters()))
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             raise TypeError(f"`optimizer` must return an optimizer, not {self.optimizer!r:.60}")
-        self._guard = SplitGuard()
-        self.model_view = ModelView(model, self._guard)
-        self.optimizer_view = OptimizerView(self.optimizer, self._guard)
+        self.optimizer_view = OptimizerView(self.optimizer, self._guard, self.model_view)
         like = functools.partial(optimizer_like, self.optimizer)
         self._task = dataclasses.replace(task, make_optimizer=like)
         self._layouts, self._place, self._around_split = layouts, place, around_split
@@ -229,6 +230,7 @@ class ParallelTrainer(Trainer):
         """Return what trains the model. The first call chooses the layout, and splits it."""
         if self.learner is None:
             with self.running():
+                self.model_view.prepare()
                 block = self._layouts.choose(self.model, self._task, epoch, scores)
                 if block is None:
                     self.learner = SingleProcessLearner(self.model, self._task, self.optimizer)
@@ -248,7 +250,7 @@ class ParallelTrainer(Trainer):
             self.model.train()
         with self._around_split():
             split = HybridTrainer(self.model, layout, self._task, epoch, self.optimizer, scores)
-        self.model_view.follow(split.model)
+        self.model_view.follow(split.model, layout.shard_weights)
         self.optimizer_view.follow(split.optimizer)
         self._guard.watch(self.model, self.optimizer, layout)
         return split
@@ -337,4 +339,5 @@ def _copy_to_host(state: dict[str, Any]) -> dict[str, Any]:
 def _copy_rank_zero(model: nn.Module) -> None:
     """Give every rank the weights of rank 0, as DistributedDataParallel does."""
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.copy_(broadcast_from_rank_zero(tensor.detach().cpu()))
+        if not (isinstance(tensor, nn.Parameter) and is_absent(tensor)):
+            tensor.copy_(broadcast_from_rank_zero(tensor.detach().cpu()))

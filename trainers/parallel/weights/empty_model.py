@@ -10,7 +10,12 @@ from torch import Tensor, nn
 
 from rungway.trainers.checkpoints.huggingface_files import is_pretrained_model
 from rungway.trainers.checkpoints.shards import LazyTensor, Region
-from rungway.trainers.parallel.distributed import broadcast_from_rank_zero, own_rank
+from rungway.trainers.parallel.distributed import (
+    all_agree,
+    broadcast_from_rank_zero,
+    own_rank,
+    world_size,
+)
 from rungway.trainers.parallel.tracing.skeleton import absent, is_absent
 from rungway.trainers.parallel.weights import files
 from rungway.trainers.parallel.weights.initialization import Initialization, NoValues
@@ -72,6 +77,10 @@ class EmptyModel:
             self._names.setdefault(tensor, []).append(name)
         self._empty = {tensor for tensor in self._names if tensor.is_meta}
         self.lacks_memory = bool(self._empty)
+        if world_size() > 1 and not all_agree(len(self._empty)):
+            raise ValueError(
+                "only some ranks built the model without memory; build it in the same way on all"
+            )
         if self.lacks_memory:
             _refuse_plain_tensors(model)
             self._seed = broadcast_from_rank_zero(zlib.crc32(torch.get_rng_state().numpy().data))
@@ -153,17 +162,20 @@ class EmptyModel:
             print(f"{name} is not among the pretrained weights, so it is newly initialized")
 
 
-def fill(model: nn.Module, values: Mapping[str, Tensor | LazyTensor], absent_too: bool) -> None:
-    """Copy values into a model that is not split. Absent weights get memory, or are passed over."""
-    filled = set()
+def fill(
+    model: nn.Module, values: Mapping[str, Tensor | LazyTensor], absent_too: bool
+) -> files.Tensors:
+    """Copy values into a model that is not split, and return those of the weights left absent."""
+    filled, left = set(), {}
     for name, tensor in _tensors(model):
-        if name in values and tensor not in filled and (absent_too or not _waits(tensor)):
-            if values[name].shape != tensor.shape:
-                raise ValueError(f"the checkpoint is of another model: {name} has another shape")
-            if _waits(tensor):
-                tensor.data = tensor.data.contiguous()
-            filled.add(Region.all_of(tensor.shape).copy(values[name], tensor))
-
-
-def _waits(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) and is_absent(tensor)
+        if name not in values or tensor in filled:
+            continue
+        if values[name].shape != tensor.shape:
+            raise ValueError(f"the checkpoint is of another model: {name} has another shape")
+        if isinstance(tensor, nn.Parameter) and is_absent(tensor):
+            if not absent_too:
+                left[name] = values[name]
+                continue
+            tensor.data = tensor.data.contiguous()
+        filled.add(Region.all_of(tensor.shape).copy(values[name], tensor))
+    return left
