@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 
 from rungway.common import frozen_tensors
 from rungway.common.storage import checkpoint_key
-from rungway.spec.parallel import ParallelSpec
+from rungway.trainers.kinds.function import Unwind
 
 
 def gpt2(is_empty):
@@ -42,9 +42,19 @@ def language(trial, is_empty=True, weights=None, idle_steps=0):
         trial.report(loss=loss, lr=trainer.optimizer.param_groups[0]["lr"])
 
 
+def with_a_forgotten_weight(trial):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].extra = nn.Parameter(torch.ones(2))
+    trainer = trial.parallelize(model, optimizer=torch.optim.SGD, loss=lambda out, _: out.mean())
+    with pytest.raises(ValueError, match=r"1\.extra was built without memory"):
+        trainer.step((torch.ones(4, 2), torch.ones(4)))
+    raise Unwind
+
+
 def lay_out(run, **parallel):
     """Give a run's next job another layout."""
-    run.spec["parallel"] = ParallelSpec(**parallel).model_dump(mode="json")
+    run.spec["parallel"] = parallel
     return run
 
 
@@ -90,14 +100,14 @@ def bytes_read(run, stop_step):
 def empty_model_on_four_ranks(folder, begun, pretrained):
     """Go on from one rank, under another layout at each step. Return the runs for comparison."""
     run = take_over(GangRun(folder, language, max_steps=4), begun)
-    lay_out(run, stages=2, tensor=2).train(2)
+    lay_out(run, layer=2, tensor=2).train(2)
     files = [path.stat().st_size for path in stored(run).rglob("*") if path.is_file()]
     assert run.saved["checkpoint"]["size"] == sum(files)
     shards = [path.stat().st_size for path in stored(run).glob(frozen_tensors.SHARDS)]
     assert len(shards) == 8 and max(shards) < 0.25 * sum(shards)
     assert 0 < bytes_read(lay_out(run, data=4, shard_weights=True), 3) < 0.35 * sum(shards)
 
-    fresh = lay_out(GangRun(folder, language), data=2, stages=2, shard_optimizer=True).straight()
+    fresh = lay_out(GangRun(folder, language), data=2, layer=2, shard_optimizer=True).straight()
     loaded = GangRun(folder, functools.partial(language, weights=pretrained, idle_steps=1))
     lay_out(loaded, data=2, tensor=2, shard_weights=True).train(1).train(2)
     loaded.function = functools.partial(language, weights=folder / "not needed again")
@@ -105,7 +115,8 @@ def empty_model_on_four_ranks(folder, begun, pretrained):
     lay_out(whole, data=4).train(1)
     assert not list(stored(whole).glob(frozen_tensors.SHARDS))
     lay_out(whole, data=4, shard_weights=True).train(2).clone(x=0.005)
-    lay_out(whole, stages=2, data=2).straight()
+    lay_out(whole, layer=2, data=2).straight()
+    lay_out(GangRun(folder, with_a_forgotten_weight, max_steps=1), data=2, layer=2).train(1)
     return [hand_over(each) for each in (run, fresh, loaded.straight(), whole)]
 
 

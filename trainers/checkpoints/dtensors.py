@@ -38,7 +38,7 @@ def region_of(tensor: DTensor, name: str) -> Region:
 
 def _piece(value: Any, name: str) -> Any:
     if isinstance(value, DTensor):
-        return Piece(region_of(value, name), value.detach().to_local())
+        return Piece(region_of(value, name), value.to_local().detach())
     if isinstance(value, Tensor):
         return Piece(Region.all_of(value.shape), None if dist.get_rank() else value)
     return value

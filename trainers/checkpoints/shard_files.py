@@ -127,7 +127,7 @@ class _StructurePickler(pickle.Pickler):
         if not isinstance(thing, _Stored):
             return NotImplemented
         like = torch.empty(thing.shape, dtype=thing.dtype, device="meta")
-        layout = (0, thing.shape, like.stride(), False, collections.OrderedDict(), thing.dtype)
+        layout: Any = (0, thing.shape, like.stride(), False, collections.OrderedDict(), thing.dtype)
         return torch._utils._rebuild_tensor_v3, (_Storage(thing.key, like.nbytes), *layout)
 
 

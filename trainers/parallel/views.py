@@ -19,10 +19,16 @@ from rungway.trainers.checkpoints.shards import (
     map_leaves,
     whole,
 )
-from rungway.trainers.parallel.distributed import own_rank, world_size
+from rungway.trainers.parallel.distributed import (
+    broadcast_from_rank_zero,
+    gather_to_rank_zero,
+    own_rank,
+    world_size,
+)
 from rungway.trainers.parallel.guard import SplitGuard
 from rungway.trainers.parallel.state import SplitModel, SplitOptimizer
 from rungway.trainers.parallel.weights.empty_model import EmptyModel, Source, fill
+from rungway.trainers.parallel.weights.initialization import NoValues
 
 
 def _offered(state: Any) -> Any:
@@ -63,7 +69,16 @@ class ModelView:
 
     def follow(self, split: SplitModel, shards_weights: bool) -> None:
         self._split, self.saves_shards = split, self.saves_shards or shards_weights
-        split.fill(self._waiting)
+        if not self._waiting:
+            return
+        refusal = None
+        try:
+            split.fill(self._waiting)
+        except NoValues as error:
+            refusal = str(error)
+        # Only the ranks that hold a weight find out that nothing initializes it.
+        for told in filter(None, broadcast_from_rank_zero(gather_to_rank_zero(refusal))):
+            raise NoValues(told)
         self._waiting = {}
 
     def _unsplit_state(self, keep_vars: bool = False) -> dict[str, Any]:
@@ -100,7 +115,7 @@ class ModelView:
                 )
             self._fill(state)
             # What is left is a module's extra state.
-            known = dict(self._whole.named_parameters(remove_duplicate=False)).keys()
+            known = set(dict(self._whole.named_parameters(remove_duplicate=False)))
             known |= dict(self._whole.named_buffers(remove_duplicate=False)).keys()
             if others := {name: state[name] for name in state.keys() - known}:
                 self._whole.load_state_dict(map_leaves(whole, others), strict=False)

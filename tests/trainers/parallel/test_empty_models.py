@@ -117,6 +117,7 @@ def layers():
     return nn.ModuleList([nn.LSTM(3, 4), nn.BatchNorm1d(4), nn.MultiheadAttention(4, 2)])
 
 
+@pytest.mark.filterwarnings("error")
 def test_torchs_layers_are_initialized_or_loaded_from_a_state_dict(tmp_path):
     model = filled(on_meta(layers))
     assert_same(model[1], nn.BatchNorm1d(4))
@@ -140,6 +141,12 @@ def test_what_nothing_fills_is_refused_by_name(add):
         add((model := nn.Sequential(nn.Linear(2, 2)))[0])
     with pytest.raises(ValueError, match=r"0\.extra was built without memory"):
         filled(model)
+
+
+def test_an_initialization_that_cannot_be_run_again_is_warned_of():
+    nn.init.zeros_((layer := on_meta(nn.Linear, 2, 2)).weight)
+    with pytest.warns(UserWarning, match="^weight was set while it had no memory"):
+        filled(layer)
 
 
 def test_the_weights_of_another_model_are_refused(tmp_path):

@@ -76,6 +76,9 @@ class EmptyModel:
         for name, tensor in _tensors(model):
             self._names.setdefault(tensor, []).append(name)
         self._empty = {tensor for tensor in self._names if tensor.is_meta}
+        # A tied weight is written through each of its modules, and transformers has its own rules.
+        known = {t for _, inner in _pretrained_models(model) for _, t in _tensors(inner)}
+        self._writes = {t: t._version for t in self._empty - known if len(self._names[t]) == 1}
         self.lacks_memory = bool(self._empty)
         if world_size() > 1 and not all_agree(len(self._empty)):
             raise ValueError(
@@ -117,7 +120,8 @@ class EmptyModel:
                     self._initialization = self._initialization or Initialization(
                         self._model, self._seed
                     )
-                    sources |= dict.fromkeys(names, self._initialization.lazy(names[0], tensor))
+                    lazy = self._initialization.lazy(names[0], tensor, self._writes.get(tensor, 0))
+                    sources |= dict.fromkeys(names, lazy)
         return sources
 
     def _stored(self) -> tuple[files.Tensors, dict[str, tuple[Any, Source]]]:

@@ -63,7 +63,7 @@ def _open_file(path: Path) -> Tensors:
     with path.open("rb") as file:
         can_be_mapped = file.read(2) == b"PK"
     state = torch.load(path, map_location="cpu", weights_only=True, mmap=can_be_mapped)
-    tensors = (
+    tensors: Tensors = (
         {k: v for k, v in state.items() if isinstance(v, Tensor)} if isinstance(state, dict) else {}
     )
     if not tensors:
@@ -101,7 +101,7 @@ def as_pretrained(model: Any, stored: Mapping[str, Tensor | LazyTensor]) -> Tens
             inputs.setdefault(name, []).append((key, pattern))
 
     def convert(first: str, target: str, box: tuple[slice, ...]) -> Tensor:
-        converter = copy.deepcopy(by_pattern[inputs[first][0][1]])
+        converter: Any = copy.deepcopy(by_pattern[inputs[first][0][1]])
         for key, pattern in inputs[first]:
             converter.add_tensor(first, key, pattern, functools.partial(whole, stored[key]))
         made = converter.convert(first, model=model, config=model.config)[target]

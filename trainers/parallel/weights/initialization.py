@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import math
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,7 +52,8 @@ def _adapter_initializer(path: list[nn.Module], name: str) -> Callable[[], Any] 
     parts = name.split(".")
     for module, part, adapter in zip(path, parts, parts[1:], strict=False):
         if part in getattr(module, "adapter_layer_names", ()):
-            configs = next((vars(m)["peft_config"] for m in path if "peft_config" in vars(m)), {})
+            owners = (vars(each) for each in path if "peft_config" in vars(each))
+            configs: dict[str, Any] = next(owners, {}).get("peft_config", {})
             how = getattr(configs.get(adapter), "init_lora_weights", None)
             if how not in (True, False, "gaussian") or getattr(configs[adapter], "use_dora", False):
                 raise NoValues(
@@ -76,10 +78,11 @@ class Initialization:
         self._copy = copy.deepcopy(model, {id(each): _like(each, "meta") for each in tensors})
         self._seed = seed
 
-    def lazy(self, name: str, like: Tensor) -> LazyTensor:
-        return LazyTensor(like.shape, like.dtype, lambda box: self.values(name)[box])
+    def lazy(self, name: str, like: Tensor, writes: int) -> LazyTensor:
+        """`writes` is how often the tensor was written to while it had no memory."""
+        return LazyTensor(like.shape, like.dtype, lambda box: self._values(name, writes)[box])
 
-    def values(self, name: str) -> Tensor:
+    def _values(self, name: str, writes: int) -> Tensor:
         """Return a tensor's values, or raise `NoValues` unless all of them are written."""
         first = self._run(name, math.nan)
         if first.is_floating_point() or first.is_complex():
@@ -91,6 +94,13 @@ class Initialization:
                 f"{name} was built without memory, and nothing gives it values. Set it in a "
                 "`reset_parameters` method of its module, or build it with memory; if it is part "
                 "of the state dict, `weights=` can supply it"
+            )
+        # One of these writes was the blank, and a tensor that has none was replaced.
+        if 0 < first._version <= writes:
+            warnings.warn(
+                f"{name} was set while it had no memory, and that is lost. Only "
+                "`reset_parameters`, `_init_weights` and `init_weights` are run again",
+                stacklevel=1,
             )
         return first
 
