@@ -40,12 +40,17 @@ def variations(
         schedules: list[ParallelBlock] = [{}]
         if layer > 1 and count > 1:
             schedules += [{"schedule": "interleaved"}, {"bidirectional": True}]
-        for schedule, recomputes, shards in itertools.product(schedules, _BOTH, _BOTH):
-            if not shards or data * spatial > 1 or "bidirectional" in schedule:
-                flags = {"recompute": recomputes, "shard_optimizer": shards}
+        for schedule, recomputes in itertools.product(schedules, _BOTH):
+            shardings: list[ParallelBlock] = [{}]
+            if data * spatial > 1 or "bidirectional" in schedule:
+                shardings.append({"shard_optimizer": True})
+            if data > 1 and not schedule:
+                shardings.append({"shard_weights": True})
+            for sharding in shardings:
                 yield (
                     parallel
                     | ({"microbatches": count} if count > 1 else {})
                     | schedule
-                    | {name: True for name, is_set in flags.items() if is_set}
+                    | ({"recompute": True} if recomputes else {})
+                    | sharding
                 )

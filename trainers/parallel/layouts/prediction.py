@@ -63,7 +63,10 @@ class _ChunkCost:
         self._figures = figures = [costs.figures(at, self._samples) for at in plan.blocks]
         self._is_last = plan.blocks.stop == len(costs.traits)
         self.weights = {id: weight for t in self._traits for id, weight in t.weights.items()}
-        self.trained = _trained_bytes(self._traits)
+        self.uses = Counter(id for traits in self._traits for id in traits.weights)
+        self._shards = layout.data if layout.shard_weights else 1
+        self.trained = _trained_bytes(self._traits) / self._shards
+        self.block_bytes = [sum(size for size, _ in t.weights.values()) for t in self._traits]
         loading = inputs.load_seconds * self._samples * (self._is_last or plan.blocks.start == 0)
         self._recomputes = [layout.recompute and t.can_recompute for t in self._traits[:-1]] + [
             False
@@ -78,6 +81,12 @@ class _ChunkCost:
         self.communicating = (
             sum(map(self._communication_seconds, self._traits, figures)) / 2
         )  # in each direction
+        # FSDP gathers a block for each pass and scatters its gradients: three half all-reduces.
+        self.communicating += sum(
+            0.75 * self._communication.all_reduce(size, self._shards, layout.ranks)
+            for size in self.block_bytes
+            if size
+        )
         self.handover = (
             0
             if self._is_last
@@ -124,7 +133,7 @@ class _ChunkCost:
             own = figures.kept * recomputes + figures.working - figures.kept_after
             activations = self._ends + kept + max(own, figures.working_after)
             peak = max(peak, self._growth * activations + min(gradients, most_gradients))
-            gradients += 0 if has_gradients else _trained_bytes([traits])
+            gradients += 0 if has_gradients else _trained_bytes([traits]) / self._shards
         return peak
 
 
@@ -139,6 +148,17 @@ def _crossing_share(plan: ChunkPlan) -> float:
 def _trained_bytes(traits: Sequence[BlockTraits]) -> int:
     weights = {id: weight for each in traits for id, weight in each.weights.items()}
     return sum(size for size, is_trained in weights.values() if is_trained)
+
+
+def _gathered_bytes(chunks: Sequence[_ChunkCost]) -> float:
+    """Return the most that FSDP holds beside a rank's shards, during a backward pass.
+
+    That is a block and the next one, its gradients and their buffer, and any tied weights with
+    their gradients.
+    """
+    largest = max(size for chunk in chunks for size in chunk.block_bytes)
+    tied = {id: c.weights[id][0] for c in chunks for id, count in c.uses.items() if count > 1}
+    return 4 * largest + 2 * sum(tied.values())
 
 
 @functools.lru_cache(maxsize=256)
@@ -161,10 +181,14 @@ class _Rank:
     ) -> None:
         self.clock = self.computing = self.talking = 0.0
         self._layout, self._inputs = layout, inputs
-        self._copies = layout.data * layout.stages[0].ranks * (1 + layout.bidirectional)
+        shards = layout.data if layout.shard_weights else 1
+        self._copies = layout.data // shards * layout.stages[0].ranks * (1 + layout.bidirectional)
         weights = {id: weight for chunk in chunks for id, weight in chunk.weights.items()}
-        self._weights = sum(size for size, _ in weights.values())
-        self.trained = {id: size for id, (size, is_trained) in weights.items() if is_trained}
+        self._weights = sum(size for size, _ in weights.values()) / shards
+        self._gathered = _gathered_bytes(chunks) if layout.shard_weights else 0
+        self.trained = {
+            id: size / shards for id, (size, is_trained) in weights.items() if is_trained
+        }
         self._trained = list(self.trained.values())
         self._has_gradients: set[_ChunkCost] = set()
         self._held = self._peak = self._last_pass = 0.0
@@ -183,7 +207,10 @@ class _Rank:
         own = chunk.backward_peak(
             chunk in self._has_gradients, BUCKET_BYTES if is_drained else math.inf
         )
-        self._peak, self._last_pass = max(self._peak, self._held + own), chunk.seconds[kind]
+        self._peak, self._last_pass = (
+            max(self._peak, self._held + own + self._gathered),
+            chunk.seconds[kind],
+        )
         if chunk not in self._has_gradients:
             self._has_gradients.add(chunk)
             self._held += chunk.trained

@@ -22,6 +22,7 @@ from rungway.trainers.parallel.layouts.profiling import (
     measure_optimizer,
 )
 from rungway.trainers.parallel.normalization import BatchNorm
+from rungway.trainers.parallel.optimizer_checks import check_optimizer
 from rungway.trainers.parallel.planning import ModelInspector
 from rungway.trainers.parallel.task import Epoch, Task
 from rungway.trainers.parallel.tracing.trace import Trace
@@ -102,6 +103,7 @@ class Ranker:
 
     def _predict(self, parallel: ParallelBlock) -> RankedLayout:
         layout = Layout.of(parallel, self._ranks)
+        self._check_optimizer(layout)
         trace = self._inspector.check(layout)
         if layout.total_chunks > 1:
             parallel = parallel | {"cuts": list(self._cuts(layout, trace))}
@@ -117,6 +119,16 @@ class Ranker:
             computing=computing / seconds,
             talking=talking / seconds,
         )
+
+    def _check_optimizer(self, layout: Layout) -> None:
+        def check() -> None:
+            device = self._task.device
+            weights = [nn.Parameter(torch.ones(4, 4, device=device)) for _ in range(2)]
+            check_optimizer(self._task.make_optimizer(weights), layout, device)
+
+        cuts_weights = layout.tensor > 1, layout.shard_weights
+        divides_weights = len(layout.stages) > 1, layout.shard_optimizer
+        self._inspector.once(("optimizer", cuts_weights, divides_weights), check)
 
     def _cuts(self, layout: Layout, trace: Trace) -> tuple[int, ...]:
         costs = self._costs(layout, trace, is_tiled=False)
