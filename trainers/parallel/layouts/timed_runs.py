@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -90,6 +91,7 @@ def seconds_an_update(
     The layouts take turns, so that they meet the machine at one speed. One that is refused takes
     for ever.
     """
+    gc.collect()  # Earlier copies are held by their own hooks.
     each_turn = max(updates // _TURNS, 1)
     with contextlib.ExitStack() as cleanup:
         copies = {}
