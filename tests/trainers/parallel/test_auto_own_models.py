@@ -119,6 +119,24 @@ def test_a_first_batch_without_labels_is_planned_without_the_loss(tmp_path):
     assert {"data": 2} in [each["parallel"] for each in planner.preview()["layouts"]]
 
 
+def test_sharded_weights_are_predicted_to_take_less_memory_and_more_time():
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(24)))
+    batch, whole = torch.randn(4, 128), 16 * sum(weight.numel() for weight in model.parameters())
+    by_data = {
+        str(each["parallel"]): each for each in ranked(model, task_of(squares), batch, 4)["layouts"]
+    }
+    plain, sharded = (by_data[str({"data": 4} | more)] for more in ({}, {"shard_weights": True}))
+    assert plain["memory"] > whole and whole / 4 < sharded["memory"] < 0.4 * whole
+    assert sharded["seconds"] > plain["seconds"]
+
+
+def test_an_optimizer_that_needs_whole_weights_rules_out_layouts_that_cut_them():
+    task = Task(BatchLoss(squares), torch.optim.Adafactor, torch.device("cpu"))
+    ranking = ranked(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), task, torch.ones(2, 4), 2)
+    keys = {key for each in ranking["layouts"] for key in each["parallel"]}
+    assert keys >= {"data", "layer"} and not keys & {"tensor", "shard_weights"}
+
+
 @pytest.mark.slow
 def test_timed_runs_leave_the_training_exact():
     trainings = [Training(name) for name in ("llama", "unet", "resnet")]
