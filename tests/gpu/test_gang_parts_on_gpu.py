@@ -17,9 +17,11 @@ from rungway.trainers.parallel.layouts.communication_cost import CommunicationCo
 from rungway.trainers.parallel.layouts.ranking import Ranker
 from rungway.trainers.parallel.normalization import SyncBatchNormMode
 from rungway.trainers.parallel.state import _part_of
+from rungway.trainers.parallel.task import full_precision
 from rungway.trainers.parallel.tensor import Shard
 from rungway.trainers.parallel.tiles import Tile
-from rungway.trainers.parallel.tracer import BlockTracer
+from rungway.trainers.parallel.tracing.analysis import run_traced
+from rungway.trainers.parallel.tracing.skeleton import Skeleton
 
 
 class CudaOnly(nn.Module):
@@ -44,13 +46,14 @@ def test_auto_runs_the_model_on_the_device(gpu):
 
 @pytest.mark.parametrize("read", [bool, float, torch.Tensor.tolist])
 def test_a_branch_that_is_drawn_on_the_device_is_noticed(gpu, read):
-    inputs, tracer = torch.ones(2, device="cuda"), BlockTracer()
-    with tracer.over(nn.Identity()):
-        read(inputs.sum())
-    assert not tracer.draws_a_branch
-    with tracer.over(nn.Identity()):
-        read(torch.rand((), device="cuda"))
-    assert tracer.draws_a_branch
+    def traced(number):
+        model = nn.Sequential(nn.Identity())
+        model.register_forward_pre_hook(lambda _, given: [read(number(*given)), None][-1])
+        skeleton = Skeleton(model, torch.device("cuda"))
+        return run_traced(skeleton, ["0"], torch.ones(2), None, full_precision)[0].trace
+
+    assert not traced(torch.sum).draws_a_branch
+    assert traced(lambda _: torch.rand((), device="cuda")).draws_a_branch
 
 
 @pytest.mark.slow

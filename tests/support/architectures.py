@@ -194,6 +194,8 @@ class Training:
     parallel: dict = field(default_factory=dict)
     clip_norm: float | None = 0.5
     device: str = "cpu"
+    first_call: str | None = None
+    """`predict` or `evaluate`, to have that call split the model."""
 
     @property
     def parts(self):
@@ -219,6 +221,10 @@ class Training:
             return self.train(trainer, batches)
 
     def train(self, trainer, batches):
+        if self.first_call:
+            getattr(trainer, self.first_call)(
+                batches[:1] if self.first_call == "evaluate" else batches[0]
+            )
         schedule = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.8)
         losses = []
         for batch in batches:

@@ -1,12 +1,20 @@
 """Batches as a data loader gives them: a dict, a tuple or a tensor, with the samples first."""
 
-from collections.abc import Callable, Hashable, Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import (
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
 
 from rungway.trainers.parallel.layout import LayoutError
 
@@ -21,6 +29,26 @@ def as_plain(batch: Batch) -> Batch:
         lambda leaf: as_plain(dict(leaf)) if isinstance(leaf, Mapping) else leaf,
         batch,
     )
+
+
+def open_dataclasses(outputs: Any) -> Any:
+    """Register the dataclasses among a model's outputs with torch, so their tensors are found."""
+    kinds = {type(leaf) for leaf in tree_leaves(outputs) if dataclasses.is_dataclass(type(leaf))}
+    for kind in kinds:
+        register_pytree_node(kind, _fields_of, functools.partial(_from_fields, kind))
+    return open_dataclasses(outputs) if kinds else outputs
+
+
+def _fields_of(value: Any) -> tuple[list[Any], list[str]]:
+    names = [field.name for field in dataclasses.fields(value)]
+    return [getattr(value, name) for name in names], names
+
+
+def _from_fields(kind: type, values: Iterable[Any], names: list[str]) -> Any:
+    made: Any = object.__new__(kind)  # Its __post_init__ has run already.
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(made, name, value)
+    return made
 
 
 def arguments(batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from rungway.trainers.parallel.batches import Batch, arguments, image_of
+from rungway.trainers.parallel.batches import Batch, arguments, image_of, open_dataclasses
 from rungway.trainers.parallel.boxes import whole, within
 from rungway.trainers.parallel.compiling import compiled
 from rungway.trainers.parallel.distributed import Group
@@ -118,6 +118,7 @@ class ModelChunk:
             else:
                 outputs = call_model(self._model, args, kwargs)
         if plan.is_last or not run:
+            open_dataclasses(outputs)
             if self._grid:
                 outputs = tree_map_only(Tile, lambda tile: gather(tile.patch), outputs)
             return SavedActivations(context, list(inputs), outputs, ChunkShapes((), ()))
@@ -159,6 +160,8 @@ class ModelChunk:
     def _reseed(self, seed: tuple[int, ...], at: int) -> None:
         """Seed the generators after a node, so that no stage depends on what another one drew."""
         plan = self.plan
+        if any(node.shares_a_checkpoint for node in plan.trace.nodes[at + 1 : at + 2]):
+            return  # The checkpoint's second run must draw what its first one did.
         is_own_block = at in plan.nodes and plan.trace.nodes[at].is_block
         if is_own_block or at == plan.nodes.start - 1 or plan.trace.draws or self._skeleton:
             seed_at(self._device, *seed, at)

@@ -1,20 +1,24 @@
 """Finds out what a loss is the mean of, so that the losses of a batch's parts can be added up."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from rungway.trainers.common import randomness
 from rungway.trainers.parallel.batches import Batch, count_samples, first_samples, tensors_of
 from rungway.trainers.parallel.layout import LayoutError
+from rungway.trainers.parallel.probing import Probed, probe
+
+__all__ = ["IGNORED", "Count", "LossCounter", "Probed", "probe"]
 
 IGNORED = -100  # cross_entropy's mark for padding
+_RULES: dict[str, Callable[[Tensor, float], Tensor]] = {
+    **{name: getattr(torch, name) for name in ("ne", "eq", "gt", "ge", "lt", "le")},
+    "isfinite": lambda labels, _: labels.isfinite(),
+}
 
 
 class Count(NamedTuple):
@@ -22,8 +26,10 @@ class Count(NamedTuple):
 
     tensor: int | None = None  # among the batch's tensors
     skipped: int = 0  # at the start of each sample; 1 for a causal model
-    ignored: int = IGNORED
+    ignored: float = IGNORED
     class_weights: tuple[float, ...] | None = None
+    rule: str = "ne"
+    """The comparison with `ignored` that a label must pass, or `sum` for weights or lengths."""
 
     def by_sample(self, batch: Batch, class_weights: Tensor | None = None) -> Tensor:
         """Return each sample's count. Pass `class_weights` on the device, to avoid a copy."""
@@ -31,7 +37,7 @@ class Count(NamedTuple):
             return torch.ones(count_samples(batch), dtype=torch.float64)
         labels = tensors_of(batch)[self.tensor]
         labels = labels.reshape(len(labels), -1)[:, self.skipped :]
-        counts = labels != self.ignored
+        counts: Tensor = labels if self.rule == "sum" else _RULES[self.rule](labels, self.ignored)
         if self.class_weights is None:
             return counts.sum(1, dtype=torch.float64)
         if class_weights is None:
@@ -40,69 +46,27 @@ class Count(NamedTuple):
         return (chosen * counts).sum(1)
 
 
-class Probed(NamedTuple):
-    """A loss on a few samples, and how its first cross entropy counted, if it had one."""
-
-    loss: float | None  # None for a sum with its count
-    precision: float
-    is_random: bool
-    terms: float | None
-    ignored: int
-    class_weights: tuple[float, ...] | None
-
-
-class _Observer(TorchFunctionMode):
-    """Turns dropout off, and notes the first mean of a cross entropy."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: tuple[float | None, int, tuple[float, ...] | None] = (None, IGNORED, None)
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.dropout:
-            return args[0]
-        is_first = func in (functional.cross_entropy, functional.nll_loss) and self.seen[0] is None
-        if is_first and kwargs["reduction"] == "mean" and not args[1].is_floating_point():
-            weights = None if kwargs["weight"] is None else tuple(kwargs["weight"].tolist())
-            count = Count(0, 0, kwargs["ignore_index"], weights)
-            self.seen = (float(count.by_sample(args[1].cpu()[None]).sum()), *count[2:])
-        return func(*args, **kwargs)
-
-
-def probe(compute: Callable[[], Any]) -> Probed:
-    """Call `compute`, which runs a model and its loss with dropout off, and note what it did."""
-    with randomness.seeded(0), _Observer() as observer:
-        result = compute()
-        has_drawn = randomness.positions()
-    with randomness.seeded(0):
-        is_random = has_drawn != randomness.positions()
-    if isinstance(result, tuple | list):
-        return Probed(None, 0, is_random, *observer.seen)
-    if not isinstance(result, Tensor) or result.numel() != 1:
-        got = f"a tensor of shape {tuple(result.shape)}" if isinstance(result, Tensor) else result
-        raise TypeError(f"the loss must be one number in a tensor, or (sum, count); got {got}")
-    return Probed(float(result.detach()), torch.finfo(result.dtype).eps, is_random, *observer.seen)
-
-
 def _candidates(batch: Batch, first: Probed) -> Iterator[Count]:
     yield Count()
     named = [pair for pair in tree_leaves_with_path(batch) if isinstance(pair[1], Tensor)]
     for at, (path, tensor) in enumerate(named):
-        is_mask = tensor.dtype == torch.bool or "mask" in keystr(path)
-        if tensor.shape[:1] != (count_samples(batch),) or (tensor.is_floating_point() > is_mask):
+        if tensor.shape[:1] != (count_samples(batch),) or tensor.is_complex():
             continue
         for skipped in range(1 + (tensor.ndim == 2 and tensor.shape[1] > 1)):
-            if is_mask:
+            if tensor.dtype == torch.bool or "mask" in keystr(path):
                 yield Count(at, skipped, 0)
-            else:
-                yield Count(at, skipped, first.ignored, first.class_weights)
+            elif not tensor.is_floating_point():
+                ignored = IGNORED if first.ignored is None else first.ignored
+                yield Count(at, skipped, ignored, first.class_weights)
+            if first.counts_by_hand:
+                yield Count(at, skipped, 0, rule="eq")  # a mask of the padding
+                yield Count(at, skipped, rule="sum")
+                yield from (Count(at, skipped, value, rule=rule) for rule, value in first.tests)
+
+
+def _proportions(count: Count, batch: Batch) -> Tensor:
+    counts = count.by_sample(batch)
+    return (counts / counts.sum()).nan_to_num(0, 0, 0)
 
 
 class LossCounter:
@@ -113,42 +77,41 @@ class LossCounter:
         self._run, self._is_strict = run, is_strict
         self.candidates: list[Count] = []
         """The ways that are still possible, the likeliest first. None is, for a (sum, count)."""
-        self._has_begun = False
+        self._samples_seen = 0
 
     def observe(self, batch: Batch) -> None:
         """Narrow the candidates down until they agree on the proportions of a batch's samples."""
-        if not self._has_begun:
-            self._has_begun = True
+        # One sample tells no mean from another, so a batch of several begins again.
+        if self._samples_seen < (samples := min(count_samples(batch), 2)):
             self._begin(batch)
+            self._samples_seen = samples
         while len(self.candidates) > 1:
-            counts = torch.stack([each.by_sample(batch) for each in self.candidates])
-            proportions = counts / counts.sum(1, keepdim=True).clamp(min=1e-300)
-            spread = (proportions - proportions[0]).abs().amax(0)
-            if float(spread.max()) < 1e-12:
+            proportions = torch.stack([_proportions(each, batch) for each in self.candidates])
+            surplus = proportions - proportions[0]
+            distances = surplus.abs().amax(1)
+            if float(distances.max()) < 1e-12 or samples == 1:
                 break
-            rival = proportions[(proportions - proportions[0]).abs().amax(1).argmax()]
-            surplus = rival - proportions[0]
-            before = len(self.candidates)
-            self._try(batch, int(surplus.argmax()), int(surplus.argmin()))
-            if len(self.candidates) == before:
-                del self.candidates[1:]
+            before, rival = self.candidates, int(distances.argmax())
+            self._try(batch, int(surplus[rival].argmax()), int(surplus[rival].argmin()))
+            if len(self.candidates) == len(before):  # The loss could not tell the two apart.
+                del self.candidates[rival]
 
     def assume_samples(self) -> None:
         """Take the loss for a mean over the samples, as a batch that cannot be split must be."""
-        self._has_begun, self.candidates = True, [Count()]
+        self._samples_seen, self.candidates = 2, [Count()]
 
     def _begin(self, batch: Batch) -> None:
         pair = first_samples(batch, 0, 1)
-        if (first := self._run(pair)).loss is None:
+        if not (first := self._run(pair)).terms:
             return
-        # A cross entropy's own count is exact, and also tells the samples from equally long labels.
-        self.candidates = sorted(
-            _candidates(batch, first),
-            key=lambda each: (
-                not math.isclose(float(each.by_sample(pair).sum()), first.terms or -1),
-                each.tensor is None if first.terms else each.tensor is not None,
-            ),
-        )
+
+        def unlikeliness(count: Count) -> tuple[bool, bool, bool]:
+            # The loss's own divisor is exact, and tells the samples from equally long labels.
+            total = float(count.by_sample(pair).sum())
+            is_seen = any(math.isclose(total, n, rel_tol=1e-6) for n in first.divisors)
+            return not is_seen, (count.tensor is None) == bool(first.divisors), count.rule != "ne"
+
+        self.candidates = sorted(dict.fromkeys(_candidates(batch, first)), key=unlikeliness)
         labels = [t for t in tensors_of(batch)[1:] if t.shape[:1] == (count_samples(batch),)]
         unlike = [int((t != t[:1]).reshape(len(t), -1).sum(1).argmax()) for t in labels]
         self._try(batch, 0, next(filter(None, reversed(unlike)), 1))
@@ -158,29 +121,36 @@ class LossCounter:
         # With the first sample twice, a loss that pairs its samples cannot pass for a mean.
         both = first_samples(batch, one, other, one)
         together = self._run(both)
-        apart = [self._run(first_samples(batch, number)).loss for number in (one, other)]
-        if (expected := together.loss) is None or not math.isfinite(expected):
+        apart = [self._run(first_samples(batch, number)).terms for number in (one, other)]
+        rows = [together.terms, *apart, apart[0]]
+        if len(set(map(len, rows))) > 1 or together.is_random:
+            rows = [(sum(row),) for row in rows]
+        table = torch.tensor(rows, dtype=torch.float64)
+        expected, losses = table[0], table[1:]
+        if not (together.terms and bool(expected.isfinite().all())):
             return
-        losses = torch.tensor([*apart, apart[0]], dtype=torch.float64)
+        # Each term is judged by its own size, or a small one that is no mean would pass.
+        sizes = losses.nan_to_num(0, 0, 0).abs().amax(0)
+        noise = max(1e-9, 4 * together.precision)
+        tolerance = 0.75 if together.is_random else max(1e-5, 2 * noise)
+        scales = (sizes + sizes.sum() * min(together.precision / tolerance, 1)).clamp(min=1e-300)
 
         def error(count: Count) -> float:
-            counts = count.by_sample(both)
-            mean = torch.where(counts > 0, losses * counts, 0).sum() / counts.sum()
-            return float((mean - expected).abs().nan_to_num(math.inf))
+            counts = count.by_sample(both)[:, None]
+            mean = torch.where(counts != 0, losses * counts, 0).sum(0) / counts.sum()
+            return float(((mean - expected).abs() / scales).nan_to_num(math.inf).max())
 
         errors = list(map(error, self.candidates))
-        scale = float(losses.nan_to_num(0).abs().max())
-        tolerance = 0.75 if together.is_random else max(1e-5, 8 * together.precision)
-        if min(errors) <= tolerance * scale:
-            noise = tolerance if together.is_random else max(1e-9, 4 * together.precision)
-            limit = max(4 * min(errors), noise * scale)
+        if min(errors) <= tolerance:
+            limit = max(4 * min(errors), tolerance if together.is_random else noise)
             pairs = zip(self.candidates, errors, strict=True)
             self.candidates = [count for count, each in pairs if each <= limit]
         elif self._is_strict:
+            where = f" Its terms are added at {together.line}." * (len(expected) > 1)
             raise LayoutError(
                 "the loss of a batch is not the mean of its samples' losses, nor a mean over its "
-                "labels, so the batch cannot be split. If it is a sum, or a mean over something "
-                "else, return it as (sum, count)"
+                f"labels, so the batch cannot be split.{where} If it is a sum, or a mean over "
+                "something else, return it as (sum, count)"
             )
         else:
-            self.candidates = [Count()]
+            del self.candidates[1:]

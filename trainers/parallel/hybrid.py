@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rungway.trainers.parallel import refusals
 from rungway.trainers.parallel.assembly import LocalModel
-from rungway.trainers.parallel.batches import Batch, map_tensors, structure_of
-from rungway.trainers.parallel.counting import Count, LossCounter, Probed
+from rungway.trainers.parallel.batches import Batch, map_tensors, open_dataclasses, structure_of
+from rungway.trainers.parallel.counting import IGNORED, Count, LossCounter
 from rungway.trainers.parallel.devices import to_channels_last
 from rungway.trainers.parallel.distributed import (
     broadcast_from_rank_zero,
@@ -24,6 +25,7 @@ from rungway.trainers.parallel.pipeline import OwnSamples, Pipeline
 from rungway.trainers.parallel.planning import ModelInspector
 from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.predictions import Predictions
+from rungway.trainers.parallel.probing import Probed
 from rungway.trainers.parallel.task import Epoch, Task, Totals
 from rungway.trainers.parallel.tracing.interception import caching_configs, without_caches
 from rungway.trainers.parallel.tracing.skeleton import is_absent
@@ -38,16 +40,16 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def _plan(inspector: ModelInspector, layout: Layout) -> list[ChunkPlan]:
+def _plan(inspector: ModelInspector, layout: Layout) -> list[list[ChunkPlan]]:
     try:
-        return inspector.plan(layout)
+        return inspector.plan_all_modes(layout)
     except LayoutError as error:
         raise inspector.explain(error, layout) from None
 
 
 def plan_for(model: nn.Module, layout: Layout, task: Task, epoch: Epoch) -> list[ChunkPlan]:
     """Plan the model's chunks, or raise `LayoutError` if the layout cannot train it exactly."""
-    return _plan(ModelInspector(uncompiled(model), task, epoch), layout)
+    return _plan(ModelInspector(uncompiled(model), task, epoch), layout)[0]
 
 
 @torch.no_grad()
@@ -93,8 +95,8 @@ class HybridTrainer:
         eager = [chunk for chunk, plan in enumerate(self.plans) if not plan.is_compiled]
         if task.compile and eager and own_rank() == 0:
             print(
-                f"compile: chunks {eager} run uncompiled, because of tiles, `tensor`, `recompute` "
-                "or a BatchNorm that spans ranks"
+                f"compile: chunks {eager} run uncompiled, because of tiles, `tensor`, `recompute`, "
+                "`shard_weights` or a BatchNorm that spans ranks"
             )
         self._configs = caching_configs(model)
         optimizer = optimizer or task.make_optimizer(model.parameters())
@@ -102,24 +104,16 @@ class HybridTrainer:
         self.model, self.optimizer = local.model, local.optimizer
         self._modules = [*local.modules, *local.root.modules()]
         self._trained = self._trainable()
+        self._has_seen_several = epoch.samples > 1
         self._pipelines = {self._kind(epoch, scores): local.pipeline}
         self._count, self._corrects = (
             (None, True) if epoch.whole is not None else self._count_of(epoch)
         )
 
     def _inspect(self, epoch: Epoch, scores: bool) -> list[list[ChunkPlan]]:
-        """Plan for training, and for evaluation, which may use other weights or prevent a cut."""
         self._inspector = inspector = ModelInspector(self._whole, self._task, epoch, scores)
-        known = [plans := _plan(inspector, self._layout)]
-        if len(plans) > 1 and not plans[0].trace.is_chain:
-            modes = [False for _ in inspector.skeleton(plans[0].trace.is_listed).model.modules()]
-            try:
-                known.append(inspector.replan(plans, self._layout, epoch.sample(), modes, False))
-            except LayoutError as error:
-                raise inspector.explain(
-                    LayoutError(f"in evaluation, {error}"), self._layout
-                ) from None
-        inspector.release(plans[0].trace)
+        known = _plan(inspector, self._layout)
+        inspector.release(known[0][0].trace)
         return known
 
     def _count_of(self, epoch: Epoch) -> tuple[Count | None, bool]:
@@ -133,7 +127,7 @@ class HybridTrainer:
             count = counter.candidates[0]
         if count is None or count.tensor is None:
             return count, count is None
-        varies = batch[1].ndim > 1 or count.class_weights is not None
+        varies = batch[1].ndim > 1 or count.class_weights is not None or count.ignored != IGNORED
         return count, varies and self._layout.schedule != "pipedream"
 
     def counter(self) -> LossCounter:
@@ -152,10 +146,15 @@ class HybridTrainer:
 
     def _kind(self, epoch: Epoch, scores: bool) -> Hashable:
         """Describe all that may change the model's path, and so calls for another trace."""
-        structure = None if epoch.whole is None else structure_of(epoch.whole)
-        return structure, tuple(module.training for module in self.local_model.modules), scores
+        modes = tuple(module.training for module in self.local_model.modules)
+        if epoch.whole is None:
+            return modes, scores
+        # A trace of one sample cannot show that the samples are mixed.
+        is_blind = epoch.samples == 1 and not self._has_seen_several
+        return structure_of(epoch.whole, self._layout.total_chunks > 1), modes, scores, is_blind
 
     def _pipeline(self, epoch: Epoch, scores: bool, needs_a_trace: bool = False) -> Pipeline:
+        self._has_seen_several |= epoch.samples > 1
         if self._layout.total_chunks == 1 and not needs_a_trace:
             return self.local_model.pipeline
         if (kind := self._kind(epoch, scores)) not in self._pipelines:
@@ -195,14 +194,17 @@ class HybridTrainer:
         """Train on an epoch of one batch, and return its loss."""
         if not self._whole.training:
             set_mode(self._whole, self._modules, trains=True)
-        sums = self._run(epoch, True, self._pipeline(epoch, scores=True))[0]
+        sums = self._run(epoch, True, self._pipeline(epoch, scores=True, needs_a_trace=True))[0]
         return sums[LOSS] / sums[WEIGHT]
 
     def score(self, epoch: Epoch) -> Tensor:
-        """Return the mean loss of an epoch of one batch, and the count if the loss gives one."""
+        """Return the mean loss of an epoch of one batch, the count if the loss gives one, and the
+        numbers of hits and of labels.
+        """
         with self._evaluating():
-            sums = self._run(epoch, False, self._pipeline(epoch, scores=False))[0]
-        return torch.stack([sums[LOSS] / sums[WEIGHT], sums[WEIGHT] * epoch.samples])
+            sums = self._run(epoch, False, self._pipeline(epoch, scores=True))[0]
+        mean = torch.stack([sums[LOSS] / sums[WEIGHT], sums[WEIGHT] * epoch.samples])
+        return torch.cat([mean, sums[HITS:]])
 
     def predict(self, epoch: Epoch) -> Predictions:
         """Return on every rank the outputs of all the parts of an epoch of one batch."""
@@ -217,9 +219,10 @@ class HybridTrainer:
             self._run(epoch, False, pipeline, collect)
         # The tiles of a stage all have the same outputs.
         gathered = {int(part[0][0]): part for each in gather_to_rank_zero(parts) for part in each}
-        trace = pipeline.plans[0].trace
-        dims = [() if n is None else trace.activations[n].sample_dims for n in trace.outputs]
-        return Predictions(broadcast_from_rank_zero([gathered[n] for n in sorted(gathered)]), dims)
+        parts = broadcast_from_rank_zero([gathered[n] for n in sorted(gathered)])
+        dims = pipeline.plans[0].trace.output_dims
+        refusals.check_joining([open_dataclasses(outputs) for _, outputs in parts], dims)
+        return Predictions(parts, dims)
 
     # An epoch at a time
 
@@ -230,13 +233,13 @@ class HybridTrainer:
         if not self._corrects and bool(((sums[:, WEIGHT] - 1).abs() > 1e-9).any()):
             raise LayoutError(
                 "targets of -100 cannot be ignored under pipedream, or as the labels of whole "
-                "samples in a split batch; leave those samples out"
+                "samples in a split batch; leave those samples out. Nor can pipedream weigh classes"
             )
         return _totals(sums, epoch)
 
     def validate(self, epoch: Epoch) -> Totals:
         with self._evaluating():
-            return _totals(self._run(epoch, False, self._pipeline(epoch, False)).cpu(), epoch)
+            return _totals(self._run(epoch, False, self._pipeline(epoch, True)).cpu(), epoch)
 
 
 def _totals(sums: Tensor, epoch: Epoch) -> Totals:

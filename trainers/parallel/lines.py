@@ -8,7 +8,12 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
-_NOT_THE_MODEL = ("torch.", "contextlib", "rungway.trainers.parallel")
+_NOT_THE_MODEL = (
+    "torch.",
+    "contextlib",
+    "transformers.modeling_layers",
+    "rungway.trainers.parallel",
+)
 
 
 def _text(file: str, number: int) -> str:
@@ -35,6 +40,13 @@ def call_model(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def current_line() -> str:
     """Return the file, number and text of the line of the model that is running."""
     return _innermost(traceback.walk_stack(inspect.currentframe()))
+
+
+def checkpoint_frame() -> FrameType | None:
+    """Return the outermost call of torch.utils.checkpoint that is running, if there is one."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = [each for each in frames if each.f_globals.get("__name__") == "torch.utils.checkpoint"]
+    return next((each for each in calls[::-1] if each.f_code.co_name == "checkpoint"), None)
 
 
 def line_of(error: BaseException) -> str:

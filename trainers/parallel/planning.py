@@ -14,6 +14,7 @@ from rungway.common.templates import as_yaml
 from rungway.trainers.common import randomness
 from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.parallel import cuts, refusals, rehearsal
+from rungway.trainers.parallel.backends import cuda_flags
 from rungway.trainers.parallel.batches import (
     Batch,
     arguments,
@@ -24,11 +25,13 @@ from rungway.trainers.parallel.batches import (
     take,
     tensors_of,
 )
-from rungway.trainers.parallel.counting import LossCounter, Probed, probe
+from rungway.trainers.parallel.counting import LossCounter
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.lines import definition_of
 from rungway.trainers.parallel.plans import ChunkPlan, plan_chunks
+from rungway.trainers.parallel.probing import Probed, probe
 from rungway.trainers.parallel.task import Epoch, Task, full_precision
+from rungway.trainers.parallel.tensor import plan_tensors
 from rungway.trainers.parallel.tracing import analysis
 from rungway.trainers.parallel.tracing.blocks import is_chain, listed_chain
 from rungway.trainers.parallel.tracing.skeleton import Skeleton
@@ -83,8 +86,7 @@ class ModelInspector:
                     raise
             self._device = torch.device("cpu")
             self._skeletons = {
-                key: Skeleton(each.model, self._device, each.values, each.originals)
-                for key, each in self._skeletons.items()
+                key: each.copy(self._device) for key, each in self._skeletons.items()
             }
             return work()
 
@@ -157,15 +159,14 @@ class ModelInspector:
             for finest in (False, True):
                 yield self.once(("found", finest), functools.partial(self._trace_found, finest))
 
-        refusal = None
+        found: list[tuple[bool, LayoutError]] = []
         for trace in traces():
             try:
                 cuts.require_enough(trace, layout)
                 return trace
             except LayoutError as error:
-                refusal = error if trace.obstacles or not refusal else refusal
-        assert refusal
-        raise refusal
+                found.append((bool(trace.obstacles), error))
+        raise max(found, key=lambda refusal: refusal[0])[1]
 
     def scale(self, trace: Trace) -> float:
         """Return how many times larger the batch's images are than the corner that was traced."""
@@ -184,10 +185,20 @@ class ModelInspector:
         if layout.splits_batches or layout.microbatches > 1:
             take(self._batch, torch.arange(1))  # This refuses a batch that cannot be split.
         trace = self.trace(layout)
+        if layout.tensor > 1 and layout.tensor not in trace.tensor_plans:
+            trace.tensor_plans[layout.tensor] = self._plan_tensors(trace, layout.tensor)
         refusals.check_model(self.skeleton(trace.is_listed).model, trace, layout)
         if layout.splits_the_loss and self._loss and not self._task.loss.is_built_in:
             self.once("loss", lambda: self.counter(trace, is_strict=True).observe(self._batch))
         return trace
+
+    def _plan_tensors(self, trace: Trace, ranks: int) -> Any:
+        def plan(batch: Batch) -> Any:
+            skeleton = self.skeleton(trace.is_listed)
+            with skeleton.standing_in():
+                return plan_tensors(skeleton, trace, ranks, batch, self._loss, self._task.precision)
+
+        return self._if_it_fits(lambda: self._few(self._batch, plan))
 
     def plan(self, layout: Layout, is_final: bool = True) -> list[ChunkPlan]:
         """Plan the layout's chunks. Unless it `is_final`, one rehearsal stands for all cuts."""
@@ -206,6 +217,17 @@ class ModelInspector:
             dataclasses.replace(plan, is_compiled=self._task.compile and _compiles(layout, n, plan))
             for n, plan in enumerate(plans)
         ]
+
+    def plan_all_modes(self, layout: Layout) -> list[list[ChunkPlan]]:
+        """Plan for training, and for evaluation, which may use other weights or prevent a cut."""
+        plans = self.plan(layout)
+        if len(plans) == 1 or plans[0].trace.is_chain:
+            return [plans]
+        modes = [False for _ in self.skeleton(plans[0].trace.is_listed).model.modules()]
+        try:
+            return [plans, self.replan(plans, layout, self._batch, modes, bool(self._loss))]
+        except LayoutError as error:
+            raise LayoutError(f"in evaluation, {error}") from None
 
     def replan(
         self,
@@ -228,7 +250,7 @@ class ModelInspector:
                         skeleton, known.blocks, few, loss, self._task.precision
                     ),
                 )
-                trace.is_listed = known.is_listed
+                trace.is_listed, trace.tensor_plans = known.is_listed, known.tensor_plans
                 moved = [cuts.same_cut(plan.blocks.start, known, trace) for plan in plans[1:]]
                 others = [
                     dataclasses.replace(new, is_tiled=old.is_tiled, is_compiled=old.is_compiled)
@@ -267,7 +289,9 @@ class ModelInspector:
         key = f"{self._model!r} {names} {shapes} {self._task.device}"
 
         def measure(batch: Batch) -> list[float]:
-            return time_blocks(self.skeleton(trace.is_listed), trace, batch, self._task.precision)
+            return time_blocks(
+                self.skeleton(trace.is_listed), trace, batch, self._task.precision, self._loss
+            )
 
         if key not in _timings:
             _timings[key] = self._if_it_fits(lambda: self._few(batch, measure))
@@ -280,17 +304,19 @@ class ModelInspector:
 
         def run(few: Batch) -> Probed:
             skeleton = self.skeleton(trace.is_listed)
-            model, loss = skeleton.model, self._task.loss.exactly
+            model = skeleton.model
             with _in_modes(model, [module.training for module in model.modules()]):
                 for name in trace.blocks:
                     model.get_submodule(name).eval()
-                return probe(
-                    lambda: analysis.run_traced(skeleton, [], few, loss, full_precision, seed=None)[
-                        1
-                    ]
-                )
+                return probe(lambda: compute(skeleton, few))
 
-        return self._if_it_fits(lambda: run(batch))
+        def compute(skeleton: Skeleton, few: Batch) -> Any:
+            loss = self._task.loss.exactly
+            return analysis.run_traced(skeleton, [], few, loss, full_precision, seed=None)[1]
+
+        # TF32 rounds differently for each size of batch.
+        with cuda_flags(False, None) if self._device.type == "cuda" else contextlib.nullcontext():
+            return self._if_it_fits(lambda: run(batch))
 
     def counter(self, trace: Trace, is_strict: bool) -> LossCounter:
         return LossCounter(functools.partial(self.probe, trace), is_strict)
@@ -303,7 +329,7 @@ class ModelInspector:
         ranks = layout.ranks
         for parallel in ({name: ranks} for name in ("data", "layer", "tensor") if ranks > 1):
             with contextlib.suppress(LayoutError):
-                self.plan(Layout.of(parallel, ranks))
+                self.plan_all_modes(Layout.of(parallel, ranks))
                 return LayoutError(f"{error}.{where} `parallel: {as_yaml(parallel)}` would work")
         return LayoutError(f"{error}.{where} One rank with no `parallel` would work")
 
@@ -324,4 +350,5 @@ def _compiles(layout: Layout, chunk: int, plan: ChunkPlan) -> bool:
     """Whether a chunk runs with no message or swapped weight inside it."""
     has_copies = layout.data * layout.stage_of(chunk).ranks > 1 or layout.bidirectional
     exchanges = plan.is_tiled or layout.tensor > 1 or (plan.normalizes and has_copies)
-    return not (exchanges or layout.recompute or layout.schedule == "pipedream")
+    swaps = layout.shard_weights or layout.schedule == "pipedream"
+    return not (exchanges or swaps or layout.recompute)

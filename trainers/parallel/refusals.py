@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.normalization import BatchNorm
 from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.tensor import TensorGroup, TensorSplitter
+from rungway.trainers.parallel.tracing.analysis import differ
 from rungway.trainers.parallel.tracing.trace import Trace
-from rungway.trainers.parallel.tracing.tracer import SKIPS_A_NORM
+from rungway.trainers.parallel.tracing.tracer import PLAIN, SKIPS_A_NORM
 
 
 def check_model(model: nn.Module, trace: Trace, layout: Layout) -> None:
@@ -19,7 +22,21 @@ def check_model(model: nn.Module, trace: Trace, layout: Layout) -> None:
     if trace.foreign_use and (is_cut or layout.tensor > 1 or layout.shard_weights):
         raise LayoutError(
             f"the code at {trace.foreign_use} uses a weight that is not among its own parameters, "
-            "so no rank would train it; make it an attribute of the module that uses it"
+            "so its rank may not hold it; use it in the `forward` of a module that has it"
+        )
+    if layout.shard_weights and trace.changed_weight:
+        raise LayoutError(
+            f"the code at {trace.changed_weight} changes a weight, which `shard_weights` would lose"
+        )
+    if layout.shard_weights and trace.fork:
+        raise LayoutError(
+            f"the code at {trace.fork} may run on one rank and not on another, but under "
+            "`shard_weights` all ranks must gather the same blocks"
+        )
+    if trace.pooled_branch and (layout.splits_batches or layout.microbatches > 1):
+        raise LayoutError(
+            f"the code at {trace.pooled_branch} branches on a number computed from the whole "
+            "batch, so the batch cannot be split; decide for each sample, with torch.where"
         )
     if layout.splits_batches:
         _check_norms(trace)
@@ -53,8 +70,9 @@ def check_model(model: nn.Module, trace: Trace, layout: Layout) -> None:
         splitter = TensorSplitter(model, trace, TensorGroup(0, layout.tensor, None))
         if not any(map(splitter.can_split, model.modules())):
             raise LayoutError(
-                f"no layer can be split {layout.tensor} ways by `tensor`: it needs an nn.Linear "
-                "or an nn.MultiheadAttention with as many outputs or heads, and no tied weights"
+                f"no layer can be split {layout.tensor} ways by `tensor`: it needs an nn.Linear, "
+                "a Conv1D or an nn.MultiheadAttention with as many outputs or heads, whose weight "
+                "is not tied or used by other code"
             )
 
 
@@ -86,3 +104,24 @@ def check_sharing(model: nn.Module, plans: Sequence[ChunkPlan], layout: Layout) 
         if shared := stateful(one) & stateful(other):
             kind = "BatchNorm" if isinstance(module := shared.pop(), BatchNorm) else type(module)
             raise LayoutError(f"two stages use the same {kind}; set `cuts` to keep it in one")
+
+
+def check_joining(parts: Sequence[Any], sample_dims: Sequence[tuple[int, ...]]) -> None:
+    """Refuse outputs of a batch's parts from which the whole batch's do not follow."""
+    if len(parts) == 1:
+        return
+    dims = iter(sample_dims)
+    for first, *others in zip(*map(tree_leaves, parts), strict=True):
+        if not isinstance(first, Tensor):
+            is_joinable = isinstance(first, PLAIN) and all(first == other for other in others)
+        elif own := next(dims, ()):
+            is_joinable = len(own) == 1
+        else:  # A single float, such as a loss, is averaged.
+            is_mean = first.ndim == 0 and first.is_floating_point()
+            is_joinable = is_mean or not any(differ(first, other) for other in others)
+        if not is_joinable:
+            raise LayoutError(
+                f"`predict` cannot join the {type(first).__name__} that the model gives for each "
+                "part of a batch; return tensors with one dimension for the samples, in a tuple, a "
+                "dict or a dataclass"
+            )

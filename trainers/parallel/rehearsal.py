@@ -44,10 +44,11 @@ def _run_in_turn(
                 )
                 for spec, activation in zip(shapes[-1].outputs, activations, strict=True)
             ]
+        outputs = [tensor.clone() for tensor in outputs]  # Views do not survive a message.
         own = skeleton.copy()  # What one stage leaves in its modules must not reach the next.
         chunk = ModelChunk(own.model, plan, grid, (None, None), precision, device, skeleton=own)
         context = ForwardContext(samples, samples, True, (0,), None, shapes)
-        with reaching_the_host(device):
+        with own.standing_in(), reaching_the_host(device):
             saved = chunk.forward(on_device(batch, device), outputs, context)
         outputs, shapes = saved.outputs, [*shapes, saved.shapes]
     return outputs

@@ -1,19 +1,22 @@
 """Cutting a model, ordering its work, and refusing what would not be exact."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import on_ranks
-from splitting import Case, Fancy, convnet, mlp, plan, sharded_by_torch
+from splitting import Case, convnet, mlp, plan, sharded_by_torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from rungway.trainers.parallel.counting import Count
 from rungway.trainers.parallel.hybrid import plan_for
 from rungway.trainers.parallel.layout import Layout, LayoutError
+from rungway.trainers.parallel.planning import ModelInspector
 from rungway.trainers.parallel.schedule import Action, build_schedule
 from rungway.trainers.parallel.task import Epoch, Loss, Task
 from rungway.trainers.recipes.models import build_model
@@ -27,17 +30,6 @@ class Do(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
-
-
-class Trunk(nn.Module):
-    """Its `blocks` are not all of it."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList([nn.Flatten(), nn.Linear(2 * 29 * 25, 5)])
-
-    def forward(self, x):
-        return 2 * self.blocks[1](self.blocks[0](x))
 
 
 def around(*layers):
@@ -64,11 +56,10 @@ def twice(layer):
     [
         (around(nn.Conv2d(2, 2, 15, padding=7)), {"spatial": 5}, "5 x 25 is smaller than the halo"),
         (around(nn.MaxPool2d(8)), {"spatial": 5}, "block 1 .MaxPool2d.: an image of 3 x 3 is too"),
-        (around(nn.GroupNorm(1, 2)), {"spatial": 2}, "block 1 .GroupNorm.: `group_norm` cannot"),
-        (around(nn.Upsample(scale_factor=2)), {"spatial": 2}, "`interpolate` cannot"),
-        (around(nn.Conv2d(2, 2, 3, 1, 1, padding_mode="reflect")), {"spatial": 2}, "reflect"),
+        (around(Do(lambda _, x: x.roll(1, 2))), {"spatial": 2}, "block 1 .Do.: `roll` cannot"),
+        (around(Do(lambda _, x: torch.cat([x, x], 2))), {"spatial": 2}, "`cat` cannot"),
         (around(Do(lambda _, x: x.flip(2))), {"spatial": 2}, "`flip` cannot"),
-        (around(Do(lambda _, x: x[:, :, 1:])), {"spatial": 2}, "`indexing` cannot"),
+        (around(Do(lambda _, x: x[:, [1, 0]])), {"spatial": 2}, "`indexing` by a tensor"),
         (around(Do(lambda _, x: x.softmax(-1))), {"spatial": 2}, "`softmax` cannot"),
         (mlp(), {"spatial": 2}, "nothing to tile"),
         (mlp(), {"stages": [{}, {"ranks": 2, "split": "image"}]}, "too few blocks take an image"),
@@ -77,18 +68,16 @@ def twice(layer):
         (around(nn.BatchNorm2d(2, momentum=None)), {"layer": 2, "bidirectional": True}, "momentum"),
         (twice(nn.BatchNorm2d(2)), {"layer": 2, "cuts": [2]}, "the same BatchNorm"),
         (twice(nn.Conv2d(2, 2, 1)), {"layer": 2, "cuts": [2], "schedule": "pipedream"}, "tie"),
-        (Fancy(), {"layer": 2}, "a Fancy cannot be cut up"),
-        (Trunk(), {"layer": 2}, "do not give what its forward gives"),
         (around(), {"layer": 5}, "at most 4 chunks"),
         (around(), {"layer": 2, "cuts": [4]}, "must lie below 4"),
         (
-            around(Do(lambda _, x: (x, x)), Do(lambda _, pair: pair[0])),
+            around(Do(lambda _, x: SimpleNamespace(x=x)), Do(lambda _, held: held.x)),
             {"layer": 2, "cuts": [2]},
             "no cut can follow block 1",
         ),
         (around(Do(lambda _, x: x - x.mean(0))), {"microbatches": 2}, "mixes the samples"),
         (
-            around(Do(lambda _, x: x[:, :1].sigmoid_().repeat(1, 2, 1, 1))),
+            around(Do(lambda _, x: x[:, :1].sigmoid_() + x)),
             {"spatial": 2},
             "in place on a slice",
         ),
@@ -122,31 +111,30 @@ def test_a_loss_that_is_no_mean_is_refused():
     assert plan(mlp(), {"data": 2}, nn.CrossEntropyLoss(label_smoothing=0.1))
 
 
-def test_class_weights_are_refused_though_the_data_is_sorted_by_class():
+def test_class_weights_are_found_though_the_data_is_sorted_by_class():
     case, labels = Case("mlp", {"data": 2}), torch.arange(500) // 100
     model, task, epoch = case.build()
     epoch = Epoch(
         torch.arange(500).split(8), lambda at, load=epoch.load: (load(at % 19)[0], labels[at])
     )
     loss = Loss(nn.CrossEntropyLoss(torch.arange(1.0, 6).double()))
-    with pytest.raises(LayoutError, match="not the mean"):
-        plan_for(model, case.layout, Task(loss, task.make_optimizer, task.device), epoch)
+    inspector = ModelInspector(model, Task(loss, task.make_optimizer, task.device), epoch)
+    counter = inspector.counter(inspector.check(case.layout), is_strict=True)
+    counter.observe(epoch.sample())
+    assert counter.candidates == [Count(1, class_weights=(1, 2, 3, 4, 5))]
 
 
-def test_large_images_are_planned_on_a_corner_and_get_their_true_shapes():
+def test_large_images_are_planned_on_a_corner_that_halves_as_they_do():
     model, sides = build_model("resnet", {"depth": 8, "width": 2}, (1, 1, 1), 3), set()
     model[0].register_forward_pre_hook(
-        lambda _, given: (
-            sides.add(given[0].shape[2:])
-            if type(given[0]) is torch.Tensor and not given[0].is_meta
-            else None
-        )
+        lambda _, given: sides.add(given[0].shape[2:]) if type(given[0]) is torch.Tensor else None
     )
-    case, images = Case("mlp", {"layer": 2, "spatial": 2, "cuts": [4]}), torch.randn(2, 1, 301, 260)
+    case, images = Case("mlp", {"layer": 2, "spatial": 2, "cuts": [4]}), torch.randn(2, 1, 557, 516)
     epoch = Epoch([torch.arange(2)], lambda rows: (images[rows], rows))
     plans = plan_for(model, case.layout, case.build()[1], epoch)
-    assert [plan.output.shape for plan in plans] == [(4, 151, 130), (3,)]
-    assert sides == {(128, 128)}
+    crossing = [plans[0].trace.activations[number].shape for number in plans[0].outputs]
+    assert crossing == [(2, 4, 151, 130)]
+    assert sides == {(301, 260)}
 
 
 def test_planning_changes_neither_the_model_nor_the_random_numbers():
@@ -183,7 +171,7 @@ def test_stages_are_balanced_by_measured_cost(monkeypatch, parallel, costs, size
     model = nn.Sequential(*(Costly() for _ in costs))
     for block, cost in zip(model, costs, strict=True):
         block.cost = cost
-    assert [len(chunk.blocks) for chunk in plan(model, parallel)] == sizes
+    assert [len(chunk.blocks) for chunk in plan(model, parallel, lambda x, _: x.mean())] == sizes
 
 
 def layout(stages, **block):

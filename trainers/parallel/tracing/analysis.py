@@ -1,6 +1,7 @@
 """Traces a model on several batches, to see how its activations depend on the samples."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rungway.trainers.parallel.batches import Batch, can_split, first_samples, map_tensors
+from rungway.trainers.common.memory import is_out_of_memory
+from rungway.trainers.parallel.batches import (
+    Batch,
+    can_split,
+    first_samples,
+    map_tensors,
+    tensors_of,
+)
 from rungway.trainers.parallel.devices import FollowDevice
 from rungway.trainers.parallel.lines import current_line
 from rungway.trainers.parallel.seeding import seed_at
 from rungway.trainers.parallel.task import Precision
 from rungway.trainers.parallel.tracing.blocks import find_blocks, is_chain
+from rungway.trainers.parallel.tracing.branches import PooledReads, extreme_draws
 from rungway.trainers.parallel.tracing.interception import Function
 from rungway.trainers.parallel.tracing.skeleton import Skeleton
 from rungway.trainers.parallel.tracing.trace import Obstacle, Trace
@@ -54,14 +63,19 @@ def run_traced(
     watch: Watcher | None = None,
     seed: int | None = 0,
     watch_inside: Watcher | None = None,
+    around: contextlib.AbstractContextManager[Any] | None = None,
 ) -> tuple[Tracer, Any]:
     """Trace one forward pass, and return the tracer with the loss, or else with the outputs."""
-    tracer, batch = Tracer(skeleton, blocks, watch), on_device(batch, skeleton.device)
+    tracer = Tracer(skeleton, blocks, watch)
     tracer.watch_inside = watch_inside
     if seed is not None:
         seed_at(skeleton.device, seed)
-    with torch.enable_grad(), reaching_the_host(skeleton.device):
-        return tracer, tracer.run(batch, loss, precision)
+    with (
+        torch.enable_grad(),
+        reaching_the_host(skeleton.device),
+        around or contextlib.nullcontext(),
+    ):
+        return tracer, tracer.run(on_device(batch, skeleton.device), loss, precision)
 
 
 def _excerpt(tensor: Tensor) -> Tensor:
@@ -70,7 +84,7 @@ def _excerpt(tensor: Tensor) -> Tensor:
 
 
 def _watching(trace: Trace, excerpts: dict[int, Tensor]) -> Watcher:
-    """Keep some of the first sample's values, or of all values if there are no samples."""
+    """Keep some of the middle sample's values, or of all values if there are no samples."""
 
     def watch(number: int, tensor: Tensor) -> None:
         known = trace.activations[number].shape if number < len(trace.activations) else ()
@@ -80,9 +94,22 @@ def _watching(trace: Trace, excerpts: dict[int, Tensor]) -> Watcher:
         if not grown:
             excerpts[number] = _excerpt(tensor)
         elif [known[dim] for dim in grown] == [2]:
-            excerpts[number] = _excerpt(tensor.select(grown[0], 0))
+            excerpts[number] = _excerpt(tensor.select(grown[0], 1))
 
     return watch
+
+
+def _note_fork(trace: Trace, other: Trace, reason: str, line: str = "") -> int | None:
+    """Return the number of nodes that two passes share, unless they took the same path."""
+    paths = [[(node.name, node.results) for node in each.nodes] for each in (trace, other)]
+    if paths[0] == paths[1]:
+        return None
+    pairs = enumerate(zip(*paths, strict=False))
+    shared = next((at for at, (one, another) in pairs if one != another), min(map(len, paths)))
+    line = line or (trace.nodes[shared:] or other.nodes[shared:])[0].call_line
+    trace.obstacles.append(Obstacle(shared - 1, math.inf, reason, line, ""))
+    trace.fork = trace.fork or line
+    return shared
 
 
 def _compare_shapes(first: Tracer, second: Tracer) -> bool:
@@ -93,13 +120,12 @@ def _compare_shapes(first: Tracer, second: Tracer) -> bool:
         node = trace.nodes[min(max(start, 0), len(trace.nodes) - 1)]
         trace.obstacles.append(Obstacle(start, stop, reason, node.line, ""))
 
-    paths = [[(node.name, node.results) for node in each.nodes] for each in (trace, other)]
-    shared = next(
-        (at for at, pair in enumerate(zip(*paths, strict=False)) if pair[0] != pair[1]),
-        min(map(len, paths)),
-    )
-    if paths[0] != paths[1]:
-        block(shared - 1, math.inf, "takes another path for another batch")
+    trace.output_dims = [
+        tuple(dim for dim, (a, b) in enumerate(zip(two, three, strict=False)) if a != b)
+        for two, three in zip(trace.output_shapes, other.output_shapes, strict=False)
+    ]
+    fork = _note_fork(trace, other, "takes another path for another batch")
+    shared = len(trace.nodes) if fork is None else fork
     for (at, one), (_, another) in zip(first.constants, second.constants, strict=False):
         if one != another:
             block(at, math.inf, "returns a number that depends on the batch")
@@ -112,7 +138,7 @@ def _compare_shapes(first: Tracer, second: Tracer) -> bool:
             block(two.producer, math.inf, "gives a shape that depends on the batch's values")
         elif len(two.sample_dims) > 1:
             block(two.producer, two.last_use, "gives a value for each pair of samples")
-    return paths[0] == paths[1]
+    return fork is None
 
 
 def _analyse(run: Callable[..., Tracer], batch: Batch) -> Trace:
@@ -120,7 +146,7 @@ def _analyse(run: Callable[..., Tracer], batch: Batch) -> Trace:
         return run(batch).trace
     first = run(first_samples(batch, 0, 1))
     trace, among, alone = first.trace, dict[int, Tensor](), dict[int, Tensor]()
-    second = run(first_samples(batch, 0, 1, 2), _watching(trace, among), 1)
+    second = run(first_samples(batch, 1, 0, 2), _watching(trace, among), 1)
     has_one_path = _compare_shapes(first, second)
     third = run(first_samples(batch, 0, 0, 0), _watching(trace, alone), 1).trace
     if not has_one_path or len(third.activations) != len(trace.activations):
@@ -136,20 +162,43 @@ def _analyse(run: Callable[..., Tracer], batch: Batch) -> Trace:
 
 
 def _mixing_line(run: Callable[..., Tracer], batch: Batch, node: int) -> str | None:
-    """Return the line in a block at which the first sample begins to depend on the others."""
+    """Return the line in a block at which the middle sample begins to depend on the others."""
 
-    def first_rows(*samples: int) -> list[tuple[str, Tensor]]:
+    def middle_rows(*samples: int) -> list[tuple[str, Tensor]]:
         rows = []
 
         def watch(at: int, tensor: Tensor) -> None:
             if at == node and tensor.shape[:1] == (len(samples),):
-                rows.append((current_line(), _excerpt(tensor[0])))
+                rows.append((current_line(), _excerpt(tensor[1])))
 
         run(first_samples(batch, *samples), inside=watch)
         return rows
 
-    pairs = zip(first_rows(0, 1, 2), first_rows(0, 0, 0), strict=False)
+    pairs = zip(middle_rows(1, 0, 2), middle_rows(0, 0, 0), strict=False)
     return next((line for (line, one), (_, other) in pairs if differ(one, other)), None)
+
+
+def _force_branches(trace: Trace, forward: Callable[..., tuple[Tracer, Any]], batch: Batch) -> None:
+    """Take the branches that the traced batch did not, and note those that change anything."""
+
+    def forced(around: contextlib.AbstractContextManager[Any]) -> tuple[Tracer, Any] | None:
+        try:
+            return forward(batch, around)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return None  # The branch was an assertion.
+
+    for is_high in (False, True) if trace.draws_a_branch else ():
+        if other := forced(extreme_draws(is_high)):
+            _note_fork(trace, other[0].trace, "is skipped at random")
+    expected = tensors_of(forward(batch, reads := PooledReads(batch))[1])
+    for line, is_high in itertools.product(reads.lines, (False, True)):
+        if other := forced(PooledReads(batch, (line, is_high))):
+            _note_fork(trace, other[0].trace, "chooses a path by the batch's values", line)
+            found = tensors_of(other[1])
+            if len(found) != len(expected) or any(map(differ, found, expected)):
+                trace.pooled_branch = trace.pooled_branch or line
 
 
 def trace_blocks(
@@ -162,7 +211,11 @@ def trace_blocks(
     ) -> Tracer:
         return run_traced(skeleton, blocks, samples, loss, precision, watch, seed, inside)[0]
 
+    def forward(few: Batch, around: contextlib.AbstractContextManager[Any]) -> tuple[Tracer, Any]:
+        return run_traced(skeleton, blocks, few, None, precision, around=around)
+
     trace = _analyse(run, batch)
+    _force_branches(trace, forward, first_samples(batch, 0, 1) if can_split(batch) else batch)
     trace.is_chain = is_chain(skeleton.model) and all(node.is_block for node in trace.nodes)
     trace.is_chain &= not any("." in name or not name for name in blocks)
     return trace

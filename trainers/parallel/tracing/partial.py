@@ -1,6 +1,7 @@
 """Runs a part of a model's own `forward`: the nodes before it are skipped, and it ends early."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rungway.trainers.parallel.batches import open_dataclasses
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.lines import call_model, current_line
 from rungway.trainers.parallel.tiles import Tile
@@ -79,19 +81,22 @@ class PartialRun(Interceptor):
     def run(self, model: nn.Module, blocks: Mapping[str, nn.Module], args: Any, kwargs: Any) -> Any:
         """Return the model's outputs, or None unless the span is the last."""
         self._blocks = blocks
-        with contextlib.suppress(_Stop):
-            try:
-                with self.over(blocks):
-                    outputs = call_model(model, args, kwargs)
-            except Exception as error:
-                if self._at < len(self._span.trace.nodes):
-                    error.add_note(f"in {self._span.trace.describe(self._at)}")
-                raise
-            if self._span.is_last and self._at >= self._span.nodes.start:
-                self._require_values(tree_leaves(outputs))
-                return outputs
-            if self._at < self._span.nodes.stop:
-                self._stray("its end")
+        try:
+            with self.over(blocks):
+                outputs = call_model(model, args, kwargs)
+        except _Stop as stop:
+            # This ends a checkpoint that was left halfway, or it would take all later activations.
+            traceback.clear_frames(stop.__traceback__)
+            return None
+        except Exception as error:
+            if self._at < len(self._span.trace.nodes):
+                error.add_note(f"in {self._span.trace.describe(self._at)}")
+            raise
+        if self._span.is_last and self._at >= self._span.nodes.start:
+            self._require_values(tree_leaves(open_dataclasses(outputs)))
+            return outputs
+        if self._at < self._span.nodes.stop:
+            self._stray("its end")
         return None
 
     def on_block(self, name: str, forward: Function, args: Any, kwargs: Any) -> Any:
@@ -116,12 +121,7 @@ class PartialRun(Interceptor):
         if at == span.nodes.stop and not span.is_last:
             raise _Stop
         node = span.trace.nodes[at] if at < len(span.trace.nodes) else None
-        # A tile's operators reach the mode under other names than a tensor's.
-        is_expected = (
-            node is not None
-            and node.is_block == is_block
-            and (node.name == name or (not is_block and any(isinstance(v, Tile) for v in given)))
-        )
+        is_expected = node is not None and (node.name, node.is_block) == (name, is_block)
         if span.is_last and at >= span.nodes.start:
             result = self._in_the_last_span(name, is_block, is_expected, call, args, kwargs, given)
         elif node is None or not is_expected:

@@ -4,11 +4,16 @@ import contextlib
 import copy
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from pickle import PickleError
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from rungway.trainers.parallel.tracing.interception import caching_configs
+from rungway.trainers.parallel.tracing.interception import Function, caching_configs
+
+_CANNOT_COPY = (TypeError, RuntimeError, NotImplementedError, PickleError)
 
 
 def absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -30,6 +35,31 @@ def _random_like(weight: Tensor) -> Tensor:
     if weight.ndim < 2:
         return values.mul_(0.25).add_(0.75)
     return values.mul_(math.prod(weight.shape[1:]) ** -0.5)
+
+
+class _WithoutGraphs(TorchFunctionMode):
+    """Lets a computed tensor be copied, such as weight_norm's weight or a kept feature."""
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(model: nn.Module, shared: dict[int, Any]) -> nn.Module:
+    """Copy a model. An attribute that cannot be copied, such as a lock or a file, is shared."""
+    with _WithoutGraphs():
+        with contextlib.suppress(*_CANNOT_COPY):
+            return copy.deepcopy(model, dict(shared))
+        modules = {id(module): module for module in model.modules()}
+        for value in (value for module in modules.values() for value in vars(module).values()):
+            try:
+                copy.deepcopy(value, shared | modules)
+            except _CANNOT_COPY:
+                shared[id(value)] = value
+        return copy.deepcopy(model, shared)
 
 
 class Skeleton:
@@ -55,19 +85,32 @@ class Skeleton:
             id(w): nn.Parameter(absent(w.shape, w.dtype, device), w.requires_grad)
             for w in weights.values()
         }
-        # A computed weight, such as weight_norm's, cannot be copied with its graph.
-        kept = (value for module in model.modules() for value in vars(module).values())
-        shared |= {id(v): v.detach() for v in kept if isinstance(v, Tensor) and not v.is_leaf}
-        self.model = copy.deepcopy(model, shared).to(device)
+        self.model = _copy(model, shared).to(device)
+        self._twins = list(zip(model.modules(), self.model.modules(), strict=True))
         for config in caching_configs(self.model):
             config.use_cache = False
         self.weights = dict(self.model.named_parameters())
         self.names = {weight: name for name, weight in self.weights.items()}
         self._loaded: dict[nn.Parameter, Tensor] = {}
 
-    def copy(self) -> "Skeleton":
+    def copy(self, device: torch.device | None = None) -> "Skeleton":
         """Return another skeleton, which no earlier forward pass of the copy has touched."""
-        return Skeleton(self.model, self.device, self.values, self.originals)
+        other = Skeleton(self.model, device or self.device, self.values, self.originals)
+        copies = dict(other._twins)
+        other._twins = [(real, copies[own]) for real, own in self._twins if own in copies]
+        return other
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Have code that holds the real modules, as a hook or a loss may, reach their copies."""
+        before = [(real, vars(real)) for real, _ in self._twins]
+        for real, own in self._twins:
+            object.__setattr__(real, "__dict__", vars(own))
+        try:
+            yield
+        finally:
+            for real, attributes in before:
+                object.__setattr__(real, "__dict__", attributes)
 
     def load(self, names: Iterable[str]) -> None:
         """Put these weights on the device, until `unload`."""

@@ -55,8 +55,13 @@ class _Visitor(Interceptor):
     def __init__(self, skeleton: Skeleton, trace: Trace, visit: Visit) -> None:
         super().__init__()
         self.blocks = blocks_of(skeleton.model, trace.blocks)
-        self._skeleton, self._visit = skeleton, visit
+        self._skeleton, self._visitor = skeleton, visit
         self._used = {node.name: node.weights for node in trace.nodes if node.is_block}
+
+    def _visit(self, call: Call) -> None:
+        # A checkpoint of the model's own must not take these activations for its own.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            self._visitor(call)
 
     def on_block(self, name: str, forward: Function, args: Any, kwargs: Any) -> Any:
         skeleton = self._skeleton
@@ -108,7 +113,11 @@ def visit_nodes(
         return torch.ones(tile.shape, dtype=tile.dtype, device=device, requires_grad=True).clone()
 
     has_closure = trace.foreign_use is not None
-    with torch.enable_grad(), reaching_the_host(device if has_closure else torch.device("cpu")):
+    with (
+        torch.enable_grad(),
+        skeleton.standing_in(),
+        reaching_the_host(device if has_closure else torch.device("cpu")),
+    ):
         with precision(device), visitor.over(visitor.blocks):
             outputs = call_model(skeleton.model, *given)
         outputs = tree_map_only(Tile, gathered, outputs)

@@ -61,6 +61,7 @@ class Node:
     """The block's name in the model, or the name of the function."""
     kind: str | None  # the block's class, or None for an operation
     line: str
+    call_line: str = ""
     template: Any = None
     """What it returns, with empty tensors."""
     results: list[int | None] = field(default_factory=list)
@@ -72,6 +73,8 @@ class Node:
     norm_refusal: str | None = None  # why its BatchNorms cannot be synchronized
     has_other_state: bool = False  # whether it changes a buffer that is not a BatchNorm's
     has_hooks: bool = False
+    shares_a_checkpoint: bool = False
+    """Whether one call of torch.utils.checkpoint holds it and the node before it."""
     is_pure: bool = True
     """Whether it takes and gives activations only as arguments and as new tensors."""
 
@@ -108,6 +111,9 @@ class Trace:
     obstacles: list[Obstacle] = field(default_factory=list)
     outputs: list[int | None] = field(default_factory=list)
     """For each tensor that the model returns, the number of that activation if it is one."""
+    output_shapes: list[tuple[int, ...]] = field(default_factory=list)
+    output_dims: list[tuple[int, ...]] = field(default_factory=list)
+    """For each of those tensors, the dimensions that grow with the number of samples."""
     exposed: set[str] = field(default_factory=set)
     """The weights that code outside their own module's `forward` computes with."""
     looped: set[str] = field(default_factory=set)
@@ -116,9 +122,16 @@ class Trace:
     draws_a_branch: bool = False
     has_other_state: bool = False  # whether code between the blocks changes a buffer
     mixer: int | None = None  # the first node that mixes the samples of a batch
+    pooled_branch: str | None = None
+    """The line of a branch that a number computed from all samples decides."""
+    fork: str | None = None
+    """The line at which the batch or chance decides which nodes run."""
+    changed_weight: str | None = None  # the line at which the forward pass writes to a weight
     foreign_use: str | None = None
     """Where a weight was reached without going through the model, as by a closure."""
     loss_is_sum: bool = False  # whether the loss is a pair of a sum and a count
+    tensor_plans: dict[int, Any] = field(default_factory=dict)
+    """How to shard the layers, for each number of `tensor` ranks that was asked for."""
 
     @property
     def calls(self) -> list[int]:

@@ -3,8 +3,8 @@
 import contextlib
 import math
 import random
-import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,23 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rungway.trainers.parallel.batches import Batch, arguments, image_of, tensors_of
-from rungway.trainers.parallel.lines import call_model, current_line, definition_of
+from rungway.trainers.parallel.batches import (
+    Batch,
+    arguments,
+    image_of,
+    open_dataclasses,
+    tensors_of,
+)
+from rungway.trainers.parallel.lines import (
+    call_model,
+    checkpoint_frame,
+    current_line,
+    definition_of,
+)
 from rungway.trainers.parallel.normalization import BatchNorm
 from rungway.trainers.parallel.seeding import generator_of
 from rungway.trainers.parallel.task import Precision
+from rungway.trainers.parallel.tracing.aliases import Aliases
 from rungway.trainers.parallel.tracing.interception import (
     QUERIES,
     Function,
@@ -82,6 +94,8 @@ class Tracer(Interceptor):
         self._edges: list[set[Any]] = []  # the autograd nodes of each activation
         self._arguments: set[int] = set()  # the activations that the running block was given
         self._modules = [""]  # those that are running, the innermost last
+        self._aliases = Aliases()
+        self._checkpoint: FrameType | None = None  # the one around the latest node
         self._reads_a_number = False
         self._is_in_the_loss = False
 
@@ -95,9 +109,15 @@ class Tracer(Interceptor):
         self._between = _host_generators()
         # Save no activations: the model may be split because they do not fit.
         saving = torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty)
-        with self._skeleton.loaded(()), self._following(model), saving, self.over(self._blocks):
+        with (
+            self._skeleton.standing_in(),
+            self._skeleton.loaded(()),
+            self._following(model),
+            saving,
+            self.over(self._blocks),
+        ):
             with precision(self._skeleton.device):
-                result = outputs = call_model(model, *arguments(batch))
+                result = outputs = open_dataclasses(call_model(model, *arguments(batch)))
             self._note_host_draws()
             self._is_in_the_loss = True
             if loss:
@@ -105,10 +125,13 @@ class Tracer(Interceptor):
         for leaf in tensors_of(outputs):
             self._use(leaf)
             trace.outputs.append(self._numbers.get(leaf))
+            trace.output_shapes.append(tuple(leaf.shape))
         has_changed = not self._has_buffers(model, buffers)
         trace.has_other_state = has_changed and not any(n.has_other_state for n in trace.nodes)
         trace.loss_is_sum = bool(loss) and isinstance(result, tuple | list)
+        trace.obstacles += self._aliases.obstacles(trace)
         self._mark_gradients(tensors_of(result))
+        self._checkpoint = None
         return result
 
     @contextlib.contextmanager
@@ -159,8 +182,8 @@ class Tracer(Interceptor):
             with self:
                 return forward(*args, **kwargs)
         self._note_host_draws()
-        block, given = self._blocks[name], tree_leaves((args, kwargs))
-        node = Node(name, type(block).__name__, definition_of(forward) or current_line())
+        block, given, line = self._blocks[name], tree_leaves((args, kwargs)), current_line()
+        node = Node(name, type(block).__name__, definition_of(forward) or line, line)
         node.has_hooks = bool({*block._forward_hooks, *block._forward_pre_hooks} - self._own_hooks)
         node.weights = {self._skeleton.names[weight] for weight in block.parameters()}
         self._skeleton.load(node.weights)
@@ -180,6 +203,8 @@ class Tracer(Interceptor):
             node.norm_refusal = node.norm_refusal or SKIPS_A_NORM
         node.has_other_state = not self._has_buffers(block, buffers)
         changed = {id(t) for t in tensors if t._version != versions[id(t)]}
+        for tensor in (tensor for tensor in tensors if id(tensor) in changed):
+            self._aliases.note_write(tensor, len(self.trace.nodes) - 1)
         storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         is_view = any(t.untyped_storage().data_ptr() in storages for t in tensors_of(result))
         node.is_pure &= not (changed or is_view) and all(
@@ -198,7 +223,12 @@ class Tracer(Interceptor):
         normalizes = function is functional.batch_norm
         call = _frozen_batch_norm if normalizes else function
         if self._is_in_the_loss:
+            for tensor in tensors:  # A hook or an attribute may have kept it for the loss.
+                if tensor in self._numbers or tensor in self._origins:
+                    self._use(tensor)
             return call(*args, **kwargs)
+        if _writes_a_weight(name, args, kwargs):
+            self.trace.changed_weight = current_line() or "one place"
         is_active = any(isinstance(t, nn.Parameter) or t in self._numbers for t in tensors)
         if self.is_in_a_block:
             node = self.trace.nodes[-1]
@@ -234,11 +264,15 @@ class Tracer(Interceptor):
         at, tensors = len(self.trace.nodes), tensors_of(given)
         for tensor in tensors:
             self._use(tensor)
+        versions = [tensor._version for tensor in tensors]
         result = call(*args, **kwargs)
+        for tensor, version in zip(tensors, versions, strict=True):
+            if tensor._version != version:
+                self._aliases.note_write(tensor, at)
         if name != "__setitem__" and not tensors_of(result):
             self._note_read()
             return result
-        node = Node(name, None, current_line(), weights=weights)
+        node = Node(name, None, line := current_line(), line, weights=weights)
         self._note_norm(node, call is _frozen_batch_norm)
         self.trace.nodes.append(node)
         if _is_in_place(name) and isinstance(args[0], Tensor) and args[0] not in self._numbers:
@@ -266,6 +300,11 @@ class Tracer(Interceptor):
             else:
                 number = self._add(leaf, at)
             node.results.append(number)
+        if checkpoint := checkpoint_frame():
+            node.is_pure, node.shares_a_checkpoint = False, checkpoint is self._checkpoint
+            if node.shares_a_checkpoint:
+                self._block(at - 1, at, "runs several layers in one checkpoint")
+        self._checkpoint = checkpoint
         if _is_in_a_custom_function():
             self._block(
                 at - 1, at + 1, "runs inside an autograd.Function or a reentrant checkpoint"
@@ -276,8 +315,7 @@ class Tracer(Interceptor):
     def _note_norm(self, node: Node, normalizes: bool) -> None:
         if normalizes:
             node.normalizes = True
-            callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
-            if "torch.utils.checkpoint" in callers:
+            if checkpoint_frame():
                 node.norm_refusal, node.line = CHECKPOINTS_A_NORM, current_line()
 
     def _weights_among(self, tensors: list[Tensor]) -> set[str]:
@@ -285,6 +323,8 @@ class Tracer(Interceptor):
         for weight in (tensor for tensor in tensors if isinstance(tensor, nn.Parameter)):
             if weight in names:
                 found.add(name := names[weight])
+                if self._is_in_the_loss:
+                    self.trace.foreign_use = self.trace.foreign_use or current_line() or "the loss"
                 if name.rpartition(".")[0] != self._modules[-1]:
                     self.trace.exposed.add(name)
             elif id(weight) in self._skeleton.originals or (
@@ -301,6 +341,7 @@ class Tracer(Interceptor):
             Activation(producer, producer, tuple(tensor.shape), tensor.dtype)
         )
         self._edges.append({tensor.grad_fn})
+        self._aliases.add(tensor, number)
         if _is_in_a_custom_function():
             self._origins[tensor] = self._origin(producer, "comes out of an autograd.Function")
         else:
@@ -368,6 +409,12 @@ class Tracer(Interceptor):
 
 SKIPS_A_NORM = "may skip its BatchNorm at random, and ranks would differ; drop paths by a mask"
 CHECKPOINTS_A_NORM = "has a BatchNorm under torch.utils.checkpoint; use `recompute` in its place"
+
+
+def _writes_a_weight(name: str, args: Any, kwargs: Any) -> bool:
+    if name in ("embedding", "embedding_bag"):
+        return kwargs.get("max_norm") is not None
+    return _is_in_place(name) and bool(args) and isinstance(args[0], nn.Parameter)
 
 
 def _is_in_place(name: str) -> bool:
