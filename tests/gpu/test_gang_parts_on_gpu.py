@@ -16,7 +16,7 @@ from rungway.trainers.parallel.halos import Grid, Patch
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
 from rungway.trainers.parallel.layouts.ranking import Ranker
 from rungway.trainers.parallel.normalization import SyncBatchNormMode
-from rungway.trainers.parallel.state import _part_of
+from rungway.trainers.parallel.state import _as_region
 from rungway.trainers.parallel.task import full_precision
 from rungway.trainers.parallel.tensor import Shard
 from rungway.trainers.parallel.tiles import Tile
@@ -64,7 +64,8 @@ def test_micro_batches_on_the_device_give_the_numbers_of_a_plain_loop(gpu):
 
 def test_a_checkpoint_on_the_device_loads_into_shards(gpu):
     whole = torch.arange(4, device="cuda")
-    assert _part_of(whole, Shard(0, torch.tensor([1, 3]), whole.shape)).tolist() == [1, 3]
+    region = _as_region(Shard(0, torch.tensor([1, 3]), whole.shape))
+    assert region.of(whole, whole.device).tolist() == [1, 3]
 
 
 def test_the_mean_of_a_tile_does_not_overflow_float16(gpu):

@@ -305,7 +305,6 @@ MODELS = {
     "WeightsInTheLoss": _model(KeptForTheLoss, loss_of_weights),
     "GivesADataclass": _model(GivesADataclass, loss_of_dataclass),
     "OneSampleFirst": _model(Plain, batches=_one_sample_first),
-    "MixesAfterOneSample": _model(TimeFirstBatches, batches=_one_sample_first),
 }
 
 
@@ -379,6 +378,7 @@ LOSSES = {
         *(sum_and_count, summed, random_sum, root_of_a_mean, with_a_faint_product, mixed_means),
     )
 } | {
+    "MixesAfterOneSample": _model(TimeFirstBatches, sum_and_count, _one_sample_first),
     "masked_mean": _loss(masked_mean, pad=0),
     "ignoring_zero": _loss(ignoring_zero, pad=0),
     "shifted_left": _loss(shifted, side="left"),

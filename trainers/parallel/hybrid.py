@@ -103,6 +103,7 @@ class HybridTrainer:
         self.local_model = local = LocalModel(model, optimizer, layout, known, task)
         self.model, self.optimizer = local.model, local.optimizer
         self._modules = [*local.modules, *local.root.modules()]
+        self._weights = list(model.parameters())
         self._trained = self._trainable()
         self._has_seen_several = epoch.samples > 1
         self._pipelines = {self._kind(epoch, scores): local.pipeline}
@@ -142,7 +143,7 @@ class HybridTrainer:
         self.local_model.close()
 
     def _trainable(self) -> list[bool]:
-        return [weight.requires_grad for weight in self._whole.parameters()]
+        return [weight.requires_grad for weight in self._weights]
 
     def _kind(self, epoch: Epoch, scores: bool) -> Hashable:
         """Describe all that may change the model's path, and so calls for another trace."""

@@ -28,11 +28,6 @@ def check_model(model: nn.Module, trace: Trace, layout: Layout) -> None:
         raise LayoutError(
             f"the code at {trace.changed_weight} changes a weight, which `shard_weights` would lose"
         )
-    if layout.shard_weights and trace.fork:
-        raise LayoutError(
-            f"the code at {trace.fork} may run on one rank and not on another, but under "
-            "`shard_weights` all ranks must gather the same blocks"
-        )
     if trace.pooled_branch and (layout.splits_batches or layout.microbatches > 1):
         raise LayoutError(
             f"the code at {trace.pooled_branch} branches on a number computed from the whole "

@@ -26,7 +26,7 @@ _SPLITS_AND_CUTS = (
     *("PassesPairs", "OneSampleFirst"),
 )
 _SPLITS = (
-    *("StaleView", "Routed", "selected_mean", "masked_mean", "mean_by_lengths"),
+    *("StaleView", "Routed", "WeightsInTheLoss", "selected_mean", "masked_mean", "mean_by_lengths"),
     *("mean_of_sequences", "shifted", "shifted_left", "weighted_classes", "ignoring_zero"),
     "sum_and_count",
 )

@@ -108,7 +108,6 @@ def _note_fork(trace: Trace, other: Trace, reason: str, line: str = "") -> int |
     shared = next((at for at, (one, another) in pairs if one != another), min(map(len, paths)))
     line = line or (trace.nodes[shared:] or other.nodes[shared:])[0].call_line
     trace.obstacles.append(Obstacle(shared - 1, math.inf, reason, line, ""))
-    trace.fork = trace.fork or line
     return shared
 
 

@@ -18,6 +18,8 @@ from rungway.trainers.parallel.tracing.interception import QUERIES, Function, In
 from rungway.trainers.parallel.tracing.skeleton import Skeleton, absent, is_absent
 from rungway.trainers.parallel.tracing.trace import INPUT, Activation, ActivationSpec, Node, Trace
 
+_FLAT = (Tensor, int, float, str, type(None), torch.dtype, torch.device)
+
 NodeResults = tuple[Any, ...]
 """What a node returned, with an `ActivationSpec` for each activation."""
 
@@ -32,6 +34,12 @@ class Span(NamedTuple):
 
 class _Stop(BaseException):
     """Leaves the model's `forward`, past any `except Exception`."""
+
+
+def _leaves(args: Any, kwargs: Any) -> list[Any]:
+    """Return what `tree_leaves` does. Most calls nest nothing, and it would slow each of them."""
+    given = [*args, *kwargs.values()]
+    return given if all(isinstance(value, _FLAT) for value in given) else tree_leaves(given)
 
 
 def spec_of(value: Tensor | Tile, activation: Activation, samples: int) -> ActivationSpec:
@@ -100,11 +108,11 @@ class PartialRun(Interceptor):
         return None
 
     def on_block(self, name: str, forward: Function, args: Any, kwargs: Any) -> Any:
-        return self._node(name, True, forward, args, kwargs, tree_leaves((args, kwargs)))
+        return self._node(name, True, forward, args, kwargs, _leaves(args, kwargs))
 
     def on_operation(self, function: Function, args: Any, kwargs: Any) -> Any:
         if (name := name_of(function)) not in QUERIES:
-            given = tree_leaves((args, kwargs))
+            given = _leaves(args, kwargs)
             if any(map(self._is_active, given)):
                 return self._node(name, False, function, args, kwargs, given)
         return function(*args, **kwargs)
@@ -164,7 +172,7 @@ class PartialRun(Interceptor):
         ):
             result = call(*args, **kwargs)
             result = result.view_as(result) if isinstance(result, nn.Parameter) else result
-        for leaf in tree_leaves(result):
+        for leaf in _leaves([result], {}):
             if isinstance(leaf, Tensor) and not any(leaf is each for each in given):
                 self._is_stand_in[leaf] = False
         return result

@@ -124,8 +124,6 @@ class Trace:
     mixer: int | None = None  # the first node that mixes the samples of a batch
     pooled_branch: str | None = None
     """The line of a branch that a number computed from all samples decides."""
-    fork: str | None = None
-    """The line at which the batch or chance decides which nodes run."""
     changed_weight: str | None = None  # the line at which the forward pass writes to a weight
     foreign_use: str | None = None
     """Where a weight was reached without going through the model, as by a closure."""
