@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,12 +33,14 @@ class Flow(TorchFunctionMode):
         """The layers whose outputs reach Python or leave the model."""
         self.exposed: set[str] = set()
         """The weights that are used or measured other than by a layer that holds them."""
-        self.calls: dict[str, dict[Hashable, Any]] = defaultdict(dict)
+        self.calls: dict[str, dict[tuple[object, ...], Any]] = defaultdict(dict)
         """For each module that was called, its arguments for each kind of call."""
+        self.trains = False
+        """Whether the running pass is one of training, in which a module may still evaluate."""
         self._model, self._running = model, [("", nn.Module())]
         self._names = {id(weight): name for name, weight in model.named_parameters()}
         self._sources: Any = WeakIdKeyDictionary()
-        self._copies: dict[Hashable, Any] = {}
+        self._copies: dict[object, Any] = {}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -65,7 +67,7 @@ class Flow(TorchFunctionMode):
         if sum(map(is_linear, module.modules())) < 2:
             self.calls[name] = {}
             return
-        kind = (module.training, *map(_described, tree_leaves((args, kwargs))))
+        kind = (self.trains, *map(_described, tree_leaves((args, kwargs))))
         # Calls of one kind share their arguments, so that memory does not grow with depth.
         if (key := (type(module), kind)) not in self._copies:
             self._copies[key] = tree_map_only(Tensor, functools.cache(self._copy), (args, kwargs))
@@ -116,7 +118,7 @@ def _is_own_use(module: nn.Module, weight: Tensor, function: Function, kwargs: A
     return is_known and any(weight is own for own in module.parameters())
 
 
-def _described(leaf: Any) -> Hashable:
+def _described(leaf: Any) -> object:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype
     return leaf if isinstance(leaf, _PLAIN) else type(leaf)

@@ -1,5 +1,6 @@
 """The forward passes of sharded layers. Each takes the place of a module's own `forward`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,23 +16,24 @@ from rungway.trainers.parallel.tensor.group import (
     copy_to_group,
     reduce_from_group,
 )
+from rungway.trainers.parallel.tiles import Tile
 from rungway.trainers.parallel.tracing.interception import Function
 from rungway.trainers.parallel.tracing.skeleton import is_absent
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """Whether it is a plain `nn.Linear`, or the transposed one that Hugging Face calls Conv1D."""
-    return type(layer).forward is nn.Linear.forward or _is_transposed(layer)
+    """Whether it is a plain `nn.Linear`, or one of the two that Hugging Face writes otherwise."""
+    is_known = _name_in_transformers(layer) in ("Conv1D", "FalconLinear")
+    return is_known or type(layer).forward is nn.Linear.forward
 
 
-def _is_transposed(layer: nn.Module) -> bool:
-    kind = type(layer)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+def _name_in_transformers(layer: nn.Module) -> str | None:
+    return type(layer).__name__ if type(layer).__module__.startswith("transformers.") else None
 
 
 def output_dim(layer: nn.Module) -> int:
     """Return the dimension of a linear layer's weight that has its output features."""
-    return int(_is_transposed(layer))
+    return int(_name_in_transformers(layer) == "Conv1D")
 
 
 def features(layer: Any) -> tuple[int, int]:
@@ -67,11 +69,15 @@ def matrix(layer: Any) -> Tensor:
 
 def column(layer: Any, group: TensorGroup, input: Tensor) -> Tensor:
     """Compute this rank's share of the output features."""
+    if isinstance(input, Tile):
+        return input.map_features(functools.partial(column, layer, group))
     return functional.linear(copy_to_group(input, group), matrix(layer), layer.bias)
 
 
 def gathered_column(layer: nn.Module, group: TensorGroup, width: int, input: Tensor) -> Tensor:
     """Compute a share of the output features, and gather them all."""
+    if isinstance(input, Tile):
+        return input.map_features(functools.partial(gathered_column, layer, group, width))
     own = group.share(width)
     padded = functional.pad(column(layer, group, input), (own.start, width - own.stop))
     return reduce_from_group(padded, group)
@@ -79,6 +85,8 @@ def gathered_column(layer: nn.Module, group: TensorGroup, width: int, input: Ten
 
 def row(layer: Any, group: TensorGroup, input: Tensor) -> Tensor:
     """Take this rank's share of the input features, and all-reduce the output."""
+    if isinstance(input, Tile):
+        return input.map_features(functools.partial(row, layer, group))
     total = reduce_from_group(functional.linear(input, matrix(layer)), group)
     return total if layer.bias is None else total + layer.bias.to(total.dtype)
 

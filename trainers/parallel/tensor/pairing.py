@@ -19,6 +19,7 @@ from rungway.trainers.parallel.seeding import rank_local_rng
 from rungway.trainers.parallel.tensor import layers
 from rungway.trainers.parallel.tensor.group import Shard, TensorGroup, copy_to_group
 from rungway.trainers.parallel.tensor.heads import Heads
+from rungway.trainers.parallel.tiles import Tile
 from rungway.trainers.parallel.tracing.interception import QUERIES, Function, name_of
 from rungway.trainers.parallel.tracing.skeleton import absent
 
@@ -89,6 +90,8 @@ class _Pass(TorchFunctionMode):
 
     def enter(self, tensor: Tensor) -> Tensor:
         """Return a tensor that all ranks have, with one all-reduce for all of its gradient."""
+        if isinstance(tensor, Tile):
+            return tensor.map_features(self.enter)
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return tensor
         if (key := (id(tensor), tensor._version)) not in self._entered:
@@ -128,9 +131,11 @@ class _Pass(TorchFunctionMode):
             return tensor
         tensor = self.enter(tensor)
         # A bias or a mask for each head, such as T5's, was computed for all of them.
-        is_by_head = tensor.ndim == partner.ndim == 4 and partner.shape[1] == len(self._own)
-        if name in _BROADCASTS and is_by_head and tensor.shape[1] == self._heads.queries:
-            return tensor[:, self._own.start : self._own.stop]
+        is_by_head = (
+            tensor.ndim in (3, 4) and partner.ndim == 4 and partner.shape[1] == len(self._own)
+        )
+        if name in _BROADCASTS and is_by_head and tensor.shape[-3] == self._heads.queries:
+            return tensor.narrow(-3, self._own.start, len(self._own))
         return tensor
 
 
@@ -143,6 +148,11 @@ def _fitted(args: Any) -> Any:
     return args
 
 
+def _apply(settings: list[tuple[nn.Module, dict[str, Any]]]) -> None:
+    for module, values in settings:
+        vars(module).update(values)
+
+
 class PairedLayers:
     """Shards a pairing's layers in place, and runs them."""
 
@@ -151,12 +161,14 @@ class PairedLayers:
         self._heads = heads = pairing.heads
         self._group = group
         self._pass: _Pass | None = None
-        for module in callers(scope, pairing.columns) if heads.size > 1 or pairing.resizes else ():
+        self._settings: list[tuple[nn.Module, dict[str, Any]]] = []
+        for module in callers(scope, pairing.columns):
+            settings: dict[str, Any] = heads.local_settings(module, group, pairing.resizes)
             config = vars(module).get("config")
-            if pairing.resizes and (changed := heads.local_settings(config, group, resizes=True)):
-                vars(module)["config"] = copy.copy(config)
-                vars(module.config).update(changed)
-            vars(module).update(heads.local_settings(module, group, pairing.resizes))
+            if changed := heads.local_settings(config, group, pairing.resizes):
+                settings["config"] = copy.copy(config)
+                vars(settings["config"]).update(changed)
+            self._settings += [(module, settings)] if settings else []
         for layer in map(scope.get_submodule, pairing.columns):
             width = layers.features(layer)[1]
             runs = heads.features(width, group)
@@ -173,11 +185,15 @@ class PairedLayers:
 
     def _scope(self, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
         outer, self._pass = self._pass, (current := _Pass(self._heads, self._group))
+        # Code outside the scope must still see the whole model's counts of heads.
+        before = [(module, {n: vars(module)[n] for n in own}) for module, own in self._settings]
         try:
+            _apply(self._settings)
             with current:
                 result = forward(*args, **kwargs)
         finally:
             self._pass = outer
+            _apply(before)
 
         # Attention weights may be returned, though the trace showed that nothing uses them.
         def hidden(part: Tensor) -> Tensor:

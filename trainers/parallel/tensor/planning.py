@@ -36,6 +36,7 @@ def plan_tensors(
     for trains in (False, True):
         for module, mode in zip(model.modules(), modes, strict=True):
             module.training = trains and mode
+        flow.trains = trains
         with flow.following():
             flow.escape(
                 run_traced(skeleton, trace.blocks, pair, loss if trains else None, precision)[1]

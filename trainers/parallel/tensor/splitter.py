@@ -38,7 +38,8 @@ class TensorSplitter:
     def __init__(
         self, model: nn.Module, trace: Trace, group: TensorGroup, plan: TensorPlan | None = None
     ) -> None:
-        """Without a `plan`, only the layers of torch's own containers are paired up."""
+        """Follow `plan`, or else the trace's plan for a group of this size."""
+        plan = plan or trace.tensor_plans.get(group.size)
         self._model, self._trace, self._group, self._plan = model, trace, group, plan
         self._names = {module: name for name, module in model.named_modules()}
         self._owners: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
@@ -59,7 +60,8 @@ class TensorSplitter:
         """Whether nothing but the layer's own `forward` sees its weights."""
         is_changed = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
         is_changed = is_changed or nn.utils.parametrize.is_parametrized(layer)
-        has_run = self._plan is None or self._names[layer] in self._plan.called
+        owners = (self._names[owner] for w in layer.parameters() for owner in self._owners[w])
+        has_run = self._plan is None or not self._plan.called.isdisjoint(owners)
         is_free = self._exposed.isdisjoint(layer.parameters())
         return has_run and is_free and not is_changed and layer not in self._done
 

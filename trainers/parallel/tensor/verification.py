@@ -78,7 +78,7 @@ def _passes(scope: nn.Module, pairing: Pairing, arguments: Any, used: list[int] 
     seed_at(device, 0)
     # The ranks' own streams advance the shared one, which must not count as a difference.
     last = scope.get_submodule(pairing.rows[-1])
-    with torch.enable_grad(), last.register_forward_hook(lambda *_: seed_at(device, 1)):
+    with last.register_forward_hook(lambda *_: seed_at(device, 1)):
         args, kwargs = tree_map_only(Tensor, fresh, arguments)
         with _NoDropout():
             outputs = [v for v in tree_leaves(scope(*args, **kwargs)) if isinstance(v, Tensor)]
@@ -87,7 +87,8 @@ def _passes(scope: nn.Module, pairing: Pairing, arguments: Any, used: list[int] 
         outputs = [outputs[at] for at in used]
         seed_at(device, 2)
         roots = [output for output in outputs if output.requires_grad]
-        torch.autograd.backward(roots, [root.new_empty(root.shape).normal_() for root in roots])
+        if torch.is_grad_enabled():
+            torch.autograd.backward(roots, [r.new_empty(r.shape).normal_() for r in roots])
     return [output.detach() for output in outputs], [leaf.grad for leaf in leaves]
 
 
@@ -117,15 +118,16 @@ def _compare(
         part, replay = _with_random_weights(scope, device), _Replay([])
         shards = PairedLayers(part, pairing, TensorGroup(rank, ranks, replay)).shards
         parts.append((part, replay, shards))
-    for trains, arguments in calls:
+
+    def holds(trains: bool, arguments: Any) -> bool:
         for copy in (whole, *(part for part, _, _ in parts)):
             for module, original in zip(copy.modules(), scope.modules(), strict=True):
                 module.training = trains and original.training
-        parts[0][1].sums = sums = []
+        parts[0][1].sums = sums = list[Tensor]()
         first = _passes(parts[0][0], pairing, arguments, None)
         used = [at for at, output in enumerate(first) if not _is_hidden(output)]
         outputs, gradients = _passes(whole, pairing, arguments, used)
-        for _ in range(_ROUNDS):
+        for _ in range(_ROUNDS if trains else _ROUNDS - 1):
             results = []
             for part, replay, _ in parts:
                 replay.sums, replay.parts = sums, []
@@ -145,11 +147,17 @@ def _compare(
                 _agree(*p) for p in ((own_outputs, outputs), (own_gradients, expected), buffers)
             ):
                 return False
+        return True
+
+    for trains, arguments in calls:
+        with torch.set_grad_enabled(trains):
+            if not holds(trains, arguments):
+                return False
     return True
 
 
 def _is_hidden(output: Tensor) -> bool:
-    return is_absent(output) and not output.requires_grad
+    return is_absent(output) and output.is_floating_point() and bool(output.isnan().all())
 
 
 def is_exact(
