@@ -39,12 +39,15 @@ _OF_THE_WHOLE = _words(
     """
     shape size dim ndim ndimension numel nelement __len__ dtype device layout element_size itemsize
     nbytes is_floating_point is_complex is_cuda is_cpu is_meta is_mps is_xpu is_sparse is_nested
-    is_quantized is_mkldnn is_contiguous stride get_device _version __hash__ result_type names
+    is_quantized is_mkldnn is_contiguous stride get_device __hash__ result_type names
     has_names is_inference
     """
 )
 _OF_THE_PART = _words(
-    "requires_grad grad_fn is_leaf new new_empty new_zeros new_ones new_full new_tensor"
+    """
+    requires_grad grad_fn is_leaf untyped_storage new new_empty new_zeros new_ones new_full
+    new_tensor
+    """
 )
 _BY_PIXEL = _words(
     """
@@ -159,6 +162,8 @@ class Tile(Tensor):
                 return func(*args, **options)
         if name in _OF_THE_PART:
             return func(args[0]._patch.local, *args[1:], **options)
+        if name == "_version":
+            return args[0]._storage.writes
         if name == "__format__":
             return repr(args[0])
         if name == "data":

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from architectures import Training, UNet, train_together
-from tiled_networks import BILINEAR_UNET, CONVNEXT, NEAREST_UNET
+from tiled_networks import BILINEAR_UNET, CONVNEXT, NEAREST_UNET, SEGMENTER
 from tiling import tile_of
 
 from rungway.trainers.common.memory import tracing
@@ -18,6 +18,7 @@ TRAININGS = {
     "recomputed": Training(BILINEAR_UNET, {"spatial": 2, "layer": 2, "recompute": True}),
     "model outputs": Training("resnet", {"spatial": 2, "layer": 2}),
     "channels last": Training(CONVNEXT, {"spatial": 2, "layer": 2}),
+    "own loss": Training(SEGMENTER, {"spatial": 2, "data": 2, "shard_weights": True}),
     "patch embedding": Training("vit", {"spatial": 4}),
 }
 

@@ -30,6 +30,7 @@ def test_a_tile_passes_a_models_own_checks():
     assert (tile.ndim, len(tile), tile.numel(), last(tile).shape) == (4, 2, 576, (2, 9, 8, 4))
     assert tile.requires_grad
     assert not tile.detach().requires_grad
+    assert (tile._version, tile.relu_()._version) == (0, 1)
     assert f"{tile}" == "Tile(shape=(2, 4, 9, 8), dtype=torch.float32)"
 
 
