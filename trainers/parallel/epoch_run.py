@@ -11,6 +11,7 @@ from torch import Tensor
 from rungway.trainers.parallel.assembly import LocalModel
 from rungway.trainers.parallel.batches import Batch, shapes_of, tensors_of
 from rungway.trainers.parallel.chunk import SavedActivations, Stash
+from rungway.trainers.parallel.collectives.communicator import Wait
 from rungway.trainers.parallel.counting import Count
 from rungway.trainers.parallel.devices import upload
 from rungway.trainers.parallel.distributed import all_reduce, own_rank, world_group
@@ -61,6 +62,7 @@ class EpochRun:
             self._class_weights = upload(on_host, task.device)
         self._batch_of: list[int] = []
         self._stash: Stash | None = None
+        self._summing: Wait | None = None
 
     def through(self) -> Tensor:
         """Run the epoch, and return its sums over all ranks, without waiting for the device."""
@@ -87,7 +89,10 @@ class EpochRun:
                 self._pass_through(batches, microbatches)
         if self._stepper:
             self._stepper.finish()
-        return all_reduce(self._sums, world_group())
+        if self._summing is None:
+            return all_reduce(self._sums, world_group())
+        self._summing()
+        return self._sums
 
     def _microbatches(self, batch: int) -> list[MicroBatch]:
         parts = self._epoch.batches[batch].tensor_split(self._layout.microbatches)
@@ -119,6 +124,9 @@ class EpochRun:
         if self._corrects:
             weight = all_reduce(self._sums[batch, WEIGHT].clone(), world_group())
             correction = torch.where(weight > 0, 1 / weight, 0)
+        # After the last batch the sums are complete, and can travel while the weights are updated.
+        if batch == len(self._sums) - 1 and not self._is_stale and (world := world_group()):
+            self._summing = world.start("all_reduce", self._sums)
         self._epoch.before_update(batch)
         assert self._stepper
         if sharded := self._local_model.sharded:
