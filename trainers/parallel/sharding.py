@@ -18,11 +18,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rungway.common import size_limits
 from rungway.trainers.parallel.collectives.communicator import Communicator
+from rungway.trainers.parallel.heap import return_freed_memory
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.lines import current_line
 from rungway.trainers.parallel.plans import ChunkPlan
 from rungway.trainers.parallel.sharded_units import Holder, Unit, places_of
+
+_LARGE_BYTES = 64 * size_limits.MIB
 
 
 def can_shard(weight: nn.Parameter) -> bool:
@@ -79,6 +83,9 @@ class ShardedWeights:
     ) -> None:
         """`group` has the data ranks that hold the same `weights`. `root` is what was traced."""
         self._group, self._prefetches = group, device.type != "cpu"
+        # Gathering fragments the host's heap, which would double a rank's peak.
+        self._is_large = device.type == "cpu" and sum(w.nbytes for w in weights) >= _LARGE_BYTES
+        self._trim()
         mesh = DeviceMesh.from_group(group.group, device.type)
         places = places_of(model)
         unit_of = functools.partial(Unit, places=places, mesh=mesh, group=group, device=device)
@@ -106,10 +113,15 @@ class ShardedWeights:
         self._root()
         for unit in self._units:
             unit.point_at_rows()  # FSDP may have moved them as it set itself up.
+        self._trim()
         self._anchor = torch.empty(0, requires_grad=True)
         self._turns: Turns | None = None
         self._running: Unit | None = None
         self._open: dict[Unit, None] | None = None  # in a backward pass, what is yet to be reduced
+
+    def _trim(self) -> None:
+        if self._is_large:
+            return_freed_memory(eagerly=True)
 
     def _wrap(self, block: nn.Module, unit: Unit) -> None:
         self._wrapped.append((block, vars(block).get("forward")))
@@ -117,6 +129,8 @@ class ShardedWeights:
         vars(block)["forward"] = functools.update_wrapper(wrapped, block.forward, updated=())
 
     def close(self) -> None:
+        if self._is_large:
+            return_freed_memory(eagerly=False)
         while self._wrapped:
             block, own = self._wrapped.pop()
             del vars(block)["forward"]
@@ -206,6 +220,7 @@ class ShardedWeights:
         while turns.at > to:
             for unit in self._open or ():
                 unit.reduce()
+            self._trim()
             turns.at, self._open = turns.at - 1, {}
             if turns.at >= 0:
                 place = turns.at % len(turns.units)
@@ -241,7 +256,7 @@ def _without_views(result: Any, unit: Unit) -> Any:
     storages = unit.storages()
 
     def is_view(leaf: Any) -> bool:
-        is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
+        is_dense = type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided
         return is_dense and leaf.untyped_storage().data_ptr() in storages
 
     if not any(map(is_view, tree_leaves(result))):
