@@ -18,13 +18,12 @@ from ranks import on_ranks
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from rungway.trainers.parallel.blocks import check_chain, inspect_blocks
 from rungway.trainers.parallel.hybrid import plan_for
 from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
 from rungway.trainers.parallel.layouts.ranking import Ranker
 from rungway.trainers.parallel.learner import SingleProcessLearner
-from rungway.trainers.parallel.task import Loss
+from rungway.trainers.parallel.task import LOSSES, Epoch, Loss, Task
 from rungway.trainers.recipes.supervised import sources
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.sources import source_of
@@ -159,11 +158,16 @@ def test_planning_runs_a_kernel_that_exists_only_on_the_device(gpu, tmp_path):
     model, task, training, *_ = setup_of(tmp_path, {}, "cuda", keys)
     epoch, generator = training.in_order(), torch.cuda.get_rng_state()
     layout = Layout.of({"layer": 2, "tensor": 2, "data": 2}, 8)
-    assert plan_for(model, layout, task, epoch)[-1].output.shape == (3,)
+    assert output_shape(plan_for(model, layout, task, epoch)) == (3,)
     assert generator.equal(torch.cuda.get_rng_state())
     ranking = Ranker(model, task, epoch, 2, CommunicationCost(), 2**30).rank()
     assert any(each["parallel"].get("layer") == 2 for each in ranking["layouts"]), ranking
     assert not any(weight.is_cuda for weight in model.parameters())
+
+
+def output_shape(plans):
+    trace = plans[-1].trace
+    return trace.activations[trace.outputs[0]].shape[1:]
 
 
 class Tall(nn.Module):
@@ -177,11 +181,11 @@ class Tall(nn.Module):
 
 @pytest.mark.parametrize(("memory", "last"), [(2**20, [gpu_recipes.OnlyOnGpu()]), (2**16, [])])
 def test_planning_needs_room_for_one_block_and_otherwise_uses_the_host(memory, last):
-    model, inputs = Tall(*last), torch.randn(2, 256)
+    model, epoch = Tall(*last), Epoch.of((torch.randn(2, 256), torch.randn(2, 256)))
+    task = Task(Loss(LOSSES["mse"]), torch.optim.SGD, CUDA)
     with pretend_gpu.pretend(memory=memory):
-        check_chain(model, list(model.blocks), inputs, CUDA)
-        found = inspect_blocks(list(model.blocks), inputs, torch.device, False, False, CUDA)
-    assert found[-1].output.shape == (256,)
+        plans = plan_for(model, Layout.of({"layer": 2}, 2), task, epoch)
+    assert output_shape(plans) == (256,)
 
 
 def test_data_on_the_device_is_held_to_a_third_of_the_share(gpu):
@@ -233,6 +237,7 @@ def test_a_gang_never_waits_inside_a_batch_and_agrees_with_one_process(tmp_path)
     ]
     fast = {"channels_last": True, "fused_optimizer": True}
     cases += [
+        ({"data": 2}, {"loss": "gpu_recipes:weighted_module"}, SGD),
         (data | {"shard_optimizer": True}, fast, {}),
         ({"spatial": 2}, fast, SGD),
         (data, {"loss": "gpu_recipes:weighted_mean"}, SGD),
@@ -245,3 +250,11 @@ def test_a_gang_never_waits_inside_a_batch_and_agrees_with_one_process(tmp_path)
             tolerance = 0.01 if "precision" in case[1] else 1e-4
             assert split[0] == pytest.approx(whole[0], rel=tolerance), case
             assert split[1] == whole[1], case
+
+
+def test_padded_dicts_and_the_users_metrics_agree_with_the_cpu(gpu, tmp_path):
+    names = {"model": "Tagger", "data": "sentences", "collate": "padded", "metrics": "whole_set"}
+    keys = {key: f"text_recipes:{name}" for key, name in names.items()} | {"precision": "float64"}
+    on_gpu, on_cpu = (Recipe(tmp_path / str(gpus), gpus=gpus, **keys) for gpus in (1, 0))
+    assert on_gpu.losses(1, 2) == pytest.approx(on_cpu.losses(2), rel=1e-9)
+    assert on_gpu.metrics[2] == pytest.approx(on_cpu.metrics[2], rel=1e-9)

@@ -52,7 +52,7 @@ def joined(batches: Sequence[Any], are_targets: bool = False) -> Any:
             return first
         is_labels = are_targets and are_labels(first) and keystr(path) in ("", "['labels']")
         fill = IGNORED if is_labels and first.is_signed() else 0
-        tensors = [torch.atleast_1d(leaf) for leaf in leaves]
+        tensors = [leaf if leaf.ndim else leaf[None] for leaf in leaves]
         sizes = [max(each) for each in zip(*(t.shape[1:] for t in tensors), strict=True)]
         return torch.cat([_padded(tensor, sizes, fill) for tensor in tensors])
 
