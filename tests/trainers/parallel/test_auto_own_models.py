@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from architectures import Training, own_loss
-from planned import train_automatically
+from planned import plan_with_a_penalty, train_automatically
 from ranks import on_ranks
 from torch import nn
 from torch.nn import functional
@@ -16,6 +16,8 @@ from rungway.common.storage import open_storage
 from rungway.trainers.common.errors import TryAgain
 from rungway.trainers.common.memory import tracing
 from rungway.trainers.common.profiles import Profiles
+from rungway.trainers.parallel.hybrid import plan_for
+from rungway.trainers.parallel.layout import Layout
 from rungway.trainers.parallel.layouts.communication_cost import CommunicationCost
 from rungway.trainers.parallel.layouts.planner import Planner, PlannerContext
 from rungway.trainers.parallel.layouts.ranking import Ranker
@@ -137,9 +139,46 @@ def test_an_optimizer_that_needs_whole_weights_rules_out_layouts_that_cut_them()
     assert keys >= {"data", "layer"} and not keys & {"tensor", "shard_weights"}
 
 
+class ChecksInEvaluation(nn.Module):
+    """Can be cut for training, but not for evaluation."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(512, 512), nn.Linear(512, 512)
+
+    def forward(self, inputs):
+        if not self.training and (inputs * self.first.bias).isnan().any():
+            raise ValueError("NaN")
+        return self.second(self.first(inputs))
+
+
+def test_a_pick_that_fails_its_last_rehearsal_gives_way_to_the_next(tmp_path, monkeypatch):
+    rank = Ranker.rank
+
+    def stages_first(ranker):
+        ranking = rank(ranker)
+        for layout in ranking["layouts"]:
+            layout["seconds"] = 1 if "layer" in layout["parallel"] else 2
+        assert min(layout["seconds"] for layout in ranking["layouts"]) == 1
+        return ranking
+
+    monkeypatch.setattr(Ranker, "rank", stages_first)
+    given = ChecksInEvaluation(), task_of(squares), Epoch.of(torch.randn(4, 512))
+    planner = Planner(*given, 2, context_in(tmp_path))
+    chosen = planner.choose(worker_failures=0)
+    assert "layer" not in chosen and plan_for(given[0], Layout.of(chosen, 2), *given[1:])
+    assert any("evaluation" in each["why"] for each in planner.preview()["refusals"])
+
+
 @pytest.mark.slow
 def test_timed_runs_leave_the_training_exact():
     trainings = [Training(name) for name in ("llama", "unet", "resnet")]
     by_rank = on_ranks(2, train_automatically, trainings)
     for training, results in zip(trainings, zip(*by_rank, strict=True), strict=True):
         training.assert_exact(results)
+
+
+@pytest.mark.slow
+def test_timed_runs_give_no_memory_and_no_gradients_to_the_model_itself():
+    for measured, touched in on_ranks(2, plan_with_a_penalty):
+        assert measured == ["empty"] and touched == []

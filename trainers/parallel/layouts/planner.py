@@ -185,7 +185,7 @@ class Planner:
 
     def _rehearse(self, ranked: RankedLayout) -> list[ChunkPlan]:
         layout = Layout.of(ranked["parallel"], self._ranks)
-        return self._inspector.once(layout, lambda: self._inspector.plan(layout))
+        return self._inspector.once(layout, lambda: self._inspector.plan_all_modes(layout))[0]
 
     def after_running_out(self) -> TryAgain | None:
         """Record that this layout ran out of memory, and return the error that retries the job.

@@ -108,12 +108,13 @@ class BlockProfiler:
     def __init__(self, skeleton: Skeleton, trace: Trace, variant: BlockVariant, task: Task) -> None:
         self._trace, self._variant, self._task = trace, variant, task
         self._tensor_group, self._statistics = _Recorder(), _Recorder()
-        self._skeleton = Skeleton(skeleton.model, task.device, skeleton.values)
+        self._skeleton = skeleton.copy(task.device)
         if variant.tensor > 1:
             model = self._skeleton.model
             group = TensorGroup(0, variant.tensor, self._tensor_group)
             TensorSplitter(model, trace, group).split()
-            self._skeleton = Skeleton(model, task.device)
+            self._skeleton = self._skeleton.copy()
+            self._skeleton.values = {}  # They are whole, so the shards get random ones.
 
     def run(self, batch: Batch, scores: bool) -> tuple[list[BlockTraits], list[BlockCost]]:
         """Measure every block on this batch, and the loss too if it `scores`."""

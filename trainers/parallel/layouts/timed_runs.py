@@ -127,14 +127,16 @@ class _SplitCopy:
 
     def train(self, updates: int) -> None:
         epoch = self._epoch
-        if epoch.whole is None:
-            batches = [epoch.batches[0]] * updates
-            self._trainer.train(dataclasses.replace(epoch, batches=batches))
-            return
-        # How the samples are weighed makes no difference to the time.
-        weighed = dataclasses.replace(epoch, counts=torch.ones(epoch.samples))
-        for _ in range(updates):
-            self._trainer.step(weighed)
+        # A loss that holds the model must not leave gradients in it.
+        with self._skeleton.standing_in():
+            if epoch.whole is None:
+                batches = [epoch.batches[0]] * updates
+                self._trainer.train(dataclasses.replace(epoch, batches=batches))
+                return
+            # How the samples are weighed makes no difference to the time.
+            weighed = dataclasses.replace(epoch, counts=torch.ones(epoch.samples))
+            for _ in range(updates):
+                self._trainer.step(weighed)
 
     def close(self) -> None:
         self._trainer.close()
