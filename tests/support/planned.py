@@ -46,9 +46,9 @@ def plan_with_a_penalty():
     def time_the_first(layouts, updates, timer):
         plain = [each for each in layouts if each["parallel"] == {"data": 2}]
         if timer(plain, 2)[0] < math.inf:
-            measured.append(kind)
+            measured.append("penalized" if has_memory else "empty")
 
-    for kind, has_memory in (("penalized", True), ("empty", False)):
+    for has_memory in (True, False):
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
         for weight in () if has_memory else model.parameters():
