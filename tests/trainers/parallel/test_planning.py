@@ -19,6 +19,7 @@ from rungway.trainers.parallel.layout import Layout, LayoutError
 from rungway.trainers.parallel.planning import ModelInspector
 from rungway.trainers.parallel.schedule import Action, build_schedule
 from rungway.trainers.parallel.task import Epoch, Loss, Task
+from rungway.trainers.parallel.tracing.skeleton import is_absent
 from rungway.trainers.recipes.models import build_model
 
 
@@ -127,7 +128,11 @@ def test_class_weights_are_found_though_the_data_is_sorted_by_class():
 def test_large_images_are_planned_on_a_corner_that_halves_as_they_do():
     model, sides = build_model("resnet", {"depth": 8, "width": 2}, (1, 1, 1), 3), set()
     model[0].register_forward_pre_hook(
-        lambda _, given: sides.add(given[0].shape[2:]) if type(given[0]) is torch.Tensor else None
+        lambda _, given: (
+            sides.add(given[0].shape[2:])
+            if type(given[0]) is torch.Tensor and not is_absent(given[0])
+            else None
+        )
     )
     case, images = Case("mlp", {"layer": 2, "spatial": 2, "cuts": [4]}), torch.randn(2, 1, 557, 516)
     epoch = Epoch([torch.arange(2)], lambda rows: (images[rows], rows))

@@ -23,10 +23,11 @@ from rungway.trainers.parallel.seeding import seed_at
 from rungway.trainers.parallel.task import Precision
 from rungway.trainers.parallel.tracing.blocks import find_blocks, is_chain
 from rungway.trainers.parallel.tracing.branches import PooledReads, extreme_draws
+from rungway.trainers.parallel.tracing.dataflow import Watcher
 from rungway.trainers.parallel.tracing.interception import Function
 from rungway.trainers.parallel.tracing.skeleton import Skeleton
 from rungway.trainers.parallel.tracing.trace import Obstacle, Trace
-from rungway.trainers.parallel.tracing.tracer import Tracer, Watcher
+from rungway.trainers.parallel.tracing.tracer import Tracer
 
 _COMPARED_VALUES = 4096
 _ROUNDS = 3
