@@ -61,7 +61,10 @@ def parallelize(
     is_plain = ranks == 1 and block is None
     layouts = FixedLayout(None) if is_plain else TrialLayouts(_Program(share), ranks, block)
     seed = broadcast_from_rank_zero(torch.initial_seed())
-    return ParallelTrainer(model, task, layouts, lambda: (seed,), weights=weights)
+    trainer = ParallelTrainer(model, task, layouts, lambda: (seed,), weights=weights)
+    if not trainer.model_view.saves_shards:  # One without memory may yet be given a state to load.
+        trainer.model_view.prepare()
+    return trainer
 
 
 def _claim(device: "str | torch.device | None") -> tuple["torch.device", float]:

@@ -283,7 +283,9 @@ def test_parallel(reader):
 
 
 def test_own_loop(reader):
-    function, layout, script, torchrun = blocks("guides/own-loop")
+    import transformers
+
+    function, layout, large, script, torchrun = blocks("guides/own-loop")
     assert read_document(layout.encode()).items() <= example("llama").items()
     llama = """
 import os, rungway, torch
@@ -295,6 +297,16 @@ train_loader = val_loader = [dict.fromkeys(["input_ids", "labels"], torch.arange
     reader.write("train.py", llama + function)
     one = {"metric": "val_loss", "space": {"lr": 0.1}, "limits": {"trials": 1}}
     assert reader.search(layout, **one).best.value < 2
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1
+    )
+    (base := transformers.LlamaForCausalLM(config)).save_pretrained(reader.folder / "base")
+    names = {name: getattr(transformers, name) for name in ("AutoConfig", "AutoModelForCausalLM")}
+    names |= {"torch": torch, "trial": rungway, "name": str(reader.folder / "base")}
+    exec(large, names := names | {"optimizer": torch.optim.SGD, "loss": lambda out, _: out.loss})
+    batch = dict.fromkeys(["input_ids", "labels"], torch.arange(8).view(2, 4))
+    assert names["trainer"].evaluate([batch]) == pytest.approx(base(**batch).loss.item())
+
     reader.write("train.py", llama + script)
     # torchrun's own store would listen on every interface, so its ranks are started by hand.
     assert parse_args(torchrun.split()[1:]).nproc_per_node == "2"

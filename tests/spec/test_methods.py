@@ -192,3 +192,8 @@ def test_a_new_space_may_leave_try_first_behind_but_not_forbid():
     with pytest.raises(SpecError, match=r"forbid\.0"):
         amend(made, {"space": narrower})
     assert amend(made, {"space": narrower, "forbid": []}).parameters["x"].high == 0.5
+
+
+def test_shard_weights_is_stored_only_when_it_is_set():
+    assert "shard_weights" not in spec(**split(2, data=2)).as_json()["parallel"]
+    assert spec(**split(2, {}, data=2, shard_weights=True)).as_json()["parallel"]["shard_weights"]

@@ -104,6 +104,10 @@ def continued(folder, function, saved, experiment, layouts, clone=None):
     return run.metrics, run.saved
 
 
+def each_continued(cases):
+    return [continued(*case) for case in cases]
+
+
 @dataclasses.dataclass
 class Weighted:
     """A cross entropy with class weights, as a mean or as a sum with its count."""

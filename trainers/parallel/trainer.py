@@ -292,22 +292,23 @@ class ParallelTrainer(Trainer):
             is_sum = learner.loss_is_sum
         if is_sum:
             return None
-        if (key := (structure_of(batch, with_sizes=False), can_split(batch))) not in self._counters:
+        splits = can_split(batch)
+        if (key := (structure_of(batch, with_sizes=False), splits)) not in self._counters:
             self._counters[key] = learner.counter()
         counter = self._counters[key]
-        counter.observe(batch) if can_split(batch) else counter.assume_samples()
+        counter.observe(batch) if splits else counter.assume_samples()
         return counter if counter.candidates else None
 
     def _counts(self, batch: Batch) -> Tensor | None:
         """Return each sample's number of terms in the loss, or None if the loss says so itself."""
-        counter = self._counter(batch := map_tensors(Tensor.cpu, batch))
+        counter = self._counter(batch)
         return counter.candidates[0].by_sample(batch) if counter else None
 
     def _sizes(self, batch: Batch) -> tuple[LossCounter | None, dict[Count, float]]:
         """Return the batch's counter, and its number of terms by each way to count that is left."""
         counter = self._counter(batch := map_tensors(Tensor.cpu, batch))
         ways = counter.candidates if counter else ()
-        return counter, {way: float(way.by_sample(batch).sum()) for way in (*ways, Count())}
+        return counter, {way: float(way.by_sample(batch).sum()) for way in ways}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rungway import wire
 from rungway.cli.errors import FAILED, INTERRUPTED
 from rungway.client import Client
+from rungway.common import frozen_tensors
 from rungway.common.terminal import print_err, print_json, print_out, print_warning
 from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.formatting import leaderboard_text, summary_lines
@@ -70,5 +71,7 @@ def _print_outcome(client: Client, experiment: wire.Experiment, as_json: bool) -
     if leaders:
         print_out(leaderboard_text(experiment, page))
         print_out(f"Best checkpoint: {location or 'none, as the trial saved nothing'}")
+        if location and not frozen_tensors.is_whole(Path(location)):
+            print_err("It is stored in parts; `rungway checkpoint` makes a whole copy.")
         if not location and "command" in experiment["spec"]["trial"]:
             print_err("To keep its files, list them under `outputs`, or write to {checkpoint_dir}.")

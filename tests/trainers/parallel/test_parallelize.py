@@ -5,6 +5,7 @@ import functools
 import own_loops
 import pytest
 import torch
+from local import Local
 from own_loops import PBT, SCHEDULES, STAGES, cross_entropy, network, rows, sgd, train
 from pausing import Run
 from ranks import on_ranks
@@ -33,35 +34,41 @@ def test_a_pause_changes_nothing_on_two_ranks(tmp_path):
     on_ranks(2, own_loops.pauses, tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", SCHEDULES)
-def test_a_trial_goes_from_one_rank_through_two_layouts_and_back(tmp_path, kind):
-    function = functools.partial(train, kind=kind)
-    straight, run = Run(tmp_path, function).straight(), run_of(tmp_path, function).train(1)
-    layouts = [STAGES, "auto" if kind == "lambda" else {"tensor": 2}]
-    arguments = (tmp_path, function, run.saved, run.folder.name, layouts)
-    metrics, run.saved = on_ranks(2, own_loops.continued, *arguments)[0]
-    assert list(metrics) == [2, 3]
-    assert_close(metrics | run.straight().metrics, straight.metrics)
-    torch.testing.assert_close(run.states(), straight.states(), rtol=0, atol=1e-10)
+def continued_on_two_ranks(folder, runs, layouts, clone=None):
+    cases = [
+        (folder, run.function, run.saved, run.folder.name, own, clone)
+        for run, own in zip(runs, layouts, strict=True)
+    ]
+    return zip(runs, on_ranks(2, own_loops.each_continued, cases)[0], strict=True)
+
+
+FUNCTIONS = [functools.partial(train, kind=kind) for kind in SCHEDULES]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", SCHEDULES)
-def test_a_clone_keeps_its_own_rate_and_its_parents_place_in_the_schedule(tmp_path, kind):
-    function = functools.partial(train, kind=kind)
-    parent = Run(tmp_path, function, **PBT).straight()
-    run = run_of(tmp_path, function, **PBT).train(2)
-    arguments = (tmp_path, function, run.saved, run.folder.name, [STAGES], 0.1)
-    metrics, _ = on_ranks(2, own_loops.continued, *arguments)[0]
-    run.clone(x=0.1)
-    assert run.straight().metrics[3]["rate"] == pytest.approx(2 * parent.metrics[3]["rate"])
-    assert_close(metrics, run.metrics)
+def test_a_trial_goes_from_one_rank_through_two_layouts_and_back(tmp_path):
+    runs = [run_of(tmp_path, function).train(1) for function in FUNCTIONS]
+    layouts = [[STAGES, "auto"], [{"data": 2, "shard_weights": True}, STAGES], [{"tensor": 2}] * 2]
+    for run, (metrics, saved) in continued_on_two_ranks(tmp_path, runs, layouts):
+        straight, run.saved = Run(tmp_path, run.function).straight(), saved
+        assert list(metrics) == [2, 3]
+        assert_close(metrics | run.straight().metrics, straight.metrics)
+        torch.testing.assert_close(run.states(), straight.states(), rtol=0, atol=1e-10)
+
+
+@pytest.mark.slow
+def test_a_clone_keeps_its_own_rate_and_its_parents_place_in_the_schedule(tmp_path):
+    runs = [run_of(tmp_path, function, **PBT).train(2) for function in FUNCTIONS]
+    layouts = [[STAGES], [{"data": 2, "shard_weights": True}], [{"tensor": 2}]]
+    for run, (metrics, _) in continued_on_two_ranks(tmp_path, runs, layouts, clone=0.1):
+        parent = Run(tmp_path, run.function, **PBT).straight()
+        run.clone(x=0.1)
+        assert run.straight().metrics[3]["rate"] == pytest.approx(2 * parent.metrics[3]["rate"])
+        assert list(metrics) == [3]
+        assert_close(metrics, run.metrics)
 
 
 def test_a_batch_that_runs_out_of_memory_is_tried_again_in_micro_batches(tmp_path):
-    from local import Local
-
     sizes = []
 
     def function(trial, room):
@@ -79,6 +86,25 @@ def test_a_batch_that_runs_out_of_memory_is_tried_again_in_micro_batches(tmp_pat
     local = Local(tmp_path / "parts", functools.partial(function, room=4095))
     assert_close(local.train(2, 2), whole)
     assert local.outcomes == ["interrupted", "reached"] and sizes[-1] < 4096
+
+
+@pytest.mark.slow
+def test_a_lora_model_pauses_exactly_in_micro_batches(tmp_path):
+    import peft
+    from transformers import BatchEncoding, GPT2Config, GPT2LMHeadModel
+
+    def function(trial):
+        base = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1))
+        trainer = trial.parallelize(
+            peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True)),
+            optimizer=lambda weights: torch.optim.Adam(weights, 0.1),
+            loss=lambda outputs, batch: outputs.loss,
+        )
+        for step in trial.steps():
+            tokens = torch.randint(8, (3, 2 + step))
+            trial.report(loss=trainer.step(BatchEncoding({"input_ids": tokens, "labels": tokens})))
+
+    own_loops.assert_same_with_pauses(lambda: Run(tmp_path, function, parallel={"microbatches": 2}))
 
 
 def test_a_layout_that_the_function_ignores_fails_the_trial(tmp_path):
