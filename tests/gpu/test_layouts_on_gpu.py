@@ -16,8 +16,9 @@ LAYOUTS = [
     ("mlp", {"layer": 4, "microbatches": 4, "schedule": "gpipe", "recompute": True}, 3),
     ("mlp", {"layer": 2, "data": 2, "microbatches": 3, "schedule": "interleaved"}, 4),
     ("mlp", {"layer": 2, "tensor": 2, "microbatches": 2, "schedule": "pipedream"}, 4),
-    ("fancy with momentum", {"data": 4, "shard_optimizer": True}, 3),
-    ("fancy with momentum", {"spatial": 2, "tensor": 2, "halo": "fused"}, 4),
+    # Its unused layer is summed in a group of its own, after the backward pass.
+    ("fancy with momentum", {"data": 4, "shard_optimizer": True}, 4),
+    ("fancy with momentum", {"spatial": 2, "tensor": 2, "halo": "fused"}, 5),
     ("convnet", {"spatial": 4}, 3),
     ("convnet", {"layer": 4, "microbatches": 2, "bidirectional": True, "cuts": [2, 5, 8]}, 5),
     ("convnet", {"stages": [TILES, {"ranks": 2}], "microbatches": 2, "cuts": [5]}, 5),

@@ -54,6 +54,21 @@ def train_in_turn(cases):
     return list(zip(*on_ranks(cases[0].layout.ranks, _train_each, cases), strict=True))
 
 
+def _train_each_model(trainings):
+    results = []
+    with pretend_gpu.pretend() as gpu:
+        for training in trainings:
+            with nccl_model.recording() as calls, _waits_in_batches(gpu) as waits:
+                result = dataclasses.replace(training, device="cuda").on_a_rank()
+            results.append(result | {"calls": calls, "waits": waits})
+    return results
+
+
+def train_models_in_turn(trainings):
+    """Do what `train_in_turn` does, for `Training`s with the same number of ranks."""
+    return list(zip(*on_ranks(trainings[0].ranks, _train_each_model, trainings), strict=True))
+
+
 def _shared_communicator():
     """Send all messages on the default group."""
     post = distributed.Exchange.__init__
@@ -104,6 +119,10 @@ def _record_each(runs):
                 nccl_model.recording() as calls,
                 contextlib.closing(HybridTrainer(model, layout, task, epoch)) as trainer,
             ):
+                # The first batch of a shape also tells all ranks the shapes that cross the cuts.
+                before = len(calls)
+                trainer.train(epoch)
+                del calls[before:]
                 trainer.train(epoch)
             recordings.append(calls)
     return recordings
