@@ -60,6 +60,15 @@ def test_five_dimensions_on_eight_ranks():
     assert_right(case, *train_in_turn([case]))
 
 
+@pytest.mark.real_gpu
+@pytest.mark.parametrize(
+    "parallel", [{"data": 2}, EIGHT | {"microbatches": 4, "tensor": 2}], ids=str
+)
+def test_ranks_that_share_one_gpu(parallel):
+    case = Case("convnet", parallel, clip_norm=0.1)
+    assert_same(split(Case("convnet", parallel, clip_norm=0.1, device="cuda"))[0], plain(case))
+
+
 ONE_F_ONE_B = {"layer": 4, "microbatches": 8}
 WITH_TILES = {"layer": 2, "spatial": 2, "microbatches": 8}
 INTERLEAVED = ONE_F_ONE_B | {"schedule": "interleaved"}

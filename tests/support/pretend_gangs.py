@@ -119,6 +119,8 @@ def _record_each(runs):
                 nccl_model.recording() as calls,
                 contextlib.closing(HybridTrainer(model, layout, task, epoch)) as trainer,
             ):
+                # Rank 0's rehearsal of the tiles is no part of a batch.
+                calls[:] = [call for call in calls if not isinstance(call, nccl_model.Compute)]
                 # The first batch of a shape also tells all ranks the shapes that cross the cuts.
                 before = len(calls)
                 trainer.train(epoch)

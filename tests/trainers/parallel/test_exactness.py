@@ -188,10 +188,3 @@ def test_pipedream_matches_a_model_of_its_stale_weights(model, parallel):
     torch.testing.assert_close(weights, dict(stale(case, parallel["cuts"])), rtol=0, atol=1e-10)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(weights, dict(plain(case)["model"]), rtol=0, atol=1e-6)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("parallel", [{"data": 2}, FIVE | {"tensor": 2}], ids=str)
-def test_ranks_that_share_one_gpu(parallel):
-    case = Case("convnet", parallel, clip_norm=0.1)
-    assert_same(split(Case("convnet", parallel, clip_norm=0.1, device="cuda"))[0], plain(case))
