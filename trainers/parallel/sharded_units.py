@@ -85,7 +85,9 @@ class Unit:
         for weight in weights:
             weight.data = weight.data.to(device).contiguous()
         others = set(self.holder.parameters()) - set(weights)
-        fully_shard(self.holder, mesh=mesh, reshard_after_forward=True, ignored_params=others)
+        self.holder = fully_shard(
+            self.holder, mesh=mesh, reshard_after_forward=True, ignored_params=others
+        )
         # Each part of the loss is weighted already, so the gradients are summed.
         self.holder.set_gradient_divide_factor(1.0)
         self.holder.set_force_sum_reduction_for_comms(True)

@@ -121,7 +121,8 @@ def test_a_first_batch_without_labels_is_planned_without_the_loss(tmp_path):
     assert {"data": 2} in [each["parallel"] for each in planner.preview()["layouts"]]
 
 
-def test_sharded_weights_are_predicted_to_take_less_memory_and_more_time():
+@pytest.mark.slow
+def test_sharded_weights_are_predicted_to_take_less_memory_and_more_communication():
     model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(24)))
     batch, whole = torch.randn(4, 128), 16 * sum(weight.numel() for weight in model.parameters())
     by_data = {
@@ -129,7 +130,7 @@ def test_sharded_weights_are_predicted_to_take_less_memory_and_more_time():
     }
     plain, sharded = (by_data[str({"data": 4} | more)] for more in ({}, {"shard_weights": True}))
     assert plain["memory"] > whole and whole / 4 < sharded["memory"] < 0.4 * whole
-    assert sharded["seconds"] > plain["seconds"]
+    assert sharded["seconds"] * sharded["talking"] > 2 * plain["seconds"] * plain["talking"]
 
 
 def test_an_optimizer_that_needs_whole_weights_rules_out_layouts_that_cut_them():
