@@ -12,7 +12,7 @@ ARG TORCH_INDEX_URL=
 RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt \
     ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 COPY . /opt/rungway
-RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/rungway[torch,rl,s3]'
+RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/rungway[torch,finetune,rl,s3]'
 
 COPY --from=chrislusf/seaweedfs:4.18 /usr/bin/weed /usr/local/bin/
 

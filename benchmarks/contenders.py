@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rungway.client import Client
 from rungway.common.processes import ProcessTree
@@ -116,3 +118,25 @@ def served(folder: Path) -> Iterator[tuple[Client, int]]:
     """As `service`, with a client."""
     with service(folder) as (url, pid):
         yield Client(url, (folder / "home/token").read_text()), pid
+
+
+def run_on_tune(script: str, job: dict[str, Any], timeout: float | None = None) -> dict[str, Any]:
+    """Give a job to one of the workloads, under embedded Ray's fences, and return its figures."""
+    with scratch() as folder:
+        (folder / "job.json").write_text(json.dumps(job))
+        own = environment(folder)
+        command = [sys.executable, str(WORKLOADS / script), str(folder)]
+        env = driver_environment(read_settings(own), own)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(WORKLOADS), env.get("PYTHONPATH")]))
+        with open(folder / "log", "w") as log:
+            tree = ProcessTree(command, env, stdout=log, stderr=subprocess.STDOUT)
+        figures, deadline = folder / "figures.json", time.time() + (timeout or math.inf)
+        try:
+            while tree.root.poll() is None and not figures.exists() and time.time() < deadline:
+                time.sleep(0.1)
+        finally:
+            tree.kill()
+        if not figures.exists():
+            log_end = (folder / "log").read_text()[-4000:]
+            raise RuntimeError(f"Ray Tune failed, or ran out of time:\n{log_end}")
+        return json.loads(figures.read_text())

@@ -9,11 +9,9 @@ docs/design/performance.md has the method.
 """
 
 import functools
-import json
 import math
 import os
 import struct
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -22,15 +20,12 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from contenders import WORKLOADS, environment, scratch, service
+from contenders import run_on_tune, scratch, service
 from figures import print_table
 from torch.utils.flop_counter import FlopCounterMode
 
 import rungway
-from rungway.common.processes import ProcessTree
-from rungway.common.settings import read_settings
 from rungway.search.seeds import derive_seed
-from rungway.service.cluster.cluster import driver_environment
 from rungway.trainers.parallel.backends import cuda_flags
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.supervised.datasets import DEBIAN_FASHION_MNIST
@@ -185,24 +180,7 @@ def run_tune(
         "epochs_a_report": 1,
         "resources": {"cpu": 1, "gpu": math.floor(1000 / actors) / 1000 * (DEVICE == "cuda")},
     } | changes
-    with scratch() as folder:
-        (folder / "job.json").write_text(json.dumps(job))
-        own = environment(folder)
-        command = [sys.executable, str(WORKLOADS / "recipe_on_tune.py"), str(folder)]
-        env = driver_environment(read_settings(own), own)
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(WORKLOADS), env.get("PYTHONPATH")]))
-        with open(folder / "log", "w") as log:
-            tree = ProcessTree(command, env, stdout=log, stderr=subprocess.STDOUT)
-        figures, deadline = folder / "figures.json", time.time() + (timeout or math.inf)
-        try:
-            while tree.root.poll() is None and not figures.exists() and time.time() < deadline:
-                time.sleep(0.1)
-        finally:
-            tree.kill()
-        if not figures.exists():
-            log_end = (folder / "log").read_text()[-4000:]
-            raise RuntimeError(f"Ray Tune failed, or ran out of time:\n{log_end}")
-        return json.loads(figures.read_text())
+    return run_on_tune("recipe_on_tune.py", job, timeout)
 
 
 def quickest(work: Callable[[], object]) -> float:

@@ -68,9 +68,15 @@ class Result:
         frame = pandas.DataFrame(table.rows, columns=table.columns)
         return frame if history else frame.astype({"rank": "Int64", "parent": "Int64"})
 
-    def checkpoint(self, folder: str | os.PathLike[str], *, best_step: bool = False) -> Path:
-        """Copy the winner's checkpoint into a new folder, and return that folder."""
-        return self._client.download_checkpoint(self._winner_id(best_step), folder, best=best_step)
+    def checkpoint(
+        self, folder: str | os.PathLike[str], *, best_step: bool = False, merged: bool = False
+    ) -> Path:
+        """Copy the winner's checkpoint into a new folder, and return that folder.
+
+        With `merged`, the folder gets the model in which a LoRA adapter is merged into its base.
+        """
+        winner = self._winner_id(best_step)
+        return self._client.download_checkpoint(winner, folder, best=best_step, merged=merged)
 
     def load(self, *, best_step: bool = False, **objects: object) -> None:
         """Restore the winner's state into objects named as in `track`: `load(model=network)`.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat, TypedDict, TypeVar, Unpack
 
 _Data = TypeVar("_Data")
+_Model = TypeVar("_Model")
 
 
 class Opponent(ABC):
@@ -140,6 +141,14 @@ class Trial(ABC):
         `cacheable`.
         """
         return load(self.params)
+
+    def base_model(self, load: Callable[..., _Model], /, *args: Any, **kwargs: Any) -> _Model:
+        """Return the torch model that `load(*args, **kwargs)` gives, loaded once for all trials.
+
+        Each trial gets the model as it was loaded, whatever earlier trials did to theirs. On one
+        rank it is on `device`.
+        """
+        return load(*args, **kwargs)
 
     @property
     def opponents(self) -> Sequence[Opponent]:

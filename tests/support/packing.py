@@ -17,8 +17,8 @@ from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.factory import load_runner
+from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.packs.channel import PackChannel
-from rungway.trainers.packs.packer import Packer
 from rungway.trainers.packs.stack import Stack
 from rungway.trainers.process.energy import EnergyShare
 from rungway.trainers.process.meter import Meter
@@ -47,7 +47,9 @@ class InProcessWorker:
             profiles=Profiles(harness.storage),
         )
         self.runner = load_runner(context)
-        self.packer = Packer(context, self.runner, self.channel)
+        self.packer = resolve(context.spec.trial.recipe_kind.packer)(
+            context, self.runner, self.channel
+        )
 
     def call(self, method, route, request):
         if self.is_done:

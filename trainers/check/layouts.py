@@ -31,7 +31,7 @@ class RankingTrial(RunningTrial):
 
     ranking: LayoutRanking | None = None
 
-    def _layouts(self) -> LayoutChooser:
+    def layouts(self) -> LayoutChooser:
         return self
 
     def choose(self, model: nn.Module, task: Task, epoch: Epoch, scores: bool) -> NoReturn:

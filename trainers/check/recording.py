@@ -115,7 +115,7 @@ class WatchedTrial(RunningTrial):
                 self._end_soon(step, is_overdue=spent > length.seconds)
             yield step
 
-    def _layouts(self) -> "LayoutChooser":
+    def layouts(self) -> "LayoutChooser":
         from rungway.trainers.check.layouts import Describer
         from rungway.trainers.parallel.trainer import FixedLayout
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rungway.common.processes import describe_exit
 from rungway.common.protocol import Job
@@ -39,8 +39,13 @@ from rungway.trainers.process.leftovers import Leftovers
 from rungway.trainers.process.workspace import Workspace
 from rungway.wire import LayoutRanking
 
-if TYPE_CHECKING:
-    from rungway.trainers.recipes.supervised.training import SupervisedTrainer
+
+class SplittableRecipe(Protocol):
+    """The trainer of a kind of recipe that takes layouts."""
+
+    def rank_layouts(self, trial: RunningTrial, ranks: int) -> LayoutRanking: ...
+
+    def describe_layout(self, trial: RunningTrial, ranks: int) -> Iterator[str]: ...
 
 
 class CheckFailed(Exception):
@@ -119,9 +124,7 @@ class CheckSession:
         parts = (self.spec, self.checkpoints, recording, self._scratch, self._data)
         return Context(*parts, profiles=profiles, workspace=self._workspace)
 
-    def split_recipe(
-        self, job: Job, profiles: Profiles
-    ) -> tuple["SupervisedTrainer", RunningTrial]:
+    def split_recipe(self, job: Job, profiles: Profiles) -> tuple[SplittableRecipe, RunningTrial]:
         recipe: Any = load_function(self.spec, self._data)
         return recipe, RunningTrial(self._context(Recording(), profiles), job)
 

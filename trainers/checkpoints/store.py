@@ -5,6 +5,7 @@ The manifest is a stored format; docs/reference/checkpoints.md describes it.
 
 import contextlib
 import functools
+import importlib
 import io
 import operator
 import os
@@ -47,6 +48,22 @@ class WrittenByRanks(ABC):
         """Write the state's structure to `path`, and return the index of its tensors."""
 
 
+class SafetensorsState(dict[str, Any]):
+    """Tensors that are saved as `file`, with the text files `beside` it, for another library."""
+
+    def __init__(self, tensors: Mapping[str, Any], file: str, beside: Mapping[str, str]) -> None:
+        super().__init__(tensors)
+        self.file, self.beside = file, beside
+
+    def write(self, folder: Path) -> None:
+        from safetensors.torch import save
+
+        on_host = {name: tensor.cpu().contiguous() for name, tensor in self.items()}
+        (folder / self.file).write_bytes(save(on_host, {"format": "pt"}))
+        for name, text in self.beside.items():
+            (folder / name).write_text(text)
+
+
 class Checkpoints:
     """One experiment's part of the storage."""
 
@@ -82,6 +99,8 @@ class Checkpoints:
         """
         torch = sys.modules.get("torch")
         names = {name: f"{name}.pt" if torch else f"{name}.pkl" for name in states}
+        foreign = {n: state for n, state in states.items() if isinstance(state, SafetensorsState)}
+        names |= {name: state.file for name, state in foreign.items()}
         for name, file in names.items():
             if files and files.has_own_files and (files.checkpoint_dir / file).exists():
                 raise ValueError(f"{file} in checkpoint_dir clashes with track({name}=...)")
@@ -96,6 +115,9 @@ class Checkpoints:
             placements = {}
             where = self._storage.url, self.experiment, checkpoint_name(job, step)
             for name, state in states.items():
+                if name in foreign:
+                    state.write(folder)
+                    continue
                 if name in sharded:
                     index = state.write(folder / names[name], checkpoint_name(job, step))
                     move_to_parts(folder / names[name], index, *where)
@@ -112,7 +134,7 @@ class Checkpoints:
                     move_to_parts(path, splitter.gaps, *where)
             # One that holds nothing of a later format stays readable by older workers and programs.
             is_new = not {INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
-            version = _FORMAT if sharded else 2 if is_new else 1
+            version = _FORMAT if sharded or foreign else 2 if is_new else 1
             manifest: dict[str, Any] = {"format": version, "objects": names}
             manifest |= {key: value for key, value in extras.items() if value}
             if placements:
@@ -264,6 +286,8 @@ class SavedState:
         path = self._folder / self.objects[name]
         if path.suffix == ".pkl":
             return pickle.loads(path.read_bytes())
+        if path.suffix == ".safetensors":
+            return importlib.import_module("safetensors.torch").load(path.read_bytes())
         placement = self._placements.get(name, {}) if onto_gpu else None
         if self._source and path.name in frozen_tensors.split_files(self._folder):
             return self._source.load_split(self._folder, path.name, placement)

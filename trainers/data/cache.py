@@ -1,5 +1,6 @@
 """Runs a loader once on each node for each set of values of the parameters that it reads."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -51,6 +52,8 @@ class DataCache:
         self._experiment = experiment
         self._histories: defaultdict[str, _LoaderHistory] = defaultdict(_LoaderHistory)
         self._remembered: OrderedDict[str, _Entry] = OrderedDict()
+        self.base_models: dict[int, Any] = {}
+        """What `trial.base_model` keeps, by the order of its calls within a job."""
 
     def fetch(
         self, load: Loader, identity: object, params: Params, seed: int, *, reuse: bool = False
@@ -80,6 +83,28 @@ class DataCache:
         if self._histories[loader_key].has_effects:
             _run(load, params, seed)
         return entry.cached[0]
+
+    def share(
+        self,
+        identity: object,
+        make: Callable[[], Any],
+        seed: int = 0,
+        may_store: Callable[[Any], bool] = lambda made: True,
+    ) -> Any:
+        """Return what `make` gives under `seed`, which runs once on the node if its result fits.
+
+        The arrays in it are mapped copy-on-write, so a change to them stays in this result.
+        """
+        name = _digest(_FORMAT, self._experiment, identity, seed)
+        with self._folder.locked(name):
+            # A model's own code from the hub can be imported only once this process has loaded it.
+            with contextlib.suppress(ImportError):
+                if (found := self._folder.get(name)) is not None:
+                    return found
+            with randomness.seeded(seed):
+                made = make()
+            is_stored = may_store(made) and self._folder.put(name, made)
+            return self._folder.get(name) if is_stored else made
 
     def remembers(self, fetched: object) -> bool:
         """Return whether a fetch with `reuse` may return this same object again."""
@@ -133,7 +158,7 @@ class DataCache:
         return entry.cached[0] if entry.cached else loaded
 
 
-def identity_of(load: Loader) -> bytes:
+def identity_of(load: Callable[..., Any], call: str = "trial.data") -> bytes:
     """Hash a loader and the global variables that it reads, unless it has a `cache_key`.
 
     An importable loader counts by its name, and any other by its code and what it has captured.
@@ -141,13 +166,13 @@ def identity_of(load: Loader) -> bytes:
     import cloudpickle  # Few trials need it.
 
     if not callable(load):
-        raise TypeError("trial.data takes the function that loads the data, not the data itself")
+        raise TypeError(f"{call} takes the function that loads the data, not the data itself")
     try:
         pickled = cloudpickle.dumps(load, pickle.HIGHEST_PROTOCOL)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
-            f"trial.data cannot tell what its loader depends on ({error}); give it a function that "
-            "takes the parameters, and uses neither the trial nor an open file from outside"
+            f"{call} cannot tell what its loader depends on ({error}); give it a function that "
+            "uses only its arguments, and neither the trial nor an open file from outside"
         ) from None
     return hashlib.sha256(pickled + repr(_inferred_key(load)).encode()).digest()
 

@@ -76,7 +76,7 @@ class CacheFolder:
                 file.flush()
                 os.fsync(file.fileno())
                 draft.replace(self._folder / name)
-        except (OSError, pickle.PicklingError, AttributeError, TypeError):
+        except (OSError, pickle.PicklingError, AttributeError, TypeError, RuntimeError):
             draft.unlink(missing_ok=True)
             return False
         return True

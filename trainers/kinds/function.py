@@ -1,6 +1,7 @@
 """A trial that is a Python function."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from rungway.trainers.parallel.trainer import LayoutChooser, ParallelTrainer
 
 _Data = TypeVar("_Data")
+_Model = TypeVar("_Model")
 
 
 class Unwind(BaseException):
@@ -129,6 +131,7 @@ class RunningTrial(Trial):
         self._saved: SavedState | None = None
         self._pooled: PooledFolder | None = None
         self._best = job["best_value"]
+        self._base_models = 0  # how many it has asked for
         self._step = 0  # the step that is open; 0 before the loop
         self._data_seconds: float | None = None  # in this job
         self._is_looping = self._has_looped = self._has_left_loop = self._is_over = False
@@ -226,6 +229,24 @@ class RunningTrial(Trial):
         self.wait_for_data(time.perf_counter() - began)
         return data
 
+    def base_model(self, load: Callable[..., _Model], /, *args: Any, **kwargs: Any) -> _Model:
+        import torch
+
+        from rungway.trainers.data.models import KeptModel
+
+        if isinstance(load, torch.nn.Module) or not callable(load):
+            raise TypeError(hints.BASE_MODEL_LOADER)
+        cache, bound = self._context.data, functools.partial(load, *args, **kwargs)
+        # Two models of one trial must not share weights, even if they are loaded alike.
+        slot, self._base_models = self._base_models, self._base_models + 1
+        identity, kept = identity_of(bound, "trial.base_model"), cache.base_models
+        if slot not in kept or kept[slot].identity != identity:
+            is_whole = self.world_size == 1 and self.spec.parallel is None
+            device = torch.device(self.device if is_whole else "cpu")
+            kept[slot] = KeptModel(cache, identity, bound, self.data_seed, device)
+        model: _Model = kept[slot].lend()
+        return model
+
     @property
     def opponents(self) -> Sequence[Opponent]:
         return self._opponent_sampler.opponents
@@ -255,7 +276,7 @@ class RunningTrial(Trial):
         trainer = ParallelTrainer(
             model,
             task,
-            self._layouts(),
+            self.layouts(),
             lambda: (self.seed, self._step),
             self._around_split,
             weights,
@@ -268,7 +289,8 @@ class RunningTrial(Trial):
         self._trainer = trainer
         return trainer
 
-    def _layouts(self) -> "LayoutChooser":
+    def layouts(self) -> "LayoutChooser":
+        """Return what chooses the layout of this trial's trainer."""
         from rungway.trainers.kinds.layouts import TrialLayouts
         from rungway.trainers.parallel.trainer import FixedLayout
 

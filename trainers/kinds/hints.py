@@ -14,6 +14,10 @@ TRACKED_BY_TRAINER = (
     "trial.parallelize tracks its model and optimizer as `model` and `optimizer`, so do not track "
     "{name} yourself. Give any other object another name"
 )
+BASE_MODEL_LOADER = (
+    "trial.base_model takes the function that loads the model, and then its arguments, as in "
+    "trial.base_model(AutoModelForCausalLM.from_pretrained, name)"
+)
 NO_MODEL = (
     "the function tracks an optimizer but no model, so the weights start afresh after a pause. Add "
     "model=... to trial.track"

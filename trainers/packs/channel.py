@@ -1,5 +1,6 @@
 """The channel to the service for a worker that trains many jobs at once."""
 
+import math
 import threading
 import time
 import traceback
@@ -11,6 +12,7 @@ from rungway.common.protocol import Job, SyncAnswer
 from rungway.trainers.channel.retrying_client import abort
 from rungway.trainers.channel.sync_client import SyncClient
 from rungway.trainers.packs.member_job import MemberJob
+from rungway.trainers.packs.sizing import RoundTimes
 
 _REPORT_SECONDS = 0.25
 _ROWS_A_SECOND = 128  # Each call rewrites a row for every job, so a large pack calls less often.
@@ -26,7 +28,10 @@ class PackChannel:
     One thread writes the checkpoints and another calls the service, so training waits for neither.
     """
 
-    def __init__(self, client: SyncClient, first: Job, size: int) -> None:
+    def __init__(self, client: SyncClient, first: Job, size: int, times: RoundTimes | None) -> None:
+        """`times` is given under a time limit."""
+        self.times = times
+        self._deadline = math.inf
         self.size = size
         """The most jobs to hold."""
         self.client = client
@@ -109,7 +114,12 @@ class PackChannel:
             )
             if "ending" in updates[-1]:
                 self._member_jobs.pop(trial).order = "drop"
-        answer = self.client.sync(updates, max(self.size - len(self._member_jobs), 0), is_pack=True)
+        size = self.size
+        if self.times and self._deadline < math.inf:
+            size = int(min(size, self.times.size_within(self._deadline - time.monotonic())))
+        answer = self.client.sync(updates, max(size - len(self._member_jobs), 0), is_pack=True)
+        if "seconds_left" in answer:
+            self._deadline = time.monotonic() + answer["seconds_left"]
         for order in answer["orders"]:
             if ordered := self._member_jobs.get(order["trial"]):
                 ordered.order = order["action"]

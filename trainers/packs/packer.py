@@ -1,4 +1,4 @@
-"""Deciding whether a worker packs its recipe's trials, and how many."""
+"""Deciding whether a worker packs the trials of a supervised recipe, and how many."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,9 +13,15 @@ from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.packs import verification
 from rungway.trainers.packs.channel import PackChannel
 from rungway.trainers.packs.fusability import fusability_of, unsupported_setting
-from rungway.trainers.packs.pack import Pack
-from rungway.trainers.packs.sizing import WORTHWHILE_GAIN, PackSizer, free_memory, longest_round
-from rungway.trainers.packs.speed import Speed
+from rungway.trainers.packs.sizing import (
+    WORTHWHILE_GAIN,
+    PackSizer,
+    RoundTimes,
+    free_memory,
+    longest_round,
+)
+from rungway.trainers.packs.speed import Speed, measure_alone
+from rungway.trainers.packs.stack_pack import StackPack
 from rungway.trainers.packs.stacks import StackPool
 from rungway.trainers.recipes.supervised.training import SupervisedTrainer, TrainingSetup
 
@@ -26,7 +32,7 @@ _UNVERIFIED = (
 )
 
 
-class Packer:
+class StackPacker:
     def __init__(self, context: Context, runner: Runner, channel: JobChannel) -> None:
         assert isinstance(runner, FunctionRunner) and isinstance(runner.function, SupervisedTrainer)
         self._context = context
@@ -36,6 +42,7 @@ class Packer:
         self._stacks: StackPool | None = None
         self._largest_quota = 1  # the largest pack quota that it has considered
         self._speed: Speed | None = None
+        self._times: RoundTimes | None = None
         self._size: int | None = None  # until the first model has been looked at
         self._awaits_doctor = False
         self._flags: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -66,8 +73,8 @@ class Packer:
             gain = f"{speed.gain(size):.1f} times as fast as one by one"
             self._set_status(f"up to {size} trials fused on a worker, which measured {gain}")
         with self._channel.lend_client() as client, self._flags():
-            channel = PackChannel(client, job, self._size)
-            Pack(self._context, self._trainer, channel, self._stacks, sizer).run()
+            channel = PackChannel(client, job, self._size, self._times)
+            StackPack(self._context, self._trainer, channel, self._stacks, sizer).run()
         self._size, self._stacks = 1, None
         return True
 
@@ -126,6 +133,9 @@ class Packer:
             held = f"up to {self._setting} trials side by side on a worker"
             self._set_status(f"{held}: the first model cannot be fused, as {refusal}")
             return int(self._setting)
+        if spec.limits.time:
+            alone = (entry and entry.speed) or measure_alone(setup)
+            self._times = RoundTimes(alone.epoch_seconds, spec.max_steps)
         if not (entry and entry.speed):
             self._set_status(
                 f"up to {self._setting} trials on a worker, fused where their shapes agree"

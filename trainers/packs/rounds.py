@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from rungway.trainers.packs.epochs import EpochPlan, EpochResult, fused_epoch
 from rungway.trainers.packs.graphs import CudaStream, take_turns
-from rungway.trainers.packs.member import PackMember
 from rungway.trainers.packs.stack import Stack
+from rungway.trainers.packs.stack_member import StackMember
 from rungway.trainers.parallel.task import Totals
 from rungway.trainers.recipes.supervised.training import scheduled
 
@@ -16,7 +16,7 @@ from rungway.trainers.recipes.supervised.training import scheduled
 class WorkUnit:
     """The members of a stack, or one member alone."""
 
-    members: list[PackMember]
+    members: list[StackMember]
     stack: Stack | None
     stream: CudaStream
     results: list[EpochResult] = field(default_factory=list)
@@ -47,7 +47,7 @@ def _epoch(unit: WorkUnit, takes_turns: bool) -> Generator[None, None, list[Epoc
     return (yield from fused_epoch(unit.stack, plans, training, validation))
 
 
-def _alone(member: PackMember, takes_turns: bool) -> Generator[None, None, list[EpochResult]]:
+def _alone(member: StackMember, takes_turns: bool) -> Generator[None, None, list[EpochResult]]:
     learner, training, validation = member.learner, member.setup.training, member.setup.validation
     epoch = scheduled(training, member, member.step, learner, member.rate)
     updates = learner.updates(epoch)

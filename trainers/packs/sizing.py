@@ -16,6 +16,7 @@ _POINTLESS_GAIN = 1.1
 _REVIEW_SECONDS = 1.0
 _LONGEST_ROUND_SECONDS = 20
 _SHARE_OF_TIME_LIMIT = 1 / 4
+_TIME_MARGIN = 1.3  # as the search's own
 
 
 def free_memory(resources: ResourcesView) -> float:
@@ -27,13 +28,37 @@ def free_memory(resources: ResourcesView) -> float:
     return 0.5 * psutil.virtual_memory().available * share
 
 
-def longest_round(spec: WorkerSpec) -> float:
+def longest_round(spec: WorkerSpec, most: float = _LONGEST_ROUND_SECONDS) -> float:
     """Return the most seconds that a round may take.
 
     No member's step ends before the round does, and under a time limit some trials must finish.
     """
     limit = (spec.limits.time or math.inf) * _SHARE_OF_TIME_LIMIT / spec.max_steps
-    return float(min(_LONGEST_ROUND_SECONDS, limit))
+    return float(min(most, limit))
+
+
+class RoundTimes:
+    """How long a round takes at each size, so that a pack can narrow as its time runs out."""
+
+    def __init__(self, alone: float, max_steps: int) -> None:
+        """`alone` is an estimate of the seconds that a step takes one trial by itself."""
+        self.alone = self._estimate = alone
+        self._max_steps = max_steps
+        self._for_another = 0.0
+
+    def note(self, members: int, seconds: float) -> None:
+        self.alone = min(max(self._estimate, seconds / members), seconds)
+        if members > 1:
+            self._for_another = (seconds - self.alone) / (members - 1)
+        else:
+            self.alone = self._estimate = seconds
+
+    def size_within(self, seconds_left: float) -> float:
+        """Return the most members among which a new one would still be trained to the end."""
+        spare = seconds_left / _TIME_MARGIN / self._max_steps - self.alone
+        if spare <= 0:
+            return 1
+        return 1 + spare // self._for_another if self._for_another else math.inf
 
 
 class PackSizer:

@@ -1,7 +1,7 @@
 """Saves and loads a split model's state as if it were whole, so any layout can resume from it."""
 
 import functools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -131,8 +131,13 @@ class SplitModel:
         return self._pieces(offers_copies=True)
 
     def state_dict(self) -> dict[str, Tensor]:
-        joined = _assembled(self._pieces(offers_copies=False))
-        return {name: joined[name] for name in self._names.places} if own_rank() == 0 else {}
+        return self.entries(self._names.places)
+
+    def entries(self, names: Collection[str]) -> dict[str, Tensor]:
+        """Gather only these entries of the state."""
+        pieces = self._pieces(offers_copies=False)
+        joined = _assembled({name: pieces[name] for name in names})
+        return {name: joined[name] for name in names} if own_rank() == 0 else {}
 
     def load_state_dict(self, state: Mapping[str, Tensor | LazyTensor]) -> None:
         if differing := state.keys() ^ self._names.places.keys():

@@ -4,7 +4,7 @@ A state that is loaded before the split waits for it, so that each rank reads on
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -93,6 +93,14 @@ class ModelView:
                 return self._split.state_dict()
             state = self._unsplit_state()
             return map_leaves(whole, state) if self._waiting and not own_rank() else state
+
+    def entries(self, names: Collection[str]) -> dict[str, Any]:
+        """Return some entries of `state_dict`, without gathering the others."""
+        with self._guard.lifted():
+            if self._split:
+                return self._split.entries(names)
+            state = self._unsplit_state()
+            return {name: whole(state[name]) for name in names}
 
     def checkpoint_state(self) -> dict[str, Any] | ShardedState:
         if not self.saves_shards:

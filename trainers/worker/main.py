@@ -26,7 +26,7 @@ from rungway.trainers.gang.follower import NullChannel
 from rungway.trainers.gang.rank_group import wait_to_be_stopped
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
-from rungway.trainers.kinds.loading import describe
+from rungway.trainers.kinds.loading import describe, resolve
 from rungway.trainers.process import gpu
 from rungway.trainers.process.energy import EnergyShare, counters_for
 from rungway.trainers.process.environment import require_secrets
@@ -162,11 +162,11 @@ def _take_jobs(
 def _packing(channel: JobChannel | None, context: Context, runner: Runner) -> Callable[[Job], bool]:
     """Return a function that trains a job in a pack if that pays, and says whether it did."""
     kind = context.spec.trial.recipe_kind
-    if not (channel and kind and kind.can_pack):
+    if not (channel and kind and kind.packer):
         return lambda job: False
-    from rungway.trainers.packs.packer import Packer  # It loads torch.
-
-    return Packer(dataclasses.replace(context, workspace=None), runner, channel).take_over
+    packer = resolve(kind.packer)(dataclasses.replace(context, workspace=None), runner, channel)
+    take_over: Callable[[Job], bool] = packer.take_over
+    return take_over
 
 
 def main() -> None:

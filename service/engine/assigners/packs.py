@@ -48,6 +48,8 @@ class PackAssigner(BatchAssigner):
             super()._fill(request, answer)
             return
         queue, worker, jobs = self._queue, request.worker, answer["jobs"]
+        if request.seconds_left < math.inf:
+            answer["seconds_left"] = request.seconds_left
         self._last_workers |= dict.fromkeys(request.in_memory, worker)
         held = [attempt.row.trial for attempt in queue.held_by(worker)]
         staying = len(held) - len(jobs)

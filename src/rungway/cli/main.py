@@ -261,11 +261,14 @@ def checkpoint(
     step: Annotated[
         int | None, typer.Option(min=1, help="Take a league's snapshot of this step.")
     ] = None,
+    merged: Annotated[
+        bool, typer.Option("--merged", help="Merge a LoRA adapter into a copy of its base.")
+    ] = False,
 ) -> None:
     """Print the folder of a trial's checkpoint."""
     from rungway.cli import results
 
-    results.checkpoint(target, number, output, best, step)
+    results.checkpoint(target, number, output, best, step, merged)
 
 
 @app.command()

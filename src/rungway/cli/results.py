@@ -122,7 +122,12 @@ def lineage(reference: str | None, number: int | None, as_json: bool) -> None:
 
 
 def checkpoint(
-    reference: str | None, number: int | None, output: Path | None, best: bool, step: int | None
+    reference: str | None,
+    number: int | None,
+    output: Path | None,
+    best: bool,
+    step: int | None,
+    merged: bool,
 ) -> None:
     with connect() as client:
         trial = find_trial(client, reference, number, "best" if best else "last")
@@ -135,12 +140,14 @@ def checkpoint(
                 f"This checkpoint is of step {saved}; the trial's value is of step {trial['step']}."
             )
         is_usable = stored and os.path.isdir(stored) and frozen_tensors.is_whole(Path(stored))
-        if output is None and step is None and stored and is_final and is_usable:
+        if not (output or step or merged) and stored and is_final and is_usable:
             print_out(stored)
             return
         folder = output or Path(trial["id"])
         try:
-            client.download_checkpoint(trial["id"], folder, best=best, step=step)
+            client.download_checkpoint(trial["id"], folder, best=best, step=step, merged=merged)
+        except (LookupError, ModuleNotFoundError) as error:
+            raise CommandError(str(error), BAD_INPUT) from None
         except FileExistsError as error:
             raise CommandError(f"{error} with -o", BAD_INPUT) from None
         except (OSError, tarfile.TarError, archive.ArchiveError) as error:

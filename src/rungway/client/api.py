@@ -235,15 +235,21 @@ class Client:
         *,
         best: bool = False,
         step: int | None = None,
+        merged: bool = False,
     ) -> Path:
         """Copy a trial's checkpoint into a new or empty folder, and return that folder.
 
-        `best` picks the checkpoint of its best step, and `step` one of a league's snapshots.
+        `best` picks the checkpoint of its best step, and `step` one of a league's snapshots. With
+        `merged`, the folder gets the model in which a LoRA adapter is merged into its base.
         """
         path = f"{_trial(id)}/checkpoint?best={best}" + (f"&step={step}" if step else "")
         target = Path(folder)
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FileExistsError(f"{target} is in the way; name a new folder")
+        if merged:
+            with tempfile.TemporaryDirectory() as scratch:
+                _merge(self.download_checkpoint(id, scratch, best=best, step=step), target)
+            return target.absolute()
         with tempfile.TemporaryFile() as file:
             self._transport.retry(lambda _, connection: connection.download(path, file))
             file.seek(0)
@@ -403,3 +409,14 @@ def _parse_events(lines: Iterator[str]) -> Iterator[wire.Event]:
             position = int(fields["id"]) if "id" in fields else None
             yield wire.Event(id=position, kind=fields["event"], data=json.loads(fields["data"]))
             fields = {}
+
+
+def _merge(checkpoint: Path, target: Path) -> None:
+    if not (checkpoint / "adapter_config.json").exists():
+        raise LookupError("this checkpoint holds no LoRA adapter, so there is nothing to merge")
+    try:
+        from rungway.trainers.recipes.finetune.merging import merge
+    except ModuleNotFoundError as error:
+        fix = "install Rungway's `finetune` extra"
+        raise ModuleNotFoundError(f"merging needs {error.name}; {fix}") from None
+    merge(checkpoint, target)

@@ -211,3 +211,5 @@ class SyncAnswer(TypedDict):
     """How long to wait before the next call, if there is nothing to report."""
     has_more: NotRequired[bool]
     """A pack got fewer jobs than it wanted only because the sampler is still at work."""
+    seconds_left: NotRequired[float]
+    """What remains of `limits.time`. Only a pack is told."""

@@ -19,8 +19,8 @@ class RecipeKind:
     """The packages that its workers need."""
     preloads: Callable[[Mapping[str, Any]], list[str]]
     """Returns the modules that a worker imports before it is launched, given the `recipe` block."""
-    can_pack: bool = False
-    """Whether one worker can train many of its trials at once."""
+    packer: str | None = None
+    """What trains many of its trials at once on one worker, as module:class, if anything can."""
     takes_layouts: bool = False
     """Whether `parallel` splits its model over ranks. If not, it uses the ranks in its own way."""
     inexact_resume: str | None = None
@@ -37,7 +37,7 @@ SUPERVISED = RecipeKind(
     trainer="rungway.trainers.recipes.supervised.training:SupervisedTrainer",
     requires=("torch",),
     preloads=_supervised_preloads,
-    can_pack=True,
+    packer="rungway.trainers.packs.packer:StackPacker",
     takes_layouts=True,
 )
 IMPALA = RecipeKind(
@@ -48,7 +48,17 @@ IMPALA = RecipeKind(
     preloads=lambda recipe: ["rungway.trainers.recipes.impala.training"],
     inexact_resume="Episodes begin anew then",
 )
-RECIPE_KINDS = {kind.name: kind for kind in (SUPERVISED, IMPALA)}
+FINETUNE = RecipeKind(
+    name="finetune",
+    implied_by=(),
+    trainer="rungway.trainers.recipes.finetune.training:FinetuneTrainer",
+    requires=("torch", "transformers", "peft", "pyarrow"),
+    # transformers reads its variables as it loads, so it must wait for the spec's.
+    preloads=lambda recipe: ["torch", "torch._dynamo"],
+    packer="rungway.trainers.packs.adapters:AdapterPacker",
+    takes_layouts=True,
+)
+RECIPE_KINDS = {kind.name: kind for kind in (SUPERVISED, IMPALA, FINETUNE)}
 
 
 def recipe_kind_of(recipe: Mapping[str, Any]) -> RecipeKind:

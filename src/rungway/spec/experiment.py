@@ -246,7 +246,7 @@ class Spec(Section):
         """Why this spec's trials cannot be packed, or None if they can."""
         if not self.trial.recipe:
             return "only a recipe's trials can be packed"
-        if (kind := self.trial.recipe_kind) and not kind.can_pack:
+        if (kind := self.trial.recipe_kind) and not kind.packer:
             return f"the {kind.name} recipe cannot be packed"
         if self.resources.world_sizes[0] > 1 or isinstance(self.parallel, ParallelSpec):
             return "a model that is split over ranks cannot be packed"

@@ -33,7 +33,7 @@ def _applied(spec: "Spec", name: str) -> list[object]:
 
 def _one_gpu_a_rank(spec: "Spec", key: str, gpus: float) -> str:
     ranks = spec.resources.world_sizes[-1] * int(gpus)
-    if not spec.trial.supervised:
+    if not ((kind := spec.trial.recipe_kind) and kind.takes_layouts):
         fix = "Use `gpus: 1` at most; more `ranks` add actors"
     elif "gpus" in spec.apply:
         fix = "Search `ranks` instead, with `gpus: 1`"

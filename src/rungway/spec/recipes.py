@@ -2,14 +2,14 @@
 
 import re
 from abc import abstractmethod
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from rungway.common.recipe_kinds import RECIPE_KINDS, SUPERVISED, RecipeKind, recipe_kind_of
 from rungway.common.usage import INFERENCE_METRICS
 from rungway.spec.errors import suggest
-from rungway.spec.fields import Count, OneOrMore, Section, one_of
+from rungway.spec.fields import Count, Number, OneOrMore, Section, Text, one_of
 
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
 LR_SCHEDULES = ("constant", "cosine", "linear", "step")
@@ -72,6 +72,11 @@ class RecipeBase(Section):
     def is_game(self) -> bool:
         """Whether its trials play against opponents, as in a league."""
         return False
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """The keys that name a file or a folder, with their values."""
+        return {}
 
     @property
     @abstractmethod
@@ -144,6 +149,11 @@ class Recipe(RecipeBase):
                 f"{self.model} does not fit {self.data}; only a language model reads text"
             )
         return self
+
+    @property
+    def paths(self) -> dict[str, str]:
+        named = {"data_dir": self.data_dir, "data_file": self.data_file}
+        return {key: path for key, path in named.items() if path is not None}
 
     @property
     def functions(self) -> list[str]:
@@ -219,6 +229,57 @@ class ImpalaRecipe(RecipeBase):
         return ["return", "frames", "frames_per_second", "policy_lag", "entropy", "value_loss"]
 
 
+_Name = Annotated[str, Field(min_length=1)]
+_Field = Literal["text", "label", "prompt", "completion", "messages"]
+_BasePrecision = Literal["float32", "tf32", "bfloat16", "float64"]
+_ADAPTING = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+
+
+class FinetuneRecipe(RecipeBase):
+    key_hints: ClassVar[dict[str, str]] = {
+        "data_file": "`data`",
+        "max_seq_length": "`max_length`",
+        **{name: f"`{name}` under `space`" for name in (*_OPTIMIZING, *_ADAPTING, "batch_size")},
+    }
+    name: Literal["finetune"] = "finetune"
+    model: _Name = Field(description="a Hugging Face hub id, or a folder")
+    revision: Text | None = Field(None, description="the model's branch, tag or commit on the hub")
+    data: _Name = Field(description="a JSON Lines, CSV or Parquet file")
+    validation_data: _Name | None = Field(None, description="by default, rows of `data`")
+    validation_rows: Count | None = Field(None, description="how many rows to validate on")
+    columns: dict[Annotated[_Field, one_of(*get_args(_Field))], Text | None] | None = Field(
+        None, description="the data's own names, such as {prompt: question, completion: answer}"
+    )
+    epochs: Annotated[Number, Field(gt=0, le=1_000_000)] = 1.0
+    max_length: Annotated[Count, Field(ge=2)] | None = Field(None, description="in tokens")
+    precision: Annotated[_BasePrecision, one_of(*get_args(_BasePrecision))] = "float32"
+    metrics: Annotated[str, function_or()] | None = Field(
+        None, description="module:function, of the model, its tokenizer and the validation rows"
+    )
+
+    @property
+    def paths(self) -> dict[str, str]:
+        is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model)
+        named = {"data": self.data, "validation_data": self.validation_data}
+        return {k: v for k, v in named.items() if v} | ({} if is_hub_id else {"model": self.model})
+
+    @property
+    def functions(self) -> list[str]:
+        return [self.metrics] if self.metrics else []
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return (*_OPTIMIZING, "batch_size", *_ADAPTING)
+
+    @property
+    def shaping(self) -> set[str]:
+        return {"optimizer", "lora_rank", "lora_targets"}
+
+    @property
+    def reported_metrics(self) -> list[str] | None:
+        return None if self.metrics else ["train_loss", "val_loss", "val_accuracy"]
+
+
 class _RecipeName(Section):
     name: Annotated[str, one_of(*RECIPE_KINDS)] | None = None
 
@@ -241,7 +302,9 @@ def _kind_tag(block: object) -> str:
 
 
 RecipeBlock = Annotated[
-    Annotated[Recipe, Tag("<supervised>")] | Annotated[ImpalaRecipe, Tag("<impala>")],
+    Annotated[Recipe, Tag("<supervised>")]
+    | Annotated[ImpalaRecipe, Tag("<impala>")]
+    | Annotated[FinetuneRecipe, Tag("<finetune>")],
     Discriminator(_kind_tag),
     BeforeValidator(_check_name),
 ]

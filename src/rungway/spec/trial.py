@@ -15,13 +15,14 @@ from rungway.spec.fields import Section, Text
 from rungway.spec.recipes import (
     LR_SCHEDULES,
     OPTIMIZERS,
+    FinetuneRecipe,
     Recipe,
     RecipeBlock,
     function_or,
 )
 from rungway.spec.space import ChoiceParameter, Parameter
 
-_WORDS = {"optimizer", "lr_schedule", "activation"}
+_WORDS = {"optimizer", "lr_schedule", "activation", "lora_targets"}
 
 
 def _not_one_string(command: object) -> object:
@@ -164,7 +165,8 @@ def command_warnings(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterat
 
 def unread_parameters(trial: TrialSpec, space: Mapping[str, Parameter]) -> Iterator[str]:
     """Yield warnings for parameters that a wholly built-in recipe never reads."""
-    if trial.recipe and trial.is_built_in:
+    # The `metrics` function of a fine-tuning is not given the parameters either.
+    if trial.recipe and (trial.is_built_in or isinstance(trial.recipe, FinetuneRecipe)):
         read = trial.recipe.parameters
         for name in space:
             if name not in read:

@@ -13,13 +13,15 @@ from rungway.common.settings import read_settings
 from rungway.spec.document import read_document
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, parse_spec
+from rungway.spec.recipes import FinetuneRecipe
 from rungway.submission.files import files_in
 from rungway.submission.hints import dropped_variables, unused_parameters
 from rungway.submission.types import SpecSource
 
 _FUNCTION_FIELDS = (
     "trial.function",
-    *(f"trial.recipe.{key}" for key in ("model", "data", "loss", "env", "game", "policy")),
+    *(f"trial.recipe.{key}" for key in ("model", "data", "loss", "collate", "metrics")),
+    *(f"trial.recipe.{key}" for key in ("env", "game", "policy")),
 )
 
 
@@ -86,7 +88,7 @@ def prepare(
     else:
         from rungway.submission.modules import own_modules
 
-        files = own_modules(base, _named_modules(document), left_out)
+        files = own_modules(base, _named_modules(spec), left_out)
     code = _pack_with_functions(functions, files, document) if functions else archive.pack(files)
     document["code"] = hashlib.sha256(code).hexdigest()
     return Submission(parse_spec(document), code, bool(functions), files)
@@ -138,17 +140,19 @@ def _locate_inputs(spec: Spec, document: dict[str, Any], base: Path, is_local: b
         return os.path.normpath(located)
 
     document["inputs"] = {name: locate(f"inputs.{name}", to) for name, to in spec.inputs.items()}
-    recipe = document["trial"].get("recipe", {})
-    for key in recipe.keys() & {"data_dir", "data_file"}:
-        if recipe[key].partition("/")[0] not in spec.inputs:
-            recipe[key] = locate(f"trial.recipe.{key}", recipe[key])
+    recipe = spec.trial.recipe
+    paths = recipe.paths if recipe else {}
+    if isinstance(recipe, FinetuneRecipe) and (base / recipe.model).is_dir():
+        paths["model"] = recipe.model  # As in transformers, a folder comes before a hub id.
+    for key, path in paths.items():
+        if path.partition("/")[0] not in spec.inputs:
+            document["trial"]["recipe"][key] = locate(f"trial.recipe.{key}", path)
     return found
 
 
-def _named_modules(document: dict[str, Any]) -> set[str]:
+def _named_modules(spec: Spec) -> set[str]:
     """Return the top-level modules that the trial names as `module:function`."""
-    block = document["trial"].get("recipe", document["trial"])
-    references = (block.get(field.rpartition(".")[2], "") for field in _FUNCTION_FIELDS)
+    references = spec.trial.recipe.functions if spec.trial.recipe else [spec.trial.function or ""]
     return {each.partition(":")[0].partition(".")[0] for each in references if ":" in each}
 
 

@@ -105,7 +105,7 @@ def _from_data(make):
     @functools.wraps(make)
     def made(data, dtype=None, device=None, *, pin_memory=False, **options):
         if device is None:
-            device = data.device if isinstance(data, Tensor) else torch.get_default_device()
+            device = data.device if isinstance(data, Tensor) else torch.empty(0).device
         if isinstance(data, list | tuple) and any(t.is_cuda for t in tensors_in(data)):
             machine.current.wait("a list of tensors")
         requires_grad = options.pop("requires_grad", False)

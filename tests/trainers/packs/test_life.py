@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from live import eventually
 from packing import assert_close, choice, recipe
 from specs import spec
 
+from rungway.service.engine.limit_tracker import LimitTracker
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.packs import packer, rounds, sizing, stacks
 from rungway.trainers.packs.speed import Speed
@@ -185,9 +188,9 @@ def test_a_checkpoint_that_cannot_be_written_fails_only_its_trial(searches, monk
 
 
 def test_each_member_pays_its_share_of_the_time(searches):
+    began = time.monotonic()
     records = searches.records(searches.run(pack=6, max_steps=10))
-    with searches.harness.database.snapshot() as connection:
-        held = connection.exec_driver_sql("SELECT max(held_seconds) FROM attempts").scalar()
+    held = time.monotonic() - began
     assert 0 < sum(record["attempts"][0]["seconds"] for record in records) <= held
     assert all(0 < record["data_wait"] < 1 for record in records)
 
@@ -195,7 +198,7 @@ def test_each_member_pays_its_share_of_the_time(searches):
 @pytest.mark.parametrize("trait", ["views", "noisy"])
 def test_units_that_take_turns_batch_by_batch_get_the_same_numbers(searches, monkeypatch, trait):
     """As on a GPU, less its streams."""
-    monkeypatch.setattr("rungway.trainers.packs.pack.runs_side_by_side", lambda device: True)
+    monkeypatch.setattr("rungway.trainers.packs.stack_pack.runs_side_by_side", lambda device: True)
     space = {"trait": choice("plain", trait), "scale": choice(1, 2)}
     searches.assert_as_unpacked(space, pack=8, limits={"trials": 8}, try_first={"trait": "plain"})
 
@@ -222,3 +225,23 @@ def test_a_smaller_pack_still_says_that_some_trials_are_not_fused(searches, monk
     space, limits = {"trait": choice("plain", "noisy")}, {"trials": 10}
     said = searches.run(space, pack=10, limits=limits, try_first=wishes)["packing"]
     assert "memory holds no more; some trials cannot be fused, as it draws" in said
+
+
+def test_a_wide_pack_narrows_and_uses_its_time(searches, fused, monkeypatch):
+    """On a clock by which a round takes a second, and a quarter more for each other member."""
+    now, train = [0.0], rounds.train
+    clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0], sleep=time.sleep)
+    for module in ("packs.pack", "packs.channel", "kinds.function"):
+        monkeypatch.setattr(f"rungway.trainers.{module}.time", clock)
+    monkeypatch.setattr(packer, "measure_alone", lambda setup: Speed(0.9, 1))
+    monkeypatch.setattr(LimitTracker, "_seconds_used", property(lambda _: now[0]))
+
+    def taking_its_time(units):
+        now[0] += 0.75 + 0.25 * sum(len(unit.members) for unit in units)
+        return train(units)
+
+    monkeypatch.setattr(rounds, "train", taking_its_time)
+    ended = searches.run({"batch_size": 64}, pack=32, limits={"time": 58})
+    # Planning with the time of a full round, it stopped after one generation of 26 s.
+    assert 48 < now[0] < 58 and max(fused) == 32 and min(fused) < 8
+    assert ended["counts"]["completed"] == ended["trials"] > 50

@@ -1,0 +1,1 @@
+"""The `finetune` recipe: LoRA adapters on one frozen language model."""
