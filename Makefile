@@ -55,6 +55,7 @@ bench: $(VENV)/.installed
 gpu: $(VENV)/.installed
 	$(PIP) --editable '.[bench]'
 	for part in tests mlp lenet resnet; do PYTHON=$(BIN)/python .ci/gpu $$part || exit; done
+	$(BIN)/python benchmarks/finetune.py
 
 # Installs what the compose tests run in place of Docker and of the storage's image, CI's Python,
 # and Node for `make lint`. SQLite's builds from 100 up have no ICU. With ICU it needs a newer libstdc++

@@ -1,7 +1,7 @@
 """LoRA fine-tuning by TRL's SFTTrainer under Ray Tune, at their best. It reads a job as JSON.
 
-Each actor is reused, and loads the base and tokenizes the data only once. Nothing is logged, saved or
-recomputed. The base has no dropout and torch's own GELU, as in Rungway's recipe.
+Each actor is reused, and loads the base and tokenizes the data only once. Nothing is logged, saved
+or recomputed. The base has no dropout and torch's own GELU, as in Rungway's recipe.
 """
 
 import functools

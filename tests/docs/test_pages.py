@@ -409,3 +409,38 @@ def test_operations(reader, tmp_path):
     assert reader.shell(leaderboard, **new_home) == reader.shell(leaderboard)
     folder = Path(reader.shell(f"rungway checkpoint {found.id}", **new_home).strip())
     assert folder.is_relative_to(tmp_path / "new") and (folder / "dice.pkl").exists()
+
+
+def test_finetune(reader, monkeypatch):
+    from finetuning import pretrained
+
+    spec, commands, loading, metric, function = blocks("guides/finetune")
+    assert read_document(spec.encode()).items() <= example("finetune").items()
+    hub_id, base = example("finetune")["trial"]["recipe"]["model"], pretrained(reader.folder)
+    shutil.copy(ROOT / "examples/finetune/chats.jsonl", reader.folder)
+    reader.write("score.py", metric)
+    own = 'llama, metrics: "score:exact_matches", validation_rows: 4'
+    reader.write("spec.yaml", spec.replace(hub_id, own).replace("trials: 9", "trials: 4"))
+    best = json.loads(reader.shell("rungway run spec.yaml --json"))["items"][0]
+    assert best["step"] == 9 and best["metrics"]["exact_match"] == 0
+    reader.shell(commands)
+    monkeypatch.chdir(reader.folder)
+    exec(loading.replace(hub_id, base), names := {})
+    tokens = torch.arange(9)[None]
+    adapted, merged = (names[model](tokens).logits for model in ("adapted", "merged"))
+    torch.testing.assert_close(merged, adapted, rtol=0, atol=1e-3)
+    with names["adapted"].disable_adapter():
+        assert torch.dist(names["adapted"](tokens).logits, adapted) > 1
+
+    helpers = f"""
+NAME = {base!r}
+def validate(model): return model(tokens := torch.arange(9)[None], labels=tokens).loss
+def fit(model, optimizer):
+    optimizer.zero_grad()
+    validate(model).backward()
+    optimizer.step()
+"""
+    reader.write("train.py", function + helpers)
+    space = {"lr": {"type": "choice", "values": [0, 0.01, 0.02]}, "rank": 2}
+    result = reader.search(metric="val_loss", space=space, limits={"trials": 3, "concurrent": 1})
+    assert (result.checkpoint(reader.folder / "own") / "adapter_config.json").exists()

@@ -1,8 +1,9 @@
 import pytest
-from specs import spec
+from specs import document, spec
 
 from rungway.common.recipe_kinds import IMPALA, SUPERVISED
 from rungway.spec.errors import SpecError
+from rungway.submission.prepare import prepare
 from rungway.trainers.common.spec import ResourcesView, WorkerSpec
 
 DIGITS = {"model": "mlp", "data": "digits"}
@@ -55,3 +56,24 @@ def test_the_supervised_recipe_is_stored_without_a_name():
 def test_a_bad_recipe_is_explained(recipe, error):
     with pytest.raises(SpecError, match=error):
         recipe_spec(recipe)
+
+
+def test_a_fine_tuning_finds_its_files_beside_the_spec_and_a_model_on_the_hub(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "rows.csv").touch()
+
+    def located(**keys):
+        block = {"name": "finetune", "data": "rows.csv"} | keys
+        given = document(trial={"recipe": block}, metric="val_loss", space={"lora_targets": "q"})
+        return prepare(given, folder=tmp_path).spec.trial.recipe
+
+    assert located(model="owner/name").paths == {"data": f"{tmp_path}/rows.csv"}
+    assert located(model="base").model == located(model="./base").model == f"{tmp_path}/base"
+    for keys, said in [
+        ({"model": "./other"}, r"trial\.recipe\.model: .*other does not exist"),
+        ({"model": "base", "validation_data": "v.csv"}, r"validation_data: .* does not exist"),
+        ({"model": "base", "lora_rank": 4}, "use `lora_rank` under `space`"),
+        ({"model": "base", "columns": {"promt": "q"}}, "'promt' is not known.*prompt"),
+    ]:
+        with pytest.raises(SpecError, match=said):
+            located(**keys)

@@ -1,75 +1,21 @@
 """Adapters that share a base's passes are ordinary trials."""
 
+import adapter_packs
 import packing
 import peft
 import pytest
 import torch
-from finetuning import assert_same_losses, peft_alone, settings
+from adapter_packs import SPACE, TARGETS, assert_as_peft, curves, search
 from packing import choice
 
 from rungway.trainers.packs import adapters
 from rungway.trainers.packs.adapter_costs import PassCosts
 from rungway.trainers.recipes.finetune import shared_base
-from rungway.trainers.recipes.finetune.passes import AdaptedModel
-from rungway.trainers.recipes.finetune.training import FinetuneTrainer
 
 slow = pytest.mark.slow
 patient_packs, searches = packing.patient_packs, packing.searches
 
-SPACE = {
-    "lr": {"type": "float", "low": 0.001, "high": 0.01},
-    "lora_rank": choice(1, 2, 5),
-    "batch_size": choice(2, 3, 7),
-    "clip_norm": choice(0, 1),
-    "lr_schedule": choice("constant", "linear"),
-}
-TARGETS = {"lora_targets": choice(["q_proj", "v_proj"], ["down_proj"], None)}
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The ranks of the adapters in each training pass."""
-    seen, run = [], AdaptedModel.run
-
-    def noting(model, examples, batches):
-        seen.extend([[each.adapter.rank for each in batches]] if batches[0].weight else [])
-        return run(model, examples, batches)
-
-    monkeypatch.setattr(AdaptedModel, "run", noting)
-    return seen
-
-
-@pytest.fixture
-def seeds(monkeypatch):
-    """Each trial's seed and data seed, by its number."""
-    found, build = {}, FinetuneTrainer.build
-
-    def noting(trainer, trial):
-        found[trial.number] = trial.seed, trial.data_seed
-        return build(trainer, trial)
-
-    monkeypatch.setattr(FinetuneTrainer, "build", noting)
-    return found
-
-
-def search(searches, space=SPACE, kind="llama", rows="completions", options=None, **changes):
-    keys = settings(searches.folder, kind, rows, **options or {})
-    return searches.run(**keys | {"space": space, "limits": {"trials": 5}} | changes)
-
-
-def curves(searches, ended):
-    records = searches.records(ended)
-    assert not [record["error"] for record in records if record["error"]]
-    return {r["number"]: {e["step"]: e["metrics"] for e in r["history"]} for r in records}
-
-
-def assert_as_peft(searches, ended, seeds):
-    trainer, found = searches.latest.runner.function, curves(searches, ended)
-    for record in searches.records(ended):
-        own = found[record["number"]]
-        expected = peft_alone(trainer, record["params"], *seeds[record["number"]])
-        assert own and len(own) == record["step"]
-        assert_same_losses(own, {step: expected[step] for step in own})
+passes, seeds = adapter_packs.passes, adapter_packs.seeds
 
 
 @pytest.mark.parametrize(
@@ -97,27 +43,6 @@ def test_they_join_and_leave_under_asha(searches, passes, seeds, monkeypatch):
     assert {record["step"] for record in records} == {1, 3} and max(map(len, passes)) > 1
     assert any(len(record["attempts"]) > 1 for record in records)
     assert_as_peft(searches, ended, seeds)
-
-
-@slow
-@pytest.mark.parametrize(("kind", "rows"), [("mistral", "completions"), ("modernbert", "labels")])
-def test_on_a_device_they_get_pefts_losses_and_never_wait_in_an_update(
-    gpu, searches, passes, seeds, monkeypatch, kind, rows
-):
-    update = shared_base.SharedBase.update
-
-    def guarded(*arguments):
-        with gpu.no_waits():
-            return update(*arguments)
-
-    monkeypatch.setattr(shared_base.SharedBase, "update", guarded)
-    keys = {"resources": {"gpus": 1}, "pack": 3, "scheduler": "asha", "limits": {"trials": 3}}
-    ended = search(searches, SPACE, kind, rows, **keys)
-    trainer = searches.latest.runner.function
-    assert trainer.shared.model.device.type == "cuda" and max(map(len, passes)) == 3
-    assert_as_peft(searches, ended, seeds)
-    noisy = search(searches, SPACE | {"lora_dropout": 0.5}, kind, rows, **keys)
-    assert curves(searches, noisy) != curves(searches, ended)
 
 
 @slow
