@@ -9,13 +9,15 @@ BY_FILE := --dist loadfile --no-loadscope-reorder
 # The Node of `make tools` if it is there, and otherwise the machine's own.
 NPM := PATH="$(CURDIR)/.tools/bin:$$PATH" npm
 
+# The tests start hundreds of processes, each of which would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo bytecode test test-slow test-all lint lint-python lint-js wheel-check bench gpu tools lock .env
 
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
 
-# The tests start hundreds of processes, each of which would otherwise compile the source again
-# under PYTHONDONTWRITEBYTECODE, or in a container.
+# A container of the compose tests cannot write bytecode itself.
 bytecode: $(VENV)/.installed
 	$(BIN)/python -m compileall -q src migrations search service trainers
 

@@ -1,6 +1,6 @@
 """Whole searches with packs, beside Ray Tune's, on the CPU and on a GPU.
 
-Usage: python benchmarks/packs.py [searches] [auto] [data]
+Usage: python benchmarks/packs.py [searches | default_mlp] [auto] [data]
        python benchmarks/packs.py [gpu_mlp] [gpu_lenet] [gpu_resnet] [--small | --rehearsal]
 Each gpu_ part takes under 8 minutes. `--small` shortens it, and `--rehearsal` runs it on the CPU.
 FASHION_MNIST names the folder of that data set, where Debian's package is not installed. With
@@ -216,9 +216,10 @@ def shares_of_peak(workload: Workload) -> Callable[[float], str]:
     return lambda rate: f"{rate * operations / arithmetic:.0%}, {rate * moved / memory:.0%}"
 
 
-def searches() -> None:
+def searches(*names: str) -> None:
     rows = []
-    for name, workload in ON_CPU.items():
+    for name in names or ON_CPU:
+        workload = ON_CPU[name]
         ours = on_rungway(workload.spec())
         experiment, trials = ours.details
         configurations = [trial["params"] for trial in trials]
@@ -390,6 +391,7 @@ def data() -> None:
 if __name__ == "__main__":
     benchmarks = {run.__name__: run for run in (searches, auto, data)}
     by_default = list(benchmarks)
+    benchmarks["default_mlp"] = functools.partial(searches, "MLP 64-128-128-10, digits")
     for name, part in ON_GPU.items():
         benchmarks[f"gpu_{part.workload.model}"] = functools.partial(on_gpu, name)
     chosen = [name for name in sys.argv[1:] if name != SIZE]

@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 from pathlib import Path
 
@@ -24,6 +25,9 @@ _SLOW = (
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The tests' processes outnumber the cores, so a thread pool would mostly spin.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 gc.set_threshold(20_000)  # With torch and its kin loaded, each full collection is slow.
 

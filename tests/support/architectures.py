@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers as hf
-from ranks import on_ranks, preload
+from ranks import on_ranks
 from torch import nn
 from torch.nn import functional
 
@@ -15,12 +15,6 @@ from rungway.spec.parallel import ParallelSpec
 from rungway.trainers.parallel.layout import LayoutError
 from rungway.trainers.parallel.task import BatchLoss, Task
 from rungway.trainers.parallel.trainer import FixedLayout, ParallelTrainer
-
-_FAMILIES = ("llama", "gpt2", "bert", "vit", "resnet", "t5")
-preload(
-    "rungway.trainers.parallel.trainer",
-    *(f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES),
-)
 
 WORDS, CLASSES = 31, 5
 SIZES = (6, 6, 5, 1)  # The last batches are short, and leave some ranks without a sample.

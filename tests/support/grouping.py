@@ -61,16 +61,18 @@ def groups_while_choosing():
 
         return call
 
+    def time_each_dimension(layouts, updates, timer):
+        for degree in ("data", "layer", "tensor"):
+            layout = next(each for each in layouts if degree in each["parallel"])
+            (layout["measured"],) = timer([layout], 2)
+
     context = planner.PlannerContext(Profiles(), {}, "e", 0, 10**6)
     with (
         mock.patch.object(planner, "room_for_a_rank", noting("memory", planner.room_for_a_rank)),
         mock.patch.multiple(
             timed_runs,
             seconds_an_update=noting("timed", timed_runs.seconds_an_update),
-            finalists=lambda layouts, _: [
-                (next(each for each in layouts if degree in each["parallel"]), 1)
-                for degree in ("data", "layer", "tensor")
-            ],
+            measure=time_each_dimension,
         ),
     ):
         planner.Planner(*Case("mlp", {}).build(), 2, context).choose(0)
@@ -96,5 +98,5 @@ def bytes_of_a_checkpoint():
 
     with mock.patch.object(dist.distributed_c10d, "_object_to_tensor", measured):
         trainer.model.state_dict()
-    own = sum(weight.nbytes for weight in trainer.local_model.blocks.parameters())
+    own = sum(weight.nbytes for weight in trainer.local_model.weights)
     return sum(message.nbytes for message, _ in sent), own  # Padding resizes them in place.

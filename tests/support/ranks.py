@@ -1,6 +1,6 @@
 """Runs a function on several ranks. A forkserver has torch loaded, so they start in a moment."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import tempfile
@@ -8,14 +8,14 @@ import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 TIMEOUT = timedelta(minutes=7)  # No default of torch is the same.
 _context = multiprocessing.get_context("forkserver")
-_preloaded = ["torch", "rungway.trainers.recipes.supervised.training"]
-_context.set_forkserver_preload(_preloaded)
+_context.set_forkserver_preload(["rank_imports"])
 
 
 def _rank(rank, count, folder, function, arguments):
@@ -34,6 +34,10 @@ def _rank(rank, count, folder, function, arguments):
 
 def on_ranks(count, function, *arguments):
     """Run `function` on `count` ranks, and return every rank's result."""
+    # Until Python 3.13, the forkserver looks for what it preloads without this process's path.
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        multiprocessing.forkserver.ensure_running()
     pickled = pickle.dumps(arguments)  # Or torch would give all ranks one copy of each tensor.
     with tempfile.TemporaryDirectory() as folder:
         processes = [
@@ -52,12 +56,3 @@ def on_ranks(count, function, *arguments):
                 process.kill()
                 process.join()
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
-
-
-def preload(*modules):
-    """Have the ranks start with these modules imported.
-
-    Call it on import: the forkserver starts with the first gang, and loads nothing after that.
-    """
-    _preloaded.extend(modules)
-    _context.set_forkserver_preload(_preloaded)

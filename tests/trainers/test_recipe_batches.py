@@ -3,7 +3,7 @@
 import pytest
 import text_recipes
 import torch
-from ranks import on_ranks, preload
+from ranks import on_ranks
 from specs import spec
 from text_recipes import in_a_gang, recipe, trained
 from torch.nn.functional import cross_entropy
@@ -11,8 +11,6 @@ from torch.nn.functional import cross_entropy
 from rungway.spec.errors import SpecError
 from rungway.trainers.common import randomness
 from rungway.trainers.recipes.supervised.metrics import joined
-
-preload("transformers.models.llama.modeling_llama", "text_recipes")
 
 
 def assert_same(one, other, tolerance=1e-10):

@@ -1,4 +1,4 @@
-"""CUDA graphs and streams. On a CPU, these classes just run the code directly."""
+"""CUDA graphs and streams. On a CPU, a stream just runs the code directly."""
 
 import contextlib
 import gc

@@ -47,12 +47,11 @@ class Speed:
 def _quickest(updates: Iterator[object], device: torch.device) -> float:
     """Return the time of the quickest batch.
 
-    Extra batches are run for the warm-up: one on a CPU, and on a GPU those up to the graph's
-    capture.
+    Extra batches are run for the warm-up, up to the first that a stack replays.
     """
     # Other workers may be starting. The thread's own clock leaves out their time on its core.
     times, clock = [], time.thread_time if device.type == "cpu" else time.perf_counter
-    for _ in range(_TIMED_BATCHES + (4 if device.type == "cuda" else 1)):
+    for _ in range(_TIMED_BATCHES + (4 if device.type == "cuda" else 3)):
         began = clock()
         next(updates)
         if device.type == "cuda":

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rungway.trainers.packs import fusing, graphs
 from rungway.trainers.packs.dropout import DropoutNoise, MemberDropout
 from rungway.trainers.packs.optimizers import FusedOptimizer, OptimizerSettings
+from rungway.trainers.packs.replay import CpuReplays
 from rungway.trainers.packs.signatures import tensors_of
 from rungway.trainers.parallel.learner import SingleProcessLearner
 from rungway.trainers.parallel.task import Task
@@ -51,7 +52,7 @@ class Stack:
         self._transposes = transposes
         self.optimizer = FusedOptimizer(task.make_optimizer([]), bool(task.clip_norm))
         self._noise = DropoutNoise()
-        self._graphs = graphs.CudaGraphs(task.device)
+        self._graphs = self._new_graphs()
         tensors = tensors_of(self._model)
         ends = list(itertools.accumulate(tensors[name].numel() for name in learnt))
         self._spans = {
@@ -105,8 +106,13 @@ class Stack:
         self.members[row], self.updates[row] = self.members[last], self.updates[last]
         del self.members[last], self.updates[last]
 
+    def _new_graphs(self) -> graphs.CudaGraphs | CpuReplays:
+        if self.device.type == "cuda":
+            return graphs.CudaGraphs(self.device)
+        return CpuReplays(lambda: [table[: self.rows] for table in self._tables.values()])
+
     def _allocate(self, rows: int) -> None:
-        self._graphs = graphs.CudaGraphs(self.device)  # The old ones hold the tables' addresses.
+        self._graphs = self._new_graphs()  # The old ones hold the tables' addresses.
         kept = len(self.members)
         for name, table in self._tables.items():
             self._tables[name] = table.new_zeros(rows, *table.shape[1:])

@@ -7,8 +7,6 @@ from finetuning import assert_same_losses, settings, trainer_for
 from finetuning_on_ranks import moving_between_layouts
 from pausing import Run
 
-ranks.preload("finetuning_on_ranks")
-
 LAYOUTS = [
     {"layer": 2, "microbatches": 2},
     {"tensor": 2},
