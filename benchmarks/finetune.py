@@ -39,7 +39,6 @@ CONFIGURATIONS = [
     {"lr": 10 ** (-4 + number / 6), "lora_rank": 4 << number // 4, "batch_size": 2 << number % 3}
     for number in range(12)
 ]
-SETTINGS = {"without padding": {"padding_free": True}, "padded": {}}
 
 
 def docstrings() -> list[dict[str, str]]:
@@ -100,8 +99,8 @@ def on_rungway(recipe: dict[str, Any], **keys: Any) -> dict[str, Any]:
 
 def on_tune(recipe: dict[str, Any], **job: Any) -> dict[str, Any]:
     actors = 4 if DEVICE == "cuda" else os.cpu_count()
-    usual = {"device": DEVICE, "actors": actors, "settings": SETTINGS["without padding"]}
-    return run_on_tune("trl_on_tune.py", usual | {"recipe": recipe} | job)
+    usual = {"device": DEVICE, "actors": actors, "recipe": recipe}
+    return run_on_tune("trl_on_tune.py", usual | job)
 
 
 def in_full(configurations: list[Any], max_steps: int) -> dict[str, Any]:
@@ -113,9 +112,7 @@ def speed(recipe: dict[str, Any]) -> None:
     job = {"configurations": CONFIGURATIONS, "max_steps": 3}
     ours = on_rungway(recipe, **in_full(**job))
     print(ours, flush=True)
-    runs = {"Rungway": ours}
-    for name, settings in SETTINGS.items():
-        runs[f"TRL, {name}"] = on_tune(recipe, settings=settings, **job)
+    runs = {"Rungway": ours, "TRL under Ray Tune": on_tune(recipe, **job)}
     rows = [
         [
             name,
@@ -134,7 +131,8 @@ def quality(recipe: dict[str, Any]) -> None:
     runs: dict[str, list[Any]] = {"Rungway": [], "TRL under Ray Tune": []}
     for seed in (1, 2, 3):
         ours = on_rungway(recipe, seed=seed, max_steps=9, limits={"time": SECONDS})
-        theirs = on_tune(recipe, seed=seed, max_steps=3, space=SPACE, seconds=SECONDS)
+        # `limits.time` leaves the workers' start out, so Tune gets all the time that this took.
+        theirs = on_tune(recipe, seed=seed, max_steps=3, space=SPACE, seconds=ours["seconds"])
         for side, run in zip(runs.values(), (ours, theirs), strict=True):
             side.append(run)
             print(seed, run, flush=True)

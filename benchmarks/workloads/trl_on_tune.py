@@ -71,7 +71,8 @@ def train(config: dict[str, Any], job: dict[str, Any]) -> None:
             max_grad_norm=0,
             num_train_epochs=1,
             per_device_train_batch_size=params["batch_size"],
-            per_device_eval_batch_size=8,
+            # In one batch, its loss is the mean over the tokens, as Rungway's is.
+            per_device_eval_batch_size=len(validation),
             eval_strategy="steps",
             eval_steps=updates // job["max_steps"],
             prediction_loss_only=True,
@@ -81,7 +82,7 @@ def train(config: dict[str, Any], job: dict[str, Any]) -> None:
             disable_tqdm=True,
             dataset_kwargs={"skip_prepare_dataset": True},
             max_length=None,
-            **job["settings"],
+            padding_free=True,  # On a CPU, padded batches took a third longer.
         )
         model = peft.get_peft_model(base, lora)
         try:

@@ -16,7 +16,7 @@ def moving_between_layouts(folder, keys, layouts, experiment, saved):
         run.function = FinetuneTrainer(WorkerSpec.of(run.spec), cache(folder / "node"))
         run.checkpoints = type(run.checkpoints)(run.storage, experiment)
         run.saved, run.starts = saved, [0] * saved["step"]
-        saved = run.train(saved["step"] + 1).saved
+        saved = run.train(saved["step"] + 1 + (layout == layouts[0])).saved
         metrics |= run.metrics
         with run.checkpoints.open(saved["checkpoint"]["name"]) as files:
             assert not list(files.rglob("model*"))

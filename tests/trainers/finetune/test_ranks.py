@@ -19,14 +19,14 @@ LAYOUTS = [
 @pytest.mark.parametrize(("kind", "rows"), [("llama", "completions"), ("bert", "labels")])
 def test_a_trial_moves_between_layouts_and_gets_the_losses_of_one_rank(tmp_path, kind, rows):
     options = {"metrics": "finetuning:count_rows"} if kind == "llama" else {}
-    keys = settings(tmp_path, kind, rows, **options) | {"max_steps": 6}
+    keys = settings(tmp_path, kind, rows, **options) | {"max_steps": 7}
     keys["params"] = {"lr": 0.003, "batch_size": 3, "clip_norm": 1, "lora_rank": 2}
     trainer = trainer_for(tmp_path, {key: keys[key] for key in keys.keys() - {"params"}})
     straight = Run(tmp_path, trainer, **keys).straight()
     moved = Run(tmp_path, trainer, url=str(tmp_path), **keys).train(1)
     arguments = (tmp_path, keys, LAYOUTS, moved.folder.name, moved.saved)
     moved.saved, metrics = ranks.on_ranks(2, moving_between_layouts, *arguments)[0]
-    assert sorted(metrics) == [2, 3, 4, 5]
+    assert sorted(metrics) == [2, 3, 4, 5, 6]
     moved.starts += [0] * len(LAYOUTS)
     moved.straight()
     assert_same_losses(moved.metrics | metrics, straight.metrics)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from rungway.trainers.checkpoints.store import SafetensorsState
 from rungway.trainers.checkpoints.tracking import Handle
-from rungway.trainers.data.models import sharing_weights
 from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.parallel.task import Epoch, Task, widened
 from rungway.trainers.parallel.trainer import ParallelTrainer
@@ -23,7 +22,7 @@ class SplitRun:
 
     def __init__(self, run: AdapterRun, base: nn.Module, examples: Examples) -> None:
         self._run, self._examples = run, examples
-        self._model, self._names = run.adapter.inside(sharing_weights(base))
+        self._model, self._names = run.adapter.inside(base)
         self._task = dataclasses.replace(
             run.task, make_optimizer=lambda _: run.optimizer, fused_optimizer=False
         )

@@ -14,7 +14,7 @@ from rungway.trainers.common import randomness
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.spec import WorkerSpec, from_json
 from rungway.trainers.data.cache import DataCache
-from rungway.trainers.data.models import KeptModel, sharing_weights
+from rungway.trainers.data.models import KeptModel
 from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.kinds.layouts import TrialLayouts
 from rungway.trainers.kinds.loading import resolve
@@ -55,7 +55,10 @@ class FinetuneTrainer:
         self.device = torch.device("cuda" if spec.resources.gpus else "cpu")
         self._home = torch.device("cpu") if self._is_split else self.device
         load = functools.partial(pretrained.load, classes, self.corpus.examples.padding)
-        self._kept = KeptModel(cache, ("finetune base", options), load, 0, self._home)
+        keep = functools.partial(KeptModel, cache, ("finetune base", options), load, 0, self._home)
+        self._kept = keep()
+        # A split model could not be restored in mid-job, if the function merged into its weights.
+        self._kept_for_metrics = keep() if self._is_split else self._kept
         self._split = functools.cache(functools.partial(self.corpus.split, options.validation_rows))
         self._rows = functools.cache(
             lambda seed: validation_rows(options, self.corpus, self._split(seed)[1])
@@ -133,7 +136,7 @@ class FinetuneTrainer:
             trial.report(metrics)
 
     def _split_run(self, run: AdapterRun) -> SplitRun:
-        return SplitRun(run, self.targets.base, self.corpus.examples)
+        return SplitRun(run, self._kept.lend(), self.corpus.examples)
 
     def rank_layouts(self, trial: RunningTrial, ranks: int) -> LayoutRanking:
         """Rank the layouts that `parallel: auto` would choose from, using only this process."""
@@ -158,7 +161,7 @@ class FinetuneTrainer:
         rows = copy.deepcopy(self._rows(trial.data_seed))
         try:
             with randomness.seeded(0), torch.no_grad():
-                model = adapter.inside(sharing_weights(self.targets.base))[0].eval()
+                model = adapter.inside(self._kept_for_metrics.lend())[0].eval()
                 found: Any = self._own_metrics(model, self._pretrained.tokenizer, rows)
         finally:
             if not self._kept.is_intact():  # The function has merged the adapter into it.
