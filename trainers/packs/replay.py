@@ -42,6 +42,10 @@ def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _call_and_copy(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
     torch._foreach_copy_(outputs, _tensors(op(*args, **kwargs)))
 
@@ -73,7 +77,7 @@ class _Recording(TorchDispatchMode):
         elif op._schema.is_mutable:
             if torch.Tag.inplace_view not in op.tags:
                 self.calls.append(functools.partial(op, *args, **kwargs))
-        elif outputs and not any(torch._C._is_alias_of(outputs[0], each) for each in inputs):
+        elif outputs and _address(outputs[0]) not in map(_address, inputs):
             self._bytes += sum(each.nbytes for each in outputs)
             self.is_repeatable = self._bytes <= _MOST_BYTES
             if op is _aten.relu.default:  # Its own overload with `out` would only copy.
@@ -106,7 +110,7 @@ class CpuReplays:
         self._refused: set[Hashable] = set()
 
     def run(self, name: Hashable, step: Step, arguments: Sequence[Tensor]) -> None:
-        """Run a step plainly, then record it, then check the recording, and after that replay it."""
+        """Run a step plainly, then record it, then check the recording, and later replay it."""
         key = (name, *(argument.shape for argument in arguments))
         self._calls[key] += 1
         if self._calls[key] == 1 or key in self._refused:

@@ -208,3 +208,9 @@ def test_no_example_is_on_both_sides(tmp_path):
     given = read(path, validation_data=other)
     assert [each.tolist() for each in given.split(None, 0)] == [list(range(42)), [42, 43, 44]]
     assert given.warnings[0].startswith("2 rows of `validation_data` are also in `data`")
+
+
+def test_a_label_that_one_row_has_among_many_is_warned_of(tmp_path):
+    rows = [{"text": "red", "label": label} for label in [*"ab" * 20, "a."]]
+    (warning,) = read(write(tmp_path / "d.jsonl", rows)).warnings
+    assert "only one row has the label 'a.'" in warning

@@ -143,7 +143,8 @@ class Adapter:
 
     def as_files(self, weights: Mapping[str, Tensor]) -> SafetensorsState:
         """Return these values of its weights as the files that `PeftModel` loads."""
-        settings = self.config().to_dict() | {"inference_mode": True}
+        config: Any = self.config()
+        settings = config.to_dict() | {"inference_mode": True}
         beside = {"adapter_config.json": json.dumps(settings, indent=2, default=sorted)}
         if classes := self._targets.classes:
             beside[CLASSES_FILE] = json.dumps(classes)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
-import transformers
+from transformers.models import auto
 
 from rungway.trainers.recipes.finetune.adapter import CLASSES_FILE
 from rungway.trainers.recipes.finetune.pretrained import classifier_settings
@@ -19,11 +19,11 @@ def merge(checkpoint: Path, target: Path) -> None:
     """
     config = peft.PeftConfig.from_pretrained(str(checkpoint))
     name, source = config.base_model_name_or_path, {"revision": config.revision}
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(str(name), **source)
-    kind: Any = transformers.AutoModelForCausalLM
+    tokenizer: Any = auto.AutoTokenizer.from_pretrained(str(name), **source)
+    kind: Any = auto.AutoModelForCausalLM
     settings = {}
     if (checkpoint / CLASSES_FILE).exists():
-        kind = transformers.AutoModelForSequenceClassification
+        kind = auto.AutoModelForSequenceClassification
         classes = json.loads((checkpoint / CLASSES_FILE).read_bytes())
         settings = classifier_settings(classes, padding_of(tokenizer))
         tokenizer.pad_token_id = settings["pad_token_id"]

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.activations import NewGELUActivation
+from transformers.models import auto
 
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.recipes.finetune.options import FinetuneOptions
@@ -32,7 +33,7 @@ class Pretrained:
             raise LoadError(f"trial.recipe.model: the workers have no folder {self.name}")
         with self._explained():
             config = self._config()
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            self.tokenizer: Any = auto.AutoTokenizer.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=False
             )
         if config.is_encoder_decoder:
@@ -53,7 +54,7 @@ class Pretrained:
         self.max_length: int = options.max_length or usual
 
     def _config(self) -> Any:
-        return transformers.AutoConfig.from_pretrained(
+        return auto.AutoConfig.from_pretrained(
             self.name, revision=self.revision, trust_remote_code=False
         )
 
@@ -80,9 +81,9 @@ class Pretrained:
             rates = [k for k, v in vars(part).items() if _NOISE.search(k) and isinstance(v, float)]
             part.update(dict.fromkeys(rates, 0.0))
             part.update({"output_router_logits": False} if "output_router_logits" in part else {})
-        kind: Any = transformers.AutoModelForCausalLM
+        kind: Any = auto.AutoModelForCausalLM
         if classes:
-            kind = transformers.AutoModelForSequenceClassification
+            kind = auto.AutoModelForSequenceClassification
             config.update(classifier_settings(classes, padding))
         with self._explained():
             model, loading = kind.from_pretrained(

@@ -51,8 +51,9 @@ def read_rows(path: str, columns: Collection[str]) -> Iterator[Row]:
 
 def _decoded(name: str, file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(file, start=1):
-        if _UNDECODED.search(line):
-            raise LoadError(f"{name}, line {number}: this is not UTF-8; save the file as UTF-8")
+        if found := _UNDECODED.search(line):
+            cause = "it holds NUL, as UTF-16 does" if found[0] == "\0" else "this is not UTF-8"
+            raise LoadError(f"{name}, line {number}: {cause}; save the file as plain UTF-8")
         yield line
 
 

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from rungway.trainers.recipes.finetune.rows import Row, read_rows
 
 _ROWS_AT_ONCE = 1000
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 500
+_USUAL_CLASS_SIZE = 10
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -78,6 +80,10 @@ def tokenize(options: FinetuneOptions, tokenizer: Any, max_length: int, known: l
             "learning them by heart"
         )
     names = _class_names(set(reader.labels), known) if reader.labels else []
+    counts = Counter(reader.labels)
+    lone = [name for name in names if counts[name] == 1]
+    if lone and len(reader.labels) >= _USUAL_CLASS_SIZE * len(names):
+        reader.warnings.append(f"only one row has the label {lone[0]!r:.60}; is it misspelt?")
     numbers = {name: number for number, name in enumerate(names)}
     examples = Examples(
         np.concatenate(reader.tokens),

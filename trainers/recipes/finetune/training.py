@@ -89,7 +89,8 @@ class FinetuneTrainer:
         return self._shared
 
     def validation(self, trial: RunningTrial) -> Indices:
-        return self._split(trial.data_seed)[1]
+        held: Indices = self._split(trial.data_seed)[1]
+        return held
 
     def build(self, trial: RunningTrial) -> AdapterRun:
         options, params = self._options, trial.params

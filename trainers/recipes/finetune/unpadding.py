@@ -60,7 +60,8 @@ _running: ContextVar[_Batch] = ContextVar("batch")
 
 def _mask(**arguments: Any) -> Tensor | None:
     """Make the mask of one example without padding. It is None unless attention has a window."""
-    return sdpa_mask(**arguments | {"batch_size": 1, "attention_mask": None})
+    arguments.update(batch_size=1, attention_mask=None)
+    return sdpa_mask(**arguments)
 
 
 def _attend(
