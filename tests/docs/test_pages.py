@@ -421,7 +421,7 @@ def test_finetune(reader, monkeypatch):
     reader.write("score.py", metric)
     own = 'llama, metrics: "score:exact_matches", validation_rows: 4'
     reader.write("spec.yaml", spec.replace(hub_id, own).replace("trials: 9", "trials: 4"))
-    assert "resum" in reader.shell("rungway check spec.yaml 2>&1")
+    assert "gives the same numbers" in reader.shell("rungway check spec.yaml 2>&1")
     best = json.loads(reader.shell("rungway run spec.yaml --json"))["items"][0]
     assert best["step"] == 9 and best["metrics"]["exact_match"] == 0
     reader.shell(commands)

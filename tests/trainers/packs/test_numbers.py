@@ -15,6 +15,7 @@ from rungway.trainers.packs.dropout import (
     MemberDropout,
     limits_and_scales,
 )
+from rungway.trainers.packs.stack import Stack
 
 SETTINGS = {
     "momentum": choice(0, 0.5, 0.9),
@@ -165,7 +166,7 @@ def test_dropout_drops_at_each_members_rate_and_independently():
 
 def test_a_recorded_step_can_be_replayed_with_spare_rows(searches, monkeypatch):
     """As on a GPU, with a trace in a graph's place: neither runs the step's Python again."""
-    captured, set_up, rows_for = [], graphs.CudaGraphs.__init__, graphs.rows_for
+    captured, rows_for = [], graphs.rows_for
 
     def capture(_, step, fixed):
         captured.append(step)
@@ -179,9 +180,7 @@ def test_a_recorded_step_can_be_replayed_with_spare_rows(searches, monkeypatch):
     space = SETTINGS | {"dropout": choice(0.1, 0.3), "clip_norm": 1}
     changes = {"pack": 9, "limits": {"trials": 18}, "max_steps": 2}
     eager = searches.numbers(searches.run(space, **changes))
-    monkeypatch.setattr(
-        graphs.CudaGraphs, "__init__", lambda own, _: set_up(own, torch.device("cuda"))
-    )
+    monkeypatch.setattr(Stack, "_new_graphs", lambda _: graphs.CudaGraphs(torch.device("cuda")))
     monkeypatch.setattr(graphs.CudaGraphs, "_capture", capture)
     monkeypatch.setattr(graphs, "rows_for", lambda n, _: rows_for(n, torch.device("cuda")))
     assert graphs.rows_for(9, None) == 10
