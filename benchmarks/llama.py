@@ -37,9 +37,7 @@ from rungway.trainers.parallel.task import BatchLoss, Epoch, Task
 from rungway.trainers.recipes.models import build_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
-from ranks import on_ranks, preload
-
-preload("transformers.models.llama.modeling_llama")
+from ranks import on_ranks
 
 MIB, CPU = 2**20, torch.device("cpu")
 Step = Callable[[], object]
