@@ -103,7 +103,7 @@ def result_of(folder):
     result._leaders = [
         {"trial_id": "t", "number": 0, "params": {}, "step": 1, "value": 0, "metrics": {}}
     ]
-    result._client = types.SimpleNamespace(download_checkpoint=lambda *_, best: folder)
+    result._client = types.SimpleNamespace(download_checkpoint=lambda *_, **options: folder)
     return result
 
 

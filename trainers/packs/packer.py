@@ -72,6 +72,7 @@ class StackPacker:
             sizer = PackSizer(speed, longest_round(self._context.spec))
             gain = f"{speed.gain(size):.1f} times as fast as one by one"
             self._set_status(f"up to {size} trials fused on a worker, which measured {gain}")
+        self._trainer.forget_wait()
         with self._channel.lend_client() as client, self._flags():
             channel = PackChannel(client, job, self._size, self._times)
             StackPack(self._context, self._trainer, channel, self._stacks, sizer).run()

@@ -88,6 +88,10 @@ class SupervisedTrainer:
         waited, self._waited = self._waited, 0
         return waited + setup.training.take_wait() + setup.validation.take_wait()
 
+    def forget_wait(self) -> None:
+        """Forget the time that `preview` spent on data, if no job is charged for it."""
+        self._waited = 0
+
     def setup(self, trial: Trial) -> TrainingSetup:
         previewed, self._previewed = self._previewed, None
         if previewed and previewed[0] == trial.number:
