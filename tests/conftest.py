@@ -115,3 +115,10 @@ def served(tmp_path_factory):
     made.serve()
     yield made
     made.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Jobs collect garbage and scan the heap, which takes a second with every framework in it."""
+    gc.collect()
+    gc.freeze()

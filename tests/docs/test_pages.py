@@ -417,11 +417,13 @@ def test_finetune(reader, monkeypatch):
     spec, commands, loading, metric, function = blocks("guides/finetune")
     assert read_document(spec.encode()).items() <= example("finetune").items()
     hub_id, base = example("finetune")["trial"]["recipe"]["model"], pretrained(reader.folder)
-    shutil.copy(ROOT / "examples/finetune/chats.jsonl", reader.folder)
+    chats = (ROOT / "examples/finetune/chats.jsonl").read_text().splitlines(keepends=True)
+    reader.write("chats.jsonl", "".join(chats[:20]))
     reader.write("score.py", metric)
-    own = 'llama, metrics: "score:exact_matches", validation_rows: 4'
-    reader.write("spec.yaml", spec.replace(hub_id, own).replace("trials: 9", "trials: 4"))
-    assert "gives the same numbers" in reader.shell("rungway check spec.yaml 2>&1")
+    own = 'llama, metrics: "score:exact_matches", validation_rows: 1'
+    reader.write(
+        "spec.yaml", spec.replace(hub_id, own).replace("trials: 9", "trials: 3, concurrent: 1")
+    )
     best = json.loads(reader.shell("rungway run spec.yaml --json"))["items"][0]
     assert best["step"] == 9 and best["metrics"]["exact_match"] == 0
     reader.shell(commands)

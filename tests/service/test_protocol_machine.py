@@ -372,14 +372,17 @@ class Protocol(RuleBasedStateMachine):
 
     @invariant()
     def the_store_holds_exactly_what_was_acknowledged(self):
-        trials = self.harness.trials(self.id)
+        trials = self.harness.views.records(self.id, 1000, history=True)["items"]
         stored = {
-            (trial["number"], step): metrics["loss"]
+            (trial["number"], report["step"]): report["metrics"]["loss"]
             for trial in trials
-            for step, metrics in self.harness.metrics(self.id, trial["number"]).items()
+            for report in trial["history"]
         }
         assert stored == self.acknowledged
         assert len(trials) <= self.most_trials and len(stored) <= 50
+        # These share the one reading, which takes most of a step's time.
+        self.each_running_trial_has_one_live_owner(trials)
+        self.every_named_checkpoint_exists(trials)
 
     @invariant()
     def each_match_is_stored_once(self):
@@ -389,23 +392,18 @@ class Protocol(RuleBasedStateMachine):
             self.matches.items()
         )
 
-    @invariant()
-    def each_running_trial_has_one_live_owner(self):
+    def each_running_trial_has_one_live_owner(self, trials):
         owned = sorted(trial for worker in self.workers.values() for trial in worker.jobs)
-        assert owned == [
-            t["number"] for t in self.harness.trials(self.id) if t["state"] == "running"
-        ]
+        assert owned == [trial["number"] for trial in trials if trial["state"] == "running"]
 
     @invariant()
     def no_worker_holds_more_than_it_may(self):
         most = {"packs": PACK_QUOTA, "apply": 1}.get(self.name, self.scenario.capacity)
         assert all(len(worker.jobs) <= most for worker in self.workers.values())
 
-    @invariant()
-    def every_named_checkpoint_exists(self):
+    def every_named_checkpoint_exists(self, trials):
         for number, step in self.saved.items():
-            trial = self.harness.views.trial(f"{self.id}-{number}")
-            assert Path(trial["checkpoint_url"], "weights").read_text() == str(step)
+            assert Path(trials[number]["checkpoint_url"], "weights").read_text() == str(step)
         jobs = [job for worker in self.workers.values() for job in worker.jobs.values()]
         for opponent in (each for job in jobs for each in job.get("opponents", ())):
             with self.harness.storage.reading(
