@@ -176,7 +176,6 @@ def main() -> None:
     while len(sys.argv) > 1:  # The user's code must find no arguments.
         with contextlib.suppress(ImportError):  # Loading the trial raises it again, with advice.
             importlib.import_module(sys.argv.pop())
-    gc.freeze()  # Every job scans the heap, and nothing that torch has made so far is a trial's.
     if text := sys.stdin.readline():
         launch = json.loads(text)
         os.environ.update(launch.get("variables", {}))
