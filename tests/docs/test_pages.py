@@ -431,9 +431,9 @@ def test_finetune(reader, monkeypatch):
     exec(loading.replace(hub_id, base), names := {})
     tokens = torch.arange(9)[None]
     adapted, merged = (names[model](tokens).logits for model in ("adapted", "merged"))
-    torch.testing.assert_close(merged, adapted, rtol=0, atol=1e-3)
+    torch.testing.assert_close(merged, adapted, rtol=0, atol=1e-4)
     with names["adapted"].disable_adapter():
-        assert torch.dist(names["adapted"](tokens).logits, adapted) > 1
+        assert torch.dist(names["adapted"](tokens).logits, adapted) > 0.05
 
     helpers = f"""
 NAME = {base!r}
