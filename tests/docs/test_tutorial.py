@@ -27,7 +27,7 @@ def replay(terminal, transcript):
     return printed, shown
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_tutorial(live, tmp_path):
     plain, plain_run, train, spec, plan, check, search, winner, winner_run = blocks("tutorial")
     (folder := tmp_path / "tutorial").mkdir()

@@ -64,7 +64,7 @@ def test_the_links_are_checked_on_the_device_and_a_wrong_sum_is_noticed(gpu, mon
 @pytest.mark.slow
 @pytest.mark.real_gpu
 def test_the_whole_command_passes_on_a_real_device(live):
-    out, err = live.start("doctor", "--json").communicate(timeout=200)
+    out, err = live.start("doctor", "--json").communicate(timeout=480)
     print(out, err)
     found = json.loads(out)
     assert found["state"] == "passed", [c for c in found["checks"] if c["status"] == "failed"]

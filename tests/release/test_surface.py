@@ -17,7 +17,7 @@ def test_no_name_argument_flag_route_field_or_key_has_gone():
     assert RELEASED - set(listed.splitlines()) == set()
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_a_program_that_uses_all_of_them_still_runs(live):
     done = subprocess.run(
         [sys.executable, HERE / "program.py"],

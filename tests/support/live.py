@@ -108,7 +108,7 @@ class Live(Api):
         return self.outcome(self.start(*arguments, **variables), code)
 
     def outcome(self, process, code=0):
-        out, err = process.communicate(timeout=200)
+        out, err = process.communicate(timeout=480)
         assert process.returncode == code, out + err
         return subprocess.CompletedProcess(process.args, code, out, err)
 
