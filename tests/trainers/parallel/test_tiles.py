@@ -34,6 +34,15 @@ def test_a_tile_passes_a_models_own_checks():
     assert f"{tile}" == "Tile(shape=(2, 4, 9, 8), dtype=torch.float32)"
 
 
+def test_nearest_interpolation_gives_the_gradient_to_the_pixels_that_it_read():
+    # At these sizes torch's own backward pass picks other pixels than its forward pass.
+    images = torch.arange(40 * 13.0).double().view(1, 1, 40, 13).requires_grad_()
+    options = {"size": (46, 85), "mode": "nearest-exact"}
+    read = F.interpolate(images.detach(), **options).long().flatten()
+    F.interpolate(tile_of(images * 1, Grid((1, 1), 0)), **options).sum().backward()
+    assert images.grad.flatten().tolist() == read.bincount().tolist()
+
+
 class Calls(TorchFunctionMode):
     def __init__(self):
         super().__init__()
