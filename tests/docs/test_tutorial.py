@@ -51,8 +51,8 @@ def test_tutorial(live, tmp_path):
     assert numbers(after)[0] == pytest.approx(best, abs=1e-4) and best < numbers(before)[0]
     terminal.shell('test -f "$(rungway checkpoint)/model.pt"')
 
-    terminal.shell("rungway extend tutorial --trials 66 --wait")
-    assert json.loads(terminal.shell("rungway status --json"))["trials"] == 66
+    terminal.shell("rungway extend tutorial --trials 120 --wait")
+    assert json.loads(terminal.shell("rungway status --json"))["trials"] == 120
     # The page says that the check notices an optimizer that is not tracked.
     terminal.write("train.py", train.replace(", optimizer=optimizer)", ")"))
     assert "optimizer" in terminal.shell("rungway check spec.yaml 2>&1", code=1)
