@@ -23,7 +23,8 @@ from rungway.service.store.views import Views
 
 _MEDIA_TYPE = "text/event-stream"
 _POLL_SECONDS = 0.25
-_KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection.
+# Proxies drop a silent connection, and by default httpx gives up on one after five seconds.
+_KEEP_ALIVE_SECONDS = 1
 _SHOWN = (
     *("params", "origin", "start_step", "stop_step", "step"),
     *("outcome", "metrics", "reason", "matches"),

@@ -29,7 +29,9 @@ def start(database_url, tmp_path):
 
 def client(server, token="admin-token"):
     headers = {"Authorization": f"Bearer {token}"}
-    return httpx.Client(base_url=f"{server.url}/api/v1", headers=headers, trust_env=False)
+    return httpx.Client(
+        base_url=f"{server.url}/api/v1", headers=headers, trust_env=False, timeout=60
+    )
 
 
 def make_token(server, name, **options):
@@ -78,6 +80,14 @@ def test_named_tokens_own_experiments_are_hashed_and_can_be_revoked(start):
             stream.read()  # It ends, though the experiment has not.
         assert ada.get("/experiments").status_code == 401
         assert admin.get(f"/experiments/{created['id']}").json()["state"] == "running"
+
+
+def test_a_quiet_events_stream_outlasts_the_default_timeout_of_httpx(start):
+    with start() as server, client(server) as api:
+        id = api.post("/experiments", json=document()).json()["id"]
+        default = httpx.Client().timeout
+        with api.stream("GET", f"/experiments/{id}/events", timeout=default) as stream:
+            assert ":" in stream.iter_lines()
 
 
 def test_the_events_stream_is_live_whole_and_resumable(start):
