@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from rungway.search.budget.finals import FinalsSearch
 from rungway.search.budget.limited_search import LimitedSearch
 from rungway.search.budget.repeats import RepeatedSearch
 from rungway.search.plugins.guarded_scheduler import GuardedScheduler
@@ -15,8 +16,8 @@ from rungway.search.population.pbt import PbtExplorer
 from rungway.search.population.scheduler import PopulationScheduler
 from rungway.search.population.search import PopulationSearch
 from rungway.search.ranking.ordering import Ordering
-from rungway.search.samplers.proposer import Proposer
-from rungway.search.schedulers.asha import AshaScheduler
+from rungway.search.samplers.proposer import Proposer, Stage
+from rungway.search.schedulers.asha import AshaScheduler, rung_steps
 from rungway.search.schedulers.base import Scheduler
 from rungway.search.schedulers.full import FullScheduler
 from rungway.search.schedulers.hyperband import HyperbandScheduler
@@ -41,13 +42,18 @@ _SAMPLERS = {
     "forest": "forest:ForestSampler",
     "kde": "kde:KdeSampler",
     "tpe": "optuna_models:TpeSampler",
-    "gp": "optuna_models:GpSampler",
+    "gp": "gp:GpSampler",
     "cmaes": "cmaes:CmaesSampler",
     "nsga2": "optuna_models:Nsga2Sampler",
     "qmc": "qmc:QmcSampler",
 }
 # `Ordering.first_phase` is half of `limits.trials`, or this many trials without that limit.
 _DEFAULT_FIRST_PHASE = 30
+# Beyond these, the forest finds as much as the Gaussian process, in a fraction of the time.
+_GP_TRIALS = 100
+_GP_PARAMETERS = 32
+# How many of the first trials the defaults guide. A trial that may stop early costs far less.
+_GUIDED_FULL_TRIALS, _GUIDED_SHORT_TRIALS = 6, 24
 
 
 def make_ordering(spec: Spec) -> Ordering:
@@ -66,7 +72,9 @@ def make_scheduler(spec: Spec) -> Scheduler:
     """Build the scheduler. A built-in one reads its options from its own block of the spec."""
     match block := spec.scheduler:
         case AshaSpec():
-            return AshaScheduler(_make_setup(spec), block, spec.trial.can_pause)
+            return AshaScheduler(
+                _make_setup(spec), block, spec.trial.can_pause, spec.adapts_its_cuts
+            )
         case HyperbandSpec():
             return HyperbandScheduler(_make_setup(spec), block)
         case PbtSpec() | Pb2Spec():
@@ -78,14 +86,30 @@ def make_scheduler(spec: Spec) -> Scheduler:
     return FullScheduler(_make_setup(spec))
 
 
+def _rungs(spec: Spec) -> list[int]:
+    """Return the steps of ASHA's rungs, or nothing under another scheduler."""
+    block = spec.scheduler
+    if not isinstance(block, AshaSpec):
+        return []
+    return rung_steps(block.min_steps, spec.max_steps, block.eta)
+
+
+def _trains_in_full(spec: Spec) -> bool:
+    return spec.scheduler.name == "full" or len(_rungs(spec)) == 1
+
+
 def _sampler_name(spec: Spec) -> str:
     """Resolve `auto`. Hyperband, BOHB and the populations get the sampler of their papers."""
     if spec.sampler.name != "auto":
         return spec.sampler.name
     if spec.scheduler.name == "bohb":
         return "kde"
-    defaults_to_random = spec.scheduler.name in ("hyperband", "pbt", "pb2", "league")
-    return "random" if defaults_to_random and not spec.warm_start else "forest"
+    if spec.scheduler.name in ("hyperband", "pbt", "pb2", "league") and not spec.warm_start:
+        return "random"
+    searched = sum(parameter.size != 1 for parameter in spec.parameters.values())
+    has_plain_values = len(spec.goals.objectives) == 1 and not (spec.constraints or spec.warm_start)
+    suits_gp = _trains_in_full(spec) and has_plain_values and searched <= _GP_PARAMETERS
+    return "gp" if suits_gp and spec.adapts_its_sampler else "forest"
 
 
 def sampler_learns(spec: Spec) -> bool:
@@ -97,11 +121,22 @@ def make_proposer(spec: Spec) -> Proposer:
     """Build the sampler, wrapped in the proposer that filters its candidates."""
     first_phase = (spec.limits.per_repeat(spec.repeats).trials or 2 * _DEFAULT_FIRST_PHASE) // 2
     name, setup = _sampler_name(spec), _make_setup(spec, spec.sampler.options, first_phase)
-    if name in _SAMPLERS:
-        sampler = pkgutil.resolve_name(f"rungway.search.samplers.{_SAMPLERS[name]}")(setup)
+    guided = _GUIDED_FULL_TRIALS if _trains_in_full(spec) else _GUIDED_SHORT_TRIALS
+    if name not in _SAMPLERS:
+        stages = [Stage(load_sampler(name, setup), name)]
+    elif name == "forest" and spec.adapts_its_sampler:
+        stages = [Stage(_built_in(_SAMPLERS[name])(setup, _rungs(spec)), name)]
+    elif name == "gp" and spec.needs_optunas_gp:
+        stages = [Stage(_built_in("optuna_models:ParetoGpSampler")(setup), name)]
     else:
-        sampler = load_sampler(name, setup)
-    return Proposer(sampler, name, spec.try_first)
+        stages = [Stage(_built_in(_SAMPLERS[name])(setup), name)]
+    if name == "gp" and spec.adapts_its_sampler:
+        stages.append(Stage(_built_in(_SAMPLERS["forest"])(setup), "forest", _GP_TRIALS))
+    return Proposer(stages, spec.try_first, guided)
+
+
+def _built_in(path: str) -> Any:
+    return pkgutil.resolve_name(f"rungway.search.samplers.{path}")
 
 
 def _make_explorer(spec: Spec) -> Explorer:
@@ -122,4 +157,6 @@ def make_search(spec: Spec, scheduler: Scheduler | None = None) -> Search:
         return PopulationSearch(scheduler, _make_explorer(spec), proposer, spec.limits)
     retrains = not spec.trial.can_pause and (scheduler.pauses or spec.repeats > 1)
     search = LimitedSearch(scheduler, proposer, spec.limits.per_repeat(spec.repeats), retrains)
+    if spec.finals:
+        return FinalsSearch(search, scheduler.setup, spec.limits, spec.finals)
     return search if spec.repeats == 1 else RepeatedSearch(search, spec.repeats)

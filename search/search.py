@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rungway.search.events import Event, Opened, Played, Promoted, Result, Stopped, StoredEvent
 from rungway.search.samplers.proposer import Proposal, Proposer
 from rungway.search.schedulers.base import Move
-from rungway.wire import Metrics, Params
+from rungway.wire import EarlyRungs, Metrics, Params
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,3 +142,5 @@ class SearchStatus:
     """The median duration of recent steps; 0 until a step has been timed."""
     fault: str | None = None
     """Why the whole search cannot continue, such as an error in a plugin."""
+    early_rungs: EarlyRungs | None = None
+    """How well ASHA's early rungs predict the next ones, once that is known."""

@@ -8,7 +8,7 @@ from rungway.search.events import Result
 from rungway.spec.resources import Resources
 
 # A winner that just misses the budget is worth much less.
-_MARGIN = 1.15
+COST_MARGIN = 1.15
 
 
 def price_per_second(prices: Prices, rank: Resources, accelerators: Iterable[str | None]) -> float:
@@ -46,8 +46,8 @@ class CostBudget:
     def step_cost(self, trial: int | None = None) -> float:
         """Estimate the cost of a step, with a margin. It is 0 until a result has had a cost."""
         if trial in self._costs:
-            return _MARGIN * self._costs[trial][1]
-        return _MARGIN * self._spent / max(self._steps, 1)
+            return COST_MARGIN * self._costs[trial][1]
+        return COST_MARGIN * self._spent / max(self._steps, 1)
 
     def left(self, owed: Iterable[tuple[int, int]], step_seconds: float) -> float:
         """Return what is left once the `owed` steps of the running trials are paid for."""

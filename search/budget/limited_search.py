@@ -15,12 +15,13 @@ from sortedcontainers import SortedList
 from rungway.search.budget.cost import CostBudget
 from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
 from rungway.search.samplers.proposer import Proposer
+from rungway.search.schedulers.asha import AshaScheduler
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
 from rungway.search.search import Decision, OpenTrial, Search, SearchStatus
 from rungway.spec.experiment import Limits
 
 # Timings are noisy, and a winner that just misses the deadline is worth much less.
-_TIME_MARGIN = 1.3
+TIME_MARGIN = 1.3
 _TIME_SLACK_SECONDS = 1.0
 # Without `limits.failures`: code that never worked is ended early, code that has is given time.
 _FAILURES_BEFORE_A_RESULT = 10
@@ -46,7 +47,7 @@ class LimitedSearch(Search):
         self.opened = 0
         self.underway = {}
         self._scheduler = scheduler
-        self._limits = limits
+        self._limits = self._whole_limits = limits
         self._max_steps = scheduler.setup.max_steps
         self._search_status = SearchStatus(
             not scheduler.pauses and scheduler.next_stop(0, 0) < self._max_steps
@@ -62,7 +63,24 @@ class LimitedSearch(Search):
     @property
     def status(self) -> SearchStatus:
         self._search_status.fault = self._search_status.fault or self._scheduler.fault
+        if isinstance(self._scheduler, AshaScheduler):
+            self._search_status.early_rungs = self._scheduler.early_rungs
         return self._search_status
+
+    @property
+    def steps(self) -> int:
+        """The steps that trials have trained, or that are set aside for them."""
+        return self._charged
+
+    def hold_back(self, trials: int, steps: int, cost: float) -> None:
+        """Leave this much of each limit unused. At least one trial is still trained."""
+        whole = self._whole_limits
+        left = {
+            "trials": whole.trials and max(whole.trials - trials, 1),
+            "steps": whole.steps and max(whole.steps - steps, 1),
+        }
+        self._limits = whole.model_copy(update=left)
+        self._cost_budget.limit = (whole.cost or math.inf) - cost
 
     def observe(self, event: Event) -> None:
         self.proposer.observe(event)
@@ -242,4 +260,4 @@ class LimitedSearch(Search):
 
     def _is_tight(self, seconds_needed: float, seconds_left: float) -> bool:
         slack = min(_TIME_SLACK_SECONDS, (self._limits.time or math.inf) / 10)
-        return seconds_left < seconds_needed * _TIME_MARGIN + slack
+        return seconds_left < seconds_needed * TIME_MARGIN + slack

@@ -1,4 +1,4 @@
-"""The default sampler, `forest`: extremely randomised trees, fitted to the ranks at all rungs.
+"""The `forest` sampler: extremely randomised trees, fitted to the ranks at all rungs.
 
 A trial takes the best of a random number of candidates, so that some trials exploit and others
 explore. A candidate scores well if the trees predict a good rank or disagree, and if it is far from
@@ -6,13 +6,14 @@ every tried configuration. docs/reference/methods.md says what each part is for.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rungway.search.events import Event, Opened, Recalled
 from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.unit_cube import Array, UnitCube
+from rungway.search.schedulers.rung_correlation import RungCorrelations
 from rungway.search.seeds import derive_seed
 from rungway.search.setup import Setup
 from rungway.wire import Params
@@ -32,6 +33,7 @@ _LOCAL_SHARE = 0.2
 _STEP_SIZES = (0.1, 0.3)
 _RESAMPLE_SHARE = 0.25
 _TOURNAMENT_SIZES = (16, 1000)  # the range of how many candidates one trial chooses from
+_DOUBTFUL_TOURNAMENT_SIZES = (2, 4)  # the same, if the early rungs predict nothing
 _DISTANCE_WEIGHT = 2.5
 _LOCAL_DISTANCE_WEIGHT = 1.5
 
@@ -55,9 +57,10 @@ class _Candidates:
         squares = (candidates**2).sum(1)[:, None] + (others**2).sum(1) - 2 * candidates @ others.T
         self._distances = np.minimum(self._distances, np.sqrt(np.maximum(squares.min(1), 0)))
 
-    def best_first(self, generator: np.random.Generator) -> Array:
+    def best_first(self, generator: np.random.Generator, trust: float) -> Array:
         """Draw a tournament of random size, and sort it by score and distance."""
-        size = round(math.exp(generator.uniform(*np.log(_TOURNAMENT_SIZES))))
+        ends = trust * np.log(_TOURNAMENT_SIZES) + (1 - trust) * np.log(_DOUBTFUL_TOURNAMENT_SIZES)
+        size = round(math.exp(generator.uniform(*ends)))
         is_local = generator.random() < _LOCAL_SHARE
         tournament = generator.choice(len(self.units) if is_local else _GLOBAL, size, replace=False)
         novelty = np.minimum(self._distances[tournament] / self._max_distance, 1)
@@ -71,8 +74,10 @@ class ForestSampler(ModelBasedSampler):
 
     works_ahead = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, rungs: Sequence[int] = ()) -> None:
+        """With the steps of ASHA's `rungs`, it is less greedy while the early ones mislead."""
         super().__init__(setup)
+        self._correlations = RungCorrelations(rungs, setup.ordering)
         self._cube = UnitCube(setup.space)
         self._batch: list[Event] = []
         self._batch_start = 0
@@ -83,6 +88,7 @@ class ForestSampler(ModelBasedSampler):
         if isinstance(event, Recalled):
             super().observe(event)
             return
+        self._correlations.observe(event)
         self._batch.append(event)
         if isinstance(event, Opened):
             self._newly_opened.append(event.params)
@@ -106,7 +112,8 @@ class ForestSampler(ModelBasedSampler):
         for params in self._newly_opened:  # Singly, so that rounding is the same after a restart.
             self._candidates.avoid(self._cube.encode([params]))
         self._newly_opened = []
-        yield from map(self._cube.decode, self._candidates.best_first(generator))
+        ordered = self._candidates.best_first(generator, self._correlations.trust)
+        yield from map(self._cube.decode, ordered)
 
     def _units(self, trials: list[int]) -> Array:
         return self._cube.encode([self._history.records[trial].params for trial in trials])

@@ -1,4 +1,7 @@
-"""The `tpe`, `gp` and `nsga2` samplers, which build a new Optuna study for each trial."""
+"""The samplers that build a new Optuna study for each trial.
+
+They are `tpe`, `nsga2`, and `gp` under several objectives.
+"""
 
 import heapq
 import math
@@ -135,8 +138,8 @@ class TpeSampler(_OptunaSampler):
         return TPESampler(seed=seed, n_startup_trials=0, multivariate=True, group=True)
 
 
-class GpSampler(_OptunaSampler):
-    """Optuna's Gaussian-process sampler."""
+class ParetoGpSampler(_OptunaSampler):
+    """Optuna's Gaussian-process sampler, which can model several objectives."""
 
     best, latest, candidates = 30, 70, 1
 

@@ -24,8 +24,16 @@ class Proposal(NamedTuple):
     origin: str
 
 
+class Stage(NamedTuple):
+    """A sampler with its name, and the first trial that it proposes."""
+
+    sampler: Sampler
+    name: str
+    first_trial: int = 0
+
+
 class Proposer:
-    """Applies `try_first` and `forbid`, and ensures that no configuration runs twice.
+    """Applies `try_first`, `default` and `forbid`, and ensures that no configuration runs twice.
 
     It also keeps a model-based sampler away from what is too large for the GPU.
 
@@ -34,12 +42,16 @@ class Proposer:
     changes a proposal.
     """
 
-    def __init__(self, sampler: Sampler, name: str, try_first: Sequence[Params]) -> None:
-        self.works_ahead = sampler.works_ahead
-        self.is_instant = sampler.is_instant and not sampler.setup.space.rules
+    def __init__(
+        self, stages: Sequence[Stage], try_first: Sequence[Params], guided_trials: int
+    ) -> None:
+        """Of the `guided_trials` after `try_first`, every other one is near the defaults."""
+        sampler = stages[0].sampler
+        space = sampler.setup.space
+        self.is_instant = sampler.is_instant and not (space.rules or space.defaults)
         self.opened = 0
-        self._sampler = sampler
-        self._name = name
+        self._stages = stages
+        self._guided_trials = guided_trials if space.defaults else 0
         self._space, self._seed = sampler.setup.space, sampler.setup.seed
         self._try_first = try_first
         self._grid = GridSampler(sampler.setup)
@@ -48,6 +60,14 @@ class Proposer:
         self._params: dict[int, Params] = {}
         self._fitting: dict[int, Params] = {}
         self._too_large: dict[int, Params] = {}
+
+    def _stage(self, number: int) -> Stage:
+        return next(stage for stage in reversed(self._stages) if stage.first_trial <= number)
+
+    @property
+    def works_ahead(self) -> bool:
+        """Whether the next trial's proposal may be computed before a worker asks for it."""
+        return self._stage(self.opened).sampler.works_ahead
 
     def observe(self, event: Event) -> None:
         """Queue an event. The sampler observes it inside a task, which may run in a thread."""
@@ -67,8 +87,9 @@ class Proposer:
     def _propose(self, events: list[Event], number: int) -> Proposal | None:
         for event in events:
             self._grid.observe(event)
-            self._sampler.observe(event)
-            if isinstance(self._sampler, ModelBasedSampler):
+            for stage in self._stages:
+                stage.sampler.observe(event)
+            if isinstance(self._stages[0].sampler, ModelBasedSampler):
                 self._note_size(event)
         for origin, source in (
             ("try_first", self._try_first_candidates),
@@ -92,14 +113,17 @@ class Proposer:
 
     def _sources(self, number: int) -> Iterator[tuple[str, Callable[[int], Iterable[Params]]]]:
         """Yield the sampler and, once a trial was too large, the random draws that may fit."""
+        name = self._stage(number).name
         if not self._too_large:
-            yield self._name, self._sampler_candidates
+            yield "default", self._guided_candidates
+            yield name, self._sampler_candidates
             return
         from rungway.search.samplers.memory_boundary import MemoryBoundary  # It loads scikit-learn.
 
         seed = derive_seed(self._seed, "memory", number)
         sift = MemoryBoundary(self._space, self._fitting, self._too_large, seed).sift
-        yield self._name, lambda n: sift(itertools.islice(self._sampler_candidates(n), _CANDIDATES))
+        yield "default", lambda n: sift(self._guided_candidates(n))
+        yield name, lambda n: sift(itertools.islice(self._sampler_candidates(n), _CANDIDATES))
         yield "random", lambda n: sift(self._random_candidates(n))
 
     def _try_first_candidates(self, number: int) -> Iterator[Params]:
@@ -111,8 +135,19 @@ class Proposer:
             except ValueError:
                 return  # The space changed, and no longer has these values.
 
+    def _guided_candidates(self, number: int) -> Iterator[Params]:
+        position = number - len(self._try_first)
+        if position % 2 or not 0 <= position < self._guided_trials:
+            return
+        generator = derive_generator(self._seed, "default", number)
+        if position == 0:
+            yield from (self._space.draw(generator, self._space.defaults) for _ in range(16))
+        from rungway.search.samplers.beliefs import near_defaults  # It loads NumPy.
+
+        yield from near_defaults(self._space, generator)
+
     def _sampler_candidates(self, number: int) -> Iterator[Params]:
-        for params in self._sampler.propose(number):
+        for params in self._stage(number).sampler.propose(number):
             try:
                 yield self._space.adopt(params)
             except ValueError as error:

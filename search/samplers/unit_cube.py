@@ -84,6 +84,9 @@ class UnitCube:
             ]
         )
         """For each column, how many unordered values it has; 0 for a number."""
+        widths = [count if 0 < count <= _MAX_CATEGORIES else 1 for count in self.categories]
+        self.feature_parameters = np.repeat(np.arange(self.dimensions), np.array(widths, int))
+        """For each column of `features`, the column that it comes from."""
 
     def encode(self, configurations: Sequence[Params]) -> Array:
         units = np.empty((len(configurations), self.dimensions))

@@ -30,6 +30,9 @@ def make_plan(spec: Spec) -> Plan:
         for rung in bracket:
             rung["trials"] *= spec.repeats
     total *= spec.repeats
+    if spec.finals:
+        brackets.append([Rung(trials=spec.finals, steps=spec.max_steps)])
+        total += spec.finals * spec.max_steps
     if spec.is_population:
         total = min(total, spec.limits.steps or total)
     return Plan(brackets=brackets, total_steps=total, warnings=warnings)
@@ -39,10 +42,13 @@ def _trials(spec: Spec, scheduler: Scheduler) -> int | None:
     if isinstance(spec.scheduler, PopulationSpec):
         return spec.scheduler.population
     limits = spec.limits.per_repeat(spec.repeats)
-    bounds = [bound for bound in (limits.trials, spec.configurations.size()) if bound]
+    finals = spec.finals or 0
+    trials = limits.trials and limits.trials - finals
+    bounds = [bound for bound in (trials, spec.configurations.size()) if bound]
     if limits.steps:
+        steps = limits.steps - finals * spec.max_steps
         affordable = bisect.bisect_right(
-            range(1, limits.steps + 1), limits.steps, key=lambda n: _brackets(scheduler, n)[1]
+            range(1, steps + 1), steps, key=lambda n: _brackets(scheduler, n)[1]
         )
         bounds.append(max(1, affordable))
     return min(bounds, default=None)

@@ -15,6 +15,7 @@ from rungway.service.dashboard import curves, importance, timeline, trial_table
 from rungway.service.dashboard.estimate import ProgressEstimate, estimate_progress
 from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
+from rungway.service.store.leaderboard import Question
 from rungway.service.store.views import Views
 from rungway.service.store.writer import read_events
 from rungway.spec.document import write_document
@@ -27,6 +28,11 @@ _TrialNumber = Annotated[int, Query(ge=0, lt=2**31)]
 
 class ExperimentSummary(wire.Experiment, ProgressEstimate):
     best: wire.Standing | None
+
+
+class ExperimentPage(ExperimentSummary):
+    estimate: wire.Estimate | None
+    leaderboard_warning: str | None
 
 
 class RungCutoff(TypedDict):
@@ -56,8 +62,10 @@ def routes(database: Database, views: Views, health: HealthMonitor) -> APIRouter
         return {"items": [summarize(each) for each in page["items"]], "next": page["next"]}
 
     @router.get("/experiments/{id}")
-    def get_summary(id: str) -> ExperimentSummary:
-        return summarize(views.experiment(id))
+    def get_summary(id: str) -> ExperimentPage:
+        summary, board = summarize(views.experiment(id)), views.answer(id, Question(), 1)
+        estimate, warning = board.get("estimate"), board.get("warning")
+        return {**summary, "estimate": estimate, "leaderboard_warning": warning}
 
     @router.get("/experiments/{id}/spec", response_class=PlainTextResponse)
     def get_spec(id: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from rungway.common.goals import Goals
-from rungway.search.budget.repeats import configuration_of, trials_of
 from rungway.service.store.leaderboard import LeaderboardQuery, Question
 from rungway.service.store.ranking import ranked_trials
 from rungway.service.store.tables import attempts, trials
@@ -42,7 +41,7 @@ def encode_table(connection: sa.Connection, id: str, spec: Mapping[str, Any]) ->
     unranked = sa.select(*columns).where(trials.c.experiment == id, trials.c.score.is_(None))
     unranked = unranked.order_by(trials.c.number.desc())
     rows += connection.execute(unranked.limit(max(MAX_TRIALS - len(rows), 1000)))
-    if spec.get("repeats", 1) > 1 or len(spec.get("objectives", ())) > 1:
+    if spec.get("repeats", 1) > 1 or "finals" in spec or len(spec.get("objectives", ())) > 1:
         ranks = _leaderboard_ranks(connection, id, spec)
         rows.sort(key=lambda row: ranks.get(row.number, (MAX_TRIALS * 100,))[0])
     encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -57,12 +56,12 @@ def _leaderboard_ranks(
     connection: sa.Connection, id: str, spec: Mapping[str, Any]
 ) -> dict[int, tuple[int, float | None]]:
     """Map each trial to its configuration's rank and mean score on the leaderboard."""
-    repeats, sign = spec.get("repeats", 1), Goals.of(spec).sign(spec["metric"])
+    sign = Goals.of(spec).sign(spec["metric"])
     standings = LeaderboardQuery(connection.execute, id, spec, Question()).page(0, MAX_TRIALS)[
         "items"
     ]
     return {
-        trial: (each["rank"], sign * each["value"])
+        int(repeat["trial_id"].rpartition("-")[2]): (each["rank"], sign * each["value"])
         for each in standings
-        for trial in trials_of(configuration_of(each["number"], repeats), repeats)
+        for repeat in each.get("repeats") or [each]
     }

@@ -18,6 +18,7 @@ export interface Spec {
   mode: "min" | "max";
   max_steps: number;
   repeats?: number;
+  finals?: number;
   /** Each entry is a distribution or a constant. */
   space: Params;
   scheduler: { name: string; population?: number; mutate?: string[] };
@@ -196,6 +197,16 @@ export interface Experiment {
   progress: number;
   seconds_left: number | null;
   best: Standing | null;
+  early_rungs?: EarlyRungs;
+  /** These two come only with an experiment's own page. */
+  estimate?: { value: number; error: number } | null;
+  leaderboard_warning?: string | null;
+}
+
+export interface EarlyRungs {
+  correlations: { step: number; next_step: number; correlation: number; trials: number }[];
+  trust: number;
+  eta: number;
 }
 
 export type EncodedRow = [

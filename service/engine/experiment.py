@@ -180,6 +180,7 @@ class ExperimentController:
                 self.fail(str(error))
         self.retention.flush()
         self.runner.flush()
+        self.row.early_rungs = self.search.status.early_rungs
         if self.row != self._stored_row:
             self._writer.save(self.row)
             self._stored_row = dataclasses.replace(self.row)

@@ -8,15 +8,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
 from rungway import wire
 from rungway.common.goals import Goals, Tolerance
-from rungway.common.usage import INFERENCE_METRICS, sum_usage
+from rungway.common.usage import INFERENCE_METRICS, derived, sum_usage
 from rungway.search.budget.repeats import mean_metrics
+from rungway.search.ranking.finalists import Finalist, holdout_estimate
 from rungway.search.ranking.leaderboard import leaderboard_order
+from rungway.service.store.finalists import is_repeated, read_finalists
 from rungway.service.store.lineage import Execute, inherited_usage
 from rungway.service.store.ranking import (
     is_sound,
@@ -25,11 +28,13 @@ from rungway.service.store.ranking import (
     repeat_results,
 )
 from rungway.service.store.tables import trial_id, trials
+from rungway.service.store.uncertainty import finals_warnings, noise_warnings
 from rungway.spec.errors import Fault, SpecError, suggest
 
 _Row = sa.Row[*tuple[Any, ...]]
 _TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _CONFIGURATIONS_AT_ONCE = 500
+_LEADERS_FOR_NOISE = 5
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class LeaderboardQuery:
         self._execute, self._id, self._asked = execute, id, asked
         self._repeats: int = spec.get("repeats", 1)
         self._goals = Goals.of(spec)
+        self._spec = spec
         self._conditions = list(map(_condition, asked.where))
         try:
             if asked.within is not None:
@@ -99,9 +105,27 @@ class LeaderboardQuery:
         return page
 
     def leaders(self) -> list[wire.Standing]:
-        """Return the first entry, and all of the Pareto front."""
-        page = self.page(0, 1)
+        """Return the first entry, the finalists, and all of the Pareto front."""
+        page = self.page(0, max(len(self._finalists), 1))
         return page["items"] + (page["pareto"]["front"] if "pareto" in page else [])
+
+    def add_uncertainty(self, page: wire.Leaderboard) -> None:
+        """Add the winner's estimate to a first page, and a warning if it may not be the best."""
+        if not (self._is_plain and page["items"]) or derived(self._spec):
+            return
+        sign, warnings = self._goals.sign(self._spec["metric"]), list[str]()
+        if self._finalists:
+            finalists = [finalist for finalist, _ in self._finalists]
+            warnings += finals_warnings(finalists, [e.standing for _, e in self._finalists])
+            if estimate := holdout_estimate(finalists):
+                ids = [trial_id(self._id, number) for number in finalists[0].holdout]
+                value, error = estimate
+                page["estimate"] = wire.Estimate(value=sign * value, error=error, trial_ids=ids)
+        else:
+            leaders = [e.standing for e in _at_the_top(self._results(0, _LEADERS_FOR_NOISE))]
+            warnings += noise_warnings(self._execute, self._id, self._spec, leaders)
+        if warnings:
+            page["warning"] = "; ".join(warnings)
 
     def _answers(self, ordered: list[_Entry]) -> list[_Entry]:
         """Leave out what is outside `within`. The spec's own tolerance only ranks that last."""
@@ -186,11 +210,31 @@ class LeaderboardQuery:
         """Read the results in order of step, and then of the first objective."""
         asked = self._asked
         if self._repeats == 1:
-            query = ranked_trials(self._id, asked.by_best, asked.step).offset(skipped).limit(limit)
-            return map(self._entry, self._execute(query).all())
+            first = [entry for _, entry in self._finalists]
+            query = ranked_trials(self._id, asked.by_best, asked.step)
+            if self._spec.get("finals"):
+                grouped = [n for finalist, _ in self._finalists for n in finalist.scores]
+                query = query.where(~is_repeated, trials.c.number.not_in(grouped))
+            rest = self._execute(query.offset(max(skipped - len(first), 0)).limit(limit)).all()
+            return itertools.islice(itertools.chain(first[skipped:], map(self._entry, rest)), limit)
         members = repeat_results(self._id, self._repeats, asked.by_best, asked.step)
         query = ranked_configurations(members, self._repeats).offset(skipped).limit(limit)
         return map(_averaged, self._repeats_of(members, self._execute(query).scalars().all()))
+
+    @cached_property
+    def _finalists(self) -> list[tuple[Finalist, _Entry]]:
+        """The finalists in order, each with the mean of its trials. They lead the leaderboard."""
+        if not self._spec.get("finals"):
+            return []
+        query = ranked_trials(self._id, self._asked.by_best, self._asked.step)
+        finalists, rows = read_finalists(self._execute, self._id, query)
+        found = []
+        for finalist in finalists:
+            own = [rows[number] for number in finalist.scores if number in rows]
+            own.sort(key=lambda row: (row.checkpoint_step is None, row.score))
+            entry = _averaged(map(self._entry, own))
+            found.append((finalist, dataclasses.replace(entry, reached=entry.reached + 1)))
+        return found
 
     def _repeats_of(self, members: sa.Subquery, numbers: Sequence[int]) -> Iterator[list[_Entry]]:
         """Read the repeats of each configuration, best first."""
@@ -225,6 +269,11 @@ class LeaderboardQuery:
             n: v for n, v in carried.items() if n not in row.metrics
         }
         return _Entry(row.reached, standing, standing["usage"] | standing["metrics"])
+
+
+def _at_the_top(entries: Iterable[_Entry]) -> Iterable[_Entry]:
+    """Keep the entries that got as far as the first."""
+    return next(itertools.groupby(entries, key=lambda each: each.reached))[1]
 
 
 def _averaged(repeats: Iterable[_Entry]) -> _Entry:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rungway.common.protocol import SyncAnswer
-from rungway.wire import ExperimentState, Metrics, Params, TrialState, Usage
+from rungway.wire import EarlyRungs, ExperimentState, Metrics, Params, TrialState, Usage
 
 ADMIN = "admin"
 """The name of the service's own token."""
@@ -31,6 +31,7 @@ class ExperimentRow:
     data_seconds: float = 0
     job_seconds: float = 0  # of the jobs that timed their wait for data
     usage: Usage | None = None  # of the attempts that have ended, and the workers' overhead
+    early_rungs: EarlyRungs | None = None
 
     def warn(self, warning: str) -> None:
         """Add a warning. Only a few that start alike are kept, so that others have room."""

@@ -72,6 +72,7 @@ experiments = Table(
     Column("data_seconds", Double, nullable=False, server_default="0"),
     Column("job_seconds", Double, nullable=False, server_default="0"),
     Column("usage", JSON),
+    Column("early_rungs", JSON),
 )
 
 # A `score` is the metric with its sign turned so that lower is better; null cannot be ranked,

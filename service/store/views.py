@@ -123,14 +123,21 @@ class Views:
         by_best: bool = False,
         step: int | None = None,
     ) -> wire.Leaderboard:
-        return self.answer(id, Question(by_best, step), limit, cursor)
+        """Read a page of the leaderboard, without what `answer` says about its winner."""
+        with self._snapshot() as connection:
+            spec, question = _experiment(connection, id).spec, Question(by_best, step)
+            return LeaderboardQuery(connection.execute, id, spec, question).page(cursor or 0, limit)
 
     def answer(
         self, id: str, question: Question, limit: int, cursor: int | None = None
     ) -> wire.Leaderboard:
         with self._snapshot() as connection:
             spec = _experiment(connection, id).spec
-            return LeaderboardQuery(connection.execute, id, spec, question).page(cursor or 0, limit)
+            query = LeaderboardQuery(connection.execute, id, spec, question)
+            page = query.page(cursor or 0, limit)
+            if not cursor:
+                query.add_uncertainty(page)
+            return page
 
     def league(self, id: str) -> wire.League:
         with self._snapshot() as connection:
@@ -360,7 +367,7 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
             f"trials wait for data {data_wait:.0%} of their time; let it be cached (tensors, or a "
             "data set with `cacheable = True`), or raise a recipe's parameter loader_workers"
         )
-    return wire.Experiment(
+    described = wire.Experiment(
         id=row.id,
         name=row.spec["name"],
         state=row.state,
@@ -377,6 +384,9 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
         data_wait=data_wait,
         usage=sum_usage(row.usage, *_ongoing(connection, attempts.c.experiment == row.id)[row.id]),
     )
+    if row.early_rungs:
+        described["early_rungs"] = row.early_rungs
+    return described
 
 
 def _ongoing(

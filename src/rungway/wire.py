@@ -34,6 +34,25 @@ class Page(TypedDict, Generic[_Item]):
     next: str | None
 
 
+class RungCorrelation(TypedDict):
+    """The rank correlation of the values at two rungs, among the `trials` that reached both."""
+
+    step: int
+    next_step: int
+    correlation: float
+    trials: int
+
+
+class EarlyRungs(TypedDict):
+    """How well ASHA's early rungs predict the next ones, and how hard it cuts as a result."""
+
+    correlations: list[RungCorrelation]
+    trust: float
+    """1 if the rungs predict well, and 0 if they predict poorly."""
+    eta: int
+    """One trial in this many now goes on from each rung."""
+
+
 class Experiment(TypedDict):
     id: str
     name: str
@@ -50,6 +69,7 @@ class Experiment(TypedDict):
     packing: str | None
     data_wait: float | None
     usage: Usage
+    early_rungs: NotRequired[EarlyRungs]
 
 
 class Spending(TypedDict):
@@ -143,12 +163,23 @@ class Pareto(TypedDict):
     reference: dict[str, float]
 
 
+class Estimate(TypedDict):
+    """The winner's mean in the trials that did not choose it, and its standard error."""
+
+    value: float
+    error: float
+    trial_ids: list[str]
+
+
 class Leaderboard(TypedDict):
     items: list[Standing]
     next: str | None
     pareto: NotRequired[Pareto]
     note: NotRequired[str]
     """Why the leaderboard is empty although there are results."""
+    estimate: NotRequired[Estimate]
+    warning: NotRequired[str]
+    """Why the first entry may not be the best, such as a lead that is within the noise."""
 
 
 class StepMetrics(TypedDict):

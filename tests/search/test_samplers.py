@@ -52,7 +52,7 @@ def test_log_scales_are_even_in_the_exponent():
     assert 15 < statistics.median(params["units"] for params in drawn) < 32
 
 
-@pytest.mark.parametrize("sampler", ["random", "forest", "kde", "tpe", "cmaes", "qmc"])
+@pytest.mark.parametrize("sampler", ["random", "forest", "gp", "kde", "tpe", "cmaes", "qmc"])
 def test_values_stay_in_range_on_the_grid_and_under_their_conditions(sampler):
     for params in search(sampler, CONTINUOUS, 60).params.values():
         assert ("momentum" in params) == (params["optimizer"] == "sgd")
@@ -62,7 +62,7 @@ def test_values_stay_in_range_on_the_grid_and_under_their_conditions(sampler):
         assert 1e-4 <= params["x"] <= 1 and params["units"] in range(1, 1001)
 
 
-@pytest.mark.parametrize("sampler", ["grid", "random", "auto"])
+@pytest.mark.parametrize("sampler", ["grid", "random", "forest", "auto"])
 def test_a_small_space_is_tried_once_and_then_ends(sampler):
     run = search(sampler, MIXED, 500)
     assert len(run.params) == len(set(map(json.dumps, run.params.values()))) == 7 * 3 * 4
@@ -89,7 +89,7 @@ def test_trials_depend_on_the_seed_alone(sampler):
     assert trials("one", 0, "1") == trials("other", 0, "2") != trials("one", 1, "1")
 
 
-LEARNERS = ["auto", "kde", "tpe", "gp", "cmaes"]
+LEARNERS = ["forest", "kde", "tpe", "gp", "cmaes"]
 SQUARE = {"x": UNIT, "y": UNIT}
 
 
@@ -134,7 +134,7 @@ def test_a_sampler_learns_to_avoid_failures_and_divergence(sampler, outcome):
     assert statistics.mean(params["x"] > 0.7 for params in later) < 0.2  # 0.3 at random
 
 
-@pytest.mark.parametrize("sampler", ["auto", "kde", "tpe", "cmaes"])
+@pytest.mark.parametrize("sampler", ["forest", "kde", "tpe", "cmaes"])
 def test_values_of_unequal_budgets_are_never_compared(sampler):
     """Adding a constant to all the values of a step must not change the trials."""
 
@@ -198,7 +198,7 @@ def test_which_results_a_proposal_sees(sampler, sees_it):
     assert (proposals[0] != proposals[1]) == sees_it
 
 
-@pytest.mark.parametrize("sampler", ["auto", "kde", "tpe", "cmaes", "qmc"])
+@pytest.mark.parametrize("sampler", ["forest", "gp", "kde", "tpe", "cmaes", "qmc"])
 def test_results_from_a_changed_space_are_tolerated(sampler):
     old = {"x": {"type": "choice", "values": ["a", 7, None]}, "gone": UNIT}
     proposed = proposal(sampler, search("random", old, 30).events)

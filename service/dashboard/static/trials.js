@@ -93,7 +93,7 @@ function decodeTable({ id, spec }, table) {
   };
   const columns = [
     ...[field("rank"), field("number", "trial"), field("state"), field("step")],
-    ...((spec.repeats ?? 1) > 1 ? [meanColumn] : []),
+    ...((spec.repeats ?? 1) > 1 || spec.finals ? [meanColumn] : []),
     ...[field("value", spec.metric), ...params, ...[...metrics].slice(1).map(inside("metrics"))],
     field("seconds"),
   ];

@@ -21,10 +21,12 @@ from rungway.common.terminal import (
     table,
 )
 from rungway.launch.formatting import (
+    early_rungs_line,
     leaderboard_text,
     problem_lines,
     progress_line,
     searched_names,
+    uncertainty_lines,
     usage_text,
 )
 
@@ -56,9 +58,14 @@ def status(reference: str | None, as_json: bool) -> None:
             print_out(no_service_hint(id))
         elif experiment["reason"]:
             print_out(f"Reason: {experiment['reason']}")
-        for best in client.leaderboard(id, limit=1):
+        board = client.leaderboard_page(id, limit=1)
+        for best in board["items"]:
             value = f"{spec['metric']} {best['value']:.5g}"
             print_out(f"Best: {value} at step {best['step']}, by trial {best['trial_id']}")
+        for line in uncertainty_lines(experiment, board):
+            print_out(line)
+        if rungs := experiment.get("early_rungs"):
+            print_out(early_rungs_line(rungs))
         if experiment.get("usage"):
             print_out(f"Spent: {usage_text(experiment['usage'])}")
             for total in client.spending():
@@ -80,11 +87,14 @@ def leaderboard(reference: str | None, limit: int, query: dict[str, Any], as_jso
         experiment = find_experiment(client, reference)
         page = client.leaderboard_page(experiment["id"], limit=limit, **query)
     if as_json:
-        return print_json(page)
+        print_json(page)
+        return
     extra_metrics = [re.split("[<>]", text)[0].strip() for text in query["where"] or ()]
     extra_metrics += [query["prefer"]] if query["prefer"] else []
     extra_metrics += ["cost"] if query["within"] and not query["prefer"] else []
-    return print_out(leaderboard_text(experiment, page, extra_metrics))
+    print_out(leaderboard_text(experiment, page, extra_metrics))
+    for line in uncertainty_lines(experiment, page):
+        print_err(line)
 
 
 def logs(reference: str | None, number: int | None) -> None:

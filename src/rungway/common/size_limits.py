@@ -17,6 +17,7 @@ POPULATION = 1000
 SNAPSHOTS = 1000  # in one league, because all their ratings are fitted after each job
 GAMES = 10**9  # of one step against one opponent
 REPEATS = 100
+FINALS = 100
 TRY_FIRST = 1000
 WARM_STARTS = 10
 OBJECTIVES = 4

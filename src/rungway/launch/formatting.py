@@ -38,10 +38,12 @@ def standings_table(
         dict.fromkeys([*Goals.of(spec).names, *derived(spec)[-1:], *extra_metrics]),
     )
     places = ["rank", "front"] if "front" in items[0] else ["rank"]
+    has_finals = "finals" in spec
     return table(
-        [*places, "trial", "step", first, *others, *searched],
+        [*places, "trial", "step", first, *["seeds"] * has_finals, *others, *searched],
         (
             [*map(dict(item).get, places), item["trial_id"], item["step"], item["value"]]
+            + [len(item.get("repeats", [item]))] * has_finals
             + [(item.get("usage", {}) | item["metrics"]).get(name, "-") for name in others]
             + [item["params"].get(name, "-") for name in searched]
             for item in items
@@ -67,6 +69,27 @@ def leaderboard_text(
             f"Hypervolume: {pareto['hypervolume']:.4g}, from {reference}."
         )
     return text
+
+
+def uncertainty_lines(experiment: wire.Experiment, page: wire.Leaderboard) -> list[str]:
+    """Give the winner's estimate, and say why it may not be the best."""
+    lines = []
+    if estimate := page.get("estimate"):
+        lines.append(
+            f"Estimate: {experiment['spec']['metric']} {estimate['value']:.5g} "
+            f"± {estimate['error']:.2g} for the winner, under seeds that did not choose it"
+        )
+    return lines + ([f"Warning: {page['warning']}"] if "warning" in page else [])
+
+
+def early_rungs_line(rungs: wire.EarlyRungs) -> str:
+    """Say how well the early rungs predict the next ones, and how hard ASHA cuts."""
+    pairs = ", ".join(
+        "{correlation:.2f} from step {step} to {next_step} ({trials} trials)".format(**each)
+        for each in rungs["correlations"]
+    )
+    verdict = f"trust {rungs['trust']:.2f}, and 1 trial in {rungs['eta']} goes on"
+    return f"Rank correlation of early rungs: {pairs}; {verdict}"
 
 
 def usage_text(usage: wire.Usage) -> str:
@@ -101,7 +124,8 @@ def summary_lines(client: Client, experiment: wire.Experiment) -> list[str]:
     """Describe how an experiment ended."""
     notes = [f"{experiment['state'].capitalize()}: {progress_line(experiment)}"]
     notes += [f"Reason: {experiment['reason']}"] if experiment["reason"] else []
-    return notes + problem_lines(client, experiment)
+    board = client.leaderboard_page(experiment["id"], limit=1)
+    return notes + uncertainty_lines(experiment, board) + problem_lines(client, experiment)
 
 
 def problem_lines(client: Client, experiment: wire.Experiment) -> list[str]:

@@ -36,7 +36,9 @@ def start_or_resume(submission: "Submission", new: bool, new_option: str) -> Sta
 
     def start(client: Client) -> wire.Experiment:
         for earlier in [] if new else matching(client):
-            if earlier["state"] not in wire.ENDED:
+            # An experiment from before `adaptive` has none, and goes on as it began.
+            adaptive = earlier["spec"].get("adaptive", spec.adaptive)
+            if earlier["state"] not in wire.ENDED and adaptive == spec.adaptive:
                 print_err(
                     f"Going on with an interrupted run of this spec; {new_option} starts afresh."
                 )
@@ -81,5 +83,5 @@ def _work(spec: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in spec.items()
-        if key != "code" and key not in _SCHEDULING_DEFAULTS
+        if key not in ("code", "adaptive") and key not in _SCHEDULING_DEFAULTS
     }

@@ -25,6 +25,7 @@ def spec_faults(spec: "Spec") -> Iterator[Fault]:
     yield from trial_faults(spec.trial, spec.parameters)
     yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
     yield from _budget_faults(spec)
+    yield from _finals_faults(spec)
     yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)
     if spec.pack != "auto" and spec.pack > 1 and spec.why_not_packed:
         yield Fault("pack", f"{spec.why_not_packed}; remove `pack`")
@@ -112,4 +113,22 @@ def _budget_faults(spec: "Spec") -> Iterator[Fault]:
         if limit and limit < spec.repeats:
             yield Fault(
                 f"limits.{name}", f"counts every repeat, so it must be {spec.repeats} or more"
+            )
+
+
+def _finals_faults(spec: "Spec") -> Iterator[Fault]:
+    if not spec.finals:
+        return
+    if spec.is_population:
+        yield Fault("finals", "a population's winner has no one configuration to repeat; remove it")
+    if spec.repeats > 1:
+        yield Fault("finals", "`repeats` already trains every configuration again; keep only one")
+    if len(spec.objectives or ()) > 1:
+        yield Fault("finals", "ranks by the mean of one metric; remove it, or use `constraints`")
+    for name, each in (("trials", 1), ("steps", spec.max_steps)):
+        needed = (spec.finals + 2) * each
+        if (getattr(spec.limits, name) or needed) < needed:
+            yield Fault(
+                f"limits.{name}",
+                f"includes the {spec.finals} trainings of `finals`, so it must be {needed} or more",
             )

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from rungway.spec.errors import Fault, suggest
@@ -30,6 +31,12 @@ class Space:
         self.parameters = parameters
         self.rules = rules
         self._order = dependency_order(parameters)
+
+    @cached_property
+    def defaults(self) -> Params:
+        """The `default` of each parameter that has one."""
+        given = {n: p for n, p in self.parameters.items() if p.default is not None}
+        return {name: coerce_value(each, each.default) for name, each in given.items()}
 
     def build(self, choose: Callable[[str, Parameter], Any]) -> Params:
         """Build a configuration. `choose` is called only for parameters whose `when` holds."""

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
@@ -45,6 +46,7 @@ from rungway.spec.methods import (
     SamplerBlock,
     SamplerSpec,
     SchedulerBlock,
+    adaptive_parts,
     scheduler_warnings,
 )
 from rungway.spec.parallel import ParallelBlock, ParallelSpec, layout_faults
@@ -173,6 +175,11 @@ class Spec(Section):
     limits: Limits = Field(default_factory=Limits)
     scheduler: SchedulerBlock = Field(default_factory=AshaSpec)
     sampler: SamplerBlock = Field(default_factory=SamplerSpec)
+    # `parse_spec` fills it in. A spec that was stored without it keeps its sampler and its cuts.
+    adaptive: (
+        Annotated[list[Annotated[str, one_of("sampler", "cuts")]], Field(max_length=2), OneOrMore]
+        | None
+    ) = None
     resources: Resources = Field(default_factory=Resources)
     apply: Annotated[
         list[Annotated[str, one_of(*APPLICABLE)]], Field(max_length=len(APPLICABLE)), OneOrMore
@@ -198,6 +205,7 @@ class Spec(Section):
     ] = Field(default_factory=list)
     forbid: _Rules = Field(default_factory=list)
     repeats: Annotated[Count, Field(le=size_limits.REPEATS)] = 1
+    finals: Annotated[Integer, Field(ge=3, le=size_limits.FINALS)] | None = None
     warm_start: Annotated[list[Text], Field(max_length=size_limits.WARM_STARTS), OneOrMore] = Field(
         default_factory=list
     )
@@ -275,6 +283,23 @@ class Spec(Section):
         return isinstance(self.scheduler, PopulationSpec)
 
     @property
+    def adapts_its_sampler(self) -> bool:
+        """Whether `auto` may choose `gp`, and lets the forest doubt the early rungs."""
+        return self.sampler.name == "auto" and "sampler" in (self.adaptive or ())
+
+    @property
+    def adapts_its_cuts(self) -> bool:
+        """Whether ASHA promotes more trials while its early rungs predict poorly."""
+        block = self.scheduler
+        has_defaults = isinstance(block, AshaSpec) and block == AshaSpec(pause=block.pause)
+        return has_defaults and "cuts" in (self.adaptive or ())
+
+    @property
+    def needs_optunas_gp(self) -> bool:
+        """Whether the sampler is `gp` with a Pareto front to model, which only Optuna's can do."""
+        return self.sampler.name == "gp" and len(self.goals.objectives) > 1 and not self.tolerance
+
+    @property
     def plans_its_layout(self) -> bool:
         """Whether the planner chooses the layout, as under `parallel: auto`."""
         is_implied = self.parallel is None and self.resources.world_sizes[-1] > 1
@@ -340,10 +365,16 @@ class Amendment(Section):
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
     """Check a new spec and return its model. Raises SpecError."""
     spec = _validate(Spec, with_first_objective(document))
+    if spec.adaptive is None:
+        parts = adaptive_parts(spec.scheduler, spec.sampler)
+        spec = spec.model_copy(update={"adaptive": parts or None})
     if spec.trial.supervised and spec.trial.is_built_in and document.get("apply") is None:
         # No user code could read these parameters, so they are applied by default.
         spec = spec.model_copy(update={"apply": [n for n in APPLICABLE if n in spec.space]})
     _refuse(fault for fault in spec_faults(spec) if needs_limits or fault.field != "limits")
+    if spec.needs_optunas_gp and find_spec("torch") is None:
+        fix = "needs torch where the service runs: pip install torch"
+        raise SpecError(Fault("sampler.name", f"with several objectives, gp {fix}"))
     _refuse(try_first_faults(spec.configurations, spec.try_first))
     return spec
 
@@ -385,8 +416,11 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
 
 
 def fingerprint(spec: Spec) -> str:
-    """Return a digest that is equal for specs that ask for the same work on the same code."""
-    work = {k: v for k, v in spec.as_json().items() if k not in ("priority", "weight")}
+    """Return a digest that is equal for specs that ask for the same work on the same code.
+
+    It leaves out `adaptive`, so that a spec still matches what earlier releases stored for it.
+    """
+    work = {k: v for k, v in spec.as_json().items() if k not in ("priority", "weight", "adaptive")}
     return hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()
 
 

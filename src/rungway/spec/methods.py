@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import entry_points
-from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, field_validator
@@ -107,8 +106,6 @@ class SamplerSpec(Section):
     @field_validator("name", mode="before")
     @classmethod
     def _is_installed(cls, name: object, info: ValidationInfo) -> object:
-        if name == "gp" and info.context != STORED and find_spec("torch") is None:
-            raise ValueError("Optuna's gp needs torch where the service runs: pip install torch")
         return _check_name(name, SAMPLERS, SAMPLER_PLUGINS, info)
 
 
@@ -157,6 +154,14 @@ SchedulerBlock = Annotated[
     BeforeValidator(_expand_name("asha")),
 ]
 SamplerBlock = Annotated[SamplerSpec, BeforeValidator(_expand_name("auto"))]
+
+
+def adaptive_parts(scheduler: SchedulerBlock, sampler: SamplerSpec) -> list[str]:
+    """Return what a new spec leaves to the search: the parts that the user has not chosen."""
+    leaves_cuts = isinstance(scheduler, AshaSpec) and not (
+        scheduler.model_fields_set & {"eta", "min_steps"}
+    )
+    return ["sampler"] * (sampler.name == "auto") + ["cuts"] * leaves_cuts
 
 
 def scheduler_faults(

@@ -10,7 +10,16 @@ _Schema = dict[str, Any]
 
 # pydantic leaves these under its own names when a validator stands before them.
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
-_ONE_OR_MORE = ("try_first", "forbid", "warm_start", "mutate", "augment", "measure", "apply")
+_ONE_OR_MORE = (
+    "try_first",
+    "forbid",
+    "warm_start",
+    "mutate",
+    "augment",
+    "measure",
+    "apply",
+    "adaptive",
+)
 _BARE_SCHEDULERS = ("asha", "full", "hyperband", "bohb")
 _DESCRIPTIONS = {
     "name": "a label, which commands accept in place of an id",
@@ -23,6 +32,7 @@ _DESCRIPTIONS = {
     "limits": "when the search ends; it needs trials, steps, time or cost",
     "scheduler": "how far each trial trains",
     "sampler": "which parameters are tried",
+    "adaptive": "what may adapt to the results; by default, whatever you have not chosen",
     "resources": "the ranks of each trial, and the CPUs and GPUs of each rank",
     "parallel": "how the model is split over its ranks",
     "pack": "the most trials of a recipe that one worker trains at once; auto finds the fastest",
@@ -36,6 +46,7 @@ _DESCRIPTIONS = {
     "try_first": "parameter sets, whole or partial, that run before any sampled one",
     "forbid": "tests of parameters that rule a configuration out",
     "repeats": "run each configuration with this many seeds, and rank the mean",
+    "finals": "how many full trainings of the limits go to repeating the best under new seeds",
     "warm_start": "ids of earlier experiments whose results inform the sampler",
     "code": "the id of an uploaded archive; run and submit fill it in",
 }

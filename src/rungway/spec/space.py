@@ -22,6 +22,7 @@ def same(left: object, right: object) -> bool:
 
 class _Parameter(Section):
     when: dict[str, _Wanted] = Field(default_factory=dict)
+    default: Any = Field(default=None, description="the value that you expect to be good")
 
     def is_active(self, params: Mapping[str, object]) -> bool:
         return all(
@@ -186,6 +187,11 @@ def space_faults(space: Mapping[str, Parameter]) -> Iterator[Fault]:
                 f"space.{name}",
                 "a name starts with a letter, and holds up to 128 letters, digits and _ . - /",
             )
+        try:
+            if parameter.default is not None:
+                coerce_value(parameter, parameter.default)
+        except ValueError as error:
+            yield Fault(f"space.{name}.default", f"{name} {error}")
         for other, wanted in parameter.when.items():
             field = f"space.{name}.when.{other}"
             if other not in space:

@@ -24,7 +24,7 @@ import * as league from "./league.js";
 import * as parameters from "./parameters.js";
 import * as timeline from "./timeline.js";
 
-/** @import { Experiment, Route, Tab } from "../../types.js" */
+/** @import { EarlyRungs, Experiment, Route, Tab } from "../../types.js" */
 
 /** @type {Tab} */
 const specTab = {
@@ -95,6 +95,7 @@ export function render({ experiment, tab, view, data }, route) {
           reason.includes("\n") ? h("pre", reason) : reason,
         ),
       experiment.packing && h("p.muted", `Packing: ${experiment.packing}`),
+      experiment.early_rungs && h("p.muted", describeRungs(experiment.early_rungs)),
       experiment.warnings.map((warning) => notice("warning", warning)),
     ),
     tiles(experiment),
@@ -104,9 +105,19 @@ export function render({ experiment, tab, view, data }, route) {
   return { title: `${name}: ${tab}`, body };
 }
 
+/** @param {EarlyRungs} rungs */
+function describeRungs({ correlations, trust, eta }) {
+  const pairs = correlations.map(
+    ({ step, next_step, correlation, trials }) =>
+      `${correlation.toFixed(2)} from step ${step} to ${next_step} (${trials} trials)`,
+  );
+  const verdict = `trust ${trust.toFixed(2)}, and 1 trial in ${eta} goes on`;
+  return `Rank correlation of early rungs: ${pairs.join(", ")}; ${verdict}`;
+}
+
 /** @param {Experiment} experiment */
 function tiles(experiment) {
-  const { best, spec, counts, trials, steps, seconds, usage } = experiment;
+  const { best, estimate, spec, counts, trials, steps, seconds, usage } = experiment;
   /**
    * @param {number | undefined} limit
    * @param {(limit: number) => string} [format]
@@ -123,6 +134,12 @@ function tiles(experiment) {
         ? ["trial ", trialLink(best.trial_id), ` at step ${formatCount(best.step)}`]
         : "no result",
     ),
+    estimate &&
+      tile(
+        "Its estimate",
+        `${formatValue(estimate.value)} ± ${formatValue(estimate.error, 2)}`,
+        "under seeds that did not choose it",
+      ),
     tile(
       "Trials",
       [formatCount(trials), outOf(spec.limits.trials)],

@@ -42,6 +42,7 @@ export function render([trialTable, progress], experiment, route) {
     card(
       "Leaderboard",
       box,
+      experiment.leaderboard_warning && notice("warning", experiment.leaderboard_warning),
       omitted > 1000 &&
         notice(
           "info",
