@@ -82,7 +82,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Setting up $(VENV); the first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --no-compile torch==2.13.0
-	$(PIP) --no-compile --editable '.[torch,rl,s3,lightning,huggingface,finetune,pandas,tensorboard,dev]'
+	$(PIP) --no-compile --editable '.[torch,rl,s3,lightning,huggingface,finetune,pandas,tensorboard,mlflow,wandb,dev]'
 	$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/$(UNUSED)/' $(VENV)/lib || true
 	@touch $@
 

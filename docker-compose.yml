@@ -93,6 +93,7 @@ services:
       RUNGWAY_FORMER_STORAGE_URL: /files
       RUNGWAY_ADVERTISE_URL: http://service:8642
       RUNGWAY_PRICES: ${RUNGWAY_PRICES:-}
+      RUNGWAY_WEBHOOK_URL: ${RUNGWAY_WEBHOOK_URL:-}
       RUNGWAY_LOG_FORMAT: json
       RUNGWAY_LOG_LEVEL: info
     volumes:

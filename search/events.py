@@ -94,6 +94,48 @@ class Played:
     matches: list[Match]
 
 
+@dataclass(frozen=True, slots=True)
+class Terminated:
+    """A user stopped a trial that was underway, at `step`. It will never train again."""
+
+    trial: int
+    step: int
+    reason: str
+    cost: float = 0
+
+    def as_result(self) -> Result:
+        """Return what the search sees: a trial that ranks last, but is no fault of the code."""
+        return Result(self.trial, self.step, "diverged", {}, cost=self.cost)
+
+
+@dataclass(frozen=True, slots=True)
+class Retried:
+    """A user had a failed trial run again. It goes on from `step`."""
+
+    trial: int
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Extended:
+    """A user raised `max_steps`. The `trials` that had trained to the old one now wait there."""
+
+    max_steps: int
+    trials: list[int]
+    unsaved: list[int]
+    """Those of them whose checkpoint has been deleted since."""
+
+
+@dataclass(frozen=True, slots=True)
+class CodeChanged:
+    """A user replaced the code. Later jobs run this `version`."""
+
+    version: int
+
+
 TrialEvent = Opened | Promoted | Stopped | Result
 Event = TrialEvent | Recalled
-StoredEvent = Event | Played
+StoredEvent = Event | Played | Terminated | Retried | Extended | CodeChanged
+
+MANUAL = "manual"
+"""The origin of a trial that a user added."""

@@ -19,6 +19,7 @@ from rungway.search.ranking.ordering import Ordering
 from rungway.search.samplers.proposer import Proposer, Stage
 from rungway.search.schedulers.asha import AshaScheduler, rung_steps
 from rungway.search.schedulers.base import Scheduler
+from rungway.search.schedulers.extended import ExtendedScheduler
 from rungway.search.schedulers.full import FullScheduler
 from rungway.search.schedulers.hyperband import HyperbandScheduler
 from rungway.search.search import Search
@@ -70,6 +71,10 @@ def _make_setup(
 
 def make_scheduler(spec: Spec) -> Scheduler:
     """Build the scheduler. A built-in one reads its options from its own block of the spec."""
+    if spec.extended_from and not spec.is_population:
+        first = spec.model_copy(update={"max_steps": spec.extended_from[0], "extended_from": []})
+        eta = getattr(spec.scheduler, "eta", AshaSpec().eta)
+        return ExtendedScheduler(_make_setup(spec), make_scheduler(first), spec.extended_from, eta)
     match block := spec.scheduler:
         case AshaSpec():
             return AshaScheduler(
@@ -91,7 +96,7 @@ def _rungs(spec: Spec) -> list[int]:
     block = spec.scheduler
     if not isinstance(block, AshaSpec):
         return []
-    return rung_steps(block.min_steps, spec.max_steps, block.eta)
+    return rung_steps(block.min_steps, (*spec.extended_from, spec.max_steps)[0], block.eta)
 
 
 def _trains_in_full(spec: Spec) -> bool:

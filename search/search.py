@@ -6,7 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rungway.search.events import Event, Opened, Played, Promoted, Result, Stopped, StoredEvent
+from rungway.search.events import (
+    CodeChanged,
+    Event,
+    Extended,
+    Opened,
+    Played,
+    Promoted,
+    Result,
+    Retried,
+    Stopped,
+    StoredEvent,
+    Terminated,
+)
 from rungway.search.samplers.proposer import Proposal, Proposer
 from rungway.search.schedulers.base import Move
 from rungway.wire import EarlyRungs, Metrics, Params
@@ -115,11 +127,23 @@ class Search(ABC):
         return {}
 
     def observe_stored(self, event: StoredEvent) -> None:
-        """Pass a stored event of any kind to `observe` or `observe_matches`."""
+        """Observe an event of any kind. A stored history must first go through `revised`."""
         if isinstance(event, Played):
             self.observe_matches(event)
-        else:
+        elif isinstance(event, Terminated):
+            self.observe(event.as_result())
+        elif isinstance(event, Retried | CodeChanged):
+            self.status.forgive_failures()
+        elif not isinstance(event, Extended):
             self.observe(event)
+
+    def owed_decision(self) -> Decision | None:
+        """Return a decision that follows from an earlier one, whatever the limits, or None."""
+        return None
+
+    @abstractmethod
+    def first_stop(self, start_step: int) -> int:
+        """Return the stop step for the next trial to open, if it starts at this step."""
 
     @property
     def members(self) -> set[int]:
@@ -135,6 +159,8 @@ class SearchStatus:
     """Whether a verdict can keep a trial running on its worker. If so, jobs are not batched."""
     completed: int = 0
     failures_in_a_row: int = 0
+    faults_in_a_row: int = 0
+    """Those of the failures that were not for lack of a GPU's memory."""
     has_too_many_failures: bool = False
     """Whether so many trials failed in a row that the experiment should fail."""
     space_is_exhausted: bool = False
@@ -144,3 +170,8 @@ class SearchStatus:
     """Why the whole search cannot continue, such as an error in a plugin."""
     early_rungs: EarlyRungs | None = None
     """How well ASHA's early rungs predict the next ones, once that is known."""
+
+    def forgive_failures(self) -> None:
+        """Count failures afresh, as the user has dealt with their cause."""
+        self.failures_in_a_row = self.faults_in_a_row = 0
+        self.has_too_many_failures, self.fault = False, None

@@ -115,8 +115,8 @@ def _write_tables(connection: sa.Connection, folder: Path) -> tuple[dict[str, in
                 counts[table.name] += 1
                 for column in filter(row.get, _CHECKPOINT_COLUMNS):
                     keys.add(checkpoint_key(row["experiment"], row[column]))
-                if table.name == "experiments" and "code" in row["spec"]:
-                    keys.add(code_key(row["spec"]["code"]))
+                for naming in (row["spec"], *(row.get("versions") or ())) if "spec" in row else ():
+                    keys |= {code_key(naming["code"])} if naming.get("code") else set()
     return counts, keys
 
 

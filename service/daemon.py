@@ -95,6 +95,7 @@ def _serve_term(
     """Serve as the active service. Return whether that ended because another took over."""
     from rungway.service.cluster.allocator import Allocator
     from rungway.service.server import Server
+    from rungway.service.trackers.mirror import Mirrors
 
     token = settings.token or home.token()
     with contextlib.ExitStack() as cleanup:
@@ -106,6 +107,8 @@ def _serve_term(
         except Unavailable:
             cluster.stop()
             return True
+        mirrors = Mirrors(server.views, server.storage, home.folder, server.engine.replace_warning)
+        cleanup.callback(mirrors.close)
         cleanup.callback(cluster.stop)  # Workers go first, so that none is left calling.
         url, (host, port) = settings.advertise_url or server.url, listener.getsockname()[:2]
         if settings.ray_address and not settings.advertise_url and host in ("0.0.0.0", "::"):

@@ -16,7 +16,9 @@ from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unavailable
 from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
+from rungway.service.store.views import Views
 from rungway.service.store.writer import StoreWriter
+from rungway.service.webhook import Webhook
 
 _LEAST_IDLE_SECONDS = 10
 
@@ -88,6 +90,10 @@ class Server:
             self.monitor = HealthMonitor(self.engine, self.database.is_local)
             cleanup.callback(self.monitor.close)
             app = create_app(self.engine, self.database, storage, token, self.monitor)
+            self.storage = storage
+            self.views = Views(self.database, storage, self.engine.blocked_reason)
+            if settings.webhook_url:
+                cleanup.callback(Webhook(settings.webhook_url, self.engine, self.views).close)
             cleanup.callback(HttpThread(app, listener).close)
             self._cleanup = cleanup.pop_all()
 

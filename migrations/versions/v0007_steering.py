@@ -1,4 +1,4 @@
-"""What a search has measured about its early rungs."""
+"""Versions of the code, tags, notes, the webhook's backlog, and the measure of the early rungs."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,4 +8,13 @@ down_revision = "0006"
 
 
 def upgrade() -> None:
-    op.add_column("experiments", sa.Column("early_rungs", sa.JSON()))
+    for name in ("early_rungs", "versions", "tags"):
+        op.add_column("experiments", sa.Column(name, sa.JSON()))
+    op.add_column("experiments", sa.Column("note", sa.Text()))
+    op.add_column(
+        "experiments", sa.Column("is_unannounced", sa.Boolean(), nullable=False, server_default="0")
+    )
+    for table in ("trials", "attempts", "workers"):
+        op.add_column(table, sa.Column("version", sa.Integer(), nullable=False, server_default="1"))
+    for table in ("attempts", "workers"):
+        op.add_column(table, sa.Column("max_steps", sa.Integer()))

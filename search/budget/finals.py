@@ -227,6 +227,9 @@ class FinalsSearch(Search):
         )
         return move and self._renumbered(move)
 
+    def first_stop(self, start_step: int) -> int:
+        return self._inner.first_stop(start_step)
+
     def standings(self) -> Iterator[tuple[int, str | None]]:
         return ((self._own_numbers[trial], text) for trial, text in self._inner.standings())
 

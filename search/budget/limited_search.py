@@ -17,6 +17,7 @@ from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Sto
 from rungway.search.samplers.proposer import Proposer
 from rungway.search.schedulers.asha import AshaScheduler
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
+from rungway.search.schedulers.extended import ExtendedScheduler
 from rungway.search.search import Decision, OpenTrial, Search, SearchStatus
 from rungway.spec.experiment import Limits
 
@@ -55,7 +56,6 @@ class LimitedSearch(Search):
         self._charged = 0
         self._cost_budget = CostBudget(limits.cost)
         self._has_result = False
-        self._faults_in_a_row = 0
         self._alive: dict[int, TrialProgress] = {}
         self._waiting: SortedList[tuple[int, float, int]] = SortedList()
         self._recent_step_seconds: deque[float] = deque(maxlen=31)
@@ -63,8 +63,10 @@ class LimitedSearch(Search):
     @property
     def status(self) -> SearchStatus:
         self._search_status.fault = self._search_status.fault or self._scheduler.fault
-        if isinstance(self._scheduler, AshaScheduler):
-            self._search_status.early_rungs = self._scheduler.early_rungs
+        first = self._scheduler
+        first = first.first if isinstance(first, ExtendedScheduler) else first
+        if isinstance(first, AshaScheduler):
+            self._search_status.early_rungs = first.early_rungs
         return self._search_status
 
     @property
@@ -128,11 +130,11 @@ class LimitedSearch(Search):
         status, has_failed = self._search_status, result.outcome == "failed"
         status.failures_in_a_row = status.failures_in_a_row + 1 if has_failed else 0
         # A trial that is too large says nothing against the code, and smaller ones may yet fit.
-        self._faults_in_a_row = (
-            self._faults_in_a_row + (not result.is_too_large) if has_failed else 0
+        status.faults_in_a_row = (
+            status.faults_in_a_row + (not result.is_too_large) if has_failed else 0
         )
         limit = self._limits.failures
-        never_worked = not self._has_result and self._faults_in_a_row >= _FAILURES_BEFORE_A_RESULT
+        never_worked = not self._has_result and status.faults_in_a_row >= _FAILURES_BEFORE_A_RESULT
         status.has_too_many_failures = (never_worked and not limit) or (
             status.failures_in_a_row >= (limit or _FAILURES_AFTER_A_RESULT)
         )
@@ -177,6 +179,9 @@ class LimitedSearch(Search):
     def _stop_within_steps(self, trial: int, step: int, wanted: int | None = None) -> int:
         paid = self._alive[trial].trained if trial in self._alive else step
         return int(min(wanted or self._scheduler.next_stop(trial, step), paid + self._steps_left()))
+
+    def first_stop(self, start_step: int) -> int:
+        return self._scheduler.next_stop(self.opened, start_step)
 
     def standings(self) -> Iterator[tuple[int, str | None]]:
         return ((trial, self._scheduler.standing(trial)) for _, _, trial in self._waiting)

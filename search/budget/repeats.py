@@ -130,7 +130,7 @@ class RepeatedSearch(Search):
             overrun=max(result.overrun for result in results),
         )
 
-    def decide(self, seconds_left: float = math.inf) -> Decision | None:
+    def owed_decision(self) -> Decision | None:
         for group in self._owing.values():
             trial = min(group.owed)
             if group.stop_step is None:
@@ -138,6 +138,11 @@ class RepeatedSearch(Search):
             if trial == self.opened:
                 return OpenTrial(trial, group.stop_step, needs_proposal=False)
             return Promoted(trial, group.stop_step)
+        return None
+
+    def decide(self, seconds_left: float = math.inf) -> Decision | None:
+        if owed := self.owed_decision():
+            return owed
         decision = self._inner.decide(seconds_left)
         if isinstance(decision, OpenTrial):
             return OpenTrial(self.opened, decision.stop_step)
@@ -156,6 +161,9 @@ class RepeatedSearch(Search):
     def verdict(self, result: Result) -> Move | None:
         verdict = self._inner.verdict(self._merged) if self._merged else None
         return verdict and self._for_member(verdict, preferred=result.trial)
+
+    def first_stop(self, start_step: int) -> int:
+        return self._inner.first_stop(start_step)
 
     def standings(self) -> Iterator[tuple[int, str | None]]:
         standings = dict(self._inner.standings())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
-from rungway.search.events import Opened, Promoted, Result, Stopped, TrialEvent
+from rungway.search.events import MANUAL, Opened, Promoted, Result, Stopped, TrialEvent
 from rungway.search.ranking.ranks import Entry
 from rungway.search.schedulers.base import Scheduler
 from rungway.search.schedulers.rungs import StepResults
@@ -110,7 +110,7 @@ class PopulationScheduler(Scheduler):
             self._opened += 1
             if not self.setup.space.allows(event.params):
                 self._forbidden.add(event.trial)
-            member = self._member_for(event)
+            member = self._new_member() if event.origin == MANUAL else self._member_for(event)
             member.trial = event.trial
             member.step, member.stop_step = event.start_step, event.stop_step
             self._member_of[event.trial] = member
@@ -125,6 +125,12 @@ class PopulationScheduler(Scheduler):
         while self._generations and self._generations.peekitem(0)[0] < floor:
             self._generations.popitem(0)
 
+    def _new_member(self) -> _Member:
+        """Let the population grow by one, for a trial that a user brings in."""
+        self._competitors += 1
+        self._members.append(_Member())
+        return self._members[-1]
+
     def _member_for(self, opened: Opened) -> _Member:
         """Find the vacant member that a trial was opened for, which its event does not name."""
         vacant = sorted((m for m in self._members if m.trial is None), key=lambda m: m.step)
@@ -135,7 +141,7 @@ class PopulationScheduler(Scheduler):
             for member in vacant
             if self._next_trial(member, can_sample) == decision
         )
-        return next(matching, vacant[0])
+        return next(matching, None) or (vacant[0] if vacant else self._new_member())
 
     def _vacate(self, trial: int) -> None:
         member = self._member_of.pop(trial)

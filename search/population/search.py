@@ -2,8 +2,17 @@
 
 import math
 
-from rungway.search.budget.limited_search import LimitedSearch
-from rungway.search.events import Event, Opened, Promoted, Recalled, Result
+from rungway.search.budget.limited_search import LimitedSearch, TrialProgress
+from rungway.search.events import (
+    MANUAL,
+    Event,
+    Opened,
+    Promoted,
+    Recalled,
+    Result,
+    Retried,
+    StoredEvent,
+)
 from rungway.search.population.explorer import Explorer
 from rungway.search.population.scheduler import NextTrial, PopulationScheduler
 from rungway.search.samplers.proposer import Proposal, Proposer
@@ -52,6 +61,18 @@ class PopulationSearch(LimitedSearch):
             self._has_saved |= event.is_saved
             if not self._has_saved:
                 self._search_status.fault = _NO_STATE.format(trial=event.trial, step=event.step)
+
+    def observe_stored(self, event: StoredEvent) -> None:
+        super().observe_stored(event)
+        if isinstance(event, Retried):
+            # Its place has been filled, so it joins as a trial that a user adds would.
+            stop_step = self._population.next_stop(event.trial, event.step)
+            params = self._params[event.trial]
+            self._population.observe(
+                Opened(event.trial, params, stop_step, MANUAL, None, event.step)
+            )
+            self._alive[event.trial] = TrialProgress(event.step, event.step, event.step)
+            self.observe(Promoted(event.trial, stop_step))
 
     def decide(self, seconds_left: float = math.inf) -> Decision | None:
         if self._steps_left() <= 0:

@@ -33,7 +33,7 @@ _LOCAL_SHARE = 0.2
 _STEP_SIZES = (0.1, 0.3)
 _RESAMPLE_SHARE = 0.25
 _TOURNAMENT_SIZES = (16, 1000)  # the range of how many candidates one trial chooses from
-_DOUBTFUL_TOURNAMENT_SIZES = (2, 4)  # the same, if the early rungs predict nothing
+_DOUBTFUL_TOURNAMENT_SIZES = (8, 64)  # the same, if the early rungs predict nothing
 _DISTANCE_WEIGHT = 2.5
 _LOCAL_DISTANCE_WEIGHT = 1.5
 

@@ -32,12 +32,18 @@ class AshaScheduler(Scheduler):
     """
 
     def __init__(
-        self, setup: Setup, options: AshaSpec, can_pause: bool, adapts: bool = False
+        self,
+        setup: Setup,
+        options: AshaSpec,
+        can_pause: bool,
+        adapts: bool = False,
+        steps: list[int] | None = None,
     ) -> None:
+        """`steps` replaces the rungs that the options imply."""
         super().__init__(setup)
         self.pauses = can_pause if options.pause is None else options.pause
         self._options, self._adapts = options, adapts
-        steps = rung_steps(options.min_steps, setup.max_steps, options.eta)
+        steps = steps or rung_steps(options.min_steps, setup.max_steps, options.eta)
         self._bracket = Bracket(steps, options.eta, setup.ordering)
         self._correlations = RungCorrelations(steps, setup.ordering)
 

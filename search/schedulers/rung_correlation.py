@@ -14,8 +14,8 @@ _EARLY_SHARE = 1 / 6  # of `max_steps`. Later, only close rivals remain, and the
 _FEWEST_TRIALS = 4
 _MOST_TRIALS = 200  # of one rung. The estimate is settled by then.
 # What is assumed before there is evidence, and how many trials that assumption is worth.
-_PRIOR, _PRIOR_TRIALS = 0.8, 4
-_NO_TRUST, _FULL_TRUST = 0.45, 0.7
+_PRIOR, _PRIOR_TRIALS = 0.8, 6
+_NO_TRUST, _FULL_TRUST = 0.45, 0.6
 
 
 class RungCorrelations:

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from rungway.search.events import StoredEvent
 from rungway.search.factory import make_ordering, make_scheduler, make_search
 from rungway.search.ranking.ordering import is_feasible
+from rungway.search.revision import revised
 from rungway.search.schedulers.asha import AshaScheduler
+from rungway.search.schedulers.base import Scheduler
+from rungway.search.schedulers.extended import ExtendedScheduler
 from rungway.search.schedulers.hyperband import HyperbandScheduler
 from rungway.search.schedulers.rungs import Cutoff
 from rungway.spec.experiment import Spec
@@ -20,10 +23,16 @@ def cuts_after(spec: Spec, events: Iterable[StoredEvent]) -> list[Cutoff]:
     if not isinstance(spec.scheduler, AshaSpec | HyperbandSpec) or len(spec.goals.objectives) > 1:
         return []
     scheduler = make_scheduler(spec)
-    assert isinstance(scheduler, AshaScheduler | HyperbandScheduler)
     search = make_search(spec.model_copy(update={"sampler": SamplerSpec(name="random")}), scheduler)
-    for event in events:
+    for event in revised(events, spec.repeats, spec.is_population):
         search.observe_stored(event)
     sign = make_ordering(spec).sign
-    cuts = (cut for cut in scheduler.cuts() if is_feasible(cut.value))
+    cuts = (cut for cut in _cuts(scheduler) if is_feasible(cut.value))
     return [cut._replace(value=sign * cut.value) for cut in cuts]
+
+
+def _cuts(scheduler: Scheduler) -> list[Cutoff]:
+    if isinstance(scheduler, ExtendedScheduler):
+        return _cuts(scheduler.first) + _cuts(scheduler.upper)
+    assert isinstance(scheduler, AshaScheduler | HyperbandScheduler)
+    return scheduler.cuts()

@@ -10,9 +10,21 @@ from rungway import wire
 from rungway.common.protocol import SyncAnswer, SyncRequest
 from rungway.common.storage import Storage
 from rungway.common.version import VERSION
-from rungway.service.api import doctor, events, experiments, problems, sync, team, trials, workers
+from rungway.service.api import (
+    doctor,
+    events,
+    experiments,
+    overview,
+    problems,
+    steering,
+    sync,
+    team,
+    trials,
+    workers,
+)
 from rungway.service.api.auth import AuthMiddleware
 from rungway.service.api.metrics import PrometheusMetrics, TimingMiddleware
+from rungway.service.api.names import NameMiddleware
 from rungway.service.api.passes import Credentials
 from rungway.service.dashboard import pages
 from rungway.service.dashboard import routes as dashboard
@@ -51,6 +63,7 @@ def create_app(
     views = Views(database, storage, engine.blocked_reason)
     metrics = PrometheusMetrics(engine, views, monitor)
     credentials = Credentials(token, engine.tokens)
+    uploads: dict[str, float] = {}
     app = _App(
         title="Rungway",
         version=VERSION,
@@ -60,7 +73,9 @@ def create_app(
     )
     for router in (
         workers.routes(engine, views, storage),
-        experiments.routes(engine, views, storage),
+        experiments.routes(engine, views, storage, uploads),
+        steering.routes(engine, views),
+        overview.routes(engine, database, views, storage, uploads),
         trials.routes(views, storage),
         events.routes(credentials, views, monitor),
         team.routes(engine, credentials, monitor),
@@ -85,6 +100,7 @@ def create_app(
         return metrics.response()
 
     problems.install(app)
+    app.add_middleware(NameMiddleware, views=views)
     app.add_middleware(sync.SyncRoute, engine=engine, database_is_local=database.is_local)
     app.add_middleware(
         AuthMiddleware,

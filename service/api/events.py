@@ -27,14 +27,14 @@ _POLL_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 1
 _SHOWN = (
     *("params", "origin", "start_step", "stop_step", "step"),
-    *("outcome", "metrics", "reason", "matches"),
+    *("outcome", "metrics", "reason", "matches", "max_steps", "version"),
 )
 
 
 def _frame(experiment: str, row: Any) -> str:
     """Format a stored event for the stream, with only its public fields."""
-    number, parent = row.data["trial"], row.data.get("parent")
-    data = {"trial_id": trial_id(experiment, number), "number": number}
+    number, parent = row.data.get("trial"), row.data.get("parent")
+    data = {} if number is None else {"trial_id": trial_id(experiment, number), "number": number}
     data |= {name: row.data[name] for name in _SHOWN if name in row.data}
     if parent is not None:
         data["parent"] = trial_id(experiment, parent)

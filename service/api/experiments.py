@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -33,14 +34,26 @@ _Short = Annotated[str, Field(min_length=1, max_length=200)]
 _TAR = "application/x-tar"
 
 
-def code_response(views: Views, storage: Storage, experiment: str) -> Response:
-    code = views.spec(experiment).get("code")
+_Commit = Annotated[
+    str | None,
+    Query(pattern="^[0-9a-f]{7,64}(-dirty)?$", description="The git commit of the code."),
+]
+
+
+def code_response(
+    views: Views, storage: Storage, experiment: str, version: int | None = None
+) -> Response:
+    versions = views.versions(experiment)
+    if (version or 1) > len(versions):
+        raise NotFound(f"this experiment's code has no version {version}")
+    code = versions[(version or 0) - 1]["code"]
     if code is None or not storage.exists(code_key(code)):
         raise NotFound("this experiment's code is not in the storage")
     return Response(storage.read(code_key(code)), media_type=_TAR)
 
 
-def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
+def routes(engine: Engine, views: Views, storage: Storage, uploads: dict[str, float]) -> APIRouter:
+    """`uploads` gets the time at which each archive is sent."""
     router = APIRouter(tags=["experiments"])
 
     @router.post("/experiments", status_code=201, openapi_extra=document_body("Spec"))
@@ -50,6 +63,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         caller: Authenticated,
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
         code: Annotated[str | None, Query(description="Stands for the spec's `code`.")] = None,
+        commit: _Commit = None,
     ) -> wire.Experiment:
         """Start an experiment. The same `Idempotency-Key` and spec give the same one again."""
         spec = parse_spec(document | {"code": code} if code else document)
@@ -59,7 +73,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
             if "://" not in source and not os.path.isabs(source)
         ]:
             raise SpecError(*faults)
-        id = engine.create(spec, idempotency_key, caller.name)
+        id = engine.create(spec, idempotency_key, caller.name, commit)
         response.headers["Location"] = f"{wire.API}/experiments/{id}"
         return views.experiment(id)
 
@@ -79,9 +93,9 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         return views.experiment(id)
 
     @router.patch("/experiments/{id}", openapi_extra=document_body("Amendment"))
-    def amend_experiment(id: str, document: Document) -> wire.Experiment:
-        """Change limits, or replace the space. An ended experiment goes on if it then has work."""
-        engine.amend(id, document)
+    def amend_experiment(id: str, document: Document, commit: _Commit = None) -> wire.Experiment:
+        """Change a part of the spec. An ended experiment goes on if it then has work."""
+        engine.amend(id, document, commit)
         return views.experiment(id)
 
     @router.delete("/experiments/{id}", status_code=204)
@@ -122,9 +136,9 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
         return page
 
     @router.get("/experiments/{id}/code", response_class=Response, responses={200: binary(_TAR)})
-    def download_code(id: str) -> Response:
-        """Download the archive that the experiment's trials run."""
-        return code_response(views, storage, id)
+    def download_code(id: str, version: Annotated[int | None, Query(ge=1)] = None) -> Response:
+        """Download the archive that the experiment's trials run, or that of an earlier version."""
+        return code_response(views, storage, id, version)
 
     @router.get("/experiments/{id}/leaderboard")
     def get_leaderboard(
@@ -166,6 +180,7 @@ def routes(engine: Engine, views: Views, storage: Storage) -> APIRouter:
     def store_code(content: bytes) -> wire.Code:
         files = archive.inspect(content)
         digest = hashlib.sha256(content).hexdigest()
+        uploads[digest] = time.monotonic()
         if not storage.exists(code_key(digest)):
             storage.write(code_key(digest), content)
         return wire.Code(id=digest, files=files)

@@ -197,6 +197,8 @@ export interface Experiment {
   progress: number;
   seconds_left: number | null;
   best: Standing | null;
+  tags: string[];
+  note: string | null;
   early_rungs?: EarlyRungs;
   /** These two come only with an experiment's own page. */
   estimate?: { value: number; error: number } | null;

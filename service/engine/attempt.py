@@ -63,8 +63,12 @@ class OpenAttempt:
         trial.attempts += 1
         trial.state, trial.reason = "running", None
         if trial.is_stripped and not in_place:
-            trial.reason = "it trains again from step 1: limits.checkpoint_bytes dropped its state"
+            cause = "limits.checkpoint_bytes dropped its state"
+            cause = cause if spec.limits.checkpoint_bytes else "its checkpoint was freed"
+            trial.reason = f"it trains again from step 1: {cause}"
             writer.add_output(trial, f"[{trial.reason}]\n")
+        if is_new:
+            trial.version = worker.version if trial.parent is None else trial.version
         (writer.add if is_new else writer.save)(trial)
         start = trial.step if in_place else trial.saved_step
         row = AttemptRow(
@@ -76,6 +80,8 @@ class OpenAttempt:
             start_step=start,
             end_step=start,
             started_at=time.time(),
+            version=worker.version,
+            max_steps=worker.max_steps,
         )
         writer.add(row)
         return cls(writer, spec, trial, row, worker)
@@ -102,14 +108,38 @@ class OpenAttempt:
             inherited=trial.parent is not None and trial.checkpoint_step == trial.start_step,
             losses=trial.losses,
         )
+        if spec.extended_from or self.has_other_code:
+            job["is_revised"] = True
         if stop_step <= trial.step < spec.max_steps and trial.saved_step == trial.step:
             latest = self._writer.result(trial.experiment, trial.number, trial.step)
             job["is_reached"] = spec.metric in latest
         return job
 
+    @property
+    def has_other_code(self) -> bool:
+        """Whether other code made what the trial has so far. This ends with the first report."""
+        return self.trial.version != self.row.version
+
+    def _take_over(self) -> None:
+        """Drop the results that this attempt trains again, so that none outlives its weights."""
+        trial, step = self.trial, max(self.row.start_step, self.trial.start_step)
+        trial.version = self.row.version
+        if not trial.is_resumable:
+            trial.checkpoint, trial.checkpoint_step, trial.checkpoint_size = None, None, 0
+        if trial.step <= step:
+            return
+        trial.metrics = self._writer.drop_results_after(trial, step)
+        trial.step = trial.rank_step = self.row.known_step = step
+        trial.best_step, trial.best_score = self._writer.best_result(trial)
+        if (trial.best_checkpoint_step or 0) > step:
+            trial.best_checkpoint, trial.best_checkpoint_step = None, None
+            trial.best_checkpoint_size = 0
+
     def store(self, update: Update) -> set[str]:
         """Store an update's reports and output. Returns the checkpoints that they made obsolete."""
         held = self.trial.checkpoints
+        if update["reports"] and self.has_other_code:
+            self._take_over()
         added: list[tuple[int, Metrics, float | None]] = []
         for report in update["reports"]:
             step = report["step"]

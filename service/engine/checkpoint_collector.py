@@ -31,6 +31,10 @@ class CheckpointCollector:
         """Queue one checkpoint for deletion, or with no name all of the experiment's."""
         self._obsolete.append(checkpoint_key(experiment, name))
 
+    def delete_key(self, key: str) -> None:
+        """Queue any other file or folder for deletion."""
+        self._obsolete.append(key)
+
     def sweep(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
         """Delete what was written and never reported, or was still to be deleted at a crash."""
         self._sweeps.append((experiment, unneeded))

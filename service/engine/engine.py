@@ -4,14 +4,16 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from rungway.common.protocol import SyncAnswer, SyncRequest
-from rungway.common.storage import Storage, code_key
+from rungway.common.storage import Storage, code_key, mirror_key
 from rungway.common.usage import DEFAULT_PRICES, Prices
 from rungway.search.budget.cost import price_per_second
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
+from rungway.service.engine.steering import Steering
 from rungway.service.engine.tokens import Tokens
 from rungway.service.engine.transactions import TransactionManager
 from rungway.service.engine.warm_start import recall_earlier
@@ -19,11 +21,12 @@ from rungway.service.engine.worker_calls import answer_call, is_quiet_call
 from rungway.service.engine.workers import DISMISSED, WorkerRegistry, WorkerState, hash_token
 from rungway.service.engine.workload import Workload, workload_of
 from rungway.service.errors import Conflict, Unauthorized
-from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow
+from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow, new_version
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
-from rungway.spec.experiment import Spec, fingerprint
+from rungway.spec.experiment import Spec, fingerprint, parse_amendment
 from rungway.spec.resources import AppliedParams
+from rungway.wire import ENDED
 
 _log = logging.getLogger(__name__)
 
@@ -62,10 +65,15 @@ class Engine:
 
     # Users
 
-    def create(self, spec: Spec, idempotency_key: str | None = None, owner: str = ADMIN) -> str:
+    def create(
+        self,
+        spec: Spec,
+        idempotency_key: str | None = None,
+        owner: str = ADMIN,
+        commit: str | None = None,
+    ) -> str:
         """Start an experiment, and return its id. A repeated key returns the earlier one's."""
-        if spec.code and not self._storage.exists(code_key(spec.code)):
-            raise SpecError(Fault("code", "is not stored here; send the archive to POST /code"))
+        self._require_code(spec.code)
         row = ExperimentRow(
             id=secrets.token_hex(5),
             idempotency_key=idempotency_key,
@@ -75,6 +83,7 @@ class Engine:
             created_at=time.time(),
             owner=owner,
         )
+        row.versions = [new_version(1, row.spec, commit, row.created_at)]
         with self._lock:
             with self._writer.transaction():
                 earlier = idempotency_key and self._writer.experiment_with_key(idempotency_key)
@@ -98,17 +107,72 @@ class Engine:
             if action == "resume":
                 self.transactions.activate(id)
 
-    def amend(self, id: str, change: Mapping[str, Any]) -> None:
+    def _require_code(self, code: str | None) -> None:
+        if code and not self._storage.exists(code_key(code)):
+            raise SpecError(Fault("code", "is not stored here; send the archive to POST /code"))
+
+    def amend(self, id: str, change: Mapping[str, Any], commit: str | None = None) -> None:
         """Change an experiment's spec, and retire the workers that no longer fit it."""
+        self._require_code(parse_amendment(change).code)
         with self._lock:
             with self.transactions.changing(id) as experiment:
                 before = experiment.spec
-                experiment.amend(change)
+                experiment.amend(change, commit)
                 self.transactions.activate(id)
             after = experiment.spec
-            if (before.resources, before.parallel) != (after.resources, after.parallel):
-                for worker in self.workers.of_experiment(id):
+            has_new_layout = (before.resources, before.parallel) != (
+                after.resources,
+                after.parallel,
+            )
+            for worker in self.workers.of_experiment(id):
+                row = experiment.workers.get(worker.id)
+                if has_new_layout or (row and experiment.is_outdated(row)):
                     self.retire(worker)
+
+    @contextmanager
+    def steering(self, id: str) -> Iterator[Steering]:
+        """Run a transaction that acts on an experiment's trials."""
+        with self.transactions.changing(id) as experiment:
+            yield Steering(self._writer, experiment)
+            if experiment.row.state == "running":
+                self.transactions.activate(id)
+
+    @contextmanager
+    def row(self, id: str) -> Iterator[ExperimentRow]:
+        """Run a transaction that changes only what describes an experiment, such as its tags."""
+        with self.transactions.changing(id) as experiment:
+            yield experiment.row
+
+    def unannounced(self) -> list[ExperimentRow]:
+        """List the experiments whose end the webhook has not been told."""
+        with self.transactions.plain():
+            return self._writer.unannounced_experiments()
+
+    def unused_code(self, archives: Iterable[str]) -> set[str]:
+        """Return those of the archives that no experiment names."""
+        with self.transactions.plain():
+            return set(archives) - self._writer.code_in_use()
+
+    def spare_checkpoints(self, id: str) -> tuple[int, int]:
+        """Count an ended experiment's trials that do not lead, and their checkpoints' bytes."""
+        with self.transactions.plain():
+            row = self._writer.experiment(id)
+            has_ended = row and row.state in ENDED
+            spare = self._writer.spare_checkpoint_holders(row) if row and has_ended else []
+        return len(spare), sum(trial.checkpoint_bytes for trial in spare)
+
+    def free_code(self, archive: str) -> None:
+        """Delete an archive now, unless an experiment has come to name it."""
+        with self._lock:
+            if self.unused_code([archive]):
+                self._storage.delete(code_key(archive))
+
+    def replace_warning(self, id: str, start: str, cause: str | None) -> None:
+        """Remove the warnings that begin with `start`, and add one if there is a cause."""
+        with self.row(id) as row:
+            row.warnings = [warning for warning in row.warnings if not warning.startswith(start)]
+            if cause:
+                row.warn(start + cause)
 
     def delete(self, id: str) -> None:
         with self._lock:
@@ -120,6 +184,7 @@ class Engine:
             with self._writer.transaction():
                 self._writer.delete_experiment(experiment.row)
         self._collector.delete(id)
+        self._collector.delete_key(mirror_key(id))
 
     # Workers
 
@@ -200,6 +265,7 @@ class Engine:
             spec = experiment.spec.with_applied(setting or {})
             held = spec.resources
             row.ranks = ranks if ranks in held.world_sizes else held.world_sizes[0]
+            row.version, row.max_steps = experiment.row.version, spec.max_steps
             row.setting, row.gpus = setting, held.gpus * row.ranks
             kinds = accelerators or [held.accelerator] * row.ranks
             row.price = price_per_second(self._prices, held, kinds)
@@ -207,7 +273,8 @@ class Engine:
                 experiment.row.warn("its workers' price is 0, so limits.cost cannot end it")
             experiment.add_worker(row)
             self.workers.add(row)
-        return row.id, token, spec.on_ranks(row.ranks)
+        version = {"code_version": row.version} if row.version > 1 else {}
+        return row.id, token, spec.on_ranks(row.ranks) | version
 
     def retire(self, worker: WorkerState) -> None:
         """Let a worker leave: after its step if its trial can save, and else after its job."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from rungway.common import size_limits
 from rungway.common.protocol import Ending
+from rungway.service.engine import amending
 from rungway.service.engine.assigners.factory import make_assigner
 from rungway.service.engine.conclusion import conclude
 from rungway.service.engine.elastic_scaling import ElasticScaling
@@ -25,6 +26,7 @@ from rungway.spec.experiment import amend, load_spec
 from rungway.wire import ENDED, ExperimentState
 
 _CLOCK_SAVE_SECONDS = 1.0
+_CHANGE_NO_WORK = {"name", "trackers"}
 
 
 class ExperimentController:
@@ -41,8 +43,11 @@ class ExperimentController:
         lease_seconds: float,
         on_proposal: Callable[[], None],
         registry: WorkerRegistry,
+        announces: bool = False,
     ) -> None:
+        """With `announces`, its end is marked for the webhook."""
         self.row = row
+        self._announces = announces
         self.spec = load_spec(row.spec)
         self.workers = {worker.id: worker for worker in writer.workers(row.id)}
         self.idle_workers: set[str] = set()
@@ -129,27 +134,48 @@ class ExperimentController:
     # Users' commands
 
     def pause(self) -> None:
-        self._require_state("paused", "running", "paused")
+        self.require_state("paused", "running", "paused")
         self._enter("paused", None)
 
     def resume(self) -> None:
-        self._require_state("resumed", "running", "paused")
+        self.require_state("resumed", "running", "paused")
         self._enter("running", None)
 
     def cancel(self) -> None:
-        self._require_state("cancelled", "running", "paused", "cancelled")
+        self.require_state("cancelled", "running", "paused", "cancelled")
         self._end("cancelled", None, "the experiment was cancelled")
 
-    def amend(self, change: Mapping[str, Any]) -> None:
-        """Change the limits or the space. An ended experiment goes on, if that leaves it work."""
-        self._require_state("changed", "running", "paused", "finished", "failed")
-        spec = amend(self.spec, change)
-        if spec.resources != self.spec.resources:
+    def amend(self, change: Mapping[str, Any], commit: str | None = None) -> None:
+        """Change the spec. An ended experiment goes on, if that leaves it work.
+
+        `commit` is the git commit of the new code, if the change has any.
+        """
+        if change and change.keys() <= _CHANGE_NO_WORK:
+            self.spec = amend(self.spec, change)
+            self.row.spec = self.spec.as_json()
+            return
+        self.require_state("changed", "running", "paused", "finished", "failed")
+        before, spec = self.spec, amend(self.spec, change)
+        amending.check(self._writer, self.row, before, spec)
+        if spec.resources != before.resources:
             self.scaling = ElasticScaling(spec, self.row.warn)
-        kept = [warning for warning in self.row.warnings if warning not in self.spec.warnings()]
+        outdated = before.warnings()
+        kept = [w for w in self.row.warnings if w not in outdated and not amending.is_of_limits(w)]
         self.spec, self.row.spec, self.row.warnings = spec, spec.as_json(), spec.warnings() + kept
+        for warning in amending.warnings(self._writer, self.row, before, spec):
+            self.row.warn(warning)
+        self.runner.store_revision(*amending.apply(self._writer, self.row, before, spec, commit))
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """Go on from what is stored now, also if the experiment had ended."""
         earlier, unsaved_seconds = self.queue.running, self.limits.unsaved_seconds
+        self.retention.flush()
+        self.runner.flush()
+        obsolete = self.retention.obsolete
         self._build_parts()
+        self.retention.obsolete += obsolete
+        self.runner.keep_donors()
         self.limits.unsaved_seconds = unsaved_seconds
         for number, attempt in self.queue.running.items():
             attempt.age, attempt.meter = earlier[number].age, earlier[number].meter
@@ -160,7 +186,12 @@ class ExperimentController:
                 self._writer.save(trial)
         self.assigner.on_amended()
 
-    def _require_state(self, action: str, *states: ExperimentState) -> None:
+    def is_outdated(self, worker: WorkerRow) -> bool:
+        """Return whether the code or `max_steps` has changed since the worker began."""
+        known = worker.max_steps or (*self.spec.extended_from, self.spec.max_steps)[0]
+        return (worker.version, known) != (self.row.version, self.spec.max_steps)
+
+    def require_state(self, action: str, *states: ExperimentState) -> None:
         if self.row.state not in states:
             fix = "" if self.row.state == "cancelled" else "; raise its limits to go on"
             raise Conflict(
@@ -231,4 +262,6 @@ class ExperimentController:
 
     def _enter(self, state: ExperimentState, reason: str | None) -> None:
         self.limits.save_clock()
+        if state != self.row.state:
+            self.row.is_unannounced = self._announces and state in ("finished", "failed")
         self.row.state, self.row.reason = state, reason

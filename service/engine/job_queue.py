@@ -125,6 +125,10 @@ class JobQueue:
         if opened.parent is not None:
             trial.checkpoint = self._retention.donor_checkpoint(opened.parent, opened.start_step)
             trial.checkpoint_step = opened.start_step
+            if self._row.version > 1:
+                trial.version = self._writer.version_at(
+                    self._row.id, opened.parent, opened.start_step
+                )
         self._runner.record(opened)
         return trial
 
@@ -158,7 +162,7 @@ class JobQueue:
         attempt = self.running[number] = OpenAttempt.open(
             self._writer, self._spec, trial, holder, number in in_memory, is_new
         )
-        if trial.is_stripped:
+        if trial.is_stripped and self._spec.limits.checkpoint_bytes:
             self._row.warn(_RETRAINING)
         job = attempt.job(
             self._search.underway[number],

@@ -4,10 +4,10 @@ import math
 from typing import Literal
 
 from rungway.common import size_limits
-from rungway.common.protocol import Ending, Update
+from rungway.common.protocol import Ending, Outcome, Update
 from rungway.common.usage import sum_usage
 from rungway.search.budget.retries import may_retry
-from rungway.search.events import Played, Result
+from rungway.search.events import Played, Result, Terminated
 from rungway.service.engine.attempt import OpenAttempt
 from rungway.service.engine.derived_metrics import DerivedMetrics
 from rungway.service.engine.job_queue import JobQueue
@@ -19,6 +19,14 @@ from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
 
 _MOST_WASTED_TRIALS = 3
+_OLD_LENGTH = (
+    "a trial ended at step {step}, which was max_steps before it was raised. If the code fixes its "
+    "own length, use max_steps there, and send it with `rungway extend --code`"
+)
+_UNLOADABLE = (
+    "version {version} of the code failed on an earlier checkpoint, so the trial starts again "
+    "from step 1: {cause}"
+)
 _UNMEASURED = {
     "energy": "its worker could read no energy counter (RAPL, or NVML for a GPU)",
     "peak_gpu_memory": "that needs torch to use a GPU in the worker's own process",
@@ -65,6 +73,10 @@ class ResultRecorder:
     def end(self, attempt: OpenAttempt, ending: Ending) -> None:
         """Close an attempt. An interrupted trial is queued again, and any other gets its result."""
         trial, outcome, error = attempt.trial, ending["outcome"], ending.get("error", "")
+        if outcome == "completed" and trial.step < self._spec.max_steps:
+            outcome = self._judge_early_end(attempt)
+        elif outcome == "failed" and attempt.has_other_code:
+            outcome = self._judge_new_code(attempt, ending)
         if outcome in ("reached", "completed") and (missing := self._missing_goal(trial, outcome)):
             has_overrun = trial.step > self._search.underway[trial.number]
             if outcome == "completed" and (self._spec.metric in trial.metrics or has_overrun):
@@ -90,6 +102,46 @@ class ResultRecorder:
                 ending.get("reason"),
                 is_too_large=outcome == "failed" and "out_of_memory" in ending,
             )
+
+    def _judge_early_end(self, attempt: OpenAttempt) -> Outcome:
+        """Let a trial wait if it ended only because its worker knew an earlier `max_steps`."""
+        trial, lengths = attempt.trial, self._spec.extended_from
+        if trial.step not in lengths:
+            return "completed"
+        if trial.step == (attempt.row.max_steps or lengths[0]):
+            return "reached"
+        self.warn(_OLD_LENGTH.format(step=trial.step))
+        return "completed"
+
+    def _judge_new_code(self, attempt: OpenAttempt, ending: Ending) -> Outcome:
+        """Start a trial again if new code fails on its checkpoint, before any step.
+
+        The checkpoint stays until that has trained a step, in case the new code is simply broken.
+        """
+        trial = attempt.trial
+        if trial.checkpoint is None or ending.get("has_begun") or "out_of_memory" in ending:
+            return "failed"
+        if attempt.row.start_step == 0:
+            trial.is_resumable |= self._writer.has_resumed(trial, attempt.row.version)
+            return "failed"
+        trial.is_resumable = False
+        cause = ending.get("reason") or ending.get("error", "").strip().rpartition("\n")[2]
+        said = _UNLOADABLE.format(version=attempt.row.version, cause=storable(cause)[:300])
+        self._writer.add_output(trial, f"[{said}]\n")
+        self.warn(said)
+        return "interrupted"
+
+    def terminate(self, trial: TrialRow, reason: str) -> None:
+        """Stop a trial that is running or queued, for good."""
+        if attempt := self._queue.running.get(trial.number):
+            trial = attempt.trial
+            self._close(attempt, "stopped")
+        else:
+            self._queue.pending.remove(trial.number)
+        trial.state, trial.reason = "stopped", reason
+        self._writer.save(trial)
+        cost = (trial.usage or {}).get("cost", 0)
+        self._runner.record(Terminated(trial.number, trial.step, reason, cost))
 
     def end_lost(self, attempt: OpenAttempt, cause: str, blame: bool) -> None:
         """Close an attempt whose worker is gone. With `blame`, that uses up one of its retries."""

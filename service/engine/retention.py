@@ -14,7 +14,8 @@ class Retention:
         self._writer = writer
         self._row, self._experiment = row, row.id
         self._spec = spec
-        self._is_shared = spec.is_population
+        self.is_shared = spec.is_population
+        """Whether several trials may need one checkpoint."""
         self._released: set[str] = set()
         self._donors = {(each.trial, each.step): each for each in writer.donors(row.id)}
 
@@ -24,7 +25,7 @@ class Retention:
 
     def flush(self) -> None:
         """Move the released checkpoints that nothing else needs to `obsolete`."""
-        if self._released and self._is_shared:
+        if self._released and self.is_shared:
             self._released -= self._writer.checkpoint_names(self._experiment, self._released)
         self.obsolete += self._released
         self._released = set()
@@ -57,15 +58,19 @@ class Retention:
         excess = self._writer.checkpoint_bytes(self._experiment) - limit
         if excess <= 0:
             return
-        for trial in self._writer.spare_checkpoint_holders(self._row):
-            excess -= 0 if trial.number in members else self._strip(trial)
+        for trial in self.spare_holders():
+            excess -= 0 if trial.number in members else self.strip(trial)
             if excess <= 0:
                 return
 
-    def _strip(self, trial: TrialRow) -> int:
+    def spare_holders(self) -> list[TrialRow]:
+        """List the idle trials that do not lead, and that have checkpoints."""
+        return self._writer.spare_checkpoint_holders(self._row)
+
+    def strip(self, trial: TrialRow) -> int:
         """Take a trial's checkpoints away, and return how many bytes that frees."""
         self.release(trial.checkpoints)
-        freed = trial.checkpoint_size + trial.best_checkpoint_size * (len(trial.checkpoints) - 1)
+        freed = trial.checkpoint_bytes
         trial.checkpoint = trial.checkpoint_step = None
         trial.best_checkpoint = trial.best_checkpoint_step = None
         trial.checkpoint_size = trial.best_checkpoint_size = 0

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Literal
 
-from rungway.search.events import Opened, StoredEvent
+from rungway.search.events import Opened, Retried, StoredEvent
 from rungway.search.factory import make_search
+from rungway.search.revision import revised
 from rungway.search.search import Decision, OpenTrial
 from rungway.service.engine.diagnosis import Diagnosis
 from rungway.service.engine.proposals import Proposals
@@ -38,10 +39,13 @@ class SearchRunner:
         self._proposals = Proposals(self.search.proposer, on_proposal)
         self._first_ancestors: dict[int, int] = {}
         self._unsaved: list[StoredEvent] = []
-        self._saved_count = 0
-        for event in writer.events(row.id):
+        stored = list(writer.events(row.id))
+        self._saved_count = len(stored)
+        self.retried = {event.trial for event in stored if isinstance(event, Retried)}
+        """The trials that a user has had run again."""
+        for event in revised(stored, spec.repeats, spec.is_population):
             self._observe(event)
-            self._saved_count += 1
+        retention.is_shared |= self.has_clones
 
     def _observe(self, event: StoredEvent) -> None:
         self.search.observe_stored(event)
@@ -53,11 +57,25 @@ class SearchRunner:
         """Return the trial that a clone descends from. Any other trial is its own ancestor."""
         return self._first_ancestors.get(trial, trial)
 
+    @property
+    def has_clones(self) -> bool:
+        return bool(self._first_ancestors)
+
+    def store_revision(self, *events: StoredEvent) -> None:
+        """Store events that change the past. Only a new runner can go on from there."""
+        self._unsaved += events
+        self.flush()
+
     def record(self, event: StoredEvent) -> None:
         """Show a new event to the search. `flush` stores it."""
         self._unsaved.append(event)
         self._observe(event)
         self.diagnosis.review()
+        self.keep_donors()
+
+    def keep_donors(self) -> None:
+        """Tell the retention which checkpoints other trials need."""
+        self._retention.is_shared |= self.has_clones
         self._retention.keep_donors(self.search.donors)
 
     def flush(self) -> None:

@@ -31,6 +31,8 @@ class TransactionManager:
         """Called when an experiment's idle workers should ask again."""
         self.on_demand: Callable[[], None] = lambda: None
         """Called when the workers that experiments need may have changed."""
+        self.announces = False
+        """Whether a webhook is to be told when an experiment ends."""
         self.lock = threading.RLock()
         self.cache: dict[str, ExperimentController] = {}
         self.active: dict[str, None] = {}
@@ -99,7 +101,12 @@ class TransactionManager:
         if row is None:
             raise NotFound(f"there is no experiment {id!r}")
         self.cache[id] = ExperimentController(
-            self._writer, row, self._lease_seconds, lambda: self.on_work(id), self._workers
+            self._writer,
+            row,
+            self._lease_seconds,
+            lambda: self.on_work(id),
+            self._workers,
+            self.announces,
         )
         return self.cache[id]
 

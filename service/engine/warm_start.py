@@ -2,6 +2,7 @@
 
 from rungway.search.events import Recalled
 from rungway.search.factory import make_ordering
+from rungway.search.revision import revised
 from rungway.search.samplers.warm_start import recall
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
@@ -19,14 +20,15 @@ def recall_earlier(writer: StoreWriter, spec: Spec) -> list[Recalled]:
     recalled: list[Recalled] = []
     for index, id in enumerate(spec.warm_start):
         field = f"warm_start.{index}"
-        if (row := writer.experiment(id)) is None:
-            fix = "give an id from `rungway list`, in quotes"
+        if (row := writer.experiment(id) or writer.experiment_named(id)) is None:
+            fix = "give an id or a name from `rungway list`, in quotes"
             raise SpecError(Fault(field, f"there is no experiment {id[:40]!r}; {fix}"))
         earlier = load_spec(row.spec)
         if not _searched(earlier) & _searched(spec):
             raise SpecError(Fault(field, f"{id} searched none of these parameters; remove it"))
         share = _MOST_RECALLED // len(spec.warm_start)
-        if not (found := recall(writer.events(id), make_ordering(earlier), earlier.repeats, share)):
+        events = revised(writer.events(row.id), earlier.repeats, earlier.is_population)
+        if not (found := recall(events, make_ordering(earlier), earlier.repeats, share)):
             raise SpecError(Fault(field, f"{id} has no results yet; wait for some, or remove it"))
         recalled += found
     return recalled

@@ -1,5 +1,7 @@
 """Answers a worker's `sync` call: stores its updates, and gives it orders and jobs."""
 
+import itertools
+
 from rungway.common.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
 from rungway.common.usage import sum_usage
 from rungway.service.engine.assigners.base import JobRequest
@@ -7,12 +9,12 @@ from rungway.service.engine.attempt import OpenAttempt
 from rungway.service.engine.experiment import ExperimentController
 from rungway.service.engine.validation import check_reading, check_update
 from rungway.service.errors import Conflict, Invalid
-from rungway.service.store.rows import WorkerRow
+from rungway.service.store.rows import ExperimentRow, WorkerRow, versions_of
 from rungway.service.store.text import storable
 from rungway.service.store.writer import StoreWriter
 
 _STALE_USAGE_SECONDS = 15
-_WORKER_NEWS = {"broken", "packing", "warning"}
+_WORKER_NEWS = {"broken", "packing", "warning", "packages"}
 
 _Updates = list[tuple[OpenAttempt | None, Update]]
 """Each update with its attempt, or with None if the job is no longer that worker's."""
@@ -44,6 +46,8 @@ def answer_call(
     if has_stored and "overhead" in request:
         experiment.row.usage = sum_usage(experiment.row.usage, {"cpu_seconds": request["overhead"]})
     _store_worker_news(experiment, worker, request)
+    if experiment.is_outdated(worker):
+        is_retiring, in_memory = True, set()
     is_retiring |= experiment.scaling.exceeds_ceiling(worker.ranks)
     experiment.end_if_search_failed()
 
@@ -120,9 +124,24 @@ def _store_worker_news(
     experiment.results.warn(request.get("warning", ""))
     if "packing" in request:
         experiment.row.packing = storable(request["packing"])[:500]
-    is_broken = "broken" in request and experiment.row.state == "running"
+    if "packages" in request:
+        _record_packages(experiment.row, worker.version, request["packages"])
+    is_current = experiment.row.state == "running" and not experiment.is_outdated(worker)
+    is_broken = "broken" in request and is_current
     if is_broken and not experiment.scaling.fall_back(worker.ranks, storable(request["broken"])):
         experiment.fail(f"the trial's code could not be loaded:\n{request['broken']}")
+
+
+def _record_packages(row: ExperimentRow, number: int, packages: dict[str, str]) -> None:
+    """Keep the first worker's packages with its version of the code, and warn of other ones."""
+    found = {storable(k)[:50]: storable(v)[:50] for k, v in itertools.islice(packages.items(), 50)}
+    versions = versions_of(row)
+    known = versions[number - 1]["packages"]
+    if not known:
+        versions[number - 1] = {**versions[number - 1], "packages": found}
+        row.versions = versions
+    elif name := next((n for n in found if known.get(n, found[n]) != found[n]), None):
+        row.warn(f"workers differ in their packages: {name} is {known[name]} and {found[name]}")
 
 
 def _has_news(attempt: OpenAttempt, update: Update) -> bool:

@@ -130,6 +130,13 @@ class Database:
                 _begin_at_once(self.writer)
             yield
 
+    def size(self) -> int:
+        """Return the bytes that the database takes."""
+        pages = "SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()"
+        query = pages if self.is_local else "SELECT pg_database_size(current_database())"
+        with self.snapshot() as connection:
+            return int(connection.execute(sa.text(query)).scalar_one())
+
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
         """Open a connection whose queries all see one moment."""

@@ -30,7 +30,8 @@ def read_finalists(
     """
     columns = (trials.c.number, trials.c.params, trials.c.origin, trials.c.state)
     own = sa.select(*columns).where(trials.c.experiment == id)
-    repeated = execute(own.where(is_repeated)).all()
+    # Those that were cut short, or that a later `max_steps` has outgrown, do not count.
+    repeated = execute(own.where(is_repeated, trials.c.state != "stopped")).all()
     if not repeated:
         return [], {}
     entered = {configuration_key(row.params) for row in repeated}

@@ -1,10 +1,19 @@
 """Rows as the engine holds them. Each field is a column."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rungway.common.protocol import SyncAnswer
-from rungway.wire import EarlyRungs, ExperimentState, Metrics, Params, TrialState, Usage
+from rungway.wire import (
+    CodeVersion,
+    EarlyRungs,
+    ExperimentState,
+    Metrics,
+    Params,
+    TrialState,
+    Usage,
+)
 
 ADMIN = "admin"
 """The name of the service's own token."""
@@ -12,6 +21,27 @@ ADMIN = "admin"
 _MOST_WARNINGS = 20
 _MOST_ALIKE = 3
 _OPENING = 24  # characters
+
+
+def new_version(
+    number: int, spec: Mapping[str, Any], commit: str | None, created_at: float
+) -> CodeVersion:
+    """Describe the code that a spec names."""
+    return CodeVersion(
+        version=number,
+        code=spec.get("code"),
+        trial=spec["trial"],
+        commit=commit,
+        packages={},
+        created_at=created_at,
+    )
+
+
+def versions_of(experiment: Any) -> list[CodeVersion]:
+    """Return the versions of an experiment's row, also if it was stored without any."""
+    return list(
+        experiment.versions or [new_version(1, experiment.spec, None, experiment.created_at)]
+    )
 
 
 @dataclass
@@ -32,6 +62,15 @@ class ExperimentRow:
     job_seconds: float = 0  # of the jobs that timed their wait for data
     usage: Usage | None = None  # of the attempts that have ended, and the workers' overhead
     early_rungs: EarlyRungs | None = None
+    versions: list[CodeVersion] | None = None  # None in experiments from before it was recorded
+    tags: list[str] | None = None
+    note: str | None = None
+    is_unannounced: bool = False  # It has ended, and the webhook is still to be told.
+
+    @property
+    def version(self) -> int:
+        """The number of the code's latest version."""
+        return len(self.versions) if self.versions else 1
 
     def warn(self, warning: str) -> None:
         """Add a warning. Only a few that start alike are kept, so that others have room."""
@@ -73,12 +112,17 @@ class TrialRow:
     usage: Usage | None = None  # of the attempts that have ended
     notes: dict[str, Any] | None = None
     is_resumable: bool = True  # whether training can go on from its checkpoint
+    version: int = 1  # of the code that last trained it
 
     @property
     def saved_step(self) -> int:
         """The step at which its next job starts."""
         saved = self.checkpoint_step if self.is_resumable else None
         return saved or (self.start_step if self.parent is None else 0)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.checkpoint_size + self.best_checkpoint_size * (len(self.checkpoints) - 1)
 
     @property
     def checkpoints(self) -> set[str]:
@@ -99,6 +143,8 @@ class AttemptRow:
     outcome: str | None = None
     held_seconds: float | None = None  # more than `seconds`, if it shared its worker
     usage: Usage | None = None
+    version: int = 1
+    max_steps: int | None = None  # as its worker knew it
 
 
 @dataclass
@@ -121,6 +167,8 @@ class WorkerRow:
     setting: Params | None = None  # the values that it has of the parameters in `apply`
     gpus: float = 0  # of all its ranks
     price: float = 0  # of a second
+    version: int = 1
+    max_steps: int | None = None
 
 
 @dataclass

@@ -73,6 +73,10 @@ experiments = Table(
     Column("job_seconds", Double, nullable=False, server_default="0"),
     Column("usage", JSON),
     Column("early_rungs", JSON),
+    Column("versions", JSON),
+    Column("tags", JSON),
+    Column("note", Text),
+    Column("is_unannounced", Boolean, nullable=False, server_default="0"),
 )
 
 # A `score` is the metric with its sign turned so that lower is better; null cannot be ranked,
@@ -110,6 +114,7 @@ trials = Table(
     Column("usage", JSON),
     Column("notes", JSON),
     Column("is_resumable", Boolean, nullable=False, server_default="1"),
+    Column("version", Integer, nullable=False, server_default="1"),
     Index("trials_by_state", "experiment", "state", "step", "start_step"),
     Index("trials_by_best", "experiment", "best_score", "number"),
 )
@@ -135,6 +140,8 @@ attempts = Table(
     Column("outcome", Text),
     Column("held_seconds", Double),
     Column("usage", JSON),
+    Column("version", Integer, nullable=False, server_default="1"),
+    Column("max_steps", Integer),
     Index(
         "one_owner_per_trial",
         "experiment",
@@ -198,6 +205,8 @@ workers = Table(
     Column("setting", JSON),
     Column("gpus", Double, nullable=False, server_default="0"),
     Column("price", Double, nullable=False, server_default="0"),
+    Column("version", Integer, nullable=False, server_default="1"),
+    Column("max_steps", Integer),
 )
 
 tokens = Table(

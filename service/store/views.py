@@ -1,6 +1,7 @@
 """Answers users' queries. They run beside the writer, and never wait for it."""
 
 import collections
+import contextlib
 import itertools
 import re
 import typing
@@ -13,11 +14,14 @@ from rungway import wire
 from rungway.common import size_limits
 from rungway.common.storage import Storage, checkpoint_key
 from rungway.common.usage import derived, sum_usage
+from rungway.search.seeds import derive_seed
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Database
 from rungway.service.store.leaderboard import LeaderboardQuery, Question
 from rungway.service.store.league import league_of
+from rungway.service.store.names import ids_named
 from rungway.service.store.ranking import Query
+from rungway.service.store.rows import versions_of
 from rungway.service.store.tables import (
     EXPERIMENT_ID,
     attempts,
@@ -30,6 +34,7 @@ from rungway.service.store.tables import (
     trial_id,
     trials,
 )
+from rungway.service.store.versions import add_versions
 
 _Item = TypeVar("_Item")
 _Row = sa.Row[*tuple[Any, ...]]
@@ -75,6 +80,25 @@ class Views:
     def spec(self, id: str) -> dict[str, Any]:
         with self._snapshot() as connection:
             return dict(_experiment(connection, id).spec)
+
+    def versions(self, id: str) -> list[wire.CodeVersion]:
+        with self._snapshot() as connection:
+            return versions_of(_experiment(connection, id))
+
+    def ids_of(self, reference: str) -> list[str]:
+        """Return the experiment with this id, or else those with this name, newest first."""
+        with self._snapshot() as connection:
+            with contextlib.suppress(NotFound):
+                return [_experiment(connection, reference).id]
+            return ids_named(connection.execute, reference)
+
+    def tracked_by(self, tracker: str) -> list[str]:
+        """List the experiments that are to be mirrored to a tracker, oldest first."""
+        may_be = sa.cast(experiments.c.spec, sa.Text).contains('"trackers"')
+        query = sa.select(experiments.c.id, experiments.c.spec).where(may_be)
+        with self._snapshot() as connection:
+            rows = connection.execute(query.order_by(experiments.c.position))
+            return [id for id, spec in rows if tracker in spec.get("trackers", ())]
 
     def lately_active(self, newest: int) -> list[str]:
         ids = sa.select(experiments.c.id).order_by(experiments.c.position.desc())
@@ -132,11 +156,13 @@ class Views:
         self, id: str, question: Question, limit: int, cursor: int | None = None
     ) -> wire.Leaderboard:
         with self._snapshot() as connection:
-            spec = _experiment(connection, id).spec
-            query = LeaderboardQuery(connection.execute, id, spec, question)
+            row = _experiment(connection, id)
+            query = LeaderboardQuery(connection.execute, id, row.spec, question)
             page = query.page(cursor or 0, limit)
             if not cursor:
                 query.add_uncertainty(page)
+            if len(versions_of(row)) > 1:
+                add_versions(connection.execute, id, page)
             return page
 
     def league(self, id: str) -> wire.League:
@@ -160,37 +186,43 @@ class Views:
     def trial(self, id: str) -> wire.TrialDetail:
         with self._snapshot() as connection:
             row = _trial(connection, id)
-            metric = _experiment(connection, row.experiment).spec["metric"]
+            spec = _experiment(connection, row.experiment).spec
             tried = _by_trial(connection, attempts, wire.Attempt, "number", [row])
-        return self._detail(row, metric, tried[row.number])
+            (seed,) = _seeds(connection, spec, [row]).values()
+        return self._detail(row, spec["metric"], tried[row.number], seed)
 
     def records(
         self, id: str, limit: int, cursor: int | None = None, history: bool = False
     ) -> wire.Page[wire.Record]:
         query = trials.select().where(trials.c.experiment == id, trials.c.number >= (cursor or 0))
         with self._snapshot() as connection:
-            metric = _experiment(connection, id).spec["metric"]
+            spec = _experiment(connection, id).spec
             rows = connection.execute(query.order_by(trials.c.number).limit(limit + 1)).all()
             if history:  # Long curves make a shorter page.
                 totals = itertools.accumulate(row.step - row.start_step for row in rows[:limit])
                 limit = max(sum(total <= size_limits.PAGE_STEPS for total in totals), 1)
             page = rows[:limit]
+            seeds = _seeds(connection, spec, page)
             tried = _by_trial(connection, attempts, wire.Attempt, "number", page)
             curves = _by_trial(
                 connection, results, wire.StepMetrics, "step", page if history else []
             )
 
         def record(row: _Row) -> wire.Record:
-            return {**self._detail(row, metric, tried[row.number]), "history": curves[row.number]}
+            detail = self._detail(row, spec["metric"], tried[row.number], seeds[row.number])
+            return {**detail, "history": curves[row.number]}
 
         return _page(rows, limit, "number", record)
 
-    def _detail(self, row: _Row, metric: str, tried: list[wire.Attempt]) -> wire.TrialDetail:
+    def _detail(
+        self, row: _Row, metric: str, tried: list[wire.Attempt], seed: int
+    ) -> wire.TrialDetail:
         def locate(name: str | None) -> str | None:
             return name and self._storage.locate(checkpoint_key(row.experiment, name))
 
         return {
             **_summarize(row, metric),
+            "seed": seed,
             "metrics": row.metrics,
             "notes": row.notes or {},
             "error": row.error,
@@ -307,6 +339,23 @@ def _by_trial(
     return found
 
 
+def _seeds(connection: sa.Connection, spec: dict[str, Any], rows: Sequence[_Row]) -> dict[int, int]:
+    """Return each trial's seed by its number. A clone has that of its first ancestor."""
+    ancestors: dict[int, int] = {}
+    if any(row.parent is not None for row in rows):
+        query = sa.select(trials.c.number, trials.c.parent).where(
+            trials.c.experiment == rows[0].experiment,
+            trials.c.number <= rows[-1].number,
+            trials.c.parent.is_not(None),
+        )
+        for number, parent in connection.execute(query.order_by(trials.c.number)):
+            ancestors[number] = ancestors.get(parent, parent)
+    return {
+        row.number: derive_seed(spec["seed"], "trial", ancestors.get(row.number, row.number))
+        for row in rows
+    }
+
+
 def _experiment(connection: sa.Connection, id: str) -> _Row:
     query = experiments.select().where(experiments.c.id == id)
     if re.fullmatch(EXPERIMENT_ID, id) and (row := connection.execute(query).first()):
@@ -380,6 +429,9 @@ def _describe(connection: sa.Connection, row: _Row) -> wire.Experiment:
         seconds=row.seconds,
         created_at=row.created_at,
         owner=row.owner,
+        tags=row.tags or [],
+        note=row.note,
+        versions=versions_of(row),
         packing=row.packing,
         data_wait=data_wait,
         usage=sum_usage(row.usage, *_ongoing(connection, attempts.c.experiment == row.id)[row.id]),

@@ -10,9 +10,22 @@ import sqlalchemy as sa
 
 from rungway.common import size_limits
 from rungway.search.budget.repeats import configuration_of
-from rungway.search.events import Opened, Played, Promoted, Recalled, Result, Stopped, StoredEvent
+from rungway.search.events import (
+    CodeChanged,
+    Extended,
+    Opened,
+    Played,
+    Promoted,
+    Recalled,
+    Result,
+    Retried,
+    Stopped,
+    StoredEvent,
+    Terminated,
+)
 from rungway.service.errors import Unavailable
 from rungway.service.store.leaderboard import LeaderboardQuery, Question
+from rungway.service.store.names import ids_named
 from rungway.service.store.rows import (
     AttemptRow,
     DonorRow,
@@ -20,6 +33,7 @@ from rungway.service.store.rows import (
     TokenRow,
     TrialRow,
     WorkerRow,
+    versions_of,
 )
 from rungway.service.store.statements import RowStatements, WriteBuffer, insert, update
 from rungway.service.store.tables import (
@@ -49,6 +63,10 @@ _EVENT_KINDS: dict[str, type[StoredEvent]] = {
     "result": Result,
     "recalled": Recalled,
     "played": Played,
+    "terminated": Terminated,
+    "retried": Retried,
+    "extended": Extended,
+    "code_changed": CodeChanged,
 }
 _EVENT_NAMES = {kind: name for name, kind in _EVENT_KINDS.items()}
 
@@ -141,6 +159,20 @@ class StoreWriter:
             return None
         return next(iter(self._find(ExperimentRow, experiments.c.id == id)), None)
 
+    def experiment_named(self, name: str) -> ExperimentRow | None:
+        """Return the newest experiment with this name."""
+        return next((self.experiment(id) for id in ids_named(self._execute, name)), None)
+
+    def unannounced_experiments(self) -> list[ExperimentRow]:
+        return self._find(ExperimentRow, experiments.c.is_unannounced)
+
+    def code_in_use(self) -> set[str]:
+        """Return the archives that any version of any experiment names."""
+        rows = self._execute(
+            sa.select(*(experiments.c[n] for n in ("spec", "versions", "created_at")))
+        )
+        return {each["code"] for row in rows for each in versions_of(row) if each["code"]}
+
     def experiment_with_key(self, key: str) -> ExperimentRow | None:
         return next(iter(self._find(ExperimentRow, experiments.c.idempotency_key == key)), None)
 
@@ -165,13 +197,40 @@ class StoreWriter:
         key = {"_experiment": experiment, "_number": number}
         return TrialRow(*self._execute(self._rows[TrialRow].select_one, key).one())
 
-    def trials(self, experiment: str) -> list[TrialRow]:
-        return self._find(TrialRow, trials.c.experiment == experiment)
+    def trials(self, experiment: str, **wanted: str) -> list[TrialRow]:
+        """List an experiment's trials, or those whose columns have the `wanted` values."""
+        conditions = (trials.c[name] == value for name, value in wanted.items())
+        found = self._find(TrialRow, trials.c.experiment == experiment, *conditions)
+        return sorted(found, key=lambda trial: trial.number)
+
+    def totals(self, experiment: str) -> tuple[int, int]:
+        """Count an experiment's trials, and the steps that they have trained."""
+        steps = sa.func.coalesce(sa.func.sum(trials.c.step - trials.c.start_step), 0)
+        query = sa.select(sa.func.count(), steps).where(trials.c.experiment == experiment)
+        count, trained = self._execute(query).one()
+        return count, int(trained)
 
     def open_attempts(self, experiment: str) -> list[AttemptRow]:
         return self._find(
             AttemptRow, attempts.c.experiment == experiment, attempts.c.outcome.is_(None)
         )
+
+    def has_resumed(self, trial: TrialRow, version: int) -> bool:
+        """Return whether this version of the code has been given the trial's checkpoint."""
+        query = sa.select(attempts.c.number).where(
+            *rows_of(attempts, trial), attempts.c.version == version, attempts.c.start_step > 0
+        )
+        return self._execute(query.limit(1)).first() is not None
+
+    def version_at(self, experiment: str, trial: int, step: int) -> int:
+        """Return the version of the code that last trained a trial's step."""
+        query = sa.select(sa.func.max(attempts.c.version)).where(
+            attempts.c.experiment == experiment,
+            attempts.c.trial == trial,
+            attempts.c.start_step < step,
+            attempts.c.end_step >= step,
+        )
+        return self._execute(query).scalar() or 1
 
     def donors(self, experiment: str) -> list[DonorRow]:
         return self._find(DonorRow, donors.c.experiment == experiment)
@@ -213,6 +272,14 @@ class StoreWriter:
         """Remove one step's result, in order to store it again with more in it."""
         removal = results.delete().where(*rows_of(results, trial), results.c.step == step)
         return self._execute(removal.returning(results.c.metrics)).scalar() or {}
+
+    def drop_results_after(self, trial: TrialRow, step: int) -> Metrics:
+        """Delete a trial's later results, and return the latest value of each remaining metric."""
+        self._execute(results.delete().where(*rows_of(results, trial), results.c.step > step))
+        query = (
+            sa.select(results.c.metrics).where(*rows_of(results, trial)).order_by(results.c.step)
+        )
+        return {k: v for metrics in self._execute(query).scalars() for k, v in metrics.items()}
 
     def result(self, experiment: str, trial: int, step: int) -> Metrics:
         there = results.c.experiment == experiment, results.c.trial == trial, results.c.step == step

@@ -1,7 +1,9 @@
 """Lets Hugging Face's Trainer report, pause, resume and be cloned. Needs `rungway[huggingface]`."""
 
+import math
 import re
 from collections.abc import Callable, Generator
+from fractions import Fraction
 from typing import Any, cast
 
 from transformers import (
@@ -47,6 +49,10 @@ class RungwayCallback(TrainerCallback):
         """Return the checkpoint for the Trainer to resume from, or None for a new trial."""
         if self._trainer is not None:
             raise RuntimeError("a trial has one `train`; leave the callback out of any other")
+        if (growth := self._hooks.growth(self._trial)) > 1:
+            trainer.args.num_train_epochs = float(Fraction(trainer.args.num_train_epochs) * growth)
+            if trainer.args.max_steps > 0:
+                trainer.args.max_steps = math.ceil(trainer.args.max_steps * growth)
         # This goes right after the flow callback, so a step ends before others begin the next.
         callbacks: list[Any] = trainer.callback_handler.callbacks
         callbacks[:] = [each for each in callbacks if each is not self]
@@ -80,7 +86,9 @@ class RungwayCallback(TrainerCallback):
                 f"the Trainer makes {state.max_steps} updates, too few for the spec's max_steps "
                 f"({self._trial.max_steps}); lower that, or train for longer"
             )
-        if restored and restored.max_steps != state.max_steps:
+        is_extended = 0 < self._hooks.planned_steps < self._trial.max_steps
+        has_grown = is_extended and restored and restored.max_steps < state.max_steps
+        if restored and restored.max_steps != state.max_steps and not has_grown:
             raise ValueError(
                 f"the Trainer now plans {state.max_steps} updates, and planned "
                 f"{restored.max_steps} when it was saved; do not mutate the batch size or epochs"

@@ -53,6 +53,19 @@ class EarlyRungs(TypedDict):
     """One trial in this many now goes on from each rung."""
 
 
+class CodeVersion(TypedDict):
+    """One version of an experiment's code. The first has the number 1."""
+
+    version: int
+    code: str | None
+    trial: dict[str, Any]
+    commit: str | None
+    """The git commit of the uploaded folder. It ends in `-dirty` if files differed from it."""
+    packages: dict[str, str]
+    """The versions of Python and the main packages, on the first worker that ran it."""
+    created_at: float
+
+
 class Experiment(TypedDict):
     id: str
     name: str
@@ -69,6 +82,9 @@ class Experiment(TypedDict):
     packing: str | None
     data_wait: float | None
     usage: Usage
+    tags: list[str]
+    note: str | None
+    versions: list[CodeVersion]
     early_rungs: NotRequired[EarlyRungs]
 
 
@@ -101,9 +117,12 @@ class Attempt(TypedDict):
     seconds: float
     outcome: str | None
     usage: Usage | None
+    version: int
+    max_steps: int | None
 
 
 class TrialDetail(TrialSummary):
+    seed: int
     metrics: Metrics
     notes: dict[str, Any]
     error: str | None
@@ -150,6 +169,8 @@ class Standing(TypedDict):
     usage: NotRequired[Usage]
     """Present with several objectives, or when the request filters or reorders the trials."""
     repeats: NotRequired[list[Repeat]]
+    versions: NotRequired[list[int]]
+    """Once the code has changed: the versions that trained it."""
     front: NotRequired[int]
     """With several objectives: 1 if no result at its step dominates it, 2 for the next front."""
 
@@ -180,6 +201,49 @@ class Leaderboard(TypedDict):
     estimate: NotRequired[Estimate]
     warning: NotRequired[str]
     """Why the first entry may not be the best, such as a lead that is within the noise."""
+
+
+class Winner(Standing):
+    """One row of the leaderboard across experiments: the first entry of one experiment."""
+
+    experiment_id: str
+    name: str
+    metric: str
+
+
+class Retried(TypedDict):
+    """The numbers of the trials that were queued again, and their experiment."""
+
+    numbers: list[int]
+    experiment: Experiment
+
+
+class StoredExperiment(TypedDict):
+    """What an experiment takes in the storage, in bytes."""
+
+    experiment_id: str
+    name: str
+    state: ExperimentState
+    checkpoint_bytes: int
+    code_bytes: int
+    spare_checkpoints: int
+    """The trials whose checkpoints can be freed: all but the leaders, once it has ended."""
+    spare_bytes: int
+
+
+class StorageUse(TypedDict):
+    url: str
+    experiments: list[StoredExperiment]
+    unused_code: dict[str, int]
+    """The size of each uploaded archive that no experiment names, by its id."""
+    database_bytes: int
+
+
+class Freed(TypedDict):
+    """What was deleted: each experiment's spare checkpoints, and the unused archives."""
+
+    experiments: list[StoredExperiment]
+    unused_code: dict[str, int]
 
 
 class StepMetrics(TypedDict):

@@ -12,6 +12,7 @@ from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.process.environment import Redactor
 from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.output import Output
+from rungway.trainers.process.packages import package_versions
 
 # This is also how long a pause takes to arrive. A large cluster asks for a longer interval.
 _HEARTBEAT_SECONDS = 0.5
@@ -63,6 +64,8 @@ class SyncClient:
             abort(f"a checkpoint could not be written: {error}")
         self._sequence += 1
         request = SyncRequest(sequence=self._sequence, updates=updates, wanted=wanted)
+        if self._sequence == 1:
+            request["packages"] = package_versions()
         # The service stores a call that ends a job, so repeating it does not count this twice.
         if any("ending" in update for update in updates) and (idle := self.meter.take_overhead()):
             request["overhead"] = idle

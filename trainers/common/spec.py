@@ -75,7 +75,7 @@ class LimitsView:
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """The fields have the names of the spec's keys, except for the last five."""
+    """The fields have the names of the spec's keys, except `code_version` and the last five."""
 
     metric: str
     mode: str
@@ -93,6 +93,8 @@ class WorkerSpec:
     outputs: Sequence[str] = ()
     apply: Sequence[str] = ()
     repeats: int = 1
+    extended_from: Sequence[int] = ()
+    code_version: int = 1
     pack: int | str = "auto"
     parallel: Mapping[str, Any] | str | None = None
 
@@ -122,6 +124,15 @@ class WorkerSpec:
             derived_metrics=derived(spec),
             supplied_metrics=frozenset((*usage, *derived(spec))),
         )
+
+    @property
+    def planned_steps(self) -> int:
+        """`max_steps` as the search began. A step keeps the length that this gave it."""
+        return (*self.extended_from, self.max_steps)[0]
+
+    def scope(self, experiment: str) -> str:
+        """Return the name under which a node keeps what depends on the experiment's code."""
+        return experiment if self.code_version == 1 else f"{experiment}v{self.code_version}"
 
     @property
     def is_population(self) -> bool:

@@ -41,10 +41,10 @@ class _LoaderHistory(NamedTuple):
 
 
 class DataCache:
-    """Caches the results of one experiment's loaders.
+    """Caches the results of one experiment's loaders, for one version of its code.
 
-    An experiment fixes the code. Entries are not shared between experiments, because the files that
-    a loader reads may have changed.
+    Entries are not shared between experiments, because the files that a loader reads may have
+    changed.
     """
 
     def __init__(self, folder: CacheFolder, experiment: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ class Hooks:
     rank_group: RankGroup = field(default_factory=RankGroup)
     is_resumed: bool = False
     is_population: bool = False
+    planned_steps: int = 0
+    """`max_steps` as the search began, if it is known."""
+    has_read_max_steps: bool = False
     last_step: int | None = None
     """Where `rungway check` has the loop end, short of max_steps."""
     records_validations: bool = False
@@ -36,6 +40,14 @@ class Hooks:
     def record_validation(self, weights: bytes | None, metrics: Mapping[str, Any]) -> None:
         values: Metrics = {name: to_value(float(value)) for name, value in metrics.items()}
         self.validations.record(weights, values)
+
+    def growth(self, trial: Trial) -> Fraction:
+        """Return the factor by which a framework's run must grow, for a step to keep its length.
+
+        Code that has read `trial.max_steps` is taken to have sized the run itself.
+        """
+        is_sized = self.has_read_max_steps or not self.planned_steps
+        return Fraction(1) if is_sized else Fraction(trial.max_steps, self.planned_steps)
 
     def never_resume(self, cause: str) -> None:
         """Have the trial train from step 1 in each job. `cause` names what cannot be saved."""

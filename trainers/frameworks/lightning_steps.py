@@ -34,6 +34,9 @@ class FitSteps:
         self._reported: dict[str, Any] = {}  # Lightning makes a new tensor for each new value.
         self._before_validation: dict[str, Any] = {}
         self._validated: tuple[bytes | None, int] | None = None  # the weights, and the updates
+        if trainer.max_steps > 0:
+            updates = trainer.max_steps * self._hooks.growth(trial)
+            self._loop.epoch_loop.max_steps = math.ceil(updates)
         self._own_limit: int = trainer.max_steps
         self._epochs_per_step: int = trainer.check_val_every_n_epoch or 1
         self._loop.max_epochs = trial.max_steps * self._epochs_per_step

@@ -102,7 +102,7 @@ class RunningTrial(Trial):
         self.number = job["trial"]
         self.seed = job["seed"]
         self.data_seed = job["data_seed"]
-        self.max_steps = spec.max_steps
+        self._max_steps = spec.max_steps
         self.device = "cuda" if job["resources"]["gpus"] else "cpu"
         self.rank, self.world_size = context.rank_group.rank, context.rank_group.size
         self.next_job: Job | None = None
@@ -116,12 +116,13 @@ class RunningTrial(Trial):
             rank_group=context.rank_group,
             is_resumed=job["checkpoint"] is not None,
             is_population=context.spec.is_population,
+            planned_steps=spec.planned_steps,
         )
         self._context = context
         self._rank_group = context.rank_group
         self._job = job
         self._state = TrackedState(
-            self._files.aliases, job.get("inherited", False), context.spec.is_population
+            self._files.aliases, job.get("inherited", False), job.get("is_revised", False)
         )
         self._metrics = OpenStepMetrics(spec, self.hooks)
         self._opponent_sampler = OpponentSampler(context.checkpoints, job, self.rank)
@@ -131,6 +132,8 @@ class RunningTrial(Trial):
         self._saved: SavedState | None = None
         self._pooled: PooledFolder | None = None
         self._best = job["best_value"]
+        self._last_attributes: Any = None
+        self._last_random: dict[str, Any] | None = None
         self._base_models = 0  # how many it has asked for
         self._step = 0  # the step that is open; 0 before the loop
         self._data_seconds: float | None = None  # in this job
@@ -149,6 +152,15 @@ class RunningTrial(Trial):
     @params.setter
     def params(self, params: Params) -> None:
         self._params = params
+
+    @property
+    def max_steps(self) -> int:
+        self.hooks.has_read_max_steps = True
+        return self._max_steps
+
+    @max_steps.setter
+    def max_steps(self, steps: int) -> None:
+        self._max_steps = steps
 
     def track(self, /, *unnamed: object, **objects: object) -> None:
         if unnamed:
@@ -198,6 +210,10 @@ class RunningTrial(Trial):
         finally:
             self._has_left_loop = True
         self._is_looping, self._has_looped = False, True
+        if self._state.handles:
+            # If `max_steps` is raised, training goes on from here, and not from after the loop.
+            self._last_attributes = self.hooks.attributes.changes()
+            self._last_random = randomness.capture()
 
     def report(self, /, *unnamed: object, **metrics: object) -> None:
         if self._is_over:
@@ -336,7 +352,7 @@ class RunningTrial(Trial):
 
     @property
     def _last_step(self) -> int:
-        return self.hooks.last_step or self.max_steps
+        return self.hooks.last_step or self._max_steps
 
     @property
     def is_setting_up(self) -> bool:
@@ -381,6 +397,8 @@ class RunningTrial(Trial):
         folder = str(self._files.working_folder)
         reason = failures.with_advice(failures.reason_for(error), folder, self.hooks.is_resumed)
         ending = Ending(outcome="failed", error=describe(error), reason=reason)
+        if self._is_looping or self._has_looped:
+            ending["has_begun"] = True
         if (facts := device_errors.out_of_memory_facts(error, self.gpus)) is not None:
             ending["out_of_memory"] = facts
         return self._abandon_job(ending, more)
@@ -512,8 +530,8 @@ class RunningTrial(Trial):
         hooks = self.hooks
         hooks.before_saving()
         states = self._state.states()
-        attributes = None if self._has_left_loop else hooks.attributes.changes()
-        if unsaved := hooks.attributes.unsaved:
+        attributes = self._last_attributes if self._has_left_loop else hooks.attributes.changes()
+        if not self._has_left_loop and (unsaved := hooks.attributes.unsaved):
             hooks.messages.warn(hints.UNSAVED.format(names=", ".join(sorted(unsaved)[:5])))
         validations = hooks.validations
         extras = {
@@ -522,6 +540,7 @@ class RunningTrial(Trial):
             "attributes": attributes,
             "validations": validations.history and (validations.history, validations.latest),
             "folders": self._files.aliases,
+            "random": self._last_random,
         }
         if self._pooled:
             self._pooled.pool(self._rank_group)

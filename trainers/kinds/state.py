@@ -22,14 +22,17 @@ from rungway.trainers.checkpoints.tracking import (
 
 
 class TrackedState:
-    def __init__(self, folders: list[str], is_clone: bool, may_be_cloned: bool) -> None:
-        """`folders` are the paths that lead to the trial's own folder."""
+    def __init__(self, folders: list[str], is_clone: bool, is_revised: bool) -> None:
+        """`folders` are the paths that lead to the trial's own folder.
+
+        If the code or `max_steps` `is_revised`, changed settings hold, as they do in a clone.
+        """
         self.handles: dict[str, Handle] = {}
         self.objects: dict[str, object] = {}
-        self.built: dict[str, Settings] = {}  # kept only where a clone may need it
+        self.built: dict[str, Settings] = {}
         self.frozen: FrozenWeights | None = FrozenWeights()
         self._folders = folders
-        self._is_clone, self._may_be_cloned = is_clone, may_be_cloned
+        self._is_clone, self._may_differ = is_clone, is_clone or is_revised
         self.deferred: dict[str, object] = {}
         """What `add_deferred` is to track."""
         self._inheritors: list[object] = []
@@ -48,7 +51,7 @@ class TrackedState:
             optimizers = [each for each in self.objects.values() if hasattr(each, "param_groups")]
             self.frozen.add([handles[name] for name in new], optimizers)
         for name, thing in new.items():
-            if self._may_be_cloned and (built := settings_of(thing)):
+            if built := settings_of(thing):
                 self.built[name] = built
             if saved and name in saved.objects:
                 handles[name].put(self._state_for(name, thing, saved))
@@ -69,7 +72,12 @@ class TrackedState:
 
     def _state_for(self, name: str, thing: object, saved: SavedState) -> object:
         state = state_for(thing, self.handles[name], saved, name)
-        if not (self._is_clone and name in saved.built and name in self.built):
+        if self._is_clone and name in self.built and not saved.built:
+            raise ValueError(
+                f"the parent's checkpoint does not say how {name} was set up, so the clone's "
+                "parameters could not replace the parent's. Clone a trial that was saved later"
+            )
+        if not (self._may_differ and name in saved.built and name in self.built):
             return saved.relocate(state, self._folders)
         self._inheritors.append(thing)
         return inherit(state, saved.built[name], self.built[name])

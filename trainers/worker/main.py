@@ -53,7 +53,7 @@ def work(launch: Launch, scratch: Path) -> None:
     )
     checkpoints = Checkpoints(storage, launch["experiment"], outage_retry.retry)
     cache_folder = CacheFolder(node_folder(scratch), launch.get("data_cache_bytes"))
-    data = DataCache(cache_folder, launch["experiment"])
+    data = DataCache(cache_folder, spec.scope(launch["experiment"]))
     context = Context(
         spec,
         checkpoints,

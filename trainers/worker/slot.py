@@ -97,7 +97,8 @@ class Slot:
         OutageRetry(launch).wait_for_room(unless=lambda: self._stopped == launch["worker"])
         with contextlib.ExitStack() as cleanup:
             scratch = Path(cleanup.enter_context(scratch_folder(launch["scratch"])))
-            shared = cleanup.enter_context(shared_folder(launch["scratch"], launch["experiment"]))
+            scope = spec.scope(launch["experiment"])
+            shared = cleanup.enter_context(shared_folder(launch["scratch"], scope))
             # Variables that are not read at start-up are set late, so that a spare can serve.
             own = {name: env[name] for name in (*spec.env, *spec.secrets) if name in env}
             late = {name: value for name, value in own.items() if not is_read_at_start(name)}
@@ -127,7 +128,7 @@ class Slot:
 
         The code is left in the worker's folder, so that it is fetched only once.
         """
-        id = launch["experiment"]
+        id = spec.scope(launch["experiment"])
         if id not in self._preloads:
             code = _fetch_code(launch) if spec.code and spec.trial.function else None
             if code:

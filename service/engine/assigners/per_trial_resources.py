@@ -60,6 +60,8 @@ class PerTrialResourceAssigner(JobAssigner):
         return WorkerNeeds(are_interchangeable=False, in_use=in_use, missing_setting=missing)
 
     def on_amended(self) -> None:
+        for number in set(self._queue.pending) - self._settings.keys():  # A user has added it.
+            self._settings[number] = self._spec.applied_params(self._queue.trial(number).params)
         self._fail_excluded_trials()
 
     def _busy_workers(self) -> set[str]:

@@ -1,15 +1,13 @@
 """`rungway check`: choosing the trial to check, and reporting the verdict."""
 
-import json
 from pathlib import Path
-from typing import Any
 
+from rungway import wire
 from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
-from rungway.cli.lookup import find_trial
+from rungway.cli.lookup import find_trial, read_params
 from rungway.cli.specs import first_trials, job_for, prepare
 from rungway.common.terminal import print_out, print_warning
-from rungway.search.seeds import derive_seed
 from rungway.spec.errors import SpecError
 from rungway.spec.experiment import Spec, load_spec, parse_spec
 from rungway.trainers.check.session import CheckFailed, CheckTarget
@@ -50,14 +48,7 @@ def _of_spec(path: Path, chosen: str | None) -> tuple[CheckTarget, CheckRequest]
 
 def _starting_with(spec: Spec, chosen: str) -> Spec:
     """Make the `--params` the spec's first configuration. The sampler fills in the others."""
-    try:
-        params: Any = json.loads(chosen)
-        if not isinstance(params, dict):
-            raise ValueError("it is not a mapping")
-    except ValueError as error:
-        raise CommandError(
-            f"--params takes JSON in quotes, such as '{{\"lr\": 0.01}}': {error}", BAD_INPUT
-        ) from None
+    params = read_params(chosen)
     try:
         return parse_spec(spec.as_json() | {"try_first": [params]})
     except SpecError as error:
@@ -65,17 +56,32 @@ def _starting_with(spec: Spec, chosen: str) -> Spec:
         raise CommandError("\n".join(f"--params{fault}" for fault in faults), BAD_INPUT) from None
 
 
+def _as_trained(experiment: wire.Experiment, trial: wire.TrialDetail) -> tuple[Spec, int]:
+    """Return the spec with the code and the length that last trained the trial, and its version."""
+    stored, attempts = experiment["spec"], trial["attempts"]
+    lengths = [*stored.get("extended_from", ()), stored["max_steps"]]
+    trained = [each for each in attempts if each["end_step"] > each["start_step"]] or attempts
+    used = [(each["version"], each["max_steps"] or lengths[0]) for each in trained]
+    if len(set(used)) > 1:
+        print_warning("the code or max_steps changed while it trained, so its numbers may differ")
+    version, length = used[-1] if used else (len(experiment["versions"]), lengths[-1])
+    code = experiment["versions"][version - 1]
+    then = {"max_steps": length, "extended_from": lengths[: lengths.index(length)]}
+    return load_spec(stored | then | {"code": code["code"], "trial": code["trial"]}), version
+
+
 def _of_trial(reference: str) -> tuple[CheckTarget, CheckRequest]:
     """Prepare to train a stored trial again, with its code, its seed and its ancestors."""
     with connect() as client:
         trial = find_trial(client, reference, None)
-        spec = load_spec(client.experiment(trial["experiment_id"])["spec"])
-        code = client.download_code(trial["experiment_id"]) if spec.code else None
+        experiment = client.experiment(trial["experiment_id"])
+        spec, version = _as_trained(experiment, trial)
+        code = client.download_code(experiment["id"], version=version) if spec.code else None
         first, *_ = lineage = client.lineage(trial["id"])
         stored = {each["step"]: each["metrics"] for each in client.metrics(trial["id"])}
     worker_spec, job = job_for(spec, trial["params"])
     job["trial"], job["start_step"] = trial["number"], first["start_step"]
-    job["seed"] = derive_seed(spec.seed, "trial", first["number"])
+    job["seed"] = trial["seed"]
     ancestors: list[tuple[Params, int]] = [
         (each["params"], each["end_step"])
         for each in lineage[:-1]

@@ -20,7 +20,8 @@ def run(path: Path, as_json: bool, new: bool) -> None:
     from rungway.cli.specs import prepare
 
     submission = prepare(path)
-    watch(start_or_resume(submission, new, new_option="--new"), as_json, submission.warnings)
+    start = start_or_resume(submission, new, new_option="--new", may_ask=True)
+    watch(start, as_json, submission.warnings)
 
 
 def dashboard() -> None:

@@ -1,10 +1,11 @@
 """Finding the experiment or the trial that a user names."""
 
+import json
 import re
 from typing import Literal
 
 from rungway import wire
-from rungway.cli.errors import CommandError
+from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.client import Client
 from rungway.common.errors import StartupError
 from rungway.common.http import Refused, Unreachable
@@ -43,12 +44,35 @@ def completions(start: str) -> list[str]:
     return [word for word in words if word.startswith(start) and re.fullmatch(r"\w[\w.-]*", word)]
 
 
+def find_named_trial(client: Client, reference: str) -> wire.TrialDetail | None:
+    """Find the trial that `EXPERIMENT-NUMBER` names, unless an experiment has that whole name."""
+    if re.fullmatch("[0-9a-f]{10}-[0-9]+", reference):
+        return client.trial(reference)
+    parts = re.fullmatch("(.+)-([0-9]+)", reference)
+    if not parts or any(each["name"] == reference for each in client.experiments()):
+        return None
+    return client.trial(f"{find_experiment(client, parts[1])['id']}-{parts[2]}")
+
+
+def read_params(text: str) -> wire.Params:
+    """Read the value of `--params`."""
+    try:
+        params = json.loads(text)
+        if not isinstance(params, dict):
+            raise ValueError("it is not a mapping")
+    except ValueError as error:
+        raise CommandError(
+            f"--params takes JSON in quotes, such as '{{\"lr\": 0.01}}': {error}", BAD_INPUT
+        ) from None
+    return params
+
+
 def find_trial(
     client: Client, reference: str | None, number: int | None, by: Literal["last", "best"] = "last"
 ) -> wire.TrialDetail:
     """Find a trial by its id, or by experiment and number. With no number, take the best one."""
-    if reference and number is None and re.fullmatch("[0-9a-f]{10}-[0-9]+", reference):
-        return client.trial(reference)
+    if reference and number is None and (trial := find_named_trial(client, reference)):
+        return trial
     id = find_experiment(client, reference)["id"]
     if number is not None:
         return client.trial(f"{id}-{number}")

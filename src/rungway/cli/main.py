@@ -10,8 +10,17 @@ from typing import Annotated, Literal
 import typer
 
 import rungway
-from rungway.cli import admin
+from rungway.cli import admin, steering
 from rungway.cli.admin import AsJson
+from rungway.cli.arguments import (
+    ExperimentOrNewest,
+    ExperimentRef,
+    SpecFile,
+    TrialNumber,
+    TrialRef,
+    Wait,
+    Yes,
+)
 from rungway.cli.errors import BAD_INPUT, FAILED, CommandError
 from rungway.common.errors import StartupError
 from rungway.service.errors import Unavailable
@@ -39,38 +48,6 @@ def _options(
     ] = False,
 ) -> None:
     pass
-
-
-def _complete(incomplete: str) -> list[str]:
-    from rungway.cli.lookup import completions
-
-    return completions(incomplete)
-
-
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML or JSON file.")]
-ExperimentRef = Annotated[
-    str,
-    typer.Argument(
-        help="An experiment's id, a prefix of its id, or its name.", autocompletion=_complete
-    ),
-]
-ExperimentOrNewest = Annotated[
-    str | None,
-    typer.Argument(
-        help="An experiment's id or name; the newest if left out.", autocompletion=_complete
-    ),
-]
-TrialRef = Annotated[
-    str | None,
-    typer.Argument(
-        help="A trial's id, or an experiment's id or name; the newest if left out.",
-        autocompletion=_complete,
-    ),
-]
-TrialNumber = Annotated[
-    int | None, typer.Argument(min=0, help="A trial's number; the best trial if left out.")
-]
-Wait = Annotated[bool, typer.Option("--wait", help="Show its progress until it ends.")]
 
 
 @app.command()
@@ -188,11 +165,14 @@ def simulate(
 
 
 @app.command("list")
-def list_experiments(as_json: AsJson = False) -> None:
+def list_experiments(
+    tag: Annotated[list[str] | None, typer.Option(help="Only those with this tag.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """List the experiments, newest first."""
     from rungway.cli import results
 
-    results.list_experiments(as_json)
+    results.list_experiments(tag or [], as_json)
 
 
 @app.command()
@@ -352,6 +332,12 @@ def extend(
         Path | None,
         typer.Option(metavar="SPEC", help="Take this file's `resources` and `parallel`."),
     ] = None,
+    max_steps: Annotated[
+        int | None, typer.Option(help="Train the best trials on, up to this step.")
+    ] = None,
+    code: Annotated[
+        Path | None, typer.Option(metavar="SPEC", help="Run the code that is beside this file.")
+    ] = None,
     priority: Annotated[
         int | None, typer.Option(help="The new priority; a higher one preempts lower ones.")
     ] = None,
@@ -359,12 +345,13 @@ def extend(
         float | None, typer.Option(help="Its share of the workers among equal priorities.")
     ] = None,
     wait: Wait = False,
+    yes: Yes = False,
 ) -> None:
-    """Change an experiment's limits, space, layout or priority.
+    """Change an experiment's limits, length, code, space, layout or priority.
 
     An experiment that has ended continues if the change leaves it work to do.
     """
-    from rungway.cli import lifecycle
+    from rungway.cli import extending
 
     limits = {
         "trials": trials,
@@ -374,14 +361,16 @@ def extend(
         "concurrent": concurrent,
         "failures": failures,
     }
-    scheduling = {"priority": priority, "weight": weight}
-    lifecycle.extend(experiment, _given(limits), _given(scheduling), space, layout, wait)
+    change = _given({"priority": priority, "weight": weight, "max_steps": max_steps})
+    files = extending.Files(space, layout, code)
+    extending.extend(experiment, {"limits": _given(limits)} | change, files, wait, yes)
 
 
 def _given(options: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+app.add_typer(steering.app)
 app.add_typer(admin.app)
 
 

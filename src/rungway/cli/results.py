@@ -22,6 +22,7 @@ from rungway.common.terminal import (
 )
 from rungway.launch.formatting import (
     early_rungs_line,
+    label_lines,
     leaderboard_text,
     problem_lines,
     progress_line,
@@ -30,10 +31,12 @@ from rungway.launch.formatting import (
     usage_text,
 )
 
+_WINNER_COLUMNS = ("rank", "name", "trial_id", "step", "value", "params")
 
-def list_experiments(as_json: bool) -> None:
+
+def list_experiments(tags: list[str], as_json: bool) -> None:
     with connect() as client:
-        experiments = list(client.experiments())
+        experiments = [e for e in client.experiments() if set(tags) <= set(e.get("tags", ()))]
     if as_json:
         print_json_page(experiments)
         return
@@ -41,7 +44,25 @@ def list_experiments(as_json: bool) -> None:
         [e["id"], e["name"], e["state"], e["trials"], e["steps"], date(e["created_at"]), e["owner"]]
         for e in experiments
     ]
-    print_out(table(["id", "name", "state", "trials", "steps", "created", "owner"], rows))
+    header = ["id", "name", "state", "trials", "steps", "created", "owner"]
+    if any(e.get("tags") for e in experiments):
+        header.append("tags")
+        rows = [[*row, ",".join(e["tags"])] for row, e in zip(rows, experiments, strict=True)]
+    print_out(table(header, rows))
+
+
+def winners(metric: str | None, tags: list[str], limit: int, as_json: bool) -> None:
+    with connect() as client:
+        found = client.winners(metric=metric, tags=tags, limit=limit)
+    if as_json:
+        print_json_page(found)
+    elif found:
+        rows = ([each[key] for key in _WINNER_COLUMNS] for each in map(dict, found))
+        print_out(
+            table(["rank", "experiment", "trial", "step", found[0]["metric"], "params"], rows)
+        )
+    else:
+        print_out("No such experiment has a result.")
 
 
 def status(reference: str | None, as_json: bool) -> None:
@@ -72,6 +93,8 @@ def status(reference: str | None, as_json: bool) -> None:
                 if total["owner"] == experiment["owner"] and total["experiments"] > 1:
                     whose = f"{total['owner']}'s {total['experiments']} experiments"
                     print_out(f"Spent by {whose}: {usage_text(total['usage'])}")
+        for line in label_lines(experiment):
+            print_out(line)
         if packing := experiment.get("packing"):
             print_out(f"Packing: {packing}")
         for line in problem_lines(client, experiment):

@@ -12,7 +12,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 from urllib.parse import quote, urlencode
@@ -70,12 +70,15 @@ class Client:
             logging.getLogger(__name__).warning(warning)
         if prepared.code:
             self.upload_code(prepared.code)
-        return self.create(prepared.spec.as_json(), key=key)
+        return self.create(prepared.spec.as_json(), key=key, commit=prepared.commit)
 
-    def create(self, spec: Mapping[str, Any], *, key: str | None = None) -> wire.Experiment:
+    def create(
+        self, spec: Mapping[str, Any], *, key: str | None = None, commit: str | None = None
+    ) -> wire.Experiment:
         """Start a spec as it is, with no upload. The same `key` gives the same experiment."""
         headers = {"Idempotency-Key": key or uuid.uuid4().hex}
-        return cast(wire.Experiment, self._call("POST", "/experiments", dict(spec), headers))
+        path = _with_query("/experiments", {"commit": commit})
+        return cast(wire.Experiment, self._call("POST", path, dict(spec), headers))
 
     def upload_code(self, tar: bytes) -> wire.Code:
         """Store an archive of code. A spec names it by giving its `id` as `code`."""
@@ -98,7 +101,59 @@ class Client:
 
     def amend(self, id: str, **changes: object) -> wire.Experiment:
         """Change an experiment, as in `amend(id, limits={"trials": 100})`. Limits are totals."""
-        return cast(wire.Experiment, self._call("PATCH", _experiment(id), changes))
+        path = _with_query(_experiment(id), {"commit": changes.pop("commit", None)})
+        return cast(wire.Experiment, self._call("PATCH", path, changes))
+
+    def replace_code(
+        self,
+        id: str,
+        spec: SpecSource,
+        function: Callable[..., object] | None = None,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> wire.Experiment:
+        """Have later jobs run this spec's `trial` and code. The arguments are those of `submit`."""
+        from rungway.submission.prepare import prepare
+
+        prepared = prepare(spec, function, folder, is_remote=self._transport.is_remote)
+        if prepared.code:
+            self.upload_code(prepared.code)
+        return self.amend(id, **prepared.as_new_code())
+
+    def retry(self, id: str, numbers: Iterable[int] | None = None) -> wire.Retried:
+        """Run failed trials again under their own numbers, all of them by default."""
+        body = {"numbers": None if numbers is None else list(numbers)}
+        return cast(wire.Retried, self._call("POST", f"{_experiment(id)}/retry", body))
+
+    def add(
+        self, id: str, params: Mapping[str, Any], *, parent: int | str | None = None
+    ) -> wire.TrialDetail:
+        """Add a trial, or a clone of the trial `parent` with these parameters changed."""
+        body = {"params": dict(params), "parent": parent}
+        return cast(wire.TrialDetail, self._call("POST", f"{_experiment(id)}/trials", body))
+
+    def stop(self, id: str) -> wire.TrialDetail:
+        """Stop one trial for good."""
+        return cast(wire.TrialDetail, self._call("POST", f"{_trial(id)}/stop"))
+
+    def tag(self, id: str, *names: str, remove: Sequence[str] = ()) -> wire.Experiment:
+        """Add tags to an experiment, and take those in `remove` away."""
+        body = {"add": list(names), "remove": [remove] if isinstance(remove, str) else list(remove)}
+        return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/tags", body))
+
+    def note(self, id: str, text: str) -> wire.Experiment:
+        """Replace an experiment's note."""
+        return cast(wire.Experiment, self._call("PUT", f"{_experiment(id)}/note", {"text": text}))
+
+    def rename(self, id: str, name: str) -> wire.Experiment:
+        """Give an experiment another name."""
+        return self.amend(self.experiment(id)["id"], name=name)
+
+    def winners(
+        self, *, metric: str | None = None, tags: Sequence[str] = (), limit: int = 100
+    ) -> list[wire.Winner]:
+        """Return the winner of each experiment that has all these tags, best first."""
+        return list(self._paginate("/leaderboard", limit, metric=metric, tag=tags))
 
     def pause(self, id: str) -> wire.Experiment:
         """Pause an experiment. Its trials save at the end of their step."""
@@ -173,12 +228,10 @@ class Client:
         """Return one page with its `pareto` and `note`. `query` holds the route's parameters."""
         return cast(wire.Leaderboard, self._get(f"{_experiment(id)}/leaderboard", query))
 
-    def download_code(self, id: str) -> bytes:
-        """Return the archive of the code that the experiment's trials run."""
-        buffer = io.BytesIO()
-        self._transport.retry(
-            lambda _, connection: connection.download(f"{_experiment(id)}/code", buffer)
-        )
+    def download_code(self, id: str, *, version: int | None = None) -> bytes:
+        """Return the archive of the code that the experiment's trials run, or of one `version`."""
+        buffer, path = io.BytesIO(), _with_query(f"{_experiment(id)}/code", {"version": version})
+        self._transport.retry(lambda _, connection: connection.download(path, buffer))
         return buffer.getvalue()
 
     def league(self, id: str) -> wire.League:
@@ -289,6 +342,16 @@ class Client:
             raise
         return cast(wire.Diagnosis, found)
 
+    def storage(self, id: str | None = None) -> wire.StorageUse:
+        """Return what each experiment, or this one, takes in the storage."""
+        return cast(wire.StorageUse, self._get("/storage", {"experiment": id}))
+
+    def free_storage(self, id: str | None = None) -> wire.Freed:
+        """Delete the spare checkpoints and the unused code, or one experiment's, and list them."""
+        return cast(
+            wire.Freed, self._call("POST", _with_query("/storage/free", {"experiment": id}))
+        )
+
     def spending(self) -> list[wire.Spending]:
         """Return the total usage of each owner's experiments."""
         return list(self._paginate("/spending", None))
@@ -338,8 +401,7 @@ class Client:
     # Requests
 
     def _get(self, path: str, query: Mapping[str, object]) -> Any:
-        given = {name: value for name, value in query.items() if value is not None}
-        return self._call("GET", f"{path}?{urlencode(given, doseq=True)}")
+        return self._call("GET", _with_query(path, query))
 
     def _paginate(self, path: str, limit: int | None, **query: object) -> Iterator[Any]:
         """Iterate over the items of a paged route, fetching each page when it is reached."""
@@ -382,6 +444,11 @@ def _allow_loading(trial: Any) -> Any:
     if url := trial["checkpoint_url"]:
         frozen_tensors.allow_loading(url)
     return trial
+
+
+def _with_query(path: str, query: Mapping[str, object]) -> str:
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given, doseq=True)}" if given else path
 
 
 def _segment(name: str) -> str:

@@ -103,6 +103,8 @@ class Job(TypedDict):
     resources: WorkerResources
     inherited: NotRequired[bool]
     """Whether the checkpoint is a parent's, which had other parameters."""
+    is_revised: NotRequired[bool]
+    """Whether the checkpoint may be from other code, or from a shorter `max_steps`."""
     room: NotRequired[int]
     """The pack quota: how many jobs this worker could hold now, if it packed them."""
     losses: NotRequired[int]
@@ -153,6 +155,8 @@ class Ending(TypedDict):
     """`warnings` and `notes` hold what no report has carried yet."""
     starts_over: NotRequired[bool]
     """Its checkpoint turned out to be of no use, so the trial is to train again from step 1."""
+    has_begun: NotRequired[bool]
+    """With "failed": its set-up was over, so the checkpoint had been loaded."""
     out_of_memory: NotRequired[OutOfMemory]
     """With "failed". The service decides whether the trial is tried again."""
 
@@ -185,6 +189,8 @@ class SyncRequest(TypedDict):
     """Whether it trains the `wanted` jobs at once, beside those that it holds."""
     packing: NotRequired[str]
     """How it packs its trials, or why it does not."""
+    packages: NotRequired[dict[str, str]]
+    """The versions of Python and the main packages. Only a worker's first call has them."""
     overhead: NotRequired[float]
     """The CPU seconds outside any job, such as for imports, that have not been sent yet."""
 

@@ -31,6 +31,7 @@ class Settings:
     powercap_dir: str | None = None
     former_storage_url: str | None = None
     joins_ray: bool = False
+    webhook_url: str | None = field(default=None, repr=False)
     log_level: str = "warning"
     log_format: str = "text"
 
@@ -40,6 +41,9 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
     token = env.get("RUNGWAY_TOKEN", "").strip() or None
     if token and not (token.isascii() and token.isprintable()):
         raise StartupError("RUNGWAY_TOKEN must be printable ASCII")
+    webhook = env.get("RUNGWAY_WEBHOOK_URL", "").strip() or None
+    if webhook and not webhook.startswith(("http://", "https://")):
+        raise StartupError("RUNGWAY_WEBHOOK_URL must start with http:// or https://")
     return Settings(
         home=home,
         database_url=env.get("RUNGWAY_DATABASE_URL") or f"sqlite:///{home / 'rungway.db'}",
@@ -60,6 +64,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
         powercap_dir=env.get("RUNGWAY_POWERCAP_DIR") or None,
         former_storage_url=env.get("RUNGWAY_FORMER_STORAGE_URL") or None,
         joins_ray=_choice(env, "RUNGWAY_JOIN_RAY", "false", "true") == "true",
+        webhook_url=webhook,
         log_level=_choice(env, "RUNGWAY_LOG_LEVEL", "warning", "info", "error"),
         log_format=_choice(env, "RUNGWAY_LOG_FORMAT", "text", "json"),
     )

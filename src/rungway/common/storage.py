@@ -48,6 +48,11 @@ def code_key(digest: str) -> str:
     return f"code/{digest}"
 
 
+def mirror_key(experiment: str, tracker: str = "") -> str:
+    """Return the key of the record of what a tracker has been sent."""
+    return f"trackers/{experiment}/{tracker}".rstrip("/")
+
+
 def checkpoint_key(experiment: str, name: str = "") -> str:
     return f"checkpoints/{experiment}/{name}".rstrip("/")
 
@@ -92,8 +97,12 @@ class Storage(ABC):
         """List a folder's entries. An absent folder has none."""
 
     @abstractmethod
+    def size(self, key: str) -> int:
+        """Return the bytes in a file or a folder. An absent one has none."""
+
+    @abstractmethod
     def delete(self, key: str) -> None:
-        """Remove a folder, if it is there."""
+        """Remove a file or a folder, if it is there."""
 
     @abstractmethod
     def writing(self, key: str) -> AbstractContextManager[Path]:
@@ -186,8 +195,17 @@ class _Folder(Storage):
     def names(self, key: str) -> list[str]:
         return os.listdir(self.locate(key)) if self.exists(key) else []
 
+    def size(self, key: str) -> int:
+        total, top = 0, Path(self.locate(key))
+        for path in (top, *top.rglob("*")):
+            with contextlib.suppress(FileNotFoundError):  # A running search deletes as it goes.
+                total += 0 if path.is_dir() else path.lstat().st_size
+        return total
+
     def delete(self, key: str) -> None:
         shutil.rmtree(self.locate(key), ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(self.locate(key))
 
     @contextlib.contextmanager
     def writing(self, key: str) -> Iterator[Path]:
@@ -278,6 +296,11 @@ class _Remote(Storage):
         with contextlib.suppress(FileNotFoundError), self._remote_path(key) as path:
             paths = self._files.ls(path, detail=False)
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
+
+    def size(self, key: str) -> int:
+        with contextlib.suppress(FileNotFoundError), self._remote_path(key) as path:
+            return int(self._files.du(path))
+        return 0
 
     def delete(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._remote_path(key) as path:

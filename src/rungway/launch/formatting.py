@@ -38,12 +38,22 @@ def standings_table(
         dict.fromkeys([*Goals.of(spec).names, *derived(spec)[-1:], *extra_metrics]),
     )
     places = ["rank", "front"] if "front" in items[0] else ["rank"]
-    has_finals = "finals" in spec
+    has_finals, has_versions = "finals" in spec, "versions" in items[0]
     return table(
-        [*places, "trial", "step", first, *["seeds"] * has_finals, *others, *searched],
+        [
+            *places,
+            "trial",
+            "step",
+            first,
+            *["seeds"] * has_finals,
+            *["code"] * has_versions,
+            *others,
+            *searched,
+        ],
         (
             [*map(dict(item).get, places), item["trial_id"], item["step"], item["value"]]
             + [len(item.get("repeats", [item]))] * has_finals
+            + ["+".join(map(str, item.get("versions", ())))] * has_versions
             + [(item.get("usage", {}) | item["metrics"]).get(name, "-") for name in others]
             + [item["params"].get(name, "-") for name in searched]
             for item in items
@@ -90,6 +100,17 @@ def early_rungs_line(rungs: wire.EarlyRungs) -> str:
     )
     verdict = f"trust {rungs['trust']:.2f}, and 1 trial in {rungs['eta']} goes on"
     return f"Rank correlation of early rungs: {pairs}; {verdict}"
+
+
+def label_lines(experiment: wire.Experiment) -> list[str]:
+    """Give an experiment's tags, its note, and what is known of each version of its code."""
+    lines = [f"Tags: {', '.join(experiment['tags'])}"] if experiment.get("tags") else []
+    lines += [f"Note: {experiment['note']}"] if experiment.get("note") else []
+    for each in experiment.get("versions", ()):
+        facts = [f"commit {each['commit']}"] if each["commit"] else []
+        facts += [f"{name} {version}" for name, version in each["packages"].items()]
+        lines += [f"Code version {each['version']}: {', '.join(facts)}"] if facts else []
+    return lines
 
 
 def usage_text(usage: wire.Usage) -> str:

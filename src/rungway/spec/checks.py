@@ -38,6 +38,12 @@ def spec_faults(spec: "Spec") -> Iterator[Fault]:
                 )
     if spec.sampler.options and spec.sampler.name in SAMPLERS:
         yield Fault("sampler.options", "only a plugin takes options; remove them")
+    lengths = [*spec.extended_from, spec.max_steps]
+    if (
+        lengths != sorted(set(lengths))
+        or getattr(spec.scheduler, "min_steps", 1) > lengths[0] < spec.max_steps
+    ):
+        yield Fault("extended_from", "must list earlier, lower values of max_steps; remove it")
     if spec.keep_best and spec.trial.command:
         yield Fault("keep_best", "a command saves only where it stops; use a function or a recipe")
     yield from goal_faults(spec.as_json(), spec.trial)

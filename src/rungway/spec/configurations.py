@@ -51,6 +51,10 @@ class Space:
         fixed = given or {}
         return self.build(lambda n, p: fixed[n] if n in fixed else draw_value(p, generator))
 
+    def decides(self, name: str) -> bool:
+        """Return whether another parameter's `when` reads this one."""
+        return any(name in parameter.when for parameter in self.parameters.values())
+
     def allows(self, params: Params) -> bool:
         return not any(rule.holds(params) for rule in self.rules)
 

@@ -122,8 +122,14 @@ _Rules = Annotated[
 # These are stored only when set, so that specs older than these keys keep their fingerprints.
 _SPARSE_KEYS = (
     *("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack"),
-    *("constraints", "measure", "apply", "outputs"),
+    *("constraints", "measure", "apply", "outputs", "extended_from", "trackers"),
 )
+TRACKERS = ("tensorboard", "mlflow", "wandb")
+_Trackers = Annotated[
+    list[Annotated[str, one_of(*TRACKERS)]], Field(max_length=len(TRACKERS)), OneOrMore
+]
+_Code = Annotated[str, AfterValidator(_digest)]
+_Name = Annotated[Text, Field(min_length=1, max_length=200)]
 _Priority = Annotated[Integer, Field(ge=-1_000_000, le=1_000_000)]
 _Weight = Annotated[Number, Field(ge=0.001, le=1_000_000)]
 
@@ -154,7 +160,7 @@ class Spec(Section):
         "timeout": "`limits: {time: 30m}`",
         "parameters": "`space`; `rungway import` converts the sweeps of other tools",
     }
-    name: Annotated[Text, Field(min_length=1, max_length=200)] = "experiment"
+    name: _Name = "experiment"
     metric: str = Field(
         description="the reported metric to optimise, such as val_loss",
         min_length=1,
@@ -167,6 +173,9 @@ class Spec(Section):
     measure: Measures = Field(default_factory=list)
     max_steps: Annotated[Count, Field(le=size_limits.STEPS)] = Field(
         description="the steps (often epochs) of a full training"
+    )
+    extended_from: Annotated[list[Count], Field(max_length=size_limits.EXTENSIONS)] = Field(
+        default_factory=list
     )
     space: dict[str, Entry] = Field(
         description="the parameters to search", max_length=size_limits.PARAMETERS
@@ -209,7 +218,8 @@ class Spec(Section):
     warm_start: Annotated[list[Text], Field(max_length=size_limits.WARM_STARTS), OneOrMore] = Field(
         default_factory=list
     )
-    code: Annotated[str, AfterValidator(_digest)] | None = None
+    trackers: _Trackers = Field(default_factory=list)
+    code: _Code | None = None
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
@@ -360,6 +370,11 @@ class Amendment(Section):
     weight: _Weight | None = None
     resources: Resources | None = None
     parallel: ParallelBlock | None = None
+    max_steps: Annotated[Count, Field(le=size_limits.STEPS)] | None = None
+    code: _Code | None = None
+    trial: TrialSpec | None = None
+    name: _Name | None = None
+    trackers: _Trackers | None = None
 
 
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
@@ -398,15 +413,27 @@ def _refuse(found: Iterable[Fault]) -> None:
         raise SpecError(*faults)
 
 
+def parse_amendment(document: Mapping[str, Any]) -> Amendment:
+    """Check a change by itself, and return its model. Raises SpecError."""
+    return _validate(Amendment, document)
+
+
 def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
     """Return the spec with an `Amendment` applied. Raises SpecError."""
-    change = _validate(Amendment, document)
+    change = parse_amendment(document)
     amended = spec.as_json()
     if change.limits is not None:
         amended["limits"] |= document["limits"]
     if change.resources is not None:
         amended.pop("parallel", None)  # It was made for the old ranks.
-    for key in ("space", "forbid", "resources", "parallel", "priority", "weight"):
+    if change.max_steps and change.max_steps != spec.max_steps:
+        if change.max_steps < spec.max_steps:
+            raise SpecError(Fault("max_steps", f"is {spec.max_steps}, and can only be raised"))
+        amended["extended_from"] = [*spec.extended_from, spec.max_steps]
+    if change.trial and _kind_of(change.trial) != _kind_of(spec.trial):
+        kinds = f"is a {_kind_of(spec.trial)}, and cannot become a {_kind_of(change.trial)}"
+        raise SpecError(Fault("trial", f"{kinds}; start a new search, with `warm_start`"))
+    for key in Amendment.model_fields.keys() - {"limits"}:
         if getattr(change, key) is not None:
             amended[key] = document[key]
     # `try_first` is not checked again: what a new space leaves out of it is skipped.
@@ -415,12 +442,19 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
     return spec
 
 
+def _kind_of(trial: TrialSpec) -> str:
+    if trial.recipe_kind:
+        return f"{trial.recipe_kind.name} recipe"
+    return "function" if trial.function else "resumable " * trial.resumable + "command"
+
+
 def fingerprint(spec: Spec) -> str:
     """Return a digest that is equal for specs that ask for the same work on the same code.
 
     It leaves out `adaptive`, so that a spec still matches what earlier releases stored for it.
     """
-    work = {k: v for k, v in spec.as_json().items() if k not in ("priority", "weight", "adaptive")}
+    left_out = ("priority", "weight", "trackers", "adaptive")
+    work = {k: v for k, v in spec.as_json().items() if k not in left_out}
     return hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()
 
 

@@ -19,6 +19,7 @@ _ONE_OR_MORE = (
     "measure",
     "apply",
     "adaptive",
+    "trackers",
 )
 _BARE_SCHEDULERS = ("asha", "full", "hyperband", "bohb")
 _DESCRIPTIONS = {
@@ -47,7 +48,9 @@ _DESCRIPTIONS = {
     "forbid": "tests of parameters that rule a configuration out",
     "repeats": "run each configuration with this many seeds, and rank the mean",
     "finals": "how many full trainings of the limits go to repeating the best under new seeds",
-    "warm_start": "ids of earlier experiments whose results inform the sampler",
+    "warm_start": "ids or names of earlier experiments whose results inform the sampler",
+    "trackers": "where to mirror the search live: tensorboard, mlflow or wandb",
+    "extended_from": "the earlier values of max_steps; extend fills it in",
     "code": "the id of an uploaded archive; run and submit fill it in",
 }
 

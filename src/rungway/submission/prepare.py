@@ -14,6 +14,7 @@ from rungway.spec.document import read_document
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, parse_spec
 from rungway.spec.recipes import FinetuneRecipe
+from rungway.submission.commit import commit_of
 from rungway.submission.files import files_in
 from rungway.submission.hints import dropped_variables, unused_parameters
 from rungway.submission.types import SpecSource
@@ -33,6 +34,12 @@ class Submission(NamedTuple):
     is_pickled: bool = False
     """Whether the code holds pickles. Their bytes vary, so their module's name identifies it."""
     files: Mapping[str, Path] = {}
+    commit: str | None = None
+
+    def as_new_code(self) -> dict[str, Any]:
+        """Return the arguments of `Client.amend` that make a search run this code."""
+        document = self.spec.as_json()
+        return {"code": self.spec.code, "trial": document["trial"], "commit": self.commit}
 
     def warnings(self, is_local: bool) -> list[str]:
         """Return the warnings. `is_local` says that workers inherit this process's environment."""
@@ -91,7 +98,9 @@ def prepare(
         files = own_modules(base, _named_modules(spec), left_out)
     code = _pack_with_functions(functions, files, document) if functions else archive.pack(files)
     document["code"] = hashlib.sha256(code).hexdigest()
-    return Submission(parse_spec(document), code, bool(functions), files)
+    return Submission(
+        parse_spec(document), code, bool(functions), files, commit_of(base, files.values())
+    )
 
 
 def _to_json_types(value: Any, field: str, functions: dict[str, Callable[..., object]]) -> object:

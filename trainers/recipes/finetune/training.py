@@ -95,7 +95,8 @@ class FinetuneTrainer:
     def build(self, trial: RunningTrial) -> AdapterRun:
         options, params = self._options, trial.params
         indices = self._split(trial.data_seed)[0]
-        schedule = Schedule(indices, options.epochs, trial.max_steps, params, trial.seed)
+        epochs = options.epochs * (trial.max_steps / trial.spec.planned_steps)
+        schedule = Schedule(indices, epochs, trial.max_steps, params, trial.seed)
         adapter = Adapter(self.targets, params, trial.seed, self._home)
         return AdapterRun(adapter, schedule, params, trial.seed, self.device, options.precision)
 

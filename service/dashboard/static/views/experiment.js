@@ -94,6 +94,8 @@ export function render({ experiment, tab, view, data }, route) {
           state === "failed" ? "error" : "info",
           reason.includes("\n") ? h("pre", reason) : reason,
         ),
+      experiment.tags.length > 0 && h("p.muted", `Tags: ${experiment.tags.join(", ")}`),
+      experiment.note && h("p", experiment.note),
       experiment.packing && h("p.muted", `Packing: ${experiment.packing}`),
       experiment.early_rungs && h("p.muted", describeRungs(experiment.early_rungs)),
       experiment.warnings.map((warning) => notice("warning", warning)),
@@ -248,10 +250,16 @@ function extend(experiment, refresh) {
     ),
   );
   const hint = h("p.muted", "Limits are totals: they include what has been used so far.");
+  let warnedOf = "";
   openDialog("Extend", [fields, hint], "Apply", async (values) => {
     const limits = Object.fromEntries(
       [...values].map(([name, text]) => [name, String(text).trim() || null]),
     );
+    const low = limitsBelowUse(experiment, limits).join("; ");
+    if (low && low !== warnedOf && isLive(experiment)) {
+      warnedOf = low;
+      throw new Error(`${low}. That ends the search. Apply again to confirm.`);
+    }
     /**
      * @param {Record<string, string | number | null>} limits
      * @returns {Promise<Pick<Experiment, "state">>}
@@ -264,4 +272,24 @@ function extend(experiment, refresh) {
     }
     await refresh();
   });
+}
+
+/**
+ * Describe each limit that is lower than what the experiment has used.
+ * @param {Experiment} experiment
+ * @param {Record<string, string | null>} limits
+ */
+function limitsBelowUse({ trials, steps, seconds, usage }, limits) {
+  /** @type {Record<string, number>} */
+  const units = { s: 1, m: 60, h: 3600, d: 86400 };
+  /** @param {string} text */
+  const amountOf = (text) =>
+    Number(text) ||
+    [...text.matchAll(/([\d.]+)\s*([smhd])/g)].reduce(
+      (sum, [, count, unit]) => sum + Number(count) * units[unit],
+      0,
+    );
+  return Object.entries({ trials, steps, time: seconds, cost: usage.cost ?? 0 })
+    .filter(([name, used]) => (amountOf(limits[name] ?? "") || used) < used)
+    .map(([name, used]) => `The limit on ${name} is below the ${formatValue(used)} already used`);
 }

@@ -1,0 +1,1 @@
+"""Mirrors searches to TensorBoard, MLflow and Weights & Biases."""
