@@ -9,7 +9,7 @@ from harness import Harness
 from live import Live
 from postgres import Postgres
 
-pytest.register_assert_rewrite("pausing")
+pytest.register_assert_rewrite("pausing", "protocol_machine", "steering_machine")
 
 # These run several processes, or take a minute. The longest come first, so that the processes of
 # `make test-slow` end together.

@@ -15,6 +15,7 @@ from transformers import (
     TrainingArguments,
 )
 
+from rungway.trainers.common import randomness
 from rungway.trainers.frameworks.hooks import hooks_of
 from rungway.trainers.frameworks.trainer_state import TrainerProgress
 from rungway.trial import Trial
@@ -109,9 +110,12 @@ class RungwayCallback(TrainerCallback):
         # Here the evaluation is over, and a resumed run has skipped ahead in its data.
         if self._steps is None:
             assert self._progress
+            after_loading = self._progress.had_ended and randomness.capture()
             self._progress.track(self)
             self._steps = cast(Generator[int, None, None], self._trial.steps())
             self._step = next(self._steps)
+            if after_loading:
+                randomness.restore(after_loading)
         elif self._is_due(state):
             self._step = next(self._steps)
 
@@ -174,6 +178,7 @@ class RungwayCallback(TrainerCallback):
         if self._steps is None:
             return
         assert self._progress
+        self._progress.end_training()
         self._progress.share_best_model()
         trainer, validations = self._trainer, self._hooks.validations
         weights = validations.weights()

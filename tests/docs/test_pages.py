@@ -21,6 +21,7 @@ from torch.distributed.run import parse_args
 
 import rungway
 from rungway.spec.document import read_document
+from rungway.spec.experiment import parse_spec
 
 TORCH = """
 import rungway, torch
@@ -85,7 +86,7 @@ def test_spec(reader):
 
 
 def test_search(reader):
-    methods, population, steering, simulation, python = blocks("guides/search")
+    methods, rungs, population, steering, estimate, simulation, python = blocks("guides/search")
     space = {name: {"type": "float", "low": 1e-4, "high": 0.5} for name in ("lr", "dropout")}
     reader.search(methods)
     earlier = reader.search(population, space=space, limits={}, max_steps=6)
@@ -96,11 +97,32 @@ def test_search(reader):
     }
     steering = re.sub(r'"[0-9a-f]{10}"', f'"{earlier.id}"', steering)
     reader.search(steering, space=space, limits={"trials": 6}, sampler="auto")
+    noisy = reader.search(finals=3, limits={"trials": 20}, scheduler={"pause": False})
+    status = re.sub(r"-?[\d.]+(e-\d+)?", "N", reader.shell(f"rungway status {noisy.id}"))
+    for line in (rungs, estimate.replace("val_loss", "loss")):
+        assert re.sub(r"[\d.]+", "N", line) in status
     simulated = json.loads(reader.shell(f"{simulation.strip()} --json"))["items"]
     assert simulated[0]["time"] > 0 and max(report["step"] for report in simulated) == 27
     first = next(report for report in simulated if report["number"] == 0)
     assert first["params"] == example("simulation")["try_first"][0]
     assert int(reader.python(f"import rungway\n{python}\nprint(len(reports))")) > 200
+
+
+def test_steering(reader):
+    longer, mending, adding, after, trackers = blocks("guides/steering")
+    assert parse_spec(document() | read_document(trackers.encode())).trackers
+    changes = {"space": {"lr": {"type": "float", "low": 1e-4, "high": 0.1}}, "max_steps": 3}
+    changes |= {"limits": {"trials": 13}}
+    reader.write("spec.yaml", json.dumps(document(**changes)))
+    id = reader.search(**changes).id
+    waiting = [t["number"] for t in reader.client.trials(id) if t["state"] == "stopped"]
+    script = (longer + mending + adding + after).replace("ID-7", f"ID-{waiting[0]}")
+    script = script.replace("ID-12", f"ID-{waiting[1]}").replace("ID", id)
+    script = script.replace(
+        "rungway check", f"rungway extend {id} --weight 1 --wait; rungway check"
+    )
+    said = reader.shell(script.replace("81", "4"))
+    assert f"Deleted resnet-baseline ({id}), with 15 trials" in said
 
 
 def test_objectives(reader):

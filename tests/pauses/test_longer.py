@@ -84,8 +84,9 @@ def rows(count=24):
         lambda trial: {"num_train_epochs": 1},
         lambda trial: {"max_steps": 6},
         lambda trial: {"max_steps": 3 * trial.max_steps},
+        lambda trial: {"max_steps": 6, "per_device_train_batch_size": 5},
     ],
-    ids=["epochs", "updates", "from max_steps"],
+    ids=["epochs", "updates", "from max_steps", "within an epoch"],
 )
 def test_a_hugging_face_run_grows_and_a_step_keeps_its_length(tmp_path, length):
     from transformers import Trainer, TrainingArguments
@@ -94,13 +95,13 @@ def test_a_hugging_face_run_grows_and_a_step_keeps_its_length(tmp_path, length):
 
     class Model(nn.Linear):
         def forward(self, x, labels):
+            x = nn.functional.dropout(x, 0.2, self.training)
             return {"loss": (super().forward(x)[:, 0] - labels).square().mean()}
 
     def train(trial):
         arguments = TrainingArguments(
             "out",
-            **length(trial),
-            per_device_train_batch_size=4,
+            **{"per_device_train_batch_size": 4} | length(trial),
             learning_rate=0.1,
             lr_scheduler_type="constant",
             use_cpu=True,
@@ -123,8 +124,11 @@ def test_a_hugging_face_run_grows_and_a_step_keeps_its_length(tmp_path, length):
     [
         ({}, 24),
         ({"max_steps": 8, "val_check_interval": 4, "check_val_every_n_epoch": None}, 16),
+        ({"val_check_interval": 3, "check_val_every_n_epoch": None}, 12),
+        ({"max_steps": 40, "val_check_interval": 4, "check_val_every_n_epoch": None}, 16),
+        ({"averages": True}, 24),
     ],
-    ids=["epochs", "updates"],
+    ids=["epochs", "updates", "validations", "the spec ends it", "an average"],
 )
 def test_a_lightning_run_grows_and_a_step_keeps_its_length(tmp_path, options, updates):
     import lightning
@@ -147,7 +151,9 @@ def test_a_lightning_run_grows_and_a_step_keeps_its_length(tmp_path, options, up
 
     def train(trial):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-        trainer = lightning.Trainer(callbacks=[RungwayCallback(trial)], **quiet, **options)
+        own = dict(options)
+        averaging = [lightning.pytorch.callbacks.WeightAveraging()] * own.pop("averages", False)
+        trainer = lightning.Trainer(callbacks=[RungwayCallback(trial), *averaging], **quiet, **own)
         loaders = (torch.utils.data.DataLoader(rows(n), 4, shuffle=n > 8) for n in (24, 8))
         trainer.fit(Module(), *loaders)
         trial.note(updates=trainer.global_step)

@@ -129,7 +129,7 @@ def test_failed_trials_run_again_under_their_own_numbers(harness, changes):
         trial = harness.views.trial(f"{id}-{number}")
         assert (trial["params"], trial["error"]) == (own, None) and trial["step"] > 0
     with pytest.raises(Conflict, match="has not failed"):
-        steer(harness, id, "retry", [0])
+        steer(harness, id, "retry", [min({0, 1, 2} - set(failed))])
     with pytest.raises(NotFound):
         steer(harness, id, "retry", [999])
 

@@ -9,6 +9,7 @@ from typing import Any
 from rungway.trainers.checkpoints.attributes import Attributes
 from rungway.trainers.checkpoints.files import TrialFiles
 from rungway.trainers.checkpoints.validations import Validations
+from rungway.trainers.common import randomness
 from rungway.trainers.common.errors import StartOver
 from rungway.trainers.common.messages import Messages
 from rungway.trainers.gang.rank_group import RankGroup
@@ -30,6 +31,8 @@ class Hooks:
     planned_steps: int = 0
     """`max_steps` as the search began, if it is known."""
     has_read_max_steps: bool = False
+    last_attributes: bytes | None = None
+    last_random: dict[str, Any] | None = None
     last_step: int | None = None
     """Where `rungway check` has the loop end, short of max_steps."""
     records_validations: bool = False
@@ -40,6 +43,14 @@ class Hooks:
     def record_validation(self, weights: bytes | None, metrics: Mapping[str, Any]) -> None:
         values: Metrics = {name: to_value(float(value)) for name, value in metrics.items()}
         self.validations.record(weights, values)
+
+    def end_training(self) -> None:
+        """Note the attributes and the generators, at the first call.
+
+        If `max_steps` is raised, training goes on from here, and not from after the loop.
+        """
+        if self.last_random is None:
+            self.last_attributes, self.last_random = self.attributes.changes(), randomness.capture()
 
     def growth(self, trial: Trial) -> Fraction:
         """Return the factor by which a framework's run must grow, for a step to keep its length.

@@ -5,6 +5,7 @@ to train. Lightning's own `ckpt_path` would mark the loops as restarting. They w
 their plateau schedules for an epoch, and shuffle their data with other random numbers.
 """
 
+import copy
 import csv
 import io
 import os
@@ -50,6 +51,7 @@ class FitState:
         self._module, self._loop = trainer.lightning_module, trainer.fit_loop
         self._saved: dict[str, Any] = {}  # from the checkpoint, by the names that are tracked
         self._taken: dict[str, Any] = {}  # for the next one
+        self._last: dict[str, Any] | None = None  # from the end of the training
 
     @property
     def train_loaders(self) -> list[Any]:
@@ -258,10 +260,18 @@ class FitState:
 
     # Saving
 
+    def end_training(self) -> None:
+        """Keep the state for the last checkpoint, before Lightning's hooks wind the fit up."""
+        if self._last is None:
+            self._take()
+            self._last, self._taken = copy.deepcopy(self._taken["lightning"]), {}
+            self._hooks.end_training()
+
     def _take(self) -> None:
         weights = self._module.state_dict()
         self._taken = {"model": weights, "lightning": {"loop": self._loop.state_dict()}}
         if self.is_over:
+            self._taken["lightning"] = self._last or self._taken["lightning"]
             return
         for _, logger in self._file_loggers():
             logger.save()

@@ -53,6 +53,7 @@ class FitSteps:
             if has_no_epochs:
                 self._wrap(self._loop, "setup_data", self._fit_the_length)
         self._wrap(self._loop, "on_advance_start", self._before_epoch)
+        self._wrap(self._loop, "on_advance_end", self._after_batches)
         self._wrap(self._loop, "on_run_end", self._after_training)
         self._wrap(self._loop.epoch_loop, "on_run_start", self._before_iterating)
         self._wrap(self._loop.epoch_loop, "advance", self._before_batch)
@@ -102,8 +103,6 @@ class FitSteps:
                 return
             self._begin_steps()
         else:
-            if state.position:
-                state.position = EpochPosition()
             is_whole = self._trainer.current_epoch % self._epochs_per_step == 0
             self._end_step_if(self._has_validated if self._follows_validations else is_whole)
         begin_epoch()
@@ -158,10 +157,23 @@ class FitSteps:
             self._report()
             self._has_validated = False
             self._step = next(self._steps)
-        elif self._follows_validations or self._step < self._trial.max_steps:
+            return
+        self._keep_last_state()
+        if self._follows_validations or self._step < self._trial.max_steps:
             self._loop.min_epochs = self._loop.epoch_loop.min_steps = None
             self._trainer.should_stop = True
             raise StopIteration  # Both of Lightning's loops take this as their end.
+
+    def _after_batches(self, end_epoch: Callable[[], None]) -> None:
+        if self._state.position and not self._loop.epoch_loop._num_ready_batches_reached():
+            self._keep_last_state()  # The epoch was cut short, and a longer run goes on within it.
+        end_epoch()
+        if self._state.position:
+            self._state.position = EpochPosition()
+
+    def _keep_last_state(self) -> None:
+        if self._step == self._trial.max_steps:
+            self._state.end_training()
 
     def _report(self) -> None:
         fresh = _since(self._reported, self._trainer.callback_metrics)
@@ -197,6 +209,7 @@ class FitSteps:
             )
 
     def _after_training(self, end_training: Callable[[], None]) -> None:
+        self._keep_last_state()
         end_training()
         if self._steps is None:
             return

@@ -45,6 +45,9 @@ class TrainerProgress:
         self._epoch = -1
         self._replayed: Iterator[Any] | None = None  # It stands in for the Trainer's iterator.
         self._is_to_replay = False
+        self._last: dict[str, Any] | None = None  # from the end of the training
+        self.had_ended = False
+        """Whether it resumes from the end of a shorter run, before which no batch was loaded."""
         fetch = trainer.get_batch_samples
         trainer.get_batch_samples = lambda *arguments: self._fetch(fetch, *arguments)
         # The generators of persistent loader processes could not be saved.
@@ -52,7 +55,7 @@ class TrainerProgress:
 
     def state_dict(self) -> dict[str, Any]:
         position = self._position
-        return {
+        return self._last or {
             "state": dataclasses.asdict(self._trainer.state),
             "callbacks": [callback.state().get("attributes", {}) for callback in self._stateful],
             "reported": sorted(self.reported),
@@ -69,6 +72,16 @@ class TrainerProgress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved, self.restored = state, TrainerState(**state["state"])
         self.reported = set(state.get("reported", ()))
+        self.had_ended = state.get("has_ended", False)
+
+    def end_training(self) -> None:
+        """Keep the state for the last checkpoint, as if the next update's batches were loaded."""
+        done, length = self._trainer.state.global_step, self._updates_per_epoch
+        self._hooks.is_resumable &= self._epoch * length + self._position.fetches == done
+        if done % length == 0:
+            self._position = data_loaders.EpochPosition()
+        self._position.mark(self._loaders)
+        self._last = self.state_dict() | {"has_ended": True, "generators": {}}
 
     @property
     def _stateful(self) -> list[Any]:

@@ -132,8 +132,6 @@ class RunningTrial(Trial):
         self._saved: SavedState | None = None
         self._pooled: PooledFolder | None = None
         self._best = job["best_value"]
-        self._last_attributes: Any = None
-        self._last_random: dict[str, Any] | None = None
         self._base_models = 0  # how many it has asked for
         self._step = 0  # the step that is open; 0 before the loop
         self._data_seconds: float | None = None  # in this job
@@ -211,9 +209,7 @@ class RunningTrial(Trial):
             self._has_left_loop = True
         self._is_looping, self._has_looped = False, True
         if self._state.handles:
-            # If `max_steps` is raised, training goes on from here, and not from after the loop.
-            self._last_attributes = self.hooks.attributes.changes()
-            self._last_random = randomness.capture()
+            self.hooks.end_training()
 
     def report(self, /, *unnamed: object, **metrics: object) -> None:
         if self._is_over:
@@ -530,7 +526,7 @@ class RunningTrial(Trial):
         hooks = self.hooks
         hooks.before_saving()
         states = self._state.states()
-        attributes = self._last_attributes if self._has_left_loop else hooks.attributes.changes()
+        attributes = hooks.last_attributes if self._has_left_loop else hooks.attributes.changes()
         if not self._has_left_loop and (unsaved := hooks.attributes.unsaved):
             hooks.messages.warn(hints.UNSAVED.format(names=", ".join(sorted(unsaved)[:5])))
         validations = hooks.validations
@@ -540,7 +536,7 @@ class RunningTrial(Trial):
             "attributes": attributes,
             "validations": validations.history and (validations.history, validations.latest),
             "folders": self._files.aliases,
-            "random": self._last_random,
+            "random": hooks.last_random,
         }
         if self._pooled:
             self._pooled.pool(self._rank_group)
