@@ -49,10 +49,13 @@ def test_rungs_that_predict_well_change_nothing():
 
 @pytest.mark.parametrize("pause", [True, False])
 def test_rungs_that_mislead_cut_more_gently(pause):
-    run = Simulation(made(scheduler={"pause": pause}), warm_up)
+    run, fixed = (
+        Simulation(made(scheduler={"pause": pause} | cuts, limits={"trials": 150}), warm_up)
+        for cuts in ({}, {"eta": 3})
+    )
     measured = run.search.status.early_rungs
     assert measured["trust"] < 0.5 and measured["eta"] == 2
-    assert promoted(run) > promoted(Simulation(made(scheduler={"pause": pause, "eta": 3}), warm_up))
+    assert promoted(run) > promoted(fixed)
 
 
 def test_explicit_and_stored_cuts_stay_as_they_are():
