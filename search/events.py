@@ -4,7 +4,7 @@ The class names and their fields are stored in the database, so they cannot be r
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from rungway.common.protocol import Match
 from rungway.wire import Metrics, Params
@@ -133,9 +133,27 @@ class CodeChanged:
     version: int
 
 
+@dataclass(frozen=True, slots=True)
+class Declared:
+    """A trial used a parameter that was new to the space, or that went beyond its range."""
+
+    trial: int
+    name: str
+    parameter: dict[str, Any]
+    """The entry of the space from now on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Suggested:
+    """An objective said which parameters it has used so far. Only samplers see this."""
+
+    trial: int
+    params: Params
+
+
 TrialEvent = Opened | Promoted | Stopped | Result
-Event = TrialEvent | Recalled
-StoredEvent = Event | Played | Terminated | Retried | Extended | CodeChanged
+Event = TrialEvent | Recalled | Suggested
+StoredEvent = Event | Played | Terminated | Retried | Extended | CodeChanged | Declared
 
 MANUAL = "manual"
 """The origin of a trial that a user added."""

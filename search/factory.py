@@ -113,7 +113,9 @@ def _sampler_name(spec: Spec) -> str:
         return "random"
     searched = sum(parameter.size != 1 for parameter in spec.parameters.values())
     has_plain_values = len(spec.goals.objectives) == 1 and not (spec.constraints or spec.warm_start)
-    suits_gp = _trains_in_full(spec) and has_plain_values and searched <= _GP_PARAMETERS
+    # Whether an objective prunes shows only as it runs.
+    may_train_in_full = _trains_in_full(spec) or bool(spec.trial.objective)
+    suits_gp = may_train_in_full and has_plain_values and searched <= _GP_PARAMETERS
     return "gp" if suits_gp and spec.adapts_its_sampler else "forest"
 
 
@@ -136,8 +138,10 @@ def make_proposer(spec: Spec) -> Proposer:
     else:
         stages = [Stage(_built_in(_SAMPLERS[name])(setup), name)]
     if name == "gp" and spec.adapts_its_sampler:
-        stages.append(Stage(_built_in(_SAMPLERS["forest"])(setup), "forest", _GP_TRIALS))
-    return Proposer(stages, spec.try_first, guided)
+        forest = _built_in(_SAMPLERS["forest"])(setup, _rungs(spec))
+        stages[0] = stages[0]._replace(ends_at_a_rung=bool(spec.trial.objective))
+        stages.append(Stage(forest, "forest", _GP_TRIALS))
+    return Proposer(stages, spec, guided)
 
 
 def _built_in(path: str) -> Any:

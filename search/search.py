@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rungway.search.events import (
     CodeChanged,
+    Declared,
     Event,
     Extended,
     Opened,
@@ -134,7 +135,7 @@ class Search(ABC):
             self.observe(event.as_result())
         elif isinstance(event, Retried | CodeChanged):
             self.status.forgive_failures()
-        elif not isinstance(event, Extended):
+        elif not isinstance(event, Extended | Declared):
             self.observe(event)
 
     def owed_decision(self) -> Decision | None:
@@ -164,6 +165,8 @@ class SearchStatus:
     has_too_many_failures: bool = False
     """Whether so many trials failed in a row that the experiment should fail."""
     space_is_exhausted: bool = False
+    has_timed_out: bool = False
+    """Whether `limits.timeout` has passed. The caller keeps the clock, and sets this."""
     step_seconds: float = 0
     """The median duration of recent steps; 0 until a step has been timed."""
     fault: str | None = None

@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING
 from rungway.common.errors import StartupError
 from rungway.common.home import Home, ServiceAddress
 from rungway.common.settings import Settings, read_settings, storage_at
-from rungway.service.cluster.cluster import RayCluster
+from rungway.service.cluster.cluster import NoCluster, RayCluster
 from rungway.service.cluster.messages import WarmUp
 from rungway.service.errors import Unavailable
 from rungway.service.former_storage import carry_over
@@ -45,6 +45,7 @@ def serve(
     port: int,
     embedded: bool = False,
     on_ready: Callable[[str], None] = lambda url: None,
+    has_ray: bool = True,
 ) -> None:
     """Serve until a signal arrives, standing by whenever another service is active."""
     _configure_logs(settings)
@@ -55,8 +56,7 @@ def serve(
         signal.signal(number, lambda *_: stopping.set())
     home = Home(settings.home)
     with _hold(home), contextlib.ExitStack() as cleanup:
-        cluster = RayCluster(settings)
-        cluster.start()
+        cluster = _started_cluster(settings, has_ray)
         cleanup.callback(lambda: cluster.stop())
         # These imports take a second or two, which Ray now spends starting.
         from rungway.service.server import listen, open_database
@@ -77,9 +77,14 @@ def serve(
                 return
             if embedded:
                 raise StartupError("another service has taken the database over")
-            cluster = RayCluster(settings)
-            cluster.start()
+            cluster = _started_cluster(settings, has_ray)
             database = become_active(settings, listener, stopping, waits_for_database=True)
+
+
+def _started_cluster(settings: Settings, has_ray: bool) -> RayCluster:
+    cluster = RayCluster(settings) if has_ray else NoCluster(settings)
+    cluster.start()
+    return cluster
 
 
 def _serve_term(

@@ -21,6 +21,7 @@ _SLOW = (
     *("trainers/parallel/test_auto.py", "rl/test_impala.py", "rl/test_league.py"),
     *("python/test_run.py", "python/test_client.py", "exchange/test_export.py"),
     *("pauses/test_files.py", "service/test_standby.py"),
+    *("exchange/test_optuna.py", "exchange/test_tune.py", "exchange/test_sweeps.py"),
 )
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.

@@ -1,4 +1,4 @@
-"""Versions of the code, tags, notes, the webhook's backlog, and the measure of the early rungs."""
+"""Adds what steering, the measure of the early rungs, objectives and external trials store."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -18,3 +18,5 @@ def upgrade() -> None:
         op.add_column(table, sa.Column("version", sa.Integer(), nullable=False, server_default="1"))
     for table in ("attempts", "workers"):
         op.add_column(table, sa.Column("max_steps", sa.Integer()))
+    op.add_column("trials", sa.Column("space", sa.JSON()))
+    op.add_column("workers", sa.Column("lease_seconds", sa.Double()))

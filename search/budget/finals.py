@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from rungway.search.budget.cost import COST_MARGIN
 from rungway.search.budget.limited_search import TIME_MARGIN, LimitedSearch
-from rungway.search.events import Event, Opened, Recalled, Result, Stopped
+from rungway.search.events import Event, Opened, Recalled, Result, Stopped, Suggested
 from rungway.search.ranking.finalists import (
     FINAL,
     HOLDOUT,
@@ -72,7 +72,7 @@ class FinalsSearch(Search):
         return self._inner.status
 
     def observe(self, event: Event) -> None:
-        if isinstance(event, Recalled):
+        if isinstance(event, Recalled | Suggested):
             self._inner.observe(event)
             return
         if isinstance(event, Opened):

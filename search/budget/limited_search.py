@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from sortedcontainers import SortedList
 
+from rungway.common import size_limits
 from rungway.search.budget.cost import CostBudget
-from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
+from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped, Suggested
 from rungway.search.samplers.proposer import Proposer
 from rungway.search.schedulers.asha import AshaScheduler
 from rungway.search.schedulers.base import Move, Outlook, Scheduler
@@ -54,6 +55,7 @@ class LimitedSearch(Search):
             not scheduler.pauses and scheduler.next_stop(0, 0) < self._max_steps
         )
         self._charged = 0
+        self._longest = 0  # of the trials that have completed
         self._cost_budget = CostBudget(limits.cost)
         self._has_result = False
         self._alive: dict[int, TrialProgress] = {}
@@ -86,7 +88,7 @@ class LimitedSearch(Search):
 
     def observe(self, event: Event) -> None:
         self.proposer.observe(event)
-        if isinstance(event, Recalled):
+        if isinstance(event, Recalled | Suggested):
             return
         self._scheduler.observe(event)
         if isinstance(event, Opened):
@@ -126,6 +128,7 @@ class LimitedSearch(Search):
 
     def _count(self, result: Result) -> None:
         self._has_result |= result.is_valid
+        self._longest = max(self._longest, result.step * (result.outcome == "completed"))
         self._search_status.completed += result.outcome == "completed"
         status, has_failed = self._search_status, result.outcome == "failed"
         status.failures_in_a_row = status.failures_in_a_row + 1 if has_failed else 0
@@ -192,6 +195,8 @@ class LimitedSearch(Search):
     def closed_by(self, seconds_left: float = math.inf) -> str | None:
         if self._limits.trials and self.opened >= self._limits.trials:
             return "limits.trials"
+        if self._search_status.has_timed_out:
+            return "limits.timeout"
         if self._search_status.space_is_exhausted:
             return "the size of the space"
         if self.opened and self._limits.steps and self._steps_left() < self._scheduler.reserve:
@@ -213,6 +218,8 @@ class LimitedSearch(Search):
 
     def _steps_to_finish(self, trial: int, step: int) -> int:
         """Count the steps that a trial has yet to train, including those that it repeats."""
+        if self._max_steps == size_limits.STEPS:  # Trials end when their code does.
+            return max(self._longest - step, 1)
         if not self._retrains:
             return self._max_steps - step
         total = 0

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped
+from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Stopped, Suggested
 from rungway.search.samplers.proposer import Proposal
 from rungway.search.schedulers.base import Move
 from rungway.search.search import Decision, OpenTrial, Search, SearchStatus
@@ -63,7 +63,7 @@ class RepeatedSearch(Search):
         return trials_of(number, self._repeats)
 
     def observe(self, event: Event) -> None:
-        if isinstance(event, Recalled):
+        if isinstance(event, Recalled | Suggested):
             self._inner.observe(event)
             return
         number, self._merged = configuration_of(event.trial, self._repeats), None

@@ -12,6 +12,7 @@ from rungway.search.events import (
     Result,
     Retried,
     StoredEvent,
+    Suggested,
 )
 from rungway.search.population.explorer import Explorer
 from rungway.search.population.scheduler import NextTrial, PopulationScheduler
@@ -52,7 +53,7 @@ class PopulationSearch(LimitedSearch):
 
     def observe(self, event: Event) -> None:
         super().observe(event)
-        if isinstance(event, Recalled):
+        if isinstance(event, Recalled | Suggested):
             return
         self._explorer.observe(event)
         if isinstance(event, Opened):

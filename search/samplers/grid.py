@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from rungway.search.events import Event, Opened
+from rungway.search.events import Event, Opened, Suggested
 from rungway.search.samplers.base import Sampler
 from rungway.search.setup import Setup
 from rungway.wire import Params
@@ -25,7 +25,7 @@ class GridSampler(Sampler):
         self._next: Params | None = None
 
     def observe(self, event: Event) -> None:
-        if isinstance(event, Opened):
+        if isinstance(event, Opened | Suggested):
             self._tried.add(_digest(event.params))
 
     def was_tried(self, params: Params) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from rungway.search.events import Event, Opened, Promoted, Recalled, Result
+from rungway.search.events import Event, Opened, Promoted, Recalled, Result, Suggested
 from rungway.search.ranking.ordering import Ordering
 from rungway.search.ranking.ranks import Ranks, SortedRanks
 from rungway.wire import Params
@@ -62,6 +62,8 @@ class History:
         elif isinstance(event, Opened) and event.parent is None:
             self.records[event.trial] = TrialRecord(event.params, event.stop_step, event.stop_step)
             self.unreported.add(event.trial)
+        elif isinstance(event, Suggested) and event.trial in self.records:
+            self.records[event.trial].params = event.params
         elif isinstance(event, Promoted) and event.trial in self.records:
             self.records[event.trial].stop = event.stop_step
         elif isinstance(event, Result) and event.trial in self.records:

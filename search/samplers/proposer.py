@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from rungway.search.events import Event, Opened, Recalled, Result
+from rungway.search.events import Event, Opened, Recalled, Result, Suggested
 from rungway.search.samplers.base import Sampler
 from rungway.search.samplers.grid import GridSampler
 from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.seeds import derive_generator, derive_seed
+from rungway.spec.experiment import Spec
 from rungway.wire import Params
 
 _CANDIDATES = 64
@@ -30,6 +31,8 @@ class Stage(NamedTuple):
     sampler: Sampler
     name: str
     first_trial: int = 0
+    ends_at_a_rung: bool = False
+    """Whether the next stage takes over as soon as a trial is judged before its end."""
 
 
 class Proposer:
@@ -42,9 +45,7 @@ class Proposer:
     changes a proposal.
     """
 
-    def __init__(
-        self, stages: Sequence[Stage], try_first: Sequence[Params], guided_trials: int
-    ) -> None:
+    def __init__(self, stages: Sequence[Stage], spec: Spec, guided_trials: int) -> None:
         """Of the `guided_trials` after `try_first`, every other one is near the defaults."""
         sampler = stages[0].sampler
         space = sampler.setup.space
@@ -53,7 +54,10 @@ class Proposer:
         self._stages = stages
         self._guided_trials = guided_trials if space.defaults else 0
         self._space, self._seed = sampler.setup.space, sampler.setup.seed
-        self._try_first = try_first
+        self._try_first, self._allows_duplicates = spec.try_first, spec.allows_duplicates
+        self._random_trials = spec.sampler.startup_trials or 0
+        self._is_defined_by_run = bool(spec.trial.objective)
+        self._has_met_a_rung = False
         self._grid = GridSampler(sampler.setup)
         self._pending: list[Event] = []
         self._due = 0  # how many of the pending events the next proposal sees
@@ -61,18 +65,23 @@ class Proposer:
         self._fitting: dict[int, Params] = {}
         self._too_large: dict[int, Params] = {}
 
-    def _stage(self, number: int) -> Stage:
-        return next(stage for stage in reversed(self._stages) if stage.first_trial <= number)
+    @property
+    def _stage(self) -> Stage:
+        """The stage that proposes the next trial."""
+        if self._has_met_a_rung and self._stages[0].ends_at_a_rung:
+            return self._stages[1]
+        return next(each for each in reversed(self._stages) if each.first_trial <= self.opened)
 
     @property
     def works_ahead(self) -> bool:
         """Whether the next trial's proposal may be computed before a worker asks for it."""
-        return self._stage(self.opened).sampler.works_ahead
+        return self._stage.sampler.works_ahead
 
     def observe(self, event: Event) -> None:
         """Queue an event. The sampler observes it inside a task, which may run in a thread."""
         self._pending.append(event)
         self.opened += isinstance(event, Opened)
+        self._has_met_a_rung |= isinstance(event, Result) and event.outcome == "reached"
         if isinstance(event, Opened | Recalled) or not self.works_ahead:
             self._due = len(self._pending)
 
@@ -82,28 +91,32 @@ class Proposer:
         The function may run in another thread, but only after the previous one has finished.
         """
         events, self._pending, self._due = self._pending[: self._due], self._pending[self._due :], 0
-        return partial(self._propose, events, self.opened)
+        return partial(self._propose, events, self.opened, self._stage)
 
-    def _propose(self, events: list[Event], number: int) -> Proposal | None:
+    def _propose(self, events: list[Event], number: int, current: Stage) -> Proposal | None:
         for event in events:
             self._grid.observe(event)
             for stage in self._stages:
                 stage.sampler.observe(event)
             if isinstance(self._stages[0].sampler, ModelBasedSampler):
                 self._note_size(event)
+        if self._is_defined_by_run and any(self._try_first[number : number + 1]):
+            return Proposal(self._try_first[number], "try_first")
         for origin, source in (
             ("try_first", self._try_first_candidates),
-            *self._sources(number),
+            *(self._sources(number, current) if number >= self._random_trials else ()),
             ("random", self._random_candidates),
             ("grid", self._grid.propose),
         ):
+            may_repeat = origin == "try_first" and self._allows_duplicates
             for params in itertools.islice(source(number), _CANDIDATES):
-                if self._space.allows(params) and not self._grid.was_tried(params):
+                if self._space.allows(params) and (may_repeat or not self._grid.was_tried(params)):
                     return Proposal(params, origin)
-        return None
+        repeated = self._random_candidates(number) if self._allows_duplicates else ()
+        return next((Proposal(params, "random") for params in repeated), None)
 
     def _note_size(self, event: Event) -> None:
-        if isinstance(event, Opened):
+        if isinstance(event, Opened | Suggested):
             self._params[event.trial] = event.params
         elif isinstance(event, Result) and event.is_too_large:
             self._fitting.pop(event.trial, None)
@@ -111,19 +124,21 @@ class Proposer:
         elif isinstance(event, Result) and event.outcome != "failed":
             self._fitting[event.trial] = self._params[event.trial]
 
-    def _sources(self, number: int) -> Iterator[tuple[str, Callable[[int], Iterable[Params]]]]:
+    def _sources(
+        self, number: int, stage: Stage
+    ) -> Iterator[tuple[str, Callable[[int], Iterable[Params]]]]:
         """Yield the sampler and, once a trial was too large, the random draws that may fit."""
-        name = self._stage(number).name
+        name, proposed = stage.name, partial(self._sampler_candidates, stage.sampler)
         if not self._too_large:
             yield "default", self._guided_candidates
-            yield name, self._sampler_candidates
+            yield name, proposed
             return
         from rungway.search.samplers.memory_boundary import MemoryBoundary  # It loads scikit-learn.
 
         seed = derive_seed(self._seed, "memory", number)
         sift = MemoryBoundary(self._space, self._fitting, self._too_large, seed).sift
         yield "default", lambda n: sift(self._guided_candidates(n))
-        yield name, lambda n: sift(itertools.islice(self._sampler_candidates(n), _CANDIDATES))
+        yield name, lambda n: sift(itertools.islice(proposed(n), _CANDIDATES))
         yield "random", lambda n: sift(self._random_candidates(n))
 
     def _try_first_candidates(self, number: int) -> Iterator[Params]:
@@ -146,8 +161,8 @@ class Proposer:
 
         yield from near_defaults(self._space, generator)
 
-    def _sampler_candidates(self, number: int) -> Iterator[Params]:
-        for params in self._stage(number).sampler.propose(number):
+    def _sampler_candidates(self, sampler: Sampler, number: int) -> Iterator[Params]:
+        for params in sampler.propose(number):
             try:
                 yield self._space.adopt(params)
             except ValueError as error:

@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rungway.search.events import Opened, Recalled, StoredEvent, TrialEvent
+from rungway.search.events import Opened, Recalled, StoredEvent, Suggested, TrialEvent
 from rungway.search.ranking.finalists import FINAL, HOLDOUT
 from rungway.search.ranking.ordering import Ordering
 from rungway.search.samplers.history import History
@@ -23,7 +23,7 @@ def recall(
     history = History(ordering)
     for event in events:
         is_repeated = isinstance(event, Opened) and event.origin in (FINAL, HOLDOUT)
-        if isinstance(event, TrialEvent) and not is_repeated:
+        if isinstance(event, TrialEvent | Suggested) and not is_repeated:
             history.observe(event)
     quantiles: dict[int, list[float]] = defaultdict(list)  # by each configuration's first trial
     for trial in sorted(history.records.keys() - history.unreported):

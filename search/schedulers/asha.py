@@ -71,7 +71,7 @@ class AshaScheduler(Scheduler):
             return None
         rung, entry = self._bracket.waiting[result.trial]
         kept = self._kept_on_arrival(rung)
-        if rung.place(entry) <= kept:
+        if rung.place(entry) <= kept or result.trial < (self._options.startup_trials or 0):
             return Promoted(result.trial, self._bracket.next_stop(rung.step))
         return Stopped(result.trial, rung.describe(entry, kept))
 

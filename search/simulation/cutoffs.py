@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rungway.search.events import StoredEvent
+from rungway.search.events import Result, StoredEvent
 from rungway.search.factory import make_ordering, make_scheduler, make_search
 from rungway.search.ranking.ordering import is_feasible
 from rungway.search.revision import revised
@@ -24,10 +24,14 @@ def cuts_after(spec: Spec, events: Iterable[StoredEvent]) -> list[Cutoff]:
         return []
     scheduler = make_scheduler(spec)
     search = make_search(spec.model_copy(update={"sampler": SamplerSpec(name="random")}), scheduler)
-    for event in revised(events, spec.repeats, spec.is_population):
+    history = revised(events, spec.repeats, spec.is_population)
+    for event in history:
         search.observe_stored(event)
+    # A trial that ends by itself counts at all later rungs, of which there may be no end.
+    furthest = max((each.step for each in history if isinstance(each, Result)), default=0)
+    last = furthest if spec.is_open_ended else spec.max_steps
     sign = make_ordering(spec).sign
-    cuts = (cut for cut in _cuts(scheduler) if is_feasible(cut.value))
+    cuts = (cut for cut in _cuts(scheduler) if is_feasible(cut.value) and cut.step <= last)
     return [cut._replace(value=sign * cut.value) for cut in cuts]
 
 

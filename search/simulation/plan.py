@@ -44,7 +44,8 @@ def _trials(spec: Spec, scheduler: Scheduler) -> int | None:
     limits = spec.limits.per_repeat(spec.repeats)
     finals = spec.finals or 0
     trials = limits.trials and limits.trials - finals
-    bounds = [bound for bound in (trials, spec.configurations.size()) if bound]
+    size = None if spec.allows_duplicates else spec.configurations.size()
+    bounds = [bound for bound in (trials, size) if bound]
     if limits.steps:
         steps = limits.steps - finals * spec.max_steps
         affordable = bisect.bisect_right(

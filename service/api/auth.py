@@ -101,7 +101,7 @@ def _body_limit(path: str) -> tuple[int, str]:
             size_limits.ARCHIVE_BYTES,
             f"the code is over {size_limits.CODE_BYTES // size_limits.MIB} MiB",
         )
-    if path.startswith(_WORKERS):
+    if path.startswith(_WORKERS) or path.endswith("/records"):
         return (
             size_limits.SYNC_BYTES,
             f"a call is at most {size_limits.SYNC_BYTES // size_limits.MIB} MiB",

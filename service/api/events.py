@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 1
 _SHOWN = (
     *("params", "origin", "start_step", "stop_step", "step"),
-    *("outcome", "metrics", "reason", "matches", "max_steps", "version"),
+    *("outcome", "metrics", "reason", "matches", "max_steps", "version", "name", "parameter"),
 )
 
 

@@ -64,6 +64,7 @@ def routes(engine: Engine, views: Views, storage: Storage, uploads: dict[str, fl
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
         code: Annotated[str | None, Query(description="Stands for the spec's `code`.")] = None,
         commit: _Commit = None,
+        paused: Annotated[bool, Query(description="Start no trial until it is resumed.")] = False,
     ) -> wire.Experiment:
         """Start an experiment. The same `Idempotency-Key` and spec give the same one again."""
         spec = parse_spec(document | {"code": code} if code else document)
@@ -73,7 +74,7 @@ def routes(engine: Engine, views: Views, storage: Storage, uploads: dict[str, fl
             if "://" not in source and not os.path.isabs(source)
         ]:
             raise SpecError(*faults)
-        id = engine.create(spec, idempotency_key, caller.name, commit)
+        id = engine.create(spec, idempotency_key, caller.name, commit, paused)
         response.headers["Location"] = f"{wire.API}/experiments/{id}"
         return views.experiment(id)
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
+from pydantic import BaseModel, ConfigDict
 from starlette.concurrency import run_in_threadpool
 
 from rungway.common import size_limits
@@ -13,6 +14,12 @@ Limit = Annotated[int, Query(ge=1, le=size_limits.PAGE_ITEMS)]
 Cursor = Annotated[
     int | None, Query(ge=0, lt=2**31, description="The `next` of the page before this one")
 ]
+
+
+class StrictBody(BaseModel):
+    """A JSON body that has no other keys, and whose values are not converted."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
 
 
 async def _document(request: Request) -> dict[str, Any]:

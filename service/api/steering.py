@@ -3,11 +3,11 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from rungway import wire
 from rungway.common import size_limits
-from rungway.service.api.parameters import Authenticated
+from rungway.service.api.parameters import Authenticated, StrictBody
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import Conflict, Invalid
 from rungway.service.store.tables import trial_id
@@ -21,27 +21,23 @@ _Tags = Annotated[
 ]
 
 
-class _Request(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class RetryRequest(_Request):
+class RetryRequest(StrictBody):
     numbers: list[_Number] | None = Field(default=None, description="By default, all that failed.")
 
 
-class TrialRequest(_Request):
+class TrialRequest(StrictBody):
     params: dict[str, Any]
     parent: _Number | Annotated[str, Field(max_length=300)] | None = Field(
         default=None, description="The number or the id of the trial to clone."
     )
 
 
-class TagRequest(_Request):
+class TagRequest(StrictBody):
     add: _Tags = Field(default_factory=list)
     remove: _Tags = Field(default_factory=list)
 
 
-class NoteRequest(_Request):
+class NoteRequest(StrictBody):
     text: Annotated[str, Field(max_length=size_limits.NOTE_LENGTH)]
 
 

@@ -132,6 +132,16 @@ class RayCluster:
         self.on_notice()
 
 
+class NoCluster(RayCluster):
+    """A cluster without nodes, for a service that only answers external trials."""
+
+    def start(self) -> None:
+        self.notices.put({"kind": "adopted", "workers": []})
+
+    def send(self, command: Command) -> None:
+        """Drop the command: no worker is ever planned, so only notices of demand arrive."""
+
+
 def _write_commands(
     driver: "subprocess.Popen[bytes]", commands: queue.SimpleQueue[Command | None]
 ) -> None:

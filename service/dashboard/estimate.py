@@ -19,7 +19,7 @@ def estimate_progress(experiment: wire.Experiment) -> ProgressEstimate:
         return ProgressEstimate(progress=1, seconds_left=None)
     seconds, limits = experiment["seconds"], experiment["spec"]["limits"]
     shares = [_share_of_work(experiment)]
-    shares += [seconds / limits["time"]] if "time" in limits else []
+    shares += [seconds / limits[name] for name in ("time", "timeout") if name in limits]
     shares += [experiment["usage"].get("cost", 0) / limits["cost"]] if "cost" in limits else []
     share = min(max(shares), 0.99)
     return ProgressEstimate(
@@ -31,9 +31,13 @@ def _share_of_work(experiment: wire.Experiment) -> float:
     """Return the share of the planned steps that is done, or 0 if there is no plan."""
     spec, steps = load_spec(experiment["spec"]), experiment["steps"]
     is_population = spec.is_population
-    trials = spec.limits.trials or (spec.configurations.size() or 0) * spec.repeats
+    size = None if spec.allows_duplicates else spec.configurations.size()
+    trials = spec.limits.trials or (size or 0) * spec.repeats
     if not (is_population or trials or spec.limits.steps):
         return 0
+    if spec.is_open_ended:
+        ended = experiment["trials"] - experiment["counts"]["running"]
+        return ended / trials if trials else 0
     try:
         total: float = make_plan(spec)["total_steps"]
     except SpecError:  # The plugin that the spec names is no longer installed.

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rungway.common import size_limits
-from rungway.common.protocol import Checkpoint, Job, Report, Update, WorkerResources
+from rungway.common.protocol import Checkpoint, Job, Report, Suggestions, Update, WorkerResources
 from rungway.common.usage import sum_usage
 from rungway.search.seeds import derive_seed
 from rungway.service.engine.usage_meter import UsageMeter
@@ -25,7 +25,13 @@ def notes_in(update: Update) -> dict[str, Any]:
     return {name: value for each in carriers for name, value in each.get("notes", {}).items()}
 
 
-def _merge_notes(stored: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
+def suggestions_in(update: Update) -> Suggestions | None:
+    """Return the latest that an update says about an objective's parameters."""
+    carriers: list[Mapping[str, Any]] = [update.get("ending", {}), *reversed(update["reports"])]
+    return next((each["suggested"] for each in carriers if "suggested" in each), None)
+
+
+def merge_notes(stored: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
     """Add new notes to the stored ones, and drop the oldest if they no longer fit."""
     merged = {name: value for name, value in stored.items() if name not in notes} | dict(notes)
     while len(json.dumps(merged)) > size_limits.NOTES_BYTES:
@@ -160,7 +166,7 @@ class OpenAttempt:
                 self._adopt_checkpoint(report, report["checkpoint"])
         self._flush(added)
         if notes := notes_in(update):
-            self.trial.notes = _merge_notes((self.trial.notes or {}), notes)
+            self.trial.notes = merge_notes((self.trial.notes or {}), notes)
         if "usage" in update:
             self.meter.record(update["usage"])
         if update["output"]:

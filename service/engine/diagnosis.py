@@ -1,6 +1,6 @@
 """Warns when a search's results show that it cannot find anything."""
 
-from rungway.search.events import Opened, Result, StoredEvent
+from rungway.search.events import Opened, Result, StoredEvent, Suggested
 from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.spec.experiment import Spec
 from rungway.wire import Params, Value
@@ -21,7 +21,8 @@ class Diagnosis:
         self._waiting: dict[int, Params] = {}  # the trials that have no result yet
         self._alike: list[Params] = []
         self._first: tuple[int, Value] | None = None
-        self._varies = bool(spec.derived)  # A league's first ratings are all the same.
+        # A league's first ratings are all the same, and so is what stands in for Tune's metric.
+        self._varies = bool(spec.derived) or spec.metric == "training_iteration"
         self._has_value = False
 
     def observe(self, event: StoredEvent) -> None:
@@ -29,7 +30,9 @@ class Diagnosis:
             self._has_value |= event.is_valid
         if self._varies:
             return
-        if isinstance(event, Opened) and event.parent is None:
+        is_known = isinstance(event, Suggested) and event.trial in self._waiting
+        if is_known or (isinstance(event, Opened) and event.parent is None):
+            assert isinstance(event, Opened | Suggested)
             self._waiting[event.trial] = event.params
         elif isinstance(event, Result) and event.trial in self._waiting:
             params, value = self._waiting.pop(event.trial), event.metrics.get(self._spec.metric)

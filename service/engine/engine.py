@@ -13,6 +13,8 @@ from rungway.common.storage import Storage, code_key, mirror_key
 from rungway.common.usage import DEFAULT_PRICES, Prices
 from rungway.search.budget.cost import price_per_second
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
+from rungway.service.engine.external import ExternalCalls
+from rungway.service.engine.importing import PastTrial, import_trials
 from rungway.service.engine.steering import Steering
 from rungway.service.engine.tokens import Tokens
 from rungway.service.engine.transactions import TransactionManager
@@ -58,6 +60,7 @@ class Engine:
             self.workers = WorkerRegistry(writer.workers())
         self.transactions = TransactionManager(writer, self.workers, self._collector, lease_seconds)
         self.tokens = Tokens(writer, self.transactions.plain)
+        self.external = ExternalCalls(writer, storage, self.transactions, self.workers)
         self._lock = self.transactions.lock
 
     def close(self) -> None:
@@ -71,6 +74,7 @@ class Engine:
         idempotency_key: str | None = None,
         owner: str = ADMIN,
         commit: str | None = None,
+        is_paused: bool = False,
     ) -> str:
         """Start an experiment, and return its id. A repeated key returns the earlier one's."""
         self._require_code(spec.code)
@@ -82,6 +86,7 @@ class Engine:
             warnings=spec.warnings(),
             created_at=time.time(),
             owner=owner,
+            state="paused" if is_paused else "running",
         )
         row.versions = [new_version(1, row.spec, commit, row.created_at)]
         with self._lock:
@@ -136,6 +141,11 @@ class Engine:
             yield Steering(self._writer, experiment)
             if experiment.row.state == "running":
                 self.transactions.activate(id)
+
+    def import_trials(self, id: str, trials: Sequence[PastTrial]) -> None:
+        """Add trials that ran elsewhere."""
+        with self.transactions.changing(id) as experiment:
+            import_trials(self._writer, experiment, trials)
 
     @contextmanager
     def row(self, id: str) -> Iterator[ExperimentRow]:
@@ -240,12 +250,13 @@ class Engine:
             return [
                 workload_of(cache[id], self.workers.of_experiment(id), self._is_draining)
                 for id in self.transactions.active
-                if id in cache
+                if id in cache and not cache[id].spec.trial.external
             ]
 
     def worker_ids(self) -> set[str]:
+        """Return the workers that should be on Ray."""
         with self._lock:
-            return {worker.id for worker in self.workers.all()}
+            return {worker.id for worker in self.workers.all() if not worker.lease_seconds}
 
     def register_worker(
         self,

@@ -1,5 +1,6 @@
 """Moves one experiment between its states: running, paused, finished, failed and cancelled."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
@@ -90,6 +91,14 @@ class ExperimentController:
             and not limits.is_near_cost_limit
         )
 
+    @property
+    def is_sampling(self) -> bool:
+        """Whether a job could start, but for the sampler or a call that asks for it."""
+        with contextlib.suppress(SamplerFailed):  # That ends the experiment.
+            if self.starts_jobs and self.queue.has_room:
+                return self.runner.next_decision(self.limits.seconds_left) is not None
+        return False
+
     def tick(self, seconds: float, has_workers: bool, blocked_workers: Container[str]) -> None:
         """Advance the clocks. The time that a worker is blocked counts against no time limit."""
         running, trial_time = self.queue.running, self.spec.limits.trial_time
@@ -167,8 +176,8 @@ class ExperimentController:
         self.runner.store_revision(*amending.apply(self._writer, self.row, before, spec, commit))
         self.rebuild()
 
-    def rebuild(self) -> None:
-        """Go on from what is stored now, also if the experiment had ended."""
+    def rebuild(self, reopens: bool = True) -> None:
+        """Go on from what is stored now. With `reopens`, an experiment that had ended does too."""
         earlier, unsaved_seconds = self.queue.running, self.limits.unsaved_seconds
         self.retention.flush()
         self.runner.flush()
@@ -177,14 +186,22 @@ class ExperimentController:
         self.retention.obsolete += obsolete
         self.runner.keep_donors()
         self.limits.unsaved_seconds = unsaved_seconds
+        self.limits.check_timeout()
         for number, attempt in self.queue.running.items():
             attempt.age, attempt.meter = earlier[number].age, earlier[number].meter
-        if self.row.state in ENDED:
+        if reopens and self.row.state in ENDED:
             self._enter("running", None)
             for trial in map(self.queue.trial, self.queue.pending):
                 trial.state, trial.reason = "pending", None
                 self._writer.save(trial)
         self.assigner.on_amended()
+
+    def adopt_declared(self) -> None:
+        """Search the parameters that trials have just declared."""
+        if declared := self.runner.declared:
+            self.spec = load_spec(self.row.spec | {"space": self.row.spec["space"] | declared})
+            self.row.spec = self.spec.as_json()
+            self.rebuild(reopens=False)
 
     def is_outdated(self, worker: WorkerRow) -> bool:
         """Return whether the code or `max_steps` has changed since the worker began."""

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from rungway.common.protocol import Job, OpponentSnapshot, Update
-from rungway.search.events import Stopped
+from rungway.search.events import MANUAL, Stopped
 from rungway.search.schedulers.base import Move
 from rungway.search.search import OpenTrial
 from rungway.service.engine.attempt import OpenAttempt
@@ -164,12 +164,27 @@ class JobQueue:
         )
         if trial.is_stripped and self._spec.limits.checkpoint_bytes:
             self._row.warn(_RETRAINING)
+        return self.job_of(attempt)
+
+    def job_of(self, attempt: OpenAttempt) -> Job:
+        """Describe a running attempt's job."""
+        trial, number, holder = (
+            attempt.trial,
+            attempt.trial.number,
+            self.workers[attempt.row.worker],
+        )
         job = attempt.job(
             self._search.underway[number],
             self._lease_seconds,
             self._runner.first_ancestor(number),
             shape_of(self.resources_for(holder.setting)),
         )
+        if self._spec.trial.objective:
+            job["params"] = self._runner.proposed[number] | trial.params
+            is_listed = trial.origin == "try_first" and bool(self._spec.try_first[number])
+            job["is_given"] = (
+                is_listed or trial.origin == MANUAL or self._spec.sampler.name == "grid"
+            )
         if opponents := self._search.opponents(number):
             job["opponents"] = [
                 OpponentSnapshot(

@@ -22,6 +22,7 @@ class LimitTracker:
         self._limits = limits
         self._search = search
         self._queue = queue
+        self.check_timeout()
 
     @property
     def _seconds_used(self) -> float:
@@ -37,8 +38,13 @@ class LimitTracker:
     def save_clock(self) -> None:
         self._row.seconds, self.unsaved_seconds = self._seconds_used, 0
 
+    def check_timeout(self) -> None:
+        """Let no trial open once `limits.timeout` has passed."""
+        self._search.status.has_timed_out = self._seconds_used >= (self._limits.timeout or math.inf)
+
     def check(self) -> bool:
         """Update `is_near_cost_limit`, and return whether trials must be cut off at once."""
+        self.check_timeout()
         is_late = self._seconds_used >= (self._limits.time or math.inf)
         if not (limit := self._limits.cost):
             return is_late

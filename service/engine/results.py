@@ -8,7 +8,7 @@ from rungway.common.protocol import Ending, Outcome, Update
 from rungway.common.usage import sum_usage
 from rungway.search.budget.retries import may_retry
 from rungway.search.events import Played, Result, Terminated
-from rungway.service.engine.attempt import OpenAttempt
+from rungway.service.engine.attempt import OpenAttempt, suggestions_in
 from rungway.service.engine.derived_metrics import DerivedMetrics
 from rungway.service.engine.job_queue import JobQueue
 from rungway.service.engine.retention import Retention
@@ -61,6 +61,8 @@ class ResultRecorder:
                 self._runner.record(Played(update["trial"], report["step"], report["matches"]))
             known = max(known, report["step"])
             self.warn(*report.get("warnings", ()))
+        if suggested := suggestions_in(update):
+            self._runner.record_suggestions(attempt.trial, suggested)
         self._retention.release(attempt.store(update))
         self._runner.diagnosis.watch(attempt.trial, self._search.underway[update["trial"]])
         if attempt.has_diverged:
@@ -83,6 +85,9 @@ class ResultRecorder:
                 self._count_wasted_trial(missing)
             outcome, error = "failed", missing
         self.warn(ending.get("warning", ""), *ending.get("warnings", ()))
+        if outcome == "stopped":
+            self.terminate(trial, storable(ending.get("reason") or "it pruned itself")[:500])
+            return
         if ending.get("starts_over") and trial.parent is None:
             trial.is_resumable = False
         self._close(attempt, outcome, ending.get("seconds", math.inf))

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from typing import Literal
 
-from rungway.search.events import Opened, Retried, StoredEvent
+from rungway.common.protocol import Suggestions
+from rungway.search.events import Declared, Opened, Retried, StoredEvent, Suggested
 from rungway.search.factory import make_search
 from rungway.search.revision import revised
 from rungway.search.search import Decision, OpenTrial
 from rungway.service.engine.diagnosis import Diagnosis
 from rungway.service.engine.proposals import Proposals
 from rungway.service.engine.retention import Retention
-from rungway.service.store.rows import ExperimentRow
+from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
+from rungway.spec.space import Parameter
+from rungway.spec.widening import changes_to, parse_space
+from rungway.wire import Params
 
 
 class SamplerFailed(Exception):
@@ -39,6 +43,11 @@ class SearchRunner:
         self._proposals = Proposals(self.search.proposer, on_proposal)
         self._first_ancestors: dict[int, int] = {}
         self._unsaved: list[StoredEvent] = []
+        self._spec = spec
+        self.proposed: dict[int, Params] = {}
+        """What each trial of an objective was opened with. It may use less, or more."""
+        self.declared: dict[str, Parameter] = {}
+        """The changes to the space since this runner was built. Only a new one searches them."""
         stored = list(writer.events(row.id))
         self._saved_count = len(stored)
         self.retried = {event.trial for event in stored if isinstance(event, Retried)}
@@ -50,6 +59,8 @@ class SearchRunner:
     def _observe(self, event: StoredEvent) -> None:
         self.search.observe_stored(event)
         self.diagnosis.observe(event)
+        if isinstance(event, Opened) and self._spec.trial.objective:
+            self.proposed[event.trial] = event.params
         if isinstance(event, Opened) and event.parent is not None:
             self._first_ancestors[event.trial] = self.first_ancestor(event.parent)
 
@@ -72,6 +83,18 @@ class SearchRunner:
         self._observe(event)
         self.diagnosis.review()
         self.keep_donors()
+
+    def record_suggestions(self, trial: TrialRow, suggested: Suggestions) -> None:
+        """Give a trial the parameters that it has used, and declare what is new about them."""
+        known = self._spec.parameters | self.declared
+        changes = changes_to(known, parse_space(suggested["space"]))
+        for name, parameter in changes.items() if self._spec.sampler.name != "grid" else ():
+            self.declared[name] = parameter
+            entry = parameter.model_dump(mode="json", exclude_none=True)
+            self.record(Declared(trial.number, name, entry))
+        trial.params, trial.space = suggested["params"], suggested["space"]
+        self._writer.save_params(trial)
+        self.record(Suggested(trial.number, trial.params))
 
     def keep_donors(self) -> None:
         """Tell the retention which checkpoints other trials need."""

@@ -137,6 +137,7 @@ class Steering:
         """Find the trial that the same request has made, if it is a repeat."""
         for trial in self._writer.trials(self._row.id, origin=MANUAL):
             is_alike = trial.parent == (parent and parent.number) and _holds(trial.params, given)
+            is_alike |= same(self._experiment.runner.proposed.get(trial.number), given)
             is_current = trial.state in ("pending", "running")
             if is_alike and (not parent or is_current or parent.saved_step == trial.start_step):
                 return trial
@@ -146,6 +147,8 @@ class Steering:
         """Fill in what is not given: from the parent, from the defaults, or else at random."""
         spec = self._experiment.spec
         space = spec.configurations
+        if spec.trial.objective:  # It draws the rest itself, and may have more than is known.
+            return given
         for field, message in try_first_faults(space, [given]):
             raise SpecError(Fault(field.replace("try_first.0", "params"), message))
         generator = derive_generator(spec.seed, "add", self._experiment.search.opened)

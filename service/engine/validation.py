@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from rungway.common import size_limits
-from rungway.common.protocol import Match, Update
+from rungway.common.protocol import Match, Suggestions, Update
 from rungway.common.storage import checkpoint_prefix
-from rungway.service.engine.attempt import OpenAttempt, notes_in
+from rungway.service.engine.attempt import OpenAttempt, notes_in, suggestions_in
 from rungway.service.errors import Invalid
 from rungway.spec.experiment import Spec
+from rungway.spec.widening import parse_space
 from rungway.wire import Usage
 
 _READINGS = {"seconds", "cpu_seconds", "peak_memory", "peak_gpu_memory", "energy"}
@@ -41,7 +42,15 @@ def check_update(
     if not 0 <= update.get("ending", {}).get("out_of_memory", {}).get("share_bytes", 0) < 2**63:
         raise Invalid("a share of a GPU's memory is 0 bytes or more")
     if notes := notes_in(update):
-        _check_notes(notes)
+        check_notes(notes)
+    if suggested := suggestions_in(update):
+        if not spec.trial.objective:
+            raise Invalid("only an objective chooses its parameters as it runs")
+        check_suggestions(suggested)
+    check_metric_names(names)
+
+
+def check_metric_names(names: Collection[str]) -> None:
     if len(names) > size_limits.METRICS_PER_TRIAL:
         raise Invalid(f"a trial may report up to {size_limits.METRICS_PER_TRIAL} metrics")
     if any(len(name) > size_limits.METRIC_NAME_LENGTH or not name.isprintable() for name in names):
@@ -63,7 +72,17 @@ def _is_named(checkpoint: str, prefix: str) -> bool:
     )
 
 
-def _check_notes(notes: Mapping[str, Any]) -> None:
+def check_suggestions(suggested: Suggestions) -> None:
+    try:
+        parse_space(suggested["space"])
+        size = len(json.dumps(suggested, allow_nan=False))
+    except ValueError as error:
+        raise Invalid(f"a trial's parameters are not valid: {error}"[:500]) from None
+    if suggested["params"].keys() != suggested["space"].keys() or size > size_limits.SPEC_BYTES:
+        raise Invalid("a trial has one range for each parameter, within the size of a spec")
+
+
+def check_notes(notes: Mapping[str, Any]) -> None:
     try:
         size = len(json.dumps(notes, allow_nan=False))
     except ValueError:

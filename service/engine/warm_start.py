@@ -24,7 +24,7 @@ def recall_earlier(writer: StoreWriter, spec: Spec) -> list[Recalled]:
             fix = "give an id or a name from `rungway list`, in quotes"
             raise SpecError(Fault(field, f"there is no experiment {id[:40]!r}; {fix}"))
         earlier = load_spec(row.spec)
-        if not _searched(earlier) & _searched(spec):
+        if not (_searched(earlier) & _searched(spec) or spec.trial.objective):
             raise SpecError(Fault(field, f"{id} searched none of these parameters; remove it"))
         share = _MOST_RECALLED // len(spec.warm_start)
         events = revised(writer.events(row.id), earlier.repeats, earlier.is_population)

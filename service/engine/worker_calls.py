@@ -2,19 +2,27 @@
 
 import itertools
 
-from rungway.common.protocol import Action, Ending, Order, SyncAnswer, SyncRequest, Update
+from rungway.common.protocol import (
+    Action,
+    Ending,
+    LateNotes,
+    Order,
+    SyncAnswer,
+    SyncRequest,
+    Update,
+)
 from rungway.common.usage import sum_usage
 from rungway.service.engine.assigners.base import JobRequest
-from rungway.service.engine.attempt import OpenAttempt
+from rungway.service.engine.attempt import OpenAttempt, merge_notes
 from rungway.service.engine.experiment import ExperimentController
-from rungway.service.engine.validation import check_reading, check_update
+from rungway.service.engine.validation import check_notes, check_reading, check_update
 from rungway.service.errors import Conflict, Invalid
 from rungway.service.store.rows import ExperimentRow, WorkerRow, versions_of
 from rungway.service.store.text import storable
 from rungway.service.store.writer import StoreWriter
 
 _STALE_USAGE_SECONDS = 15
-_WORKER_NEWS = {"broken", "packing", "warning", "packages"}
+_WORKER_NEWS = {"broken", "packing", "warning", "packages", "late_notes"}
 
 _Updates = list[tuple[OpenAttempt | None, Update]]
 """Each update with its attempt, or with None if the job is no longer that worker's."""
@@ -46,6 +54,9 @@ def answer_call(
     if has_stored and "overhead" in request:
         experiment.row.usage = sum_usage(experiment.row.usage, {"cpu_seconds": request["overhead"]})
     _store_worker_news(experiment, worker, request)
+    if "late_notes" in request:
+        _store_late_notes(writer, experiment, worker, request["late_notes"])
+    experiment.adopt_declared()
     if experiment.is_outdated(worker):
         is_retiring, in_memory = True, set()
     is_retiring |= experiment.scaling.exceeds_ceiling(worker.ranks)
@@ -88,6 +99,8 @@ def _validate(
         if attempt:
             opponents = {each.snapshot_id for each in experiment.search.opponents(update["trial"])}
             check_update(experiment.spec, attempt, update, opponents)
+    if "late_notes" in request:
+        check_notes(request["late_notes"]["notes"])
     check_reading({"cpu_seconds": request.get("overhead", 0)})
     return updates
 
@@ -130,6 +143,17 @@ def _store_worker_news(
     is_broken = "broken" in request and is_current
     if is_broken and not experiment.scaling.fall_back(worker.ranks, storable(request["broken"])):
         experiment.fail(f"the trial's code could not be loaded:\n{request['broken']}")
+
+
+def _store_late_notes(
+    writer: StoreWriter, experiment: ExperimentController, worker: WorkerRow, late: LateNotes
+) -> None:
+    number = late["trial"]
+    if 0 <= number < experiment.search.opened and number not in experiment.queue.running:
+        trial = experiment.queue.trial(number)
+        if writer.last_attempt(trial, worker.id):
+            trial.notes = merge_notes(trial.notes or {}, late["notes"])
+            writer.save(trial)
 
 
 def _record_packages(row: ExperimentRow, number: int, packages: dict[str, str]) -> None:

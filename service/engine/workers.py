@@ -45,6 +45,8 @@ class WorkerState:
     blocked_reason: str | None = None
     """What it waits for, such as room on a disk."""
     setting: Params | None = None
+    lease_seconds: float | None = None
+    """The lease that an external client has asked for. No other worker has one of its own."""
     devices: frozenset[tuple[str, int]] = frozenset()
     """Its GPUs, each as a node and a number there. They are known once the allocator has told."""
     _age: float = 0
@@ -62,6 +64,7 @@ class WorkerState:
             can_outlive_service=row.is_detached and (row.sequence > 0 or not has_started),
             silent_seconds=[0] * row.ranks,
             setting=row.setting,
+            lease_seconds=row.lease_seconds,
         )
 
     @property
@@ -76,6 +79,7 @@ class WorkerState:
 
     def tick(self, seconds: float, lease_seconds: float) -> str | None:
         """Advance its clocks. If it is overdue, return the rest of a sentence "The worker ..."."""
+        lease_seconds = self.lease_seconds or lease_seconds
         for rank in range(self.ranks):
             self.silent_seconds[rank] += seconds
         self._blocked_reason_age += seconds
@@ -121,8 +125,8 @@ class WorkerRegistry:
         worker = self._workers.get(id)
         return worker is not None and hmac.compare_digest(worker.token_hash, hash_token(token))
 
-    def add(self, row: WorkerRow) -> None:
-        worker = self._workers[row.id] = WorkerState.of(row, has_started=False)
+    def add(self, row: WorkerRow, has_started: bool = False) -> None:
+        worker = self._workers[row.id] = WorkerState.of(row, has_started)
         worker.earlier_failed_starts = self._failed_starts.get(row.experiment, 0)
 
     def discard(self, id: str) -> None:

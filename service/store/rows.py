@@ -113,6 +113,7 @@ class TrialRow:
     notes: dict[str, Any] | None = None
     is_resumable: bool = True  # whether training can go on from its checkpoint
     version: int = 1  # of the code that last trained it
+    space: dict[str, Any] | None = None  # as its objective has defined it
 
     @property
     def saved_step(self) -> int:
@@ -169,6 +170,7 @@ class WorkerRow:
     price: float = 0  # of a second
     version: int = 1
     max_steps: int | None = None
+    lease_seconds: float | None = None  # only of a client that has asked for an external job
 
 
 @dataclass

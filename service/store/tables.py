@@ -115,6 +115,7 @@ trials = Table(
     Column("notes", JSON),
     Column("is_resumable", Boolean, nullable=False, server_default="1"),
     Column("version", Integer, nullable=False, server_default="1"),
+    Column("space", JSON),
     Index("trials_by_state", "experiment", "state", "step", "start_step"),
     Index("trials_by_best", "experiment", "best_score", "number"),
 )
@@ -207,6 +208,7 @@ workers = Table(
     Column("price", Double, nullable=False, server_default="0"),
     Column("version", Integer, nullable=False, server_default="1"),
     Column("max_steps", Integer),
+    Column("lease_seconds", Double),
 )
 
 tokens = Table(

@@ -6,7 +6,7 @@ import itertools
 import re
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -210,7 +210,7 @@ class Views:
 
         def record(row: _Row) -> wire.Record:
             detail = self._detail(row, spec["metric"], tried[row.number], seeds[row.number])
-            return {**detail, "history": curves[row.number]}
+            return cast(wire.Record, {**detail, "history": curves[row.number]})
 
         return _page(rows, limit, "number", record)
 
@@ -220,7 +220,7 @@ class Views:
         def locate(name: str | None) -> str | None:
             return name and self._storage.locate(checkpoint_key(row.experiment, name))
 
-        return {
+        detail: dict[str, Any] = {
             **_summarize(row, metric),
             "seed": seed,
             "metrics": row.metrics,
@@ -234,6 +234,9 @@ class Views:
             "attempts": tried,
             "usage": sum_usage(*(attempt["usage"] for attempt in tried)),
         }
+        if row.space is not None:
+            detail["space"] = row.space
+        return cast(wire.TrialDetail, detail)
 
     def winning_checkpoints(self, id: str) -> dict[str, list[str]]:
         """Return an ended experiment's winning checkpoints by trial id, by last and best value."""

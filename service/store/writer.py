@@ -12,6 +12,7 @@ from rungway.common import size_limits
 from rungway.search.budget.repeats import configuration_of
 from rungway.search.events import (
     CodeChanged,
+    Declared,
     Extended,
     Opened,
     Played,
@@ -21,6 +22,7 @@ from rungway.search.events import (
     Retried,
     Stopped,
     StoredEvent,
+    Suggested,
     Terminated,
 )
 from rungway.service.errors import Unavailable
@@ -67,6 +69,8 @@ _EVENT_KINDS: dict[str, type[StoredEvent]] = {
     "retried": Retried,
     "extended": Extended,
     "code_changed": CodeChanged,
+    "declared": Declared,
+    "suggested": Suggested,
 }
 _EVENT_NAMES = {kind: name for name, kind in _EVENT_KINDS.items()}
 
@@ -94,7 +98,7 @@ class StoreWriter:
             kind: RowStatements(buffer, table, kind, keys, fixed)
             for kind, table, keys, fixed in (
                 (ExperimentRow, experiments, ["id"], ["idempotency_key"]),
-                (TrialRow, trials, ["experiment", "number"], ["params"]),
+                (TrialRow, trials, ["experiment", "number"], ["params", "space"]),
                 (AttemptRow, attempts, ["experiment", "trial", "number"], []),
                 (DonorRow, donors, ["experiment", "trial", "step"], []),
                 (WorkerRow, workers, ["id"], ["experiment", "token_hash", "setting"]),
@@ -102,6 +106,7 @@ class StoreWriter:
             )
         }
         self._stop_trial = update(buffer, trials, ["experiment", "number"], ["state", "reason"])
+        self._set_params = update(buffer, trials, ["experiment", "number"], ["params", "space"])
         self._insert_results = insert(buffer, results)
         self._insert_events = insert(buffer, events)
         self._insert_output = insert(buffer, output)
@@ -147,6 +152,10 @@ class StoreWriter:
 
     def save(self, row: Row) -> None:
         self._rows[type(row)].update(vars(row))
+
+    def save_params(self, trial: TrialRow) -> None:
+        """Store a trial's parameters and their ranges, which `save` leaves as they are."""
+        self._set_params(vars(trial))
 
     def remove(self, row: Row) -> None:
         self._rows[type(row)].delete(vars(row))
@@ -214,6 +223,11 @@ class StoreWriter:
         return self._find(
             AttemptRow, attempts.c.experiment == experiment, attempts.c.outcome.is_(None)
         )
+
+    def last_attempt(self, trial: TrialRow, worker: str) -> AttemptRow | None:
+        """Return this worker's latest attempt at a trial."""
+        found = self._find(AttemptRow, *rows_of(attempts, trial), attempts.c.worker == worker)
+        return max(found, key=lambda attempt: attempt.number, default=None)
 
     def has_resumed(self, trial: TrialRow, version: int) -> bool:
         """Return whether this version of the code has been given the trial's checkpoint."""

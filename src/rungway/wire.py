@@ -123,6 +123,8 @@ class Attempt(TypedDict):
 
 class TrialDetail(TrialSummary):
     seed: int
+    space: NotRequired[dict[str, dict[str, Any]]]
+    """Of an objective's trial: the range that it gave each of its parameters."""
     metrics: Metrics
     notes: dict[str, Any]
     error: str | None
@@ -216,6 +218,35 @@ class Retried(TypedDict):
 
     numbers: list[int]
     experiment: Experiment
+
+
+class ExternalJob(TypedDict):
+    """Train a trial from `start_step` up to `stop_step`, and tell the results under `lease`."""
+
+    trial_id: str
+    lease: str
+    params: Params
+    seed: int
+    start_step: int
+    stop_step: int
+    checkpoint: Any
+    """What was told as the `checkpoint` of `start_step`, or None."""
+
+
+class Asked(TypedDict):
+    """A job, if one is ready, and the experiment's state."""
+
+    job: ExternalJob | None
+    state: ExperimentState
+
+
+class Told(TypedDict):
+    """Whether to go on with the trial, and if so up to which step."""
+
+    action: Literal["continue", "pause", "stop"]
+    stop_step: int | None
+    state: TrialState
+    reason: str | None
 
 
 class StoredExperiment(TypedDict):

@@ -127,7 +127,7 @@ def test_a_sweep():
         *("python", "fit.py", "--depth=1", "--augment=True"),
         *("--optimizer.lr=1e-05", "--optimizer.betas=[0.9, 0.99]"),
     ]
-    assert found(spec, "{'best_val/acc': 0.9, 'val/acc': 0.5}") == [{"val/acc": 0.5}]
+    assert params["augment"] is True and spec["trial"]["wandb"] == "nested"
     assert "metric.target: 0.99" in notes and "early_terminate.min_iter: 1" in notes
 
 
@@ -135,11 +135,14 @@ def test_a_sweep_with_flags_macros_and_no_largest_budget():
     command = ["${env}", "./run", "${args_no_boolean_flags}", "${envvar:HOME}", "${args_json}"]
     stopping = {"type": "hyperband", "min_iter": 5}
     spec, notes = printed(SWEEP | {"command": command, "early_terminate": stopping})
-    assert "max_steps" not in spec and "max_steps: add" in notes
+    assert parse_spec(spec).is_open_ended and "max_steps" not in notes
     assert "nothing fills in ${envvar:HOME}" in notes and "command: ${args_json}" in notes
-    assert parse_spec(spec | {"max_steps": 9}).space["augment.flag"].when == {"augment": [True]}
-    assert fill(spec["trial"]["command"], {"augment.flag": "augment"})[1] == "--augment"
+    assert fill(spec["trial"]["command"], {"augment": True})[1] == "--augment"
     assert "--augment" not in str(fill(spec["trial"]["command"], {"augment": False}))
+    spec, _ = printed(SWEEP | {"command": ["./run", "${args_no_equals}"]})
+    assert fill(spec["trial"]["command"], {"depth": 2, "augment": False})[:5] == [
+        *("./run", "--depth", "2", "--augment", "False")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +222,37 @@ def test_katib_with_its_own_format_a_population_and_early_stopping():
     spec, notes = printed(document)
     assert spec["scheduler"]["population"] == 6
     assert all(word in notes for word in ("trial.resumable", "trial_dir", "maxTrialCount"))
+
+
+def test_katibs_defaults_and_a_container_with_only_arguments():
+    document = copy.deepcopy(KATIB)
+    del document["spec"]["parallelTrialCount"]
+    document["spec"]["maxFailedTrialCount"] = 0
+    master = document["spec"]["trialTemplate"]["trialSpec"]["spec"]["replicaSpecs"]["Master"]
+    del master["containers"][1]["command"]
+    spec, notes = printed(document)
+    assert spec["limits"] == {"trials": 12, "concurrent": 3, "failures": 1}
+    assert spec["trial"]["command"][2:4] == ["PROGRAM", "-n=16"] and "replace PROGRAM" in notes
+
+
+def test_determined_takes_one_gpu_unless_it_is_told_otherwise():
+    assert printed(DETERMINED | {"resources": {}})[0]["resources"] == {"ranks": 1, "gpus": 1}
+    assert "resources" not in printed(DETERMINED | {"resources": {"slots_per_trial": 0}})[0]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"searchSpace": NNI, "trialCommand": "python a.py", "maxTrialNumber": 4},
+        {"searchSpacePath": "space.json", "trial": {"command": "python a.py"}, "maxTrialNum": 4},
+    ],
+)
+def test_an_nni_configuration(config):
+    tuner = {"name": "TPE", "classArgs": {"optimize_mode": "maximize"}}
+    spec = convert(config | {"tuner": tuner}, {"space.json": NNI}.__getitem__).spec
+    parsed = parse_spec(spec)
+    assert spec["space"] == printed(NNI)[0]["space"] and parsed.trial.command[-1] == "python a.py"
+    assert (parsed.mode, parsed.limits.trials, parsed.sampler.name) == ("max", 4, "tpe")
 
 
 def test_determined():

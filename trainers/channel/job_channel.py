@@ -6,9 +6,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rungway.common import size_limits
-from rungway.common.protocol import Action, Ending, Job, Launch, Report, SyncAnswer, Update
+from rungway.common.protocol import (
+    Action,
+    Ending,
+    Job,
+    LateNotes,
+    Launch,
+    Report,
+    SyncAnswer,
+    Update,
+)
 from rungway.common.storage import Storage
 from rungway.common.usage import sum_usage
 from rungway.trainers.channel.batch_size import JobBatchSize
@@ -110,6 +120,12 @@ class JobChannel:
             self.client.retired |= not more
             return self._begin_next()
 
+    def add_to_ended(self, late: LateNotes, warning: str) -> None:
+        """Send what a trial has noted after its job had ended."""
+        late["notes"] = self.client.redact(late["notes"])
+        with self._call_lock:
+            self._send_updates(late_notes=late, warning=warning)
+
     def fail_job(self, trial: int, ending: Ending) -> bool:
         """End this trial's job from another thread, if it is still running, and take no other."""
         self._call_lock.acquire()
@@ -169,9 +185,9 @@ class JobChannel:
                 if self.client.seconds_since_call >= interval:
                     self._send_updates()
 
-    def _send_updates(self) -> None:
+    def _send_updates(self, **more: Any) -> None:
         running = [self._update(final=False)] if self._job else []
-        answer = self.client.sync(self._take_finished() + running, wanted=0)
+        answer = self.client.sync(self._take_finished() + running, wanted=0, **more)
         self.order = next((order["action"] for order in answer["orders"]), None)
 
     def _take_finished(self) -> list[Update]:

@@ -48,6 +48,9 @@ class SyncClient:
             .decode()[-size_limits.ERROR_LENGTH :]
         )
 
+    def redact(self, notes: dict[str, Any]) -> Any:
+        return self._redact.within(notes)
+
     def mask(self, message: Report | Ending) -> None:
         """Mask the secrets in a report or an ending, in place."""
         texts: Any = message

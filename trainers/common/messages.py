@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rungway.common import size_limits
-from rungway.common.protocol import Ending, Report
+from rungway.common.protocol import Ending, Report, Suggestions
 from rungway.wire import to_value
 
 
@@ -18,6 +18,8 @@ class Messages:
         self._unsent_notes: dict[str, Any] = {}
         self._warnings: set[str] = set()
         self._unsent_warnings: list[str] = []
+        self.suggested: Suggestions | None = None
+        """An objective's parameters, if they have changed since they were last sent."""
 
     def warn(self, warning: str) -> None:
         """Queue a warning to be shown on the experiment, unless it was given before."""
@@ -37,6 +39,8 @@ class Messages:
         self._unsent_notes |= plain
 
     def attach_to(self, carrier: Report | Ending) -> None:
+        if self.suggested:
+            carrier["suggested"], self.suggested = self.suggested, None
         if self._unsent_notes:
             carrier["notes"], self._unsent_notes = self._unsent_notes, {}
         if self._unsent_warnings:

@@ -36,6 +36,9 @@ class TrialView:
     metrics: Mapping[str, str] = field(default_factory=dict)
     """The patterns that find metrics in a command's output."""
     step_numbers: str | None = None
+    objective: str = ""
+    """If it is set, `function` names it too."""
+    wandb: str | None = None
 
     @property
     def recipe_kind(self) -> RecipeKind | None:
@@ -111,10 +114,11 @@ class WorkerSpec:
     @classmethod
     def of(cls, spec: Mapping[str, Any]) -> Self:
         usage = measured(spec, USAGE_METRICS)
+        trial = {"function": spec["trial"].get("objective", ""), **spec["trial"]}
         return from_json(
             cls,
             spec,
-            trial=from_json(TrialView, spec["trial"]),
+            trial=from_json(TrialView, trial),
             resources=from_json(ResourcesView, spec["resources"]),
             scheduler=from_json(SchedulerView, spec["scheduler"]),
             limits=from_json(LimitsView, spec["limits"]),

@@ -16,6 +16,7 @@ from rungway.trainers.common import device_errors, failures
 from rungway.trainers.gang.saving import PooledFolder
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_process import CommandProcess
+from rungway.trainers.kinds.sweep_script import sweep_variables
 from rungway.trainers.process.import_path import python_path_of
 
 
@@ -46,6 +47,8 @@ class RankedProgram:
         own = {n: v for n, v in zip(BUILT_IN, built_in, strict=True) if n not in context.spec.space}
         command = fill(context.spec.trial.command, own | job["params"])
         env |= python_path_of(files.working_folder, env)
+        if context.spec.trial.wandb:
+            env |= sweep_variables(context.spec, job["params"], context.scratch, env)
         self._process = CommandProcess(command, env | {"PYTHONUNBUFFERED": "1"})
 
     def lines(self) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Loading the runner for a spec's `trial` block."""
 
+import functools
 import importlib.util
 import inspect
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from rungway.trainers.kinds.function import FunctionRunner, RunningTrial
 from rungway.trainers.kinds.loading import resolve
 
 TrialFunction = Callable[[RunningTrial], object]
+_RUN_OBJECTIVE = "rungway.trainers.adapters.objective:run_objective"  # It loads Optuna.
 
 
 def load_runner(context: Context) -> Runner:
@@ -29,12 +31,15 @@ def load_function(spec: WorkerSpec, data: DataCache) -> TrialFunction:
         return _load_trainer(kind, spec, data)
     function = resolve(name := spec.trial.function)
     try:
-        inspect.signature(function).bind(None)
+        # An object that adapts another tool's code takes other arguments than that code does.
+        inspect.signature(function, follow_wrapped=inspect.isfunction(function)).bind(None)
     except TypeError:
         raise LoadError(f"{name} must take one argument, the trial") from None
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise LoadError(f"{name} must be a plain function, with no async or yield")
-    return function
+    if not spec.trial.objective:
+        return function
+    return functools.partial(resolve(_RUN_OBJECTIVE), function)
 
 
 def _load_trainer(kind: RecipeKind, spec: WorkerSpec, data: DataCache) -> TrialFunction:

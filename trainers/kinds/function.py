@@ -128,10 +128,16 @@ class RunningTrial(Trial):
         self._opponent_sampler = OpponentSampler(context.checkpoints, job, self.rank)
         self._loader_workers = PersistentWorkers()
         self._trainer: ParallelTrainer | None = None
-        self._cleanup = contextlib.ExitStack()
+        self.cleanup = contextlib.ExitStack()
         self._saved: SavedState | None = None
         self._pooled: PooledFolder | None = None
         self._best = job["best_value"]
+        self._saved_step, self._has_withdrawn = job["start_step"], False
+        self.outcome: Outcome | None = None
+        """How its latest job ended."""
+        self.is_judged = True
+        """Whether the open step may end the job at a rung."""
+        self.is_given, self.channel = job.get("is_given", False), context.channel
         self._base_models = 0  # how many it has asked for
         self._step = 0  # the step that is open; 0 before the loop
         self._data_seconds: float | None = None  # in this job
@@ -271,6 +277,18 @@ class RunningTrial(Trial):
     ) -> None:
         self._opponent_sampler.count(opponent, wins, draws, losses)
 
+    # What the adapters for other tools' code call
+
+    def withdraw_step(self) -> None:
+        """Take back the open step, in which nothing has happened."""
+        self._step, self._has_withdrawn = self._step - 1, True
+
+    def stop(self, reason: str) -> NoReturn:
+        """End the trial as one that was stopped early."""
+        ending = self._ending("stopped") | {"reason": reason}
+        last = self._take_report() if self._metrics.values else None
+        self._unwind(self._context.channel.end(last, ending))
+
     # The trainer
 
     def trainer_for(
@@ -293,7 +311,7 @@ class RunningTrial(Trial):
             self._around_split,
             weights,
         )
-        self._cleanup.callback(trainer.close)
+        self.cleanup.callback(trainer.close)
         view = trainer.model_view
         view.prepare(is_resumed=self._saved is not None)
         self.track(model=view if self.world_size > 1 or view.saves_shards else model)
@@ -360,7 +378,7 @@ class RunningTrial(Trial):
 
     def begin(self, cleanup: contextlib.ExitStack) -> None:
         cleanup.enter_context(on_the_ranks_of(self))
-        cleanup.enter_context(self._cleanup)
+        cleanup.enter_context(self.cleanup)
         cleanup.callback(self._opponent_sampler.close)
         if name := self._job["checkpoint"]:
             self._saved = self._open(name, cleanup)
@@ -386,7 +404,9 @@ class RunningTrial(Trial):
                 self._leave("diverged", self._take_report())
             if not self.rank:
                 self._metrics.settle(self._step)
-            self._leave("completed", self._with_checkpoint(self._take_report()))
+            last = self._take_report()
+            is_saved = self._has_withdrawn and 0 < self._step == self._saved_step
+            self._leave("completed", last if is_saved else self._with_checkpoint(last))
 
     def fail(self, error: BaseException, more: bool) -> bool:
         """End the job as failed. Returns whether this process can take another job."""
@@ -455,7 +475,7 @@ class RunningTrial(Trial):
             # One rank may have drawn on its own, as to pick an example for a log.
             randomness.restore(self._rank_group.broadcast(randomness.capture(with_devices=False)))
         report, order = self._take_report(), channel.order
-        at_stop = self._step >= self._job["stop_step"] and self._can_be_judged()
+        at_stop = self._step >= self._job["stop_step"] and self.is_judged and self._can_be_judged()
         if order == "yield":
             order = "pause" if self._is_resumable else None
         is_due = time.monotonic() - self._saved_at >= context.checkpoint_seconds
@@ -546,7 +566,7 @@ class RunningTrial(Trial):
             if not self._is_resumable:
                 report["checkpoint"]["is_resumable"] = False
         shards.finish(self._context.checkpoints, report.get("checkpoint"))
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), self._step
         return report
 
     def _open(self, name: str, cleanup: contextlib.ExitStack) -> SavedState:
@@ -570,6 +590,7 @@ class RunningTrial(Trial):
         return has_state and self.hooks.is_resumable
 
     def _ending(self, outcome: Outcome) -> Ending:
+        self.outcome = outcome
         first_step, since = self._timed_from
         steps = max(self._step - first_step, 1)
         ending = Ending(outcome=outcome, step_seconds=(time.monotonic() - since) / steps)

@@ -1,5 +1,7 @@
 """The lines by which a command reports: `rungway: step=3 val_loss=4.1e-1`."""
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -42,6 +44,9 @@ def parse_line(line: str) -> ReportLine | None:
     if mark is None:
         return None
     rest = line[mark.end() :].strip()
+    if rest.startswith('{"') and mark.start() == 0:  # In JSON, a name may hold any character.
+        with contextlib.suppress(ValueError):
+            return ReportLine(None, json.loads(rest))
     values = {}
     while pair := _PAIR.match(rest):
         values[pair[1]] = float(pair[2])

@@ -2,6 +2,9 @@
 
 /** @import { Usage } from "../types.js" */
 
+/** The `max_steps` of trials that have no fixed length. */
+export const OPEN_ENDED = 1e9;
+
 /**
  * Format any value. A number is rounded to `digits` significant digits.
  * @param {unknown} value

@@ -31,10 +31,16 @@ def run(path: Path | None, params: str | None, trial: str | None, is_full: bool)
         raise CommandError(str(failure)) from None
 
 
+def _require_code(spec: Spec) -> None:
+    if spec.trial.external:
+        raise CommandError("external trials run elsewhere, so there is no code to check", BAD_INPUT)
+
+
 def _of_spec(path: Path, chosen: str | None) -> tuple[CheckTarget, CheckRequest]:
     """Prepare the check of a spec's first configuration."""
     submission = prepare(path)
     spec = submission.spec
+    _require_code(spec)
     for warning in (*spec.warnings(), *submission.warnings(is_local=True)):
         print_warning(warning)
     first, *others = first_trials(spec if chosen is None else _starting_with(spec, chosen), 2)
@@ -76,6 +82,7 @@ def _of_trial(reference: str) -> tuple[CheckTarget, CheckRequest]:
         trial = find_trial(client, reference, None)
         experiment = client.experiment(trial["experiment_id"])
         spec, version = _as_trained(experiment, trial)
+        _require_code(spec)
         code = client.download_code(experiment["id"], version=version) if spec.code else None
         first, *_ = lineage = client.lineage(trial["id"])
         stored = {each["step"]: each["metrics"] for each in client.metrics(trial["id"])}

@@ -27,17 +27,46 @@ _BY_SUFFIX: dict[str, Format] = {
 }
 
 
-def import_sweep(path: Path) -> None:
+def import_file(source: str, study: str | None) -> None:
+    try:
+        if study or "://" in source or _is_storage(Path(source)):
+            _import_study(source, study)
+        else:
+            _import_sweep(Path(source))
+    except OSError as error:
+        raise CommandError(f"cannot read {error.filename}: {error.strerror}", BAD_INPUT) from None
+    except SpecError as error:
+        causes = (f"{'it' if field == 'spec' else field} {cause}" for field, cause in error.faults)
+        shown = source.rpartition("@")[2]  # A URL may hold a password.
+        raise CommandError(f"cannot import {shown}: {'; '.join(causes)}", BAD_INPUT) from None
+
+
+def _is_storage(path: Path) -> bool:
+    """Return whether a file starts as an SQLite database does, or as Optuna's journal."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(16).startswith((b"SQLite format 3", b'{"op_code"'))
+
+
+def _import_study(source: str, name: str | None) -> None:
+    from rungway.interop.importing.study import import_study, open_study
+
+    study = open_study(source, name)
+    with connect() as client:
+        experiment = import_study(client, study)
+    print_out(experiment["id"])
+    print_err(
+        f"Imported {experiment['trials']} trials of {experiment['name']}. `rungway leaderboard` "
+        "shows them, and a spec's `warm_start` can name this experiment."
+    )
+
+
+def _import_sweep(path: Path) -> None:
     from rungway.interop.importing.formats import convert
     from rungway.submission.prepare import read_file
 
-    try:
-        builder = convert(read_file(path))
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}", BAD_INPUT) from None
-    except SpecError as error:
-        causes = (f"{'it' if field == 'spec' else field} {cause}" for field, cause in error.faults)
-        raise CommandError(f"cannot import {path}: {'; '.join(causes)}", BAD_INPUT) from None
+    builder = convert(read_file(path), lambda name: read_file(path.parent / name))
     print_out(builder.as_yaml().rstrip("\n"))
     if not sys.stdout.isatty():
         print_err("\n".join(builder.notes()))

@@ -68,6 +68,9 @@ def serve(
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")
     ] = 8642,
+    no_ray: Annotated[
+        bool, typer.Option("--no-ray", help="Start no workers: only external trials can run.")
+    ] = False,
 ) -> None:
     """Run the service, and resume the experiments that were running."""
     from rungway.client import Client
@@ -85,7 +88,7 @@ def serve(
             is_exposed = host not in ("127.0.0.1", "localhost", "::1") and not sys.stdout.isatty()
             print(dashboard_line(client.dashboard_link(), is_exposed), flush=True)
 
-    daemon.serve(settings, host, port, on_ready=announce)
+    daemon.serve(settings, host, port, on_ready=announce, has_ray=not no_ray)
 
 
 @app.command()
@@ -272,11 +275,14 @@ def export(
 
 
 @app.command("import")
-def import_sweep(file: Annotated[Path, typer.Argument(help="A YAML or JSON file.")]) -> None:
-    """Convert a W&B, Katib, Determined or NNI file, and print the spec."""
+def import_file(
+    file: Annotated[str, typer.Argument(help="A YAML or JSON file, or Optuna's storage.")],
+    study: Annotated[str | None, typer.Option(help="The study, if there are several.")] = None,
+) -> None:
+    """Convert a W&B, Katib, Determined or NNI file to a spec, or import an Optuna study."""
     from rungway.cli import import_export
 
-    import_export.import_sweep(file)
+    import_export.import_file(file, study)
 
 
 @app.command()

@@ -73,11 +73,16 @@ class Client:
         return self.create(prepared.spec.as_json(), key=key, commit=prepared.commit)
 
     def create(
-        self, spec: Mapping[str, Any], *, key: str | None = None, commit: str | None = None
+        self,
+        spec: Mapping[str, Any],
+        *,
+        key: str | None = None,
+        commit: str | None = None,
+        paused: bool = False,
     ) -> wire.Experiment:
         """Start a spec as it is, with no upload. The same `key` gives the same experiment."""
         headers = {"Idempotency-Key": key or uuid.uuid4().hex}
-        path = _with_query("/experiments", {"commit": commit})
+        path = _with_query("/experiments", {"commit": commit, "paused": paused or None})
         return cast(wire.Experiment, self._call("POST", path, dict(spec), headers))
 
     def upload_code(self, tar: bytes) -> wire.Code:
@@ -135,6 +140,28 @@ class Client:
     def stop(self, id: str) -> wire.TrialDetail:
         """Stop one trial for good."""
         return cast(wire.TrialDetail, self._call("POST", f"{_trial(id)}/stop"))
+
+    def ask(self, id: str, *, lease_seconds: float = 600) -> wire.Asked:
+        """Ask an external experiment for a job."""
+        body, headers = {"lease_seconds": lease_seconds}, {"Idempotency-Key": uuid.uuid4().hex}
+        return cast(wire.Asked, self._call("POST", f"{_experiment(id)}/ask", body, headers))
+
+    def tell(
+        self,
+        job: wire.ExternalJob,
+        step: int | None = None,
+        metrics: Mapping[str, float] | None = None,
+        **more: Any,
+    ) -> wire.Told:
+        """Report a step of a job. `more` may have `outcome`, `reason`, `notes` and `checkpoint`."""
+        values = {name: wire.to_value(float(value)) for name, value in (metrics or {}).items()}
+        body = {"lease": job["lease"], "step": step, "metrics": values, **more}
+        return cast(wire.Told, self._call("POST", f"{_trial(job['trial_id'])}/tell", body))
+
+    def import_trials(self, id: str, trials: Sequence[Mapping[str, Any]]) -> wire.Experiment:
+        """Add trials that have ended elsewhere."""
+        body = {"trials": list(trials)}
+        return cast(wire.Experiment, self._call("POST", f"{_experiment(id)}/records", body))
 
     def tag(self, id: str, *names: str, remove: Sequence[str] = ()) -> wire.Experiment:
         """Add tags to an experiment, and take those in `remove` away."""
@@ -199,10 +226,13 @@ class Client:
         """Iterate over summaries of an experiment's trials."""
         return self._paginate(f"{_experiment(id)}/trials", limit, state=state)
 
-    def records(self, id: str, *, history: bool = False) -> Iterator[wire.Record]:
+    def records(self, id: str, *, history: bool = False, first: int = 0) -> Iterator[wire.Record]:
         """Iterate over every trial in full. This takes fewer requests than calling `trial`."""
         return map(
-            _allow_loading, self._paginate(f"{_experiment(id)}/records", None, history=history)
+            _allow_loading,
+            self._paginate(
+                f"{_experiment(id)}/records", None, history=history, cursor=first or None
+            ),
         )
 
     def leaderboard(

@@ -105,6 +105,8 @@ class Job(TypedDict):
     """Whether the checkpoint is a parent's, which had other parameters."""
     is_revised: NotRequired[bool]
     """Whether the checkpoint may be from other code, or from a shorter `max_steps`."""
+    is_given: NotRequired[bool]
+    """Whether a user chose an objective's parameters, which then hold even outside their ranges."""
     room: NotRequired[int]
     """The pack quota: how many jobs this worker could hold now, if it packed them."""
     losses: NotRequired[int]
@@ -114,6 +116,13 @@ class Job(TypedDict):
     """The value at `start_step` is already the first one at or past `stop_step`."""
 
 
+class Suggestions(TypedDict):
+    """The parameters that an objective has asked for so far, and the range of each."""
+
+    params: Params
+    space: dict[str, dict[str, Any]]
+
+
 class Report(TypedDict):
     step: int
     metrics: Metrics
@@ -121,12 +130,14 @@ class Report(TypedDict):
     usage: NotRequired[Usage]
     """The job's usage up to this step, if the spec asks for it."""
     matches: NotRequired[list[Match]]
+    suggested: NotRequired[Suggestions]
     notes: NotRequired[dict[str, Any]]
     warnings: NotRequired[list[str]]
     """For the whole experiment. They are shown without waiting for the job's end."""
 
 
-Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted"]
+Outcome = Literal["reached", "completed", "diverged", "failed", "interrupted", "stopped"]
+"""A trial that is "stopped" has pruned itself."""
 
 
 class OutOfMemory(TypedDict):
@@ -152,7 +163,8 @@ class Ending(TypedDict):
     """For the whole experiment, so it names no trial."""
     warnings: NotRequired[list[str]]
     notes: NotRequired[dict[str, Any]]
-    """`warnings` and `notes` hold what no report has carried yet."""
+    suggested: NotRequired[Suggestions]
+    """`warnings`, `notes` and `suggested` hold what no report has carried yet."""
     starts_over: NotRequired[bool]
     """Its checkpoint turned out to be of no use, so the trial is to train again from step 1."""
     has_begun: NotRequired[bool]
@@ -173,6 +185,13 @@ class Update(TypedDict):
     ending: NotRequired[Ending]
 
 
+class LateNotes(TypedDict):
+    """What an objective noted after it was told that it is pruned."""
+
+    trial: int
+    notes: dict[str, Any]
+
+
 class SyncRequest(TypedDict):
     """A worker's call, with an update for every job that it holds.
 
@@ -185,6 +204,7 @@ class SyncRequest(TypedDict):
     broken: NotRequired[str]
     warning: NotRequired[str]
     """Why this worker has to be replaced."""
+    late_notes: NotRequired[LateNotes]
     is_pack: NotRequired[bool]
     """Whether it trains the `wanted` jobs at once, beside those that it holds."""
     packing: NotRequired[str]

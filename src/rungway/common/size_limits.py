@@ -16,6 +16,7 @@ PACK = 1024
 POPULATION = 1000
 SNAPSHOTS = 1000  # in one league, because all their ratings are fitted after each job
 GAMES = 10**9  # of one step against one opponent
+CHOICES = 1000
 REPEATS = 100
 FINALS = 100
 EXTENSIONS = 100

@@ -17,6 +17,7 @@ from rungway.launch.progress import ProgressDisplay
 from rungway.launch.start import Start
 
 _T = TypeVar("_T")
+OnPoll = Callable[[wire.Experiment], None]
 
 
 _OUTAGE_SECONDS = 300
@@ -58,15 +59,15 @@ class ExperimentWatcher:
                 if not backoff.wait():
                     raise
 
-    def watch(self, start: Start) -> wire.Experiment:
+    def watch(self, start: Start, on_poll: OnPoll = lambda experiment: None) -> wire.Experiment:
         """Start the experiment, and return it once it has ended."""
         try:
-            return self._poll(start)
+            return self._poll(start, on_poll)
         except KeyboardInterrupt:
             self._interrupt()
             raise
 
-    def _poll(self, start: Start) -> wire.Experiment:
+    def _poll(self, start: Start, on_poll: OnPoll) -> wire.Experiment:
         experiment = self.call(start)
         id = self._id = experiment["id"]
         if not self._is_quiet:
@@ -86,6 +87,7 @@ class ExperimentWatcher:
                     if experiment["steps"]:
                         leaders = self.call(lambda client: client.leaderboard(id, limit=5))
                     display.show(experiment, leaders)
+                on_poll(experiment)
                 # Poll less often as time goes on, since polling takes CPU time from the trials.
                 time.sleep(min(max((time.monotonic() - began) / 50, 0.03), 0.5))
                 experiment = self.call(lambda client: client.experiment(id))

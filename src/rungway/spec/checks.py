@@ -12,6 +12,7 @@ from rungway.spec.errors import Fault
 from rungway.spec.goals import goal_faults
 from rungway.spec.methods import SAMPLERS, PopulationSpec, scheduler_faults
 from rungway.spec.parallel import ParallelSpec, RankRange, parallel_faults, settings_faults
+from rungway.spec.resources import Resources
 from rungway.spec.space import space_faults
 from rungway.spec.trial import trial_faults
 
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
 
 def spec_faults(spec: "Spec") -> Iterator[Fault]:
     # Checking the rules draws from the space, so it needs a space without faults.
-    yield from list(space_faults(spec.parameters)) or rule_faults(spec.parameters, spec.forbid)
+    faults = list(space_faults(spec.parameters, bool(spec.trial.objective or spec.trial.external)))
+    yield from faults or rule_faults(spec.parameters, spec.forbid)
+    yield from _objective_faults(spec) if spec.trial.objective else ()
+    yield from _external_faults(spec) if spec.trial.external else ()
     yield from trial_faults(spec.trial, spec.parameters)
     yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
     yield from _budget_faults(spec)
@@ -51,6 +55,32 @@ def spec_faults(spec: "Spec") -> Iterator[Fault]:
     for name in spec.secrets:
         if name in spec.env:
             yield Fault(f"env.{name}", "is also in `secrets`, and `env` is stored; remove it here")
+
+
+def _objective_faults(spec: "Spec") -> Iterator[Fault]:
+    unknown = "needs whole configurations, and an objective chooses its parameters as it runs"
+    for key in ("forbid", "finals", "apply"):
+        yield from [Fault(key, f"{unknown}; remove it")] * bool(getattr(spec, key))
+    if spec.repeats > 1:
+        yield Fault("repeats", f"{unknown}; remove it")
+    if spec.scheduler.name not in ("asha", "full") or getattr(spec.scheduler, "pause", None):
+        yield Fault("scheduler", "an objective cannot pause; use `full`, or `asha` without `pause`")
+    if spec.resources.world_sizes[-1] > 1:
+        yield Fault("resources.ranks", "an objective runs in one process; remove it")
+    for name in ("steps", "cost") if spec.is_open_ended else ():
+        if getattr(spec.limits, name):
+            yield Fault(f"limits.{name}", "is planned by the length of a trial; add `max_steps`")
+
+
+def _external_faults(spec: "Spec") -> Iterator[Fault]:
+    named = ("apply", "parallel", "env", "secrets", "inputs", "outputs", "keep_best", "code")
+    unused = [key for key in named if getattr(spec, key)]
+    unused += ["resources"] * (spec.resources != Resources())
+    unused += ["limits.cost"] * bool(spec.limits.cost) + ["measure"] * bool(spec.measure)
+    for key in unused:
+        yield Fault(key, "is about Rungway's workers, and external trials have none; remove it")
+    for name in spec.accounted[:1] if not spec.measure else ():
+        yield Fault("objectives", f"only Rungway's workers measure {name}; give yours another name")
 
 
 def _applied_faults(spec: "Spec") -> Iterator[Fault]:
@@ -112,7 +142,7 @@ def _budget_faults(spec: "Spec") -> Iterator[Fault]:
             yield Fault("try_first", "has more entries than scheduler.population; drop some")
         return
     if spec.sampler.name != "grid" and not (
-        limits.trials or limits.steps or limits.time or limits.cost
+        limits.trials or limits.steps or limits.time or limits.timeout or limits.cost
     ):
         yield Fault("limits", "the search would never end; set `trials`, `steps`, `time` or `cost`")
     for name, limit in (("trials", limits.trials), ("steps", limits.steps)):

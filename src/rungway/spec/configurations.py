@@ -202,7 +202,9 @@ def rule_faults(parameters: Mapping[str, Parameter], texts: Sequence[str]) -> It
         )
 
 
-def try_first_faults(space: Space, entries: Sequence[Params]) -> Iterator[Fault]:
+def try_first_faults(
+    space: Space, entries: Sequence[Params], allows_duplicates: bool = False
+) -> Iterator[Fault]:
     for index, entry in enumerate(entries):
         field = f"try_first.{index}"
         if unknown := [name for name in entry if name not in space.parameters]:
@@ -218,5 +220,5 @@ def try_first_faults(space: Space, entries: Sequence[Params]) -> Iterator[Fault]
             yield Fault(field, "is forbidden, or sets a parameter whose `when` does not hold")
             return  # Each such entry takes all the probes to find out.
         is_whole = all(n in entry or space.parameters[n].size == 1 for n in first)
-        if is_whole and entry in entries[:index]:
+        if is_whole and not allows_duplicates and entry in entries[:index]:
             yield Fault(field, "is listed twice; keep one, and use `repeats` for more seeds")

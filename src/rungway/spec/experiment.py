@@ -65,6 +65,7 @@ class Limits(Section):
     trials: Count | None = None
     steps: Count | None = None
     time: Seconds | None = None
+    timeout: Seconds | None = None
     concurrent: Count | None = None
     trial_time: Seconds | None = None
     retries: Annotated[Integer, Field(ge=0)] = 2
@@ -122,7 +123,7 @@ _Rules = Annotated[
 # These are stored only when set, so that specs older than these keys keep their fingerprints.
 _SPARSE_KEYS = (
     *("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack"),
-    *("constraints", "measure", "apply", "outputs", "extended_from", "trackers"),
+    *("constraints", "measure", "apply", "outputs", "extended_from", "trackers", "duplicates"),
 )
 TRACKERS = ("tensorboard", "mlflow", "wandb")
 _Trackers = Annotated[
@@ -212,6 +213,7 @@ class Spec(Section):
     try_first: Annotated[
         list[dict[str, Any]], Field(max_length=size_limits.TRY_FIRST), OneOrMore
     ] = Field(default_factory=list)
+    duplicates: bool = False
     forbid: _Rules = Field(default_factory=list)
     repeats: Annotated[Count, Field(le=size_limits.REPEATS)] = 1
     finals: Annotated[Integer, Field(ge=3, le=size_limits.FINALS)] | None = None
@@ -291,6 +293,15 @@ class Spec(Section):
     def is_population(self) -> bool:
         """Whether the scheduler trains a population: PBT, PB2 or a league."""
         return isinstance(self.scheduler, PopulationSpec)
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether trials have no fixed length, and train until their code ends."""
+        return self.max_steps == size_limits.STEPS
+
+    @property
+    def allows_duplicates(self) -> bool:
+        return self.duplicates or bool(self.trial.objective and self.sampler.name != "grid")
 
     @property
     def adapts_its_sampler(self) -> bool:
@@ -379,7 +390,7 @@ class Amendment(Section):
 
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
     """Check a new spec and return its model. Raises SpecError."""
-    spec = _validate(Spec, with_first_objective(document))
+    spec = _validate(Spec, _with_optional_keys(with_first_objective(document)))
     if spec.adaptive is None:
         parts = adaptive_parts(spec.scheduler, spec.sampler)
         spec = spec.model_copy(update={"adaptive": parts or None})
@@ -390,8 +401,19 @@ def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
     if spec.needs_optunas_gp and find_spec("torch") is None:
         fix = "needs torch where the service runs: pip install torch"
         raise SpecError(Fault("sampler.name", f"with several objectives, gp {fix}"))
-    _refuse(try_first_faults(spec.configurations, spec.try_first))
+    if not spec.trial.objective:  # Its parameters are not known yet.
+        _refuse(try_first_faults(spec.configurations, spec.try_first, spec.duplicates))
     return spec
+
+
+def _with_optional_keys(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Fill in the keys that another tool's code does not state beforehand."""
+    trial = document.get("trial")
+    optional: dict[str, Any] = {}
+    if isinstance(trial, dict) and (trial.get("objective") or trial.get("wandb")):
+        optional["max_steps"] = size_limits.STEPS
+        optional |= {"metric": "value", "space": {}} if trial.get("objective") else {}
+    return {**document, **{k: v for k, v in optional.items() if document.get(k) is None}}
 
 
 def load_spec(stored: Mapping[str, Any]) -> Spec:
@@ -431,7 +453,7 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
             raise SpecError(Fault("max_steps", f"is {spec.max_steps}, and can only be raised"))
         amended["extended_from"] = [*spec.extended_from, spec.max_steps]
     if change.trial and _kind_of(change.trial) != _kind_of(spec.trial):
-        kinds = f"is a {_kind_of(spec.trial)}, and cannot become a {_kind_of(change.trial)}"
+        kinds = f"cannot change its kind from {_kind_of(spec.trial)} to {_kind_of(change.trial)}"
         raise SpecError(Fault("trial", f"{kinds}; start a new search, with `warm_start`"))
     for key in Amendment.model_fields.keys() - {"limits"}:
         if getattr(change, key) is not None:
@@ -445,6 +467,8 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
 def _kind_of(trial: TrialSpec) -> str:
     if trial.recipe_kind:
         return f"{trial.recipe_kind.name} recipe"
+    if trial.objective or trial.external:
+        return "objective" if trial.objective else "resumable " * trial.resumable + "external trial"
     return "function" if trial.function else "resumable " * trial.resumable + "command"
 
 

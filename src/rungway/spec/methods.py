@@ -35,6 +35,7 @@ class _Halving(Section):
 class AshaSpec(_Halving):
     name: Literal["asha"] = "asha"
     pause: bool | None = None
+    startup_trials: Count | None = None
 
 
 class HyperbandSpec(_Halving):
@@ -102,6 +103,7 @@ class PluginSpec(Section):
 class SamplerSpec(Section):
     name: str = Field(default="auto", description=f"{', '.join(SAMPLERS)}, or a plugin")
     options: dict[str, Any] | None = None
+    startup_trials: Annotated[Integer, Field(ge=0)] | None = None
 
     @field_validator("name", mode="before")
     @classmethod
@@ -171,6 +173,9 @@ def scheduler_faults(
         yield Fault("scheduler.min_steps", f"is above max_steps ({max_steps}); lower it")
     if isinstance(block, AshaSpec) and block.pause and not trial.can_pause:
         yield Fault("scheduler.pause", "this command cannot pause; set `trial.resumable: true`")
+    if isinstance(block, AshaSpec) and block.startup_trials:
+        pauses = trial.can_pause if block.pause is None else block.pause
+        yield from [Fault("scheduler.startup_trials", "needs `pause: false`")] * pauses
     if not isinstance(block, PopulationSpec):
         return
     if isinstance(block, LeagueSpec):

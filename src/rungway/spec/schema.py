@@ -46,6 +46,7 @@ _DESCRIPTIONS = {
     "keep_best": "also keep each trial's checkpoint from its best step",
     "try_first": "parameter sets, whole or partial, that run before any sampled one",
     "forbid": "tests of parameters that rule a configuration out",
+    "duplicates": "let a configuration run again, once no untried one is left",
     "repeats": "run each configuration with this many seeds, and rank the mean",
     "finals": "how many full trainings of the limits go to repeating the best under new seeds",
     "warm_start": "ids or names of earlier experiments whose results inform the sampler",
@@ -59,10 +60,18 @@ def spec_schema() -> _Schema:
     schema: _Schema = _standard(Spec.model_json_schema())
     top, blocks = schema["properties"], schema["$defs"]
     _allow_shorthands(top, blocks)
-    schema["required"].remove("metric")
     league = {"type": "object", "properties": {"name": {"const": "league"}}, "required": ["name"]}
     is_rated = {"properties": {"scheduler": league}, "required": ["scheduler"]}
-    schema["anyOf"] = [{"required": ["metric"]}, {"required": ["objectives"]}, is_rated]
+    is_objective, is_sweep = (
+        {"properties": {"trial": {"type": "object", "required": [key]}}}
+        for key in ("objective", "wandb")
+    )
+    schema["required"] = ["trial"]
+    schema["allOf"] = [
+        {"anyOf": [{"required": ["metric"]}, {"required": ["objectives"]}, is_rated, is_objective]},
+        {"anyOf": [{"required": ["space"]}, is_objective]},
+        {"anyOf": [{"required": ["max_steps"]}, is_objective, is_sweep]},
+    ]
     blocks["SamplerSpec"]["properties"]["name"]["examples"] = list(SAMPLERS)
     for key, names in [("model", MODEL_PARAMETERS), ("data", DATA_PARAMETERS), ("loss", LOSSES)]:
         blocks["Recipe"]["properties"][key]["examples"] = list(names)
@@ -80,6 +89,7 @@ def spec_schema() -> _Schema:
 
 def _allow_shorthands(top: _Schema, blocks: _Schema) -> None:
     _allow(top["scheduler"], {"type": "string", "examples": list(_BARE_SCHEDULERS)})
+    _allow(top["trial"], {"const": "external"})
     _allow(top["sampler"], {"type": "string", "examples": list(SAMPLERS)})
     for name in ("FloatParameter", "IntParameter", "ChoiceParameter"):
         blocks[name]["properties"]["when"]["additionalProperties"] = True

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from rungway.common import size_limits
 from rungway.common.templates import NAME
 from rungway.spec.errors import Fault, suggest
 from rungway.spec.fields import Count, Integer, Number, OneOrMore, Section
@@ -102,7 +103,9 @@ class IntParameter(_Parameter):
 
 class ChoiceParameter(_Parameter):
     type: Literal["choice"]
-    values: list[Any] = Field(description="the list to choose from", min_length=1, max_length=1000)
+    values: list[Any] = Field(
+        description="the list to choose from", min_length=1, max_length=size_limits.CHOICES
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -180,9 +183,14 @@ def dependency_order(space: Mapping[str, Parameter]) -> list[str]:
     return list(graphlib.TopologicalSorter(graph).static_order())
 
 
-def space_faults(space: Mapping[str, Parameter]) -> Iterator[Fault]:
+def is_free_name(name: str) -> bool:
+    """Return whether a name suits a parameter that no command or rule needs to spell."""
+    return 0 < len(name) <= 128 and name.isprintable()
+
+
+def space_faults(space: Mapping[str, Parameter], has_free_names: bool = False) -> Iterator[Fault]:
     for name, parameter in space.items():
-        if not re.fullmatch(NAME, name) or len(name) > 128:
+        if not (is_free_name(name) and (has_free_names or re.fullmatch(NAME, name))):
             yield Fault(
                 f"space.{name}",
                 "a name starts with a letter, and holds up to 128 letters, digits and _ . - /",

@@ -1,4 +1,4 @@
-"""The `trial` block: a function, a command or a recipe."""
+"""The `trial` block: a function, a command, a recipe, an Optuna objective, or external work."""
 
 import itertools
 import re
@@ -68,13 +68,26 @@ class TrialSpec(Section):
     metrics: _Patterns | None = None
     step_numbers: Literal["printed"] | None = None
     recipe: RecipeBlock | None = None
+    objective: Annotated[str, function_or()] | None = None
+    external: Literal[True] | None = None
+    wandb: Literal["flat", "nested"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_word(cls, block: object) -> object:
+        return {"external": True} if block == "external" else block
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if sum(kind is not None for kind in (self.function, self.command, self.recipe)) != 1:
-            raise ValueError("needs exactly one of `function`, `command` and `recipe`")
-        if self.resumable and self.command is None:
+        kinds = (self.function, self.command, self.recipe, self.objective, self.external)
+        if sum(kind is not None for kind in kinds) != 1:
+            raise ValueError(
+                "needs exactly one of `function`, `command`, `recipe`, `objective` and `external`"
+            )
+        if self.resumable and not (self.command or self.external):
             raise ValueError("`resumable` goes with `command`; other trials resume without it")
+        if self.wandb and (self.metrics or self.resumable or not self.command):
+            raise ValueError("`wandb` goes with a `command` that has no `metrics` or `resumable`")
         if self.metrics and self.command is None:
             raise ValueError("`metrics` reads a command's output; other trials report their own")
         if self.step_numbers and "step" not in (self.metrics or {}):
@@ -86,12 +99,12 @@ class TrialSpec(Section):
 
     @property
     def can_pause(self) -> bool:
-        return self.command is None or self.resumable
+        return self.resumable or bool(self.function or self.recipe)
 
     @property
     def is_built_in(self) -> bool:
         """Whether it runs none of the user's code."""
-        return self.recipe is not None and not self.recipe.functions
+        return bool(self.external) or (self.recipe is not None and not self.recipe.functions)
 
     @property
     def is_game(self) -> bool:

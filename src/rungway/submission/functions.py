@@ -64,7 +64,10 @@ def _outer_variables(functions: _Functions) -> dict[str, object]:
     found: dict[str, object] = {}
     waiting, seen = list(functions.values()), set()
     while waiting:
-        if not isinstance(function := waiting.pop(), FunctionType) or function in seen:
+        function = waiting.pop()
+        if not isinstance(function, FunctionType):  # An adapter holds the user's function.
+            function = getattr(function, "__wrapped__", function)
+        if not isinstance(function, FunctionType) or function in seen:
             continue
         seen.add(function)
         outer = inspect.getclosurevars(function)

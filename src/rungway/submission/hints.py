@@ -62,7 +62,9 @@ def unused_parameters(spec: Spec, files: Mapping[str, Path]) -> Iterator[str]:
         and entry.size != 1
         and name not in {*given, *conditions, *spec.apply}
     ]
-    texts = (*command, *_texts(files.values())) if command and unused else None
+    texts = (
+        (*command, *_texts(files.values())) if command and unused and not spec.trial.wandb else None
+    )
     if texts and not any("RUNGWAY_PARAMS" in text for text in texts):
         yield (
             f"the command is not given {', '.join(unused)}, and no uploaded file reads "

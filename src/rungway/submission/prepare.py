@@ -21,6 +21,7 @@ from rungway.submission.types import SpecSource
 
 _FUNCTION_FIELDS = (
     "trial.function",
+    "trial.objective",
     *(f"trial.recipe.{key}" for key in ("model", "data", "loss", "collate", "metrics")),
     *(f"trial.recipe.{key}" for key in ("env", "game", "policy")),
 )
@@ -161,7 +162,10 @@ def _locate_inputs(spec: Spec, document: dict[str, Any], base: Path, is_local: b
 
 def _named_modules(spec: Spec) -> set[str]:
     """Return the top-level modules that the trial names as `module:function`."""
-    references = spec.trial.recipe.functions if spec.trial.recipe else [spec.trial.function or ""]
+    trial = spec.trial
+    references = (
+        trial.recipe.functions if trial.recipe else [trial.function or trial.objective or ""]
+    )
     return {each.partition(":")[0].partition(".")[0] for each in references if ":" in each}
 
 

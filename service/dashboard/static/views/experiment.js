@@ -2,7 +2,7 @@
 
 import { ApiError, get, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
-import { formatCount, formatDate, formatDuration, formatUsage, formatValue } from "../format.js";
+import { OPEN_ENDED, formatCount, formatDate, formatDuration, formatUsage, formatValue } from "../format.js";
 import {
   badge,
   card,
@@ -150,7 +150,9 @@ function tiles(experiment) {
     tile(
       "Steps",
       [formatCount(steps), outOf(spec.limits.steps)],
-      `${formatCount(spec.max_steps)} to train one trial fully`,
+      spec.max_steps < OPEN_ENDED
+        ? `${formatCount(spec.max_steps)} to train one trial fully`
+        : "a trial ends when its code does",
     ),
     tile(
       "Cost",

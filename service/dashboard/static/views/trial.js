@@ -2,7 +2,7 @@
 
 import { get, getCached, getText, request } from "../api.js";
 import { h } from "../dom.js";
-import {
+import { OPEN_ENDED,
   cleanOutput,
   formatCount,
   formatDate,
@@ -98,7 +98,8 @@ export function render({ trial, experiment, metrics, curves, log }, route) {
  * @param {Spec} spec
  */
 function describeState({ state, reason, step }, { max_steps }) {
-  const at = `step ${formatCount(step)} of ${formatCount(max_steps)}`;
+  const whole = max_steps < OPEN_ENDED ? ` of ${formatCount(max_steps)}` : "";
+  const at = `step ${formatCount(step)}${whole}`;
   /** @type {Record<string, string | undefined>} */
   const sentences = {
     failed: step < max_steps ? `It failed in step ${formatCount(step + 1)}` : `It failed at ${at}`,

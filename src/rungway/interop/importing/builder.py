@@ -68,6 +68,8 @@ class SpecBuilder:
             self.note_left_out(field, value)
         self.spec |= {"space": self.space} | ({"limits": self.limits} if self.limits else {})
         missing = {key: need for key, need in _NEEDED.items() if key not in self.spec}
+        if "wandb" in self.spec.get("trial", ()):  # The script trains until it ends.
+            missing.pop("max_steps", None)
         asked = [f"{key}: add {hint}" for key, (_, hint) in missing.items()]
         try:
             asked += parse_spec(self.spec | {k: need[0] for k, need in missing.items()}).warnings()

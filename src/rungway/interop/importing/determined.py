@@ -23,8 +23,10 @@ def convert(config: ConfigReader) -> SpecBuilder:
         builder.note_change("max_restarts", "covers worker failures, and not errors in the trial")
     if "experiment_seed" in (reproducibility := config.block("reproducibility")):
         builder.spec["seed"] = reproducibility.number("experiment_seed")
-    if slots := config.block("resources").number("slots_per_trial", 0):
+    if slots := config.block("resources").number("slots_per_trial", 1):
         builder.spec["resources"] = {"ranks": slots, "gpus": 1}
+        if "slots_per_trial" not in config.block("resources"):
+            builder.note_change("resources", "is one GPU, Determined's default; remove it for none")
     if isinstance((environment := config.block("environment")).peek("environment_variables"), list):
         pairs = (
             as_text(line).partition("=") for line in environment.items("environment_variables")

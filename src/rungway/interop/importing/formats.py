@@ -1,5 +1,6 @@
 """Recognising which tool a file is for, and converting it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rungway.interop.importing import determined, katib, nni, wandb
@@ -8,10 +9,15 @@ from rungway.interop.importing.reader import ConfigReader
 from rungway.spec.errors import Fault, SpecError
 
 
-def convert(document: dict[str, Any]) -> SpecBuilder:
+def convert(
+    document: dict[str, Any], read: Callable[[str], dict[str, Any]] = lambda name: {}
+) -> SpecBuilder:
+    """Convert a file's content. `read` reads another file that it names."""
     source = ConfigReader(document)
     if any(map(nni.is_parameter, document.values())):
         builder = nni.convert(source)
+    elif document.keys() & nni.SPACE_KEYS:
+        builder = nni.convert_config(source, read)
     elif "apiVersion" in document:
         builder = katib.convert(source)
     elif "searcher" in document:
@@ -23,7 +29,7 @@ def convert(document: dict[str, Any]) -> SpecBuilder:
             Fault(
                 "spec",
                 "is not a W&B sweep (with `parameters`), a Katib Experiment (`apiVersion`), a "
-                "Determined configuration (`searcher`) or an NNI search space (`_type`)",
+                "Determined configuration (`searcher`) or an NNI file (`searchSpace` or `_type`)",
             )
         )
     builder.finish(source)

@@ -38,9 +38,9 @@ def convert(experiment: ConfigReader) -> SpecBuilder:
     for parameter in spec.blocks("parameters"):
         builder.add(parameter, parameter.text("name"), _entry(builder, parameter))
     fixed = _algorithm(builder, spec)
-    builder.set_limit("concurrent", spec, "parallelTrialCount")
-    builder.set_limit("failures", spec, "maxFailedTrialCount")
-    if "failures" in builder.limits:
+    builder.limits["concurrent"] = spec.number("parallelTrialCount", 3)
+    if "maxFailedTrialCount" in spec:  # Under 0, Katib ends at the first failure.
+        builder.limits["failures"] = max(spec.number("maxFailedTrialCount"), 1)
         builder.note_change(spec.field("maxFailedTrialCount"), "counts failures in a row")
     _trial(builder, spec, fixed)
     return builder
@@ -136,7 +136,7 @@ def _trial(builder: SpecBuilder, spec: ConfigReader, fixed: dict[str, str]) -> N
     primary = template.text("primaryContainerName", "")
     containers = _containers(template.block("trialSpec"))
     container = next((each for each in containers if each.peek("name") == primary), None)
-    if container is None or "command" not in container:
+    if container is None or not ("command" in container or "args" in container):
         return
     container.take("name")
     known = fixed | {name: f"{{{name}}}" for name in builder.space}
@@ -150,7 +150,10 @@ def _trial(builder: SpecBuilder, spec: ConfigReader, fixed: dict[str, str]) -> N
             builder.add_to_do("trial.command", f"nothing fills in {text}; write its value")
         return text
 
-    command = [fill(part) for part in container.items("command") + container.items("args", [])]
+    program = container.items("command", ["PROGRAM"])
+    if "command" not in container:
+        builder.add_to_do("trial.command", "replace PROGRAM with the image's entry point")
+    command = [fill(part) for part in program + container.items("args", [])]
     command[:0] = _environment(builder, container, fill)
     builder.spec["trial"] = {"command": command, "metrics": _patterns(builder, spec)}
     builder.add_to_do(

@@ -1,7 +1,10 @@
-"""Importing an NNI search space, which has no metric and no command."""
+"""Importing an NNI experiment's configuration, or a search space by itself."""
 
+from collections.abc import Callable
 from typing import Any
 
+from rungway.common import size_limits
+from rungway.common.templates import escape
 from rungway.interop.importing import ranges
 from rungway.interop.importing.builder import SpecBuilder
 from rungway.interop.importing.reader import ConfigReader
@@ -19,6 +22,10 @@ _NUMBERS = {
 }
 
 
+SPACE_KEYS = ("searchSpace", "searchSpaceFile", "searchSpacePath")
+_SAMPLERS = {"tpe": "tpe", "random": "random", "gridsearch": "grid", "gptuner": "gp"}
+
+
 def is_parameter(value: object) -> bool:
     return isinstance(value, dict) and "_type" in value
 
@@ -27,6 +34,57 @@ def convert(space: ConfigReader) -> SpecBuilder:
     builder = SpecBuilder("an NNI search space")
     _parameters(builder, space, "", {})
     return builder
+
+
+def convert_config(config: ConfigReader, read: Callable[[str], dict[str, Any]]) -> SpecBuilder:
+    """Convert a configuration of either version. `read` reads a file that it names."""
+    builder = SpecBuilder("an NNI configuration")
+
+    def key(*names: str) -> str:
+        return next((name for name in names if name in config), names[0])
+
+    if (name := key(*SPACE_KEYS)) == "searchSpace":
+        _parameters(builder, config.block(name), "", {})
+    else:
+        _parameters(builder, config.adopt(name, read(config.text(name))), "", {})
+    if name := config.text("experimentName", ""):
+        builder.spec["name"] = name
+    builder.set_limit("trials", config, key("maxTrialNumber", "maxTrialNum"))
+    builder.set_limit("concurrent", config, "trialConcurrency")
+    for limit, name in (
+        ("timeout", key("maxExperimentDuration", "maxExecDuration")),
+        ("trial_time", "maxTrialDuration"),
+    ):
+        if name in config:
+            builder.limits[limit] = config.text(name)
+    _tuner(builder, config)
+    trial = config.block("trial")  # Version 1 has these two keys there.
+    if gpus := config.number("trialGpuNumber", 0) or trial.number("gpuNum", 0):
+        builder.spec["resources"] = {"gpus": gpus}
+    if line := config.text("trialCommand", "") or trial.text("command", ""):
+        builder.spec["trial"] = {"command": ["sh", "-c", escape(line)]}
+        advice = "read RUNGWAY_PARAMS (JSON), and print `rungway: default=VALUE` for each result"
+        builder.add_to_do("trial.command", f"NNI's API is not there; {advice}")
+    return builder
+
+
+def _tuner(builder: SpecBuilder, config: ConfigReader) -> None:
+    tuner = config.block("tuner")
+    key = "builtinTunerName" if "builtinTunerName" in tuner else "name"
+    name = tuner.text(key, "").lower()
+    if name not in _SAMPLERS:
+        builder.note_change(tuner.field(key), "is Rungway's default sampler")
+    modes = {"minimize": "min", "maximize": "max"}
+    arguments = tuner.block("classArgs")
+    if "optimize_mode" not in arguments:
+        builder.add_to_do("mode", "check it, as the tuner names no optimize_mode")
+    default = "minimize" if name == "tpe" else "maximize"
+    builder.spec["mode"] = arguments.keyword("optimize_mode", modes, default)
+    builder.spec |= {"metric": "default", "sampler": _SAMPLERS.get(name, "auto")}
+    builder.spec |= {"scheduler": "full", "max_steps": size_limits.STEPS}
+    if assessor := config.take("assessor"):
+        builder.spec["scheduler"] = {"name": "asha", "eta": 2}
+        builder.note_change("assessor", f"{assessor!r:.60} is ASHA, which stops the worse half")
 
 
 def _parameters(

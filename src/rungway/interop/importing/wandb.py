@@ -3,17 +3,17 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from rungway.common.templates import as_text, escape
 from rungway.interop.importing import ranges
-from rungway.interop.importing.builder import SpecBuilder, metric_pattern
+from rungway.interop.importing.builder import SpecBuilder
 from rungway.interop.importing.reader import ConfigReader
 
 _DEFAULT_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
 _PREFIXES = {
     "${args}": "--",
     "${args_no_boolean_flags}": "--",
+    "${args_no_equals}": "--",
     "${args_no_hyphens}": "",
     "${args_append_hydra}": "+",
     "${args_override_hydra}": "++",
@@ -33,9 +33,7 @@ def convert(sweep: ConfigReader) -> SpecBuilder:
     samplers = {"grid": "grid", "random": "random", "bayes": "auto"}
     builder.spec["sampler"] = sweep.keyword("method", samplers)
     if builder.spec["sampler"] == "auto":
-        builder.note_change(
-            "method", "is Rungway's default sampler, which learns too; `gp` is nearest"
-        )
+        builder.note_change("method", "is Rungway's default sampler, which learns too")
     if "name" in (metric := sweep.block("metric")):
         builder.spec["metric"] = metric.text("name")
         builder.spec["mode"] = metric.keyword(
@@ -110,7 +108,7 @@ def _early_stopping(builder: SpecBuilder, block: ConfigReader) -> None:
         )
     else:
         scheduler["min_steps"] = block.positive("min_iter")
-    builder.note_change(block.path, "is ASHA, and a step is one printed value of the metric")
+    builder.note_change(block.path, "is ASHA, and a step is one logged value of the metric")
 
 
 def _trial(builder: SpecBuilder, sweep: ConfigReader) -> None:
@@ -121,6 +119,7 @@ def _trial(builder: SpecBuilder, sweep: ConfigReader) -> None:
             command += _arguments(builder, part)
         elif part in ("${args_json}", "${args_json_file}"):
             builder.note_left_out("command", part)
+            builder.add_to_do("trial.command", "read wandb.config, or RUNGWAY_PARAMS (JSON)")
         elif part != "${env}":
             part = escape(part).replace("${interpreter}", "python")
             if "${program}" in part:
@@ -128,32 +127,18 @@ def _trial(builder: SpecBuilder, sweep: ConfigReader) -> None:
             if re.search(r"\$\{.*\}", part):
                 builder.add_to_do("trial.command", f"nothing fills in {part}; write its value")
             command.append(part)
-    builder.spec["trial"] = {"command": command}
-    if not _PREFIXES.keys() & set(template):
-        builder.add_to_do(
-            "trial.command", "passes no parameter; read them from RUNGWAY_PARAMS (JSON)"
-        )
-    if metric := builder.spec.get("metric"):
-        builder.spec["trial"]["metrics"] = {metric: metric_pattern(metric, r"\W?\s*[=:]")}
-        builder.add_to_do(
-            "trial.metrics", f"wandb.log is not read; print `{metric}=0.5` at each step"
-        )
+    blocks = sweep.block("parameters")
+    is_nested = any("parameters" in blocks.block(name) for name in blocks)
+    builder.spec["trial"] = {"command": command, "wandb": "nested" if is_nested else "flat"}
 
 
 def _arguments(builder: SpecBuilder, macro: str) -> Iterator[str]:
-    for name, entry in list(builder.space.items()):
+    for name, entry in builder.space.items():
         values = entry.get("values", []) if isinstance(entry, dict) else [entry]
         are_booleans = values and all(isinstance(value, bool) for value in values)
         if macro == "${args_no_boolean_flags}" and are_booleans:
-            if True in values:
-                builder.space[f"{name}.flag"] = ranges.choice([name]) | {"when": {name: [True]}}
-                yield f"--{{{name}.flag}}"
-            continue
-        if (spelled := list(map(_as_python_prints, values))) != values:
-            builder.space[name] = ranges.choice(spelled) if isinstance(entry, dict) else spelled[0]
-        yield f"{_PREFIXES[macro]}{name}={{{name}}}"
-
-
-def _as_python_prints(value: Any) -> Any:
-    """Spell a value as Python does, since the script expects `True` and `None`, not JSON."""
-    return value if as_text(value) == str(value) else str(value)
+            yield f"{{{name}:flag}}"
+        elif macro == "${args_no_equals}":
+            yield from (f"--{name}", f"{{{name}:python}}")
+        else:
+            yield f"{_PREFIXES[macro]}{name}={{{name}:python}}"

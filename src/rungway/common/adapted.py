@@ -1,0 +1,12 @@
+"""The names under which trials of other tools' code store what those tools need back."""
+
+OPTUNA_STEP = "optuna_step"
+"""The metric that holds the `step` of a `report`. The step of the returned value has none."""
+OPTUNA_NOTE = "optuna"
+"""The note with an objective's `constraints`, `system` attributes, uncaught `error` and `stop`."""
+VIOLATION = "violation"
+"""The metric that sums the positive values among a trial's constraints."""
+
+ITERATION = "training_iteration"
+LATEST, BEST = "latest", "best"
+"""A checkpoint's folders for two of a trainable's own, each with a `.json` beside it."""

@@ -1,0 +1,1 @@
+"""Runs code that was written for another tool as a function trial."""
