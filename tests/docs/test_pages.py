@@ -380,11 +380,49 @@ def test_exchange(reader):
     sweep["parameters"] = {"x": {"values": [2, 1, 3]}}
     sweep["early_terminate"] = {"type": "hyperband", "max_iter": 3, "s": 1}
     reader.write("sweep.yaml", json.dumps(sweep))
-    reader.write("train.py", "import sys\nfor _ in range(3): print('loss:', sys.argv[1][4:])")
+    script = "import sys, wandb\nwandb.init()\nwandb.log({'loss': float(sys.argv[1][4:])})"
+    reader.write("train.py", script)
     reader.shell(importing + editing)
     assert reader.search((reader.folder / "spec.yaml").read_text(), limits={}).best.value == 1
     reader.shell(exporting)
     assert {"trials.csv", "everything.json", "runs", "study.db"} <= set(os.listdir(reader.folder))
+
+
+def test_optuna(reader):
+    script, spec, importing = blocks("guides/optuna")
+    assert "'x':" in reader.python(script)
+    reader.write("train.py", script.partition("study = ")[0])
+    reader.write("spec.yaml", spec)
+    assert json.loads(reader.shell("rungway run spec.yaml --json"))["items"][0]["step"] == 10
+    stored = script.replace("from rungway ", "").replace("load_if", 'storage="sqlite:///study.db", load_if')
+    assert "'x':" in reader.python(stored)
+    assert "shifted" in reader.shell(importing)
+
+
+def test_tune(reader):
+    assert "'depth': 1" in reader.python(*blocks("guides/tune"))
+
+
+def test_wandb(reader):
+    script, sweep, commands = blocks("guides/wandb")
+    reader.write("train.py", script)
+    reader.write("sweep.yaml", sweep)
+    leaders = json.loads(reader.shell(f"{commands.strip()} --json"))["items"]
+    assert [each["value"] for each in leaders] == [0.1 / 3, 0.3 / 3]
+
+
+def test_external(live):
+    spec, commands, script = blocks("guides/external")
+    serve, submit = commands.splitlines()
+    assert "serving at" in live.start(*serve.split()[1:-1], "--port", 0).stdout.readline()
+    terminal = Terminal(live.folder, live.env)
+    terminal.write("spec.yaml", spec)
+    id = terminal.shell(submit).strip()
+    terminal.python(script)
+    live.attach()
+    best = min(trial["params"]["x"] for trial in live.trials(id))
+    assert live.leaders(id)[0]["value"] == best + 1 / 9 and live.experiment(id)["steps"] < 12 * 9
+    assert not live.processes("raylet")
 
 
 def test_api(reader, served):

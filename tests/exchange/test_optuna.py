@@ -304,9 +304,9 @@ def test_a_study_is_imported_for_the_leaderboard_and_for_a_warm_start(served, tm
     assert path.read_bytes() == before
 
     code = "def main(trial):\n    trial.report(value=-abs(trial.params['x'] - 0.3))"
-    goals = {"metric": "value", "mode": "max", "max_steps": 1, "limits": {"trials": 9}}
+    goals = {"metric": "value", "mode": "max", "max_steps": 1, "limits": {"trials": 3}}
     served.ended(warm := served.submit(code, warm_start=id, sampler="auto", **goals))
-    assert served.leaders(warm)[6]["value"] > -0.1  # By chance, 7 of 9 get there once in 3,000.
+    assert "forest" in {trial["origin"] for trial in served.trials(warm)}  # Cold, all are random.
 
     plain.create_study(storage=f"sqlite:///{path}", study_name="other")
     assert "name one with --study" in served.cli("import", path, code=2).stderr

@@ -6,6 +6,8 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rungway.search.events import Recalled
+from rungway.service.store.writer import StoreWriter
 from rungway.spec.widening import changes_to, parse_space
 from rungway.wire import ENDED
 
@@ -39,6 +41,23 @@ def test_the_proposals_follow_from_the_stored_events_alone(harness):
     proposals = search(harness)
     assert proposals[0] == {} and proposals[-1].keys() == {"x", "y"}
     assert search(harness, restart_after={1, 2, 7, 15, 20}) == proposals
+
+
+def test_imported_trials_pass_their_order_on_to_a_warm_start(harness):
+    def past(number, state, losses):
+        space = {"x": {"type": "float", "low": 0, "high": 1}}
+        own = {"params": {"x": number / 10}, "space": space, "steps": [{"loss": v} for v in losses]}
+        return own | {"number": number, "state": state, "reason": None, "notes": {}}
+
+    id = harness.create(trial={"objective": "train:main"}, space=None, max_steps=None)
+    trials = [past(0, "completed", [1, 1, 0.7]), past(1, "stopped", [3]), past(2, "failed", [])]
+    trials += [past(3, "completed", [2, 2, 0.5]), past(4, "completed", [1, 1, 0.6])]
+    harness.engine.import_trials(id, trials[:3])
+    harness.engine.import_trials(id, trials)
+    assert [leader["number"] for leader in harness.leaders(id)] == [3, 4, 0, 1]
+    events = StoreWriter(harness.database.writer).events(harness.create(warm_start=id))
+    recalled = sorted((e for e in events if isinstance(e, Recalled)), key=lambda e: e.quantile)
+    assert [event.params["x"] for event in recalled] == [0.3, 0.4, 0, 0.1]
 
 
 @st.composite
