@@ -13,7 +13,7 @@ from scipy import linalg, optimize, special
 from rungway.search.samplers.unit_cube import Array
 
 # Log-normal priors, each as a median and the standard deviation of the logarithm.
-_LENGTH_PRIOR = 0.25, 0.6  # The median grows with the root of the number of parameters.
+_LENGTH_PRIOR = 0.35, 1.0  # The median grows with the root of the number of parameters.
 _SIGNAL_PRIOR = 1.0, 1.0
 _NOISE_PRIOR = 0.0025, 2.0
 _MOST_DEVIATIONS = 4

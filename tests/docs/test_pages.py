@@ -394,7 +394,9 @@ def test_optuna(reader):
     reader.write("train.py", script.partition("study = ")[0])
     reader.write("spec.yaml", spec)
     assert json.loads(reader.shell("rungway run spec.yaml --json"))["items"][0]["step"] == 10
-    stored = script.replace("from rungway ", "").replace("load_if", 'storage="sqlite:///study.db", load_if')
+    stored = script.replace("from rungway ", "").replace(
+        "load_if", 'storage="sqlite:///study.db", load_if'
+    )
     assert "'x':" in reader.python(stored)
     assert "shifted" in reader.shell(importing)
 

@@ -94,6 +94,22 @@ def test_reports_alone_prune_nothing_and_a_trial_can_prune_itself(service):
     assert service.leaders(study.experiment_id)[0]["number"] == study.best_trial.number
 
 
+def test_a_report_that_is_not_finite_ends_a_trial_only_if_it_is_nan_and_the_trial_asks(service):
+    def objective(trial):
+        first, asks = [(math.inf, True), (math.nan, False), (math.nan, True)][trial.number]
+        for step, value in enumerate([first, 1, 1]):
+            trial.report(value, step)
+            if asks and trial.should_prune():
+                raise optuna.TrialPruned
+        return trial.number
+
+    study = optuna.create_study()
+    study.optimize(objective, n_trials=3, n_jobs=1)
+    assert [trial.value for trial in study.trials] == [0, 1, None]
+    assert study.trials[0].intermediate_values == {0: math.inf, 1: 1, 2: 1}
+    assert study.trials[2].state == TrialState.PRUNED
+
+
 def test_errors_are_caught_or_raised_as_under_optuna(service):
     def objective(trial):
         x = trial.suggest_float("x", 0, 1)

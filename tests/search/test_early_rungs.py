@@ -77,11 +77,12 @@ def test_explicit_and_stored_cuts_stay_as_they_are():
 
 @pytest.mark.slow
 def test_the_sampler_is_less_greedy_about_a_rung_that_misleads():
-    def late_values(sampler):
-        runs = [Simulation(made(sampler=sampler, seed=seed), warm_up) for seed in range(4)]
-        return statistics.mean(run.params[n]["y"] for run in runs for n in range(30, 60))
+    def late_value(sampler, seed):
+        changes = {"scheduler": {"eta": 3}, "limits": {"trials": 120}}
+        run = Simulation(made(sampler=sampler, seed=seed, **changes), warm_up)
+        return statistics.mean(run.params[n]["y"] for n in range(60, 120))
 
-    assert late_values("auto") > late_values("forest") + 0.05
+    assert all(late_value("auto", seed) > late_value("forest", seed) + 0.02 for seed in range(4))
 
 
 def test_values_that_are_all_equal_give_no_measure():

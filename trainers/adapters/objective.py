@@ -17,7 +17,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
 
 from rungway.common import size_limits
-from rungway.common.adapted import OPTUNA_NOTE, OPTUNA_STEP, VIOLATION
+from rungway.common.adapted import NOT_FINITE, OPTUNA_NOTE, OPTUNA_STEP, VIOLATION
 from rungway.common.distributions import as_json, suggestions_of
 from rungway.common.protocol import Ending, LateNotes
 from rungway.trainers.channel.job_channel import JobChannel
@@ -126,8 +126,10 @@ class _Trial(optuna.Trial):
         study.on_stop = lambda: self.note_own(stop=True)
         storage.on_attributes = lambda attributes: self.note_own(system=attributes)
         self._running, self._steps = running, running.steps()
+        self._has_own_pruner = objective.pruner is not None
         self._own: dict[str, Any] = {}
         self._reports, self._is_open = 0, False  # whether the open step has a report
+        self._last = 0.0  # the latest reported value
         self.late: Messages | None = None  # once the scheduler has pruned it
         super().__init__(study, storage.create_new_trial(id))
         self._cached_frozen_trial.number = running.number
@@ -172,7 +174,9 @@ class _Trial(optuna.Trial):
             self._reports += 1
             if step > 2 * self._reports + 1 and self._running.spec.scheduler.first_rung > 1:
                 self._running.hooks.messages.warn(_SPARSE_STEPS)
-            self.add_step({self._running.spec.metric: float(value), OPTUNA_STEP: int(step)})
+            self._last = float(value)
+            name = self._running.spec.metric if math.isfinite(self._last) else NOT_FINITE
+            self.add_step({name: self._last, OPTUNA_STEP: int(step)})
 
     def add_step(self, metrics: Mapping[str, float]) -> None:
         if self._is_open:
@@ -190,6 +194,8 @@ class _Trial(optuna.Trial):
     def should_prune(self) -> bool:
         if super().should_prune() or self.late:
             return True
+        if not math.isfinite(self._last):  # An infinite loss may be only a starting value.
+            return math.isnan(self._last) and not self._has_own_pruner
         try:
             if self._is_open:
                 self._close_step(is_judged=True)

@@ -253,12 +253,14 @@ _session: Session | None = None
 
 @contextlib.contextmanager
 def _in_place_of_ray(session: Session) -> Iterator[None]:
-    """Take the calls that Ray's own callbacks, for Lightning or XGBoost, make to `ray.tune`."""
-    own = {"report": session.report, "get_checkpoint": session.checkpoint, "get_context": current}
+    """Take the calls that Ray's own callbacks, or older code's `train.report`, make to Ray."""
+    both = {"report": session.report, "get_checkpoint": session.checkpoint}
+    replaced = {"ray.tune": both | {"get_context": current}, "ray.train": both}
     with contextlib.ExitStack() as undo:
-        for name, function in own.items() if (tune := sys.modules.get("ray.tune")) else ():
-            undo.callback(setattr, tune, name, getattr(tune, name))
-            setattr(tune, name, function)
+        for module in filter(None, map(sys.modules.get, replaced)):
+            for name, function in replaced[module.__name__].items():
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, function)
         yield
 
 

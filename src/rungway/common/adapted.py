@@ -2,7 +2,9 @@
 
 OPTUNA_STEP = "optuna_step"
 """The metric that holds the `step` of a `report`. The step of the returned value has none."""
-OPTUNA_NOTE = "optuna"
+NOT_FINITE = "optuna_value"
+"""The metric that holds a reported value that is not finite, as a goal's would end the trial."""
+OPTUNA_NOTE = "rungway:optuna"
 """The note with an objective's `constraints`, `system` attributes, uncaught `error` and `stop`."""
 VIOLATION = "violation"
 """The metric that sums the positive values among a trial's constraints."""

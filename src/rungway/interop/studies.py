@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from rungway import wire
 from rungway.client import Client
 from rungway.common import size_limits
-from rungway.common.adapted import OPTUNA_NOTE, OPTUNA_STEP, VIOLATION
+from rungway.common.adapted import NOT_FINITE, OPTUNA_NOTE, OPTUNA_STEP, VIOLATION
 from rungway.common.distributions import as_json, distribution_of, from_json, suggestions_of
 
 _STATES = {TrialState.COMPLETE: "completed", TrialState.PRUNED: "stopped"}
@@ -56,7 +56,7 @@ def _past_trial(trial: FrozenTrial, names: Sequence[str]) -> dict[str, Any]:
         found = list(trial.constraints.values())
         steps[-1] |= {VIOLATION: wire.to_value(sum(max(v, 0) for v in found))} if found else {}
     if len(json.dumps(notes)) > size_limits.NOTES_BYTES:
-        notes = {OPTUNA_NOTE: "its user attributes are too large to import"}
+        notes = {"rungway:import": "its user attributes are too large to import"}
     reason = _REASONS.get(trial.state.name, "it was unfinished in Optuna's study")
     return {
         **suggestions_of(trial.params, trial.distributions),
@@ -78,7 +78,10 @@ def _plain(value: object) -> Any:
 def frozen_trial(record: wire.Record, names: Sequence[str]) -> FrozenTrial:
     """Convert the record of a trial that has ended."""
     steps = [each["metrics"] for each in record["history"]]
-    curve = {int(s[OPTUNA_STEP]): float(s[names[0]]) for s in steps if OPTUNA_STEP in s}
+    reports = (
+        (s[OPTUNA_STEP], s.get(NOT_FINITE) or s[names[0]]) for s in steps if OPTUNA_STEP in s
+    )
+    curve = {int(step): float(value) for step, value in reports}
     has_returned = bool(steps) and OPTUNA_STEP not in steps[-1] and names[0] in steps[-1]
     values = [float(steps[-1][name]) for name in names] if has_returned else None
     if record["state"] == "failed" or any(map(math.isnan, values or ())):
@@ -105,7 +108,6 @@ def frozen_trial(record: wire.Record, names: Sequence[str]) -> FrozenTrial:
         user_attrs=notes,
         intermediate_values=curve,
     )
-    own = own if isinstance(own, dict) else {}
     trial.system_attrs.update(own.get("system", {}))
     if "constraints" in own:
         trial.system_attrs["constraints"] = list(map(from_json, own["constraints"]))
