@@ -2,7 +2,14 @@
 
 import { ApiError, get, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
-import { OPEN_ENDED, formatCount, formatDate, formatDuration, formatUsage, formatValue } from "../format.js";
+import {
+  OPEN_ENDED,
+  formatCount,
+  formatDate,
+  formatDuration,
+  formatUsage,
+  formatValue,
+} from "../format.js";
 import {
   badge,
   card,

@@ -2,7 +2,8 @@
 
 import { get, getCached, getText, request } from "../api.js";
 import { h } from "../dom.js";
-import { OPEN_ENDED,
+import {
+  OPEN_ENDED,
   cleanOutput,
   formatCount,
   formatDate,
