@@ -227,6 +227,22 @@ def test_artifacts_and_relative_paths_work(service, tmp_path):
     assert (tmp_path / "store" / meta.artifact_id).read_text() == "4"
 
 
+@pytest.mark.parametrize(
+    ("name", "n_jobs", "is_shared"),
+    [("best.pt", 2, True), ("best.pt", 1, False), ("{}.pt", 2, False)],
+)
+def test_trials_that_save_to_one_file_at_once_are_warned(service, name, n_jobs, is_shared):
+    def objective(trial):
+        with open(name.format(trial.number), "w"):
+            time.sleep(0.02)
+        return trial.suggest_float("x", 0, 1)
+
+    study = optuna.create_study()
+    study.optimize(objective, n_trials=6, n_jobs=n_jobs)
+    warnings = service.experiment(study.experiment_id)["warnings"]
+    assert any(f"several trials save {name}" in each for each in warnings) == is_shared
+
+
 def test_a_spec_can_name_an_objective(served):
     code = "def objective(trial):\n    return trial.suggest_float('x', 2, 3)"
     id = served.submit(code, trial={"objective": "train:objective"}, **dict.fromkeys(OPTIONAL))

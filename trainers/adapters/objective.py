@@ -20,6 +20,7 @@ from rungway.common import size_limits
 from rungway.common.adapted import NOT_FINITE, OPTUNA_NOTE, OPTUNA_STEP, VIOLATION
 from rungway.common.distributions import as_json, suggestions_of
 from rungway.common.protocol import Ending, LateNotes
+from rungway.trainers.adapters.shared_files import SharedFiles
 from rungway.trainers.channel.job_channel import JobChannel
 from rungway.trainers.common.messages import Messages
 from rungway.trainers.kinds.function import RunningTrial, Unwind
@@ -27,6 +28,10 @@ from rungway.trainers.kinds.function import RunningTrial, Unwind
 _RETURNS_WHEN_PRUNED = (
     "the objective returns a value after should_prune() was true. Such a trial counts as pruned, "
     "and that value is not kept"
+)
+_SHARED_FILE = (
+    "several trials save {path}, so one may load another's model. Put trial.number in its name, "
+    "or set n_jobs=1"
 )
 _SPARSE_STEPS = (
     "the pruner's steps are counted in calls of report(), and this objective's `step` grows faster "
@@ -217,12 +222,16 @@ def _quiet() -> Iterator[None]:
 def run_objective(function: Callable[[optuna.Trial], Any], running: RunningTrial) -> None:
     objective = function if isinstance(function, Objective) else Objective(function)
     host, folder = objective.origin or ("", "")
+    shared = None
     if host == socket.gethostname() and os.path.isdir(folder):
         os.chdir(folder)  # Under Optuna, relative paths start there.
+        shared = SharedFiles() if running.spec.limits.concurrent != 1 else None
     warnings.filterwarnings("ignore", "Choices for a categorical distribution should be")
     trial, warning = _Trial(objective, running), ""
     try:
         returned = objective(trial)
+        if shared and (path := shared.saved_again()):
+            running.hooks.messages.warn(_SHARED_FILE.format(path=path))
         if trial.late is None:
             trial.add_step(_final_metrics(objective, trial, returned, running))
         warning = _RETURNS_WHEN_PRUNED

@@ -74,6 +74,7 @@ class SchedulerView:
 class LimitsView:
     time: float | None = None
     checkpoint_bytes: float | None = None
+    concurrent: int | None = None
 
 
 @dataclass(frozen=True)
