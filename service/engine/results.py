@@ -55,7 +55,8 @@ class ResultRecorder:
 
     def store_update(self, attempt: OpenAttempt, update: Update) -> None:
         """Store a validated update, and end the attempt if its job is over."""
-        known = attempt.trial.step  # As with metrics, a step that is trained again adds nothing.
+        # As with metrics, a step that is trained again adds nothing, unless the code is new.
+        known = attempt.row.start_step if attempt.has_other_code else attempt.trial.step
         for report in update["reports"]:
             if report["step"] > known and report.get("matches"):
                 self._runner.record(Played(update["trial"], report["step"], report["matches"]))

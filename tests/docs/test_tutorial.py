@@ -22,6 +22,7 @@ def replay(terminal, transcript):
     """Run a transcript's command and match its output, where `...` stands for any text."""
     command, shown = transcript.removeprefix("$ ").split("\n", 1)
     printed = terminal.shell(f"{command} 2>&1")
+    printed = re.sub(r"Warning: .* cannot be told apart.*\n", "", printed)  # The page tells of it.
     pattern = ".*".join(re.escape(part.strip()) for part in outline(shown).split("..."))
     assert re.fullmatch(pattern, outline(printed)), printed
     return printed, shown

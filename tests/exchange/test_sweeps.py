@@ -3,8 +3,9 @@
 import json
 
 SCRIPT = """
-import wandb
+import os, wandb
 
+assert (os.environ["WANDB_MODE"], os.environ["WANDB_ERROR_REPORTING"]) == ("offline", "false")
 with wandb.init(config={"rate": 9, "shuffle": True, "kept": 100, "net": {"act": "relu"}}) as run:
     config = wandb.config
     assert (config.shuffle, config.kept, config.net["act"]) == (False, 100, "no"), config

@@ -129,6 +129,17 @@ def test_every_route_has_a_method(served, client, proxy, tmp_path):
     other = client.create(document(resources={"cpus": 999}))["id"]
     assert client.cancel(other)["state"] == "cancelled"
     client.delete(other)
+    assert client.tag(id, "kept")["tags"] == ["kept"] and client.note(id, "why")["note"] == "why"
+    assert [each["trial_id"] for each in client.winners(tags=["kept"])] == [best]
+    assert client.storage(id)["experiments"][0]["checkpoint_bytes"] > 0
+    assert client.free_storage(id)["unused_code"] == {}
+    outside = client.create(document(trial="external", limits={"trials": 2}))["id"]
+    past = {"number": 0, "state": "completed", "reason": None, "steps": [{"loss": 1}], "notes": {}}
+    assert client.import_trials(outside, [past | {"params": {}, "space": {}}])["trials"] == 1
+    assert client.tell(client.ask(outside)["job"], outcome="failed")["state"] == "failed"
+    assert client.retry(outside)["numbers"] == [1]
+    assert client.stop(client.add(outside, {"x": 0.5})["id"])["state"] == "stopped"
+    client.cancel(outside)
     with pytest.raises(TimeoutError, match="checks were still running"):
         client.doctor(timeout=0)
 

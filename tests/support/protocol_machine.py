@@ -163,7 +163,7 @@ class Protocol(RuleBasedStateMachine):
         self.gone = []
         self.sent = []
         self.acknowledged = {}  # (trial, step): the value that was first acknowledged
-        self.matches = {}  # (trial, step): the matches that were first acknowledged
+        self.matches = []  # for each step as it was first acknowledged: (trial, step), its matches
         self.saved = {}  # trial: the step of its last acknowledged checkpoint
         self.joined_at = {}  # a league's newcomer: the step at which it joined
         self.last_ranks = {}  # trial: the world size of its latest job
@@ -226,7 +226,7 @@ class Protocol(RuleBasedStateMachine):
     def acknowledge(self, worker, trial, report):
         key = (trial, report["step"])
         if key not in self.acknowledged and "matches" in report:
-            self.matches[key] = report["matches"]
+            self.matches.append((key, report["matches"]))
             self.reached.add("match")
         elif "matches" in report:
             self.reached.add("match played again")
@@ -392,9 +392,7 @@ class Protocol(RuleBasedStateMachine):
     def each_match_is_stored_once(self):
         _, events = self.harness.views.events(self.id, 0, 1000)
         played = [row.data for row in events if row.kind == "played"]
-        assert [((each["trial"], each["step"]), each["matches"]) for each in played] == list(
-            self.matches.items()
-        )
+        assert [((each["trial"], each["step"]), each["matches"]) for each in played] == self.matches
 
     def each_running_trial_has_one_live_owner(self, trials):
         owned = sorted(trial for worker in self.workers.values() for trial in worker.jobs)

@@ -26,6 +26,7 @@ def sweep_variables(
     return {
         "WANDB_SWEEP_PARAM_PATH": str(path),
         "WANDB_MODE": spec.env.get("WANDB_MODE", "offline"),
+        "WANDB_ERROR_REPORTING": env.get("WANDB_ERROR_REPORTING", "false"),
         "WANDB_DIR": env.get("WANDB_DIR", str(scratch)),
         "RUNGWAY_WANDB_GOALS": json.dumps(goals or [""]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_HOOK), env.get("PYTHONPATH")])),
