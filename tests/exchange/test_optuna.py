@@ -78,6 +78,20 @@ def test_pruning_keeps_the_reported_steps_and_the_returned_value(service):
     assert service.leaders(study.experiment_id)[0]["number"] == study.best_trial.number
 
 
+def test_what_a_trial_notes_after_it_is_pruned_reaches_the_study(service):
+    def objective(trial):
+        trial.report(trial.number, 0)
+        if trial.should_prune():
+            time.sleep(0.7)
+            trial.set_user_attr("late", True)
+            raise optuna.TrialPruned
+        return trial.number
+
+    study = optuna.create_study()
+    study.optimize(objective, n_trials=3, n_jobs=1)
+    assert [trial.user_attrs for trial in study.trials] == [{}, {"late": True}, {"late": True}]
+
+
 def test_reports_alone_prune_nothing_and_a_trial_can_prune_itself(service):
     def objective(trial):
         x = trial.suggest_float("x", 0, 1)

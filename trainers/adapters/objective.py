@@ -237,6 +237,7 @@ def run_objective(function: Callable[[optuna.Trial], Any], running: RunningTrial
         warning = _RETURNS_WHEN_PRUNED
     except optuna.TrialPruned as pruned:
         if trial.late is None:
+            trial.note_own(has_ended=True)
             running.stop(str(pruned) or "it pruned itself")
     except _NoValue:
         raise
@@ -247,10 +248,10 @@ def run_objective(function: Callable[[optuna.Trial], Any], running: RunningTrial
         raise
     finally:
         if trial.late and isinstance(running.channel, JobChannel):
+            trial.note_own(has_ended=True)
             trial.late.attach_to(said := Ending(outcome="reached"))
-            if "notes" in said or warning:
-                late = LateNotes(trial=running.number, notes=said.get("notes", {}))
-                running.channel.add_to_ended(late, warning)
+            late = LateNotes(trial=running.number, notes=said["notes"])
+            running.channel.add_to_ended(late, warning)
 
 
 class _NoValue(TypeError):

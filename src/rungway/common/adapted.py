@@ -5,7 +5,7 @@ OPTUNA_STEP = "optuna_step"
 NOT_FINITE = "optuna_value"
 """The metric that holds a reported value that is not finite, as a goal's would end the trial."""
 OPTUNA_NOTE = "rungway:optuna"
-"""The note with an objective's `constraints`, `system` attributes, uncaught `error` and `stop`."""
+"""The note with an objective's `constraints`, `system`, `error`, `stop` and `has_ended`."""
 VIOLATION = "violation"
 """The metric that sums the positive values among a trial's constraints."""
 

@@ -17,7 +17,7 @@ from rungway.launch.progress import ProgressDisplay
 from rungway.launch.start import Start
 
 _T = TypeVar("_T")
-OnPoll = Callable[[wire.Experiment], None]
+OnPoll = Callable[[wire.Experiment], object]
 
 
 _OUTAGE_SECONDS = 300

@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ _UNLIMITED = 10**9
 _UNDERWAY = ("pending", "running", "paused")
 _AT_ONCE = 1e-6  # As `limits.timeout`, it lets no further trial open.
 _RECENT = 20
+_LATE_NOTES_SECONDS = 3
 
 
 def _named(client: Client, name: str | None) -> wire.Experiment | None:
@@ -104,6 +106,7 @@ class Optimization:
         self._first = _count(study)  # the number of this call's first trial
         self._error: BaseException | None = None
         self._is_closed = False
+        self._stopped_at: dict[int, float] = {}
 
     def optimize(
         self,
@@ -135,7 +138,8 @@ class Optimization:
                     list(_copy(self._study, watcher.call(self._fetch)))
                 raise
             self._is_closed = True
-            self._follow(watcher)
+            while not self._follow(watcher):
+                time.sleep(0.05)
             notes = "\n".join(watcher.call(lambda client: summary_lines(client, experiment)))
         if self._error:
             raise self._error
@@ -222,15 +226,26 @@ class Optimization:
     def _fetch(self, client: Client) -> list[wire.Record]:
         return _new_records(self._study, client)
 
-    def _follow(self, watcher: ExperimentWatcher) -> None:
-        """Copy what has ended, call the callbacks, and open no trial after an error or a stop."""
+    def _is_whole(self, record: wire.Record) -> bool:
+        """Give a pruned objective time to set its last attributes, since a copy cannot change."""
+        if record["state"] != "stopped" or "has_ended" in record["notes"].get(OPTUNA_NOTE, {}):
+            return True
+        since = self._stopped_at.setdefault(record["number"], time.monotonic())
+        return time.monotonic() - since > _LATE_NOTES_SECONDS
+
+    def _follow(self, watcher: ExperimentWatcher) -> bool:
+        """Copy what has ended, call the callbacks, and open no trial after an error or a stop.
+
+        Returns whether no trial was held back for its last attributes.
+        """
         study, records = self._study, watcher.call(self._fetch)
+        are_whole = list(map(self._is_whole, records))
         for record in records:
             own = record["notes"].get(OPTUNA_NOTE, {})
             study._stop_flag |= "stop" in own
             if record["state"] == "failed" and "error" in own:
                 self._error = self._error or _rebuilt(record, *own["error"])
-        for trial in _copy(study, records):
+        for trial in _copy(study, records[: [*are_whole, False].index(False)]):
             try:
                 for callback in self._callbacks if not self._error else ():
                     callback(study, trial)
@@ -239,6 +254,7 @@ class Optimization:
         if (self._error or study._stop_flag) and not self._is_closed:
             self._is_closed, id = True, str(study.experiment_id)
             watcher.call(lambda client: client.amend(id, limits={"timeout": _AT_ONCE}))
+        return all(are_whole)
 
 
 def _rebuilt(record: wire.Record, module: str, name: str, message: str) -> BaseException:
