@@ -72,7 +72,7 @@ def _make_setup(
 def make_scheduler(spec: Spec) -> Scheduler:
     """Build the scheduler. A built-in one reads its options from its own block of the spec."""
     if spec.extended_from and not spec.is_population:
-        first = spec.model_copy(update={"max_steps": spec.extended_from[0], "extended_from": []})
+        first = spec.model_copy(update={"max_steps": spec.planned_steps, "extended_from": []})
         eta = getattr(spec.scheduler, "eta", AshaSpec().eta)
         return ExtendedScheduler(_make_setup(spec), make_scheduler(first), spec.extended_from, eta)
     match block := spec.scheduler:
@@ -96,7 +96,7 @@ def _rungs(spec: Spec) -> list[int]:
     block = spec.scheduler
     if not isinstance(block, AshaSpec):
         return []
-    return rung_steps(block.min_steps, (*spec.extended_from, spec.max_steps)[0], block.eta)
+    return rung_steps(block.min_steps, spec.planned_steps, block.eta)
 
 
 def _trains_in_full(spec: Spec) -> bool:

@@ -44,8 +44,7 @@ def _trials(spec: Spec, scheduler: Scheduler) -> int | None:
     limits = spec.limits.per_repeat(spec.repeats)
     finals = spec.finals or 0
     trials = limits.trials and limits.trials - finals
-    size = None if spec.allows_duplicates else spec.configurations.size()
-    bounds = [bound for bound in (trials, size) if bound]
+    bounds = [bound for bound in (trials, spec.most_configurations) if bound]
     if limits.steps:
         steps = limits.steps - finals * spec.max_steps
         affordable = bisect.bisect_right(

@@ -31,8 +31,7 @@ def _share_of_work(experiment: wire.Experiment) -> float:
     """Return the share of the planned steps that is done, or 0 if there is no plan."""
     spec, steps = load_spec(experiment["spec"]), experiment["steps"]
     is_population = spec.is_population
-    size = None if spec.allows_duplicates else spec.configurations.size()
-    trials = spec.limits.trials or (size or 0) * spec.repeats
+    trials = spec.limits.trials or (spec.most_configurations or 0) * spec.repeats
     if not (is_population or trials or spec.limits.steps):
         return 0
     if spec.is_open_ended:

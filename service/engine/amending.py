@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rungway.common import size_limits
 from rungway.search.events import CodeChanged, Extended, StoredEvent
 from rungway.search.ranking.finalists import FINAL, HOLDOUT
-from rungway.service.store.rows import ExperimentRow, new_version, versions_of
+from rungway.service.store.rows import ExperimentRow, new_version
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec
@@ -77,7 +77,7 @@ def apply(
         # The row's own spec has been replaced already.
         known = row.versions or [new_version(1, before.as_json(), None, row.created_at)]
         row.versions = [*known, new_version(len(known) + 1, row.spec, commit, time.time())]
-        events.append(CodeChanged(len(versions_of(row))))
+        events.append(CodeChanged(row.version))
     return events
 
 

@@ -1,5 +1,6 @@
 """Warns when a search's results show that it cannot find anything."""
 
+from rungway.common.adapted import ITERATION
 from rungway.search.events import Opened, Result, StoredEvent, Suggested
 from rungway.service.store.rows import ExperimentRow, TrialRow
 from rungway.spec.experiment import Spec
@@ -22,7 +23,7 @@ class Diagnosis:
         self._alike: list[Params] = []
         self._first: tuple[int, Value] | None = None
         # A league's first ratings are all the same, and so is what stands in for Tune's metric.
-        self._varies = bool(spec.derived) or spec.metric == "training_iteration"
+        self._varies = bool(spec.derived) or spec.metric == ITERATION
         self._has_value = False
 
     def observe(self, event: StoredEvent) -> None:
@@ -30,9 +31,9 @@ class Diagnosis:
             self._has_value |= event.is_valid
         if self._varies:
             return
-        is_known = isinstance(event, Suggested) and event.trial in self._waiting
-        if is_known or (isinstance(event, Opened) and event.parent is None):
-            assert isinstance(event, Opened | Suggested)
+        if (isinstance(event, Opened) and event.parent is None) or (
+            isinstance(event, Suggested) and event.trial in self._waiting
+        ):
             self._waiting[event.trial] = event.params
         elif isinstance(event, Result) and event.trial in self._waiting:
             params, value = self._waiting.pop(event.trial), event.metrics.get(self._spec.metric)

@@ -205,7 +205,7 @@ class ExperimentController:
 
     def is_outdated(self, worker: WorkerRow) -> bool:
         """Return whether the code or `max_steps` has changed since the worker began."""
-        known = worker.max_steps or (*self.spec.extended_from, self.spec.max_steps)[0]
+        known = worker.max_steps or self.spec.planned_steps
         return (worker.version, known) != (self.row.version, self.spec.max_steps)
 
     def require_state(self, action: str, *states: ExperimentState) -> None:

@@ -118,8 +118,7 @@ class ExternalCalls:
             last = self._writer.last_attempt(trial, told.lease)
             if last is None or last.outcome == "lost":
                 raise Conflict("this lease has run out, or is not of this trial; ask for a new job")
-            may_go_on = trial.state in ("paused", "pending", "running")
-            return _answer("pause" if may_go_on else "stop", trial, None)
+            return _answer("pause" if trial.state in wire.UNFINISHED else "stop", trial, None)
 
     def _store(self, experiment: ExperimentController, number: int, told: Telling) -> None:
         spec, worker = experiment.spec, experiment.workers[told.lease]

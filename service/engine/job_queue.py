@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from rungway.common.protocol import Job, OpponentSnapshot, Update
-from rungway.search.events import MANUAL, Stopped
+from rungway.search.events import MANUAL, Opened, Stopped
 from rungway.search.schedulers.base import Move
 from rungway.search.search import OpenTrial
 from rungway.service.engine.attempt import OpenAttempt
@@ -119,16 +119,20 @@ class JobQueue:
             self.enqueue(self.trial(move.trial))
 
     def _open_trial(self, decision: OpenTrial) -> TrialRow:
-        opened = self._runner.opening_event(decision)
-        trial = TrialRow(self._row.id, opened.trial, opened.params, opened.origin, opened.parent)
-        trial.start_step = trial.step = opened.start_step
+        opened, checkpoint = self._runner.opening_event(decision), None
         if opened.parent is not None:
-            trial.checkpoint = self._retention.donor_checkpoint(opened.parent, opened.start_step)
-            trial.checkpoint_step = opened.start_step
+            checkpoint = self._retention.donor_checkpoint(opened.parent, opened.start_step)
+        return self.record_opened(opened, checkpoint)
+
+    def record_opened(self, opened: Opened, checkpoint: str | None) -> TrialRow:
+        """Record a new trial's event, and return its unsaved row. A clone has a `checkpoint`."""
+        id, step = self._row.id, opened.start_step
+        trial = TrialRow(id, opened.trial, opened.params, opened.origin, opened.parent)
+        trial.start_step = trial.step = step
+        if opened.parent is not None:
+            trial.checkpoint, trial.checkpoint_step = checkpoint, step
             if self._row.version > 1:
-                trial.version = self._writer.version_at(
-                    self._row.id, opened.parent, opened.start_step
-                )
+                trial.version = self._writer.version_at(id, opened.parent, step)
         self._runner.record(opened)
         return trial
 
@@ -168,11 +172,8 @@ class JobQueue:
 
     def job_of(self, attempt: OpenAttempt) -> Job:
         """Describe a running attempt's job."""
-        trial, number, holder = (
-            attempt.trial,
-            attempt.trial.number,
-            self.workers[attempt.row.worker],
-        )
+        trial, number = attempt.trial, attempt.trial.number
+        holder = self.workers[attempt.row.worker]
         job = attempt.job(
             self._search.underway[number],
             self._lease_seconds,

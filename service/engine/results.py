@@ -111,10 +111,10 @@ class ResultRecorder:
 
     def _judge_early_end(self, attempt: OpenAttempt) -> Outcome:
         """Let a trial wait if it ended only because its worker knew an earlier `max_steps`."""
-        trial, lengths = attempt.trial, self._spec.extended_from
-        if trial.step not in lengths:
+        trial = attempt.trial
+        if trial.step not in self._spec.extended_from:
             return "completed"
-        if trial.step == (attempt.row.max_steps or lengths[0]):
+        if trial.step == (attempt.row.max_steps or self._spec.planned_steps):
             return "reached"
         self.warn(_OLD_LENGTH.format(step=trial.step))
         return "completed"

@@ -123,11 +123,7 @@ class Steering:
         self._queue_owed_repeats()
         search = experiment.search
         opened = Opened(search.opened, params, search.first_stop(step), MANUAL, parent_number, step)
-        trial = TrialRow(self._row.id, opened.trial, params, MANUAL, parent_number, step, step=step)
-        if parent:
-            trial.checkpoint, trial.checkpoint_step = parent.checkpoint, step
-            trial.version = self._writer.version_at(self._row.id, parent.number, step)
-        experiment.runner.record(opened)
+        trial = experiment.queue.record_opened(opened, parent.checkpoint if parent else None)
         self._writer.add(trial)
         experiment.queue.pending.appendleft(trial.number)
         experiment.assigner.on_amended()

@@ -26,7 +26,6 @@ _TRACKERS = {
 _ROUND_SECONDS = 2
 _RETRY_SECONDS = 30
 _CLOSING_SECONDS = 60
-_UNFINISHED = ("pending", "running", "paused")
 PROBLEM = "the tracker {name} is behind, and will be tried again: "
 
 Warn = Callable[[str, str, str | None], None]
@@ -86,7 +85,7 @@ class Mirror:
         self, experiment: wire.Experiment, trial: wire.TrialSummary, sent: dict[str, list[int]]
     ) -> None:
         """Send a trial's new steps. `sent` has each trial's last step, and whether it had ended."""
-        has_ended, name = trial["state"] not in _UNFINISHED, str(trial["number"])
+        has_ended, name = trial["state"] not in wire.UNFINISHED, str(trial["number"])
         last = trial["step"] - (trial["state"] == "running")  # More may be reported for that step.
         step, had_ended = sent.get(name, (0, False))
         while step < last or has_ended != had_ended:

@@ -10,6 +10,7 @@ API = "/api/v1"
 ExperimentState = Literal["running", "paused", "finished", "cancelled", "failed"]
 TrialState = Literal["pending", "running", "paused", "completed", "stopped", "diverged", "failed"]
 ENDED: tuple[ExperimentState, ...] = ("finished", "cancelled", "failed")
+UNFINISHED: tuple[TrialState, ...] = ("pending", "running", "paused")
 
 Value = float | Literal["NaN", "Infinity", "-Infinity"]
 Metrics = dict[str, Value]

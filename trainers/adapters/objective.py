@@ -17,7 +17,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
 
 from rungway.common import size_limits
-from rungway.common.adapted import NOT_FINITE, OPTUNA_NOTE, OPTUNA_STEP, VIOLATION
+from rungway.common.adapted import NOT_FINITE, OPTUNA_NOTE, OPTUNA_STEP, VIOLATION, violation
 from rungway.common.distributions import as_json, suggestions_of
 from rungway.common.protocol import Ending, LateNotes
 from rungway.trainers.adapters.shared_files import SharedFiles
@@ -274,5 +274,5 @@ def _final_metrics(
         trial.note_own(constraints=computed)
         found += computed
     if VIOLATION in running.spec.goals.names:
-        metrics[VIOLATION] = sum(max(each, 0) for each in found)
+        metrics[VIOLATION] = violation(found)
     return metrics

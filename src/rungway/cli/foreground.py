@@ -9,11 +9,11 @@ from rungway import wire
 from rungway.cli.errors import FAILED, INTERRUPTED
 from rungway.client import Client
 from rungway.common import frozen_tensors
-from rungway.common.terminal import print_err, print_json, print_out, print_warning
+from rungway.common.terminal import print_err, print_json, print_out
 from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.formatting import leaderboard_text, summary_lines
 from rungway.launch.start import Start, start_or_resume
-from rungway.launch.watcher import ExperimentWatcher
+from rungway.launch.watcher import ExperimentWatcher, watching
 
 
 def run(path: Path, as_json: bool, new: bool) -> None:
@@ -46,10 +46,7 @@ def watch(
 ) -> None:
     """Start an experiment, show its progress and its outcome, and exit non-zero if unfinished."""
     interrupt_on_signals()
-    with contextlib.closing(ServiceLauncher()) as service:
-        for warning in warnings(service.will_start_workers):
-            print_warning(warning)
-        watcher = ExperimentWatcher(service)
+    with watching(warnings) as watcher:
         try:
             experiment = watcher.watch(start)
         except KeyboardInterrupt:

@@ -30,6 +30,7 @@ from rungway.launch.formatting import (
     uncertainty_lines,
     usage_text,
 )
+from rungway.wire import UNFINISHED
 
 _WINNER_COLUMNS = ("rank", "name", "trial_id", "step", "value", "params")
 
@@ -166,7 +167,7 @@ def checkpoint(
         trial = find_trial(client, reference, number, "best" if best else "last")
         stored = trial["best_checkpoint_url"] if best else trial["checkpoint_url"]
         # A trial that may train on will delete this checkpoint, so the user gets a copy.
-        is_final = trial["state"] not in ("pending", "running", "paused")
+        is_final = trial["state"] not in UNFINISHED
         saved = trial["checkpoint_step"]
         if not (best or step) and saved and saved < trial["step"]:
             print_err(

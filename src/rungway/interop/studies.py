@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from rungway import wire
 from rungway.client import Client
 from rungway.common import size_limits
-from rungway.common.adapted import NOT_FINITE, OPTUNA_NOTE, OPTUNA_STEP, VIOLATION
+from rungway.common.adapted import NOT_FINITE, OPTUNA_NOTE, OPTUNA_STEP, VIOLATION, violation
 from rungway.common.distributions import as_json, distribution_of, from_json, suggestions_of
 
 _STATES = {TrialState.COMPLETE: "completed", TrialState.PRUNED: "stopped"}
@@ -54,7 +54,7 @@ def _past_trial(trial: FrozenTrial, names: Sequence[str]) -> dict[str, Any]:
     if trial.state == TrialState.COMPLETE:
         steps.append(dict(zip(names, map(wire.to_value, trial.values), strict=True)))
         found = list(trial.constraints.values())
-        steps[-1] |= {VIOLATION: wire.to_value(sum(max(v, 0) for v in found))} if found else {}
+        steps[-1] |= {VIOLATION: wire.to_value(violation(found))} if found else {}
     if len(json.dumps(notes)) > size_limits.NOTES_BYTES:
         notes = {"rungway:import": "its user attributes are too large to import"}
     reason = _REASONS.get(trial.state.name, "it was unfinished in Optuna's study")

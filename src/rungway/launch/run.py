@@ -1,15 +1,13 @@
 """`rungway.run`, which runs a search from Python and returns its result."""
 
-import contextlib
 import os
 from collections.abc import Callable
 
 from rungway.client import Client
-from rungway.common.terminal import print_err, print_warning
-from rungway.launch.embedded import ServiceLauncher
+from rungway.common.terminal import print_err
 from rungway.launch.formatting import summary_lines
 from rungway.launch.start import start_or_resume
-from rungway.launch.watcher import ExperimentWatcher
+from rungway.launch.watcher import watching
 from rungway.result import ExperimentFailed, Result
 from rungway.submission.prepare import prepare
 from rungway.submission.types import SpecSource
@@ -32,10 +30,7 @@ def run(
     """
     submission = prepare(spec, function, folder)
     start = start_or_resume(submission, new, new_option="new=True")
-    with contextlib.closing(ServiceLauncher()) as service:
-        for warning in submission.warnings(service.will_start_workers):
-            print_warning(warning)
-        watcher = ExperimentWatcher(service, is_quiet=not progress)
+    with watching(submission.warnings, is_quiet=not progress) as watcher:
         experiment = watcher.watch(start)
         id = experiment["id"]
         result = Result(id)

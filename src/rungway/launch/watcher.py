@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from rungway import wire
@@ -123,3 +123,17 @@ class ExperimentWatcher:
         print_err(
             f"Interrupted. To go on, repeat this run, or use `rungway resume {self._id} --wait`."
         )
+
+
+@contextlib.contextmanager
+def watching(
+    warnings: Callable[[bool], list[str]], is_quiet: bool = False
+) -> Iterator[ExperimentWatcher]:
+    """Find or start a service, print the warnings, and yield a watcher on that service.
+
+    `warnings` is told whether the workers will be started from this process's environment.
+    """
+    with contextlib.closing(ServiceLauncher()) as service:
+        for warning in warnings(service.will_start_workers):
+            print_warning(warning)
+        yield ExperimentWatcher(service, is_quiet)

@@ -14,15 +14,14 @@ import optuna
 
 from rungway import wire
 from rungway.client import Client
-from rungway.common.adapted import OPTUNA_NOTE
+from rungway.common.adapted import OPTUNA_NOTE, UNLIMITED
 from rungway.common.distributions import as_json
 from rungway.common.goals import Goals
 from rungway.common.http import Refused
 from rungway.common.terminal import print_err, print_warning
 from rungway.interop.studies import frozen_trial, goals_of, upload, value_names
-from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.formatting import summary_lines
-from rungway.launch.watcher import ExperimentWatcher
+from rungway.launch.watcher import ExperimentWatcher, watching
 from rungway.optuna.methods import Methods
 from rungway.result import ExperimentFailed, Result
 from rungway.submission.mentions import mentions
@@ -32,8 +31,6 @@ from rungway.trainers.adapters.objective import Objective
 if TYPE_CHECKING:
     from rungway.optuna.study import Callback, Study
 
-_UNLIMITED = 10**9
-_UNDERWAY = ("pending", "running", "paused")
 _AT_ONCE = 1e-6  # As `limits.timeout`, it lets no further trial open.
 _RECENT = 20
 _LATE_NOTES_SECONDS = 3
@@ -89,7 +86,7 @@ def _new_records(study: "Study", client: Client) -> list[wire.Record]:
 def _copy(study: "Study", records: Sequence[wire.Record]) -> Iterator[optuna.trial.FrozenTrial]:
     """Add the trials that have ended to the study, in the order of their numbers."""
     for record in records:
-        if record["state"] in _UNDERWAY:
+        if record["state"] in wire.UNFINISHED:
             return
         study.add_trial(trial := frozen_trial(record, value_names(study)))
         trial.number = record["number"]
@@ -119,17 +116,14 @@ class Optimization:
         if n_trials == 0 or timeout == 0:
             return
         limits = {"trials": n_trials and self._first + n_trials, "timeout": timeout}
-        limits |= {"concurrent": n_jobs if n_jobs > 0 else None, "failures": _UNLIMITED}
+        limits |= {"concurrent": n_jobs if n_jobs > 0 else None, "failures": UNLIMITED}
         if not (n_trials or timeout):
-            limits["trials"] = _UNLIMITED
+            limits["trials"] = UNLIMITED
         limits |= self._study.spec.get("limits", {})
         enqueued = self._study.enqueued[:n_trials]
         submission = self._prepare(function, catch, limits, enqueued)
         is_quiet = optuna.logging.get_verbosity() > optuna.logging.INFO
-        with contextlib.closing(ServiceLauncher()) as service:
-            for warning in submission.warnings(service.will_start_workers):
-                print_warning(warning)
-            watcher = ExperimentWatcher(service, is_quiet)
+        with watching(submission.warnings, is_quiet) as watcher:
             start = functools.partial(self._start, submission, limits, enqueued)
             try:
                 experiment = watcher.watch(start, lambda _: self._follow(watcher))

@@ -300,6 +300,16 @@ class Spec(Section):
         return self.max_steps == size_limits.STEPS
 
     @property
+    def planned_steps(self) -> int:
+        """`max_steps` as the search began."""
+        return (*self.extended_from, self.max_steps)[0]
+
+    @property
+    def most_configurations(self) -> int | None:
+        """How many configurations the search can open, if its space sets a bound on that."""
+        return None if self.allows_duplicates else self.configurations.size()
+
+    @property
     def allows_duplicates(self) -> bool:
         return self.duplicates or bool(self.trial.objective and self.sampler.name != "grid")
 

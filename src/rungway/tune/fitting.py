@@ -1,16 +1,14 @@
 """Runs a Tuner's spec. Unlike `rungway.run`, it returns the trials even if they all failed."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from rungway import wire
 from rungway.client import Client
-from rungway.common.terminal import print_err, print_warning
-from rungway.launch.embedded import ServiceLauncher
+from rungway.common.terminal import print_err
 from rungway.launch.formatting import summary_lines
 from rungway.launch.start import start_or_resume
-from rungway.launch.watcher import ExperimentWatcher
+from rungway.launch.watcher import watching
 from rungway.result import ExperimentFailed, Result
 from rungway.submission.prepare import prepare
 
@@ -19,10 +17,7 @@ def fit(
     spec: Mapping[str, Any], retries: int, is_quiet: bool
 ) -> tuple[wire.Experiment, list[wire.Record]]:
     submission = prepare(spec)
-    with contextlib.closing(ServiceLauncher()) as service:
-        for warning in submission.warnings(service.will_start_workers):
-            print_warning(warning)
-        watcher = ExperimentWatcher(service, is_quiet)
+    with watching(submission.warnings, is_quiet) as watcher:
         experiment = watcher.watch(start_or_resume(submission, False, "another `name`"))
         id = experiment["id"]
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from rungway.common import size_limits
-from rungway.common.adapted import ITERATION
+from rungway.common.adapted import ITERATION, UNLIMITED
 from rungway.submission.mentions import mentions
 from rungway.trainers.adapters.trainable import Adapter, Trainable
 from rungway.tune.configs import Bound, RunConfig, TuneConfig
@@ -136,7 +136,7 @@ class Tuner:
         limits["concurrent"] = tuning.max_concurrent_trials or searcher.max_concurrent or None
         limits["failures"] = 1 if self._running.failure_config.fail_fast else None
         if not (limits["trials"] or limits["time"]):
-            limits["trials"] = 10**9
+            limits["trials"] = UNLIMITED
         if scheduler["name"] == "asha":
             scheduler["min_steps"] = min(scheduler["min_steps"], max_steps)
             scheduler["pause"] = _resumes(self._bound.trainable)
