@@ -72,7 +72,10 @@ class ModelInspector(ModelTraces):
             )
         chosen = layout.cuts or ()
         if layout.total_chunks > 1 and not chosen:
-            chosen = cuts.balance(self._seconds(trace, layout), trace, layout)
+            # PipeDream's results depend on its cuts, so those must not depend on a timing.
+            is_stale = layout.schedule == "pipedream"
+            costs = self._weight_counts(trace) if is_stale else self._seconds(trace, layout)
+            chosen = cuts.balance(costs, trace, layout)
         plans = plan_chunks(trace, chosen, layout)
         refusals.check_sharing(self.skeleton(trace.is_listed).model, plans, layout)
         self._rehearse(plans, layout, self._batch, chosen if is_final else len(chosen))
@@ -142,6 +145,11 @@ class ModelInspector(ModelTraces):
             self.once(("cuts", trace, key), compare)
         if any(plan.is_tiled for plan in plans):
             self.once(("tiles", layout.stages, *(plan.nodes for plan in plans), trace), try_tiles)
+
+    def _weight_counts(self, trace: Trace) -> list[float]:
+        weights = self.skeleton(trace.is_listed).weights
+        blocks = (trace.nodes[at].weights & weights.keys() for at in trace.calls)
+        return [sum(weights[name].numel() for name in names) for names in blocks]
 
     def _seconds(self, trace: Trace, layout: Layout) -> list[float]:
         share, batch = -(-self._batch_size // (layout.microbatches * layout.data)), self._batch

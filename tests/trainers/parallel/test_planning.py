@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from rungway.trainers.parallel import planning
 from rungway.trainers.parallel.counting import Count
 from rungway.trainers.parallel.hybrid import plan_for
 from rungway.trainers.parallel.layout import Layout, LayoutError
@@ -228,3 +229,16 @@ def test_a_schedule_has_every_action_once_and_in_a_workable_order(
 def test_state_that_torch_has_sharded_is_recognised():
     causes = on_ranks(2, sharded_by_torch)[0]
     assert causes == ["DTensor", "DTensor", "ZeroRedundancyOptimizer", None]
+
+
+def test_pipedream_is_cut_by_its_weights_however_the_blocks_are_timed(monkeypatch):
+    def first_stage(schedule, seconds):
+        monkeypatch.setattr(planning, "_timings", {})
+        monkeypatch.setattr(planning, "time_blocks", lambda *_: seconds)
+        sizes = [2 * 29 * 25, 4, 700, 4, 5]
+        model = nn.Sequential(nn.Flatten(), *map(nn.Linear, sizes, sizes[1:]))
+        return plan(model, {"layer": 2, "microbatches": 2, "schedule": schedule})[0].blocks
+
+    timings = [9, 1, 1, 1, 1], [1, 1, 1, 1, 9]
+    assert [first_stage("1f1b", seconds) for seconds in timings] == [range(1), range(4)]
+    assert [first_stage("pipedream", seconds) for seconds in timings] == [range(2), range(2)]
