@@ -1,9 +1,10 @@
 """The service under load. All is real but Ray and the training: workers are threads that sleep.
 
-Usage: python benchmarks/load.py [workers] [memory]
+Usage: python benchmarks/load.py [workers] [tenth] [memory]
 """
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -82,6 +83,8 @@ def serve(env: dict[str, str], workers: int, urls: Any, launches: Any, exits: An
     sys.setswitchinterval(SWITCH_SECONDS)
     settings, ray = read_settings(env), PretendRay(workers, launches)
     server = Server(settings, "token", listen("127.0.0.1", 0))
+    server.engine.activate_all()
+    gc.freeze()
     Allocator(server.engine, ray, settings, server.url, "").start()
     urls.put(server.url)
     ray.hear_of(exits)
@@ -94,6 +97,11 @@ def pretend_to_train(launch: Launch, step_seconds: float, exits: Any) -> None:
         for step in range(job["start_step"] + 1, job["stop_step"] + 1):
             time.sleep(step_seconds * random.uniform(0.5, 1.5))
             report = {"step": step, "metrics": {"loss": job["params"]["x"] + 1 / step}}
+            report["matches"] = [
+                {"opponent": each["trial"], "opponent_step": each["step"]}
+                | {"wins": random.randint(2, 8), "draws": 0, "losses": random.randint(1, 7)}
+                for each in job.get("opponents", ())
+            ]
             if step < job["stop_step"]:
                 link.report(report)
         name = f"trial{job['trial']}-attempt{job['attempt']}-step{step}"
@@ -135,12 +143,12 @@ def run_workers(step_seconds: float, launches: Any, exits: Any, line: Any) -> No
 
 @contextlib.contextmanager
 def deployment(
-    workers: int, step_seconds: float, database_url: str = ""
+    workers: int, step_seconds: float, database_url: str = "", home: Path | None = None
 ) -> Iterator[tuple[str, int, Any]]:
     urls, launches, exits = (_context.Queue() for _ in range(3))
     line, theirs = _context.Pipe()
     with scratch() as folder:
-        env = {"RUNGWAY_HOME": str(folder), "RUNGWAY_DATABASE_URL": database_url}
+        env = {"RUNGWAY_HOME": str(home or folder), "RUNGWAY_DATABASE_URL": database_url}
         processes = [
             _context.Process(target=serve, args=[env, workers, urls, launches, exits]),
             _context.Process(target=run_workers, args=[step_seconds, launches, exits, theirs]),
@@ -236,5 +244,6 @@ def memory() -> None:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (workers, memory)}
+    parts["tenth"] = lambda: workers(count=52, readers=1, seconds=30)
     for wanted in sys.argv[1:] or parts:
         parts[wanted]()

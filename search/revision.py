@@ -25,10 +25,11 @@ def revised(events: Iterable[StoredEvent], repeats: int, is_population: bool) ->
                 if at is not None and (trial == event.trial or isinstance(history[at], Stopped)):
                     history[at] = None
         elif isinstance(event, Extended):
+            unsaved = set(event.unsaved)
             for trial in event.trials:
                 result = history[endings[trial]]
                 assert isinstance(result, Result)
-                is_saved = result.is_saved and trial not in event.unsaved
+                is_saved = result.is_saved and trial not in unsaved
                 history[endings[trial]] = replace(result, outcome="reached", is_saved=is_saved)
         history.append(event)
     return [event for event in history if event is not None]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -126,6 +126,13 @@ class Search(ABC):
         A new result can change the metrics of earlier ones, so those are returned too.
         """
         return {}
+
+    def derive_ahead(self, trial: int, step: int, played: Sequence[Played]) -> Callable[[], None]:
+        """Return work that any thread may do, and that makes `derive_metrics` quick.
+
+        `played` are the matches that are still to be observed before that call.
+        """
+        return lambda: None
 
     def observe_stored(self, event: StoredEvent) -> None:
         """Observe an event of any kind. A stored history must first go through `revised`."""

@@ -12,12 +12,12 @@ from starlette.types import ASGIApp
 from rungway.common.errors import StartupError
 from rungway.common.settings import Settings, storage_at
 from rungway.service.api.app import create_app
+from rungway.service.api.readers import Readers
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import Unavailable
 from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
 from rungway.service.store.views import Views
-from rungway.service.store.writer import StoreWriter
 from rungway.service.webhook import Webhook
 
 _LEAST_IDLE_SECONDS = 10
@@ -80,18 +80,18 @@ class Server:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.database.close)
             storage = storage_at(settings.storage_url)
-            self.engine = Engine(
-                StoreWriter(self.database.writer), storage, settings.lease_seconds, settings.prices
-            )
+            self.engine = Engine(self.database, storage, settings.lease_seconds, settings.prices)
             cleanup.callback(self.engine.close)
             self.engine.release_attached_workers()
             self.engine.extend_leases()
             cleanup.callback(self._release_workers)
             self.monitor = HealthMonitor(self.engine, self.database.is_local)
             cleanup.callback(self.monitor.close)
-            app = create_app(self.engine, self.database, storage, token, self.monitor)
             self.storage = storage
             self.views = Views(self.database, storage, self.engine.blocked_reason)
+            readers = Readers(self.views, self.database.url, lambda: bool(self.engine.workers))
+            cleanup.callback(readers.close)
+            app = create_app(self.engine, self.database, self.views, readers, token, self.monitor)
             if settings.webhook_url:
                 cleanup.callback(Webhook(settings.webhook_url, self.engine, self.views).close)
             cleanup.callback(HttpThread(app, listener).close)

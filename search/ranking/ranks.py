@@ -35,7 +35,10 @@ class Ranks(Protocol):
         """Return the number of better entries plus half of the tied ones, itself included."""
 
     def first_of(self, entries: Collection[Entry]) -> Entry:
-        """Return the best of `entries`, which must be sorted by key."""
+        """Return the best of `entries`, which must be sorted by key.
+
+        An entry that one call lacks must be in no later one, as with the trials that wait.
+        """
 
     def explain(self, entry: Entry, kept: int) -> str:
         """Say why the entry is not among the best `kept`."""

@@ -8,7 +8,6 @@ from pydantic import TypeAdapter
 
 from rungway import wire
 from rungway.common.protocol import SyncAnswer, SyncRequest
-from rungway.common.storage import Storage
 from rungway.common.version import VERSION
 from rungway.service.api import (
     doctor,
@@ -27,6 +26,7 @@ from rungway.service.api.auth import AuthMiddleware
 from rungway.service.api.metrics import PrometheusMetrics, TimingMiddleware
 from rungway.service.api.names import NameMiddleware
 from rungway.service.api.passes import Credentials
+from rungway.service.api.readers import Readers
 from rungway.service.dashboard import pages
 from rungway.service.dashboard import routes as dashboard
 from rungway.service.engine.engine import Engine
@@ -59,9 +59,14 @@ class _App(FastAPI):
 
 
 def create_app(
-    engine: Engine, database: Database, storage: Storage, token: str, monitor: HealthMonitor
+    engine: Engine,
+    database: Database,
+    views: Views,
+    readers: Readers,
+    token: str,
+    monitor: HealthMonitor,
 ) -> FastAPI:
-    views = Views(database, storage, engine.blocked_reason)
+    storage = views.storage
     metrics = PrometheusMetrics(engine, views, monitor)
     credentials = Credentials(token, engine.tokens)
     uploads: dict[str, float] = {}
@@ -74,15 +79,15 @@ def create_app(
     )
     for router in (
         workers.routes(engine, views, storage),
-        experiments.routes(engine, views, storage, uploads),
+        experiments.routes(engine, views, readers, uploads),
         steering.routes(engine, views),
         external.routes(engine, views),
         overview.routes(engine, database, views, storage, uploads),
-        trials.routes(views, storage),
+        trials.routes(views, storage, engine.collector),
         events.routes(credentials, views, monitor),
         team.routes(engine, credentials, monitor),
         doctor.routes(engine, views, storage, monitor),
-        dashboard.routes(database, views, monitor),
+        dashboard.routes(database, views, readers, monitor),
     ):
         app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)
     app.include_router(pages.routes())

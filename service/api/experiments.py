@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import Field, FiniteFloat
@@ -22,9 +22,11 @@ from rungway.service.api.parameters import (
     binary,
     document_body,
 )
+from rungway.service.api.readers import Readers
 from rungway.service.api.trials import complete_winners
 from rungway.service.engine.engine import Engine
 from rungway.service.errors import NotFound
+from rungway.service.store.histories import with_histories
 from rungway.service.store.leaderboard import Question
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError
@@ -52,8 +54,15 @@ def code_response(
     return Response(storage.read(code_key(code)), media_type=_TAR)
 
 
-def routes(engine: Engine, views: Views, storage: Storage, uploads: dict[str, float]) -> APIRouter:
+def _records(views: Views, id: str, limit: int, cursor: int | None, history: bool) -> object:
+    page = views.details(id, limit, cursor, True) if history else views.records(id, limit, cursor)
+    complete_winners(views, views.storage, id, [record["id"] for record in page["items"]])
+    return with_histories(views.snapshot, cast(Any, page)) if history else page
+
+
+def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, float]) -> APIRouter:
     """`uploads` gets the time at which each archive is sent."""
+    storage = views.storage
     router = APIRouter(tags=["experiments"])
 
     @router.post("/experiments", status_code=201, openapi_extra=document_body("Spec"))
@@ -121,27 +130,25 @@ def routes(engine: Engine, views: Views, storage: Storage, uploads: dict[str, fl
         engine.command(id, "cancel")
         return views.experiment(id)
 
-    @router.get("/experiments/{id}/trials")
+    @router.get("/experiments/{id}/trials", response_model=wire.Page[wire.TrialSummary])
     def list_trials(
         id: str, limit: Limit = 100, cursor: Cursor = None, state: wire.TrialState | None = None
-    ) -> wire.Page[wire.TrialSummary]:
-        return views.trials(id, limit, cursor, state)
+    ) -> Response:
+        return readers.respond(Views.trials, id, limit, cursor, state)
 
-    @router.get("/experiments/{id}/records")
+    @router.get("/experiments/{id}/records", response_model=wire.Page[wire.Record])
     def list_records(
         id: str, limit: Limit = 100, cursor: Cursor = None, history: bool = False
-    ) -> wire.Page[wire.Record]:
+    ) -> Response:
         """List trials in full. `history` adds their metrics by step, and may shorten a page."""
-        page = views.records(id, limit, cursor, history)
-        complete_winners(views, storage, id, [record["id"] for record in page["items"]])
-        return page
+        return readers.respond(_records, id, limit, cursor, history)
 
     @router.get("/experiments/{id}/code", response_class=Response, responses={200: binary(_TAR)})
     def download_code(id: str, version: Annotated[int | None, Query(ge=1)] = None) -> Response:
         """Download the archive that the experiment's trials run, or that of an earlier version."""
         return code_response(views, storage, id, version)
 
-    @router.get("/experiments/{id}/leaderboard")
+    @router.get("/experiments/{id}/leaderboard", response_model=wire.Leaderboard)
     def get_leaderboard(
         id: str,
         limit: Limit = 100,
@@ -152,7 +159,7 @@ def routes(engine: Engine, views: Views, storage: Storage, uploads: dict[str, fl
         within: _Short | None = None,
         prefer: _Short | None = None,
         reference: Annotated[Sequence[FiniteFloat], Query(max_length=size_limits.OBJECTIVES)] = (),
-    ) -> wire.Leaderboard:
+    ) -> Response:
         """Rank trials by step reached and then by value, by their best value, or at one step.
 
         `where=latency_ms<5` leaves out all others. `within=1%` keeps those so near the best, the
@@ -161,12 +168,12 @@ def routes(engine: Engine, views: Views, storage: Storage, uploads: dict[str, fl
         if by == "best" and step:
             raise SpecError(Fault("step", "cannot be combined with by=best; drop one"))
         question = Question(by == "best", step, where, within, prefer, reference)
-        return views.answer(id, question, limit, cursor)
+        return readers.respond(Views.answer, id, question, limit, cursor)
 
-    @router.get("/experiments/{id}/league")
-    def get_league(id: str) -> wire.League:
+    @router.get("/experiments/{id}/league", response_model=wire.League)
+    def get_league(id: str) -> Response:
         """Get a league's snapshots with their ratings, oldest first, and all their matches."""
-        return views.league(id)
+        return readers.respond(Views.league, id)
 
     @router.get("/spending")
     def list_spending() -> wire.Page[wire.Spending]:

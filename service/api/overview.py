@@ -12,6 +12,7 @@ from rungway.common import size_limits
 from rungway.common.storage import DRAFT_PREFIX, Storage, checkpoint_key, code_key
 from rungway.service.api.parameters import Limit
 from rungway.service.engine.engine import Engine
+from rungway.service.engine.steering import Steering
 from rungway.service.store.database import Database
 from rungway.service.store.views import Views
 from rungway.spec.errors import Fault, SpecError, suggest
@@ -108,8 +109,7 @@ def routes(
         freed = wire.Freed(experiments=[], unused_code={})
         for each in map(stored, chosen_experiments(experiment)):
             if each["spare_checkpoints"]:
-                with engine.steering(each["experiment_id"]) as steering:
-                    steering.free_spare_checkpoints()
+                engine.steer(each["experiment_id"], Steering.free_spare_checkpoints)
                 freed["experiments"].append(each)
         freed["unused_code"] = {} if experiment else unused_code()
         for name in freed["unused_code"]:

@@ -14,7 +14,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 
 from rungway.common.archive import ArchiveError
-from rungway.common.storage import outage_cause
+from rungway.common.storage import StorageRefused, outage_cause
 from rungway.service.errors import Refusal, Unavailable
 from rungway.service.store.text import storable
 from rungway.spec.errors import Fault, SpecError
@@ -47,6 +47,10 @@ def problem(status: int, detail: str, faults: Iterable[Fault] = ()) -> JSONRespo
 
 
 async def respond(request: Request, error: Exception) -> JSONResponse:
+    return response_to(error)
+
+
+def response_to(error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError | ValidationError):
         found = error.errors()[:50]
         first = isinstance(error, RequestValidationError)  # FastAPI starts with "query" or so.
@@ -69,6 +73,8 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
             return problem(503, f"the database is not available: {error.orig}")
         case PoolTimeout():
             return problem(503, "the database is too busy; try again")
+        case StorageRefused():
+            return problem(424, str(error))
         case OSError() if cause := outage_cause(error):
             return problem(503, cause)
         case OSError():

@@ -47,8 +47,8 @@ def routes(engine: Engine, views: Views) -> APIRouter:
     @router.post("/experiments/{id}/retry")
     def retry_trials(id: str, request: RetryRequest | None = None) -> wire.Retried:
         """Run failed trials again under their own numbers. An ended experiment goes on."""
-        with engine.steering(id) as steering:
-            numbers = steering.retry(request.numbers if request else None)
+        wanted = request.numbers if request else None
+        numbers = engine.steer(id, lambda steering: steering.retry(wanted))
         return {"numbers": numbers, "experiment": views.experiment(id)}
 
     def number_of(id: str, parent: int | str | None) -> int | None:
@@ -63,16 +63,17 @@ def routes(engine: Engine, views: Views) -> APIRouter:
     def add_trial(id: str, request: TrialRequest) -> wire.TrialDetail:
         """Add a trial, or with `parent` a clone. The same request gives the same trial again."""
         parent = number_of(id, request.parent)
-        with engine.steering(id) as steering:
-            number = steering.add(request.params, parent)
+        number = engine.steer(id, lambda steering: steering.add(request.params, parent))
         return views.trial(trial_id(id, number))
 
     @router.post("/trials/{id}/stop")
     def stop_trial(id: str, caller: Authenticated) -> wire.TrialDetail:
         """Stop a trial at once and for good. Its results so far stay."""
         trial = views.trial(id)
-        with engine.steering(trial["experiment_id"]) as steering:
-            steering.stop(trial["number"], f"{caller.name} stopped it")
+        reason = f"{caller.name} stopped it"
+        engine.steer(
+            trial["experiment_id"], lambda steering: steering.stop(trial["number"], reason)
+        )
         return views.trial(id)
 
     @router.post("/experiments/{id}/tags")

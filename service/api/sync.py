@@ -104,6 +104,8 @@ class SyncRoute:
         return answer
 
     async def _call(self, worker: str, request: SyncRequest) -> SyncAnswer:
+        if self._engine.is_slow(worker, request):
+            return await asyncio.to_thread(self._engine.sync, worker, request)
         # A commit to a local file takes less than the trip to another thread and back.
         if self._database_is_local and (answer := self._engine.sync_unless_busy(worker, request)):
             return answer

@@ -1,5 +1,6 @@
 """Keeps the workers on Ray in line with what the experiments need."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -14,14 +15,16 @@ from rungway.service.cluster.sharing import ResourceRequest, plan, worth_moving
 from rungway.service.cluster.turns import Turns
 from rungway.service.cluster.world_sizes import WorldSizes
 from rungway.service.engine.engine import Engine
+from rungway.service.engine.replays import Replaying
 from rungway.service.engine.workers import shape_of
 from rungway.service.engine.workload import Workload
-from rungway.service.errors import Unavailable
+from rungway.service.errors import NotFound, Unavailable
 from rungway.wire import Node
 
 _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_BUSY_SHARE = 0.03
 _LONGEST_TICK = 2.0  # More than this is the service's own downtime, and costs nobody a lease.
 _RESTART_DELAY_SECONDS = 5
 _FAILED_STARTS = 3
@@ -68,27 +71,29 @@ class Allocator:
         self._thread.join()
 
     def _run(self) -> None:
-        ticked_at = time.monotonic()
+        ticked_at, cost = time.monotonic(), 0.0
         while not self._is_closed:
-            self._wake.wait(_TICK_SECONDS)
+            # With very many experiments or workers, looking at them all must not fill a core.
+            self._wake.wait(min(max(_TICK_SECONDS, cost / _BUSY_SHARE), _LONGEST_TICK / 2))
             self._wake.clear()
-            now = time.monotonic()
+            now, began = time.monotonic(), time.thread_time()
             try:
                 self._step(min(now - ticked_at, _LONGEST_TICK))
-            except Unavailable:
-                pass  # Time stands still until the database is back.
+            except (Unavailable, NotFound):
+                pass  # The database is away, or a user has changed an experiment just now.
             except Exception:
                 _log.exception("the allocator failed, and will try again")
                 time.sleep(1)
                 now = time.monotonic()
-            ticked_at = now
+            ticked_at, cost = now, time.thread_time() - began
 
     def _step(self, seconds: float) -> None:
         while not self._cluster.notices.empty():
             self._handle_notice(self._cluster.notices.get())
-        while self._exited:
-            self._engine.remove_worker(*self._exited[0])
-            del self._exited[0]
+        for exited in list(self._exited):
+            with contextlib.suppress(Replaying):
+                self._engine.remove_worker(*exited)
+                self._exited.remove(exited)
         self._engine.tick(seconds, blames=not self._outage)
         if self._restart_at is not None and time.monotonic() >= self._restart_at:
             self._cluster.start()
@@ -148,8 +153,9 @@ class Allocator:
     def _reconcile(self) -> None:
         """Remove the workers that Ray does not have, and stop those that the engine dropped."""
         known = self._engine.worker_ids()
-        for absent in known - self._placements.keys():
-            self._engine.remove_worker(absent, "was not found on Ray", blame=False)
+        for absent in known - self._placements.keys() - {worker for worker, *_ in self._exited}:
+            with contextlib.suppress(Replaying):
+                self._engine.remove_worker(absent, "was not found on Ray", blame=False)
         for dismissed in self._placements.keys() - self._stopping - known:
             self._stopping.add(dismissed)
             self._cluster.send(Stop(kind="stop", worker=dismissed))

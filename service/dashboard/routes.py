@@ -11,13 +11,14 @@ from rungway import wire
 from rungway.common import size_limits
 from rungway.search.simulation.cutoffs import cuts_after
 from rungway.service.api.parameters import Cursor
+from rungway.service.api.readers import Readers
 from rungway.service.dashboard import curves, importance, timeline, trial_table
 from rungway.service.dashboard.estimate import ProgressEstimate, estimate_progress
 from rungway.service.health import HealthMonitor
 from rungway.service.store.database import Database
 from rungway.service.store.leaderboard import Question
+from rungway.service.store.reader import StoreReader
 from rungway.service.store.views import Views
-from rungway.service.store.writer import read_events
 from rungway.spec.document import write_document
 from rungway.spec.experiment import load_spec
 
@@ -45,7 +46,14 @@ class RungCutoff(TypedDict):
     of: int
 
 
-def routes(database: Database, views: Views, health: HealthMonitor) -> APIRouter:
+def _cuts(views: Views, id: str) -> list[RungCutoff]:
+    spec = load_spec(views.spec(id))
+    with views.snapshot() as connection:
+        found = cuts_after(spec, StoreReader(connection).events(id))
+    return [cast(RungCutoff, cut._asdict()) for cut in found[-300:]]
+
+
+def routes(database: Database, views: Views, readers: Readers, health: HealthMonitor) -> APIRouter:
     def note_watcher() -> None:
         """Record that a page is open, so that an embedded service waits before it exits."""
         health.watched_at = time.monotonic()
@@ -98,12 +106,9 @@ def routes(database: Database, views: Views, health: HealthMonitor) -> APIRouter
         with database.snapshot() as connection:
             return curves.read_curves(connection, id, trial, metric)
 
-    @router.get("/experiments/{id}/cuts")
-    def get_cuts(id: str) -> list[RungCutoff]:
-        spec = load_spec(views.spec(id))
-        with database.snapshot() as connection:
-            found = cuts_after(spec, read_events(connection, id))
-        return [cast(RungCutoff, cut._asdict()) for cut in found[-300:]]
+    @router.get("/experiments/{id}/cuts", response_model=list[RungCutoff])
+    def get_cuts(id: str) -> Response:
+        return readers.respond(_cuts, id)
 
     @router.get("/experiments/{id}/importance")
     def get_importance(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from rungway.common import size_limits
 from rungway.search.events import CodeChanged, Extended, StoredEvent
-from rungway.search.ranking.finalists import FINAL, HOLDOUT
 from rungway.service.store.rows import ExperimentRow, new_version
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
@@ -84,16 +83,7 @@ def apply(
 def _extend(writer: StoreWriter, id: str, length: int, max_steps: int) -> Extended:
     """Let the trials that trained to the old length wait there."""
     donors = {each.trial for each in writer.donors(id) if each.step == length}
-    waiting, unsaved = [], []
-    for trial in writer.trials(id, state="completed"):
-        if trial.step < length:  # It ended by itself, and keeps its last value at every later step.
-            trial.rank_step = max_steps
-        else:
-            waiting.append(trial.number)
-            trial.state = "paused"
-            if trial.origin in (FINAL, HOLDOUT):
-                trial.state, trial.reason = "stopped", "max_steps was raised after these finals"
-            if trial.saved_step != length and trial.number not in donors:
-                unsaved.append(trial.number)
-        writer.save(trial)
-    return Extended(max_steps, waiting, unsaved)
+    is_saved = writer.fully_trained(id, length)
+    writer.reopen_completed(id, length, max_steps)
+    unsaved = [trial for trial in is_saved if not (is_saved[trial] or trial in donors)]
+    return Extended(max_steps, list(is_saved), unsaved)

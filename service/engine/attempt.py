@@ -71,6 +71,7 @@ class OpenAttempt:
         if trial.is_stripped and not in_place:
             cause = "limits.checkpoint_bytes dropped its state"
             cause = cause if spec.limits.checkpoint_bytes else "its checkpoint was freed"
+            cause = "its checkpoint is damaged" if trial.checkpoint else cause
             trial.reason = f"it trains again from step 1: {cause}"
             writer.add_output(trial, f"[{trial.reason}]\n")
         if is_new:
@@ -114,6 +115,8 @@ class OpenAttempt:
             inherited=trial.parent is not None and trial.checkpoint_step == trial.start_step,
             losses=trial.losses,
         )
+        if job["checkpoint"] and trial.checkpoint_size:
+            job["checkpoint_size"] = trial.checkpoint_size
         if spec.extended_from or self.has_other_code:
             job["is_revised"] = True
         if stop_step <= trial.step < spec.max_steps and trial.saved_step == trial.step:

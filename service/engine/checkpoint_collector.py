@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from rungway.common.storage import HOLDS, Storage, StorageUnavailable, checkpoint_key
@@ -23,6 +23,7 @@ class CheckpointCollector:
         self._storage = storage
         self._sweeps: deque[tuple[str, Callable[[list[str]], list[str]]]] = deque()
         self._obsolete: deque[str] = deque()
+        self._pins: list[str] = []
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="checkpoint collector", daemon=True)
         self._thread.start()
@@ -38,6 +39,15 @@ class CheckpointCollector:
     def sweep(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
         """Delete what was written and never reported, or was still to be deleted at a crash."""
         self._sweeps.append((experiment, unneeded))
+
+    @contextlib.contextmanager
+    def pinned(self, key: str) -> Iterator[None]:
+        """Put off a checkpoint's deletion until the block ends."""
+        self._pins.append(key)
+        try:
+            yield
+        finally:
+            self._pins.remove(key)
 
     def close(self) -> None:
         """Run a last round of deletions, and stop the thread."""
@@ -58,7 +68,13 @@ class CheckpointCollector:
             with contextlib.suppress(OSError):
                 # Counted first: a backup that begins later has no need of these.
                 if (count := len(self._obsolete)) and not self._is_held():
-                    _process(self._obsolete, count, self._storage.delete)
+                    _process(self._obsolete, count, self._delete)
+
+    def _delete(self, key: str) -> None:
+        if key in self._pins:
+            self._obsolete.append(key)
+        else:
+            self._storage.delete(key)
 
     def _find_unneeded(self, experiment: str, unneeded: Callable[[list[str]], list[str]]) -> None:
         for name in unneeded(self._storage.names(checkpoint_key(experiment))):

@@ -17,8 +17,11 @@ _UNTRAINED = (
 class Diagnosis:
     """Looks at the first result of each configuration, until two of them differ."""
 
-    def __init__(self, row: ExperimentRow, spec: Spec) -> None:
-        self._row, self._spec = row, spec
+    row: ExperimentRow
+    """Where its warnings go. It is set once the stored events have been observed."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
         self._waiting: dict[int, Params] = {}  # the trials that have no result yet
         self._alike: list[Params] = []
         self._first: tuple[int, Value] | None = None
@@ -46,13 +49,13 @@ class Diagnosis:
     def review(self) -> None:
         """Add the warning, or take it back, after the events so far."""
         if self._varies and self._alike:
-            self._row.warnings = [w for w in self._row.warnings if not w.startswith(_NO_EFFECT)]
+            self.row.warnings = [w for w in self.row.warnings if not w.startswith(_NO_EFFECT)]
             self._alike = []
         elif self._first and len(self._alike) == _ENOUGH:
             step, value = self._first
             trial = self._spec.trial
             may_be_untrained = trial.metrics and not trial.step_numbers
-            self._row.warn(
+            self.row.warn(
                 f"{_NO_EFFECT}every configuration so far gave {self._spec.metric} {value} at step "
                 f"{step}. Check that the code uses them{_UNTRAINED if may_be_untrained else ''}"
             )
@@ -62,7 +65,7 @@ class Diagnosis:
         spec = self._spec
         is_late = stop_step < trial.step and 2 * trial.step > spec.max_steps
         if is_late and not (self._has_value or spec.derived or spec.metric in trial.metrics):
-            self._row.warn(
+            self.row.warn(
                 f"half of max_steps passed with no {spec.metric}, so trials cannot be stopped "
                 f"early; they report {', '.join(trial.metrics)[:200] or 'nothing'}"
             )

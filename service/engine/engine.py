@@ -2,19 +2,22 @@
 
 import logging
 import secrets
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, TypeVar
 
 from rungway.common.protocol import SyncAnswer, SyncRequest
 from rungway.common.storage import Storage, code_key, mirror_key
 from rungway.common.usage import DEFAULT_PRICES, Prices
 from rungway.search.budget.cost import price_per_second
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
+from rungway.service.engine.experiment import ExperimentController
 from rungway.service.engine.external import ExternalCalls
 from rungway.service.engine.importing import PastTrial, import_trials
+from rungway.service.engine.replays import Replaying
 from rungway.service.engine.steering import Steering
 from rungway.service.engine.tokens import Tokens
 from rungway.service.engine.transactions import TransactionManager
@@ -22,7 +25,8 @@ from rungway.service.engine.warm_start import recall_earlier
 from rungway.service.engine.worker_calls import answer_call, is_quiet_call
 from rungway.service.engine.workers import DISMISSED, WorkerRegistry, WorkerState, hash_token
 from rungway.service.engine.workload import Workload, workload_of
-from rungway.service.errors import Conflict, Unauthorized
+from rungway.service.errors import Conflict, NotFound, Unauthorized
+from rungway.service.store.database import Database
 from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow, new_version
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
@@ -31,6 +35,8 @@ from rungway.spec.resources import AppliedParams
 from rungway.wire import ENDED
 
 _log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 _MOST_FAILED_STARTS = 3
 _QUIET_CALLS_A_SECOND = 100  # of all workers together, as far as their leases allow
@@ -44,27 +50,34 @@ class Engine:
 
     def __init__(
         self,
-        writer: StoreWriter,
+        database: Database,
         storage: Storage,
         lease_seconds: float,
         prices: Prices = DEFAULT_PRICES,
     ) -> None:
-        self._writer = writer
+        self._writer = writer = StoreWriter(database.writer)
         self._storage = storage
         self._lease_seconds = lease_seconds
         self._prices = prices
-        self._collector = CheckpointCollector(storage)
+        self.collector = CheckpointCollector(storage)
         self._is_draining = self._activates_all = False
         self.counts: Counter[Literal["reports", "lost_workers"]] = Counter()
         with writer.transaction():
             self.workers = WorkerRegistry(writer.workers())
-        self.transactions = TransactionManager(writer, self.workers, self._collector, lease_seconds)
+        self.transactions = TransactionManager(
+            database, writer, self.workers, self.collector, lease_seconds
+        )
         self.tokens = Tokens(writer, self.transactions.plain)
         self.external = ExternalCalls(writer, storage, self.transactions, self.workers)
         self._lock = self.transactions.lock
+        self._patiently = self.transactions.replays.patiently
+        self._workloads: dict[str, Workload] = {}
+        self._is_closed = False
 
     def close(self) -> None:
-        self._collector.close()
+        self._is_closed = True
+        self.transactions.replays.close()
+        self.collector.close()
 
     # Users
 
@@ -89,12 +102,15 @@ class Engine:
             state="paused" if is_paused else "running",
         )
         row.versions = [new_version(1, row.spec, commit, row.created_at)]
+        recalled = []
+        if spec.warm_start:
+            with self.transactions.reading() as reader:
+                if not (idempotency_key and reader.experiment_with_key(idempotency_key)):
+                    recalled = recall_earlier(reader, spec, self.transactions.pacer)
         with self._lock:
             with self._writer.transaction():
                 earlier = idempotency_key and self._writer.experiment_with_key(idempotency_key)
                 if not earlier:
-                    self._writer.allow_long_pause()
-                    recalled = recall_earlier(self._writer, spec)
                     self._writer.add(row)
                     if recalled:
                         self._writer.add_events(row.id, 0, recalled)
@@ -107,10 +123,21 @@ class Engine:
         return row.id
 
     def command(self, id: str, action: Literal["pause", "resume", "cancel"]) -> None:
-        with self.transactions.changing(id) as experiment:
+        def change(experiment: ExperimentController) -> None:
             getattr(experiment, action)()
             if action == "resume":
                 self.transactions.activate(id)
+
+        self._change(id, change)
+
+    def _change(self, id: str, change: Callable[[ExperimentController], _T]) -> _T:
+        """Run a user's transaction, which waits for any replay that it needs."""
+
+        def attempt() -> _T:
+            with self.transactions.changing(id) as experiment:
+                return change(experiment)
+
+        return self._patiently(id, attempt)
 
     def _require_code(self, code: str | None) -> None:
         if code and not self._storage.exists(code_key(code)):
@@ -119,6 +146,9 @@ class Engine:
     def amend(self, id: str, change: Mapping[str, Any], commit: str | None = None) -> None:
         """Change an experiment's spec, and retire the workers that no longer fit it."""
         self._require_code(parse_amendment(change).code)
+        self._patiently(id, lambda: self._amend(id, change, commit))
+
+    def _amend(self, id: str, change: Mapping[str, Any], commit: str | None) -> None:
         with self._lock:
             with self.transactions.changing(id) as experiment:
                 before = experiment.spec
@@ -134,24 +164,32 @@ class Engine:
                 if has_new_layout or (row and experiment.is_outdated(row)):
                     self.retire(worker)
 
-    @contextmanager
-    def steering(self, id: str) -> Iterator[Steering]:
+    def steer(self, id: str, act: Callable[[Steering], _T]) -> _T:
         """Run a transaction that acts on an experiment's trials."""
-        with self.transactions.changing(id) as experiment:
-            yield Steering(self._writer, experiment)
+
+        def change(experiment: ExperimentController) -> _T:
+            outcome = act(Steering(self._writer, experiment))
             if experiment.row.state == "running":
                 self.transactions.activate(id)
+            return outcome
+
+        return self._change(id, change)
 
     def import_trials(self, id: str, trials: Sequence[PastTrial]) -> None:
         """Add trials that ran elsewhere."""
-        with self.transactions.changing(id) as experiment:
-            import_trials(self._writer, experiment, trials)
+        self._change(id, lambda experiment: import_trials(self._writer, experiment, trials))
 
     @contextmanager
     def row(self, id: str) -> Iterator[ExperimentRow]:
         """Run a transaction that changes only what describes an experiment, such as its tags."""
-        with self.transactions.changing(id) as experiment:
-            yield experiment.row
+        with self._lock:
+            if id in self.transactions.cache:
+                with self.transactions.changing(id) as experiment:
+                    yield experiment.row
+            else:
+                with self.transactions.plain():
+                    yield (row := self.transactions.stored_row(id))
+                    self._writer.save(row)
 
     def unannounced(self) -> list[ExperimentRow]:
         """List the experiments whose end the webhook has not been told."""
@@ -160,15 +198,15 @@ class Engine:
 
     def unused_code(self, archives: Iterable[str]) -> set[str]:
         """Return those of the archives that no experiment names."""
-        with self.transactions.plain():
-            return set(archives) - self._writer.code_in_use()
+        with self.transactions.reading() as reader:
+            return set(archives) - reader.code_in_use()
 
     def spare_checkpoints(self, id: str) -> tuple[int, int]:
         """Count an ended experiment's trials that do not lead, and their checkpoints' bytes."""
-        with self.transactions.plain():
-            row = self._writer.experiment(id)
+        with self.transactions.reading() as reader:
+            row = reader.experiment(id)
             has_ended = row and row.state in ENDED
-            spare = self._writer.spare_checkpoint_holders(row) if row and has_ended else []
+            spare = reader.spare_checkpoint_holders(row) if row and has_ended else []
         return len(spare), sum(trial.checkpoint_bytes for trial in spare)
 
     def free_code(self, archive: str) -> None:
@@ -185,22 +223,50 @@ class Engine:
                 row.warn(start + cause)
 
     def delete(self, id: str) -> None:
+        self._patiently(id, lambda: self._begin_deletion(id))
+        self._finish_deletion(id)
+
+    def _begin_deletion(self, id: str) -> None:
+        def refuse_if_running(row: ExperimentRow) -> None:
+            if row.state == "running":
+                raise Conflict(f"experiment {id} is running; cancel it first")
+
         with self._lock:
-            with self.transactions.changing(id) as experiment:
-                if experiment.row.state == "running":
-                    raise Conflict(f"experiment {id} is running; cancel it first")
-                for worker in list(experiment.workers):
-                    experiment.remove_worker(worker, "was ended with its experiment", blame=False)
+            self.transactions.replays.require_idle(id)
+            if self.workers.of_experiment(id):
+                with self.transactions.changing(id) as experiment:
+                    refuse_if_running(experiment.row)
+                    for worker in list(experiment.workers):
+                        experiment.remove_worker(worker, "was ended with its experiment", False)
             with self._writer.transaction():
-                self._writer.delete_experiment(experiment.row)
-        self._collector.delete(id)
-        self._collector.delete_key(mirror_key(id))
+                refuse_if_running(row := self.transactions.stored_row(id))
+                self._writer.begin_deletion(row)
+            self.transactions.cache.pop(id, None)
+            self.transactions.active.pop(id, None)
+            self.transactions.replays.forget(id)
+
+    def _finish_deletion(self, id: str) -> None:
+        """Delete a marked experiment's rows a few at a time, and leave the lock free in between."""
+        while True:
+            with self.transactions.plain():
+                if self._is_closed:
+                    return
+                began = time.monotonic()
+                if not self._writer.delete_some(id):
+                    break
+            self.transactions.pacer.rest_after(time.monotonic() - began)
+        self.collector.delete(id)
+        self.collector.delete_key(mirror_key(id))
 
     # Workers
 
     def sync(self, id: str, request: SyncRequest) -> SyncAnswer:
         """Renew a worker's lease, store its updates, and give it orders and jobs."""
-        with self._lock:
+        worker = self.workers.require(id)
+        worker.renew_lease()
+        self.transactions.replays.require_idle(worker.experiment)
+        self.transactions.pacer.note_call()
+        with self._fitting_ratings(worker, request), self._lock:
             worker = self.workers.require(id)
             worker.silent_seconds[0], worker.placed = 0, True
             if request["wanted"] and not worker.ready:
@@ -215,6 +281,26 @@ class Engine:
                 )
             self.counts["reports"] += sum(len(update["reports"]) for update in request["updates"])
             return answer
+
+    def is_slow(self, id: str, request: SyncRequest) -> bool:
+        """Return whether a call ends a league's job, so that all ratings must be fitted."""
+        experiment = self.transactions.cache.get(self.workers.require(id).experiment)
+        has_ratings = experiment is not None and bool(experiment.spec.derived)
+        return has_ratings and any("ending" in update for update in request["updates"])
+
+    @contextmanager
+    def _fitting_ratings(self, worker: WorkerState, request: SyncRequest) -> Iterator[None]:
+        """Fit the ratings that a call will need, outside the lock and for one call at a time."""
+        experiment = self.transactions.cache.get(worker.experiment)
+        if experiment is None or not self.is_slow(worker.id, request):
+            yield
+            return
+        with worker.kept_waiting(), experiment.fitting:
+            with self._lock:
+                fits = [experiment.results.fit_ahead(worker.id, u) for u in request["updates"]]
+            for fit in filter(None, fits):
+                fit()
+            yield
 
     def sync_if_quiet(self, id: str, request: SyncRequest) -> SyncAnswer | None:
         """Answer a call that has no news, as most of a large search are. Otherwise return None.
@@ -246,12 +332,21 @@ class Engine:
         """Return what each active experiment needs from the cluster, oldest first."""
         with self._lock:
             self.transactions.require_database()
-            cache = self.transactions.cache
-            return [
-                workload_of(cache[id], self.workers.of_experiment(id), self._is_draining)
+            cache, workers = self.transactions.cache, self.workers.by_experiment()
+            known, changed = self._workloads, self.transactions.changed
+
+            def describe(id: str) -> Workload:
+                if id in known and not (id in changed or id in workers or self._is_draining):
+                    return known[id]
+                return workload_of(cache[id], workers.get(id, []), self._is_draining)
+
+            self._workloads = {
+                id: describe(id)
                 for id in self.transactions.active
                 if id in cache and not cache[id].spec.trial.external
-            ]
+            }
+            changed.clear()
+            return list(self._workloads.values())
 
     def worker_ids(self) -> set[str]:
         """Return the workers that should be on Ray."""
@@ -318,7 +413,11 @@ class Engine:
 
     def annotate(self, id: str, waiting_for: str | None, warning: str | None) -> None:
         """Show on an experiment what it waits for in the cluster, and add a warning."""
-        with self.transactions.changing(id) as experiment:
+        known = self.transactions.cache.get(id)
+        is_shown = known and (known.row.reason == waiting_for or known.row.state != "running")
+        if known and is_shown and warning in (None, *known.row.warnings):
+            return
+        with suppress(Replaying, NotFound), self.transactions.changing(id) as experiment:
             row = experiment.row
             if row.state == "running":
                 row.reason = waiting_for
@@ -330,17 +429,20 @@ class Engine:
         with self._lock:
             self.transactions.require_database()
             self.workers.tick(seconds)
-            placed = [worker for worker in self.workers.all() if worker.placed]
+            cache, is_replaying = self.transactions.cache, self.transactions.replays.is_busy
+            placed = [w for w in self.workers.all() if w.placed and not is_replaying(w.experiment)]
             for worker in placed:
                 if cause := worker.tick(seconds, self._lease_seconds):
-                    self.remove_worker(worker.id, cause, blames)
+                    with suppress(Replaying):
+                        self.remove_worker(worker.id, cause, blames)
             blocked = {worker.id for worker in placed if worker.blocked_reason}
             working = {
                 w.experiment for w in placed if self.workers.find(w.id) and not w.blocked_reason
             }
             for id in list(self.transactions.active):
-                with self.transactions.changing(id) as experiment:
-                    experiment.tick(seconds, id in working, blocked)
+                if id not in cache or cache[id].needs_ticks:
+                    with suppress(Replaying), self.transactions.changing(id) as experiment:
+                        experiment.tick(seconds, id in working, blocked)
 
     # Starting and stopping the service
 
@@ -358,12 +460,15 @@ class Engine:
         with self.transactions.plain():
             for id in self._writer.experiment_ids():
                 self.transactions.sweep(id)
+            for id in self._writer.half_deleted():
+                threading.Thread(target=self._finish_deletion, args=[id], daemon=True).start()
 
     def release_attached_workers(self) -> None:
         """Remove the workers that cannot outlive their service, and queue their trials again."""
         for worker in self.workers.all():
             if not worker.can_outlive_service:
-                self.remove_worker(worker.id, "went down with the service", blame=False)
+                with suppress(Replaying):  # The allocator will find that Ray does not have it.
+                    self.remove_worker(worker.id, "went down with the service", blame=False)
 
     def extend_leases(self) -> None:
         """Give every worker a double lease, as one that found no service may be slow to retry."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
+import threading
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from rungway.common import size_limits
@@ -15,9 +17,10 @@ from rungway.service.engine.elastic_scaling import ElasticScaling
 from rungway.service.engine.job_queue import JobQueue
 from rungway.service.engine.limit_tracker import LimitTracker
 from rungway.service.engine.memory_retries import MemoryRetries
+from rungway.service.engine.replays import Replays
 from rungway.service.engine.results import ResultRecorder
 from rungway.service.engine.retention import Retention
-from rungway.service.engine.search_runner import SamplerFailed, SearchRunner
+from rungway.service.engine.search_runner import SamplerFailed
 from rungway.service.engine.workers import WorkerRegistry
 from rungway.service.errors import Conflict
 from rungway.service.store.rows import ExperimentRow, WorkerRow
@@ -27,6 +30,7 @@ from rungway.spec.experiment import amend, load_spec
 from rungway.wire import ENDED, ExperimentState
 
 _CLOCK_SAVE_SECONDS = 1.0
+_STOPS_AT_ONCE = 400
 _CHANGE_NO_WORK = {"name", "trackers"}
 
 
@@ -44,6 +48,7 @@ class ExperimentController:
         lease_seconds: float,
         on_proposal: Callable[[], None],
         registry: WorkerRegistry,
+        replays: Replays,
         announces: bool = False,
     ) -> None:
         """With `announces`, its end is marked for the webhook."""
@@ -53,19 +58,27 @@ class ExperimentController:
         self.workers = {worker.id: worker for worker in writer.workers(row.id)}
         self.idle_workers: set[str] = set()
         """The workers whose last call found no job."""
+        self.fitting = threading.Lock()
+        """Held by the call whose ratings are being fitted."""
         self.scaling = ElasticScaling(self.spec, row.warn)
         self.memory_retries = MemoryRetries(row.id, registry)
         self._writer = writer
         self._lease_seconds = lease_seconds
         self._on_proposal = on_proposal
-        self._build_parts()
+        self._replays = replays
+        self.committed_events = writer.event_count(row.id)
+        self._standings: Iterator[tuple[int, str | None]] | None = None
+        self._standings_at = -1  # the number of events that they follow from
+        self._build_parts(self.committed_events)
         self._stored_row = dataclasses.replace(row)
 
-    def _build_parts(self) -> None:
+    def _build_parts(self, committed_events: int | None) -> None:
         """Build everything that depends on the spec from what is stored."""
         writer, row, spec = self._writer, self.row, self.spec
+        writer.allow_long_pause()
+        self.runner = runner = self._replays.runner_for(writer, row.id, spec, committed_events)
         self.retention = retention = Retention(writer, row, spec)
-        self.runner = runner = SearchRunner(writer, row, spec, retention, self._on_proposal)
+        runner.attach(writer, row, retention, self._on_proposal)
         self.search = runner.search
         self.queue = queue = JobQueue(
             writer,
@@ -98,6 +111,12 @@ class ExperimentController:
             if self.starts_jobs and self.queue.has_room:
                 return self.runner.next_decision(self.limits.seconds_left) is not None
         return False
+
+    @property
+    def needs_ticks(self) -> bool:
+        """Whether anything can change while no call comes. It does not for one that only waits."""
+        is_waiting = self.row.state == "running" and self.assigner.has_work
+        return bool(self.workers) or not is_waiting
 
     def tick(self, seconds: float, has_workers: bool, blocked_workers: Container[str]) -> None:
         """Advance the clocks. The time that a worker is blocked counts against no time limit."""
@@ -182,7 +201,10 @@ class ExperimentController:
         self.retention.flush()
         self.runner.flush()
         obsolete = self.retention.obsolete
-        self._build_parts()
+        # Events that a worker's call has just caused would not be the same in a second try.
+        is_repeatable = self.runner.seen_count == self.committed_events
+        self._build_parts(self.committed_events if is_repeatable else None)
+        self._standings = None
         self.retention.obsolete += obsolete
         self.runner.keep_donors()
         self.limits.unsaved_seconds = unsaved_seconds
@@ -228,6 +250,7 @@ class ExperimentController:
                 self.fail(str(error))
         self.retention.flush()
         self.runner.flush()
+        self.committed_events = self.runner.saved_count
         self.row.early_rungs = self.search.status.early_rungs
         if self.row != self._stored_row:
             self._writer.save(self.row)
@@ -252,16 +275,23 @@ class ExperimentController:
 
     def _conclude(self) -> None:
         limit = self.limits.ending_limit()
-        state, reason = conclude(self._writer, self.row, self.spec, self.search.status, limit)
+        if self._standings is None or self._standings_at != self.runner.seen_count:
+            self._conclusion = conclude(
+                self._writer, self.row, self.spec, self.search.status, limit
+            )
+            self._standings, self._standings_at = self.search.standings(), self.runner.seen_count
+        state, reason = self._conclusion
         if state == "failed":
             self.fail(reason or "")
             return
-        ended = f"{limit} ended the search"
+        # A large search takes several transactions to give each waiting trial its reason.
+        most, ended = None if self.queue.running else _STOPS_AT_ONCE, f"{limit} ended the search"
+        some = list(itertools.islice(self._standings, most))
         self._writer.stop_trials(
-            self.row.id,
-            {n: f"{storable(why)} ({ended})" for n, why in self.search.standings() if why},
+            self.row.id, {n: f"{storable(why)} ({ended})" for n, why in some if why}
         )
-        self._end("finished", reason, f"it was not among the best when {ended}")
+        if len(some) != most:
+            self._end("finished", reason, f"it was not among the best when {ended}")
 
     def fail(self, reason: str) -> None:
         self._end("failed", storable(reason)[-size_limits.ERROR_LENGTH :], "the experiment failed")
@@ -278,6 +308,7 @@ class ExperimentController:
         self._enter(state, reason)
 
     def _enter(self, state: ExperimentState, reason: str | None) -> None:
+        self._standings = None
         self.limits.save_clock()
         if state != self.row.state:
             self.row.is_unannounced = self._announces and state in ("finished", "failed")

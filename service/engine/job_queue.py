@@ -166,7 +166,7 @@ class JobQueue:
         attempt = self.running[number] = OpenAttempt.open(
             self._writer, self._spec, trial, holder, number in in_memory, is_new
         )
-        if trial.is_stripped and self._spec.limits.checkpoint_bytes:
+        if trial.is_stripped and not trial.checkpoint and self._spec.limits.checkpoint_bytes:
             self._row.warn(_RETRAINING)
         return self.job_of(attempt)
 

@@ -10,9 +10,9 @@ _Pending = Future[Proposal | None]
 
 
 class Proposals:
-    def __init__(self, proposer: Proposer, on_ready: Callable[[], None]) -> None:
+    def __init__(self, proposer: Proposer) -> None:
         self._proposer = proposer
-        self._on_ready = on_ready
+        self.on_ready: Callable[[], None] = lambda: None
         self._number = -1
         self._latest: _Pending | None = None
 
@@ -29,7 +29,7 @@ class Proposals:
             if self._proposer.is_instant:
                 _propose(*arguments)
             else:
-                self._latest.add_done_callback(lambda _: self._on_ready())
+                self._latest.add_done_callback(lambda _: self.on_ready())
                 threading.Thread(target=_propose, args=arguments, daemon=True).start()
         return self._latest
 

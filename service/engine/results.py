@@ -1,6 +1,7 @@
 """Stores what workers report, and turns each attempt's end into a result or a retry."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 from rungway.common import size_limits
@@ -26,6 +27,10 @@ _OLD_LENGTH = (
 _UNLOADABLE = (
     "version {version} of the code failed on an earlier checkpoint, so the trial starts again "
     "from step 1: {cause}"
+)
+_DAMAGED = (
+    "a checkpoint was damaged: that of trial {trial} at step {step}, where {damage}. The trial "
+    "trains again from "
 )
 _UNMEASURED = {
     "energy": "its worker could read no energy counter (RAPL, or NVML for a GPU)",
@@ -55,13 +60,12 @@ class ResultRecorder:
 
     def store_update(self, attempt: OpenAttempt, update: Update) -> None:
         """Store a validated update, and end the attempt if its job is over."""
-        # As with metrics, a step that is trained again adds nothing, unless the code is new.
-        known = attempt.row.start_step if attempt.has_other_code else attempt.trial.step
+        for played in _matches_in(attempt, update):
+            self._runner.record(played)
         for report in update["reports"]:
-            if report["step"] > known and report.get("matches"):
-                self._runner.record(Played(update["trial"], report["step"], report["matches"]))
-            known = max(known, report["step"])
             self.warn(*report.get("warnings", ()))
+            if "checkpoint" in report:
+                self._retention.watch_the_disk(report["checkpoint"], self._search.opened)
         if suggested := suggestions_in(update):
             self._runner.record_suggestions(attempt.trial, suggested)
         self._retention.release(attempt.store(update))
@@ -72,6 +76,16 @@ class ResultRecorder:
             self.end(attempt, update["ending"])
         else:
             attempt.save()
+
+    def fit_ahead(self, worker: str, update: Update) -> Callable[[], None] | None:
+        """Return work that needs no lock, and after which storing this update needs no fit."""
+        attempt = self._queue.attempt_for(worker, update)
+        outcome = update["ending"]["outcome"] if "ending" in update else None
+        if attempt is None or outcome not in ("reached", "completed"):
+            return None
+        step = max([attempt.trial.step, *(report["step"] for report in update["reports"])])
+        step = self._search.underway[update["trial"]] if outcome == "reached" else step
+        return self._search.derive_ahead(update["trial"], step, _matches_in(attempt, update))
 
     def end(self, attempt: OpenAttempt, ending: Ending) -> None:
         """Close an attempt. An interrupted trial is queued again, and any other gets its result."""
@@ -91,6 +105,8 @@ class ResultRecorder:
             return
         if ending.get("starts_over") and trial.parent is None:
             trial.is_resumable = False
+        if "damage" in ending and trial.checkpoint:
+            self._go_back(trial, storable(ending["damage"])[:300])
         self._close(attempt, outcome, ending.get("seconds", math.inf))
         if "data_seconds" in ending:
             waited = max(0, min(attempt.row.seconds, ending["data_seconds"]))
@@ -108,6 +124,22 @@ class ResultRecorder:
                 ending.get("reason"),
                 is_too_large=outcome == "failed" and "out_of_memory" in ending,
             )
+
+    def _go_back(self, trial: TrialRow, damage: str) -> None:
+        """Have a trial whose checkpoint is damaged go on from its best one, or else from step 1."""
+        step, best = trial.checkpoint_step or 0, trial.best_checkpoint_step or 0
+        # Other code may have made the best one, and a population may still clone the latest.
+        is_steady = self._row.version == 1 and not self._spec.is_population
+        if is_steady and 0 < best < step:
+            self._retention.release(trial.checkpoints - {trial.best_checkpoint})
+            trial.checkpoint, trial.checkpoint_step = trial.best_checkpoint, best
+            trial.checkpoint_size = trial.best_checkpoint_size
+        else:
+            trial.is_resumable, trial.is_stripped = False, True
+        said = _DAMAGED.format(trial=trial.number, step=step, damage=damage)
+        said += f"step {trial.saved_step + 1}"
+        self._writer.add_output(trial, f"[{said}]\n")
+        self.warn(said)
 
     def _judge_early_end(self, attempt: OpenAttempt) -> Outcome:
         """Let a trial wait if it ended only because its worker knew an earlier `max_steps`."""
@@ -257,3 +289,13 @@ class ResultRecorder:
         return f"it never reported {missing[0]}; by step {trial.step} it reported {reported}" + (
             f" (if the metric comes later, raise scheduler.{key})" if early else ""
         )
+
+
+def _matches_in(attempt: OpenAttempt, update: Update) -> list[Played]:
+    # As with metrics, a step that is trained again adds nothing, unless the code is new.
+    known, found = attempt.row.start_step if attempt.has_other_code else attempt.trial.step, []
+    for report in update["reports"]:
+        if report["step"] > known and report.get("matches"):
+            found.append(Played(update["trial"], report["step"], report["matches"]))
+        known = max(known, report["step"])
+    return found

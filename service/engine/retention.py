@@ -2,9 +2,15 @@
 
 from collections.abc import Container, Iterable
 
+from rungway.common.protocol import Checkpoint
+from rungway.common.terminal import byte_size
 from rungway.service.store.rows import DonorRow, ExperimentRow, TrialRow
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.experiment import Spec
+
+_FILLING = "checkpoints may fill the disk: "
+_TRIALS_AHEAD = 20  # if their number is not known
+_IN_FLIGHT = 2  # A checkpoint is deleted only after the next one is written.
 
 
 class Retention:
@@ -62,6 +68,25 @@ class Retention:
             excess -= 0 if trial.number in members else self.strip(trial)
             if excess <= 0:
                 return
+
+    def watch_the_disk(self, saved: Checkpoint, opened: int) -> None:
+        """Warn if the trials that are still to come would fill the storage's disk."""
+        limits, free = self._spec.limits, saved.get("free_bytes")
+        if free is None or any(warning.startswith(_FILLING) for warning in self._row.warnings):
+            return
+        # A population's clones are not counted by limits.trials.
+        is_known = limits.trials and not self._spec.is_population
+        to_come = max((limits.trials or 0) - opened, 0) if is_known else _TRIALS_AHEAD
+        needed: float = saved["size"] * (to_come * (1 + self._spec.keep_best) + _IN_FLIGHT)
+        if needed > free and limits.checkpoint_bytes:
+            room = limits.checkpoint_bytes - self._writer.checkpoint_bytes(self._experiment)
+            needed = min(needed, max(room, 0) + saved["size"] * _IN_FLIGHT)
+        if needed > free:
+            self._row.warn(
+                f"{_FILLING}each takes {byte_size(saved['size'])}, and {byte_size(free)} is "
+                "free. `rungway extend --checkpoint-bytes SIZE` keeps only the most useful ones, "
+                "and `rungway storage --free` makes room"
+            )
 
     def spare_holders(self) -> list[TrialRow]:
         """List the idle trials that do not lead, and that have checkpoints."""

@@ -1,7 +1,8 @@
 """Runs an experiment's search: asks it for decisions, and logs the events that it observes."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Literal, Self
 
 from rungway.common.protocol import Suggestions
 from rungway.search.events import Declared, Opened, Retried, StoredEvent, Suggested
@@ -28,38 +29,50 @@ class SearchRunner:
 
     def __init__(
         self,
-        writer: StoreWriter,
-        row: ExperimentRow,
         spec: Spec,
-        retention: Retention,
-        on_proposal: Callable[[], None],
+        stored: list[StoredEvent],
+        paced: Callable[[Iterable[StoredEvent]], Iterable[StoredEvent]] = iter,
     ) -> None:
-        writer.allow_long_pause()
+        """Replay the `stored` events, and use that list up. It needs no lock until `attach`."""
+        self.spec = spec
         self.search = make_search(spec)
-        self.diagnosis = Diagnosis(row, spec)
-        self._writer = writer
-        self._experiment = row.id
-        self._retention = retention
-        self._proposals = Proposals(self.search.proposer, on_proposal)
+        self.diagnosis = Diagnosis(spec)
+        self._proposals = Proposals(self.search.proposer)
         self._first_ancestors: dict[int, int] = {}
         self._unsaved: list[StoredEvent] = []
-        self._spec = spec
         self.proposed: dict[int, Params] = {}
         """What each trial of an objective was opened with. It may use less, or more."""
         self.declared: dict[str, Parameter] = {}
         """The changes to the space since this runner was built. Only a new one searches them."""
-        stored = list(writer.events(row.id))
-        self._saved_count = len(stored)
-        self.retried = {event.trial for event in stored if isinstance(event, Retried)}
+        self.saved_count = self.seen_count = len(stored)
+        self.retried = {event.trial for event in paced(stored) if isinstance(event, Retried)}
         """The trials that a user has had run again."""
-        for event in revised(stored, spec.repeats, spec.is_population):
+        history = deque(revised(paced(stored), spec.repeats, spec.is_population))
+        stored.clear()  # Freeing many events at once would hold up the other threads.
+        for event in paced(history.popleft() for _ in range(len(history))):
             self._observe(event)
+
+    def attach(
+        self,
+        writer: StoreWriter,
+        row: ExperimentRow,
+        retention: Retention,
+        on_proposal: Callable[[], None],
+    ) -> None:
+        """Connect it to its experiment, so that it can record events."""
+        self._writer, self._experiment, self._retention = writer, row.id, retention
+        self.diagnosis.row, self._proposals.on_ready = row, on_proposal
         retention.is_shared |= self.has_clones
+
+    def rewound(self, committed: int) -> Self:
+        """Forget the revisions of a transaction that was rolled back."""
+        self.saved_count, self._unsaved = committed, []
+        return self
 
     def _observe(self, event: StoredEvent) -> None:
         self.search.observe_stored(event)
         self.diagnosis.observe(event)
-        if isinstance(event, Opened) and self._spec.trial.objective:
+        if isinstance(event, Opened) and self.spec.trial.objective:
             self.proposed[event.trial] = event.params
         if isinstance(event, Opened) and event.parent is not None:
             self._first_ancestors[event.trial] = self.first_ancestor(event.parent)
@@ -80,15 +93,16 @@ class SearchRunner:
     def record(self, event: StoredEvent) -> None:
         """Show a new event to the search. `flush` stores it."""
         self._unsaved.append(event)
+        self.seen_count += 1
         self._observe(event)
         self.diagnosis.review()
         self.keep_donors()
 
     def record_suggestions(self, trial: TrialRow, suggested: Suggestions) -> None:
         """Give a trial the parameters that it has used, and declare what is new about them."""
-        known = self._spec.parameters | self.declared
+        known = self.spec.parameters | self.declared
         changes = changes_to(known, parse_space(suggested["space"]))
-        for name, parameter in changes.items() if self._spec.sampler.name != "grid" else ():
+        for name, parameter in changes.items() if self.spec.sampler.name != "grid" else ():
             self.declared[name] = parameter
             entry = parameter.model_dump(mode="json", exclude_none=True)
             self.record(Declared(trial.number, name, entry))
@@ -104,8 +118,8 @@ class SearchRunner:
     def flush(self) -> None:
         """Write the events of this transaction."""
         if self._unsaved:
-            self._writer.add_events(self._experiment, self._saved_count, self._unsaved)
-            self._saved_count += len(self._unsaved)
+            self._writer.add_events(self._experiment, self.saved_count, self._unsaved)
+            self.saved_count += len(self._unsaved)
             self._unsaved = []
 
     def prefetch_proposal(self) -> None:

@@ -9,8 +9,13 @@ from rungway.common.frozen_tensors import FROZEN
 from rungway.common.storage import checkpoint_prefix
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
 from rungway.service.engine.experiment import ExperimentController
+from rungway.service.engine.pacing import Pacer
+from rungway.service.engine.replays import Replaying, Replays
 from rungway.service.engine.workers import WorkerRegistry
 from rungway.service.errors import NotFound, Refusal, Unavailable
+from rungway.service.store.database import Database
+from rungway.service.store.reader import StoreReader
+from rungway.service.store.rows import ExperimentRow
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import SpecError
 
@@ -22,6 +27,7 @@ class TransactionManager:
 
     def __init__(
         self,
+        database: Database,
         writer: StoreWriter,
         workers: WorkerRegistry,
         collector: CheckpointCollector,
@@ -37,7 +43,11 @@ class TransactionManager:
         self.cache: dict[str, ExperimentController] = {}
         self.active: dict[str, None] = {}
         """The experiments to find workers for, oldest first."""
-        self._writer = writer
+        self.changed: set[str] = set()
+        """The experiments that have had a transaction since the engine last emptied this."""
+        self.pacer = Pacer()
+        self.replays = Replays(database, self.pacer, lambda: self.on_demand())
+        self._database, self._writer = database, writer
         self._workers = workers
         self._collector = collector
         self._lease_seconds = lease_seconds
@@ -53,10 +63,17 @@ class TransactionManager:
             yield
 
     @contextmanager
+    def reading(self) -> Iterator[StoreReader]:
+        """Read what has been committed, without the lock."""
+        with self._database.snapshot() as connection:
+            yield StoreReader(connection)
+
+    @contextmanager
     def changing(self, id: str) -> Iterator[ExperimentController]:
-        """Run a transaction on one experiment."""
+        """Run a transaction on one experiment. It may raise `Replaying`, and change nothing."""
         with self.lock:
             self.require_database()
+            self.replays.require_idle(id)
             try:
                 with self._writer.transaction():
                     experiment = self.cache.get(id) or self._load(id)
@@ -67,9 +84,15 @@ class TransactionManager:
                 if id not in self.active and not self._workers.of_experiment(id):
                     self.cache.pop(id, None)
                 raise
+            except Replaying:
+                if unchanged := self.cache.pop(id, None):
+                    self.replays.keep(id, unchanged.runner, unchanged.committed_events)
+                raise
             except BaseException:
                 self.cache.pop(id, None)  # It may be ahead of the database.
                 raise
+            self.replays.forget(id)
+            self.changed.add(id)
             if (state := experiment.row.state) != before[0]:
                 facts = {"experiment": id, "state": state, "reason": experiment.row.reason}
                 _log.info("experiment %s is %s", id, state, extra=facts)
@@ -78,6 +101,7 @@ class TransactionManager:
     def activate(self, id: str) -> None:
         """Have the allocator find workers for an experiment."""
         self.active.setdefault(id)
+        self.changed.add(id)
         self._workers.reset_failed_starts(id)
         self.on_demand()
 
@@ -85,27 +109,33 @@ class TransactionManager:
         """Have the collector delete an experiment's checkpoints that the database does not name."""
 
         def unneeded(names: list[str]) -> list[str]:
-            with self.plain():
-                if not names:
+            if not names:
+                with self.plain():
                     self._writer.forget(id)
-                named = self._writer.checkpoint_names(id)
-                held = self._writer.open_attempts(id)
+                return []
+            with self.reading() as reader:
+                named, held = reader.checkpoint_names(id), reader.open_attempts(id)
             growing = tuple(checkpoint_prefix(attempt.trial, attempt.number) for attempt in held)
             named.add(FROZEN)  # It is deleted only with the experiment.
             return [name for name in names if name not in named and not name.startswith(growing)]
 
         self._collector.sweep(id, unneeded)
 
-    def _load(self, id: str) -> ExperimentController:
+    def stored_row(self, id: str) -> ExperimentRow:
+        """Read an experiment's row, inside a transaction."""
         row = self._writer.experiment(id)
-        if row is None:
+        if row is None or (row.state == "cancelled" and id in self._writer.half_deleted()):
             raise NotFound(f"there is no experiment {id!r}")
+        return row
+
+    def _load(self, id: str) -> ExperimentController:
         self.cache[id] = ExperimentController(
             self._writer,
-            row,
+            self.stored_row(id),
             self._lease_seconds,
             lambda: self.on_work(id),
             self._workers,
+            self.replays,
             self.announces,
         )
         return self.cache[id]

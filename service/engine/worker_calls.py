@@ -69,7 +69,8 @@ def answer_call(
         answer["orders"].append(Order(trial=held.row.trial, attempt=held.row.number, action=action))
     if not pauses:
         wanted, is_pack = 0 if is_retiring else request["wanted"], request.get("is_pack", False)
-        assigner.assign(JobRequest(id, wanted, in_memory, is_pack, seconds_left), answer)
+        is_saving = request.get("is_saving", False)
+        assigner.assign(JobRequest(id, wanted, in_memory, is_pack, seconds_left, is_saving), answer)
     if answer["jobs"]:
         experiment.row.reason = None  # It no longer waits for a worker.
 
@@ -125,7 +126,7 @@ def _store_updates(
                 attempt, _retry_on_fewer_ranks(experiment, attempt, update)
             )
             has_stored = True
-            if attempt.row.outcome == "reached":
+            if attempt.row.outcome == "reached" and not update["ending"].get("is_unloaded"):
                 reached.add(update["trial"])
     return has_stored, reached
 

@@ -1,8 +1,9 @@
 """Tracks the live workers in memory: their credentials, their leases and what blocks them."""
 
+import contextlib
 import hashlib
 import hmac
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rungway.common.protocol import Address, WorkerResources
@@ -49,6 +50,7 @@ class WorkerState:
     """The lease that an external client has asked for. No other worker has one of its own."""
     devices: frozenset[tuple[str, int]] = frozenset()
     """Its GPUs, each as a node and a number there. They are known once the allocator has told."""
+    _is_kept_waiting: bool = False
     _age: float = 0
     _blocked_reason_age: float = 0
 
@@ -77,11 +79,20 @@ class WorkerState:
         if blocked_reason:
             self.blocked_reason, self._blocked_reason_age = blocked_reason, 0
 
+    @contextlib.contextmanager
+    def kept_waiting(self) -> Iterator[None]:
+        """Hold its lease while the service takes long over its call."""
+        self._is_kept_waiting = True
+        try:
+            yield
+        finally:
+            self._is_kept_waiting = False
+
     def tick(self, seconds: float, lease_seconds: float) -> str | None:
         """Advance its clocks. If it is overdue, return the rest of a sentence "The worker ..."."""
         lease_seconds = self.lease_seconds or lease_seconds
         for rank in range(self.ranks):
-            self.silent_seconds[rank] += seconds
+            self.silent_seconds[rank] += 0 if self._is_kept_waiting else seconds
         self._blocked_reason_age += seconds
         if self._blocked_reason_age > _BLOCKED_SECONDS:
             self.blocked_reason = None
@@ -111,6 +122,12 @@ class WorkerRegistry:
 
     def of_experiment(self, experiment: str) -> list[WorkerState]:
         return [worker for worker in self.all() if worker.experiment == experiment]
+
+    def by_experiment(self) -> dict[str, list[WorkerState]]:
+        found: dict[str, list[WorkerState]] = {}
+        for worker in self.all():
+            found.setdefault(worker.experiment, []).append(worker)
+        return found
 
     def find(self, id: str) -> WorkerState | None:
         return self._workers.get(id)

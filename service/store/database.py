@@ -58,11 +58,26 @@ def connect(engine: sa.Engine) -> sa.Connection:
         raise DatabaseUnreachable(f"cannot open the database {shown!r}: {error.orig}") from None
 
 
-class Database:
+class Snapshots:
+    """A database that is open only for reading."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._readers = reading_engine(parse_url(url))
+
+    @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        """Open a connection whose queries all see one moment."""
+        with self._readers.connect() as connection:
+            yield connection
+
+
+class Database(Snapshots):
     """An open database, with the lock that makes this process its only writer."""
 
     def __init__(self, url: str, idle_seconds: float = 0, migrates: bool = True) -> None:
         """With `idle_seconds`, PostgreSQL takes the lock from a writer that is silent so long."""
+        super().__init__(url)
         parsed = parse_url(url)
         self.is_local = parsed.get_backend_name() == "sqlite"
         self.is_deposed = False
@@ -70,7 +85,6 @@ class Database:
         self._idle_seconds = idle_seconds
         self._holder: str | None = None
         self._file_lock = FileLock(f"{parsed.database}.lock", thread_local=False)
-        self._readers = reading_engine(parsed)
         if self.is_local:
             try:
                 self._file_lock.acquire(timeout=_LOCK_WAIT_SECONDS)
@@ -136,12 +150,6 @@ class Database:
         query = pages if self.is_local else "SELECT pg_database_size(current_database())"
         with self.snapshot() as connection:
             return int(connection.execute(sa.text(query)).scalar_one())
-
-    @contextmanager
-    def snapshot(self) -> Iterator[sa.Connection]:
-        """Open a connection whose queries all see one moment."""
-        with self._readers.connect() as connection:
-            yield connection
 
     def close(self) -> None:
         self.writer.close()

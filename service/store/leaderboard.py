@@ -22,6 +22,7 @@ from rungway.search.ranking.leaderboard import leaderboard_order
 from rungway.service.store.finalists import is_repeated, read_finalists
 from rungway.service.store.lineage import Execute, inherited_usage
 from rungway.service.store.ranking import (
+    Query,
     is_sound,
     ranked_configurations,
     ranked_trials,
@@ -34,6 +35,7 @@ from rungway.spec.errors import Fault, SpecError, suggest
 _Row = sa.Row[*tuple[Any, ...]]
 _TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _CONFIGURATIONS_AT_ONCE = 500
+_FIRST_ROWS = 500
 _LEADERS_FOR_NOISE = 5
 
 
@@ -139,7 +141,11 @@ class LeaderboardQuery:
     def _arranged(self, wanted: int) -> list[_Entry]:
         """Order the results a whole step at a time, until there are at least `wanted`."""
         kept: list[_Entry] = []
-        for _, group in itertools.groupby(self._fitting(), key=lambda each: each.reached):
+        most, tolerance = math.inf, self._goals.tolerance
+        if self._asked.within is not None and tolerance and len(self._goals.objectives) == 1:
+            for first in itertools.islice(self._fitting(), 1):  # Most results need not be read.
+                most = tolerance.edge(self._goals.point(first.values)[0])
+        for _, group in itertools.groupby(self._fitting(most), key=lambda each: each.reached):
             kept += group
             if len(kept) >= wanted and self._asked.within is None:
                 break
@@ -154,11 +160,11 @@ class LeaderboardQuery:
             ordered.append(kept[at])
         return ordered
 
-    def _fitting(self) -> Iterator[_Entry]:
+    def _fitting(self, most_score: float = math.inf) -> Iterator[_Entry]:
         known: set[str] = set()
         asked = {name: "where" for name, _ in self._conditions}
         asked |= {self._asked.prefer: "prefer"} if self._asked.prefer else {}
-        for each in self._results():
+        for each in self._results(most_score=most_score):
             known.update(each.values)
             values = each.values
             if all(name in values for name in asked) and all(
@@ -206,8 +212,13 @@ class LeaderboardQuery:
         unknown = [n for n in self._goals.names if rows and all(n not in r.metrics for r in rows)]
         return f"no trial has reported {unknown[0]}" if unknown else None
 
-    def _results(self, skipped: int = 0, limit: int | None = None) -> Iterator[_Entry]:
-        """Read the results in order of step, and then of the first objective."""
+    def _results(
+        self, skipped: int = 0, limit: int | None = None, most_score: float = math.inf
+    ) -> Iterator[_Entry]:
+        """Read the results in order of step, and then of the first objective.
+
+        Those with more than `most_score` may be left out.
+        """
         asked = self._asked
         if self._repeats == 1:
             first = [entry for _, entry in self._finalists]
@@ -215,11 +226,20 @@ class LeaderboardQuery:
             if self._spec.get("finals"):
                 grouped = [n for finalist, _ in self._finalists for n in finalist.scores]
                 query = query.where(~is_repeated, trials.c.number.not_in(grouped))
-            rest = self._execute(query.offset(max(skipped - len(first), 0)).limit(limit)).all()
+            if most_score < math.inf:
+                query = query.where(query.selected_columns.score <= most_score)
+            rest = self._rows(query, max(skipped - len(first), 0), limit)
             return itertools.islice(itertools.chain(first[skipped:], map(self._entry, rest)), limit)
         members = repeat_results(self._id, self._repeats, asked.by_best, asked.step)
         query = ranked_configurations(members, self._repeats).offset(skipped).limit(limit)
         return map(_averaged, self._repeats_of(members, self._execute(query).scalars().all()))
+
+    def _rows(self, query: Query, skipped: int, limit: int | None) -> Iterator[_Row]:
+        """Read a query's rows. Without a limit, the first come before the rest are asked for."""
+        first = self._execute(query.offset(skipped).limit(limit or _FIRST_ROWS)).all()
+        yield from first
+        if limit is None and len(first) == _FIRST_ROWS:
+            yield from self._execute(query.offset(skipped + _FIRST_ROWS)).all()
 
     @cached_property
     def _finalists(self) -> list[tuple[Finalist, _Entry]]:

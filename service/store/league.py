@@ -9,8 +9,8 @@ from rungway import wire
 from rungway.search.factory import make_search
 from rungway.search.population.league.search import LeagueSearch
 from rungway.service.errors import NotFound
+from rungway.service.store.reader import StoreReader
 from rungway.service.store.tables import trial_id
-from rungway.service.store.writer import read_events
 from rungway.spec.experiment import load_spec
 
 
@@ -21,7 +21,7 @@ def league_of(connection: sa.Connection, id: str, spec: Mapping[str, Any]) -> wi
         raise NotFound(f"experiment {id} is no league: its scheduler is {name}")
     search = make_search(load_spec({**spec, "sampler": "random"}))
     assert isinstance(search, LeagueSearch)
-    for event in read_events(connection, id):
+    for event in StoreReader(connection).events(id):
         search.observe_stored(event)
     snapshots, kept = search.league.match_history.snapshots, search.donors
     place = {point: at for at, point in enumerate(snapshots)}

@@ -107,7 +107,7 @@ class TrialRow:
     losses: int = 0  # worker failures since its last checkpoint or result
     seconds: float = 0
     output_size: int = 0
-    is_stripped: bool = False  # limits.checkpoint_bytes took its checkpoint
+    is_stripped: bool = False  # Its checkpoint was deleted to save space, or found damaged.
     data_seconds: float | None = None
     usage: Usage | None = None  # of the attempts that have ended
     notes: dict[str, Any] | None = None

@@ -101,5 +101,3 @@ class RowStatements:
         self.insert = insert(buffer, table, names)
         self.update = update(buffer, table, keys, [n for n in names if n not in (*keys, *fixed)])
         self.delete = Write(buffer, table.delete().where(*matches))
-        self.select = sa.select(*(table.c[name] for name in names))
-        self.select_one = self.select.where(*matches)

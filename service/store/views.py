@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import itertools
+import json
 import re
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import sqlalchemy as sa
 
@@ -16,7 +17,8 @@ from rungway.common.storage import Storage, checkpoint_key
 from rungway.common.usage import derived, sum_usage
 from rungway.search.seeds import derive_seed
 from rungway.service.errors import NotFound
-from rungway.service.store.database import Database
+from rungway.service.store.database import Snapshots
+from rungway.service.store.histories import with_histories
 from rungway.service.store.leaderboard import LeaderboardQuery, Question
 from rungway.service.store.league import league_of
 from rungway.service.store.names import ids_named
@@ -43,17 +45,23 @@ _STALLED_SHARE = 0.3
 _STALLED_SECONDS = 5  # Less is only the first load of a short search.
 
 
+class StoredCheckpoint(NamedTuple):
+    experiment: str
+    key: str
+    size: int  # 0 if it is not known
+
+
 class Views:
     def __init__(
         self,
-        database: Database,
+        database: Snapshots,
         storage: Storage,
         blocked_reason: Callable[[str], str | None] = lambda experiment: None,
     ) -> None:
         """`blocked_reason` gives a reason for waiting that is not in the database."""
         self._blocked_reason = blocked_reason
-        self._snapshot = database.snapshot
-        self._storage = storage
+        self.snapshot = database.snapshot
+        self.storage = storage
 
     def experiments(
         self,
@@ -69,25 +77,33 @@ class Views:
             query = query.where(experiments.c.fingerprint == fingerprint)
         if owner:
             query = query.where(experiments.c.owner == owner)
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             rows = connection.execute(query.limit(limit + 1)).all()
             return _page(rows, limit, "position", lambda row: self._describe(connection, row))
 
     def experiment(self, id: str) -> wire.Experiment:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             return self._describe(connection, _experiment(connection, id))
 
     def spec(self, id: str) -> dict[str, Any]:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             return dict(_experiment(connection, id).spec)
 
+    def size(self, id: str) -> int:
+        """Return about how many rows a query of all trials reads. It is quick at any size."""
+        if not re.fullmatch(EXPERIMENT_ID, id):
+            return 0
+        last = sa.select(sa.func.max(events.c.position)).where(events.c.experiment == id)
+        with self.snapshot() as connection:
+            return connection.execute(last).scalar() or 0
+
     def versions(self, id: str) -> list[wire.CodeVersion]:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             return versions_of(_experiment(connection, id))
 
     def ids_of(self, reference: str) -> list[str]:
         """Return the experiment with this id, or else those with this name, newest first."""
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             with contextlib.suppress(NotFound):
                 return [_experiment(connection, reference).id]
             return ids_named(connection.execute, reference)
@@ -96,13 +112,13 @@ class Views:
         """List the experiments that are to be mirrored to a tracker, oldest first."""
         may_be = sa.cast(experiments.c.spec, sa.Text).contains('"trackers"')
         query = sa.select(experiments.c.id, experiments.c.spec).where(may_be)
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             rows = connection.execute(query.order_by(experiments.c.position))
             return [id for id, spec in rows if tracker in spec.get("trackers", ())]
 
     def lately_active(self, newest: int) -> list[str]:
         ids = sa.select(experiments.c.id).order_by(experiments.c.position.desc())
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             running = connection.execute(ids.where(experiments.c.state == "running").limit(100))
             return [*running.scalars(), *connection.execute(ids.limit(newest)).scalars()]
 
@@ -115,14 +131,14 @@ class Views:
     def states(self) -> dict[str, int]:
         """Count the experiments in each state."""
         query = sa.select(experiments.c.state, sa.func.count()).group_by(experiments.c.state)
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             found = dict(connection.execute(query).all())
         return dict.fromkeys(typing.get_args(wire.ExperimentState), 0) | found
 
     def events(self, id: str, start: int, limit: int) -> tuple[dict[str, Any], Sequence[_Row]]:
         """Read the experiment's state and its events from a position on, as of one moment."""
         query = events.select().where(events.c.experiment == id, events.c.position >= start)
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             row = _experiment(connection, id)
             found = connection.execute(query.order_by(events.c.position).limit(limit)).all()
         reason = (row.state == "running" and self._blocked_reason(id)) or row.reason
@@ -134,7 +150,7 @@ class Views:
         query = trials.select().where(trials.c.experiment == id, trials.c.number >= (cursor or 0))
         if state:
             query = query.where(trials.c.state == state)
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             metric = _experiment(connection, id).spec["metric"]
             rows = connection.execute(query.order_by(trials.c.number).limit(limit + 1)).all()
         return _page(rows, limit, "number", lambda row: _summarize(row, metric))
@@ -148,14 +164,14 @@ class Views:
         step: int | None = None,
     ) -> wire.Leaderboard:
         """Read a page of the leaderboard, without what `answer` says about its winner."""
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             spec, question = _experiment(connection, id).spec, Question(by_best, step)
             return LeaderboardQuery(connection.execute, id, spec, question).page(cursor or 0, limit)
 
     def answer(
         self, id: str, question: Question, limit: int, cursor: int | None = None
     ) -> wire.Leaderboard:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             row = _experiment(connection, id)
             query = LeaderboardQuery(connection.execute, id, row.spec, question)
             page = query.page(cursor or 0, limit)
@@ -166,12 +182,12 @@ class Views:
             return page
 
     def league(self, id: str) -> wire.League:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             return league_of(connection, id, _experiment(connection, id).spec)
 
     def spending(self) -> list[wire.Spending]:
         """Add up each owner's usage, the most expensive first."""
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             query = sa.select(experiments.c.id, experiments.c.owner, experiments.c.usage)
             rows, ongoing = connection.execute(query).all(), _ongoing(connection)
         owned: dict[str, list[wire.Usage]] = collections.defaultdict(list)
@@ -184,7 +200,7 @@ class Views:
         return sorted(totals, key=lambda total: -total["usage"].get("cost", 0))
 
     def trial(self, id: str) -> wire.TrialDetail:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             row = _trial(connection, id)
             spec = _experiment(connection, row.experiment).spec
             tried = _by_trial(connection, attempts, wire.Attempt, "number", [row])
@@ -194,31 +210,37 @@ class Views:
     def records(
         self, id: str, limit: int, cursor: int | None = None, history: bool = False
     ) -> wire.Page[wire.Record]:
+        page = self.details(id, limit, cursor, history)
+        if history:
+            text = b"".join(with_histories(self.snapshot, page))
+            return cast(wire.Page[wire.Record], json.loads(text))
+        items = [cast(wire.Record, {**detail, "history": []}) for detail in page["items"]]
+        return {"items": items, "next": page["next"]}
+
+    def details(
+        self, id: str, limit: int, cursor: int | None, is_for_histories: bool
+    ) -> wire.Page[wire.TrialDetail]:
         query = trials.select().where(trials.c.experiment == id, trials.c.number >= (cursor or 0))
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             spec = _experiment(connection, id).spec
             rows = connection.execute(query.order_by(trials.c.number).limit(limit + 1)).all()
-            if history:  # Long curves make a shorter page.
+            if is_for_histories:  # Long curves make a shorter page.
                 totals = itertools.accumulate(row.step - row.start_step for row in rows[:limit])
                 limit = max(sum(total <= size_limits.PAGE_STEPS for total in totals), 1)
             page = rows[:limit]
             seeds = _seeds(connection, spec, page)
             tried = _by_trial(connection, attempts, wire.Attempt, "number", page)
-            curves = _by_trial(
-                connection, results, wire.StepMetrics, "step", page if history else []
-            )
 
-        def record(row: _Row) -> wire.Record:
-            detail = self._detail(row, spec["metric"], tried[row.number], seeds[row.number])
-            return cast(wire.Record, {**detail, "history": curves[row.number]})
+        def detail(row: _Row) -> wire.TrialDetail:
+            return self._detail(row, spec["metric"], tried[row.number], seeds[row.number])
 
-        return _page(rows, limit, "number", record)
+        return _page(rows, limit, "number", detail)
 
     def _detail(
         self, row: _Row, metric: str, tried: list[wire.Attempt], seed: int
     ) -> wire.TrialDetail:
         def locate(name: str | None) -> str | None:
-            return name and self._storage.locate(checkpoint_key(row.experiment, name))
+            return name and self.storage.locate(checkpoint_key(row.experiment, name))
 
         detail: dict[str, Any] = {
             **_summarize(row, metric),
@@ -229,6 +251,8 @@ class Views:
             "data_wait": _share(row.data_seconds, row.seconds),
             "checkpoint_step": row.checkpoint_step,
             "checkpoint_url": locate(row.checkpoint),
+            "checkpoint_bytes": row.checkpoint_size,
+            "best_checkpoint_bytes": row.best_checkpoint_size,
             "best_checkpoint_step": row.best_checkpoint_step,
             "best_checkpoint_url": locate(row.best_checkpoint),
             "attempts": tried,
@@ -241,7 +265,7 @@ class Views:
     def winning_checkpoints(self, id: str) -> dict[str, list[str]]:
         """Return an ended experiment's winning checkpoints by trial id, by last and best value."""
         found = collections.defaultdict(list)
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             row = _experiment(connection, id)
             for by_best in (False, True) if row.state in wire.ENDED else ():
                 board = LeaderboardQuery(connection.execute, id, row.spec, Question(by_best))
@@ -252,7 +276,7 @@ class Views:
         return found
 
     def lineage(self, id: str, limit: int, cursor: int | None = None) -> wire.Page[wire.Ancestor]:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             trial = _trial(connection, id)
             metric = _experiment(connection, trial.experiment).spec["metric"]
             query = _ancestry(trial).where(trials.c.number >= (cursor or 0))
@@ -272,9 +296,8 @@ class Views:
             ),
         )
 
-    def checkpoint(self, id: str, best: bool = False, step: int | None = None) -> str:
-        """Return the checkpoint's key in the storage."""
-        with self._snapshot() as connection:
+    def checkpoint(self, id: str, best: bool = False, step: int | None = None) -> StoredCheckpoint:
+        with self.snapshot() as connection:
             row = _trial(connection, id)
             query = sa.select(donors.c.step, donors.c.checkpoint).where(*rows_of(donors, row))
             kept = dict(connection.execute(query).all()) if step or best else {}
@@ -286,9 +309,9 @@ class Views:
             if step not in kept:
                 steps = ", ".join(map(str, sorted(kept))) or "none"
                 raise NotFound(f"trial {id} has no checkpoint of step {step}; it has {steps}")
-            return checkpoint_key(row.experiment, kept[step])
+            return _stored(row, kept[step])
         if name := (row.best_checkpoint if best else row.checkpoint):
-            return checkpoint_key(row.experiment, name)
+            return _stored(row, name)
         cause = "the spec lacks `keep_best`" if best else "it has saved nothing"
         raise NotFound(
             f"trial {id} has no such checkpoint: {cause}, or checkpoint_bytes dropped it"
@@ -297,7 +320,7 @@ class Views:
     def metrics(
         self, id: str, limit: int, cursor: int | None = None
     ) -> wire.Page[wire.StepMetrics]:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             query = sa.select(results.c.step, results.c.metrics).where(
                 *rows_of(results, _trial(connection, id)), results.c.step >= (cursor or 0)
             )
@@ -307,12 +330,20 @@ class Views:
         )
 
     def output(self, id: str) -> str:
-        with self._snapshot() as connection:
+        with self.snapshot() as connection:
             trial = _trial(connection, id)
             query = sa.select(output.c.text).where(*rows_of(output, trial)).order_by(output.c.upto)
             text = "".join(connection.execute(query).scalars())
         dropped = trial.output_size - len(text.encode())
         return f"[{dropped:,} bytes of earlier output were dropped]\n{text}" if dropped else text
+
+
+def _stored(trial: _Row, name: str) -> StoredCheckpoint:
+    sizes = {trial.checkpoint: trial.checkpoint_size}
+    sizes[trial.best_checkpoint] = trial.best_checkpoint_size
+    return StoredCheckpoint(
+        trial.experiment, checkpoint_key(trial.experiment, name), sizes.get(name, 0)
+    )
 
 
 def _page(

@@ -15,7 +15,7 @@ from rungway.interop.table import tabulate
 if TYPE_CHECKING:
     import pandas
 
-    from rungway.trainers.checkpoints.store import SavedState
+    from rungway.trainers.checkpoints.saved_state import SavedState
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ class Result:
     @contextlib.contextmanager
     def _saved(self, best_step: bool, *names: str) -> Iterator["SavedState"]:
         """Download the winner's checkpoint for the block, and check that it holds `names`."""
-        from rungway.trainers.checkpoints.store import MANIFEST, SavedState
+        from rungway.trainers.checkpoints.saved_state import SavedState
+        from rungway.trainers.checkpoints.store import MANIFEST
 
         with tempfile.TemporaryDirectory() as scratch:
             folder = self.checkpoint(scratch, best_step=best_step)

@@ -131,6 +131,8 @@ class TrialDetail(TrialSummary):
     error: str | None
     checkpoint_step: int | None
     checkpoint_url: str | None
+    checkpoint_bytes: int
+    best_checkpoint_bytes: int
     best_checkpoint_step: int | None
     best_checkpoint_url: str | None
     attempts: list[Attempt]

@@ -15,7 +15,8 @@ from pausing import Run, assert_pauses_change_nothing
 from torch import nn
 
 from rungway.result import Result
-from rungway.trainers.checkpoints.store import MANIFEST, SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
+from rungway.trainers.checkpoints.store import MANIFEST
 from rungway.trainers.checkpoints.tracking import handle_for
 from rungway.trainers.common import randomness
 from rungway.trainers.common.metrics import MetricChecker

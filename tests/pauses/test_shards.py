@@ -26,7 +26,7 @@ from sharded_trials import (
 from rungway.common import archive, frozen_tensors
 from rungway.common.storage import checkpoint_key
 from rungway.service.api.trials import _add_files
-from rungway.trainers.checkpoints.store import SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
 
 pytestmark = pytest.mark.slow
 

@@ -25,8 +25,7 @@ each_method = pytest.mark.parametrize("changes", METHODS.values(), ids=METHODS)
 
 
 def steer(harness, id, action, *arguments):
-    with harness.engine.steering(id) as steering:
-        return getattr(steering, action)(*arguments)
+    return harness.engine.steer(id, lambda steering: getattr(steering, action)(*arguments))
 
 
 def states(harness, id):

@@ -8,7 +8,6 @@ from rungway.common.storage import checkpoint_key, checkpoint_prefix, open_stora
 from rungway.service.engine.engine import Engine
 from rungway.service.store.database import Database
 from rungway.service.store.views import Views
-from rungway.service.store.writer import StoreWriter
 from rungway.wire import ENDED, to_value
 
 LEASE = 30
@@ -22,7 +21,7 @@ class Harness:
 
     def open(self):
         self.database = Database(self.url)
-        self.engine = Engine(StoreWriter(self.database.writer), self.storage, LEASE)
+        self.engine = Engine(self.database, self.storage, LEASE)
         self.views = Views(self.database, self.storage)
         self.engine.activate_all()
 
@@ -111,6 +110,7 @@ class FakeWorker:
             name = f"{checkpoint_prefix(job['trial'], job['attempt'])}step{upto}"
             with self.harness.storage.writing(checkpoint_key(self.experiment, name)) as folder:
                 (folder / "weights").write_text(str(upto))
+                (folder / "optimizer").write_bytes(bytes(100 - len(str(upto))))
             made[-1]["checkpoint"] = {"name": name, "size": 100}
         return made
 

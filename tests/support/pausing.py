@@ -11,7 +11,8 @@ from specs import spec
 
 from rungway.common.storage import open_storage
 from rungway.trainers.checkpoints.file_index import StoredFiles
-from rungway.trainers.checkpoints.store import MANIFEST, Checkpoints, SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
+from rungway.trainers.checkpoints.store import MANIFEST, Checkpoints
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command import CommandRunner

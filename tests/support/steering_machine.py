@@ -37,8 +37,7 @@ class Steered(Protocol):
 
     def steer(self, fault, method, *arguments):
         def action():
-            with self.harness.engine.steering(self.id) as steering:
-                return getattr(steering, method)(*arguments)
+            return self.harness.engine.steer(self.id, lambda it: getattr(it, method)(*arguments))
 
         return self.ask(action, fault)
 

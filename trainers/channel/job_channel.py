@@ -23,13 +23,16 @@ from rungway.common.storage import Storage
 from rungway.common.usage import sum_usage
 from rungway.trainers.channel.batch_size import JobBatchSize
 from rungway.trainers.channel.outage_retry import OutageRetry
+from rungway.trainers.channel.retrying_client import abort
 from rungway.trainers.channel.sync_client import SyncClient, not_started
+from rungway.trainers.checkpoints.background import BackgroundWriter
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.process.meter import Meter
 from rungway.wire import Usage
 
 _REPORT_SECONDS = 0.1
 _SLOW_BATCH_SECONDS = 0.25
+_SAMPLER_SECONDS = 0.005
 _REPORTS_PER_CALL = 1000
 
 
@@ -44,6 +47,10 @@ class JobChannel:
         self.order: Action | None = None
         spec = WorkerSpec.of(launch["spec"])
         self.client = SyncClient(launch, spec, storage, meter)
+        self.writer = BackgroundWriter(
+            lambda error: abort(f"a checkpoint could not be written: {error!r}")
+        )
+        self._saving: Update | None = None  # an ended job whose checkpoint is being written
         self._one_job_only = spec.resources.fresh_process
         self._call_lock = threading.RLock()
         self._reports: deque[Report] = deque()
@@ -66,6 +73,7 @@ class JobChannel:
 
     def leave(self, warning: str) -> None:
         """Give back the jobs that have not begun, and say why this worker takes no more."""
+        self.writer.wait()
         with self._call_lock:
             self._upcoming.extendleft([self._job] if self._job else [])
             self._job, self.client.retired = None, True
@@ -87,6 +95,7 @@ class JobChannel:
         self._reports.append(report)
         self.on_step(report["step"] + 1)
         if len(self._reports) >= _REPORTS_PER_CALL:
+            self.writer.wait()
             with self._call_lock:
                 self._send_updates()
 
@@ -98,8 +107,11 @@ class JobChannel:
         if last:
             self.client.mask(last)
         more &= not self._one_job_only
+        saved = last.get("checkpoint") if last else None
+        if not self.writer.has_started(saved):
+            self.writer.wait()
         with self._call_lock:
-            while len(self._reports) > _REPORTS_PER_CALL // 2:
+            while len(self._reports) > _REPORTS_PER_CALL // 2 or self._saving:
                 self._send_updates()
             update = self._update(final=True)
             if last and self.client.meters_steps:
@@ -107,6 +119,11 @@ class JobChannel:
             update["reports"] += [last] if last else []
             update["ending"] = ending
             ending["seconds"] = time.monotonic() - self._began_at
+            if saved and self.writer.has_started(saved):
+                is_over = ending["outcome"] == "completed"
+                can_resume = ending["outcome"] == "reached" and saved.get("is_resumable", True)
+                if self._overlap(update, more and (is_over or can_resume)):
+                    return self._begin_next()
             self._ended.append(update)
             # A trial that has no checkpoint needs its verdict now, to continue in place.
             can_wait = ending["outcome"] != "reached" or (last is not None and "checkpoint" in last)
@@ -120,9 +137,29 @@ class JobChannel:
             self.client.retired |= not more
             return self._begin_next()
 
+    def _overlap(self, update: Update, wants_job: bool) -> bool:
+        """Wait until an ended job's checkpoint is written, or return True once there is a next job.
+
+        The first question comes however quick the writing is, so that timing steers no search.
+        """
+        self._batch_size.note(math.inf)
+        wanted = int(wants_job)
+        while True:
+            updates = [*self._take_finished(), _without_its_end(update)]
+            answer = self.client.sync(updates, wanted, is_saving=True)
+            if answer["jobs"]:
+                update["ending"]["is_unloaded"], self._saving = True, update
+                self._accept(answer)
+                return True
+            if answer.get("has_more"):
+                time.sleep(_SAMPLER_SECONDS)
+            elif self.writer.wait(self.client.quiet_seconds):
+                return False
+
     def add_to_ended(self, late: LateNotes, warning: str) -> None:
         """Send what a trial has noted after its job had ended."""
         late["notes"] = self.client.redact(late["notes"])
+        self.writer.wait()
         with self._call_lock:
             self._send_updates(late_notes=late, warning=warning)
 
@@ -146,8 +183,9 @@ class JobChannel:
     @contextlib.contextmanager
     def lend_client(self) -> Iterator[SyncClient]:
         """Lend the client to a pack, which takes over the next job and ends it."""
+        self.writer.wait()
         with self._call_lock:
-            if self._upcoming or self._ended:
+            if self._upcoming or self._ended or self._saving:
                 self._send_updates()
             self._job = None
             self.client.meter.add_usage({}, overhead=self._usage()["cpu_seconds"])
@@ -178,7 +216,7 @@ class JobChannel:
         while True:
             time.sleep(_REPORT_SECONDS)
             with self._call_lock:
-                if self._upcoming or self._ended:
+                if self._upcoming or self._ended or self._saving:
                     interval = _SLOW_BATCH_SECONDS
                 else:
                     interval = _REPORT_SECONDS / 2 if self._reports else self.client.quiet_seconds
@@ -188,19 +226,29 @@ class JobChannel:
     def _send_updates(self, **more: Any) -> None:
         running = [self._update(final=False)] if self._job else []
         answer = self.client.sync(self._take_finished() + running, wanted=0, **more)
-        self.order = next((order["action"] for order in answer["orders"]), None)
+        trial = self._job and self._job["trial"]
+        self.order = next((o["action"] for o in answer["orders"] if o["trial"] == trial), None)
 
     def _take_finished(self) -> list[Update]:
         """Take the updates of the ended jobs, and give back those that have not begun."""
         updates = self._ended + [not_started(job) for job in self._upcoming]
         self._ended = []
         self._upcoming.clear()
+        if (saving := self._saving) and self.writer.is_writing(saving["reports"][-1]["checkpoint"]):
+            updates.append(_without_its_end(saving))
+        elif saving:
+            updates.append(saving)
+            self._saving = None
         return updates
 
     def _update(self, final: bool) -> Update:
         assert self._job
-        count = min(len(self._reports), _REPORTS_PER_CALL)
-        reports = [self._reports.popleft() for _ in range(count)]
+        reports: list[Report] = []
+        for _ in range(min(len(self._reports), _REPORTS_PER_CALL)):
+            # A report waits for its checkpoint, and so do all that follow it.
+            if self.writer.is_writing(self._reports[0].get("checkpoint")):
+                break
+            reports.append(self._reports.popleft())
         # Only the newest value of a note counts, and a thousand copies could overfill a call.
         if notes := {k: v for report in reports for k, v in report.pop("notes", {}).items()}:
             reports[-1]["notes"] = notes
@@ -211,6 +259,13 @@ class JobChannel:
             output=self.client.output.take(final),
             usage=self._usage(),
         )
+
+
+def _without_its_end(update: Update) -> Update:
+    """Take out of an ended job's update all that need not wait for its last checkpoint."""
+    *earlier, last = update["reports"]
+    output, update["output"], update["reports"] = update["output"], "", [last]
+    return Update(trial=update["trial"], attempt=update["attempt"], reports=earlier, output=output)
 
 
 def _subtract(whole: Usage, part: Usage) -> Usage:

@@ -27,6 +27,31 @@ class OutageRetry:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._scratch = launch["scratch"] or tempfile.gettempdir()
+        self._slow_since: float | None = None
+        self._watcher: threading.Thread | None = None
+
+    @contextlib.contextmanager
+    def keeping_the_lease(self) -> Iterator[None]:
+        """Send heartbeats if the block, which holds up the worker's calls, turns out to be slow."""
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch_for_slowness, daemon=True)
+            self._watcher.start()
+        self._slow_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._slow_since = None
+
+    def _watch_for_slowness(self) -> None:
+        patience = self._launch["lease_seconds"] / 8
+
+        def is_quick() -> bool:
+            since = self._slow_since
+            return since is None or time.monotonic() - since < patience
+
+        while True:
+            time.sleep(patience)
+            self.wait_for(is_quick, "the storage is slow to write a checkpoint")
 
     @contextlib.contextmanager
     def _reporting_blocked(self, cause: str) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 from rungway.common import size_limits
 from rungway.common.protocol import Ending, Job, Launch, Report, SyncAnswer, SyncRequest, Update
 from rungway.common.storage import Storage
+from rungway.trainers.channel.outage_retry import OutageRetry
 from rungway.trainers.channel.retrying_client import RetryingClient, abort
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.process.environment import Redactor
@@ -31,7 +32,7 @@ class SyncClient:
         self._redact = Redactor(spec.secrets, os.environ)
         self.output = Output(os.dup(1), self._redact)
         self._retrying_client = RetryingClient(launch)
-        self._storage = storage
+        self._storage, self._outage_retry = storage, OutageRetry(launch)
         self._sequence = 0
         self._sent_packing: str | None = None
         self._called_at = time.monotonic()
@@ -54,7 +55,7 @@ class SyncClient:
     def mask(self, message: Report | Ending) -> None:
         """Mask the secrets in a report or an ending, in place."""
         texts: Any = message
-        for key in texts.keys() & {"error", "reason", "warning"}:
+        for key in texts.keys() & {"error", "reason", "warning", "damage"}:
             texts[key] = self.sanitize(texts[key])
         if self._redact.secrets:
             for key in texts.keys() & {"warnings", "notes"}:
@@ -62,7 +63,8 @@ class SyncClient:
 
     def sync(self, updates: list[Update], wanted: int, **more: Any) -> SyncAnswer:
         try:
-            self._storage.sync()  # The database must never name a checkpoint that could be lost.
+            with self._outage_retry.keeping_the_lease():
+                self._storage.sync()  # The database must never name what could still be lost.
         except OSError as error:
             abort(f"a checkpoint could not be written: {error}")
         self._sequence += 1

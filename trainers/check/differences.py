@@ -9,7 +9,8 @@ from typing import Any
 
 from rungway.trainers.check.recording import Recording, digest
 from rungway.trainers.checkpoints.file_index import StoredFiles
-from rungway.trainers.checkpoints.store import MANIFEST, Checkpoints, SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
+from rungway.trainers.checkpoints.store import MANIFEST, Checkpoints
 
 # The callbacks' own states hold timings, and a resume starts a new file of TensorBoard's.
 _BOOKKEEPING = ("lightning", "trainer")

@@ -52,6 +52,38 @@ def _relabelled(record: Any, choose: Callable[[str, str], str]) -> Any:
 def save(state: Any, file: Any) -> Placement:
     """Write a state with `torch.save`, so that a machine without a GPU can load it."""
     placement: Placement = {}
+    sys.modules["torch"].save(state, file, pickle_module=_host_pickle(placement))
+    return placement
+
+
+class StateCopy:
+    """A state as `torch.save` would write it, copied to the host's memory.
+
+    It stands in for torch's archive, so it takes the time of one copy: checksums and writing come
+    later, and run none of the user's code.
+    """
+
+    def __init__(self, state: Any) -> None:
+        self._records: list[tuple[str, Any, int]] = []
+        self._placement: Placement = {}
+        serialization = sys.modules["torch"].serialization
+        module = _host_pickle(self._placement)
+        serialization._save(state, self, module, serialization.DEFAULT_PROTOCOL, False)
+
+    def write_record(self, name: str, content: Any, size: int) -> None:
+        # What was on a GPU has been copied already.
+        is_live = name.startswith("data/") and name.removeprefix("data/") not in self._placement
+        self._records.append((name, content.clone() if is_live else content, size))
+
+    def save(self, file: Any) -> Placement:
+        with sys.modules["torch"].serialization._open_zipfile_writer(file) as archive:
+            for record in self._records:
+                archive.write_record(*record)
+        return self._placement
+
+
+def _host_pickle(placement: Placement) -> Any:
+    """Return a pickle module that labels all storages as the host's, and fills `placement`."""
 
     def on_host(key: str, location: str) -> str:
         if (index := _gpu_index(location)) is not None:
@@ -63,9 +95,7 @@ def save(state: Any, file: Any) -> Placement:
             record: Any = cls.persistent_id
             cls.persistent_id = lambda *args: _relabelled(record(*args), on_host)  # type: ignore[method-assign]
 
-    module = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
-    sys.modules["torch"].save(state, file, pickle_module=module)
-    return placement
+    return types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
 
 
 def load(file: Path | IO[bytes], placement: Placement | None = None) -> Any:

@@ -14,6 +14,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from rungway.common.checksums import CHECKSUMS
+
 INDEX = ".rungway-files.json"
 _CLASHING = "outputs"
 
@@ -104,6 +106,7 @@ class StoredFiles:
             self._root = index["root"]
             self._entries = [FileEntry(*entry) for entry in index["entries"]]
             return
+        reserved = {*reserved, CHECKSUMS}
         own = [name for name in names_in(folder) if name.partition("/")[0] not in reserved]
         self._entries = [
             FileEntry("checkpoint_dir", name, name, status.st_mode, status.st_mtime_ns, None)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rungway.common import size_limits
+from rungway.common.storage import entries_in
 from rungway.trainers.checkpoints.file_index import FileLocation, StoredFiles, names_in, store_files
 from rungway.trainers.process.workspace import Workspace
 
@@ -53,6 +54,16 @@ class TrialFiles:
     @property
     def has_outputs(self) -> bool:
         return bool(self._outputs and self._output_names())
+
+    @property
+    def size(self) -> int:
+        """The bytes of `checkpoint_dir` and the outputs."""
+        own = entries_in(self._checkpoint_dir) if self._checkpoint_dir else []
+        total = sum(entry.size for entry in own)
+        for name in self._output_names():
+            with contextlib.suppress(FileNotFoundError):  # A running program may remove it.
+                total += (self.working_folder / name).stat().st_size
+        return total
 
     def restore(self, stored: StoredFiles) -> None:
         self._stored = stored

@@ -1,11 +1,10 @@
-"""A checkpoint is a folder: the trial's own files, a file per tracked object, and a manifest.
+"""Writes and opens checkpoints: folders with the trial's files and a file per tracked object.
 
-The manifest is a stored format; docs/reference/checkpoints.md describes it.
+They are a stored format, which docs/reference/checkpoints.md describes.
 """
 
 import contextlib
 import functools
-import importlib
 import io
 import operator
 import os
@@ -14,26 +13,32 @@ import shutil
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path, PurePath
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, cast
 
-from rungway.common import frozen_tensors, sharded_tensors, size_limits
+from rungway.common import checksums, frozen_tensors, sharded_tensors, size_limits
+from rungway.common.checksums import CHECKSUMS, Checksum, DamagedCheckpoint
 from rungway.common.protocol import Checkpoint, Job
 from rungway.common.storage import Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers.checkpoints import devices
-from rungway.trainers.checkpoints.file_index import INDEX, StoredFiles, relocated
+from rungway.trainers.checkpoints.background import BackgroundWriter
+from rungway.trainers.checkpoints.file_index import INDEX
 from rungway.trainers.checkpoints.files import TrialFiles
 from rungway.trainers.checkpoints.frozen_weights import (
     FrozenWeights,
     SplittingWriter,
     move_to_parts,
 )
-from rungway.trainers.checkpoints.inheritance import Settings
 from rungway.trainers.common import randomness
+from rungway.trainers.common.host_memory import available_memory
 
 MANIFEST = ".rungway.pkl"
-_FORMAT = 3
+FORMAT = 3
+_MEMORY_SHARE = 0.4  # of what is free, as the node's other workers may be saving too
+
+
+_Serializer = Callable[[Any], devices.Placement | None]
 
 
 def checkpoint_name(job: Job, step: int) -> str:
@@ -72,8 +77,13 @@ class Checkpoints:
         storage: Storage,
         experiment: str,
         retry: Callable[[Callable[[], Any]], Any] = operator.call,
+        writer: BackgroundWriter | None = None,
     ) -> None:
-        """`retry` runs each read and write. On a worker it waits out a full disk or an outage."""
+        """`retry` runs each read and write. On a worker it waits out a full disk or an outage.
+
+        With a `writer`, large checkpoints are finished in the background.
+        """
+        self._writer = writer
         self._storage = storage
         self.experiment = experiment
         self._retry = retry
@@ -82,6 +92,14 @@ class Checkpoints:
     @property
     def is_remote(self) -> bool:
         return self._storage.is_remote
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writer is not None and not self._writer.wait(0)
+
+    def in_foreground(self) -> "Checkpoints":
+        """Return the same checkpoints, for a caller that has a writing thread of its own."""
+        return Checkpoints(self._storage, self.experiment, self._retry)
 
     def save_state(
         self,
@@ -105,54 +123,123 @@ class Checkpoints:
             if files and files.has_own_files and (files.checkpoint_dir / file).exists():
                 raise ValueError(f"{file} in checkpoint_dir clashes with track({name}=...)")
         share = functools.partial(self._share, may_add=adds_frozen)
-        sharded = {name for name, state in states.items() if isinstance(state, WrittenByRanks)}
+        sharded = {n: state for n, state in states.items() if isinstance(state, WrittenByRanks)}
+        extras = {key: value for key, value in extras.items() if value}
+        extras["random"] = extras.get("random") or randomness.capture()
+        plain = {name: state for name, state in states.items() if name not in {*foreign, *sharded}}
+        size, is_later = _bytes_of(plain), False
+        if self._writer and not (foreign or sharded):
+            self._writer.wait()  # Only one copy is in memory at a time.
+            is_large = size + (files.size if files else 0) >= size_limits.LARGE_CHECKPOINT
+            is_later = is_large and size < _MEMORY_SHARE * available_memory()
+        serializers = {name: _serializer(state, is_later) for name, state in plain.items()}
+        if is_later:  # Training goes on, and may change what these refer to.
+            extras = devices.loads(devices.dumps(extras))
 
-        def write(folder: Path) -> None:
+        def store_files(folder: Path) -> None:
             if files:
-                files.store(
-                    folder, [MANIFEST, frozen_tensors.PARTS, *names.values()], self.is_remote
-                )
+                reserved = [MANIFEST, frozen_tensors.PARTS, *names.values()]
+                files.store(folder, reserved, self.is_remote)
+
+        def write_states(folder: Path) -> None:
             placements = {}
             where = self._storage.url, self.experiment, checkpoint_name(job, step)
-            for name, state in states.items():
-                if name in foreign:
-                    state.write(folder)
-                    continue
-                if name in sharded:
-                    index = state.write(folder / names[name], checkpoint_name(job, step))
-                    move_to_parts(folder / names[name], index, *where)
-                    continue
+            for state in foreign.values():
+                state.write(folder)
+            for name, plan in sharded.items():
+                index = plan.write(folder / names[name], checkpoint_name(job, step))
+                move_to_parts(folder / names[name], index, *where)
+            for name, serialize in serializers.items():
                 with _EagerFile(io.FileIO(path := folder / names[name], "w")) as file:
                     splitter = (
                         SplittingWriter(file, weights, share) if weights and weights.sizes else None
                     )
-                    if not torch:
-                        pickle.dump(state, file)
-                    elif placement := devices.save(state, splitter or file):
+                    if placement := serialize((torch and splitter) or file):
                         placements[name] = placement
                 if splitter and splitter.gaps:
                     move_to_parts(path, splitter.gaps, *where)
             # One that holds nothing of a later format stays readable by older workers and programs.
             is_new = not {INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
-            version = _FORMAT if sharded or foreign else 2 if is_new else 1
-            manifest: dict[str, Any] = {"format": version, "objects": names}
-            manifest |= {key: value for key, value in extras.items() if value}
+            version = FORMAT if sharded or foreign else 2 if is_new else 1
+            manifest: dict[str, Any] = {"format": version, "objects": names, **extras}
             if placements:
                 manifest["devices"] = placements
-            manifest["random"] = extras.get("random") or randomness.capture()
             (folder / MANIFEST).write_bytes(devices.dumps(manifest))
 
-        return self.save(job, step, write)
+        return self._save(job, step, store_files, write_states, names.values(), is_later)
 
-    def add_shards(self, checkpoint: str, name: str, write: Callable[[IO[bytes]], None]) -> None:
+    def save_files(self, job: Job, step: int, files: TrialFiles) -> Checkpoint:
+        """Save the files of a command."""
+        if self._writer:
+            self._writer.wait()
+        store = functools.partial(files.store, reserved=(), is_remote=self.is_remote)
+        is_later = bool(self._writer) and files.size >= size_limits.LARGE_CHECKPOINT
+        return self._save(job, step, store, lambda folder: None, (), is_later)
+
+    def _save(
+        self,
+        job: Job,
+        step: int,
+        store_files: Callable[[Path], None],
+        write_states: Callable[[Path], None],
+        state_files: Iterable[str],
+        is_later: bool,
+    ) -> Checkpoint:
+        """Copy the trial's files now, and do the rest in the background if it `is_later`."""
+        saved, storage = Checkpoint(name=checkpoint_name(job, step), size=0), self._storage
+        key = checkpoint_key(self.experiment, saved["name"])
+
+        def begin() -> Path:
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(storage.discard, draft := storage.draft(key))
+                store_files(draft)
+                on_error.pop_all()
+            return draft
+
+        def write() -> int:
+            with contextlib.ExitStack() as on_error:
+                for name in state_files:  # A half-written file would keep a full disk full.
+                    on_error.callback((draft / name).unlink, missing_ok=True)
+                write_states(draft)
+                size = checksums.write(draft, left_out=frozen_tensors.split_files(draft))
+                on_error.pop_all()
+            return size
+
+        def finish() -> None:
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(storage.discard, draft)
+                saved["size"] = self._retry(write)
+                self._retry(lambda: storage.commit(key, draft))
+                on_error.pop_all()
+            if saved["size"] >= size_limits.MIB and (free := storage.free_bytes()) is not None:
+                saved["free_bytes"] = free
+            if is_later:
+                storage.sync()
+
+        draft: Path = self._retry(begin)
+        if self._writer and is_later:
+            self._writer.start(saved, finish)
+        else:
+            finish()
+        return saved
+
+    def add_shards(
+        self, checkpoint: str, name: str, write: Callable[[IO[bytes]], None]
+    ) -> dict[str, Checksum]:
         """Add a rank's file to a checkpoint that rank 0 has saved. It is durable on return."""
-        key = f"{checkpoint_key(self.experiment, checkpoint)}/{frozen_tensors.PARTS}/{name}"
+        path = f"{frozen_tensors.PARTS}/{name}"
+        key = f"{checkpoint_key(self.experiment, checkpoint)}/{path}"
 
-        def add() -> None:
+        def add() -> Checksum:
             with self._storage.replacing(key) as file:
-                write(file)
+                write(cast(IO[bytes], summing := _SummingWriter(file)))
+            return summing.checksum
 
-        self._retry(add)
+        return {path: self._retry(add)}
+
+    def add_checksums(self, checkpoint: str, more: Mapping[str, Checksum]) -> None:
+        key = checkpoint_key(self.experiment, checkpoint)
+        self._retry(lambda: checksums.add(self._storage, key, more))
 
     def load_shards(self, folder: Path, name: str) -> Any:
         """Return the state in a file of an open checkpoint lazily, or None if it has no shards."""
@@ -176,7 +263,7 @@ class Checkpoints:
     def copy_whole(self, folder: Path, target: Path) -> None:
         """Copy an open checkpoint, with the frozen weights that it left out."""
         shutil.copytree(
-            folder, target, ignore=lambda *_: [frozen_tensors.PARTS], dirs_exist_ok=True
+            folder, target, ignore=lambda *_: [frozen_tensors.PARTS, CHECKSUMS], dirs_exist_ok=True
         )
         for name in frozen_tensors.split_files(folder):
             with (target / name).open("wb") as file:
@@ -184,41 +271,70 @@ class Checkpoints:
         for name, text in frozen_tensors.files_beside(folder).items():
             (target / name).write_text(text)
 
-    def load_split(self, folder: Path, name: str, placement: devices.Placement | None) -> Any:
-        """Load a file of an open checkpoint, with the frozen weights that it left out."""
-        with tempfile.TemporaryFile() as file:
+    @contextlib.contextmanager
+    def assembled(self, folder: Path, name: str) -> Iterator[Path]:
+        """Yield a copy of an open checkpoint's file, with the frozen weights that it left out."""
+        with tempfile.NamedTemporaryFile() as file:
 
             def assemble() -> None:
                 file.truncate(file.seek(0))
                 frozen_tensors.assemble(self._storage, self.experiment, folder, name, file)
+                file.flush()
 
-            self._retry(assemble)
-            file.seek(0)
-            return devices.load(file, placement)
-
-    def save(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
-        saved: Checkpoint = self._retry(lambda: self._write(job, step, write))
-        return saved
-
-    def _write(self, job: Job, step: int, write: Callable[[Path], object]) -> Checkpoint:
-        name = checkpoint_name(job, step)
-        with self._storage.writing(checkpoint_key(self.experiment, name)) as folder:
-            write(folder)
-            size = _bytes_in(folder)
-        return Checkpoint(name=name, size=size)
+            try:
+                self._retry(assemble)
+            except frozen_tensors.DamagedTensor as damaged:  # The next save stores it anew.
+                self._shared.discard(damaged.digest)
+                self._storage.delete(frozen_tensors.tensor_key(self.experiment, damaged.digest))
+                raise
+            yield Path(file.name)
 
     @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[Path]:
+    def open(self, name: str, size: int = 0, share: slice = slice(None)) -> Iterator[Path]:
+        """Yield a checkpoint's folder, or raise `DamagedCheckpoint`.
+
+        `size` is what the database has for it. Ranks divide the reading by each taking a `share`.
+        """
         key = checkpoint_key(self.experiment, name)
         with contextlib.ExitStack() as cleanup:
             # Each rank reads only its own part of the shards.
             reading = functools.partial(self._storage.reading, key, frozen_tensors.SHARDS)
-            yield self._retry(lambda: cleanup.enter_context(reading()))
+            try:
+                folder = self._retry(lambda: cleanup.enter_context(reading()))
+            except FileNotFoundError:
+                raise DamagedCheckpoint("its folder is missing") from None
+            self._retry(lambda: checksums.verify(self._storage, key, size, folder, share))
+            yield folder
 
 
-def _bytes_in(folder: Path | str) -> int:
-    with os.scandir(folder) as entries:
-        return sum(_bytes_in(e.path) if e.is_dir() else e.stat().st_size for e in entries)
+def _bytes_of(state: Any) -> int:
+    """Add up the tensors and arrays in a state's dicts and lists."""
+    if isinstance(state, dict | list | tuple):
+        parts = state.values() if isinstance(state, dict) else state
+        return sum(_bytes_of(part) for part in parts if not isinstance(part, int | float | str))
+    with contextlib.suppress(Exception):  # A sparse tensor has no such number.
+        return int(state.nbytes)
+    return 0
+
+
+def _serializer(state: Any, copies: bool) -> _Serializer:
+    """Return what writes a state to a file. With `copies`, the state may change before that."""
+    if "torch" in sys.modules:
+        return devices.StateCopy(state).save if copies else functools.partial(devices.save, state)
+    if not copies:
+        return functools.partial(pickle.dump, state)
+    # From protocol 5 on, an array is copied only once.
+    pickle.dump(state, content := io.BytesIO(), protocol=5)
+    return lambda file: shutil.copyfileobj(io.BytesIO(content.getvalue()), file)
+
+
+class _SummingWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.checksum, self._file = Checksum(), file
+
+    def write(self, data: Any) -> int:
+        self.checksum = self.checksum.plus(data)
+        return self._file.write(data)
 
 
 class _EagerFile(io.BufferedWriter):
@@ -230,89 +346,3 @@ class _EagerFile(io.BufferedWriter):
             # On pages that are not yet written, this advice starts the write.
             os.posix_fadvise(self.fileno(), self.tell() - count, 0, os.POSIX_FADV_DONTNEED)
         return count
-
-
-class SavedState:
-    """A checkpoint, opened to resume from."""
-
-    attributes: bytes | None = None
-    validations: Any = None
-    """The history and the latest of a `Validations`."""
-    _is_stored = False  # A subclass that keeps states in memory has them on their devices.
-
-    def __init__(self, folder: Path, rank: int = 0, source: Checkpoints | None = None) -> None:
-        """`source` has the frozen weights, which a downloaded copy holds itself."""
-        self._folder, self._source, self._is_stored = folder, source, True
-        # In older checkpoints, the other ranks' states name their GPUs.
-        manifest = devices.loads((folder / MANIFEST).read_bytes(), onto_gpu=rank > 0)
-        if manifest["format"] > _FORMAT:
-            raise ValueError("a newer Rungway wrote this checkpoint; upgrade the workers")
-        self.objects: dict[str, str] = manifest["objects"]
-        # A rank that the saving gang did not have starts from rank 0's state.
-        own = dict(enumerate(manifest.get("ranks", []), start=1)).get(rank, {})
-        self.random: dict[str, Any] = own.get("random", manifest["random"])
-        self.attributes = own.get("attributes", manifest.get("attributes"))
-        self.validations = manifest.get("validations")
-        self._own_objects: dict[str, Any] = own.get("objects", {})
-        self._own_placements: dict[str, devices.Placement] = own.get("devices", {})
-        self._own_entries: dict[str, bytes] = own.get("entries", {})
-        self._placements: dict[str, devices.Placement] = manifest.get("devices", {})
-        self._folders: list[str] = manifest.get("folders", [])
-        self.built: dict[str, Settings] = manifest.get("built", {})
-
-    def load(self, name: str) -> Any:
-        """Return an object's state, on the host."""
-        return self._load(name, onto_gpu=False)
-
-    def load_to_devices(self, name: str) -> Any:
-        """Return an object's state, with what was on a GPU on this process's, if it has one."""
-        return self._load(name, onto_gpu=True) if self._is_stored else self.load(name)
-
-    def load_lazily(self, name: str) -> Any:
-        """Return an object's state with its tensors unread, or None unless it is in shards."""
-        source = self._source if self._is_stored else None
-        if not source or (state := source.load_shards(self._folder, self.objects[name])) is None:
-            return None
-        if name in self._own_entries:
-            state.update(devices.load(io.BytesIO(self._own_entries[name])))
-        return state
-
-    def _load(self, name: str, onto_gpu: bool) -> Any:
-        if name in self._own_placements:
-            file = io.BytesIO(self._own_objects[name])
-            return devices.load(file, self._own_placements[name] if onto_gpu else None)
-        if name in self._own_objects:
-            return self._own_objects[name]
-        path = self._folder / self.objects[name]
-        if path.suffix == ".pkl":
-            return pickle.loads(path.read_bytes())
-        if path.suffix == ".safetensors":
-            return importlib.import_module("safetensors.torch").load(path.read_bytes())
-        placement = self._placements.get(name, {}) if onto_gpu else None
-        if self._source and path.name in frozen_tensors.split_files(self._folder):
-            return self._source.load_split(self._folder, path.name, placement)
-        return devices.load(path, placement)
-
-    @property
-    def files(self) -> StoredFiles | None:
-        return StoredFiles(self._folder, [MANIFEST, frozen_tensors.PARTS, *self.objects.values()])
-
-    def relocate(self, state: Any, folders: list[str]) -> Any:
-        """Rewrite the paths in a state to these folders, if it was saved in others.
-
-        That happens to a clone, and to a trial that has moved to a node with another TMPDIR.
-        """
-        moves = {old: new for old, new in zip(self._folders, folders, strict=False) if old != new}
-        return _relocate(state, moves) if moves else state
-
-
-def _relocate(state: Any, moves: Mapping[str, str]) -> Any:
-    if type(state) is str:
-        return relocated(state, moves)
-    if isinstance(state, PurePath):
-        return type(state)(relocated(str(state), moves))
-    if type(state) is dict:
-        return {_relocate(key, moves): _relocate(value, moves) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(_relocate(item, moves) for item in state)
-    return state

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rungway.trainers.checkpoints import devices
 
 if TYPE_CHECKING:
-    from rungway.trainers.checkpoints.store import SavedState
+    from rungway.trainers.checkpoints.saved_state import SavedState
 
 # A list or a model in a dict would come back as a copy, which other variables do not see.
 _PLAIN = (numbers.Number, str, os.PathLike, type(None))
@@ -113,6 +113,10 @@ def state_for(thing: Any, handle: Handle, saved: "SavedState", name: str) -> Any
         except torch.OutOfMemoryError:
             if handle.model is None:
                 raise
+    elif handle.model is not None and (state := saved.load_mapped(name)) is not None:
+        from rungway.trainers.checkpoints.mapped import fill  # It imports torch.
+
+        return fill(handle.model, state) if handle.put == handle.model.load_state_dict else state
     return saved.load(name)
 
 
@@ -129,7 +133,10 @@ def restore(objects: Mapping[str, object], saved: "SavedState") -> None:
     for name, thing in objects.items():
         if (handle := handle_for(thing)) is None:
             raise TypeError(f"a {type(thing).__name__} has no load_state_dict")
-        state = state_for(thing, handle, saved, name) if _is_on_gpu(handle) else saved.load(name)
+        is_placed = _is_on_gpu(handle) or (
+            handle.model is not None and _places_its_state(thing, handle)
+        )
+        state = state_for(thing, handle, saved, name) if is_placed else saved.load(name)
         handle.put(state)
 
 

@@ -3,19 +3,16 @@
 import contextlib
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from rungway.trainers.common.device_errors import is_gpu_out_of_memory, with_causes
+from rungway.trainers.common.host_memory import available_memory
 
 _MARK = "rungway: mark"
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -40,11 +37,7 @@ def room_for_a_rank(device: torch.device, gpus: float) -> float:
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info()
         return min(free + torch.cuda.memory_reserved(), device_share(gpus))
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # With no limit, the file says "max".
-        used = re.findall(r"^(?:anon|shmem) (\d+)", (_CGROUP / "memory.stat").read_text(), re.M)
-        available = min(available, int((_CGROUP / "memory.max").read_text()) - sum(map(int, used)))
-    return available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return available_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @dataclass

@@ -1,15 +1,18 @@
-"""Collecting the other ranks' states, shards and files into rank 0's checkpoint."""
+"""What the ranks of a gang do together to save a checkpoint, and to open one."""
 
+import contextlib
 import functools
 import io
 import math
 import pickle
 import sys
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rungway.common.protocol import Checkpoint
+from rungway.common.checksums import Checksum, DamagedCheckpoint
+from rungway.common.protocol import Checkpoint, Job
 from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.checkpoints.tracking import Handle
@@ -17,6 +20,22 @@ from rungway.trainers.common import randomness
 from rungway.trainers.gang.rank_group import RankGroup
 
 RankState = dict[str, Any]
+
+
+def open_together(
+    checkpoints: Checkpoints, job: Job, rank_group: RankGroup, cleanup: contextlib.ExitStack
+) -> Path:
+    """Open a job's checkpoint. Each rank verifies a share of it, and all raise if it is damaged."""
+    assert job["checkpoint"]
+    share, damage = slice(rank_group.rank, None, rank_group.size), None
+    try:
+        opening = checkpoints.open(job["checkpoint"], job.get("checkpoint_size", 0), share)
+        folder = cleanup.enter_context(opening)
+    except DamagedCheckpoint as error:
+        damage = str(error)
+    if damage := rank_group.broadcast(next(filter(None, rank_group.gather(damage)), None)):
+        raise DamagedCheckpoint(damage)
+    return folder
 
 
 def own_states(
@@ -97,12 +116,15 @@ class ShardWriter:
         group = self._rank_group
         files = {name: self.states[name].files for name in self._shards} if saved else {}
         checkpoint, files = group.broadcast((saved["name"] if saved else "", files))
+        own: dict[str, Checksum] = {}
         for name, by_rank in files.items():
             write = functools.partial(self._shards[name].write, by_rank[group.rank])
-            checkpoints.add_shards(checkpoint, by_rank[group.rank].name, write)
+            own |= checkpoints.add_shards(checkpoint, by_rank[group.rank].name, write)
             if saved:
                 saved["size"] += sum(file.size for file in by_rank)
         if files:
+            if gathered := group.gather(own):
+                checkpoints.add_checksums(checkpoint, dict(ChainMap(*gathered)))
             group.decide("the end of a checkpoint", None)
 
 

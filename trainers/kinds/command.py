@@ -1,15 +1,18 @@
 """A trial that is a program, in any language."""
 
+import contextlib
 import shutil
 import time
 from typing import NoReturn
 
+from rungway.common.checksums import DamagedCheckpoint
 from rungway.common.protocol import Ending, Job, Outcome, Report
 from rungway.common.templates import placeholders
 from rungway.trainers.checkpoints.file_index import StoredFiles
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.messages import Messages
 from rungway.trainers.common.metrics import MetricChecker, MetricError
+from rungway.trainers.gang.saving import open_together
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command_ranks import RankedProgram
 from rungway.trainers.kinds.patterns import DECLARE_STEPS, PatternReader
@@ -99,14 +102,20 @@ class _Execution:
         return min(known, default=step) if self._job["stop_step"] < self._max_steps else step
 
     def run(self) -> Job | None:
-        if name := self._job["checkpoint"]:
-            with self._context.checkpoints.open(name) as saved:
-                self._files.restore(StoredFiles(saved))
+        context = self._context
         try:
+            if self._job["checkpoint"]:
+                with contextlib.ExitStack() as opened:
+                    saved = open_together(
+                        context.checkpoints, self._job, context.rank_group, opened
+                    )
+                    self._files.restore(StoredFiles(saved))
             while True:
                 self._launch()
                 # It stopped between two validations, and is judged at its next one.
                 self._launched_at, self._last_step = self._step, self._stop_for(self._step + 1)
+        except DamagedCheckpoint as damage:
+            return context.channel.end(None, Ending(outcome="interrupted", damage=str(damage)))
         except _JobEnded as ended:
             return ended.next_job
 
@@ -196,9 +205,7 @@ class _Execution:
         if (job["attempt"], self._step) == self._saved_as:
             return
         self._saved_as = job["attempt"], self._step
-        report["checkpoint"] = checkpoints.save(
-            job, self._step, lambda to: self._files.store(to, (), checkpoints.is_remote)
-        )
+        report["checkpoint"] = checkpoints.save_files(job, self._step, self._files)
         if not is_resumable:
             report["checkpoint"]["is_resumable"] = False
 

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar, Unpack
 
+from rungway.common.checksums import DamagedCheckpoint
 from rungway.common.protocol import Checkpoint, Ending, Job, Outcome, Report
 from rungway.trainers.checkpoints.data_loaders import PersistentWorkers
-from rungway.trainers.checkpoints.store import SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
 from rungway.trainers.checkpoints.validations import Validations
 from rungway.trainers.common import device_errors, failures, randomness
 from rungway.trainers.common.errors import LoadError, StartOver, TryAgain
 from rungway.trainers.data.cache import identity_of
 from rungway.trainers.frameworks.hooks import Hooks
 from rungway.trainers.frameworks.launching import on_the_ranks_of
-from rungway.trainers.gang.saving import PooledFolder, ShardWriter, own_states
+from rungway.trainers.gang.saving import PooledFolder, ShardWriter, open_together, own_states
 from rungway.trainers.kinds import hints
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.loading import describe
@@ -65,6 +66,8 @@ class FunctionRunner:
                     if leaving.code not in (0, None):
                         raise
                 trial.complete()
+            except DamagedCheckpoint as damage:
+                self.must_exit = not trial.start_earlier(damage)
             except TryAgain as again:
                 self.must_exit = True
                 trial.give_back(again)
@@ -125,7 +128,9 @@ class RunningTrial(Trial):
             self._files.aliases, job.get("inherited", False), job.get("is_revised", False)
         )
         self._metrics = OpenStepMetrics(spec, self.hooks)
-        self._opponent_sampler = OpponentSampler(context.checkpoints, job, self.rank)
+        self._opponent_sampler = OpponentSampler(
+            context.checkpoints, job, self.rank, self.hooks.messages.warn
+        )
         self._loader_workers = PersistentWorkers()
         self._trainer: ParallelTrainer | None = None
         self.cleanup = contextlib.ExitStack()
@@ -382,6 +387,8 @@ class RunningTrial(Trial):
         cleanup.callback(self._opponent_sampler.close)
         if name := self._job["checkpoint"]:
             self._saved = self._open(name, cleanup)
+            if not self._saved.is_resumable:  # It stands in for a later one that was damaged.
+                raise DamagedCheckpoint("training cannot go on from it")
             if stored := self._saved.files:
                 self._files.restore(stored)
             if self._saved.validations:
@@ -426,6 +433,14 @@ class RunningTrial(Trial):
             ending["starts_over"] = True
         self._metrics.next_step()  # The step is not over, and will be trained again.
         self._abandon_job(ending, more=False)
+
+    def start_earlier(self, damage: DamagedCheckpoint) -> bool:
+        """Give the job back, to go on without its checkpoint. Returns what `fail` does."""
+        self._metrics.next_step()
+        text = f"its checkpoint is damaged: {damage}\n"
+        return self._abandon_job(
+            Ending(outcome="interrupted", error=text, damage=str(damage)), True
+        )
 
     def _abandon_job(self, ending: Ending, more: bool) -> bool:
         if self._is_over:
@@ -480,7 +495,7 @@ class RunningTrial(Trial):
             order = "pause" if self._is_resumable else None
         is_due = time.monotonic() - self._saved_at >= context.checkpoint_seconds
         saves = self._improves(report) or at_stop or order == "pause"
-        saves |= is_due and self.hooks.is_resumable
+        saves |= is_due and self.hooks.is_resumable and not context.checkpoints.is_writing
         if self.world_size > 1:
             verdict = (order, saves, at_stop, self._metrics.has_diverged)
             point = f"the end of step {self._step}"
@@ -557,6 +572,7 @@ class RunningTrial(Trial):
             "validations": validations.history and (validations.history, validations.latest),
             "folders": self._files.aliases,
             "random": hooks.last_random,
+            "is_final": not self._is_resumable,
         }
         if self._pooled:
             self._pooled.pool(self._rank_group)
@@ -571,7 +587,8 @@ class RunningTrial(Trial):
 
     def _open(self, name: str, cleanup: contextlib.ExitStack) -> SavedState:
         checkpoints = self._context.checkpoints
-        return SavedState(cleanup.enter_context(checkpoints.open(name)), self.rank, checkpoints)
+        folder = open_together(checkpoints, self._job, self._rank_group, cleanup)
+        return SavedState(folder, self.rank, checkpoints)
 
     def _save(self, step: int, states: dict[str, Any], extras: dict[str, Any]) -> Checkpoint:
         # Frozen weights are never deleted to meet that limit, so only trial 0 may add any.

@@ -6,12 +6,15 @@ import functools
 import itertools
 import random
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import SupportsFloat
 
 from rungway.common import frozen_tensors, size_limits
+from rungway.common.checksums import DamagedCheckpoint
 from rungway.common.protocol import Job, Match, OpponentSnapshot
-from rungway.trainers.checkpoints.store import Checkpoints, SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
+from rungway.trainers.checkpoints.store import Checkpoints
 from rungway.trainers.checkpoints.tracking import restore
 from rungway.trial import Opponent
 
@@ -30,25 +33,37 @@ class _SnapshotOpponent(Opponent):
 
     @property
     def checkpoint_dir(self) -> Path:
-        return self._opponent_sampler.whole(self._stored())
+        with self._naming_damage():
+            return self._opponent_sampler.whole(self.stored())
 
-    def _stored(self) -> Path:
+    def stored(self) -> Path:
         self._opponent_sampler.require(self)
         return self._open()
 
     def load(self, /, **objects: object) -> None:
-        saved = SavedState(self._stored(), source=self._opponent_sampler.checkpoints)
-        if missing := sorted(objects.keys() - saved.objects.keys()):
-            tracked = ", ".join(saved.objects) or "nothing"
-            raise LookupError(f"the opponent tracked {tracked}, and not {missing[0]}")
-        restore(objects, saved)
+        with self._naming_damage():
+            saved = SavedState(self.stored(), source=self._opponent_sampler.checkpoints)
+            if missing := sorted(objects.keys() - saved.objects.keys()):
+                tracked = ", ".join(saved.objects) or "nothing"
+                raise LookupError(f"the opponent tracked {tracked}, and not {missing[0]}")
+            restore(objects, saved)
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        """Keep an opponent's damage from being taken for that of the trial's own checkpoint."""
+        try:
+            yield
+        except DamagedCheckpoint as damage:
+            raise OSError(f"the checkpoint of {self!r} is damaged: {damage}") from None
 
 
 class OpponentSampler:
     """Draws a job's opponents, opens their checkpoints, and counts the matches against them."""
 
-    def __init__(self, checkpoints: Checkpoints, job: Job, rank: int) -> None:
-        self.checkpoints, self._rank = checkpoints, rank
+    def __init__(
+        self, checkpoints: Checkpoints, job: Job, rank: int, warn: Callable[[str], None]
+    ) -> None:
+        self.checkpoints, self._rank, self._warn = checkpoints, rank, warn
         self._opened = contextlib.ExitStack()
         self._matches: dict[Opponent, Match] = {}
         self._rng: tuple[int, random.Random] | None = None
@@ -60,7 +75,6 @@ class OpponentSampler:
         self.opponents = tuple(
             _SnapshotOpponent(snapshot, self) for snapshot in job.get("opponents", ())
         )
-        self._edges = list(itertools.accumulate(each.share for each in self.opponents))
 
     def close(self) -> None:
         self._opened.close()
@@ -82,11 +96,19 @@ class OpponentSampler:
 
         Each step has its own generator, so a resumed trial meets the same opponents.
         """
-        if not self.opponents:
-            return None
         if self._rng is None or self._rng[0] != step:
             self._rng = step, random.Random(f"{self._seed}/{step}")
-        return self.opponents[bisect.bisect(self._edges[:-1], self._rng[1].random())]
+        while self.opponents:
+            *edges, total = itertools.accumulate(each.share for each in self.opponents)
+            drawn = self.opponents[bisect.bisect(edges, total * self._rng[1].random())]
+            try:
+                drawn.stored()
+            except DamagedCheckpoint as damage:
+                self._warn(f"a damaged snapshot is not played: {drawn!r}: {damage}")
+                self.opponents = tuple(each for each in self.opponents if each is not drawn)
+            else:
+                return drawn
+        return None
 
     def require(self, opponent: Opponent) -> None:
         if opponent not in self.opponents:

@@ -11,7 +11,7 @@ from rungway.trainers.checkpoints.inheritance import (
     reconcile,
     settings_of,
 )
-from rungway.trainers.checkpoints.store import SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
 from rungway.trainers.checkpoints.tracking import (
     Handle,
     can_be_saved,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rungway.trainers.checkpoints.inheritance import Settings
-from rungway.trainers.checkpoints.store import SavedState
+from rungway.trainers.checkpoints.saved_state import SavedState
 
 _T = TypeVar("_T")
 

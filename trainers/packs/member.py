@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rungway.common.protocol import Checkpoint, Ending, Outcome, Report
-from rungway.trainers.checkpoints.store import SavedState, checkpoint_name
+from rungway.trainers.checkpoints.saved_state import SavedState
+from rungway.trainers.checkpoints.store import checkpoint_name
 from rungway.trainers.common import randomness
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.function import RunningTrial, Unwind
@@ -96,7 +97,7 @@ class PackMember(RunningTrial):
         extras = extras | {"random": self._random}
 
         def write() -> Checkpoint:
-            return checkpoints.save_state(job, step, cached.states, extras)
+            return checkpoints.in_foreground().save_state(job, step, cached.states, extras)
 
         self.member_job.write_later(self._checkpoint_cache.for_writer(cached, write))
         self._saved_step, name = step, checkpoint_name(job, step)

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from rungway.common.checksums import DamagedCheckpoint
 from rungway.common.protocol import Ending
 from rungway.trainers.common.memory import is_out_of_memory
 from rungway.trainers.kinds.base import Context
@@ -87,6 +88,8 @@ class Pack(ABC, Generic[_Member]):
         began, member = time.perf_counter(), self._new_member(member_job)
         try:
             member.prepare()
+        except DamagedCheckpoint as damage:
+            member.start_earlier(damage)
         except (Exception, SystemExit) as error:
             self._handle_error([member], error)
             self._after_building(None)

@@ -51,7 +51,9 @@ def work(launch: Launch, scratch: Path) -> None:
     rank_group = (
         rendezvous.lead(launch, channel) if channel else rendezvous.follow(launch, client, meter)
     )
-    checkpoints = Checkpoints(storage, launch["experiment"], outage_retry.retry)
+    checkpoints = Checkpoints(
+        storage, launch["experiment"], outage_retry.retry, channel.writer if channel else None
+    )
     cache_folder = CacheFolder(node_folder(scratch), launch.get("data_cache_bytes"))
     data = DataCache(cache_folder, spec.scope(launch["experiment"]))
     context = Context(

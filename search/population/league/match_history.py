@@ -1,7 +1,7 @@
 """The match history of a league: every snapshot, and every game between snapshots."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,20 +51,19 @@ class MatchHistory:
 
     def observe(self, played: Played) -> None:
         """Hold the reported matches until the trial's next snapshot is added."""
-        scores = self._pending[played.trial]
-        for match in played.matches:
-            snapshot_id = match["opponent"], match["opponent_step"]
-            score = MatchScore(match["wins"], match["draws"], match["losses"])
-            scores[snapshot_id] = score.plus(scores.get(snapshot_id, MatchScore()))
+        _count(self._pending[played.trial], played)
 
-    def preview(self, snapshot_id: TrialStep, role: Role) -> SnapshotRecord:
-        """Return the record that `add` would store, without storing it.
+    def preview(
+        self, snapshot_id: TrialStep, role: Role, more: Iterable[Played] = ()
+    ) -> SnapshotRecord:
+        """Return the record that `add` would store after `more` matches, without storing it.
 
         A trial that ends without training another step keeps its existing record.
         """
-        new = SnapshotRecord(
-            role, self.latest.get(snapshot_id[0]), self._pending.get(snapshot_id[0], {})
-        )
+        scores = dict(self._pending.get(snapshot_id[0], {}))
+        for played in more:
+            _count(scores, played)
+        new = SnapshotRecord(role, self.latest.get(snapshot_id[0]), scores)
         return self.snapshots.get(snapshot_id, new)
 
     def add(self, snapshot_id: TrialStep, role: Role) -> SnapshotRecord:
@@ -88,3 +87,10 @@ class MatchHistory:
         """Return the score of `own` against `other`, whichever of them reported the games."""
         wins, draws, losses = self.snapshots[other].scores.get(own, MatchScore())
         return self.snapshots[own].scores.get(other, MatchScore(losses, draws, wins))
+
+
+def _count(scores: dict[TrialStep, MatchScore], played: Played) -> None:
+    for match in played.matches:
+        snapshot_id = match["opponent"], match["opponent_step"]
+        score = MatchScore(match["wins"], match["draws"], match["losses"])
+        scores[snapshot_id] = score.plus(scores.get(snapshot_id, MatchScore()))

@@ -22,6 +22,8 @@ class JobRequest(NamedTuple):
     """The trials that have just reached a rung on it, and could continue there without loading."""
     is_pack: bool
     seconds_left: float
+    is_saving: bool = False
+    """Whether the worker still holds a job, whose last checkpoint it is writing."""
 
 
 class WorkerNeeds(NamedTuple):
@@ -51,6 +53,8 @@ class JobAssigner(ABC):
     def assign(self, request: JobRequest, answer: SyncAnswer) -> None:
         """Start jobs on the worker, and add them to the answer."""
         queue = self._queue
+        if request.is_saving and not self._overlaps_saving(request.worker):
+            return
         # A trial that was promoted on arrival goes on where it is, even on a retiring worker.
         for trial in request.in_memory:
             if trial in queue.pending:
@@ -58,6 +62,10 @@ class JobAssigner(ABC):
         # `look_for_work` meets a sampler's failure again, and that ends the experiment.
         with contextlib.suppress(SamplerFailed):
             self._fill(request, answer)
+
+    def _overlaps_saving(self, worker: str) -> bool:
+        """Whether a worker may begin its next job while it writes the checkpoint of its last."""
+        return False
 
     @abstractmethod
     def _fill(self, request: JobRequest, answer: SyncAnswer) -> None:
@@ -98,7 +106,7 @@ class JobAssigner(ABC):
         jobs = answer["jobs"]
         while len(jobs) < count and self._queue.has_room:
             if (job := self._next_job(request)) is None:
-                if request.is_pack:
+                if request.is_pack or request.is_saving:
                     decision = self._runner.next_decision(request.seconds_left)
                     answer["has_more"] = decision is not None
                 return

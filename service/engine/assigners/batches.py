@@ -15,6 +15,12 @@ class BatchAssigner(JobAssigner):
             count = request.wanted
         self._add_jobs(request, answer, count)
 
+    def _overlaps_saving(self, worker: str) -> bool:
+        stops = [self._search.underway[held.row.trial] for held in self._queue.held_by(worker)]
+        # A verdict on arrival may let the trial continue in place, which saves more.
+        awaits_verdict = self._search.status.decides_on_arrival and stops != [self._spec.max_steps]
+        return not (awaits_verdict or self._spec.limits.trial_time)
+
     @property
     def _allows_batches(self) -> bool:
         # A batch's size depends on timing, which must not steer a search on one worker.

@@ -331,6 +331,9 @@ def extend(
     failures: Annotated[
         int | None, typer.Option(help="End it after this many failed trials in a row.")
     ] = None,
+    checkpoint_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most that checkpoints take, as in 50GB.")
+    ] = None,
     space: Annotated[
         Path | None, typer.Option(metavar="SPEC", help="Take this file's `space` and `forbid`.")
     ] = None,
@@ -366,6 +369,7 @@ def extend(
         "cost": cost,
         "concurrent": concurrent,
         "failures": failures,
+        "checkpoint_bytes": checkpoint_bytes,
     }
     change = _given({"priority": priority, "weight": weight, "max_steps": max_steps})
     files = extending.Files(space, layout, code)

@@ -10,7 +10,8 @@ from typing import Any
 from rungway.cli.connect import connect
 from rungway.cli.errors import BAD_INPUT, CommandError
 from rungway.cli.lookup import find_experiment, find_trial
-from rungway.common import archive, frozen_tensors
+from rungway.common import archive, checksums, frozen_tensors
+from rungway.common.storage import open_storage
 from rungway.common.terminal import (
     date,
     escape_controls,
@@ -175,6 +176,11 @@ def checkpoint(
             )
         is_usable = stored and os.path.isdir(stored) and frozen_tensors.is_whole(Path(stored))
         if not (output or step or merged) and stored and is_final and is_usable:
+            try:
+                size = trial["best_checkpoint_bytes" if best else "checkpoint_bytes"]
+                checksums.verify(open_storage(stored), ".", size)
+            except checksums.DamagedCheckpoint as damage:
+                raise CommandError(checksums.explain(trial["id"], damage)) from None
             print_out(stored)
             return
         folder = output or Path(trial["id"])

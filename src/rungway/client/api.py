@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import IO, Any, Literal, Self, cast
 from urllib.parse import quote, urlencode
 
 from rungway import wire
@@ -333,11 +333,23 @@ class Client:
             with tempfile.TemporaryDirectory() as scratch:
                 _merge(self.download_checkpoint(id, scratch, best=best, step=step), target)
             return target.absolute()
-        with tempfile.TemporaryFile() as file:
-            self._transport.retry(lambda _, connection: connection.download(path, file))
-            file.seek(0)
-            target.mkdir(parents=True, exist_ok=True)
-            archive.extract(file, target)
+        target.absolute().parent.mkdir(parents=True, exist_ok=True)
+        is_new = not target.exists()
+
+        def extract(body: IO[bytes]) -> None:
+            """Leave no part behind, as a checkpoint that is cut or damaged must not be used."""
+            target.mkdir(exist_ok=True)
+            try:
+                with tempfile.TemporaryDirectory(prefix=".download-", dir=target) as draft:
+                    archive.extract(body, Path(draft))
+                    for each in list(Path(draft).iterdir()):
+                        each.rename(target / each.name)
+            except BaseException:
+                if is_new:
+                    target.rmdir()
+                raise
+
+        self._transport.retry(lambda _, connection: connection.stream(path, extract))
         return target.absolute()
 
     # The service

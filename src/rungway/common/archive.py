@@ -67,8 +67,8 @@ def read(content: bytes, suffixes: tuple[str, ...]) -> Iterator[tuple[str, bytes
 
 
 def extract(file: IO[bytes], folder: Path) -> None:
-    """Extract an uncompressed tar of any size, such as a checkpoint's."""
-    with tarfile.open(fileobj=file, mode="r:") as archive:
+    """Extract an uncompressed tar of any size, such as a checkpoint's, as it is read."""
+    with tarfile.open(fileobj=file, mode="r|", bufsize=64 * size_limits.KIB) as archive:
         for member in _members(archive):
             target = folder / member.name
             (target if member.isdir() else target.parent).mkdir(parents=True, exist_ok=True)

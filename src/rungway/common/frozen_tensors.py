@@ -6,6 +6,8 @@ in shards is put together through the same calls.
 docs/reference/checkpoints.md has the format.
 """
 
+import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -15,7 +17,7 @@ import threading
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from rungway.common import sharded_tensors
+from rungway.common import checksums, sharded_tensors
 from rungway.common.storage import Storage, checkpoint_key, open_storage
 
 FROZEN = "frozen"
@@ -33,6 +35,12 @@ class Gap(NamedTuple):
 
     offset: int
     digest: str
+
+
+class DamagedTensor(checksums.DamagedCheckpoint):
+    def __init__(self, digest: str) -> None:
+        super().__init__(f"its frozen weights in {FROZEN}/{digest} are missing or have changed")
+        self.digest = digest
 
 
 def tensor_key(experiment: str, digest: str) -> str:
@@ -92,8 +100,16 @@ def assemble(storage: Storage, experiment: str, folder: Path, name: str, into: I
     with (folder / PARTS / name).open("rb") as rest:
         for gap in gaps:
             into.write(rest.read(gap.offset - rest.tell()))
-            into.write(storage.read(tensor_key(experiment, gap.digest)))
+            into.write(_read_tensor(storage, experiment, gap.digest))
         shutil.copyfileobj(rest, into)
+
+
+def _read_tensor(storage: Storage, experiment: str, digest: str) -> bytes:
+    with contextlib.suppress(FileNotFoundError):
+        content = storage.read(tensor_key(experiment, digest))
+        if hashlib.sha256(content).hexdigest() == digest:
+            return content
+    raise DamagedTensor(digest)
 
 
 def complete_in_place(storage: Storage, experiment: str, checkpoint: str) -> None:
@@ -107,9 +123,11 @@ def complete_in_place(storage: Storage, experiment: str, checkpoint: str) -> Non
         if any(name.endswith(sharded_tensors.SUFFIX) for name in storage.names(f"{key}/{PARTS}")):
             return
         with storage.reading(key) as folder:
+            checksums.verify(storage, key, copy=folder)
             for name in split_files(folder):
-                with storage.replacing(f"{key}/{name}") as file:
+                with storage.replacing(path := f"{key}/{name}") as file:
                     assemble(storage, experiment, folder, name, file)
+                checksums.add(storage, key, {name: checksums.checksum_of(storage.chunks(path))})
         storage.write(marker, b"yes")
 
 
@@ -132,6 +150,7 @@ def load_whole(storage_url: str, experiment: str, checkpoint: str, name: str) ->
         )
     key = checkpoint_key(experiment, os.path.basename(checkpoint))
     with storage.reading(key) as folder, tempfile.TemporaryFile() as file:
+        checksums.verify(storage, key, copy=folder)
         assemble(storage, experiment, folder, os.path.basename(name), file)
         file.seek(0)
         return sys.modules["torch"].load(file, map_location="cpu", weights_only=True)

@@ -6,10 +6,12 @@ costs a quarter of a second to import, and several times as much per call.
 
 import contextlib
 import http.client
+import io
 import json
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -51,6 +53,25 @@ class _PlainConnection(http.client.HTTPConnection):
         super().close()
 
 
+class _Body(io.RawIOBase):
+    """An answer's body, which raises `Unreachable` if it is cut."""
+
+    def __init__(
+        self, response: http.client.HTTPResponse, guard: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._response, self._guard = response, guard
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with self._guard():
+            count = self._response.readinto(buffer)
+            if not count and self._response.length:  # Reading in parts does not notice a cut.
+                raise http.client.IncompleteRead(b"", self._response.length)
+            return count
+
+
 class HttpConnection:
     """A connection to a service and its standbys. It is not safe to share between threads."""
 
@@ -85,16 +106,27 @@ class HttpConnection:
     def download(self, path: str, into: IO[bytes]) -> None:
         """Write an answer's body into a file, replacing what the file held."""
 
-        def from_the_start() -> None:
+        def from_the_start(body: IO[bytes]) -> None:
             into.seek(0)
             into.truncate()
-            response = self._request("GET", API + path, None, {}, streams=True)
-            with self._guard():
-                shutil.copyfileobj(response, into)
-                if response.length:  # Reading in parts does not notice a cut by itself.
-                    raise http.client.IncompleteRead(b"", response.length)
+            shutil.copyfileobj(body, into)
 
-        self._with_failover(from_the_start)
+        self.stream(path, from_the_start)
+
+    def stream(self, path: str, consume: Callable[[IO[bytes]], None]) -> None:
+        """Give an answer's body to `consume` as it arrives. A standby's may follow a cut one."""
+
+        def once() -> None:
+            response = self._request("GET", API + path, None, {}, streams=True)
+            try:
+                consume(io.BufferedReader(_Body(response, self._guard)))
+            except BaseException:
+                self.close()
+                raise
+            with self._guard():
+                response.read()
+
+        self._with_failover(once)
 
     def lines(self, path: str) -> Iterator[str]:
         """Yield an answer's lines as they arrive."""
@@ -152,6 +184,9 @@ class HttpConnection:
             return json.loads(content) if content and "json" in kind else content.decode()
         if response.status < 500 and "problem+json" in kind:
             raise Refused(json.loads(content))
+        if response.status == 413:  # A proxy would refuse it again.
+            detail = f"a proxy at {self.url} refuses requests this large; raise its limit on bodies"
+            raise Refused(Problem(type="about:blank", title="Too large", status=413, detail=detail))
         if response.status == 503 and "problem+json" in kind:
             raise ServiceUnavailable(f"{self.url} answered: {json.loads(content)['detail']}")
         raise Unreachable(f"{self.url} answered {response.status}: {content[:300]!r}")

@@ -62,6 +62,8 @@ class Checkpoint(TypedDict):
     size: int
     is_resumable: NotRequired[bool]
     """False if it holds files or weights to hand over, but training cannot go on from it."""
+    free_bytes: NotRequired[int]
+    """What was left of the storage's disk once it was written."""
 
 
 class OpponentSnapshot(TypedDict):
@@ -101,6 +103,7 @@ class Job(TypedDict):
     best_value: float | None
     lease_seconds: float
     resources: WorkerResources
+    checkpoint_size: NotRequired[int]
     inherited: NotRequired[bool]
     """Whether the checkpoint is a parent's, which had other parameters."""
     is_revised: NotRequired[bool]
@@ -167,6 +170,10 @@ class Ending(TypedDict):
     """`warnings`, `notes` and `suggested` hold what no report has carried yet."""
     starts_over: NotRequired[bool]
     """Its checkpoint turned out to be of no use, so the trial is to train again from step 1."""
+    damage: NotRequired[str]
+    """With "interrupted": how its checkpoint differs from what was written."""
+    is_unloaded: NotRequired[bool]
+    """The worker has gone on to another job, so this trial cannot continue in place."""
     has_begun: NotRequired[bool]
     """With "failed": its set-up was over, so the checkpoint had been loaded."""
     out_of_memory: NotRequired[OutOfMemory]
@@ -207,6 +214,8 @@ class SyncRequest(TypedDict):
     late_notes: NotRequired[LateNotes]
     is_pack: NotRequired[bool]
     """Whether it trains the `wanted` jobs at once, beside those that it holds."""
+    is_saving: NotRequired[bool]
+    """Whether its job is over but for writing a checkpoint, so that it could begin another."""
     packing: NotRequired[str]
     """How it packs its trials, or why it does not."""
     packages: NotRequired[dict[str, str]]
@@ -236,6 +245,6 @@ class SyncAnswer(TypedDict):
     quiet_seconds: NotRequired[float]
     """How long to wait before the next call, if there is nothing to report."""
     has_more: NotRequired[bool]
-    """A pack got fewer jobs than it wanted only because the sampler is still at work."""
+    """A pack or a saving worker got fewer jobs than it wanted only as the sampler is at work."""
     seconds_left: NotRequired[float]
     """What remains of `limits.time`. Only a pack is told."""

@@ -46,6 +46,8 @@ WARNING_LENGTH = 600
 OUTPUT_BYTES = 2 * MIB  # the newest output kept for one trial
 ERROR_LENGTH = 16 * KIB
 
+LARGE_CHECKPOINT = 32 * MIB  # From this size on, it is written in the background.
+
 SYNC_BYTES = 32 * MIB
 PAGE_ITEMS = 1000
 PAGE_STEPS = 50_000

@@ -5,6 +5,7 @@ import errno
 import fnmatch
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from abc import ABC, abstractmethod
@@ -13,12 +14,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from rungway.common import size_limits
 
 _MANY_FOLDERS = 4
 _LITTLE_UNWRITTEN = 32 * size_limits.MIB
+_LOCAL_CHUNK, _REMOTE_CHUNK = size_limits.MIB, 16 * size_limits.MIB
+# These have no folders, and their `makedirs` would create a bucket.
+_OBJECT_STORES = {"s3", "gs", "abfs"}
 
 HOLDS = "holds"
 """While a backup keeps a hold in this folder, no checkpoint is deleted."""
@@ -28,6 +32,19 @@ DRAFT_PREFIX = ".rungway-draft-"
 
 class StorageUnavailable(OSError):
     """A request to a remote store failed. It may succeed later."""
+
+
+class StorageRefused(OSError):
+    """A remote store refused the keys, or has no such bucket. Trying again will not help."""
+
+
+class Entry(NamedTuple):
+    """A file or a folder, with its path below the folder that was listed."""
+
+    name: str
+    size: int
+    mode: int = stat.S_IFREG | 0o644
+    modified: float = 0
 
 
 def outage_cause(error: BaseException | None) -> str | None:
@@ -105,8 +122,38 @@ class Storage(ABC):
         """Remove a file or a folder, if it is there."""
 
     @abstractmethod
-    def writing(self, key: str) -> AbstractContextManager[Path]:
+    def entries(self, key: str) -> list[Entry]:
+        """List all that lies below a folder, in order. An absent folder has nothing."""
+
+    @abstractmethod
+    def chunks(self, key: str) -> Iterator[bytes]:
+        """Yield a file's content in pieces."""
+
+    def free_bytes(self) -> int | None:
+        """Return how much more it can hold, if that is known."""
+        return None
+
+    @abstractmethod
+    def draft(self, key: str) -> Path:
+        """Return an empty local folder, to be given to `commit` or to `discard`."""
+
+    @abstractmethod
+    def commit(self, key: str, draft: Path) -> None:
+        """Store a draft under its key. If that fails, it may be tried again."""
+
+    def discard(self, draft: Path) -> None:
+        shutil.rmtree(draft, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def writing(self, key: str) -> Iterator[Path]:
         """Yield an empty local folder, whose content is stored under `key` when the block ends."""
+        draft = self.draft(key)
+        try:
+            yield draft
+            self.commit(key, draft)
+        except BaseException:
+            self.discard(draft)
+            raise
 
     def sync(self) -> None:  # noqa: B027 (an upload is durable when it ends)
         """Make the folders written so far durable. Another thread may be writing more."""
@@ -123,6 +170,24 @@ def open_storage(url: str, staging: Path | None = None) -> Storage:
     """Open a folder or an fsspec URL. Local copies of remote folders are made in `staging`."""
     path = url.removeprefix("file://")
     return _Remote(url, staging) if "://" in path else _Folder(os.path.abspath(path))
+
+
+def entries_in(folder: Path, prefix: str = "") -> list[Entry]:
+    """List all that lies below a local folder, each folder before its content."""
+    found = []
+    with contextlib.suppress(FileNotFoundError):
+        for name in sorted(os.listdir(folder / prefix)):
+            if not name.startswith(DRAFT_PREFIX) and (path := folder / prefix / name).exists():
+                status = path.stat()
+                found.append(Entry(prefix + name, status.st_size, status.st_mode, status.st_mtime))
+                found += entries_in(folder, f"{prefix}{name}/") if path.is_dir() else []
+    return found
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(_LOCAL_CHUNK):
+            yield chunk
 
 
 def _sync(path: str | Path) -> None:
@@ -207,18 +272,24 @@ class _Folder(Storage):
         with contextlib.suppress(OSError):
             os.unlink(self.locate(key))
 
-    @contextlib.contextmanager
-    def writing(self, key: str) -> Iterator[Path]:
+    def entries(self, key: str) -> list[Entry]:
+        return entries_in(Path(self.locate(key)))
+
+    def chunks(self, key: str) -> Iterator[bytes]:
+        return chunks_of(Path(self.locate(key)))
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.url).free
+
+    def draft(self, key: str) -> Path:
         # No rename is needed: a checkpoint exists only once the database names it.
         folder = Path(self.locate(key))
         _make_durably(folder.parent)
         folder.mkdir()
-        try:
-            yield folder
-        except BaseException:
-            self.delete(key)
-            raise
-        self._unsynced.append(str(folder))
+        return folder
+
+    def commit(self, key: str, draft: Path) -> None:
+        self._unsynced.append(str(draft))
 
     def sync(self) -> None:
         folders = [self._unsynced.popleft() for _ in range(len(self._unsynced))]
@@ -247,28 +318,32 @@ class _Remote(Storage):
 
         super().__init__(url)
         self._staging = staging
-        self._has_root = False
         self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
+        self._has_folders = _OBJECT_STORES.isdisjoint(self._files.protocol)
 
     @contextlib.contextmanager
     def _remote_path(self, key: str, may_be_absent: bool = True) -> Iterator[str]:
-        """Yield a key's remote path, and raise any back end's errors as StorageUnavailable."""
+        """Yield a key's remote path, and turn any back end's errors into this module's."""
         try:
             yield f"{self._root}/{key}"
-        except Exception as error:
-            if may_be_absent and isinstance(error, FileNotFoundError):
+        except FileNotFoundError as error:
+            if may_be_absent:
                 raise
+            fix = "create it, or correct RUNGWAY_STORAGE_URL"
+            raise StorageRefused(f"{self.url} does not exist ({error}); {fix}") from None
+        except PermissionError as error:
+            fix = "check RUNGWAY_STORAGE_URL, and the keys of the service and the workers"
+            raise StorageRefused(f"{self.url} refused access ({error}); {fix}") from None
+        except Exception as error:
             raise StorageUnavailable(f"the storage is not available: {error}") from None
 
-    def _make_root(self) -> None:
-        """Create the root, such as a bucket, on first use."""
-        if not self._has_root:
-            self._files.makedirs(self._root, exist_ok=True)
-            self._has_root = True
+    def _make_parent(self, path: str) -> None:
+        if self._has_folders:
+            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
 
     def write(self, key: str, content: bytes) -> None:
         with self._remote_path(key, may_be_absent=False) as path:
-            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._make_parent(path)
             self._files.pipe_file(path, content)
 
     @contextlib.contextmanager
@@ -306,27 +381,40 @@ class _Remote(Storage):
         with contextlib.suppress(FileNotFoundError), self._remote_path(key) as path:
             self._files.rm(path, recursive=True)
 
-    @contextlib.contextmanager
-    def writing(self, key: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self._staging) as folder:
-            yield Path(folder)
-            with self._remote_path(key, may_be_absent=False) as path:
-                self._make_root()
-                self._files.put(f"{folder}/", path, recursive=True)
+    def entries(self, key: str) -> list[Entry]:
+        with self._remote_path(key) as path:
+            found = self._files.find(path, detail=True)
+        return sorted(Entry(name[len(path) + 1 :], found[name]["size"]) for name in found)
+
+    def chunks(self, key: str) -> Iterator[bytes]:
+        with self._remote_path(key) as path:
+            size = self._files.size(path)
+        for start in range(0, size, _REMOTE_CHUNK):
+            yield self.read_range(key, start, min(start + _REMOTE_CHUNK, size))
+
+    def draft(self, key: str) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._staging))
+
+    def commit(self, key: str, draft: Path) -> None:
+        with self._remote_path(key, may_be_absent=False) as path:
+            # With names, and not a folder, nothing is taken for a pattern or nested on a retry.
+            names = [entry.name for entry in entries_in(draft) if not stat.S_ISDIR(entry.mode)]
+            targets = [f"{path}/{name}" for name in names]
+            for target in targets:
+                self._make_parent(target)
+            with ThreadPoolExecutor(8) as uploads:
+                list(uploads.map(self._files.put_file, (str(draft / n) for n in names), targets))
+        self.discard(draft)
 
     @contextlib.contextmanager
     def reading(self, key: str, unneeded: str | None = None) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._staging) as folder:
-            with self._remote_path(key) as path:
-                inner, _, pattern = (unneeded or "").rpartition("/")
-                if unneeded and fnmatch.filter(self.names(f"{key}/{inner}"), pattern):
-                    self._get_without(path, Path(folder), unneeded)
-                else:
-                    self._files.get(f"{path}/", folder, recursive=True)
+            if not (names := [entry.name for entry in self.entries(key)]):
+                raise FileNotFoundError(self.locate(key))
+            names = [name for name in names if not fnmatch.fnmatchcase(name, unneeded or "")]
+            for name in names:
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            with self._remote_path(key) as path, ThreadPoolExecutor(8) as downloads:
+                sources, targets = ([f"{top}/{n}" for n in names] for top in (path, folder))
+                list(downloads.map(self._files.get_file, sources, targets))
             yield Path(folder)
-
-    def _get_without(self, path: str, folder: Path, unneeded: str) -> None:
-        for source in self._files.find(path):
-            if not fnmatch.fnmatchcase(name := source[len(path) + 1 :], unneeded):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                self._files.get_file(source, str(folder / name))
