@@ -1,9 +1,10 @@
 # One image for the service, the storage and Ray's nodes. Add what your trials import to it.
-FROM python:3.11-slim
+# Ray refuses a node whose Python has another patch version, so that is pinned.
+FROM python:3.11.13-slim-bookworm
 
-# Triton needs a C compiler, and torch.compile on a CPU needs a C++ one.
+# Triton needs a C compiler, torch.compile on a CPU a C++ one, and KubeRay's own probes wget.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends dataset-fashion-mnist g++ \
+    && apt-get install -y --no-install-recommends dataset-fashion-mnist g++ wget \
     && rm -rf /var/lib/apt/lists/*
 
 COPY constraints.txt /opt/rungway/
@@ -12,7 +13,9 @@ ARG TORCH_INDEX_URL=
 RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt \
     ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 COPY . /opt/rungway
-RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt '/opt/rungway[torch,finetune,rl,s3]'
+# Those probes also need the HTTP agent of ray[default].
+RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt \
+    '/opt/rungway[torch,finetune,rl,s3,uv]' 'ray[default]'
 
 COPY --from=chrislusf/seaweedfs:4.18 /usr/bin/weed /usr/local/bin/
 

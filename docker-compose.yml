@@ -18,10 +18,18 @@ x-storage-keys: &storage-keys
   AWS_ACCESS_KEY_ID: rungway
   AWS_SECRET_ACCESS_KEY: ${STORAGE_SECRET:?run make .env}
 
+# The bundled store's keys serve only its bucket. Those of .env serve every other, as for `inputs`.
 x-storage-access: &storage-access
-  <<: *storage-keys
-  AWS_ENDPOINT_URL: http://storage:8333
-  AWS_DEFAULT_REGION: us-east-1
+  RUNGWAY_S3_BUCKET: http://rungway:${STORAGE_SECRET:?run make .env}@storage:8333/rungway
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_ENDPOINT_URL:
+  AWS_DEFAULT_REGION: ${AWS_DEFAULT_REGION:-us-east-1}
+
+# Docker gives its proxy to every container, which would then send it these calls too.
+x-no-proxy: &no-proxy
+  no_proxy: &neighbours localhost,127.0.0.1,service,standby,storage,ray,postgres,${NO_PROXY:-}
+  NO_PROXY: *neighbours
 
 x-patience: &patience
   interval: 10s
@@ -48,7 +56,8 @@ services:
     command: >-
       weed server -dir=/data -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=1024
       -volume.max=0 -volume.preStopSeconds=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0
-    environment: *storage-keys
+    environment:
+      <<: [*storage-keys, *no-proxy]
     volumes:
       - objects:/data
     healthcheck:
@@ -60,7 +69,8 @@ services:
     command: >-
       ray start --head --port=6379 --num-cpus=0 --num-gpus=0 --include-dashboard=false
       --object-store-memory=100000000 --block
-    environment: *ray-access
+    environment:
+      <<: [*ray-access, *no-proxy]
     healthcheck:
       <<: *patience
       test: [CMD, ray, health-check, --address=127.0.0.1:6379]
@@ -71,7 +81,7 @@ services:
       ray start --address=ray:6379 --num-cpus=${WORKER_CPUS:-2}
       --object-store-memory=100000000 --block
     environment:
-      <<: [*ray-access, *storage-access]
+      <<: [*ray-access, *storage-access, *no-proxy]
     deploy:
       replicas: ${WORKERS:-1}
     depends_on:
@@ -84,7 +94,7 @@ services:
     <<: *node
     command: rungway serve --host 0.0.0.0
     environment:
-      <<: [*ray-access, *storage-access]
+      <<: [*ray-access, *storage-access, *no-proxy]
       RAY_ADDRESS: ray:6379
       RUNGWAY_JOIN_RAY: "true"
       RUNGWAY_TOKEN: ${RUNGWAY_TOKEN:?run make .env}

@@ -15,9 +15,12 @@ from audit import audit
 from chaos import Chaos
 
 FAULTS = {
-    "kill_worker": 55,
+    "kill_worker": 40,
+    "kill_pack_worker": 5,
+    "damage_checkpoint": 12,
+    "slow_storage": 4,
     "freeze_worker": 30,
-    "kill_in_checkpoint": 40,
+    "kill_in_checkpoint": 34,
     "kill_service": 16,
     "freeze_service": 4,
     "kill_node": 12,
@@ -32,7 +35,7 @@ FAULTS = {
 
 def main(seed: int = 0) -> None:
     began = time.monotonic()
-    with contextlib.closing(Chaos(seed)) as chaos:
+    with contextlib.closing(Chaos(seed, is_heavy=True)) as chaos:
         faults = [fault for fault, count in FAULTS.items() for _ in range(count)]
         chaos.luck.shuffle(faults)
         for number, fault in enumerate(faults, start=1):

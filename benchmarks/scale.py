@@ -196,22 +196,25 @@ def neighbours(scale: float) -> None:
 def league(scale: float) -> None:
     snapshots, members = round(1000 * scale), 4
     spec = SPEC | {"metric": "rating", "mode": "max", "max_steps": snapshots // members}
-    spec["scheduler"] = {"name": "league", "population": members, "exploiters": 0, "mutate": ["x"]}
+    spec["scheduler"] = {"name": "league", "population": members, "exploiters": 0}
+    spec["scheduler"] |= {"mutate": ["x"], "interval": 1}
     with scratch() as folder:
         with engine_in(folder) as harness:
             id = harness.engine.create(parse_spec(spec))
             calls = training(harness, id, lambda job, step: {"games": 1})
-            for _ in range(round(0.85 * snapshots)):
+            for _ in range(round(0.8 * snapshots)):
                 next(calls)
             harness.engine.release_attached_workers()
             harness.engine.command(id, "pause")
         with deployment(4, STEP_SECONDS, home=folder) as (url, _, _):
             probe, api, found = Probe(url), HttpConnection(url, "token"), []
 
-            def play() -> None:
-                api.call("POST", f"/experiments/{id}/resume")
-                time.sleep(LEAST_SECONDS)
+            def play() -> str:
+                wanted = api.call("POST", f"/experiments/{id}/resume")["steps"] + snapshots // 25
+                while api.call("GET", f"/experiments/{id}")["steps"] < wanted:
+                    time.sleep(0.1)
                 api.call("POST", f"/experiments/{id}/pause")
+                return "once"
 
             api.call("PATCH", f"/experiments/{id}", {"limits": {"concurrent": 2}})
             found = [probe.paired(play) for _ in range(RUNS)]

@@ -14,11 +14,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from rungway.common.errors import StartupError
 from rungway.common.home import Home, ServiceAddress
 from rungway.common.settings import Settings, read_settings, storage_at
+from rungway.common.storage import StorageRefused, StorageUnavailable
 from rungway.service.cluster.cluster import NoCluster, RayCluster
 from rungway.service.cluster.messages import WarmUp
 from rungway.service.errors import Unavailable
@@ -62,9 +63,12 @@ def serve(
         from rungway.service.server import listen, open_database
         from rungway.service.standby import become_active
 
+        _check_access(settings)
         if former := settings.former_storage_url:
             source = storage_at(former, "RUNGWAY_FORMER_STORAGE_URL")
             carry_over(source, storage_at(settings.storage_url))
+        if has_ray and settings.slurm and settings.slurm.needs_srun and host == "127.0.0.1":
+            host = settings.slurm.own_address()
         listener = cleanup.enter_context(listen(host, port))
         database = (
             open_database(settings) if embedded else become_active(settings, listener, stopping)
@@ -79,6 +83,17 @@ def serve(
                 raise StartupError("another service has taken the database over")
             cluster = _started_cluster(settings, has_ray)
             database = become_active(settings, listener, stopping, waits_for_database=True)
+
+
+def _check_access(settings: Settings) -> None:
+    """Refuse to start with a remote store that will never take a checkpoint."""
+    if (storage := storage_at(settings.storage_url)).is_remote:
+        try:
+            storage.write("checked", b"yes")
+        except StorageRefused as error:
+            raise StartupError(str(error)) from None
+        except StorageUnavailable as error:
+            _log.warning("%s", error)
 
 
 def _started_cluster(settings: Settings, has_ray: bool) -> RayCluster:
@@ -116,7 +131,8 @@ def _serve_term(
         cleanup.callback(mirrors.close)
         cleanup.callback(cluster.stop)  # Workers go first, so that none is left calling.
         url, (host, port) = settings.advertise_url or server.url, listener.getsockname()[:2]
-        if settings.ray_address and not settings.advertise_url and host in ("0.0.0.0", "::"):
+        is_spread = settings.ray_address or (settings.slurm and settings.slurm.needs_srun)
+        if is_spread and not settings.advertise_url and host in ("0.0.0.0", "::"):
             url = f"http://{socket.gethostname()}:{port}"
         allocator = Allocator(server.engine, cluster, settings, url, database.deployment)
         server.monitor.overview = lambda: allocator.overview
@@ -125,7 +141,8 @@ def _serve_term(
         if not (embedded or settings.ray_address):  # Others may want an outside cluster's CPUs.
             cluster.send(WarmUp(kind="warm up", storage_url=settings.storage_url))
         gc.freeze()  # The collector need not walk what was imported, time after time.
-        home.publish(ServiceAddress(server.url, os.getpid(), embedded))
+        job = settings.slurm.job if settings.slurm else None
+        home.publish(ServiceAddress(server.url, os.getpid(), embedded, job))
         cleanup.callback(home.withdraw)
         _log.info("serving at %s", server.url, extra={"url": server.url})
         on_ready(server.url)
@@ -165,7 +182,7 @@ def _configure_logs(settings: Settings) -> None:
     logging.getLogger("rungway").setLevel(settings.log_level.upper())
 
 
-def _hold(home: Home) -> IO[bytes]:
+def _hold(home: Home) -> contextlib.ExitStack:
     """Lock the home folder, waiting for a short-lived holder to release it."""
     # A holder with no address is a passing command, or a service that is starting or stopping.
     deadline = time.monotonic() + 30

@@ -1,5 +1,8 @@
 """The service's errors."""
 
+from concurrent.futures import Future
+from typing import Any
+
 from rungway.common.errors import StartupError
 
 
@@ -43,3 +46,11 @@ class DatabaseUnreachable(StartupError):
 
 class Unavailable(Exception):
     """The database cannot be written now. A call that meets this may be repeated."""
+
+
+class Replaying(Unavailable):
+    """One experiment's search is being rebuilt. The database itself is well."""
+
+    def __init__(self, id: str, replay: Future[Any] | None = None) -> None:
+        super().__init__(f"experiment {id} is loading its history")
+        self.replay = replay

@@ -15,10 +15,9 @@ from rungway.service.cluster.sharing import ResourceRequest, plan, worth_moving
 from rungway.service.cluster.turns import Turns
 from rungway.service.cluster.world_sizes import WorldSizes
 from rungway.service.engine.engine import Engine
-from rungway.service.engine.replays import Replaying
 from rungway.service.engine.workers import shape_of
 from rungway.service.engine.workload import Workload
-from rungway.service.errors import NotFound, Unavailable
+from rungway.service.errors import NotFound, Replaying, Unavailable
 from rungway.wire import Node
 
 _log = logging.getLogger(__name__)

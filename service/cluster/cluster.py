@@ -5,9 +5,11 @@ imported. In a child, neither touches the service, and Ray starts while the serv
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import queue
+import secrets
 import shutil
 import site
 import subprocess
@@ -19,6 +21,7 @@ from pathlib import Path
 
 from rungway.common.processes import ProcessTree, new_tag, sweep
 from rungway.common.settings import Settings
+from rungway.common.storage import OWN_BUCKET
 from rungway.service.cluster.messages import Command, Down, Notice
 
 
@@ -28,6 +31,7 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     This also writes the file that keeps embedded Ray from calling cloud metadata addresses.
     """
     env = {name: value for name, value in own.items() if not name.startswith("RUNGWAY_")}
+    env |= {OWN_BUCKET: own[OWN_BUCKET]} if OWN_BUCKET in own else {}
     env["RAY_USAGE_STATS_ENABLED"] = "0"
     # Under `uv run`, Ray would upload its working folder, which holds its own growing logs.
     env["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
@@ -39,13 +43,16 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     env.pop("RAY_ADDRESS", None)
     user_home = own.get("HOME") or str(Path.home())
+    if settings.slurm and settings.slurm.needs_srun:
+        env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    else:
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name: listen on loopback only.
+        env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return env | {
         "HOME": str(home),
         "RUNGWAY_USER_HOME": user_home,
         "PYTHONUSERBASE": site.getuserbase(),  # Packages of `pip install --user` stay in reach.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
         "RAY_AUTH_MODE": "token",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         # Low enough that the service answers first, without yielding to all else on the machine.
         "RAY_worker_niceness": own.get("RAY_worker_niceness", "5"),
     }
@@ -55,20 +62,28 @@ class RayCluster:
     def __init__(self, settings: Settings) -> None:
         self.notices: queue.SimpleQueue[Notice] = queue.SimpleQueue()
         self.on_notice: Callable[[], None] = lambda: None
-        self.scratch = None if settings.ray_address else settings.home / "scratch"
+        self.scratch = None if settings.ray_address or settings.slurm else settings.home / "scratch"
         self.log = settings.home / "ray.log"
         self._settings = settings
         self._record = settings.home / "ray.tag"
         self._driver: ProcessTree | None = None
+        self._cleanup = contextlib.ExitStack()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
 
     def start(self) -> None:
         self._clear_leftovers()
-        tag = new_tag()
+        tag = self._tag_prefix() + new_tag()[:6]
         self._record.write_text(tag)
         _temporary_folder(tag).mkdir(mode=0o700)
         if self.scratch:
             self.scratch.mkdir()
+        env = driver_environment(self._settings, os.environ)
+        if (slurm := self._settings.slurm) and not slurm.needs_srun:
+            # The home may be on a shared file system, and other jobs may be on this node.
+            own = self._cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix="rungway-", ignore_cleanup_errors=True)
+            )
+            env["TMPDIR"] = own
         with self.log.open("wb") as log:
             self._driver = ProcessTree(
                 [
@@ -78,8 +93,9 @@ class RayCluster:
                     "rungway.service.cluster.driver",
                     str(_temporary_folder(tag)),
                     *["--join"] * self._settings.joins_ray,
+                    *["--slurm"] * bool(slurm),
                 ],
-                driver_environment(self._settings, os.environ),
+                env,
                 tag,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -106,9 +122,15 @@ class RayCluster:
             self._driver = None
         self._clear_leftovers()
 
+    def _tag_prefix(self) -> str:
+        """Return what marks this very folder's tags. A copy of a live home has the original's."""
+        status = self._settings.home.stat()
+        return hashlib.sha256(f"{status.st_dev}/{status.st_ino}".encode()).hexdigest()[:8]
+
     def _clear_leftovers(self) -> None:
+        self._cleanup.close()
         if self._record.exists():
-            if tag := self._record.read_text():
+            if (tag := self._record.read_text()).startswith(self._tag_prefix()):
                 sweep(tag)
                 shutil.rmtree(_temporary_folder(tag), ignore_errors=True)
             self._record.unlink()

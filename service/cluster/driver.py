@@ -19,11 +19,14 @@ from ray.autoscaler.sdk import request_resources
 
 from rungway import wire
 from rungway.common import size_limits
+from rungway.common.slurm import allocation_in, given_on_this_node
 from rungway.service.cluster.messages import Command, Down, Nodes, Notice, Want
 from rungway.service.cluster.mig import expose_slices
 from rungway.service.cluster.slots import ACCELERATOR, Slots, bundle
+from rungway.service.cluster.slurm_nodes import start_nodes
 
 _POLL_SECONDS = 1.0
+_JOIN_SECONDS = 60
 _OBJECT_STORE_BYTES = 80 * size_limits.MIB  # Nothing is put there; this is about Ray's least.
 
 
@@ -87,18 +90,38 @@ class Driver:
             ray.init(self._address, namespace="rungway", log_to_driver=False)
             return
         _leave_out_helpers()
+        allocation = allocation_in(os.environ) if "--slurm" in sys.argv else None
+        offered: dict[str, Any] = {"num_gpus": expose_slices(os.environ, pynvml)}
+        if allocation and allocation.needs_srun:
+            offered = {"num_cpus": 0, "num_gpus": 0, "_node_ip_address": allocation.own_address()}
+        elif allocation:
+            offered = dict(
+                zip(("num_cpus", "num_gpus"), given_on_this_node(os.environ), strict=True)
+            )
         ray.init(
             "local",
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,
-            num_gpus=expose_slices(os.environ, pynvml),
             _temp_dir=folder,
+            **offered,
         )
         children = psutil.Process().children()
         self._ray_processes = [
             child for child in children if child.name() in ("gcs_server", "raylet")
         ]
+        if allocation and allocation.needs_srun:
+            self._spread(allocation.nodes, ray.get_runtime_context().gcs_address, folder)
+
+    def _spread(self, count: int, head: str, folder: str) -> None:
+        """Start the allocation's nodes, and wait for them. Any that is late joins later."""
+        step = start_nodes(count, head, folder, _OBJECT_STORE_BYTES)
+        self._ray_processes.append(psutil.Process(step.pid))
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while len(ray.nodes()) <= count and time.monotonic() < deadline:  # type: ignore[no-untyped-call]
+            if step.poll() is not None:
+                raise RuntimeError(f"srun could not start the nodes, and exited with {step.poll()}")
+            time.sleep(0.2)
 
     def _read_commands(self) -> None:
         for line in sys.stdin:

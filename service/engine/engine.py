@@ -17,7 +17,6 @@ from rungway.service.engine.checkpoint_collector import CheckpointCollector
 from rungway.service.engine.experiment import ExperimentController
 from rungway.service.engine.external import ExternalCalls
 from rungway.service.engine.importing import PastTrial, import_trials
-from rungway.service.engine.replays import Replaying
 from rungway.service.engine.steering import Steering
 from rungway.service.engine.tokens import Tokens
 from rungway.service.engine.transactions import TransactionManager
@@ -25,7 +24,7 @@ from rungway.service.engine.warm_start import recall_earlier
 from rungway.service.engine.worker_calls import answer_call, is_quiet_call
 from rungway.service.engine.workers import DISMISSED, WorkerRegistry, WorkerState, hash_token
 from rungway.service.engine.workload import Workload, workload_of
-from rungway.service.errors import Conflict, NotFound, Unauthorized
+from rungway.service.errors import Conflict, NotFound, Replaying, Unauthorized
 from rungway.service.store.database import Database
 from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow, new_version
 from rungway.service.store.writer import StoreWriter
@@ -396,6 +395,7 @@ class Engine:
         with self._lock:
             if (worker := self.workers.find(id)) is None:
                 return
+            blame &= not self._is_draining  # What stops the service may have reached it too.
             with self.transactions.changing(worker.experiment) as experiment:
                 was_busy = bool(experiment.queue.held_by(id))
                 # A worker that leaves in good order, between two jobs, is to blame for nothing.

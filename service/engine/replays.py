@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from rungway.search.events import StoredEvent
 from rungway.service.engine.pacing import Pacer
 from rungway.service.engine.search_runner import SearchRunner
-from rungway.service.errors import Unavailable
+from rungway.service.errors import Replaying, Unavailable
 from rungway.service.store.database import Database
 from rungway.service.store.reader import StoreReader
 from rungway.spec.experiment import Spec
@@ -24,14 +24,6 @@ _T = TypeVar("_T")
 
 LONG_HISTORY = 1000  # events, which take some 30 ms
 _EVENTS_PER_FREEZE = 5000
-
-
-class Replaying(Unavailable):
-    """An experiment's search is being rebuilt. A call that meets this may be repeated."""
-
-    def __init__(self, id: str, replay: "Future[SearchRunner] | None" = None) -> None:
-        super().__init__(f"experiment {id} is loading its history")
-        self.replay = replay
 
 
 class _History(NamedTuple):

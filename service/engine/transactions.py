@@ -10,9 +10,9 @@ from rungway.common.storage import checkpoint_prefix
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
 from rungway.service.engine.experiment import ExperimentController
 from rungway.service.engine.pacing import Pacer
-from rungway.service.engine.replays import Replaying, Replays
+from rungway.service.engine.replays import Replays
 from rungway.service.engine.workers import WorkerRegistry
-from rungway.service.errors import NotFound, Refusal, Unavailable
+from rungway.service.errors import NotFound, Refusal, Replaying, Unavailable
 from rungway.service.store.database import Database
 from rungway.service.store.reader import StoreReader
 from rungway.service.store.rows import ExperimentRow

@@ -1,5 +1,6 @@
 """Opens the database with durable settings, takes the single writer's lock, and migrates."""
 
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -20,22 +21,28 @@ _ADVISORY_LOCK = int.from_bytes(b"rungway")
 _LOCK_WAIT_SECONDS = 3  # a killed service's lock takes a moment to come free
 _IN_USE = "another Rungway service is using this database; reach it with RUNGWAY_URL"
 # Left alone, a call over a cut network would wait for a quarter of an hour.
-_CLIENT_TIMEOUTS = {
+_CLIENT_OPTIONS = {
     "connect_timeout": "5",
     "tcp_user_timeout": "10000",
     "keepalives_idle": "5",
     "keepalives_interval": "1",
+    "client_encoding": "utf8",  # From a database in SQL_ASCII, text would come as bytes.
 }
 
 
 def parse_url(url: str) -> sa.URL:
+    # libpq lists several hosts before the path, and SQLAlchemy in the query.
+    several = re.fullmatch(r"(postgres[^:]*://(?:[^/]*@)?)([^/?]*,[^/?]*)(.*)", url)
     try:
-        parsed = sa.make_url(url)
-    except sa.exc.ArgumentError:
+        parsed = sa.make_url(several[1] + several[3] if several else url)
+    except (sa.exc.ArgumentError, ValueError):
         raise StartupError("RUNGWAY_DATABASE_URL is not a database URL") from None
+    if several:
+        hosts = {"host": several[2].split(","), "target_session_attrs": "read-write"}
+        parsed = parsed.update_query_dict({**hosts, **parsed.query})
     backend = parsed.get_backend_name()
     if backend in ("postgres", "postgresql"):
-        return parsed.set(drivername="postgresql+psycopg", query=_CLIENT_TIMEOUTS | parsed.query)
+        return parsed.set(drivername="postgresql+psycopg", query=_CLIENT_OPTIONS | parsed.query)
     if backend != "sqlite" or parsed.database in (None, "", ":memory:"):
         raise StartupError("RUNGWAY_DATABASE_URL must be sqlite:///FILE or postgresql://...")
     return parsed
@@ -116,6 +123,12 @@ class Database(Snapshots):
                 id: str = self.writer.execute(query).scalar_one()
         except sa.exc.OperationalError as error:
             raise DatabaseUnreachable(f"cannot write to the database: {error.orig}") from None
+        except sa.exc.ProgrammingError as error:
+            cause = str(error.orig).splitlines()[0]
+            fix = "give Rungway a database of its own"
+            if "permission denied" in cause:
+                fix = "as its owner, run: GRANT CREATE ON SCHEMA public TO the user of the URL"
+            raise StartupError(f"cannot create Rungway's tables: {cause}; {fix}") from None
         self._holder = holder
         return id
 
@@ -200,6 +213,14 @@ def _limit_silence(connection: Any, seconds: float) -> None:
 
 
 def migrate(connection: sa.Connection, revision: str = "head") -> None:
+    tables = set(sa.inspect(connection).get_table_names())
+    if "alembic_version" in tables and not tables >= {"attempts", "results", "events"}:
+        known = connection.execute(sa.text("SELECT version_num FROM alembic_version")).first()
+        if known:
+            raise StartupError(
+                "this database holds another program's tables, with its own alembic_version; "
+                "give Rungway a database of its own"
+            )
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "rungway:migrations")
     try:

@@ -10,7 +10,7 @@ from rungway.common import size_limits
 from rungway.search.events import (
     StoredEvent,
 )
-from rungway.service.errors import Unavailable
+from rungway.service.errors import Replaying, Unavailable
 from rungway.service.store.finalists import is_repeated
 from rungway.service.store.reader import EVENT_KINDS, Row, StoreReader
 from rungway.service.store.rows import (
@@ -76,6 +76,8 @@ class StoreWriter(StoreReader):
                 self._buffer.discard()
                 yield
                 self._buffer.flush()
+        except Replaying:
+            raise
         except Unavailable as error:
             self.outage = str(error)
             raise

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import statistics
 
 import pytest
@@ -162,3 +163,18 @@ def test_a_clone_costs_what_its_ancestors_did_too():
 def test_a_curve_must_give_every_goal():
     with pytest.raises(SimulationError, match="step 1 has no speed"):
         rungway.simulate(document(**TWO), lambda params: [(0.5, 1)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_rung_keeps_dominance_however_often_it_is_asked(seed):
+    goals = Goals.of({"metric": "a", "mode": "min", "objectives": {"a": "min", "b": "min"}})
+    ordering, generator = Ordering(goals), random.Random(seed)
+    asked, silent = ordering.ranks(), ordering.ranks()
+    for trial in range(543):
+        entry = ordering.key({name: generator.randrange(60) for name in "ab"}), trial
+        asked.add(entry), silent.add(entry)
+        assert asked[asked.index(entry)] == entry
+    assert list(asked) == list(silent) and len(list(asked)) == 543
+    points = [key.point for key, _ in asked]
+    for at, (a, b) in enumerate(points):
+        assert not any(x <= a and y <= b and (x, y) != (a, b) for x, y in points[at + 1 :])

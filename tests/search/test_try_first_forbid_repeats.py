@@ -5,6 +5,8 @@ import math
 import statistics
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from simulation import Simulation
 from specs import document, spec
 
@@ -14,6 +16,8 @@ from rungway.search.simulation.plan import make_plan
 from rungway.search.simulation.simulator import Conditions, simulated_spec
 from rungway.search.simulation.simulator import Simulation as Plain
 from rungway.search.simulation.summary import leaders
+from rungway.spec.configurations import Space
+from rungway.spec.rules import ForbidRule
 
 UNIT = {"type": "float", "low": 0, "high": 1}
 SPACE = {
@@ -96,3 +100,20 @@ def test_the_limits_count_every_repeat_and_leave_a_whole_winner(limits):
     assert run.search.opened % 3 == 0 and run.search.opened <= limits.get("trials", math.inf)
     assert len(run.reports) <= limits.get("steps", math.inf)
     assert leaders(run)[0].step == 9
+
+
+def test_a_huge_grid_gets_past_a_rule_on_its_first_and_last_parameters():
+    space = {f"p{n}": {"type": "int", "low": 0, "high": 9} for n in range(9)}
+    grid = spec(space=space, sampler="grid", forbid=["p0 * p8 < 4"]).configurations
+    assert list(next(grid.configurations()).values()) == [1, 0, 0, 0, 0, 0, 0, 0, 4]
+
+
+@given(st.lists(st.tuples(*[st.sampled_from("abcd")] * 2, st.integers(0, 4)), max_size=3))
+def test_skipping_forbidden_parts_of_a_grid_loses_no_configuration(rules):
+    space = {name: {"type": "int", "low": 0, "high": 2} for name in "abcd"}
+    space["c"] |= {"when": {"a": [0, 2]}}
+    parameters = spec(space=space).parameters
+    texts = [f"{one} + {other} == {total}" for one, other, total in rules]
+    limited = Space(parameters, [ForbidRule(text, parameters) for text in texts])
+    everything = Space(parameters).configurations()
+    assert list(limited.configurations()) == list(filter(limited.allows, everything))

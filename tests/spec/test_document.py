@@ -72,3 +72,9 @@ def test_bad_json_names_its_cause(text, cause):
 def test_a_legacy_encoding_is_named():
     with pytest.raises(SpecError, match="save it as UTF-8"):
         read_document("name: café au lait".encode("cp1252"))
+
+
+@pytest.mark.parametrize("text", ["a: 0x{}", "? 0x{}\n: 1"])
+def test_a_number_too_long_to_write_is_refused(text):
+    with pytest.raises(SpecError, match="4,300 digits"):
+        read_document(text.format("f" * 5000).encode())

@@ -43,23 +43,33 @@ def audit(chaos):
         for trial in stack.trials(experiment["id"]):
             detail, results = stack.get(f"/trials/{trial['id']}"), stack.metrics(trial["id"])
             runs = [Run(own) for _, own in sorted(entries[name, trial["number"]].items())]
-            found = _trial_breaches(detail, results, runs, chaos.windows, counts)
+            found = list(_record_breaches(detail, results))
+            if not name.startswith("pack"):
+                # How much these train again depends on the damage, or on the time of a write.
+                is_bounded = not (trial["id"] in chaos.damaged or name.startswith("large"))
+                found += _ledger_breaches(results, runs, chaos.windows, counts, is_bounded)
+            counts["damage found"] += "was damaged" in stack.logs(trial["id"])
             breaches += [f"{name} trial {trial['number']}: {breach}" for breach in found]
             stored |= {(trial["id"], step): metrics for step, metrics in results.items()}
             counts["attempts lost"] += sum(a["outcome"] == "lost" for a in detail["attempts"])
             counts["trials"] += 1
     breaches += [f"{key} changed" for key, shown in chaos.seen.items() if stored.get(key) != shown]
     deadline = time.monotonic() + 120  # Files are deleted one by one, which is slow under load.
-    while (leaks := list(_leaks(stack, chaos.ledger()))) and time.monotonic() < deadline:
+    while (leaks := list(_leaks(chaos))) and time.monotonic() < deadline:
         time.sleep(1)
     return breaches + leaks, counts | Counter(searches=len(ended), reports=len(stored))
 
 
-def _trial_breaches(trial, results, runs, windows, counts):
+def _record_breaches(trial, results):
     if trial["state"] not in ("completed", "stopped"):
         yield f"is {trial['state']}: {trial['reason']}"
     if list(results) != list(range(trial["start_step"] + 1, trial["step"] + 1)):
         yield f"has the steps {list(results)}"
+    if any(attempt["outcome"] is None for attempt in trial["attempts"]):
+        yield "an attempt is still open"
+
+
+def _ledger_breaches(results, runs, windows, counts, is_bounded):
     by_id = {run.id: run for run in runs}
     writers = {metrics["run"] for metrics in results.values()}
     owners = [run for run in runs if run.id in writers or run.is_acknowledged]
@@ -72,14 +82,12 @@ def _trial_breaches(trial, results, runs, windows, counts):
     for run in (run for run in runs if run.is_acknowledged):
         if lost := [s for s in run.steps if s not in results or results[s]["run"] > run.id]:
             yield f"the acknowledged steps {lost} were lost"
-    for run in runs:
+    for run in runs if is_bounded else ():
         if successor := next((other for other in owners if other.id > run.id), None):
             lost = run.last_step(windows) - max(successor.start, run.start)
             counts["most steps lost"] = max(counts["most steps lost"], lost)
             if lost > (0 if run.is_acknowledged else MOST_STEPS_LOST):
                 yield f"{lost} steps of the run from {run.id} were trained again"
-    if any(attempt["outcome"] is None for attempt in trial["attempts"]):
-        yield "an attempt is still open"
 
 
 def _is_left_running(worker):
@@ -92,7 +100,8 @@ def _is_left_running(worker):
         return is_alive(worker.pid)
 
 
-def _leaks(stack, entries):
+def _leaks(chaos):
+    stack, entries = chaos.stack, chaos.ledger()
     env = stack.services["service"]["environment"]
     url = env["RUNGWAY_DATABASE_URL"].replace(
         "@postgres", f"@{stack.containers['postgres'].address}"
@@ -102,9 +111,8 @@ def _leaks(stack, entries):
         named = {
             n for table in ("trials", "donors") for (n,) in database.execute(query.format(table))
         }
-    listing = "import s3fs; print(*s3fs.S3FileSystem().find('rungway/checkpoints'))"
-    paths = stack.containers["service"].execute("python", "-c", listing).stdout.split()
-    kept = {"/".join(path.split("/")[2:4]) for path in paths}
+    paths = chaos.in_storage("print(*(e.name for e in storage.entries('checkpoints')))").split()
+    kept = {"/".join(path.split("/")[:2]) for path in paths}
     yield from (f"the checkpoint {name} is missing" for name in named - kept)
     yield from (f"the checkpoint {name} was left behind" for name in kept - named)
     for name, container in stack.containers.items():

@@ -1,4 +1,4 @@
-"""Seeded faults against the compose stack, while four kinds of search run on it."""
+"""Seeded faults against the compose stack, while several kinds of search run on it."""
 
 import contextlib
 import json
@@ -31,6 +31,29 @@ SEARCHES = {
         "limits": {"trials": 4},
     },
 }
+# The full run adds these. A pack trains a recipe, which writes no ledger.
+HEAVY_SEARCHES = {
+    "large": {
+        "scheduler": {"name": "asha", "min_steps": 9},
+        "space": {"x": {"type": "float", "low": 0, "high": 1}, "ballast": 34_000_000},
+        "resources": {"cpus": 2},
+    },
+    "apply": {
+        "scheduler": {"name": "asha", "min_steps": 9},
+        "space": {
+            "x": {"type": "float", "low": 0, "high": 1},
+            "cpus": {"type": "choice", "values": [0.5, 1]},
+        },
+        "apply": ["cpus"],
+    },
+    "pack": {
+        "trial": {"recipe": {"model": "mlp", "data": "digits"}},
+        "metric": "val_loss",
+        "space": {"lr": {"type": "float", "low": 0.001, "high": 0.01}},
+        "pack": 4,
+        "limits": {"trials": 27, "concurrent": 4},
+    },
+}
 # Shorter waits than a deployment's, for Ray too, so that a fault takes seconds.
 _HASTE = {
     "environment": {
@@ -57,8 +80,10 @@ class Window(NamedTuple):
 
 
 class Chaos:
-    def __init__(self, seed):
-        self.stack = Stack("docker-compose.standby.yml", _OVERRIDE, WORKERS="2", WORKER_CPUS="3")
+    def __init__(self, seed, is_heavy=False):
+        cpus, self._searches = ("5", SEARCHES | HEAVY_SEARCHES) if is_heavy else ("3", SEARCHES)
+        self.stack = Stack("docker-compose.standby.yml", _OVERRIDE, WORKERS="2", WORKER_CPUS=cpus)
+        self.damaged = set()  # the ids of the trials whose checkpoints were damaged
         self.luck = random.Random(seed)
         self.experiments = {}  # by the name that their trials write in the ledger
         self.windows = []
@@ -85,7 +110,7 @@ class Chaos:
         folder.mkdir(exist_ok=True)
         shutil.copy(Path(__file__).with_name("chaos_trial.py"), folder / "train.py")
         spec = document(max_steps=27, env={"SEARCH": name}, seed=len(self.experiments), name=name)
-        spec |= SEARCHES[kind] | changes
+        spec |= self._searches[kind] | changes
         spec["limits"] = spec["limits"] | {"retries": 100}
         (folder / "spec.yaml").write_text(json.dumps(spec))
         self.experiments[name] = self.stack.cli("submit", folder / "spec.yaml").strip()
@@ -117,7 +142,7 @@ class Chaos:
 
     def keep_busy(self):
         states = eventually(self._progress, 180) if self._running else {}
-        for kind in SEARCHES:
+        for kind in self._searches:
             if kind not in self._running or states[self._running[kind]]["state"] in ENDED:
                 self._running[kind] = self.submit(kind)
 
@@ -152,6 +177,7 @@ class Chaos:
     def _hit_a_worker(self, kind, blow, delay=0.0):
         states = eventually(self._progress, 180)
         training = [k for k, id in self._running.items() if states[id]["counts"]["running"]]
+        training = [kind for kind in training if kind != "pack"]
         try:
             victim = self._next_to_write(kind, self.luck.choice(training or [""]), 5)
         except AssertionError:  # That search has just ended, or waits for a worker.
@@ -184,6 +210,38 @@ class Chaos:
     def kill_in_checkpoint(self):
         """While it is written, while it is uploaded, or before it is reported."""
         self._hit_a_worker("saving", signal.SIGKILL, self.luck.uniform(0, 0.06))
+
+    def kill_pack_worker(self):
+        for node in ("worker1", "worker2"):
+            for process in self.stack.containers[node].processes("worker.main torch"):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+    def damage_checkpoint(self):
+        """Cut a file short in each checkpoint that waits at a rung of the ASHA search."""
+        paused = []
+        with contextlib.suppress(httpx.HTTPError):
+            records = self.stack.get(f"/experiments/{self._running['asha']}/records")["items"]
+            paused = [each for each in records if each["state"] == "paused"]
+        self.damaged.update(each["id"] for each in paused)
+        keys = [each["checkpoint_url"].removeprefix("s3://rungway/") for each in paused]
+        self.in_storage(
+            f"[storage.write(k + '/state.pkl', b'cut') for k in {keys} if storage.exists(k)]"
+        )
+
+    def in_storage(self, code):
+        """Run code that has the `storage`, and return what it printed."""
+        opening = (
+            "from rungway.common.storage import open_storage as o; storage = o('s3://rungway')"
+        )
+        return self.stack.containers["service"].execute("python", "-c", f"{opening}; {code}").stdout
+
+    def slow_storage(self):
+        """It takes two leases to answer, without ever refusing."""
+        server = self.stack.containers["storage"].processes("weed server")[-1]
+        server.suspend()
+        time.sleep(2 * LEASE_SECONDS)
+        server.resume()
 
     def kill_service(self):
         self._active().kill()

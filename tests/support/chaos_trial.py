@@ -1,5 +1,6 @@
 """The trial of the chaos runs. It writes all that it does in a ledger that no fault reaches."""
 
+import importlib
 import json
 import os
 import socket
@@ -14,12 +15,14 @@ def link(chain, step):
 
 
 class State:
-    def __init__(self, note):
+    def __init__(self, note, ballast):
         self.step = self.chain = 0
+        self._ballast = ballast and importlib.import_module("numpy").zeros(ballast, "uint8")
         self._note = note
 
     def state_dict(self):
-        return {"step": self.step, "chain": self.chain, "pause": Pause(self._note)}
+        own = {"step": self.step, "chain": self.chain}
+        return own | {"pause": Pause(self._note), "ballast": self._ballast}
 
     def load_state_dict(self, state):
         self.step, self.chain = state["step"], state["chain"]
@@ -48,7 +51,7 @@ def main(trial):
             with open("/ledger/entries", "a") as ledger:
                 ledger.write(json.dumps(entry) + "\n")
 
-    state = State(note)
+    state = State(note, ballast := trial.params.get("ballast", 0))
     trial.track(state=state)
     note("begin")
     try:
@@ -58,6 +61,7 @@ def main(trial):
             note("step")
             trial.report(loss=(trial.params["x"] - 0.3) ** 2 + 1 / step, run=run, chain=state.chain)
     except BaseException as error:
-        if not isinstance(error, Exception):  # A pause comes only after the service's answer.
+        # A pause comes only after the service's answer, unless the checkpoint is a large one.
+        if not (isinstance(error, Exception) or ballast):
             note("acknowledged")
         raise

@@ -72,7 +72,7 @@ def _run(command):
 
 
 @contextlib.contextmanager
-def _own_network():
+def own_network():
     """Moves this thread, and what it starts, to a namespace with a bridge and no way out."""
     libc = ctypes.CDLL(None, use_errno=True)
     with open("/proc/thread-self/ns/net") as before:
@@ -121,7 +121,7 @@ class Container:
             self._do_as_the_image()
             # At Ray's own 15, whatever else runs here can starve a worker for minutes.
             self.env["RAY_worker_niceness"] = "5"
-        self.env |= service.get("environment", {})
+        self.env |= {k: v for k, v in service.get("environment", {}).items() if v is not None}
 
     def _do_as_the_image(self):
         dockerfile = (ROOT / "Dockerfile").read_text()
@@ -250,7 +250,7 @@ class Stack(Api):
                 "services"
             ]
             self.token = self.services["service"]["environment"]["RUNGWAY_TOKEN"]
-            cleanup.enter_context(_own_network())
+            cleanup.enter_context(own_network())
             self._cleanup, self.containers, self._clients = cleanup, {}, {}
             for name, service in self.services.items():
                 for _ in range(service.get("deploy", {}).get("replicas", 1)):

@@ -215,3 +215,14 @@ def test_an_outside_ray_cluster_shares_out_its_gpus(live):
         assert "the cluster has GPUs" in ended["warnings"][0]
         assert live.leaders(ended["id"])[0]["value"] == 3
         live.close()
+
+
+def test_a_copy_of_a_live_home_is_a_service_of_its_own(live):
+    live.serve()
+    eventually(lambda: live.get("/cluster")["nodes"])
+    (raylet,) = live.processes(named="raylet")
+    subprocess.run(["cp", "-a", live.home, copy := live.folder / "copy"])
+    other = live.start("serve", "--port", "0", RUNGWAY_HOME=str(copy))
+    assert "serving at" in other.stdout.readline()
+    eventually(lambda: len(live.processes(named="raylet")) == 2)
+    assert raylet.is_running()

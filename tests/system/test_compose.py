@@ -10,6 +10,7 @@ import pytest
 from audit import audit
 from chaos import Chaos
 from live import eventually
+from manifests import ray_groups
 from postgres import need
 from stack import PATH, ROOT, Stack, compose_config, lacking, make_secrets
 
@@ -50,7 +51,7 @@ def test_each_container_is_checked_and_restarted_and_only_the_service_is_publish
     assert published == [("service", "127.0.0.1")]
     (device,) = services["worker"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"] and int(services["worker"]["shm_size"]) == 16 * 2**30
-    assert not any("RUNGWAY" in name for name in services["worker"]["environment"])
+    assert [n for n in services["worker"]["environment"] if "RUNGWAY" in n] == ["RUNGWAY_S3_BUCKET"]
 
 
 @pytest.mark.parametrize("index", ["", "http://127.0.0.1/whl/cu126"])
@@ -67,15 +68,24 @@ def test_the_image_installs_the_chosen_build_of_torch(secrets, index):
 
 
 def test_the_stack_serves_a_search_from_post_to_checkpoint(machine, tmp_path):
-    with contextlib.closing(Stack(WORKER_CPUS="1")) as stack:
+    # Nothing listens at this proxy, so any call that went through it would fail.
+    proxy = {"environment": dict.fromkeys(("http_proxy", "HTTP_PROXY"), "http://127.0.0.1:9")}
+    proxied = {"services": dict.fromkeys(("storage", "ray", "worker", "service"), proxy)}
+    with contextlib.closing(Stack(proxied, WORKER_CPUS="1")) as stack:
+        for name, group in zip(("ray", "worker1"), ray_groups(), strict=True):
+            probe = group["template"]["spec"]["containers"][0]["readinessProbe"]["exec"]["command"]
+            assert stack.containers[name].execute(*probe).returncode == 0
+        assert stack.containers["storage"].execute(*probe).returncode != 0
+
         # As after an upgrade from a stack that kept its files in a folder.
         service, old = stack.containers["service"], ROOT / "tests/migrations/stored/0001"
         shutil.copytree(old / "files", stack.folder / "files", dirs_exist_ok=True)
         service.kill()
         eventually(lambda: service.log.read_text().count("is serving at") == 2)
         (weights,) = (old / "files").glob("checkpoints/*/trial0*/model.pt")
-        path = f"rungway/{weights.relative_to(old / 'files')}"
-        read = f"import s3fs; print(s3fs.S3FileSystem().cat('{path}').hex())"
+        path = weights.relative_to(old / "files")
+        read = "from rungway.common.storage import open_storage as storage; "
+        read += f"print(storage('s3://rungway').read('{path}').hex())"
         assert service.execute("python", "-c", read).stdout.strip() == weights.read_bytes().hex()
 
         spec = (ROOT / "examples/digits/spec.yaml").read_text().replace("trials: 81", "trials: 9")

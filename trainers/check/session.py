@@ -34,7 +34,7 @@ from rungway.trainers.kinds.loading import describe
 from rungway.trainers.process import gpu
 from rungway.trainers.process.environment import require_secrets, trial_environment
 from rungway.trainers.process.global_state import ProcessState
-from rungway.trainers.process.import_path import add_to_import_path
+from rungway.trainers.process.import_path import add_packages, add_to_import_path
 from rungway.trainers.process.leftovers import Leftovers
 from rungway.trainers.process.workspace import Workspace
 from rungway.wire import LayoutRanking
@@ -70,6 +70,7 @@ class CheckSession:
         self._scratch = Path(tempfile.mkdtemp(dir=shared))
         self._workspace = Workspace(self._scratch, project.code, spec.inputs, shared)
         self._workspace.reset()
+        add_packages(spec.packages)
         add_to_import_path(project.source or self._workspace.folder)
         self._attempts = 0
         self._data = DataCache(CacheFolder(shared / "data"), "check")

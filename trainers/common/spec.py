@@ -94,6 +94,7 @@ class WorkerSpec:
     env: Mapping[str, str]
     secrets: Sequence[str]
     code: str | None = None
+    packages: Sequence[str] = ()
     outputs: Sequence[str] = ()
     apply: Sequence[str] = ()
     repeats: int = 1

@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 from urllib.parse import urlsplit
 
+from rungway.common.http import address_towards
 from rungway.common.protocol import Address, GangPlacement, Launch
 from rungway.trainers.channel.job_channel import JobChannel
 from rungway.trainers.channel.retrying_client import RetryingClient
@@ -17,13 +18,6 @@ from rungway.trainers.process.meter import Meter
 
 _LOOPBACK = "127.0.0.1"
 _COLLECTIVE_TIMEOUT = timedelta(minutes=10)
-
-
-def _own_address(towards: str | None) -> str:
-    """Return this node's address on the route to another host."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((towards, 1))  # This picks a route, and sends nothing.
-        return str(probe.getsockname()[0])
 
 
 def _export(place: GangPlacement, own: str, leaders: str) -> None:
@@ -56,7 +50,7 @@ def lead(launch: Launch, channel: JobChannel) -> RankGroup:
         return RankGroup()
     client = RetryingClient(launch)
     client.call("POST", "heartbeat")  # This finds the active service.
-    host = _own_address(urlsplit(client.url).hostname)  # Every node can reach the service.
+    host = address_towards(urlsplit(client.url).hostname)  # Every node can reach the service.
     _export(place, host, host)
 
     def announce(port: int) -> None:
@@ -75,7 +69,7 @@ def follow(launch: Launch, client: RetryingClient, meter: Meter) -> RankGroup:
     )
     while (address := client.call("GET", "address")) is None:
         time.sleep(0.05)
-    _export(place, _own_address(address["host"]), address["host"])
+    _export(place, address_towards(address["host"]), address["host"])
     where = (address["host"], address["port"])
     return GangFollower(place["rank"], place["size"], where, launch["token"].encode(), meter)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
+from rungway.common.storage import OWN_BUCKET
 from rungway.common.variables import is_inherited
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.spec import ResourcesView, WorkerSpec
@@ -13,7 +14,7 @@ from rungway.trainers.common.spec import ResourcesView, WorkerSpec
 USER_HOME = "RUNGWAY_USER_HOME"
 """Holds the user's real HOME, since embedded Ray runs under another one."""
 
-_STORAGE_PREFIXES = ("FSSPEC_", "AWS_", "GOOGLE_", "AZURE_")
+_STORAGE_PREFIXES = ("FSSPEC_", "AWS_", "GOOGLE_", "AZURE_", OWN_BUCKET)
 _THREAD_COUNTS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
     *("VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"),
@@ -28,7 +29,8 @@ def trial_environment(
     spec: WorkerSpec, own: Mapping[str, str], storage_url: str = ""
 ) -> dict[str, str]:
     """Return the variables of a spec's trials, given those of this process."""
-    env = base_environment(spec.resources, own, storage_url, spec.secrets)
+    stores = [url for url in spec.inputs.values() if _is_a_store(url)]
+    env = base_environment(spec.resources, own, next(iter(stores), storage_url), spec.secrets)
     if spec.trial.recipe:
         env |= _KEEP_FREED_MEMORY
     if 0 < spec.resources.gpus < 1:  # By default, these take most of a GPU as they start.
@@ -44,8 +46,7 @@ def base_environment(
     secrets: Container[str] = (),
 ) -> dict[str, str]:
     """Return the variables that any trial with these resources gets."""
-    is_remote = "://" in storage_url.removeprefix("file://")
-    for_storage = _STORAGE_PREFIXES if is_remote else ()
+    for_storage = _STORAGE_PREFIXES if _is_a_store(storage_url) else ()
     env = {
         name: value
         for name, value in own.items()
@@ -63,6 +64,10 @@ def base_environment(
     else:  # Ray and NVML number the GPUs this way, but CUDA would put the fastest first.
         env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return env
+
+
+def _is_a_store(url: str) -> bool:
+    return "://" in url and not url.startswith(("file://", "http://", "https://"))
 
 
 def require_secrets(spec: WorkerSpec) -> None:

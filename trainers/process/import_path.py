@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -44,6 +44,14 @@ def python_path_of(folder: Path, env: Mapping[str, str]) -> dict[str, str]:
     """Return the PYTHONPATH variable for a command that runs in this folder, if it needs one."""
     entries = _entries(folder, env)
     return {"PYTHONPATH": os.pathsep.join(entries)} if entries else {}
+
+
+def add_packages(packages: Sequence[str]) -> None:
+    """Install a spec's `packages` if necessary, and put them at the front of `sys.path`."""
+    if packages:
+        from rungway.trainers.process.installing import use_packages  # Few specs have any.
+
+        use_packages(packages)
 
 
 def add_to_import_path(folder: Path) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rungway.common import archive, size_limits
+from rungway.common.storage import file_system_of
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.process.trial_folder import SPARE, TrialFolder
 
@@ -146,7 +147,7 @@ def _locate(name: str, source: str, downloads: Path) -> Path:
         draft.mkdir(parents=True)
         try:
             _download(source, draft / name)
-        except (OSError, ValueError, ImportError) as error:
+        except Exception as error:  # Each store's client has errors of its own.
             raise LoadError(f"inputs.{name}: cannot fetch {source}: {error}") from None
         target.parent.mkdir(exist_ok=True)
         (draft / name).rename(target)
@@ -154,13 +155,10 @@ def _locate(name: str, source: str, downloads: Path) -> Path:
 
 
 def _download(url: str, target: Path) -> None:
-    # Both are slow to import, and few trials need them.
     if url.startswith(("http://", "https://")):
-        import urllib.request
+        import urllib.request  # It is slow to import, and few trials need it.
 
         urllib.request.urlretrieve(url, target)
     else:
-        import fsspec
-
-        files, path = fsspec.url_to_fs(url)
+        files, path = file_system_of(url)
         files.get(path, str(target), recursive=True)

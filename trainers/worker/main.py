@@ -31,7 +31,7 @@ from rungway.trainers.process import gpu
 from rungway.trainers.process.energy import EnergyShare, counters_for
 from rungway.trainers.process.environment import require_secrets
 from rungway.trainers.process.global_state import ProcessState
-from rungway.trainers.process.import_path import add_to_import_path
+from rungway.trainers.process.import_path import add_packages, add_to_import_path
 from rungway.trainers.process.leftovers import Leftovers
 from rungway.trainers.process.meter import Meter
 from rungway.trainers.process.workspace import Workspace
@@ -101,6 +101,7 @@ def _make_workspace(
 
 def _load(context: Context, workspace: Workspace) -> Runner:
     workspace.reset()
+    add_packages(context.spec.packages)
     add_to_import_path(workspace.folder)
     if _needs_process_group(context):
         rendezvous.require_torch()

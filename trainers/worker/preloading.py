@@ -28,6 +28,8 @@ def is_read_at_start(variable: str) -> bool:
 def preloads_for(spec: WorkerSpec, code: bytes | None) -> list[str]:
     """Return the modules that a worker for this spec can import before it is launched."""
     trial = spec.trial
+    if spec.packages:  # They may bring other versions.
+        return []
     if kind := trial.recipe_kind:
         return kind.preloads(trial.recipe)
     return TORCH if trial.function and code and _may_preload_torch(trial.function, code) else []

@@ -121,12 +121,17 @@ def _direct_access(operation: str) -> Iterator[None]:
 @app.command()
 def backup(folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> None:
     """Copy the database, code and checkpoints. The service may be running."""
+    from rungway.common.home import Home
     from rungway.common.settings import read_settings
     from rungway.common.terminal import print_err, print_out
     from rungway.service.backup import back_up
 
     with _direct_access("backup"):
-        missing = back_up(read_settings(), folder)
+        settings = read_settings()
+        is_in_home = settings.database_url.startswith("sqlite") and settings.home.is_dir()
+        if is_in_home and (host := Home(settings.home).other_host()):
+            raise CommandError(f"{host} has this SQLite database open; make the backup there")
+        missing = back_up(settings, folder)
     print_out(f"Backed up to {folder}")
     if missing:
         print_err(f"{len(missing)} files were not in the storage, such as {missing[0]}")

@@ -9,6 +9,7 @@ import http.client
 import io
 import json
 import shutil
+import socket
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -190,3 +191,10 @@ class HttpConnection:
         if response.status == 503 and "problem+json" in kind:
             raise ServiceUnavailable(f"{self.url} answered: {json.loads(content)['detail']}")
         raise Unreachable(f"{self.url} answered {response.status}: {content[:300]!r}")
+
+
+def address_towards(host: str | None) -> str:
+    """Return this machine's address on the route to another."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # This picks a route, and sends nothing.
+        return str(probe.getsockname()[0])

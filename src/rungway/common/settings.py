@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rungway.common import size_limits
 from rungway.common.errors import StartupError
+from rungway.common.slurm import Allocation, allocation_in
 from rungway.common.storage import Storage, open_storage
 from rungway.common.units import parse_bytes
 from rungway.common.usage import DEFAULT_PRICES, Prices
@@ -31,6 +32,8 @@ class Settings:
     powercap_dir: str | None = None
     former_storage_url: str | None = None
     joins_ray: bool = False
+    slurm: Allocation | None = None
+    """The allocation whose nodes embedded Ray is to use."""
     webhook_url: str | None = field(default=None, repr=False)
     log_level: str = "warning"
     log_format: str = "text"
@@ -44,6 +47,9 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
     webhook = env.get("RUNGWAY_WEBHOOK_URL", "").strip() or None
     if webhook and not webhook.startswith(("http://", "https://")):
         raise StartupError("RUNGWAY_WEBHOOK_URL must start with http:// or https://")
+    # To Ray, "local" means a new cluster, which must be started as the embedded one is.
+    ray_address = None if env.get("RAY_ADDRESS") in (None, "", "local") else env["RAY_ADDRESS"]
+    uses_slurm = _choice(env, "RUNGWAY_SLURM", "true", "false") == "true" and not ray_address
     return Settings(
         home=home,
         database_url=env.get("RUNGWAY_DATABASE_URL") or f"sqlite:///{home / 'rungway.db'}",
@@ -51,8 +57,8 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
         url=service_urls(env.get("RUNGWAY_URL", ""), "RUNGWAY_URL"),
         token=token,
         advertise_url=service_urls(env.get("RUNGWAY_ADVERTISE_URL", ""), "RUNGWAY_ADVERTISE_URL"),
-        # To Ray, "local" means a new cluster, which must be started as the embedded one is.
-        ray_address=None if env.get("RAY_ADDRESS") in (None, "", "local") else env["RAY_ADDRESS"],
+        ray_address=ray_address,
+        slurm=allocation_in(env) if uses_slurm else None,
         lease_seconds=_seconds(env, "RUNGWAY_LEASE_SECONDS", Settings.lease_seconds, least=2),
         checkpoint_seconds=_seconds(
             env, "RUNGWAY_CHECKPOINT_SECONDS", Settings.checkpoint_seconds, least=0

@@ -41,6 +41,7 @@ METRIC_NAME_LENGTH = 128
 PATTERN_LENGTH = 500
 PATTERN_SECONDS = 2  # of CPU time, for all patterns on one line
 NOTES_BYTES = 64 * KIB  # of one trial, as JSON
+PACKAGES = 100
 OUTPUT_PATTERNS = 100
 WARNING_LENGTH = 600
 OUTPUT_BYTES = 2 * MIB  # the newest output kept for one trial

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple, cast
+from urllib.parse import unquote, urlsplit
 
 from rungway.common import size_limits
 
@@ -27,6 +28,8 @@ _OBJECT_STORES = {"s3", "gs", "abfs"}
 HOLDS = "holds"
 """While a backup keeps a hold in this folder, no checkpoint is deleted."""
 PROFILES = "profiles"
+OWN_BUCKET = "RUNGWAY_S3_BUCKET"
+"""The variable that gives one bucket an endpoint and keys of its own."""
 DRAFT_PREFIX = ".rungway-draft-"
 
 
@@ -172,6 +175,19 @@ def open_storage(url: str, staging: Path | None = None) -> Storage:
     return _Remote(url, staging) if "://" in path else _Folder(os.path.abspath(path))
 
 
+def file_system_of(url: str) -> tuple[Any, str]:
+    """Return fsspec's file system for a URL, and the path in it."""
+    import fsspec  # Slow to import, and a folder needs none of it.
+
+    options: dict[str, Any] = {"use_listings_cache": False}
+    own, wanted = urlsplit(os.environ.get(OWN_BUCKET, "")), urlsplit(url)
+    if wanted.scheme == "s3" and wanted.netloc == own.path.strip("/"):
+        endpoint = f"{own.scheme}://{own.netloc.rpartition('@')[2]}"
+        key, secret = unquote(own.username or ""), unquote(own.password or "")
+        options |= {"endpoint_url": endpoint, "key": key, "secret": secret}
+    return cast(tuple[Any, str], fsspec.url_to_fs(url, **options))
+
+
 def entries_in(folder: Path, prefix: str = "") -> list[Entry]:
     """List all that lies below a local folder, each folder before its content."""
     found = []
@@ -314,11 +330,9 @@ class _Folder(Storage):
 
 class _Remote(Storage):
     def __init__(self, url: str, staging: Path | None) -> None:
-        import fsspec  # Slow to import, and a folder needs none of it.
-
         super().__init__(url)
         self._staging = staging
-        self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
+        self._files, self._root = file_system_of(self.url)
         self._has_folders = _OBJECT_STORES.isdisjoint(self._files.protocol)
 
     @contextlib.contextmanager
@@ -363,8 +377,11 @@ class _Remote(Storage):
             return bytes(self._files.cat_file(path, start=start, end=stop))
 
     def exists(self, key: str) -> bool:
-        with self._remote_path(key) as path:
+        # Keys that are limited to a prefix are refused where others are told "not found".
+        with contextlib.suppress(StorageRefused), self._remote_path(key) as path:
             return bool(self._files.exists(path))
+        folder, _, name = key.rpartition("/")
+        return name in self.names(folder)
 
     def names(self, key: str) -> list[str]:
         paths = []

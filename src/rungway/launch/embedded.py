@@ -2,20 +2,22 @@
 
 import subprocess
 import sys
+import time
 
 from rungway.client import Client
 from rungway.client.discovery import poll_home
 from rungway.common.errors import StartupError
-from rungway.common.home import Home
+from rungway.common.home import Home, ServiceAddress
 from rungway.common.settings import read_settings
+from rungway.common.slurm import is_running
 
 
 class ServiceLauncher:
     """Provides a service with workers. It starts an embedded one if needed, and restarts it."""
 
     def __init__(self) -> None:
-        self._settings = read_settings()
-        self._home = None if self._settings.url else Home(self._settings.home)
+        self.settings = read_settings()
+        self._home = None if self.settings.url else Home(self.settings.home)
         self._registration = self._home.register_run() if self._home else None
         self._daemon: subprocess.Popen[bytes] | None = None
         self._log_start = 0
@@ -27,7 +29,7 @@ class ServiceLauncher:
     @property
     def will_start_workers(self) -> bool:
         """Whether this process will start the service, so that workers inherit its environment."""
-        return bool(self._home and not self._settings.ray_address and not self._home.address())
+        return bool(self._home and not self.settings.ray_address and not self._home.address())
 
     @property
     def is_embedded(self) -> bool:
@@ -36,7 +38,7 @@ class ServiceLauncher:
 
     def connect(self) -> Client:
         """Return a client of the service, after starting the embedded one if none is running."""
-        settings, home = self._settings, self._home
+        settings, home = self.settings, self._home
         if home is None:
             return Client(patience=0)
         for _ in poll_home(home):
@@ -44,9 +46,20 @@ class ServiceLauncher:
             if self._daemon is None and (lock := home.hold()):
                 lock.close()
                 self._start_daemon(home)
-            elif address := home.address():
+            elif (address := home.address()) and self._may_use(address):
                 return Client(address.url, settings.token or home.token(), patience=0)
         raise AssertionError("unreachable")
+
+    def _may_use(self, address: ServiceAddress) -> bool:
+        """Whether a service is to be used. In a SLURM job, one of an earlier job is waited out."""
+        slurm = self.settings.slurm
+        if not (slurm and address.job):
+            return True
+        if address.job != slurm.job and is_running(address.job):
+            fix = "give each job a RUNGWAY_HOME of its own"
+            raise StartupError(f"SLURM job {address.job} is using {self.settings.home}; {fix}")
+        time.sleep(0 if address.job == slurm.job else 1)
+        return address.job == slurm.job
 
     def _start_daemon(self, home: Home) -> None:
         with home.log.open("ab") as log:

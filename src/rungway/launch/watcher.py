@@ -14,6 +14,7 @@ from rungway.common.terminal import print_err, print_warning
 from rungway.launch.embedded import ServiceLauncher
 from rungway.launch.formatting import dashboard_line
 from rungway.launch.progress import ProgressDisplay
+from rungway.launch.requeue import Requeuing, WallTimeWarning
 from rungway.launch.start import Start
 
 _T = TypeVar("_T")
@@ -22,6 +23,7 @@ OnPoll = Callable[[wire.Experiment], object]
 
 _OUTAGE_SECONDS = 300
 _SAVE_SECONDS = 10
+_REQUEUED = 75  # an exit code: try again later
 
 
 class ExperimentWatcher:
@@ -32,6 +34,8 @@ class ExperimentWatcher:
         self._service = service
         self._client: Client | None = None
         self._id: str | None = None
+        slurm = None if service.is_remote else service.settings.slurm
+        self._requeuing = Requeuing(slurm, service.settings.home) if slurm else None
 
     def call(self, request: Callable[[Client], _T]) -> _T:
         """Run `request`, and retry it while the service restarts.
@@ -62,10 +66,31 @@ class ExperimentWatcher:
     def watch(self, start: Start, on_poll: OnPoll = lambda experiment: None) -> wire.Experiment:
         """Start the experiment, and return it once it has ended."""
         try:
-            return self._poll(start, on_poll)
+            if self._requeuing is None:
+                return self._poll(start, on_poll)
+            with self._requeuing.listening():
+                return self._poll_in_allocation(self._requeuing, start, on_poll)
         except KeyboardInterrupt:
             self._interrupt()
             raise
+
+    def _poll_in_allocation(
+        self, requeuing: Requeuing, start: Start, on_poll: OnPoll
+    ) -> wire.Experiment:
+        def watch_the_time(experiment: wire.Experiment) -> None:
+            on_poll(experiment)
+            requeuing.check(experiment)
+
+        try:
+            return self._poll(requeuing.remembering(start), watch_the_time)
+        except WallTimeWarning:
+            print_err("The wall time is nearly up. Trials save at the end of their step.")
+            paused = self.call(
+                lambda client: _pause(client, str(self._id), requeuing.seconds_to_save)
+            )
+        self._service.close()
+        requeuing.requeue(paused["steps"])
+        raise SystemExit(_REQUEUED)
 
     def _poll(self, start: Start, on_poll: OnPoll) -> wire.Experiment:
         experiment = self.call(start)
@@ -96,7 +121,8 @@ class ExperimentWatcher:
     def _print_link(self, id: str) -> None:
         with contextlib.suppress(Refused):  # An older service has no dashboard.
             link = self.call(lambda client: client.dashboard_link(id))
-            is_exposed = self._service.is_remote and not sys.stderr.isatty()
+            is_reachable = self._service.is_remote or self._requeuing is not None
+            is_exposed = is_reachable and not sys.stderr.isatty()
             print_err(dashboard_line(link, is_exposed))
 
     def _interrupt(self) -> None:
@@ -107,15 +133,12 @@ class ExperimentWatcher:
         is_paused = False
         with contextlib.suppress(KeyboardInterrupt, Unreachable, Refused):
             if client := self._client:
-                experiment = client.pause(self._id)
+                client.pause(self._id)
                 is_paused = True
                 print_err(
                     "Pausing: trials save at the end of their step. Ctrl-C again skips the wait."
                 )
-                deadline = time.monotonic() + _SAVE_SECONDS
-                while experiment["counts"]["running"] and time.monotonic() < deadline:
-                    time.sleep(0.05)
-                    experiment = client.experiment(self._id)
+                _pause(client, self._id, _SAVE_SECONDS)
         if not is_paused and self._service.is_remote:
             print_err(
                 f"Could not pause it, so it may keep training; try `rungway pause {self._id}`."
@@ -123,6 +146,18 @@ class ExperimentWatcher:
         print_err(
             f"Interrupted. To go on, repeat this run, or use `rungway resume {self._id} --wait`."
         )
+
+
+def _pause(client: Client, id: str, seconds: float) -> wire.Experiment:
+    """Pause an experiment, and wait that long at most for its trials to save."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(Refused):  # It has ended just now.
+        client.pause(id)
+    while (experiment := client.experiment(id))["counts"][
+        "running"
+    ] and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return experiment
 
 
 @contextlib.contextmanager

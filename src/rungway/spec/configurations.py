@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -110,23 +110,28 @@ class Space:
         """Iterate over the allowed configurations. A continuous range gives only its low end."""
         dead_ends = 0
 
-        def extend(chosen: Params, position: int) -> Iterator[Params]:
+        def extend(chosen: Params, position: int) -> Generator[Params, None, set[str] | None]:
+            """Yield the completions. If there are none, return the parameters that are to blame."""
             nonlocal dead_ends
-            if not self.allows(chosen):
+            if broken := next((rule for rule in self.rules if rule.holds(chosen)), None):
                 if (dead_ends := dead_ends + 1) > _DEAD_ENDS:
                     raise ValueError(f"{_DEAD_ENDS:,} configurations in a row are forbidden")
-                return
+                return broken.names & chosen.keys()
             if position == len(self._order):
                 dead_ends = 0
                 yield self._in_spec_order(chosen)
-                return
+                return None
             name = self._order[position]
             parameter = self.parameters[name]
             if not parameter.is_active(chosen):
-                yield from extend(chosen, position + 1)
-                return
+                return (yield from extend(chosen, position + 1))
+            blamed, has_any = set(parameter.when), False
             for index in range(parameter.size or 1):
-                yield from extend(chosen | {name: parameter.at(index)}, position + 1)
+                cause = yield from extend(chosen | {name: parameter.at(index)}, position + 1)
+                if cause is not None and name not in cause:
+                    return cause  # No other value would help. This is backjumping.
+                blamed, has_any = blamed | (cause or set()), has_any or cause is None
+            return None if has_any else blamed - {name}
 
         return extend({}, 0)
 

@@ -15,6 +15,7 @@ from ruamel.yaml.representer import SafeRepresenter
 from rungway.common import size_limits
 from rungway.spec.errors import Fault, SpecError
 
+_TOO_LARGE = 10**4300  # Python refuses to write such a number as text.
 _TOO_DEEP = f"is nested more than {size_limits.SPEC_DEPTH} levels deep; flatten it"
 _TOO_MANY = (
     f"holds more than {size_limits.SPEC_VALUES:,} values once aliases are expanded; shorten it"
@@ -133,9 +134,10 @@ def _check_plain(value: object, path: tuple[object, ...]) -> int:
         _refuse(_TOO_DEEP)
     if isinstance(value, dict):
         for key in value:
+            if isinstance(key, str | int):
+                _check_plain(key, path)
             if not isinstance(key, str):
                 _refuse(f"has the key {key!r}, which is not text; put it in quotes", path)
-            _check_plain(key, path)
         return 1 + sum(_check_plain(item, (*path, key)) for key, item in value.items())
     if isinstance(value, list):
         return 1 + sum(_check_plain(item, (*path, index)) for index, item in enumerate(value))
@@ -145,6 +147,9 @@ def _check_plain(value: object, path: tuple[object, ...]) -> int:
     elif isinstance(value, float):
         if not math.isfinite(value):
             _refuse("must be a finite number", path)
-    elif not isinstance(value, int | None):
+    elif isinstance(value, int):
+        if abs(value) >= _TOO_LARGE:
+            _refuse("has over 4,300 digits; put it in quotes if it is text", path)
+    elif value is not None:
         _refuse(f"is a {type(value).__name__}; use text, numbers, lists and mappings", path)
     return 1

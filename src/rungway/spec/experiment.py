@@ -108,6 +108,16 @@ def _output_pattern(pattern: str) -> str:
     return pattern
 
 
+def _requirement(text: str) -> str:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    try:
+        Requirement(text)
+    except InvalidRequirement:
+        raise ValueError("must name a package, as in timm, timm==1.0.15 or name @ URL") from None
+    return text
+
+
 def _digest(code: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{64}", code):
         raise ValueError("must be the id that POST /code returned")
@@ -124,6 +134,7 @@ _Rules = Annotated[
 _SPARSE_KEYS = (
     *("try_first", "forbid", "repeats", "warm_start", "priority", "weight", "pack"),
     *("constraints", "measure", "apply", "outputs", "extended_from", "trackers", "duplicates"),
+    "packages",
 )
 TRACKERS = ("tensorboard", "mlflow", "wandb")
 _Trackers = Annotated[
@@ -209,6 +220,11 @@ class Spec(Section):
         Field(max_length=size_limits.OUTPUT_PATTERNS),
         OneOrMore,
     ] = Field(default_factory=list, description="files of the working folder to keep, like runs/")
+    packages: Annotated[
+        list[Annotated[Text, Field(max_length=500), AfterValidator(_requirement)]],
+        Field(max_length=size_limits.PACKAGES),
+        OneOrMore,
+    ] = Field(default_factory=list, description="Python packages that the workers lack")
     keep_best: bool = False
     try_first: Annotated[
         list[dict[str, Any]], Field(max_length=size_limits.TRY_FIRST), OneOrMore

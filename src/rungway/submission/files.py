@@ -13,7 +13,7 @@ from rungway.common import archive, size_limits
 _IGNORE_FILES = (".gitignore", ".rungwayignore")
 _ALWAYS_IGNORED = (
     *(".git", ".hg", "__pycache__", ".ipynb_checkpoints", ".*_cache", "node_modules"),
-    *(".env", ".DS_Store", "*.swp", "*~", "nohup.out"),
+    *(".env", ".DS_Store", "*.swp", "*~", "nohup.out", "slurm-[0-9]*.out", ".rungway"),
 )
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]

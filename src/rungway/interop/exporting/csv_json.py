@@ -9,6 +9,7 @@ from typing import IO
 from rungway import wire
 from rungway.client import Client
 from rungway.common.templates import as_text
+from rungway.common.terminal import escape_controls
 from rungway.interop.table import tabulate
 
 JSON_FORMAT = 1
@@ -19,8 +20,9 @@ _NOT_PLAIN = re.compile(r"[\t\r\n']|\s*[=+\-@]|\s*[\d.$][\d\s.,:/%-]*(e[+-]?\d+)
 def write_csv(client: Client, experiment: wire.Experiment, file: IO[str], history: bool) -> None:
     table = tabulate(client, experiment, history)
     writer = csv.writer(file)
-    writer.writerow(table.columns)
-    writer.writerows(map(_cell, row) for row in table.rows)
+    shown = escape_controls if file.isatty() else str
+    writer.writerow(map(shown, table.columns))
+    writer.writerows((shown(_cell(value)) for value in row) for row in table.rows)
 
 
 def _cell(value: object) -> str:

@@ -1,0 +1,87 @@
+"""A real S3 server, with keys that are limited to a prefix. Its network has only loopback."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import s3fs
+from live import eventually
+from postgres import need
+from stack import PATH, own_network
+
+ACTIONS = ("Read", "Write", "List")
+IDENTITIES = {"admin": ["Admin"], "team": [f"{action}:shared/team/*" for action in ACTIONS]}
+ENDPOINT = "http://127.0.0.1:8333"
+TRAIN = """
+    def main(trial):
+        trial.track(state={"seen": 1})
+        for step in trial.steps():
+            trial.report(loss=float(open("data").read()) + trial.params["x"] / 100)
+"""
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    need(shutil.which("weed", path=PATH) and not os.geteuid(), "root, and `make tools`")
+    folder = tmp_path_factory.mktemp("s3")
+    identities = [
+        {"name": name, "actions": may, "credentials": [{"accessKey": name, "secretKey": name}]}
+        for name, may in IDENTITIES.items()
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    weed = "weed server -dir=. -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
+    weed += " -volume.max=0 -s3 -s3.config=s3.json -s3.port.iceberg=0"
+    with own_network():
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        server = subprocess.Popen(weed.split(), cwd=folder, env={"PATH": PATH}, **quiet)
+        try:
+            admin = s3fs.S3FileSystem(key="admin", secret="admin", endpoint_url=ENDPOINT)
+
+            def is_up():
+                with contextlib.suppress(Exception):
+                    admin.makedirs("shared", exist_ok=True)
+                    return admin.pipe_file("shared/data/number", b"5") or True
+                return False
+
+            eventually(is_up)
+            yield admin
+        finally:
+            server.kill()
+            server.wait()
+
+
+def bucket(name, key="team", secret="team"):
+    return {"RUNGWAY_S3_BUCKET": f"http://{key}:{secret}@127.0.0.1:8333/{name}"}
+
+
+def test_keys_of_a_prefix_keep_checkpoints_and_inputs_have_their_own(s3, live):
+    keys = {"AWS_ACCESS_KEY_ID": "admin", "AWS_SECRET_ACCESS_KEY": "admin"}
+    live.env |= keys | {"AWS_ENDPOINT_URL": ENDPOINT}
+    s3.makedirs("datasets", exist_ok=True), s3.pipe_file("datasets/number", b"5")
+    spec = live.project(TRAIN, inputs={"data": "s3://datasets/number"}, limits={"trials": 3})
+    for variables in ({}, bucket("shared") | {"RUNGWAY_STORAGE_URL": "s3://shared/team"}):
+        winner = json.loads(live.cli("run", spec, "--json", **variables).stdout)["items"][0]
+        assert 5 < winner["value"] < 5.01 and winner["checkpoint_step"] == 9
+    live.cli("checkpoint", winner["trial_id"], "-o", "best", **variables)
+    assert (live.folder / "best/state.pkl").exists()
+
+    (stored,) = s3.glob(f"shared/team/checkpoints/*/trial{winner['number']}-*step9/state.pkl")
+    s3.pipe_file(stored, s3.cat_file(stored)[::-1])
+    refused = live.cli("checkpoint", winner["trial_id"], "-o", "bad", code=1, **variables)
+    assert "state.pkl has changed" in refused.stderr
+
+
+def test_wrong_keys_and_a_mistyped_bucket_are_errors_of_the_settings(s3, live):
+    for url, variables, cause in [
+        ("s3://shared/team", bucket("shared", secret="wrong"), "refused access"),
+        ("s3://shared/others", bucket("shared"), "refused access"),
+        ("s3://shraed/team", bucket("shraed"), "s3://shraed/team"),
+    ]:
+        assert (
+            cause
+            in live.cli("serve", "--no-ray", code=1, RUNGWAY_STORAGE_URL=url, **variables).stderr
+        )
+    assert not s3.exists("shraed")
