@@ -76,11 +76,11 @@ class PretendRay:
 def serve(env: dict[str, str], workers: int, urls: Any, launches: Any, exits: Any) -> None:
     from rungway.common.settings import read_settings
     from rungway.service.cluster.allocator import Allocator
-    from rungway.service.daemon import SWITCH_SECONDS
+    from rungway.service.daemon import tune_interpreter
     from rungway.service.server import Server, listen
 
     logging.basicConfig()
-    sys.setswitchinterval(SWITCH_SECONDS)
+    tune_interpreter()
     settings, ray = read_settings(env), PretendRay(workers, launches)
     server = Server(settings, "token", listen("127.0.0.1", 0))
     server.engine.activate_all()

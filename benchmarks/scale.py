@@ -183,6 +183,8 @@ def neighbours(scale: float) -> None:
                     return "once"
 
                 def delete(api: HttpConnection = api) -> str:
+                    api.call("POST", f"{path}/pause")
+                    time.sleep(2)  # A worker that is dismissed would end all the others' process.
                     api.call("POST", f"{path}/cancel")
                     api.call("DELETE", path)
                     return "once"

@@ -31,13 +31,18 @@ if TYPE_CHECKING:
 _log = logging.getLogger("rungway.service.daemon")
 
 HOME_IS_HELD = 75  # an exit code
-SWITCH_SECONDS = 0.0005
 _DRAIN_SECONDS = 5
 _LINGER_SECONDS = 3  # for an open dashboard to see how the last search ended
 
 
 class HomeIsHeld(StartupError):
     pass
+
+
+def tune_interpreter() -> None:
+    # After each round trip to PostgreSQL, the writer must win Python's lock back from the routes.
+    sys.setswitchinterval(0.0002)
+    gc.set_threshold(5000)  # A full collection stops every thread, and this makes them rare.
 
 
 def serve(
@@ -50,8 +55,7 @@ def serve(
 ) -> None:
     """Serve until a signal arrives, standing by whenever another service is active."""
     _configure_logs(settings)
-    # After each round trip to PostgreSQL, the writer must win Python's lock back from the routes.
-    sys.setswitchinterval(SWITCH_SECONDS)
+    tune_interpreter()
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())

@@ -34,6 +34,7 @@ from rungway.spec.experiment import parse_spec
 
 _Short = Annotated[str, Field(min_length=1, max_length=200)]
 _TAR = "application/x-tar"
+_QUICK_ROWS = 100
 
 
 _Commit = Annotated[
@@ -134,7 +135,8 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
     def list_trials(
         id: str, limit: Limit = 100, cursor: Cursor = None, state: wire.TrialState | None = None
     ) -> Response:
-        return readers.respond(Views.trials, id, limit, cursor, state)
+        respond = readers.respond_here if limit <= _QUICK_ROWS else readers.respond
+        return respond(Views.trials, id, limit, cursor, state)
 
     @router.get("/experiments/{id}/records", response_model=wire.Page[wire.Record])
     def list_records(
@@ -168,7 +170,10 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
         if by == "best" and step:
             raise SpecError(Fault("step", "cannot be combined with by=best; drop one"))
         question = Question(by == "best", step, where, within, prefer, reference)
-        return readers.respond(Views.answer, id, question, limit, cursor)
+        is_quick = limit <= _QUICK_ROWS and views.is_plain(id, question)
+        return (readers.respond_here if is_quick else readers.respond)(
+            Views.answer, id, question, limit, cursor
+        )
 
     @router.get("/experiments/{id}/league", response_model=wire.League)
     def get_league(id: str) -> Response:

@@ -81,6 +81,16 @@ class Readers:
         self._idle: list[_Reader] = []
         self._room = threading.Semaphore(_MOST_PROCESSES)
 
+    def respond_here(
+        self,
+        query: Callable[Concatenate[Views, str, _Arguments], Any],
+        id: str,
+        *arguments: _Arguments.args,
+        **options: _Arguments.kwargs,
+    ) -> Response:
+        """Answer a query that is quick at any size."""
+        return Response(to_json(query(self._views, id, *arguments, **options)), media_type=_JSON)
+
     def respond(
         self,
         query: Callable[Concatenate[Views, str, _Arguments], Any],

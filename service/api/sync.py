@@ -6,7 +6,6 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rungway.common.protocol import SyncAnswer, SyncRequest
 from rungway.service.api import problems
+from rungway.service.api.sync_queue import SyncQueue
 from rungway.service.engine.engine import Engine
 from rungway.wire import API
 
@@ -75,8 +75,7 @@ class SyncRoute:
         self._database_is_local = database_is_local
         self._waiters = _Waiters()
         engine.transactions.on_work = self._waiters.wake
-        # The engine takes one call at a time, and its queue must not use up the readers' threads.
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="sync")
+        self._queue = SyncQueue(engine)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         match = _PATTERN.fullmatch(scope["path"]) if scope.get("method") == "POST" else None
@@ -109,5 +108,4 @@ class SyncRoute:
         # A commit to a local file takes less than the trip to another thread and back.
         if self._database_is_local and (answer := self._engine.sync_unless_busy(worker, request)):
             return answer
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._writer, self._engine.sync, worker, request)
+        return await asyncio.wrap_future(self._queue.submit(worker, request))

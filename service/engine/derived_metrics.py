@@ -21,29 +21,37 @@ class DerivedMetrics:
         The rows of the `running` trials are in memory, and are changed there.
         """
         derived = self._search.derive_metrics(trial.number, step)
-        changed: defaultdict[int, dict[int, Metrics]] = defaultdict(dict)
+        stale: defaultdict[int, dict[int, Metrics]] = defaultdict(dict)
         for (number, at), metrics in derived.items():
             if metrics != self._stored.get((number, at)):
-                changed[number][at] = metrics
+                stale[number][at] = metrics
         latest = {number: metrics for (number, _), metrics in derived.items()}
-        held = {**running, trial.number: trial}
-        for number, steps in changed.items():
-            row = held.get(number) or self._writer.trial(trial.experiment, number)
-            self._revise(row, steps, latest[number])
+        writer, id = self._writer, trial.experiment
+        held = {row.number: row for row in writer.trials_among(id, stale)}
+        held |= {**running, trial.number: trial}
+        stored, revised = writer.results_at(id, stale), []
+        for number, steps in stale.items():
+            for at in (at for at in steps if at > held[number].start_step):
+                known = stored.get((number, at))
+                if (merged := (known or {}) | steps[at]) != known:
+                    revised.append((number, at, merged, self._score(merged)))
+        writer.replace_results(id, revised)
+        bests = writer.best_results(id, stale)
+        for number in stale:
+            self._revise(held[number], bests.get(number, (None, None)), latest[number])
         self._stored = derived
         return trial.metrics
 
-    def _revise(self, trial: TrialRow, steps: Mapping[int, Metrics], latest: Metrics) -> None:
-        writer = self._writer
-        for step, metrics in steps.items():
-            if step > trial.start_step:
-                merged = writer.take_result(trial, step) | metrics
-                writer.add_results(trial, [(step, merged, self._score(merged))])
-        trial.best_step, trial.best_score = writer.best_result(trial)
+    def _revise(
+        self, trial: TrialRow, best: tuple[int | None, float | None], latest: Metrics
+    ) -> None:
+        before = trial.best_step, trial.best_score, trial.metrics, trial.score
+        trial.best_step, trial.best_score = best
         if trial.state not in ("failed", "diverged"):
             trial.metrics = trial.metrics | latest
             trial.score = self._score(trial.metrics)
-        writer.save(trial)
+        if before != (trial.best_step, trial.best_score, trial.metrics, trial.score):
+            self._writer.save(trial)
 
     def _score(self, metrics: Metrics) -> float | None:
         goals = self._spec.goals

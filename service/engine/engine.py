@@ -24,7 +24,7 @@ from rungway.service.engine.warm_start import recall_earlier
 from rungway.service.engine.worker_calls import answer_call, is_quiet_call
 from rungway.service.engine.workers import DISMISSED, WorkerRegistry, WorkerState, hash_token
 from rungway.service.engine.workload import Workload, workload_of
-from rungway.service.errors import Conflict, NotFound, Replaying, Unauthorized
+from rungway.service.errors import Conflict, NotFound, Refusal, Replaying, Unauthorized
 from rungway.service.store.database import Database
 from rungway.service.store.rows import ADMIN, ExperimentRow, WorkerRow, new_version
 from rungway.service.store.writer import StoreWriter
@@ -261,25 +261,50 @@ class Engine:
 
     def sync(self, id: str, request: SyncRequest) -> SyncAnswer:
         """Renew a worker's lease, store its updates, and give it orders and jobs."""
+        with self._fitting_ratings(self._note_call(id), request):
+            (answer,) = self.sync_together([(id, request)])
+        if isinstance(answer, Refusal):
+            raise answer
+        return answer
+
+    def _note_call(self, id: str) -> WorkerState:
         worker = self.workers.require(id)
         worker.renew_lease()
         self.transactions.replays.require_idle(worker.experiment)
         self.transactions.pacer.note_call()
-        with self._fitting_ratings(worker, request), self._lock:
-            worker = self.workers.require(id)
-            worker.silent_seconds[0], worker.placed = 0, True
-            if request["wanted"] and not worker.ready:
-                worker.ready = True
-                self.workers.reset_failed_starts(worker.experiment)
-            with self.transactions.changing(worker.experiment) as experiment:
-                if (row := experiment.workers.get(id)) is None:
-                    self.workers.discard(id)
-                    raise Unauthorized(DISMISSED)
-                answer = answer_call(
-                    self._writer, experiment, row, request, worker.retiring, self._is_draining
-                )
-            self.counts["reports"] += sum(len(update["reports"]) for update in request["updates"])
-            return answer
+        return worker
+
+    def sync_together(self, calls: Sequence[tuple[str, SyncRequest]]) -> list[SyncAnswer | Refusal]:
+        """Answer calls of one experiment's workers with one commit, or say why each is refused."""
+        with self._lock:
+            workers = [self._note_call(id) for id, _ in calls]
+            answers: list[SyncAnswer | Refusal] = []
+            with self.transactions.changing(workers[0].experiment) as experiment:
+                for worker, (_, request) in zip(workers, calls, strict=True):
+                    if answers:
+                        experiment.finish_transaction()
+                    try:
+                        answers.append(self._answer(experiment, worker, request))
+                    except Refusal as refusal:  # It comes before the call has changed anything.
+                        answers.append(refusal)
+            for (_, request), answer in zip(calls, answers, strict=True):
+                if not isinstance(answer, Refusal):
+                    self.counts["reports"] += sum(len(u["reports"]) for u in request["updates"])
+            return answers
+
+    def _answer(
+        self, experiment: ExperimentController, worker: WorkerState, request: SyncRequest
+    ) -> SyncAnswer:
+        worker.placed = True
+        if request["wanted"] and not worker.ready:
+            worker.ready = True
+            self.workers.reset_failed_starts(worker.experiment)
+        if (row := experiment.workers.get(worker.id)) is None:
+            self.workers.discard(worker.id)
+            raise Unauthorized(DISMISSED)
+        return answer_call(
+            self._writer, experiment, row, request, worker.retiring, self._is_draining
+        )
 
     def is_slow(self, id: str, request: SyncRequest) -> bool:
         """Return whether a call ends a league's job, so that all ratings must be fitted."""

@@ -45,6 +45,9 @@ class JobQueue:
             )
             for held in writer.open_attempts(row.id)
         }
+        self._by_worker: dict[str, list[OpenAttempt]] = {}
+        for attempt in self.running.values():
+            self._by_worker.setdefault(attempt.row.worker, []).append(attempt)
         self.pending = deque(sorted(runner.search.underway.keys() - self.running.keys()))
         self._writer = writer
         self._row = row
@@ -81,7 +84,14 @@ class JobQueue:
         return self._writer.trials(self._row.id)
 
     def held_by(self, worker: str) -> list[OpenAttempt]:
-        return [attempt for attempt in self.running.values() if attempt.row.worker == worker]
+        return list(self._by_worker.get(worker, ()))
+
+    def release(self, attempt: OpenAttempt) -> None:
+        """Note that an attempt no longer runs."""
+        del self.running[attempt.trial.number]
+        (held := self._by_worker[attempt.row.worker]).remove(attempt)
+        if not held:
+            del self._by_worker[attempt.row.worker]
 
     def attempt_for(self, worker: str, update: Update) -> OpenAttempt | None:
         """Find the attempt that an update is for. Only its own worker may write to a trial."""
@@ -166,6 +176,7 @@ class JobQueue:
         attempt = self.running[number] = OpenAttempt.open(
             self._writer, self._spec, trial, holder, number in in_memory, is_new
         )
+        self._by_worker.setdefault(worker, []).append(attempt)
         if trial.is_stripped and not trial.checkpoint and self._spec.limits.checkpoint_bytes:
             self._row.warn(_RETRAINING)
         return self.job_of(attempt)

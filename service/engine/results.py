@@ -207,7 +207,7 @@ class ResultRecorder:
             self._row.warn(storable(warning)[: size_limits.WARNING_LENGTH])
 
     def _close(self, attempt: OpenAttempt, outcome: str, own_seconds: float = math.inf) -> None:
-        del self._queue.running[attempt.trial.number]
+        self._queue.release(attempt)
         attempt.close(outcome, own_seconds)
         self._row.usage = sum_usage(self._row.usage, attempt.row.usage)
         self._row.repeated_steps += attempt.repeated_steps
@@ -230,7 +230,7 @@ class ResultRecorder:
         )
         cost = (trial.usage or {}).get("cost", 0)
         metrics = trial.metrics
-        if outcome in ("reached", "completed"):
+        if outcome in ("reached", "completed") and self._spec.derived:
             running = {number: attempt.trial for number, attempt in self._queue.running.items()}
             metrics = self._derived_metrics.update(trial, step, running)
         overrun = max(trial.step - step, 0)

@@ -56,6 +56,12 @@ class _Entry:
     values: Mapping[str, wire.Value]
 
 
+def is_in_index_order(spec: Mapping[str, Any]) -> bool:
+    """Return whether the leaderboard ranks single trials, by their step and then one value."""
+    has_groups = spec.get("repeats", 1) > 1 or "finals" in spec
+    return not (has_groups or "tolerance" in spec or len(spec.get("objectives", ())) > 1)
+
+
 def _condition(text: str) -> tuple[str, Callable[[float], bool]]:
     try:
         name, sign, given = re.split(r"(<=|>=|<|>)(?!.*[<>])", text)

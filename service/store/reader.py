@@ -213,6 +213,34 @@ class StoreReader:
         there = results.c.experiment == experiment, results.c.trial == trial, results.c.step == step
         return self._execute(sa.select(results.c.metrics).where(*there)).scalar() or {}
 
+    def trials_among(self, experiment: str, numbers: Collection[int]) -> list[TrialRow]:
+        among = trials.c.number.in_(list(numbers))
+        return self._find(TrialRow, trials.c.experiment == experiment, among)
+
+    def results_at(
+        self, experiment: str, steps: Mapping[int, Collection[int]]
+    ) -> dict[tuple[int, int], Metrics]:
+        """Read some trials' results, at least at the steps that are given for each."""
+        wanted = {step for own in steps.values() for step in own}
+        query = sa.select(results.c.trial, results.c.step, results.c.metrics).where(
+            results.c.experiment == experiment,
+            results.c.trial.in_(list(steps)),
+            (results.c.step + 0).in_(wanted),  # Else SQLite would look up every pair.
+        )
+        return {(trial, step): metrics for trial, step, metrics in self._execute(query)}
+
+    def best_results(
+        self, experiment: str, numbers: Collection[int]
+    ) -> dict[int, tuple[int, float]]:
+        """Return the best step and score of those of the trials that have one."""
+        query = sa.select(results.c.trial, results.c.step, results.c.score).where(
+            results.c.experiment == experiment,
+            results.c.trial.in_(list(numbers)),
+            results.c.score.is_not(None),
+        )
+        worst_first = query.order_by(results.c.score.desc(), results.c.step.desc())
+        return {trial: (step, score) for trial, step, score in self._execute(worst_first)}
+
     def best_result(self, trial: TrialRow) -> tuple[int | None, float | None]:
         query = sa.select(results.c.step, results.c.score).where(
             *rows_of(results, trial), results.c.score.is_not(None)

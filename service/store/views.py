@@ -19,7 +19,7 @@ from rungway.search.seeds import derive_seed
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Snapshots
 from rungway.service.store.histories import with_histories
-from rungway.service.store.leaderboard import LeaderboardQuery, Question
+from rungway.service.store.leaderboard import LeaderboardQuery, Question, is_in_index_order
 from rungway.service.store.league import league_of
 from rungway.service.store.names import ids_named
 from rungway.service.store.ranking import Query
@@ -167,6 +167,10 @@ class Views:
         with self.snapshot() as connection:
             spec, question = _experiment(connection, id).spec, Question(by_best, step)
             return LeaderboardQuery(connection.execute, id, spec, question).page(cursor or 0, limit)
+
+    def is_plain(self, id: str, question: Question) -> bool:
+        """Return whether an index has the leaderboard in order already."""
+        return not any(vars(question).values()) and is_in_index_order(self.spec(id))
 
     def answer(
         self, id: str, question: Question, limit: int, cursor: int | None = None

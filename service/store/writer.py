@@ -21,7 +21,7 @@ from rungway.service.store.rows import (
     TrialRow,
     WorkerRow,
 )
-from rungway.service.store.statements import RowStatements, WriteBuffer, insert, update
+from rungway.service.store.statements import RowStatements, Write, WriteBuffer, insert, update
 from rungway.service.store.tables import (
     attempts,
     deleted,
@@ -64,6 +64,10 @@ class StoreWriter(StoreReader):
         self._stop_trial = update(buffer, trials, ["experiment", "number"], ["state", "reason"])
         self._set_params = update(buffer, trials, ["experiment", "number"], ["params", "space"])
         self._insert_results = insert(buffer, results)
+        keys = (
+            results.c[name] == sa.bindparam(f"_{name}") for name in ("experiment", "trial", "step")
+        )
+        self._delete_results = Write(buffer, results.delete().where(*keys))
         self._insert_events = insert(buffer, events)
         self._insert_output = insert(buffer, output)
 
@@ -182,6 +186,15 @@ class StoreWriter(StoreReader):
             for step, metrics, score in added
         ]
         self._insert_results(*rows)
+
+    def replace_results(
+        self, experiment: str, revised: Sequence[tuple[int, int, Metrics, float | None]]
+    ) -> None:
+        """Store results, each a trial, a step, metrics and a score, in place of any there."""
+        names = ("experiment", "trial", "step", "metrics", "score")
+        if rows := [dict(zip(names, (experiment, *each), strict=True)) for each in revised]:
+            self._delete_results(*rows)
+            self._insert_results(*rows)
 
     def take_result(self, trial: TrialRow, step: int) -> Metrics:
         """Remove one step's result, in order to store it again with more in it."""

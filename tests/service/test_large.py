@@ -20,7 +20,7 @@ from rungway.service.api import downloads, readers
 from rungway.service.engine import experiment as controller
 from rungway.service.engine import replays
 from rungway.service.engine.search_runner import SearchRunner
-from rungway.service.errors import NotFound, Replaying
+from rungway.service.errors import Invalid, NotFound, Replaying
 from rungway.service.store import histories, writer
 
 
@@ -231,3 +231,17 @@ def test_a_damaged_checkpoint_is_not_handed_out(service, tmp_path, monkeypatch, 
     assert not (tmp_path / "copy").exists()
     with pytest.raises(httpx.HTTPError):
         service.api.get(f"/trials/{trial}/checkpoint").raise_for_status()
+
+
+def test_calls_that_share_a_commit_are_answered_and_refused_one_by_one(harness):
+    id = harness.create(scheduler="full", limits={"trials": 3})
+    workers = [harness.worker(id) for _ in range(3)]
+    asked = harness.engine.sync_together([(each.id, each.request(wanted=1)) for each in workers])
+    for worker, answer in zip(workers, asked, strict=True):
+        (worker.job,) = answer["jobs"]
+    calls = [(each.id, each.last_request()) for each in workers]
+    calls[1][1]["updates"][0]["reports"][0]["step"] = 99
+    answers = harness.engine.sync_together(calls)
+    assert [isinstance(each, Invalid) for each in answers] == [False, True, False]
+    harness.restart()
+    assert [trial["state"] for trial in harness.trials(id)] == ["completed", "running", "completed"]

@@ -4,12 +4,14 @@ A draw is half a win. The prior is that of Coulom's Whole-History Rating: a snap
 strong as the one that it was trained from. So a snapshot that has played no games has a rating too.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from rungway.search.population.league.match_history import SnapshotRecord
 from rungway.search.search import TrialStep
@@ -17,6 +19,7 @@ from rungway.search.search import TrialStep
 _ELO = 400 / math.log(10)  # rating points per unit of log odds
 _INITIAL_STD, _DRIFT_STD = 400 / _ELO, 200 / _ELO
 _Vector = NDArray[np.float64]
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 class Rating(NamedTuple):
@@ -32,12 +35,14 @@ class _Posterior:
 
     def __init__(self, snapshots: Mapping[TrialStep, SnapshotRecord]) -> None:
         index = {snapshot_id: at for at, snapshot_id in enumerate(snapshots)}
-        rows = [
-            (index[snapshot_id], index[other], score.points, score.games)
+        cells = (
+            cell
             for snapshot_id, snapshot in snapshots.items()
             for other, score in snapshot.scores.items()
-        ]
-        table = np.array(rows, float).reshape(-1, 4).T
+            for cell in (index[snapshot_id], index[other], score.points, score.games)
+        )
+        # Unlike a conversion of a whole list, this lets other threads run meanwhile.
+        table = np.fromiter(cells, float).reshape(-1, 4).T
         self._own, self._other = table[:2].astype(int)
         self._points, self._games = table[2:]
         self._prior = np.zeros((len(index), len(index)))
@@ -78,6 +83,11 @@ def fit(snapshots: Mapping[TrialStep, SnapshotRecord]) -> dict[TrialStep, Rating
     """
     if not snapshots:
         return {}
+    with _thread_pools().limit(limits=1):  # The other cores are the trials'.
+        return _fit(snapshots)
+
+
+def _fit(snapshots: Mapping[TrialStep, SnapshotRecord]) -> dict[TrialStep, Rating]:
     posterior, ratings = _Posterior(snapshots), np.zeros(len(snapshots))
     for _ in range(100):
         gradient, hessian = posterior.derivatives(ratings)
