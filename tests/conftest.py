@@ -15,12 +15,12 @@ pytest.register_assert_rewrite("pausing", "protocol_machine", "steering_machine"
 # `make test-slow` end together.
 _SLOW = (
     *("service/test_protocol_machine.py", "docs/test_pages.py", "system/", "docs/test_tutorial.py"),
-    *("trainers/parallel/test_exactness.py", "release/", "dashboard/test_browser.py"),
+    *("trainers/parallel/test_exactness.py", "release/", "dashboard/browser/"),
     *("pauses/test_huggingface.py", "pauses/test_lightning.py", "search/test_samplers.py"),
     *("trainers/test_recipes.py", "trainers/packs/test_numbers.py", "service/test_fuzzing.py"),
     *("trainers/parallel/test_auto.py", "rl/test_impala.py", "rl/test_league.py"),
     *("python/test_run.py", "python/test_client.py", "exchange/test_export.py"),
-    *("pauses/test_files.py", "service/test_standby.py"),
+    *("pauses/test_files.py", "service/test_standby.py", "service/test_importance.py"),
     *("exchange/test_optuna.py", "exchange/test_tune.py", "exchange/test_sweeps.py"),
 )
 

@@ -37,7 +37,9 @@ class Kernel(NamedTuple):
         return covariances
 
 
-def fit_kernel(points: Array, values: Array, parameters: NDArray[np.intp]) -> Kernel:
+def fit_kernel(
+    points: Array, values: Array, parameters: NDArray[np.intp], evaluations: int = _EVALUATIONS
+) -> Kernel:
     """Find the most probable kernel for standardised values.
 
     `parameters` gives each column's parameter. The columns of one choice share a length scale.
@@ -71,7 +73,7 @@ def fit_kernel(points: Array, values: Array, parameters: NDArray[np.intp]) -> Ke
         jac=True,
         method="L-BFGS-B",
         bounds=optimize.Bounds(-_MOST_DEVIATIONS, _MOST_DEVIATIONS),
-        options={"maxfun": _EVALUATIONS, "ftol": 1e-3},
+        options={"maxfun": evaluations, "ftol": 1e-3},
     )
     fitted = medians * np.exp(spreads * found.x)
     return Kernel(fitted[parameters], fitted[-2], fitted[-1])
@@ -105,6 +107,16 @@ class GaussianProcess:
         projected = self._kernel.between(points, self._points) @ self._whitener.T
         variances = self._kernel.signal - np.einsum("ij,ij->i", projected, projected)
         return self._mean + projected @ self._whitened, np.sqrt(np.maximum(variances, 1e-12))
+
+    def mean_at(self, points: Array) -> Array:
+        weights = self._whitener.T @ self._whitened
+        means: Array = self._mean + self._kernel.between(points, self._points) @ weights
+        return means
+
+    def left_out_errors(self) -> Array:
+        """Return how far each value is from what all the others predict for it."""
+        errors: Array = self._whitener.T @ self._whitened / np.square(self._whitener).sum(0)
+        return errors
 
     def expected_improvement(self, points: Array) -> Array:
         """Return how far each point is expected to fall below the lowest mean so far."""

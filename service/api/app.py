@@ -87,7 +87,7 @@ def create_app(
         events.routes(credentials, views, monitor),
         team.routes(engine, credentials, monitor),
         doctor.routes(engine, views, storage, monitor),
-        dashboard.routes(database, views, readers, monitor),
+        dashboard.routes(views, readers, monitor, uploads),
     ):
         app.include_router(router, prefix=wire.API, responses=problems.RESPONSES)
     app.include_router(pages.routes())

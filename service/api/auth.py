@@ -96,7 +96,7 @@ class AuthMiddleware:
 
 
 def _body_limit(path: str) -> tuple[int, str]:
-    if path == f"{API}/code":
+    if path in (f"{API}/code", f"{API}/dashboard/code"):
         return (
             size_limits.ARCHIVE_BYTES,
             f"the code is over {size_limits.CODE_BYTES // size_limits.MIB} MiB",

@@ -55,6 +55,15 @@ def code_response(
     return Response(storage.read(code_key(code)), media_type=_TAR)
 
 
+def store_code(storage: Storage, uploads: dict[str, float], content: bytes) -> wire.Code:
+    files = archive.inspect(content)
+    digest = hashlib.sha256(content).hexdigest()
+    uploads[digest] = time.monotonic()
+    if not storage.exists(code_key(digest)):
+        storage.write(code_key(digest), content)
+    return wire.Code(id=digest, files=files)
+
+
 def _records(views: Views, id: str, limit: int, cursor: int | None, history: bool) -> object:
     page = views.details(id, limit, cursor, True) if history else views.records(id, limit, cursor)
     complete_winners(views, views.storage, id, [record["id"] for record in page["items"]])
@@ -180,6 +189,13 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
         """Get a league's snapshots with their ratings, oldest first, and all their matches."""
         return readers.respond(Views.league, id)
 
+    @router.get("/experiments/{id}/importance", response_model=wire.Importance)
+    def get_importance(
+        id: str, step: Annotated[int | None, Query(ge=1, le=size_limits.STEPS)] = None
+    ) -> Response:
+        """Estimate how much each parameter matters, from the results up to `step` or from all."""
+        return readers.respond(Views.importance, id, step)
+
     @router.get("/spending")
     def list_spending() -> wire.Page[wire.Spending]:
         """List what each owner's experiments have used, the most expensive first."""
@@ -190,14 +206,6 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
         """Work out what a spec would run, without running it."""
         return make_plan(parse_spec(document))
 
-    def store_code(content: bytes) -> wire.Code:
-        files = archive.inspect(content)
-        digest = hashlib.sha256(content).hexdigest()
-        uploads[digest] = time.monotonic()
-        if not storage.exists(code_key(digest)):
-            storage.write(code_key(digest), content)
-        return wire.Code(id=digest, files=files)
-
     @router.post(
         "/code",
         status_code=201,
@@ -205,6 +213,6 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
     )
     async def upload_code(request: Request) -> wire.Code:
         """Store a .tar or .tar.gz of a trial's code. A spec names its `id` as `code`."""
-        return await run_in_threadpool(store_code, await request.body())
+        return await run_in_threadpool(store_code, storage, uploads, await request.body())
 
     return router

@@ -14,7 +14,7 @@ from rungway.wire import API
 
 _PATHS = (
     re.compile(rf"({API}(?:/dashboard)?/experiments/)([^/]+)(.*)", re.DOTALL),
-    re.compile(rf"({API}/trials/)([^/]+)(-[0-9]+(?:/.*)?)", re.DOTALL),
+    re.compile(rf"({API}(?:/dashboard)?/trials/)([^/]+)(-[0-9]+(?:/.*)?)", re.DOTALL),
 )
 _WHOLE_ID = re.compile("[0-9a-f]{10}")
 

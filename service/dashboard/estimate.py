@@ -22,9 +22,9 @@ def estimate_progress(experiment: wire.Experiment) -> ProgressEstimate:
     shares += [seconds / limits[name] for name in ("time", "timeout") if name in limits]
     shares += [experiment["usage"].get("cost", 0) / limits["cost"]] if "cost" in limits else []
     share = min(max(shares), 0.99)
-    return ProgressEstimate(
-        progress=share, seconds_left=seconds / share - seconds if share else None
-    )
+    is_waiting = experiment["reason"] and not experiment["counts"]["running"]
+    left = seconds / share - seconds if share and not is_waiting else None
+    return ProgressEstimate(progress=share, seconds_left=left)
 
 
 def _share_of_work(experiment: wire.Experiment) -> float:

@@ -83,6 +83,30 @@ def best_so_far(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
     )
 
 
+def best_by_spending(connection: sa.Connection, id: str) -> list[tuple[float, float, float]]:
+    """Return (seconds, cost, score) at the end of each job with a new best score, and the last."""
+    job, report = attempts.c, results.c
+    at_end = sa.and_(
+        report.experiment == job.experiment, report.trial == job.trial, report.step == job.end_step
+    )
+    ended_at = job.started_at + sa.func.coalesce(job.held_seconds, job.seconds)
+    query = sa.select(
+        job.started_at, ended_at, job.usage, report.score, job.end_step > job.known_step
+    )
+    query = query.select_from(attempts.outerjoin(results, at_end)).where(job.experiment == id)
+    points: list[tuple[float, float, float]] = []
+    jobs, skipped, busy_until, cost = [], 0.0, 0.0, 0.0
+    for start, end, usage, score, is_new in connection.execute(query.order_by(job.started_at)):
+        skipped += start - busy_until if start - busy_until > _MAX_IDLE_SECONDS else 0
+        busy_until = max(busy_until, end)
+        jobs.append((end - skipped, (usage or {}).get("cost", 0), score if is_new else None))
+    for seconds, spent, score in sorted(jobs, key=lambda each: each[0]):
+        cost += spent
+        if score is not None and (not points or score < points[-1][2]):
+            points.append((seconds, cost, score))
+    return [*points, (busy_until - skipped, cost, points[-1][2])] if points else []
+
+
 def latest_jobs(connection: sa.Connection, ids: Sequence[str]) -> list[TimelineJob]:
     """Read the latest jobs of these experiments, oldest first."""
     named = sa.select(experiments.c.id, experiments.c.spec).where(experiments.c.id.in_(ids))

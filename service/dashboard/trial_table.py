@@ -1,4 +1,4 @@
-"""Encodes an experiment's trials as one compact table."""
+"""Encodes an experiment's trials as one compact table, with what the leaderboard says of each."""
 
 import json
 import time
@@ -7,8 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from rungway import wire
 from rungway.common.goals import Goals
-from rungway.service.store.leaderboard import LeaderboardQuery, Question
+from rungway.service.store.leaderboard import LeaderboardQuery, Question, is_in_index_order
 from rungway.service.store.ranking import ranked_trials
 from rungway.service.store.tables import attempts, trials
 
@@ -19,8 +20,9 @@ _FIELDS = ("number", "state", "step", "seconds", "origin", "parent", "start_step
 def encode_table(connection: sa.Connection, id: str, spec: Mapping[str, Any]) -> str:
     """Return the trials as JSON rows, best first.
 
-    A row is [[rank, mean score of its repeats, *_FIELDS], params, metrics]. Parameters and metrics
-    are copied as stored, which is far quicker than parsing and encoding them again.
+    A row is [[rank, mean, breach, *_FIELDS], params, metrics]. The mean is that of the trial's
+    repeats, and the breach names the constraints that it breaks. Parameters and metrics are copied
+    as stored, which is far quicker than parsing and encoding them again.
     """
     is_open = (
         attempts.c.experiment == id,
@@ -38,30 +40,29 @@ def encode_table(connection: sa.Connection, id: str, spec: Mapping[str, Any]) ->
     rows = list(connection.execute(ranked))
     ranks: dict[int, tuple[int, float | None]]
     ranks = {row.number: (rank, None) for rank, row in enumerate(rows, start=1)}
-    unranked = sa.select(*columns).where(trials.c.experiment == id, trials.c.score.is_(None))
-    unranked = unranked.order_by(trials.c.number.desc())
-    rows += connection.execute(unranked.limit(max(MAX_TRIALS - len(rows), 1000)))
-    if spec.get("repeats", 1) > 1 or "finals" in spec or len(spec.get("objectives", ())) > 1:
-        ranks = _leaderboard_ranks(connection, id, spec)
-        rows.sort(key=lambda row: ranks.get(row.number, (MAX_TRIALS * 100,))[0])
+    query = sa.select(*columns).where(trials.c.experiment == id, trials.c.score.is_(None))
+    query = query.order_by(trials.c.number.desc()).limit(max(MAX_TRIALS - len(rows), 1000))
+    rows += (unranked := connection.execute(query).all())
+    goals, breaches = Goals.of(spec), {}
+    if goals.constraints:
+        breaches = {row.number: goals.breach(json.loads(row[-1])) or None for row in unranked}
+    if not is_in_index_order(spec):
+        board = LeaderboardQuery(connection.execute, id, spec, Question()).page(0, MAX_TRIALS)
+        ranks = {
+            number: (each["rank"], each["value"] if "repeats" in each else None)
+            for each in board["items"]
+            for number in members_of(each)
+        }
+        # Of a configuration's repeats, the one that stands for it comes first.
+        order = {number: at for at, number in enumerate(ranks)}
+        rows.sort(key=lambda row: order.get(row.number, len(order)))
+    table = [[*ranks.get(r[0], (None, None)), breaches.get(r[0]), *r[:-2]] for r in rows]
     encode = json.JSONEncoder(separators=(",", ":")).encode
-    lines = (
-        f"[{encode([*ranks.get(row[0], (None, None)), *row[:-2]])},{row[-2]},{row[-1]}]"
-        for row in rows
-    )
+    lines = (f"[{encode(own)},{row[-2]},{row[-1]}]" for own, row in zip(table, rows, strict=True))
     return f"[{','.join(lines)}]"
 
 
-def _leaderboard_ranks(
-    connection: sa.Connection, id: str, spec: Mapping[str, Any]
-) -> dict[int, tuple[int, float | None]]:
-    """Map each trial to its configuration's rank and mean score on the leaderboard."""
-    sign = Goals.of(spec).sign(spec["metric"])
-    standings = LeaderboardQuery(connection.execute, id, spec, Question()).page(0, MAX_TRIALS)[
-        "items"
-    ]
-    return {
-        int(repeat["trial_id"].rpartition("-")[2]): (each["rank"], sign * each["value"])
-        for each in standings
-        for repeat in each.get("repeats") or [each]
-    }
+def members_of(standing: wire.Standing) -> list[int]:
+    """Return the numbers of the trials behind one entry of the leaderboard."""
+    ids = [each["trial_id"] for each in standing.get("repeats", ())] or [standing["trial_id"]]
+    return [int(id.rpartition("-")[2]) for id in ids]

@@ -30,6 +30,9 @@ export interface Spec {
 export interface Distribution {
   type?: string;
   log?: boolean;
+  low?: number;
+  high?: number;
+  values?: unknown[];
 }
 
 export interface Spending {
@@ -87,6 +90,7 @@ export interface Standing {
   step: number;
   value: number;
   metrics: Metrics;
+  repeats?: { trial_id: string; value: number }[];
 }
 
 export interface Pareto {
@@ -96,9 +100,23 @@ export interface Pareto {
   reference: Record<string, number>;
 }
 
-export interface Leaderboard {
-  pareto?: Pareto;
-  note?: string;
+export interface Edge {
+  parameter: string;
+  side: "low" | "high";
+  bound: number;
+  wider: number | null;
+  trials: number;
+  of: number;
+}
+
+export interface Importance {
+  shares: Record<string, number>;
+  ranges: Record<string, [number, number]>;
+  explained: number;
+  step: number;
+  trials: number;
+  edges: Edge[];
+  note: string | null;
 }
 
 export interface Snapshot {
@@ -177,7 +195,7 @@ export interface Problem {
   errors?: FieldError[];
 }
 
-// The bodies of the dashboard's own routes, as in routes.py.
+// The bodies of the dashboard's own routes, as in queries.py.
 
 export interface Experiment {
   id: string;
@@ -197,6 +215,7 @@ export interface Experiment {
   progress: number;
   seconds_left: number | null;
   best: Standing | null;
+  no_winner: string | null;
   tags: string[];
   note: string | null;
   early_rungs?: EarlyRungs;
@@ -215,6 +234,7 @@ export type EncodedRow = [
   fields: [
     rank: number | null,
     mean: number | null,
+    breach: string | null,
     number: number,
     state: string,
     step: number,
@@ -231,6 +251,7 @@ export interface Curve {
   number: number;
   steps: number[];
   values: Value[];
+  total: number;
 }
 
 export interface RungCutoff {
@@ -241,10 +262,24 @@ export interface RungCutoff {
   of: number;
 }
 
-export interface Importance {
+export interface Dot {
+  trial_id: string;
+  number: number;
   step: number;
-  trials: number;
-  shares: Record<string, number>;
+  metrics: Metrics;
+  kind: "dominated" | "trained less" | "infeasible";
+}
+
+export interface Front {
+  pareto: Pareto | null;
+  dots: Dot[];
+  left_out: number;
+}
+
+export interface TrialPage {
+  breach: string | null;
+  files: { name: string; size: number; is_output: boolean }[];
+  file_count: number;
 }
 
 export type ScorePoint = [seconds: number, score: number, trial: number, step: number];
@@ -272,8 +307,10 @@ export interface TimelineJob {
 export interface Row {
   id: string;
   rank: number | null;
-  /** The mean score of the configuration's repeats. Lower is better. */
+  /** The mean value of the configuration's repeats. */
   mean: number | null;
+  /** The constraints that it breaks. */
+  breach: string | null;
   number: number;
   state: string;
   step: number;
@@ -325,7 +362,12 @@ export type QueryChanges = Record<string, string | number | null>;
 export interface ViewState {
   problem?: string | null;
   specText?: string;
-  draftKey?: string;
+  /** The experiment that the form's spec was copied from. */
+  like?: string;
+  progress?: string | null;
+  isSending?: boolean;
+  cuts?: RungCutoff[];
+  cutsLoading?: Promise<unknown>;
   idempotencyKey?: string;
   typingTimer?: number;
   downloadStatus?: string | null;
@@ -357,6 +399,7 @@ export interface View {
 
 /** A tab of an experiment's page. Its `render` is given what its `load` returned. */
 export interface Tab {
+  hasCharts?: boolean;
   load(experiment: Experiment, route: Route): Promise<unknown> | null;
   render(data: unknown, experiment: Experiment, route: Route): Child;
 }
@@ -387,6 +430,7 @@ export interface Figure {
   data: object[];
   layout?: Layout;
   brush?: Brush;
+  height?: number;
 }
 
 export type MakeFigure = (theme: Theme) => Figure;
@@ -398,6 +442,8 @@ export interface ChartClick {
 export interface ChartElement extends HTMLElement {
   figure: MakeFigure;
   brush?: Brush;
+  /** The page's address when it was last brought up to date. */
+  address?: string;
   /** The figure that was last drawn, as JSON. */
   shown?: string;
   on(event: "plotly_click" | "plotly_doubleclick", listener: (click: ChartClick) => void): void;

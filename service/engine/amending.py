@@ -1,10 +1,13 @@
 """What a change of the spec means for the trials so far: a longer training, or new code."""
 
+import json
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from rungway.common import size_limits
 from rungway.search.events import CodeChanged, Extended, StoredEvent
+from rungway.service.errors import Conflict
 from rungway.service.store.rows import ExperimentRow, new_version
 from rungway.service.store.writer import StoreWriter
 from rungway.spec.errors import Fault, SpecError
@@ -22,6 +25,16 @@ _RECIPE_SCHEDULES = "A constant rate stays as it is"
 
 def _has_new_code(before: Spec, after: Spec) -> bool:
     return (before.code, before.trial) != (after.code, after.trial)
+
+
+def require_unchanged(stored: Any, expected: Any, path: str = "") -> None:
+    """Refuse a change whose sender had seen other values than the spec has now."""
+    if isinstance(expected, dict) and isinstance(stored, dict):
+        for key, inner in expected.items():
+            require_unchanged(stored.get(key), inner, f"{path}.{key}")
+    elif stored != expected:
+        now = "not set" if stored is None else json.dumps(stored)[:100]
+        raise Conflict(f"someone has changed {path[1:]} meanwhile: it is now {now}")
 
 
 def check(writer: StoreWriter, row: ExperimentRow, before: Spec, after: Spec) -> None:

@@ -178,7 +178,8 @@ class ExperimentController:
 
         `commit` is the git commit of the new code, if the change has any.
         """
-        if change and change.keys() <= _CHANGE_NO_WORK:
+        amending.require_unchanged(self.row.spec, change.get("expected") or {})
+        if (keys := change.keys() - {"expected"}) and keys <= _CHANGE_NO_WORK:
             self.spec = amend(self.spec, change)
             self.row.spec = self.spec.as_json()
             return

@@ -92,6 +92,8 @@ class LeaderboardQuery:
         self._is_plain = len(self._goals.objectives) == 1 and not (
             asked.where or asked.prefer or self._goals.tolerance
         )
+        self.furthest_count = 0
+        """Under several objectives, how many entries of the last `page` got as far as the first."""
         self._inherited = {} if self._is_plain else inherited_usage(execute, id)
 
     def page(self, skipped: int, limit: int) -> wire.Leaderboard:
@@ -102,6 +104,7 @@ class LeaderboardQuery:
             ordered = self._arranged(skipped + limit + 1)
             chosen = [each.standing for each in self._answers(ordered)[skipped:][: limit + 1]]
             furthest = [each for each in ordered if each.reached == ordered[0].reached]
+        self.furthest_count = len(furthest)
         for rank, standing in enumerate(chosen, start=skipped + 1):
             standing["rank"] = rank
         following = str(skipped + limit) if len(chosen) > limit else None

@@ -19,6 +19,7 @@ from rungway.search.seeds import derive_seed
 from rungway.service.errors import NotFound
 from rungway.service.store.database import Snapshots
 from rungway.service.store.histories import with_histories
+from rungway.service.store.importance import importance_of
 from rungway.service.store.leaderboard import LeaderboardQuery, Question, is_in_index_order
 from rungway.service.store.league import league_of
 from rungway.service.store.names import ids_named
@@ -37,6 +38,7 @@ from rungway.service.store.tables import (
     trials,
 )
 from rungway.service.store.versions import add_versions
+from rungway.spec.experiment import load_spec
 
 _Item = TypeVar("_Item")
 _Row = sa.Row[*tuple[Any, ...]]
@@ -184,6 +186,10 @@ class Views:
             if len(versions_of(row)) > 1:
                 add_versions(connection.execute, id, page)
             return page
+
+    def importance(self, id: str, step: int | None = None) -> wire.Importance:
+        with self.snapshot() as connection:
+            return importance_of(connection, id, load_spec(_experiment(connection, id).spec), step)
 
     def league(self, id: str) -> wire.League:
         with self.snapshot() as connection:

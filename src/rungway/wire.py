@@ -208,6 +208,33 @@ class Leaderboard(TypedDict):
     """Why the first entry may not be the best, such as a lead that is within the noise."""
 
 
+class Edge(TypedDict):
+    """`trials` of the best `of` lie at this end of a parameter's range."""
+
+    parameter: str
+    side: Literal["low", "high"]
+    bound: int | float
+    wider: int | float | None
+    """A bound to try in its place, if there is room for one."""
+    trials: int
+    of: int
+
+
+class Importance(TypedDict):
+    shares: dict[str, float]
+    """Each parameter's share of the variation, largest first. Empty if too little is known."""
+    ranges: dict[str, tuple[float, float]]
+    """The lowest and the highest share that parts of the trials give."""
+    explained: float
+    """The share of the variance that the model behind the shares predicts for an unseen trial."""
+    step: int
+    """The furthest step whose results were used."""
+    trials: int
+    edges: list[Edge]
+    note: str | None
+    """Why there are no shares."""
+
+
 class Winner(Standing):
     """One row of the leaderboard across experiments: the first entry of one experiment."""
 

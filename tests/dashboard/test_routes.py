@@ -14,8 +14,6 @@ from specs import document
 from rungway.service.api import passes
 from rungway.spec.document import read_document, write_document
 
-UNIT = {"type": "float", "low": 0, "high": 1}
-
 
 @pytest.fixture
 def service(database_url, tmp_path):
@@ -62,22 +60,6 @@ def test_only_its_own_files_are_served_without_a_token(tmp_path):
             assert anyone.get(f"/assets/{name}").status_code == 404
 
 
-@pytest.mark.parametrize("changes", [{}, {"mode": "max"}, {"repeats": 3}])
-def test_the_table_ranks_as_the_leaderboard(service, changes):
-    id = service.finished(
-        lambda p, step: p["x"] + 1 / step if p["x"] > 0.1 else float("nan"),
-        limits={"trials": 30},
-        **changes,
-    )
-    table, leaders = read(service, id, "table"), service.leaders(id)
-    assert len(table) == 30 > len(leaders) > 5
-    ranks = {fields[2]: (fields[0], params) for fields, params, _ in table if fields[0]}
-    assert len(ranks) == len(leaders) * changes.get("repeats", 1)
-    for leader in leaders:
-        assert ranks[leader["number"]] == (leader["rank"], leader["params"])
-    assert read(service, id)["best"] == leaders[0]
-
-
 @pytest.mark.parametrize("mode", ["min", "max"])
 @pytest.mark.parametrize("scheduler", ["asha", "hyperband"])
 def test_the_cuts_are_those_that_trials_were_stopped_by(service, scheduler, mode):
@@ -91,14 +73,23 @@ def test_the_cuts_are_those_that_trials_were_stopped_by(service, scheduler, mode
         assert pytest.approx(float(value), rel=0.01) in rungs
 
 
-def test_importance_finds_what_matters_at_one_step(service):
-    space = {"x": UNIT, "noise": UNIT, "fixed": 3, "kind": {"type": "choice", "values": [[1], "a"]}}
-    id = service.finished(space=space, limits={"trials": 60})
-    found = read(service, id, "importance", step=1)
-    assert found["trials"] == 60 and found["shares"].keys() == {"x", "noise", "kind"}
-    assert found["shares"]["x"] > 0.7
-    assert read(service, id, "importance")["trials"] == 60
-    assert read(service, service.create(), "importance")["shares"] == {}
+def test_a_metric_of_every_tenth_step_keeps_its_whole_curve(service):
+    def curve(params, step):
+        return {"loss": 1 / step} | ({'val "é"': step} if step % 10 == 0 else {})
+
+    id = service.finished(curve, max_steps=1001, scheduler="full", limits={"trials": 1})
+    (found,) = read(service, id, "curves", metric='val "é"', trial=0)
+    assert found["steps"] == found["values"] == list(range(10, 1001, 10))
+
+
+def test_a_change_that_was_based_on_an_old_state_is_refused(service):
+    id = service.create()
+    change = {"ranges": {"x": {"high": 2}}, "expected": {"space": {"x": {"high": 1}}}}
+    first, second = (service.api.patch(f"/experiments/{id}", json=change) for _ in range(2))
+    assert first.json()["spec"]["space"]["x"].items() >= {"low": 0, "high": 2}.items()
+    assert second.status_code == 409 and "space.x.high meanwhile: it is now 2.0" in second.text
+    for ranges in ({"y": {"low": 0}}, {"x": {"low": 5}}):
+        assert service.api.patch(f"/experiments/{id}", json={"ranges": ranges}).status_code == 422
 
 
 def test_a_long_curve_is_thinned_and_the_best_only_improves(service):
@@ -118,7 +109,7 @@ def test_progress_and_time_left_follow_the_work(service):
     seen = read(service, id)
     assert seen["progress"] == 0.25 and seen["seconds_left"] == pytest.approx(3 * seen["seconds"])
     time.sleep(0.05)
-    assert all(fields[5] >= 0.05 for fields, _, _ in read(service, id, "table")[1:])
+    assert all(fields[6] >= 0.05 for fields, _, _ in read(service, id, "table")[1:])
     first, second = service.api.get("/dashboard/jobs").json()
     assert (first["outcome"], second["outcome"]) == ("completed", None)
     assert second["start"] >= first["start"] + first["seconds"] > first["start"]

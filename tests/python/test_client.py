@@ -115,6 +115,7 @@ def test_every_route_has_a_method(served, client, proxy, tmp_path):
         hashlib.sha256(client.download_code(id)).hexdigest()
         == client.experiment(id)["spec"]["code"]
     )
+    assert client.importance(id)["note"].endswith("with a result, not 3")
     assert client.plan(document())["brackets"][0][0] == {"trials": 9, "steps": 1}
     assert client.spending()[0]["usage"]["cost"] >= client.trial(best)["usage"]["cost"] > 0
     assert client.cluster()["nodes"] and client.is_ready()

@@ -5,7 +5,7 @@ import pytest
 
 from rungway.common import archive, size_limits
 from rungway.common.archive import ArchiveError
-from rungway.submission.files import files_in
+from rungway.common.code_files import files_in
 
 
 def pack_code(folder, left_out):

@@ -2,16 +2,10 @@
 
 import json
 import re
-import subprocess
-import sys
-import tempfile
 
 import pretend_gpu
 from doc_pages import blocks
-from live import eventually
-
-from rungway.common.settings import read_settings
-from rungway.service.cluster.cluster import driver_environment
+from ray_nodes import serving_on_nodes
 
 ON_A_CPU = {
     *("worker", "torch", "compiler", "shared memory", "storage", "plain trial", "paused trial"),
@@ -21,19 +15,6 @@ HIDING_TORCH = """
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, *rest: None if name == "torch" else find(name, *rest)
-"""
-# `ray start` joins no second node while Ray keeps to loopback, but Ray's own test cluster does.
-NODES = """
-import json, os, sys
-from unittest.mock import patch
-from ray.cluster_utils import Cluster
-
-cluster = Cluster()
-for cpus, (gpus, variables) in enumerate(json.loads(sys.argv[1]), start=2):
-    with patch.dict(os.environ, variables, CUDA_VISIBLE_DEVICES=gpus):
-        cluster.add_node(num_cpus=cpus, num_gpus=len(gpus.split(",")), include_dashboard=False)
-print(cluster.address, flush=True)
-sys.stdin.read()
 """
 
 
@@ -60,30 +41,13 @@ def test_a_missing_torch_is_said_and_the_rest_is_checked(live):
 
 def test_each_node_of_a_cluster_is_checked_on_its_own(live):
     """Two nodes have pretend GPUs, and one of those a broken compiler. The third lacks its GPU."""
-    head_home = {"RUNGWAY_HOME": str(live.folder / "head")}
-    env = driver_environment(read_settings(head_home), live.env) | {"RAY_AUTH_TOKEN": "a" * 32}
     (compiler := live.folder / "cc").write_text("#!/bin/sh\necho 'cannot run cc1' >&2; exit 1\n")
     compiler.chmod(0o755)
     pretend = pretend_gpu.environment()
     nodes = [("0,1", pretend), ("0", pretend | {"CC": str(compiler)}), ("99", {})]
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
-        subprocess.Popen(
-            [sys.executable, "-c", NODES, json.dumps(nodes)],
-            env=env | {"RAY_TMPDIR": folder},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # Linux shares the CPUs out by session.
-        ) as ray,
-    ):
-        live.env |= {name: value for name, value in env.items() if name.startswith("RAY_")}
-        live.env["RAY_ADDRESS"] = ray.stdout.readline().strip()
-        live.serve()
-        eventually(lambda: len(live.get("/cluster")["nodes"]) == 3)
+    with serving_on_nodes(live, nodes):
         found = json.loads(live.cli("doctor", "--json", code=1).stdout)
         assert live.get("/experiments")["items"] == []
-        live.close()
     print(json.dumps(found, indent=1))
 
     def checks(node, status):

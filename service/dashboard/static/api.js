@@ -34,6 +34,12 @@ export async function signIn(token) {
 
 export const signOut = () => localStorage.removeItem(PASS_KEY);
 
+/** Drop all that was loaded or typed, as another user is not to see it. */
+export function forgetUser() {
+  sessionStorage.clear();
+  cache.clear();
+}
+
 /**
  * Send a request to the API, and throw an `ApiError` unless it succeeds.
  * @param {string} method
@@ -65,6 +71,20 @@ export async function request(method, path, body, headers) {
  * @returns {Promise<Body>}
  */
 export const get = async (path) => (await request("GET", path)).json();
+
+/**
+ * Send JSON text, or a value as JSON, and return the answer's body if it has one.
+ * @template Body
+ * @param {"POST" | "PATCH" | "DELETE"} method
+ * @param {string} path
+ * @param {object | string} [body]
+ * @returns {Promise<Body>}
+ */
+export async function send(method, path, body) {
+  const text = typeof body === "object" ? JSON.stringify(body) : body;
+  const response = await request(method, path, text, { "Content-Type": "application/json" });
+  return JSON.parse((await response.text()) || "null");
+}
 
 /** @param {string} path */
 export const getText = async (path) => (await request("GET", path)).text();

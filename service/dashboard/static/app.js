@@ -1,6 +1,6 @@
 // The router. It picks the view for the address, and reloads and redraws it while it is open.
 
-import { signIn, signOut, user } from "./api.js";
+import { forgetUser, signIn, signOut, user } from "./api.js";
 import { drawCharts } from "./charts.js";
 import { h, patch } from "./dom.js";
 import { empty, notice } from "./parts.js";
@@ -9,6 +9,7 @@ import * as cluster from "./views/cluster.js";
 import * as experiment from "./views/experiment.js";
 import * as experiments from "./views/experiments.js";
 import * as form from "./views/form.js";
+import * as compared from "./views/experiments-compared.js";
 import * as signInView from "./views/sign-in.js";
 import * as trial from "./views/trial.js";
 
@@ -19,6 +20,7 @@ const ROUTES = [
   [/^\/?$/, experiments],
   [/^\/new$/, form],
   [/^\/cluster$/, cluster],
+  [/^\/compare$/, compared],
   [/^\/experiments\/(\w+)(?:\/(\w+))?$/, experiment],
   [/^\/trials\/([\w-]+)$/, trial],
 ];
@@ -31,6 +33,9 @@ let current;
 /** @type {number | undefined} */
 let timer;
 let latestRefresh = 0;
+/** @type {string | null} A link's pass, until the service has accepted or refused it. */
+let linkPass = null;
+let shownFor = user()?.name;
 
 async function navigate() {
   const [, path, search] = required(location.hash.match(/^#?([^?]*)\??(.*)/s));
@@ -45,8 +50,7 @@ async function navigate() {
   current = { route, view, data: isSame ? current.data : undefined };
   if (pass) {
     writeQuery({ pass: null });
-    // If the user is signed in already, the view's own request reports any failure.
-    await signIn(pass).catch(() => user() || (viewState.problem = "That link has expired."));
+    linkPass = pass;
   }
   if (!isSame) document.querySelector("dialog")?.close();
   document.body.ariaBusy = "true";
@@ -82,32 +86,63 @@ function setQuery(changes) {
 async function refresh() {
   clearTimeout(timer);
   const [thisRefresh, began, shown] = [++latestRefresh, performance.now(), current];
-  let { data } = shown;
+  /** @type {unknown} */
+  let data;
   /** @type {Failure | undefined} */
   let error;
   try {
+    await useLink(shown.route);
     const pass = user();
     if (pass && pass.expires_at - Date.now() / 1000 < RENEW_WITHIN_SECONDS)
       await signIn(pass.token);
+    followUser();
     if (user() && shown.view) data = await shown.view.load(shown.route);
   } catch (caught) {
     error = toFailure(caught);
   }
   if (thisRefresh !== latestRefresh) return;
-  if (error?.status === 401) signOut();
+  if (error?.status === 401) {
+    signOut();
+    followUser();
+    shown.route.viewState.problem = "Your token was revoked, or its pass has expired.";
+  }
   document.body.ariaBusy = "false";
   const isClientError = error?.status !== undefined && error.status < 500;
-  Object.assign(shown, { error, data: isClientError ? undefined : data });
+  Object.assign(shown, { error, data: isClientError ? undefined : (data ?? shown.data) });
   // A view that is slow to load is polled less often, so that it does not slow the service.
   const wait = Math.max(1000, 5 * (performance.now() - began));
-  if (user() && !document.hidden) timer = setTimeout(refresh, Math.min(wait, 30000));
+  if ((user() || linkPass) && !document.hidden) timer = setTimeout(refresh, Math.min(wait, 30000));
   draw();
+}
+
+/**
+ * Sign in with the link's pass. If the service is away, this throws, and the pass is kept.
+ * @param {Route} route
+ */
+async function useLink({ viewState }) {
+  if (!linkPass) return;
+  try {
+    await signIn(linkPass);
+  } catch (error) {
+    if (toFailure(error).status !== 401) throw error;
+    if (!user()) viewState.problem = "That link has expired.";
+  }
+  linkPass = null;
+}
+
+/** Once the user has changed, drop the page's data, drafts and dialogs. */
+function followUser() {
+  if (user()?.name === shownFor) return;
+  shownFor = user()?.name;
+  forgetUser();
+  document.querySelector("dialog")?.close();
+  Object.assign(current, { data: undefined }).route.viewState = {};
 }
 
 /** @returns {Content} */
 function content() {
   const { route, view, data, error } = current;
-  if (!user()) return signInView.render(route);
+  if (!user() && !linkPass) return signInView.render(route);
   if (view && data !== undefined) return view.render(data, route);
   if (view && !error) return { title: "Loading", body: empty("Loading…") };
   const home = h("a", { href: "#/" }, "See all experiments");
@@ -138,9 +173,8 @@ function draw() {
 const outage = (error) =>
   notice(
     "warning",
-    `${error.message} This page may be out of date. If the run has ended, `,
-    h("code", "rungway dashboard"),
-    " prints a new link.",
+    `${error.message} This page may be out of date. `,
+    "If the run has ended, `rungway dashboard` prints a new link.",
   );
 
 function header() {

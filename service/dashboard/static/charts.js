@@ -1,6 +1,7 @@
 // Charts, drawn by Plotly in the page's theme.
 
 import { h } from "./dom.js";
+import { abbreviate } from "./format.js";
 import { isNumber, last } from "./values.js";
 
 /** @import { AxisLayout, ChartClick, ChartElement, Layout, MakeFigure } from "../types.js" */
@@ -22,11 +23,12 @@ const CONFIG = { responsive: true, displayModeBar: false, showTips: false };
  */
 export const chart = (label, height, figure) =>
   h(".chart", {
-    key: `${label} ${height}`,
+    key: label,
     role: "img",
     "aria-label": label,
     style: `height: ${height}px`,
-    figure,
+    /** @type {MakeFigure} */
+    figure: (theme) => ({ ...figure(theme), height }),
   });
 
 /**
@@ -35,10 +37,7 @@ export const chart = (label, height, figure) =>
  * @param {number} [maxLength]
  */
 export const escapeLabel = (text, maxLength = 60) =>
-  (text.length > maxLength ? `${text.slice(0, maxLength - 1)}…` : text).replace(
-    /[&<>%]/g,
-    (letter) => `&#${letter.charCodeAt(0)};`,
-  );
+  abbreviate([text], maxLength)[0].replace(/[&<>%]/g, (letter) => `&#${letter.charCodeAt(0)};`);
 
 /**
  * Return the minimum and the maximum, even of more values than a call can take.
@@ -76,27 +75,26 @@ export const axis = (text, options) => ({
  * demand.
  * @returns {Promise<boolean>}
  */
-const loadPlotly = () =>
-  new Promise((resolve) => {
-    const [onload, onerror] = [() => resolve(true), () => resolve(false)];
-    document.head.append(h("script", { src: "assets/plotly.js", onload, onerror }));
-  });
+export const loadPlotly = () =>
+  (loading ??= new Promise((resolve) => {
+    const onerror = () => ((loading = undefined), resolve(false));
+    document.head.append(
+      h("script", { src: "assets/plotly.js", onload: () => resolve(true), onerror }),
+    );
+  }));
 
 /** Update every chart on the page, and free those that have left it. */
 export async function drawCharts() {
-  if (document.querySelector(".chart") && !(await (loading ??= loadPlotly()))) {
-    loading = undefined;
-    return;
-  }
+  if (document.querySelector(".chart") && !(await loadPlotly())) return;
   for (const node of drawn) {
     if (!node.isConnected && drawn.delete(node)) Plotly.purge(node);
   }
   const theme = readTheme();
   const nodes = /** @type {NodeListOf<ChartElement>} */ (document.querySelectorAll(".chart"));
   for (const node of nodes) {
-    const { data, layout, brush } = node.figure(theme);
-    node.brush = brush;
-    const whole = { data, layout: themed(layout ?? {}, theme) };
+    const { data, layout, brush, height } = node.figure(theme);
+    Object.assign(node, { brush, address: location.hash }).style.height = `${height}px`;
+    const whole = { data, layout: themed({ ...layout, height }, theme) };
     const text = JSON.stringify(whole);
     if (node.shown === text) continue;
     node.shown = text;
@@ -157,9 +155,10 @@ function themed(layout, theme) {
   const lines = { gridcolor: theme.line, zeroline: false, automargin: true, exponentformat: "e" };
   /** @param {AxisLayout} [axis] */
   const ticks = ({ type } = {}) => (type === "log" ? { minorloglabels: "complete" } : {});
+  const axes = [layout.xaxis, layout.yaxis].map((each) => [each?.title?.text, each?.type]);
   return {
     // Plotly keeps the user's zoom for as long as the revision stays the same.
-    uirevision: `${location.hash} ${layout.xaxis?.title?.text}`,
+    uirevision: JSON.stringify([location.hash.split("?")[0], axes, layout.meta]),
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: theme.font, size: 12, color: theme.muted },

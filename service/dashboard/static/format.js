@@ -14,10 +14,33 @@ export const OPEN_ENDED = 1e9;
 export function formatValue(value, digits = 5) {
   if (value === undefined) return "–";
   if (typeof value !== "number") return typeof value === "string" ? value : JSON.stringify(value);
-  if (Number.isSafeInteger(value) && Math.abs(value) < 1e9) return String(value);
+  if (Number.isSafeInteger(value)) return String(value);
   const short = Number(value.toPrecision(digits));
   const size = Math.abs(short);
   return size && (size < 1e-3 || size >= 1e6) ? short.toExponential() : String(short);
+}
+
+/**
+ * Shorten texts so that they still differ: first by what all share, and then in the middle.
+ * @param {string[]} texts
+ * @param {number} maxLength
+ */
+export function abbreviate(texts, maxLength) {
+  const long = [...new Set(texts.filter((text) => text.length > maxLength))];
+  let shared = 0;
+  while (long.length > 1 && long.every((text) => text[shared] === long[0][shared])) shared++;
+  const [start, half] = [Math.max(shared - 4, 0), Math.floor(maxLength / 2)];
+  return texts.map((text) => {
+    if (text.length <= maxLength) return text;
+    const rest = start ? `…${text.slice(start)}` : text;
+    return rest.length > maxLength ? `${rest.slice(0, half)}…${rest.slice(1 - half)}` : rest;
+  });
+}
+
+/** @param {number} bytes */
+export function formatBytes(bytes) {
+  const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 3);
+  return `${formatValue(bytes / 1024 ** power, 3)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
 /** @param {number} number */

@@ -2,9 +2,8 @@
 
 import { h } from "./dom.js";
 import { formatDuration } from "./format.js";
-import { toFailure } from "./values.js";
 
-/** @import { Child, Experiment, FormEvent } from "../types.js" */
+/** @import { Child, Experiment } from "../types.js" */
 
 /** @param {string} state */
 export const badge = (state) => h("span.badge", { "data-state": state }, state);
@@ -21,13 +20,30 @@ export const card = (title, aside, ...body) =>
  * @param {string} headline
  * @param {...Child} more
  */
-export const empty = (headline, ...more) => h(".empty", h("strong", headline), h("p", more));
+export const empty = (headline, ...more) =>
+  h(".empty", h("strong", headline), h("p", more.map(withCode)));
+
+/**
+ * Show what a message has in backticks as code.
+ * @param {Child} text
+ * @returns {Child}
+ */
+export const withCode = (text) =>
+  typeof text === "string"
+    ? text.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? h("code", part) : part))
+    : text;
+
+/**
+ * Make a line that says what a view leaves out, unless the text is false.
+ * @param {string | false} text
+ */
+export const footnote = (text) => text && h("p.footnote", withCode(text));
 
 /**
  * @param {"error" | "warning" | "info"} kind
  * @param {...Child} text
  */
-export const notice = (kind, ...text) => h(`p.notice.${kind}`, text);
+export const notice = (kind, ...text) => h(`p.notice.${kind}`, text.map(withCode));
 
 /**
  * @param {string} label
@@ -113,45 +129,7 @@ export const trialLink = (id, text) =>
 export const isLive = ({ state }) => ["running", "paused"].includes(state);
 
 /** @param {Experiment} experiment */
-export function timeLeft({ state, seconds_left: left }) {
-  if (left === null) return state === "running" ? "estimating…" : "–";
+export function timeLeft({ state, reason, seconds_left: left }) {
+  if (left === null) return state !== "running" ? "–" : reason ? "waiting" : "estimating…";
   return `about ${formatDuration(Math.max(left, 10))}`;
-}
-
-/**
- * Open a modal form. If `submit` fails, it stays open and shows the error.
- * @param {string} title
- * @param {Child} fields
- * @param {string} action
- * @param {(values: FormData) => Promise<void>} submit
- */
-export function openDialog(title, fields, action, submit) {
-  const problem = h("p.notice.error", { role: "alert", hidden: true });
-  /** @param {FormEvent} event */
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    try {
-      await submit(new FormData(event.target));
-      dialog.close();
-    } catch (error) {
-      Object.assign(problem, { textContent: toFailure(error).message, hidden: false });
-    }
-  };
-  const back = h("button", { type: "button", onclick: () => dialog.close() }, "Back");
-  const dialog = /** @type {HTMLDialogElement} */ (
-    h(
-      "dialog",
-      { "aria-label": title, onclose: () => dialog.remove() },
-      h(
-        "form",
-        { onsubmit },
-        h("h2", title),
-        fields,
-        problem,
-        h(".actions", back, h("button.primary", action)),
-      ),
-    )
-  );
-  document.body.append(dialog);
-  dialog.showModal();
 }

@@ -1,39 +1,39 @@
-// An experiment's trials as rows: their columns, and filtering and sorting them.
+// An experiment's trials as rows: their columns, and sorting and sampling them.
 
 import { get, getCached } from "./api.js";
 import { h } from "./dom.js";
+import { filtered } from "./filter.js";
 import { formatCount, formatValue, pluralize } from "./format.js";
-import { getOwn, isNumber } from "./values.js";
+import { asNumber, getOwn, isNumber } from "./values.js";
 
-/** @import { Column, Comparison, Distribution, EncodedRow, Experiment } from "../types.js" */
+/** @import { Column, Distribution, EncodedRow, Experiment } from "../types.js" */
 /** @import { Route, Row, Spec, TrialTable } from "../types.js" */
-
-const TERM = /("[^"]*"|[^\s<>=!]+)\s*(<=|>=|!=|=|<|>)\s*("[^"]*"|\S*)|"[^"]*"|\S+/g;
-/** @type {Record<string, (order: number) => boolean>} */
-const OPERATORS = {
-  "=": (order) => order === 0,
-  "!=": (order) => order !== 0,
-  "<": (order) => order < 0,
-  "<=": (order) => order <= 0,
-  ">": (order) => order > 0,
-  ">=": (order) => order >= 0,
-};
 
 /**
  * Return a cache key that changes whenever a trial may have changed.
  * @param {Experiment} experiment
  */
-export const versionOf = ({ state, steps, counts, best }) =>
-  JSON.stringify([state, steps, counts, best?.metrics]);
+export const versionOf = ({ state, steps, counts, best, spec }) =>
+  JSON.stringify([state, steps, counts, best?.metrics, spec]);
+
+/**
+ * Return whether the leaderboard ranks means of several trials.
+ * @param {Spec} spec
+ */
+export const hasMeans = ({ repeats = 1, finals }) => repeats > 1 || Boolean(finals);
 
 /**
  * @param {Experiment} experiment
  * @returns {Promise<TrialTable>}
  */
-export const loadTrialTable = (experiment) =>
-  getCached(`/dashboard/experiments/${experiment.id}/table`, versionOf(experiment), async (path) =>
+export function loadTrialTable(experiment) {
+  // A running trial's seconds go on between its steps.
+  const tick = experiment.counts.running && Math.floor(Date.now() / 3000);
+  const path = `/dashboard/experiments/${experiment.id}/table`;
+  return getCached(path, versionOf(experiment) + tick, async () =>
     decodeTable(experiment, await get(path)),
   );
+}
 
 /**
  * Build the rows and columns. A constant that all trials share gets no column.
@@ -44,13 +44,14 @@ export const loadTrialTable = (experiment) =>
 function decodeTable({ id, spec }, table) {
   const [names, metrics] = [new Set(Object.keys(spec.space)), new Set([spec.metric])];
   const rows = table.map(([fields, params, reported]) => {
-    const [rank, mean, number, state, step, seconds, origin, parent, start] = fields;
+    const [rank, mean, breach, number, state, step, seconds, origin, parent, start] = fields;
     for (const name in params) names.add(name);
     for (const name in reported) metrics.add(name);
     return {
       id: `${id}-${number}`,
       rank,
       mean,
+      breach,
       number,
       state,
       step,
@@ -84,16 +85,16 @@ function decodeTable({ id, spec }, table) {
       distributionOf(spec, name)?.type || rows.some((row) => formatValue(of(row), 17) !== first)
     );
   });
-  const sign = spec.mode === "min" ? 1 : -1;
   /** @type {Column} */
-  const meanColumn = {
-    key: "mean",
-    name: "mean",
-    of: (row) => (row.rank ? sign * (row.mean ?? 0) : undefined),
+  const feasibility = {
+    key: "feasible",
+    name: "feasible",
+    of: (row) => (row.breach ? false : row.rank ? true : undefined),
   };
   const columns = [
     ...[field("rank"), field("number", "trial"), field("state"), field("step")],
-    ...((spec.repeats ?? 1) > 1 || spec.finals ? [meanColumn] : []),
+    ...(spec.constraints ? [feasibility] : []),
+    ...(hasMeans(spec) ? [field("mean")] : []),
     ...[field("value", spec.metric), ...params, ...[...metrics].slice(1).map(inside("metrics"))],
     field("seconds"),
   ];
@@ -117,7 +118,7 @@ export function distributionOf({ space }, name) {
  * @param {unknown} other
  */
 function compare(one, other) {
-  if (isNumber(one) && isNumber(other)) return one - other;
+  if (isNumber(one) && isNumber(other)) return Number(one > other) - Number(one < other);
   return (
     Number(isNumber(other)) - Number(isNumber(one)) ||
     formatValue(one).localeCompare(formatValue(other))
@@ -125,82 +126,18 @@ function compare(one, other) {
 }
 
 /**
- * Keep the rows that match every term, such as `lr < 1e-3`. A bare word may match any cell.
- * @param {TrialTable} trialTable
- * @param {string} text
- * @returns {{rows: Row[], problem?: string}}
- */
-export function filtered({ rows, columns }, text) {
-  for (const [word, subject, operator, given] of text.matchAll(TERM)) {
-    if (!operator) {
-      const sought = unquoted(word).toLowerCase();
-      /** @param {Row} row */
-      const has = (row) =>
-        /^#\d+$/.test(word)
-          ? `#${row.number}` === word
-          : columns.some(({ of }) => formatValue(of(row)).toLowerCase().includes(sought));
-      rows = word === "and" ? rows : rows.filter(has);
-      continue;
-    }
-    const name = unquoted(subject);
-    const column = findColumn(columns, name);
-    if (!column) return { rows, problem: `There is no column named ${name}.` };
-    const wanted = unquoted(given.replace(/^=/, ""));
-    /** @param {unknown} value */
-    const holds = (value) => {
-      const isEquality = operator === "=" || operator === "!=";
-      if (isEquality && [formatValue(value), formatValue(value, 17)].includes(wanted))
-        return operator === "=";
-      if (typeof value === "number")
-        return OPERATORS[operator](value - Number(wanted.replace("#", "")));
-      return operator === "!=";
-    };
-    if (wanted) rows = rows.filter((row) => holds(column.of(row)));
-  }
-  return { rows };
-}
-
-/** @param {string} text */
-const unquoted = (text) => text.replace(/^"(.*)"$/, "$1");
-
-/**
- * @param {Column[]} columns
- * @param {string} name
- */
-const findColumn = (columns, name) =>
-  columns.find((column) => column.key === name) ?? columns.find((column) => column.name === name);
-
-/**
- * Return the filter with these comparisons in place of the column's earlier ones.
- * @param {TrialTable} trialTable
- * @param {string} text
- * @param {Column} column
- * @param {Comparison[]} comparisons
- */
-export function replaceTerms({ columns }, text, column, comparisons) {
-  /** @param {string} text */
-  const quoted = (text) => (/[\s<>=!]/.test(text) ? `"${text}"` : text);
-  const name = findColumn(columns, column.name) === column ? column.name : column.key;
-  const others = [...text.matchAll(TERM)].filter(
-    ([, subject]) => !subject || findColumn(columns, unquoted(subject)) !== column,
-  );
-  const terms = comparisons.map(
-    ([operator, value]) => `${quoted(name)}${operator}${quoted(value)}`,
-  );
-  return [...others.map(([whole]) => whole), ...terms].join(" ");
-}
-
-/**
- * Sort the rows by a column. Rows with no value go last.
+ * Sort the rows by a column. Rows with no value, or with NaN, go last.
  * @param {Row[]} rows
  * @param {Column} column
  * @param {boolean} isDescending
  */
 export function sorted(rows, { of }, isDescending) {
-  const [known, unknown] = [true, false].map((is) =>
-    rows.filter((r) => (of(r) !== undefined) === is),
+  /** @param {Row} row */
+  const key = (row) => asNumber(of(row)) ?? of(row);
+  const { known = [], unknown = [] } = Object.groupBy(rows, (row) =>
+    key(row) === undefined || Number.isNaN(key(row)) ? "unknown" : "known",
   );
-  return [...known.sort((a, b) => (isDescending ? -1 : 1) * compare(of(a), of(b))), ...unknown];
+  return [...known.sort((a, b) => (isDescending ? -1 : 1) * compare(key(a), key(b))), ...unknown];
 }
 
 /**

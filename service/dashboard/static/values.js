@@ -37,6 +37,15 @@ export const getOwn = (mapping, key) => (Object.hasOwn(mapping, key) ? mapping[k
 export const isNumber = (value) => typeof value === "number";
 
 /**
+ * Return a number as it is, and read the texts that stand for those that JSON lacks.
+ * @param {unknown} value
+ */
+export const asNumber = (value) =>
+  isNumber(value) || value === "NaN" || value === "Infinity" || value === "-Infinity"
+    ? Number(value)
+    : undefined;
+
+/**
  * @param {unknown} thrown
  * @returns {Failure}
  */

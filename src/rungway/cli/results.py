@@ -122,6 +122,32 @@ def leaderboard(reference: str | None, limit: int, query: dict[str, Any], as_jso
         print_err(line)
 
 
+def importance(reference: str | None, step: int | None, as_json: bool) -> None:
+    with connect() as client:
+        found = client.importance(find_experiment(client, reference)["id"], step=step)
+    if as_json:
+        print_json(found)
+        return
+    if found["note"]:
+        print_out(f"Too little to tell: {found['note']}.")
+        return
+    rows = [
+        [name, f"{share:.0%}", "{:.0%} to {:.0%}".format(*found["ranges"][name])]
+        for name, share in found["shares"].items()
+    ]
+    print_out(table(["parameter", "share", "range"], rows))
+    print_out(
+        f"From {found['trials']} configurations, up to step {found['step']}. "
+        f"The parameters explain {found['explained']:.0%} of the variation."
+    )
+    for edge in found["edges"]:
+        fix = f" Try `{edge['side']}: {edge['wider']}`, with `rungway extend --space`."
+        print_out(
+            f"{edge['trials']} of the best {edge['of']} lie at the {edge['side']} end of "
+            f"{edge['parameter']}, {edge['bound']}.{fix * (edge['wider'] is not None)}"
+        )
+
+
 def logs(reference: str | None, number: int | None) -> None:
     with connect() as client:
         trial = find_trial(client, reference, number)

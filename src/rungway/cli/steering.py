@@ -89,6 +89,20 @@ def rename(
 
 
 @app.command()
+def importance(
+    experiment: Annotated[
+        str | None, typer.Argument(help="The newest by default.", autocompletion=complete)
+    ] = None,
+    step: Annotated[int | None, typer.Option(min=1, help="Use no result after this step.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how much each parameter matters, and which ranges may be too narrow."""
+    from rungway.cli import results
+
+    results.importance(experiment, step, as_json)
+
+
+@app.command()
 def winners(
     metric: Annotated[
         str | None, typer.Option(help="Only the experiments that optimise this metric.")

@@ -268,6 +268,10 @@ class Client:
         """Return a league's snapshots and the matches between them."""
         return cast(wire.League, self._call("GET", f"{_experiment(id)}/league"))
 
+    def importance(self, id: str, *, step: int | None = None) -> wire.Importance:
+        """Return each parameter's share of the variation, and the ranges that may be too narrow."""
+        return cast(wire.Importance, self._get(f"{_experiment(id)}/importance", {"step": step}))
+
     def events(self, id: str, *, after: int | None = None) -> Iterator[wire.Event]:
         """Yield an experiment's events until it ends.
 

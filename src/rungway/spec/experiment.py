@@ -398,7 +398,7 @@ class Spec(Section):
 
 
 class Amendment(Section):
-    """A change to an experiment. `limits` is merged in, and any other key is replaced whole."""
+    """A change to an experiment. `limits` and `ranges` are merged in, and the rest replaced."""
 
     limits: Limits | None = None
     space: dict[str, Entry] | None = None
@@ -412,6 +412,12 @@ class Amendment(Section):
     trial: TrialSpec | None = None
     name: _Name | None = None
     trackers: _Trackers | None = None
+    ranges: dict[str, dict[Literal["low", "high"], Number]] | None = Field(
+        default=None, description="new bounds for some parameters"
+    )
+    expected: dict[str, Any] | None = Field(
+        default=None, description="parts of the spec; the change is refused unless they still hold"
+    )
 
 
 def parse_spec(document: Mapping[str, Any], needs_limits: bool = True) -> Spec:
@@ -481,9 +487,13 @@ def amend(spec: Spec, document: Mapping[str, Any]) -> Spec:
     if change.trial and _kind_of(change.trial) != _kind_of(spec.trial):
         kinds = f"cannot change its kind from {_kind_of(spec.trial)} to {_kind_of(change.trial)}"
         raise SpecError(Fault("trial", f"{kinds}; start a new search, with `warm_start`"))
-    for key in Amendment.model_fields.keys() - {"limits"}:
+    for key in Amendment.model_fields.keys() - {"limits", "ranges", "expected"}:
         if getattr(change, key) is not None:
             amended[key] = document[key]
+    for name in change.ranges or ():
+        if not isinstance(entry := amended["space"].get(name), dict) or "low" not in entry:
+            raise SpecError(Fault(f"ranges.{name}", "is not a parameter with a range"))
+        amended["space"] = amended["space"] | {name: entry | document["ranges"][name]}
     # `try_first` is not checked again: what a new space leaves out of it is skipped.
     spec = _validate(Spec, amended)
     _refuse(spec_faults(spec))

@@ -10,7 +10,7 @@ import sysconfig
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from rungway.submission.files import files_in
+from rungway.common.code_files import files_in
 
 _STANDARD = [sysconfig.get_path(kind) for kind in ("stdlib", "scripts")]
 

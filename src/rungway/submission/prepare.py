@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rungway.common import archive, size_limits
+from rungway.common.code_files import files_in
 from rungway.common.settings import read_settings
 from rungway.spec.document import read_document
 from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import Spec, parse_spec
 from rungway.spec.recipes import FinetuneRecipe
 from rungway.submission.commit import commit_of
-from rungway.submission.files import files_in
 from rungway.submission.hints import dropped_variables, unused_parameters
 from rungway.submission.types import SpecSource
 

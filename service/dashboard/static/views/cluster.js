@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { formatValue } from "../format.js";
-import { card, empty, meter, notice, table, trialLink } from "../parts.js";
+import { card, empty, meter, notice, table, trialLink, withCode } from "../parts.js";
 import * as timeline from "./timeline.js";
 
 /** @import { Cluster, ClusterNode, TimelineJob } from "../../types.js" */
@@ -15,7 +15,7 @@ export const load = () => Promise.all([get("/cluster"), timeline.load()]);
 export function render([{ nodes, waiting, reason }, jobs]) {
   const waiters = waiting.map((w) => [
     ...[w.experiment_id, experimentLink(w.experiment_id, w.name), w.owner, w.priority, w.weight],
-    ...[`${w.workers} of ${w.wanted}`, h("span.wraps", w.reason)],
+    ...[`${w.workers} of ${w.wanted}`, h("span.wraps", withCode(w.reason))],
   ]);
   const names = new Map(jobs.map((job) => [job.experiment, job.name]));
   const body = [
@@ -76,6 +76,7 @@ function nodeCard({ id, address, holders, ...size }, names) {
       holder.trial_ids.length
         ? holder.trial_ids.slice(0, 4).map((each) => [trialLink(each), " "])
         : "idle",
+      holder.trial_ids.length > 4 && `and ${holder.trial_ids.length - 4} more `,
       holder.rank > 0 && `rank ${holder.rank}`,
       holder.is_leaving && " (leaving)",
     ],

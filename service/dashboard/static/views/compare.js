@@ -3,15 +3,16 @@
 import { chart, readTheme } from "../charts.js";
 import { h } from "../dom.js";
 import { formatDuration, formatValue } from "../format.js";
-import { badge, card, empty, scroller, trialLink } from "../parts.js";
-import { loadTrialTable, selectedTrials, versionOf } from "../trials.js";
+import { badge, card, empty, footnote, notice, scroller, trialLink } from "../parts.js";
+import { hasMeans, loadTrialTable, selectedTrials, versionOf } from "../trials.js";
 import { getOwn } from "../values.js";
-import { axesOf, line, loadCurves } from "./curves.js";
+import { axesOf, curveNotes, line, loadCurves } from "./curves.js";
 
 /** @import { Child, Curve, Experiment, Route, Row } from "../../types.js" */
 
 const MAX_TRIALS = 8;
-export const MAX_CHARTS = 6;
+export const MAX_CHARTS = 24;
+export const hasCharts = true;
 
 /**
  * @param {Experiment} experiment
@@ -22,7 +23,11 @@ export async function load(experiment, route) {
   const wanted = selectedTrials(route).flatMap(
     (n) => trialTable.rows.find((row) => row.number === n) ?? [],
   );
-  const rows = wanted.length ? wanted.slice(0, MAX_TRIALS) : trialTable.rows.slice(0, 3);
+  // Of a configuration's repeats, the first stands for it.
+  const leaders = trialTable.rows.filter(
+    (row, at, all) => row.rank && row.rank !== all[at - 1]?.rank,
+  );
+  const rows = selectedTrials(route).length ? wanted.slice(0, MAX_TRIALS) : leaders.slice(0, 3);
   const numbers = rows.map((row) => row.number);
   const curves = await Promise.all(
     trialTable.metrics
@@ -37,8 +42,14 @@ export async function load(experiment, route) {
  * @param {Experiment} experiment
  * @param {Route} route
  */
-export function render({ trialTable, rows, curves }, { id }, route) {
-  if (!rows.length) return card("Side by side", null, empty("No trials yet"));
+export function render({ trialTable, rows, curves }, { id, spec }, route) {
+  const asked = selectedTrials(route);
+  const unknown = asked.filter((number) => !trialTable.rows.some((row) => row.number === number));
+  const missing = unknown.length > 0 && `There is no trial ${unknown.join(", ")}. `;
+  if (!rows.length) {
+    const headline = asked.length ? "No such trials" : "No trial is ranked";
+    return card("Side by side", null, empty(headline, missing, "Tick some on the leaderboard."));
+  }
   /**
    * @param {string} name
    * @param {(row: Row) => unknown} of
@@ -46,7 +57,7 @@ export function render({ trialTable, rows, curves }, { id }, route) {
    */
   const entry = (name, of, text = (row) => formatValue(of(row))) => {
     const differs = new Set(rows.map((row) => formatValue(of(row), 17))).size > 1;
-    const cells = rows.map((row) => h("td.clipped", text(row)));
+    const cells = rows.map((row) => h("td.wraps", text(row)));
     return h(differs ? "tr" : "tr.muted", h("th", { scope: "row" }, name), cells);
   };
   /**
@@ -58,7 +69,11 @@ export function render({ trialTable, rows, curves }, { id }, route) {
   /** @param {"params" | "metrics"} part */
   const inside = (part) =>
     [...new Set(rows.flatMap((row) => Object.keys(row[part])))].map((name) =>
-      entry(name, (row) => getOwn(row[part], name)),
+      entry(
+        name,
+        (row) => getOwn(row[part], name),
+        (row) => formatValue(getOwn(row[part], name), part === "params" ? 8 : 5),
+      ),
     );
   const { series } = readTheme();
   const head = rows.map((row, at) =>
@@ -69,10 +84,15 @@ export function render({ trialTable, rows, curves }, { id }, route) {
       trialLink(row.id),
     ),
   );
-  const asked = selectedTrials(route).length;
-  const hint = asked
-    ? asked > MAX_TRIALS && `Only the first ${MAX_TRIALS} are shown.`
-    : "These are the best three trials. Tick others on the leaderboard.";
+  const best = hasMeans(spec)
+    ? "The best trial of each leading configuration"
+    : "The leading trials";
+  const hint = asked.length
+    ? [
+        missing,
+        asked.length - unknown.length > MAX_TRIALS && `Only the first ${MAX_TRIALS} are shown.`,
+      ]
+    : `${best}. Tick others on the leaderboard.`;
   return [
     card(
       "Side by side",
@@ -83,6 +103,9 @@ export function render({ trialTable, rows, curves }, { id }, route) {
         h(
           "tbody",
           entry("rank", (row) => row.rank ?? undefined),
+          hasMeans(spec) && entry(`mean ${spec.metric}`, (row) => row.mean ?? undefined),
+          rows.some((row) => row.breach) &&
+            entry("infeasible, as", (row) => row.breach ?? undefined),
           entry(
             "state",
             (row) => row.state,
@@ -97,7 +120,7 @@ export function render({ trialTable, rows, curves }, { id }, route) {
           entry("origin", (row) => row.origin),
         ),
         group("Parameters", inside("params")),
-        group("Last metrics", inside("metrics")),
+        group("Each trial's last metrics", inside("metrics")),
       ),
     ),
     metricCharts(
@@ -116,7 +139,7 @@ export function render({ trialTable, rows, curves }, { id }, route) {
  * @param {Curve[][]} curves
  * @param {number[]} numbers
  */
-export const metricCharts = (id, metrics, curves, numbers) =>
+export const metricCharts = (id, metrics, curves, numbers) => [
   h(
     ".halves",
     { key: "charts" },
@@ -130,6 +153,13 @@ export const metricCharts = (id, metrics, curves, numbers) =>
             data: each.map((curve) => line(id, curve, series[numbers.indexOf(curve.number)], 2)),
             layout: axesOf(each, ""),
           })),
+          footnote(curveNotes(each).filter(Boolean).join(" ")),
         ),
     ),
-  );
+  ),
+  metrics.length > curves.length &&
+    notice(
+      "info",
+      `Only the first ${curves.length} of ${metrics.length} metrics are charted here.`,
+    ),
+];

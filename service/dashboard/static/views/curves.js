@@ -1,11 +1,12 @@
 // Learning curves, with the rungs and their cutoffs.
 
 import { getCached } from "../api.js";
-import { axis, chart, escapeLabel, extent, scaleFor } from "../charts.js";
+import { axis, chart, escapeLabel, extent, loadPlotly, scaleFor } from "../charts.js";
+import { filtered } from "../filter.js";
 import { formatCount, formatValue } from "../format.js";
-import { card, empty, picker, table } from "../parts.js";
+import { card, empty, footnote, picker, table } from "../parts.js";
 import {
-  filtered,
+  hasMeans,
   loadTrialTable,
   sample,
   selectedTrials,
@@ -18,7 +19,11 @@ import { last, required } from "../values.js";
 /** @import { RungCutoff, Theme, Value } from "../../types.js" */
 
 const MAX_TRIALS = 200;
+const MAX_RUNGS = 300;
+const MANY_TRIALS = 2000;
 const RANGES = ["leaders", "all"];
+
+export const hasCharts = true;
 
 /**
  * @param {string} id
@@ -53,6 +58,16 @@ export const line = (id, { number, steps, values }, colour, width) => ({
   marker: { size: width + 2.5 },
 });
 
+/**
+ * Say what the lines of these curves leave out.
+ * @param {Curve[]} curves
+ */
+export const curveNotes = (curves) => [
+  curves.some(({ steps, total }) => steps.length < total) && "Long curves are thinned evenly.",
+  curves.some(({ values }) => values.map(finite).includes(null)) &&
+    "A value that is not finite is a gap.",
+];
+
 /** @param {Value} value */
 const finite = (value) => (typeof value === "number" ? value : null);
 
@@ -79,14 +94,46 @@ export async function load(experiment, route) {
   const metric =
     trialTable.metrics.find((name) => name === route.query.get("metric")) ?? spec.metric;
   const rows = sample(filtered(trialTable, route.query.get("filter") ?? "").rows, MAX_TRIALS);
-  const numbers = [
-    ...new Set([...selectedTrials(route).slice(0, 8), ...rows.map((row) => row.number)]),
-  ];
-  const [curves, cutoffs] = await Promise.all([
-    loadCurves(id, version, numbers, metric),
-    /** @type {Promise<RungCutoff[]>} */ (getCached(`/dashboard/experiments/${id}/cuts`, version)),
-  ]);
-  return { trialTable, metric, curves, cutoffs };
+  const ticked = selectedTrials(route).slice(0, 8);
+  const leaders = ticked.length
+    ? ticked
+    : rows
+        .filter((r) => r.rank)
+        .slice(0, 5)
+        .map((r) => r.number);
+  const numbers = [...new Set([...leaders, ...rows.map((row) => row.number)])];
+  const curves = await loadCurves(id, version, numbers, metric);
+  const highlighted = curves.filter(({ number }) => leaders.includes(number)).length;
+  const lacking = leaders.filter((number) => !curves.some((curve) => curve.number === number));
+  return {
+    trialTable,
+    metric,
+    curves,
+    highlighted,
+    lacking,
+    cutoffs: await loadCuts(experiment, route),
+  };
+}
+
+/**
+ * Fetch the cuts. Those of a large search take long, so it is drawn with the last known ones.
+ * @param {Experiment} experiment
+ * @param {Route} route
+ * @returns {Promise<RungCutoff[]>}
+ */
+async function loadCuts(experiment, { viewState }) {
+  /** @returns {Promise<RungCutoff[]>} */
+  const read = () =>
+    getCached(`/dashboard/experiments/${experiment.id}/cuts`, versionOf(experiment));
+  if (experiment.trials < MANY_TRIALS) return read();
+  viewState.cutsLoading ??= loadPlotly()
+    .then(read)
+    .then(
+      (cuts) => (viewState.cuts = cuts),
+      () => null,
+    )
+    .finally(() => (viewState.cutsLoading = undefined));
+  return viewState.cuts ?? [];
 }
 
 /**
@@ -94,30 +141,31 @@ export async function load(experiment, route) {
  * @param {Experiment} experiment
  * @param {Route} route
  */
-export function render({ trialTable, metric, curves, cutoffs }, experiment, route) {
+export function render(data, experiment, route) {
+  const { trialTable, metric, curves, highlighted, lacking, cutoffs } = data;
+  const isOfMeans = (experiment.spec.repeats ?? 1) > 1;
   const { rows, box } = withFilter(route, trialTable);
   const scale = ["linear", "log"].find((name) => name === route.query.get("scale"));
   const axes = axesOf(curves, metric, scale);
   const scaleName = required(axes.yaxis.type);
-  const highlighted = Math.min(selectedTrials(route).length || 5, 8);
   const range =
     RANGES.find((name) => name === route.query.get("range")) ??
     RANGES[experiment.spec.scheduler.population ? 1 : 0];
   const marked = metric === experiment.spec.metric ? cutoffs : [];
-  if (range === "leaders")
+  if (range === "leaders" && highlighted)
     Object.assign(axes.yaxis, leadersRange(curves, highlighted, marked, scaleName));
   /** @type {MakeFigure} */
   const figure = (theme) =>
-    curvesFigure(curves, highlighted, cutoffs, axes, metric, experiment, theme);
+    curvesFigure(curves, highlighted, cutoffs, { ...axes, meta: range }, metric, experiment, theme);
   const head = [
     ...(cutoffs[0]?.bracket ? ["Bracket"] : []),
     "Step",
-    "Trials",
+    isOfMeans ? "Configurations" : "Trials",
     "Within the cut",
-    "The cut",
+    isOfMeans ? "The cut, of means" : "The cut",
   ];
   const rungs = cutoffs
-    .slice(-30)
+    .slice(-MAX_RUNGS)
     .map(({ bracket, step, value, kept, of }, at) => [
       at,
       ...(bracket ? [bracket] : []),
@@ -126,6 +174,13 @@ export function render({ trialTable, metric, curves, cutoffs }, experiment, rout
       formatCount(kept),
       formatValue(value),
     ]);
+  const notes = [
+    rows.length > MAX_TRIALS &&
+      `These are the best ${MAX_TRIALS / 2} trials, and an even sample of the rest.`,
+    hasMeans(experiment.spec) && "Each curve is one trial's, and the ranks go by means.",
+    lacking.length > 0 && `There is no curve of ${lacking.map((n) => `#${n}`).join(", ")}.`,
+    ...curveNotes(curves),
+  ];
   return [
     card(
       "Learning curves",
@@ -136,14 +191,17 @@ export function render({ trialTable, metric, curves, cutoffs }, experiment, rout
         box,
       ],
       curves.length ? chart("Learning curves", 460, figure) : empty("No curves to show"),
-      rows.length > MAX_TRIALS &&
-        `These are the best ${MAX_TRIALS / 2} trials, and an even sample of the rest.`,
+      footnote(notes.filter(Boolean).join(" ")),
     ),
     cutoffs.length > 0 &&
       card(
         "Rungs",
-        `A trial is promoted if its ${experiment.spec.metric} is within the cut.`,
+        `A ${isOfMeans ? "configuration is promoted if its mean" : "trial is promoted if its"} ` +
+          `${experiment.spec.metric} is within the cut.`,
         table("Rungs", head, rungs),
+        footnote(
+          cutoffs.length > MAX_RUNGS && `These are the last ${MAX_RUNGS} of ${cutoffs.length}.`,
+        ),
       ),
   ];
 }
@@ -205,7 +263,7 @@ function curvesFigure(curves, highlighted, cutoffs, axes, metric, { id, spec }, 
     text: cutoffs.map(
       (c) =>
         `${c.kept} of ${c.of} are promoted; ` +
-        `the cut is ${escapeLabel(metric)} ${formatValue(c.value)}`,
+        `the cut is ${(spec.repeats ?? 1) > 1 ? "a mean " : ""}${escapeLabel(metric)} ${formatValue(c.value)}`,
     ),
     hoverinfo: "text",
     mode: "markers",

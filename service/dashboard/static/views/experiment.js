@@ -1,6 +1,7 @@
 // One experiment: its heading, its controls, and the tab that is open.
 
-import { ApiError, get, getText, request, user } from "../api.js";
+import { ApiError, get, getText, user } from "../api.js";
+import { loadPlotly } from "../charts.js";
 import { h } from "../dom.js";
 import {
   OPEN_ENDED,
@@ -9,19 +10,10 @@ import {
   formatDuration,
   formatUsage,
   formatValue,
+  pluralize,
 } from "../format.js";
-import {
-  badge,
-  card,
-  isLive,
-  meter,
-  notice,
-  openDialog,
-  tile,
-  timeLeft,
-  trialLink,
-} from "../parts.js";
-import { toFailure } from "../values.js";
+import { badge, card, isLive, meter, notice, tile, timeLeft, trialLink } from "../parts.js";
+import { experimentControls } from "../steering.js";
 import * as compare from "./compare.js";
 import * as curves from "./curves.js";
 import * as family from "./family.js";
@@ -31,7 +23,7 @@ import * as league from "./league.js";
 import * as parameters from "./parameters.js";
 import * as timeline from "./timeline.js";
 
-/** @import { EarlyRungs, Experiment, Route, Tab } from "../../types.js" */
+/** @import { EarlyRungs, Experiment, Route, Standing, Tab } from "../../types.js" */
 
 /** @type {Tab} */
 const specTab = {
@@ -58,19 +50,13 @@ const TABS = new Map(
     spec: specTab,
   }),
 );
-const LIMITS = {
-  trials: "Trials",
-  steps: "Steps",
-  time: "Time, in seconds or as in 2h",
-  cost: "Cost",
-  concurrent: "Trials at once",
-};
 
 /** @param {Route} route */
 export async function load(route) {
   const [id, tab = "leaderboard"] = route.captures;
   const view = TABS.get(tab);
   if (!view) throw new ApiError({ status: 404, detail: "There is no such page" });
+  if (view.hasCharts) loadPlotly(); // It loads while the data does.
   /** @type {Experiment} */
   const experiment = await get(`/dashboard/experiments/${id}`);
   return { experiment, tab, view, data: await view.load(experiment, route) };
@@ -90,7 +76,7 @@ export function render({ experiment, tab, view, data }, route) {
       ".title",
       { key: "title" },
       h("", h("h1", name, " ", badge(state)), h("p.muted", about)),
-      !user()?.read_only && h(".actions", controls(experiment, route)),
+      !user()?.read_only && h(".actions", experimentControls(experiment, route)),
     ),
     h(
       "",
@@ -101,6 +87,9 @@ export function render({ experiment, tab, view, data }, route) {
           state === "failed" ? "error" : "info",
           reason.includes("\n") ? h("pre", reason) : reason,
         ),
+      experiment.no_winner &&
+        experiment.no_winner !== reason &&
+        notice("warning", `There is no winner: ${experiment.no_winner}.`),
       experiment.tags.length > 0 && h("p.muted", `Tags: ${experiment.tags.join(", ")}`),
       experiment.note && h("p", experiment.note),
       experiment.packing && h("p.muted", `Packing: ${experiment.packing}`),
@@ -124,6 +113,13 @@ function describeRungs({ correlations, trust, eta }) {
   return `Rank correlation of early rungs: ${pairs.join(", ")}; ${verdict}`;
 }
 
+/** @param {Standing} leader */
+const describeLeader = ({ trial_id, step, repeats }) => [
+  repeats ? `of ${pluralize(repeats.length, "trial")}, led by ` : "trial ",
+  trialLink(trial_id),
+  ` at step ${formatCount(step)}`,
+];
+
 /** @param {Experiment} experiment */
 function tiles(experiment) {
   const { best, estimate, spec, counts, trials, steps, seconds, usage } = experiment;
@@ -137,11 +133,9 @@ function tiles(experiment) {
     ".tiles",
     { key: "tiles" },
     tile(
-      `The leader's ${spec.metric}`,
+      `The leader's ${best?.repeats ? "mean " : ""}${spec.metric}`,
       formatValue(best?.value),
-      best
-        ? ["trial ", trialLink(best.trial_id), ` at step ${formatCount(best.step)}`]
-        : "no result",
+      best ? describeLeader(best) : experiment.no_winner ? "no winner" : "no result",
     ),
     estimate &&
       tile(
@@ -204,101 +198,4 @@ function tabs({ id, spec }, open, { query }) {
       ),
     );
   return h("nav.tabs", { "aria-label": "Views" }, links);
-}
-
-/**
- * @param {Experiment} experiment
- * @param {Route} route
- */
-function controls(experiment, { viewState, refresh }) {
-  const { id, state } = experiment;
-  /** @param {"pause" | "resume" | "cancel"} action */
-  const send = async (action) => {
-    await request("POST", `/experiments/${id}/${action}`);
-    await refresh();
-  };
-  const toggle = () => {
-    viewState.problem = null;
-    send(state === "running" ? "pause" : "resume").catch((error) => {
-      viewState.problem = toFailure(error).message;
-      refresh();
-    });
-  };
-  const warning = () =>
-    h("p", "A cancelled experiment cannot be resumed or extended. Its results are kept.");
-  const cancel = () =>
-    openDialog("Cancel this experiment?", warning(), "Cancel it", () => send("cancel"));
-  const { scheduler, limits } = experiment.spec;
-  const wasLimited = limits.steps || limits.time || limits.cost;
-  const hasRunOut = state === "finished" && scheduler.population && !wasLimited;
-  return [
-    isLive(experiment) &&
-      h("button", { key: "toggle", onclick: toggle }, state === "running" ? "Pause" : "Resume"),
-    state !== "cancelled" &&
-      !hasRunOut &&
-      h("button", { key: "extend", onclick: () => extend(experiment, refresh) }, "Extend"),
-    isLive(experiment) && h("button.danger", { key: "cancel", onclick: cancel }, "Cancel"),
-  ];
-}
-
-/**
- * Ask for new limits. If they do not restart an ended experiment, restore the old ones.
- * @param {Experiment} experiment
- * @param {() => Promise<void>} refresh
- */
-function extend(experiment, refresh) {
-  const { id, spec } = experiment;
-  const offered = Object.entries(LIMITS).filter(
-    ([name]) => name !== "trials" || !spec.scheduler.population,
-  );
-  const fields = offered.map(([name, label]) =>
-    h(
-      "label",
-      label,
-      h("input", { name, value: spec.limits[name] ?? "", placeholder: "no limit" }),
-    ),
-  );
-  const hint = h("p.muted", "Limits are totals: they include what has been used so far.");
-  let warnedOf = "";
-  openDialog("Extend", [fields, hint], "Apply", async (values) => {
-    const limits = Object.fromEntries(
-      [...values].map(([name, text]) => [name, String(text).trim() || null]),
-    );
-    const low = limitsBelowUse(experiment, limits).join("; ");
-    if (low && low !== warnedOf && isLive(experiment)) {
-      warnedOf = low;
-      throw new Error(`${low}. That ends the search. Apply again to confirm.`);
-    }
-    /**
-     * @param {Record<string, string | number | null>} limits
-     * @returns {Promise<Pick<Experiment, "state">>}
-     */
-    const amend = async (limits) =>
-      (await request("PATCH", `/experiments/${id}`, JSON.stringify({ limits }))).json();
-    if (!isLive(await amend(limits)) && !isLive(experiment)) {
-      await amend(Object.fromEntries(offered.map(([name]) => [name, spec.limits[name] ?? null])));
-      throw new Error("These limits allow no more work, so the old ones stay.");
-    }
-    await refresh();
-  });
-}
-
-/**
- * Describe each limit that is lower than what the experiment has used.
- * @param {Experiment} experiment
- * @param {Record<string, string | null>} limits
- */
-function limitsBelowUse({ trials, steps, seconds, usage }, limits) {
-  /** @type {Record<string, number>} */
-  const units = { s: 1, m: 60, h: 3600, d: 86400 };
-  /** @param {string} text */
-  const amountOf = (text) =>
-    Number(text) ||
-    [...text.matchAll(/([\d.]+)\s*([smhd])/g)].reduce(
-      (sum, [, count, unit]) => sum + Number(count) * units[unit],
-      0,
-    );
-  return Object.entries({ trials, steps, time: seconds, cost: usage.cost ?? 0 })
-    .filter(([name, used]) => (amountOf(limits[name] ?? "") || used) < used)
-    .map(([name, used]) => `The limit on ${name} is below the ${formatValue(used)} already used`);
 }

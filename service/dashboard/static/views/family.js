@@ -1,16 +1,18 @@
 // A population's family tree, and the schedule of parameters that trained its winner.
 
 import { getAll, getCached } from "../api.js";
-import { axis, chart, escapeLabel, scaleFor } from "../charts.js";
+import { axis, chart, escapeLabel, extent, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
-import { formatValue } from "../format.js";
-import { card, empty, table, trialLink } from "../parts.js";
+import { abbreviate, formatValue } from "../format.js";
+import { card, empty, footnote, table, trialLink } from "../parts.js";
 import { distributionOf, loadTrialTable, versionOf } from "../trials.js";
-import { getOwn, last, required } from "../values.js";
+import { getOwn, required } from "../values.js";
 
 /** @import { Ancestor, Experiment, Figure, MakeFigure, Row, Spec, Theme } from "../../types.js" */
 
 /** @typedef {Map<number | null, number>} Lanes The lane of each trial, by its number. */
+
+export const hasCharts = true;
 
 /** @param {Experiment} experiment */
 export const load = (experiment) =>
@@ -30,7 +32,8 @@ export const load = (experiment) =>
 export function render([trialTable, ancestry], { spec }) {
   if (!spec.scheduler.population)
     return card("Family tree", null, empty("Only PBT and PB2 make clones"));
-  if (!ancestry.length) return card("Family tree", null, empty("No results yet"));
+  if (!trialTable.rows.some((row) => row.step))
+    return card("Family tree", null, empty("No results yet"));
   const lanes = lanesOf(trialTable.rows);
   const height = Math.min(Math.max(26 * new Set(lanes.values()).size + 70, 220), 700);
   const { mutate = [] } = spec.scheduler;
@@ -47,19 +50,24 @@ export function render([trialTable, ancestry], { spec }) {
   return [
     card(
       "Family tree",
-      "A clone branches off its parent. The winner's line is coloured.",
+      [
+        "A clone branches off its parent. ",
+        ancestry.length > 0 && "The winner's line is coloured. ",
+        trialTable.rows.some((row) => row.breach) && "A cross is an infeasible trial.",
+      ],
       chart("The family tree", height, (theme) => tree(trialTable.rows, lanes, ancestry, theme)),
     ),
     h(
       ".halves",
       { key: "schedules" },
-      mutate.map((name) => schedule(name, periods, spec)),
+      ancestry.length > 0 && mutate.map((name) => schedule(name, periods, spec)),
     ),
-    card(
-      "The winner's schedule",
-      null,
-      table("The winner's schedule", ["Steps", "Trial", spec.metric, ...mutate], rows),
-    ),
+    ancestry.length > 0 &&
+      card(
+        "The winner's schedule",
+        null,
+        table("The winner's schedule", ["Steps", "Trial", spec.metric, ...mutate], rows),
+      ),
   ];
 }
 
@@ -93,11 +101,12 @@ function lanesOf(rows) {
  * @returns {Figure}
  */
 function tree(rows, lanes, ancestry, theme) {
+  const [, furthest] = extent(rows.map((row) => row.step));
   /**
    * @param {Row} row
    * @param {number} end
    */
-  const lead = (row, end) => row.start + Math.min(end - row.start, last(ancestry).end_step / 40);
+  const lead = (row, end) => row.start + Math.min(end - row.start, furthest / 40);
   /**
    * @param {Row} row
    * @param {number} end
@@ -145,7 +154,12 @@ function tree(rows, lanes, ancestry, theme) {
     customdata: rows.map((row) => row.id),
     hoverinfo: "text",
     mode: "markers+text",
-    marker: { size: 7, color: rows.map(colourOf) },
+    cliponaxis: false,
+    marker: {
+      size: 7,
+      color: rows.map(colourOf),
+      symbol: rows.map((row) => (row.breach ? "x" : "circle")),
+    },
   };
   return {
     data: [
@@ -164,6 +178,7 @@ function tree(rows, lanes, ancestry, theme) {
     layout: {
       xaxis: axis("step", { tickformat: ",d" }),
       yaxis: { visible: false, autorange: "reversed" },
+      margin: { l: 28, r: 16, t: 24, b: 16 },
     },
   };
 }
@@ -177,12 +192,14 @@ function tree(rows, lanes, ancestry, theme) {
 function schedule(name, periods, spec) {
   const entry = distributionOf(spec, name);
   const values = periods.map(({ params }) => getOwn(params, name));
-  const isNumeric = values.every((value) => typeof value === "number");
+  const isNumeric = values.every((value) => value === undefined || typeof value === "number");
   const levels = [...new Set(values.map((value) => formatValue(value)))];
-  const heights = isNumeric ? values : values.map((value) => levels.indexOf(formatValue(value)));
+  const heights = isNumeric
+    ? values.map((value) => value ?? null)
+    : values.map((value) => levels.indexOf(formatValue(value)));
   const words = {
     tickvals: [...levels.keys()],
-    ticktext: levels.map((level) => escapeLabel(level, 20)),
+    ticktext: abbreviate(levels, 20).map((level) => escapeLabel(level)),
   };
   /** @type {MakeFigure} */
   const figure = (theme) => ({
@@ -200,5 +217,10 @@ function schedule(name, periods, spec) {
       yaxis: isNumeric ? { type: entry?.log ? scaleFor(values) : "linear" } : words,
     },
   });
-  return card(`The winner's ${name}`, null, chart(`The winner's ${name} by step`, 190, figure));
+  return card(
+    `The winner's ${name}`,
+    null,
+    chart(`The winner's ${name} by step`, 190, figure),
+    footnote(isNumeric && values.includes(undefined) && "It is not used where the line has a gap."),
+  );
 }

@@ -4,26 +4,25 @@ import { getCached } from "../api.js";
 import { axis, chart, escapeLabel, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
 import { formatCount, formatValue, pluralize } from "../format.js";
-import { card, empty, picker, table, trialLink } from "../parts.js";
-import { loadTrialTable, sample, versionOf } from "../trials.js";
+import { card, empty, footnote, picker, table, trialLink } from "../parts.js";
+import { hasMeans, loadTrialTable, versionOf } from "../trials.js";
 import { getOwn } from "../values.js";
 
-/** @import { Experiment, Figure, Leaderboard, Pareto, Route, Row, Spec } from "../../types.js" */
+/** @import { Dot, Experiment, Figure, Front, Pareto, Route, Spec } from "../../types.js" */
 /** @import { Theme, TrialTable } from "../../types.js" */
 
-/** @typedef {Pick<Row, "id" | "number" | "step" | "metrics">} Dot */
-
-const MAX_DOTS = 2000;
 const MAX_LISTED = 200;
+
+export const hasCharts = true;
 
 /**
  * @param {Experiment} experiment
- * @returns {Promise<[TrialTable, Leaderboard]>}
+ * @returns {Promise<[TrialTable, Front]>}
  */
 export const load = (experiment) =>
   Promise.all([
     loadTrialTable(experiment),
-    getCached(`/experiments/${experiment.id}/leaderboard?limit=1`, versionOf(experiment)),
+    getCached(`/dashboard/experiments/${experiment.id}/front`, versionOf(experiment)),
   ]);
 
 /**
@@ -31,11 +30,12 @@ export const load = (experiment) =>
  * @param {Experiment} experiment
  * @param {Route} route
  */
-export function render([trialTable, { pareto, note }], { spec }, route) {
+export function render([trialTable, front], { spec, no_winner }, route) {
+  const { pareto, dots, left_out } = front;
   const objectives = Object.keys(spec.objectives ?? {});
   if (objectives.length < 2)
     return card("Pareto front", null, empty("This experiment has only one objective"));
-  if (!pareto && !note) return card("Pareto front", null, empty("No results yet"));
+  if (!pareto && !dots.length) return card("Pareto front", null, empty("No results yet"));
   const names = [...new Set([...objectives, ...Object.keys(spec.constraints ?? {})])];
   /**
    * @param {"x" | "y"} key
@@ -51,25 +51,44 @@ export function render([trialTable, { pareto, note }], { spec }, route) {
       picker("X axis", names, x, (x) => route.setQuery({ x })),
       picker("Y axis", names, y, (y) => route.setQuery({ y })),
     );
-  const drawing = chart("The Pareto front", 440, (theme) =>
-    figure(trialTable.rows, pareto, spec, [x, y], theme),
-  );
+  const drawing = chart("The Pareto front", 440, (theme) => figure(front, spec, [x, y], theme));
+  const unplaced = dots.filter((dot) => !hasPoint(dot, [x, y])).length;
+  const notes = [
+    hasMeans(spec) && "A dot is the mean of a configuration's repeats, and a cross a single trial.",
+    left_out > 0 &&
+      `Left out: ${pluralize(left_out, "trial")}, failed, unfinished or beyond a sample.`,
+    unplaced > 0 && `Not drawn: ${pluralize(unplaced, "result")} with no finite value on an axis.`,
+  ];
   return [
     card(
       "Pareto front",
       pickers,
-      h("p.muted", pareto ? summary(pareto) : `So far, ${note}.`),
+      h("p.muted", pareto ? summary(pareto) : `So far, ${no_winner}.`),
       drawing,
+      footnote(notes.filter(Boolean).join(" ")),
     ),
-    pareto && card("On the front", null, listing(pareto, names, trialTable.params)),
+    pareto &&
+      card(
+        "On the front",
+        hasMeans(spec) && "Means of repeats",
+        listing(pareto, names, trialTable.params),
+        footnote(pareto.front.length > MAX_LISTED && `These are the first ${MAX_LISTED}.`),
+      ),
   ];
 }
+
+/**
+ * @param {Pick<Dot, "metrics">} dot
+ * @param {string[]} axes
+ */
+const hasPoint = ({ metrics }, axes) =>
+  axes.every((name) => Number.isFinite(getOwn(metrics, name)));
 
 /** @param {Pareto} pareto */
 function summary({ front, hypervolume, reference }) {
   const corner = Object.entries(reference).map(([name, value]) => `${name} ${formatValue(value)}`);
   return (
-    `The front has ${pluralize(front.length, "trial")} at step ${formatCount(front[0].step)}. ` +
+    `The front has ${pluralize(front.length, front[0].repeats ? "configuration" : "trial")} at step ${formatCount(front[0].step)}. ` +
     `Hypervolume: ${formatValue(hypervolume)}, from ${corner.join(" and ")}.`
   );
 }
@@ -91,35 +110,20 @@ function listing({ front, knee }, names, params) {
 }
 
 /**
- * @param {Row[]} rows
- * @param {Pareto | undefined} pareto
+ * @param {Front} found
  * @param {Spec} spec
  * @param {[string, string]} axes
  * @param {Theme} theme
  * @returns {Figure}
  */
-function figure(rows, pareto, spec, [x, y], theme) {
+function figure({ pareto, dots: others }, spec, [x, y], theme) {
   const { objectives = {} } = spec;
-  const front = (pareto?.front ?? []).map((each) => ({ ...each, id: each.trial_id }));
-  front.sort((a, b) => Number(getOwn(a.metrics, x)) - Number(getOwn(b.metrics, x)));
-  const onFront = new Set(front.map(({ id }) => id));
-  /** @param {Row} row */
-  const hasPoint = ({ metrics }) => [x, y].every((name) => Number.isFinite(getOwn(metrics, name)));
-  /** @param {Row} row */
-  const isInfeasible = ({ metrics }) =>
-    Object.entries(spec.constraints ?? {}).some(([name, { min = -Infinity, max = Infinity }]) => {
-      const value = Number(getOwn(metrics, name));
-      return value < min || value > max;
-    });
-  /** @param {Row} row */
-  const isHealthy = ({ state }) => !["failed", "diverged"].includes(state);
-  const rest = rows.filter((row) => hasPoint(row) && isHealthy(row) && !onFront.has(row.id));
-  const others = sample(rest, MAX_DOTS);
-  /** @param {Row} row */
-  const isComparable = (row) => row.state === "completed" || row.step >= front[0]?.step;
+  const front = (pareto?.front ?? []).toSorted(
+    (a, b) => Number(getOwn(a.metrics, x)) - Number(getOwn(b.metrics, x)),
+  );
   /**
    * @param {string} name
-   * @param {Dot[]} members
+   * @param {Omit<Dot, "kind">[]} members
    * @param {object} marker
    * @param {object} [more]
    */
@@ -127,7 +131,7 @@ function figure(rows, pareto, spec, [x, y], theme) {
     name,
     x: members.map(({ metrics }) => getOwn(metrics, x)),
     y: members.map(({ metrics }) => getOwn(metrics, y)),
-    customdata: members.map(({ id }) => id),
+    customdata: members.map(({ trial_id }) => trial_id),
     hovertext: members.map(
       ({ number, step, metrics }) =>
         `#${number} at step ${step}` +
@@ -140,22 +144,22 @@ function figure(rows, pareto, spec, [x, y], theme) {
     marker,
     ...more,
   });
-  const feasible = others.filter((row) => !isInfeasible(row));
   // With more objectives, a line would suggest a trade-off that this view does not show.
   const showsAllObjectives = Object.keys(objectives).every((name) => name === x || name === y);
   const line = { color: theme.accent, shape: getOwn(objectives, x) === "max" ? "vh" : "hv" };
+  const markers = {
+    "trained less": { size: 5, color: theme.faint },
+    infeasible: { size: 6, color: theme.bad, symbol: "x-thin-open" },
+    dominated: { size: 7, color: theme.muted },
+  };
   const data = [
-    dots(
-      "trained less",
-      feasible.filter((row) => !isComparable(row)),
-      { size: 5, color: theme.faint },
+    ...Object.entries(markers).map(([kind, marker]) =>
+      dots(
+        kind,
+        others.filter((dot) => dot.kind === kind && hasPoint(dot, [x, y])),
+        marker,
+      ),
     ),
-    dots("infeasible", others.filter(isInfeasible), {
-      size: 6,
-      color: theme.bad,
-      symbol: "x-thin-open",
-    }),
-    dots("dominated", feasible.filter(isComparable), { size: 7, color: theme.muted }),
     dots(
       "front",
       front,
@@ -164,7 +168,7 @@ function figure(rows, pareto, spec, [x, y], theme) {
     ),
     dots(
       "knee",
-      front.filter(({ id }) => id === pareto?.knee),
+      front.filter(({ trial_id }) => trial_id === pareto?.knee),
       { size: 18, color: theme.text, symbol: "circle-open" },
     ),
   ].filter((trace) => trace.x.length);

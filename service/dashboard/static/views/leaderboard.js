@@ -2,9 +2,16 @@
 
 import { getCached } from "../api.js";
 import { h } from "../dom.js";
-import { formatCount, formatDuration, formatValue } from "../format.js";
-import { badge, card, empty, notice, scroller, trialLink } from "../parts.js";
-import { loadTrialTable, selectedTrials, sorted, versionOf, withFilter } from "../trials.js";
+import { abbreviate, formatCount, formatDuration, formatValue } from "../format.js";
+import { badge, card, empty, footnote, notice, scroller, trialLink } from "../parts.js";
+import {
+  hasMeans,
+  loadTrialTable,
+  selectedTrials,
+  sorted,
+  versionOf,
+  withFilter,
+} from "../trials.js";
 import { required } from "../values.js";
 import * as overTime from "./progress.js";
 
@@ -43,7 +50,8 @@ export function render([trialTable, progress], experiment, route) {
       "Leaderboard",
       box,
       experiment.leaderboard_warning && notice("warning", experiment.leaderboard_warning),
-      omitted > 1000 &&
+      trialTable.rows.length > 20000 &&
+        omitted > 0 &&
         notice(
           "info",
           `${formatCount(omitted)} trials are not shown. An export includes them all.`,
@@ -51,6 +59,11 @@ export function render([trialTable, progress], experiment, route) {
       rows.length
         ? standings(rows, trialTable.columns, experiment, route)
         : empty("No trial matches"),
+      footnote(
+        hasMeans(experiment.spec) &&
+          "Repeats of one configuration share a rank, which goes by their mean. " +
+            "The other columns are each trial's own.",
+      ),
     ),
   ];
 }
@@ -107,6 +120,12 @@ function standings(rows, columns, { id }, route) {
       },
       text,
     );
+  const texts = columns.map(({ of }) =>
+    abbreviate(
+      shown.map((row) => formatValue(of(row))),
+      32,
+    ),
+  );
   const compare = `#/experiments/${id}/compare?${route.query}`;
   return [
     scroller(
@@ -114,12 +133,12 @@ function standings(rows, columns, { id }, route) {
       h("thead", h("tr", h("th", h("span.unseen", "Chosen")), columns.map(heading))),
       h(
         "tbody",
-        shown.map((row) =>
+        shown.map((row, at) =>
           h(
             "tr",
             { key: row.id },
             h("td", checkbox(row)),
-            columns.map((c) => cell(c, row)),
+            columns.map((column, place) => cell(column, row, texts[place][at])),
           ),
         ),
       ),
@@ -144,14 +163,12 @@ function standings(rows, columns, { id }, route) {
 /**
  * @param {Column} column
  * @param {Row} row
+ * @param {string} text
  */
-function cell({ key, of }, row) {
+function cell({ key, of }, row, text) {
   if (key === "number") return h("td", trialLink(row.id));
   if (key === "state") return h("td", badge(row.state));
   if (key === "seconds") return h("td.muted", formatDuration(row.seconds));
-  return h(
-    key === "value" ? "td.strong" : "td.clipped",
-    { title: formatValue(of(row), 17) },
-    formatValue(of(row)),
-  );
+  if (key === "feasible" && row.breach) return h("td", { title: row.breach }, badge("infeasible"));
+  return h(key === "value" ? "td.strong" : "td", { title: formatValue(of(row), 17) }, text);
 }

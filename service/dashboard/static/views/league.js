@@ -3,7 +3,7 @@
 import { getCached } from "../api.js";
 import { h } from "../dom.js";
 import { formatCount, formatValue } from "../format.js";
-import { card, empty, picker, scroller, table, trialLink } from "../parts.js";
+import { card, empty, footnote, picker, scroller, table, trialLink } from "../parts.js";
 import { versionOf } from "../trials.js";
 
 /** @import { Experiment, League, Route, Snapshot } from "../../types.js" */
@@ -60,9 +60,17 @@ export function render(league, experiment, route) {
         "p.muted",
         "The row's share of the points, in %. A draw is half a win, and × marks an exploiter.",
       ),
-      rates(shown.slice(-MAX_ROWS).reverse(), shown),
+      rates(shown.slice(-MAX_ROWS).reverse(), snapshots),
+      footnote(
+        shown.length > MAX_ROWS &&
+          `The rows are the last ${MAX_ROWS} snapshots up to that step, with all their opponents.`,
+      ),
     ),
-    card("The strongest snapshots", null, strongest(shown)),
+    card(
+      "The strongest snapshots",
+      `The best ${MAX_LISTED} of the main agents. Exploiters are specialists, and are not ranked.`,
+      strongest(shown.filter(({ role }) => role === "main")),
+    ),
   ];
 }
 
@@ -112,10 +120,10 @@ function strongest(snapshots) {
     .toSorted((a, b) => b.rating - a.rating)
     .slice(0, MAX_LISTED)
     .map((each) => [
-      ...[each.at, trialLink(each.trial_id), formatCount(each.step), each.role],
+      ...[each.at, trialLink(each.trial_id), formatCount(each.step)],
       `${formatValue(each.rating)} ± ${formatValue(each.rating_error)}`,
       formatCount([...each.scores.values()].flat().reduce((sum, games) => sum + games, 0)),
       each.is_kept ? "kept" : "dropped",
     ]);
-  return table("Snapshots", ["Trial", "Step", "Role", "Rating", "Games", "Checkpoint"], rows);
+  return table("Snapshots", ["Trial", "Step", "Rating", "Games", "Checkpoint"], rows);
 }

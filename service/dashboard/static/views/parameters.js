@@ -1,21 +1,15 @@
-// Parallel coordinates, and how much each parameter matters.
+// The parameters against the result: as parallel coordinates, and one at a time.
 
-import { getCached } from "../api.js";
-import { chart, escapeLabel, extent, scaleFor } from "../charts.js";
+import { axis, chart, escapeLabel, extent, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
-import { formatCount, formatValue } from "../format.js";
-import { card, empty, meter, table } from "../parts.js";
-import {
-  distributionOf,
-  loadTrialTable,
-  replaceTerms,
-  sample,
-  versionOf,
-  withFilter,
-} from "../trials.js";
-import { isNumber, last, required } from "../values.js";
+import { replaceTerms } from "../filter.js";
+import { abbreviate, formatValue, pluralize } from "../format.js";
+import { card, empty, footnote } from "../parts.js";
+import { distributionOf, loadTrialTable, sample, withFilter } from "../trials.js";
+import { getOwn, isNumber, last, required } from "../values.js";
+import * as importanceCard from "./importance.js";
 
-/** @import { Brush, Column, Comparison, Experiment, FieldEvent, Figure } from "../../types.js" */
+/** @import { Brush, Column, Comparison, Experiment, Figure } from "../../types.js" */
 /** @import { Importance, MakeFigure, Route, Row, Spec, Theme, TrialTable } from "../../types.js" */
 
 /**
@@ -27,28 +21,28 @@ import { isNumber, last, required } from "../values.js";
  */
 
 const MAX_TRIALS = 1000;
+const MAX_SCATTERS = 12;
 const ABSENT = -0.1;
 // The share of the ranked trials that each colour covers, counted from the best.
 const BANDS = [0.04, 0.12, 0.3, 0.6];
+
+export const hasCharts = true;
 
 /**
  * @param {Experiment} experiment
  * @param {Route} route
  * @returns {Promise<[TrialTable, Importance]>}
  */
-export function load(experiment, { query }) {
-  const step = Math.min(parseInt(query.get("step") ?? ""), experiment.spec.max_steps);
-  const search = step > 0 ? `?step=${step}` : "";
-  const path = `/dashboard/experiments/${experiment.id}/importance${search}`;
-  return Promise.all([loadTrialTable(experiment), getCached(path, versionOf(experiment))]);
-}
+export const load = (experiment, route) =>
+  Promise.all([loadTrialTable(experiment), importanceCard.load(experiment, route)]);
 
 /**
  * @param {Awaited<ReturnType<typeof load>>} data
  * @param {Experiment} experiment
  * @param {Route} route
  */
-export function render([trialTable, importance], { spec }, route) {
+export function render([trialTable, importance], experiment, route) {
+  const { spec } = experiment;
   const { rows, box } = withFilter(route, trialTable);
   const ranked = trialTable.rows.filter((row) => row.rank);
   const shown = sample(
@@ -57,7 +51,9 @@ export function render([trialTable, importance], { spec }, route) {
   );
   const columns = [
     ...trialTable.params,
-    ...["step", "value"].map((key) => required(trialTable.columns.find((c) => c.key === key))),
+    ...["step", (spec.repeats ?? 1) > 1 ? "mean" : "value"].map((key) =>
+      required(trialTable.columns.find((c) => c.key === key)),
+    ),
   ];
   /** @type {MakeFigure} */
   const figure = (theme) => {
@@ -73,6 +69,13 @@ export function render([trialTable, importance], { spec }, route) {
     };
     return { ...coordinates(shown, axes, required(last(ranked).rank), theme), brush };
   };
+  const unranked = rows.filter((row) => !row.rank).length;
+  const notes = [
+    shown.length > 0 && "Drag along an axis to filter.",
+    rows.length - unranked > MAX_TRIALS &&
+      `These are the best ${MAX_TRIALS / 2} trials, and an even sample of the rest.`,
+    unranked > 0 && `Left out: ${pluralize(unranked, "trial")} with no rank.`,
+  ];
   return [
     card(
       "Parallel coordinates",
@@ -87,13 +90,70 @@ export function render([trialTable, importance], { spec }, route) {
             ),
           )
         : empty("No results to show"),
-      shown.length > 0 && "Drag along an axis to filter. ",
-      rows.length > MAX_TRIALS &&
-        `These are the best ${MAX_TRIALS / 2} trials, and an even sample of the rest.`,
+      footnote(notes.filter(Boolean).join(" ")),
     ),
-    importanceCard(importance, spec, route),
+    importanceCard.render(importance, experiment, route),
+    shown.length > 0 && scatters(trialTable.params, importance, shown, last(columns), experiment),
   ];
 }
+
+/**
+ * Chart the result against each parameter, the most important first.
+ * @param {Column[]} params
+ * @param {Importance} importance
+ * @param {Row[]} rows
+ * @param {Column} result
+ * @param {Experiment} experiment
+ */
+function scatters(params, { shares }, rows, result, { spec }) {
+  const ordered = params.toSorted(
+    (a, b) => (getOwn(shares, b.name) ?? 0) - (getOwn(shares, a.name) ?? 0),
+  );
+  const byStep = Map.groupBy(rows, (row) => row.step >= rows[0].step || row.state === "completed");
+  const label = result.key === "mean" ? `mean ${spec.metric}` : spec.metric;
+  /** @param {Column} column */
+  const scatter = (column) =>
+    chart(`${label} against ${column.name}`, 240, (theme) => {
+      const { at, ticks } = axisOf(column, rows, spec);
+      const data = [false, true].map((isFurthest) => {
+        const some = byStep.get(isFurthest) ?? [];
+        return {
+          name: isFurthest ? "trained furthest" : "trained less",
+          x: some.map(at),
+          y: some.map(result.of),
+          text: some.map((row) => `#${row.number} at step ${row.step}`),
+          customdata: some.map((row) => row.id),
+          hoverinfo: "text",
+          mode: "markers",
+          marker: isFurthest ? { size: 7, color: theme.accent } : { size: 5, color: theme.faint },
+        };
+      });
+      const ticktext = labelsOf(ticks, 14);
+      const xaxis = axis(column.name, { tickvals: ticks.map(([height]) => height), ticktext });
+      return {
+        data,
+        layout: { xaxis, yaxis: axis(label, { type: scaleFor(rows.map(result.of)) }) },
+      };
+    });
+  const more =
+    ordered.length > MAX_SCATTERS && ` These are ${MAX_SCATTERS} of ${ordered.length} parameters.`;
+  return card(
+    "Each parameter against the result",
+    null,
+    h(".thirds", ordered.slice(0, MAX_SCATTERS).map(scatter)),
+    footnote(`Coloured trials trained furthest. Grey ones are at an earlier step.${more || ""}`),
+  );
+}
+
+/**
+ * @param {Axis["ticks"]} ticks
+ * @param {number} maxLength
+ */
+const labelsOf = (ticks, maxLength) =>
+  abbreviate(
+    ticks.map(([, text]) => text),
+    maxLength,
+  ).map((text) => escapeLabel(text));
 
 /**
  * Make a column's axis: categorical for choices and text, and otherwise linear or logarithmic.
@@ -212,17 +272,20 @@ function coordinates(rows, axes, ranks, theme) {
     opacity: 0.9,
   };
   const annotations = axes.flatMap(({ ticks }, x) =>
-    ticks.map(([y, text]) => ({
+    labelsOf(ticks, 16).map((text, at) => ({
       ...label,
       x,
-      y,
-      text: escapeLabel(text, 16),
+      y: ticks[at][0],
+      text,
       font: { size: 11, color: theme.text },
     })),
   );
   const xaxis = {
     tickvals: axes.map((_, at) => at),
-    ticktext: axes.map(({ name }) => escapeLabel(name, 22)),
+    ticktext: abbreviate(
+      axes.map(({ name }) => name),
+      22,
+    ).map((name) => escapeLabel(name)),
     tickfont: { color: theme.text, size: 13 },
     range: [-0.2, axes.length - 0.55],
     gridcolor: theme.muted,
@@ -238,31 +301,4 @@ function coordinates(rows, axes, ranks, theme) {
       selectdirection: "d",
     },
   };
-}
-
-/**
- * @param {Importance} importance
- * @param {Spec} spec
- * @param {Route} route
- */
-function importanceCard({ step, trials, shares }, spec, route) {
-  const rows = Object.entries(shares)
-    .sort(([, a], [, b]) => b - a)
-    .map(([name, share]) => [name, name, `${(share * 100).toFixed(0)}%`, meter(name, share)]);
-  /** @param {FieldEvent} event */
-  const onchange = (event) => route.setQuery({ step: event.target.value });
-  const input = h("input", {
-    type: "number",
-    min: 1,
-    max: spec.max_steps,
-    value: String(step),
-    onchange,
-  });
-  return card(
-    "Importance",
-    [`Optuna's PED-ANOVA, on ${formatCount(trials)} results`, h("label.picker", "at step", input)],
-    rows.length
-      ? h(".bars", table("Importance", ["Parameter", "Share", "Of all"], rows))
-      : empty("Too few results", "Importance needs five results at one step, not all equal."),
-  );
 }

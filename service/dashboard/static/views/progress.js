@@ -4,7 +4,8 @@
 import { extent, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
 import { formatValue, timeUnit } from "../format.js";
-import { card } from "../parts.js";
+import { card, footnote } from "../parts.js";
+import { hasMeans } from "../trials.js";
 import { last } from "../values.js";
 
 /** @import { BestSoFar, Experiment, ScorePoint } from "../../types.js" */
@@ -67,7 +68,14 @@ export function render({ records, dots, end }, { id, spec }) {
     ),
   );
   const about = `${spec.metric} at any step, by ${unitName}. A dot is a job's end or a new best.`;
-  return card("Best over time", about, h(".progress", drawing));
+  const notes = [
+    hasMeans(spec) && "These are single trials, and the leaderboard ranks means.",
+    spec.constraints && "Only feasible results count.",
+    near.length < dots.length + records.length && "The worst fifth is left out.",
+    dots.length > 300 && "Of many jobs, the dots are a sample.",
+  ];
+  const note = footnote(notes.filter(Boolean).join(" "));
+  return card("Best over time", about, h(".progress", drawing), note);
 }
 
 /**

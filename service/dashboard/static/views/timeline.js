@@ -1,8 +1,8 @@
 // Which worker ran what, and when it idled.
 
 import { get } from "../api.js";
-import { axis, chart, escapeLabel } from "../charts.js";
-import { formatCount, formatDate, formatDuration, timeUnit } from "../format.js";
+import { chart, escapeLabel } from "../charts.js";
+import { formatCount, formatDuration } from "../format.js";
 import { card, empty } from "../parts.js";
 import { last } from "../values.js";
 
@@ -14,6 +14,8 @@ import { last } from "../values.js";
  */
 
 const MAX_WORKERS = 64;
+
+export const hasCharts = true;
 
 /**
  * Fetch the jobs of one experiment, or else of the latest experiments, oldest first.
@@ -41,9 +43,9 @@ export function render(jobs, experiment) {
   const idle = idleness(sum(lanes.map((l) => l.busy)), sum(lanes.map((l) => l.end - l.start)));
   return card(
     "Timeline",
-    `The latest ${formatCount(shown.length)} jobs. ` +
+    `The latest ${formatCount(shown.length)} jobs, of ${MAX_WORKERS} workers at most. ` +
       `From their first job to their last, workers were ${idle}.`,
-    chart("Jobs by worker over time", 110 + 30 * lanes.length, (theme) =>
+    chart("Jobs by worker over time", 130 + 36 * lanes.length, (theme) =>
       bars(lanes, experiment, theme),
     ),
   );
@@ -60,6 +62,15 @@ const idleness = (busy, span) =>
   `${span ? Math.max(0, Math.round(100 - (100 * busy) / span)) : 0}% idle`;
 
 /**
+ * Write a Unix time as the local time, which is how Plotly takes one.
+ * @param {number} seconds
+ */
+function localTime(seconds) {
+  const offset = 60 * new Date(1000 * seconds).getTimezoneOffset();
+  return new Date(1000 * (seconds - offset)).toISOString().slice(0, -1);
+}
+
+/**
  * Draw a bar for each job, coloured by outcome within one experiment and otherwise by experiment.
  * @param {Lane[]} lanes
  * @param {Experiment | undefined} experiment
@@ -67,8 +78,6 @@ const idleness = (busy, span) =>
  * @returns {Figure}
  */
 function bars(lanes, experiment, theme) {
-  const origin = lanes[0].start;
-  const [unit, unitName] = timeUnit(Math.max(...lanes.map((lane) => lane.end)) - origin);
   const jobs = lanes.flatMap(({ jobs }, lane) => jobs.map((job) => ({ ...job, lane })));
   const groups = Map.groupBy(jobs, (job) =>
     experiment ? (job.outcome ?? "running") : job.experiment,
@@ -79,14 +88,17 @@ function bars(lanes, experiment, theme) {
     completed: theme.good,
     running: theme.series[3],
     interrupted: theme.warn,
+    stopped: theme.muted,
+    diverged: theme.series[4],
+    lost: theme.series[5],
   };
   const bar = { type: "bar", orientation: "h", width: 0.7, textposition: "none" };
   const idle = {
     ...bar,
     name: "idle",
     y: [...lanes.keys()],
-    base: lanes.map(({ start }) => (start - origin) / unit),
-    x: lanes.map(({ start, end }) => (end - start) / unit),
+    base: lanes.map(({ start }) => localTime(start)),
+    x: lanes.map(({ start, end }) => 1000 * (end - start)),
     marker: { color: theme.line },
     hoverinfo: "skip",
   };
@@ -94,8 +106,8 @@ function bars(lanes, experiment, theme) {
     ...bar,
     name: experiment ? name.replace("reached", "reached its stop") : escapeLabel(group[0].name, 30),
     y: group.map((job) => job.lane),
-    base: group.map((job) => (job.start - origin) / unit),
-    x: group.map((job) => job.seconds / unit),
+    base: group.map((job) => localTime(job.start)),
+    x: group.map((job) => 1000 * job.seconds),
     text: group.map(
       ({ trial, start_step, end_step, seconds }) =>
         `#${trial}, step ${start_step} to ${end_step}, ${formatDuration(seconds)}`,
@@ -110,11 +122,11 @@ function bars(lanes, experiment, theme) {
   const yaxis = {
     tickvals: [...lanes.keys()],
     ticktext: lanes.map(
-      ({ worker, busy, start, end }) => `${worker.slice(0, 8)} · ${idleness(busy, end - start)} `,
+      ({ worker, busy, start, end }) => `${worker.slice(0, 8)}<br>${idleness(busy, end - start)}`,
     ),
     autorange: "reversed",
     showgrid: false,
   };
-  const xaxis = axis(`${unitName} since ${formatDate(origin)}`);
+  const xaxis = { type: "date" };
   return { data: [idle, ...work], layout: { xaxis, yaxis, barmode: "overlay", showlegend: true } };
 }

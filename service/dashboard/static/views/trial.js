@@ -1,22 +1,24 @@
 // One trial: why it stopped, its attempts, its output and its checkpoint.
 
-import { get, getCached, getText, request } from "../api.js";
+import { get, getCached, getText, request, user } from "../api.js";
 import { h } from "../dom.js";
 import {
   OPEN_ENDED,
   cleanOutput,
+  formatBytes,
   formatCount,
   formatDate,
   formatDuration,
   formatUsage,
   formatValue,
 } from "../format.js";
-import { badge, card, empty, notice, table, trialLink } from "../parts.js";
+import { badge, card, empty, footnote, notice, table, trialLink } from "../parts.js";
+import { trialControls } from "../steering.js";
 import { toFailure } from "../values.js";
 import { MAX_CHARTS, metricCharts } from "./compare.js";
 import { loadCurves } from "./curves.js";
 
-/** @import { Experiment, Route, Spec, Trial } from "../../types.js" */
+/** @import { Experiment, Route, Spec, Trial, TrialPage } from "../../types.js" */
 
 const LOG_CHARACTERS = 200_000;
 
@@ -27,24 +29,29 @@ export async function load({ captures: [id] }) {
   /** @type {Experiment} */
   const experiment = await get(`/dashboard/experiments/${trial.experiment_id}`);
   const { metric } = experiment.spec;
-  const metrics = [...new Set([metric, ...Object.keys(trial.metrics)])].slice(0, MAX_CHARTS);
+  const metrics = [...new Set([metric, ...Object.keys(trial.metrics)])];
   const version = JSON.stringify([trial.step, trial.state, trial.metrics]);
-  const [log, ...curves] = await Promise.all([
+  const [details, log, ...curves] = await Promise.all([
+    /** @type {Promise<TrialPage>} */ (
+      getCached(`/dashboard/trials/${id}`, version + trial.checkpoint_url)
+    ),
     getCached(
       `/trials/${id}/logs`,
       trial.state === "running" ? String(Date.now()) : version,
       getText,
     ),
-    ...metrics.map((name) => loadCurves(experiment.id, version, [trial.number], name)),
+    ...metrics
+      .slice(0, MAX_CHARTS)
+      .map((name) => loadCurves(experiment.id, version, [trial.number], name)),
   ]);
-  return { trial, experiment, metrics, curves, log };
+  return { trial, details, experiment, metrics, curves, log };
 }
 
 /**
  * @param {Awaited<ReturnType<typeof load>>} data
  * @param {Route} route
  */
-export function render({ trial, experiment, metrics, curves, log }, route) {
+export function render({ trial, details, experiment, metrics, curves, log }, route) {
   /**
    * @param {string} title
    * @param {Record<string, unknown>} mapping
@@ -76,7 +83,10 @@ export function render({ trial, experiment, metrics, curves, log }, route) {
           trial.data_wait !== null && ` · waited for data ${Math.round(100 * trial.data_wait)}%`,
         ),
       ),
+      !user()?.read_only && h(".actions", trialControls(trial, experiment, route)),
     ),
+    route.viewState.problem && notice("error", route.viewState.problem),
+    details.breach && notice("warning", `It is infeasible, and so has no rank: ${details.breach}.`),
     notice(isBad ? "error" : "info", describeState(trial, experiment.spec)),
     trial.error && card("Traceback", null, h("pre", { tabindex: 0 }, cleanOutput(trial.error))),
     h(
@@ -90,6 +100,8 @@ export function render({ trial, experiment, metrics, curves, log }, route) {
     output(log),
     attempts(trial),
     checkpoint(trial, route),
+    details.files.length > 0 &&
+      h(".halves", { key: "files" }, files(details), loading(trial, details)),
   ];
   return { title: `${experiment.name}: trial ${trial.number}`, body };
 }
@@ -164,8 +176,8 @@ function checkpoint(trial, { viewState, refresh }) {
       const file = await (
         await request("GET", `/trials/${trial.id}/checkpoint?best=${best}`)
       ).blob();
-      const href = URL.createObjectURL(file);
-      Object.assign(document.createElement("a"), { href, download: `${trial.id}.tar` }).click();
+      const [href, download] = [URL.createObjectURL(file), `${trial.id}${best ? "-best" : ""}.tar`];
+      Object.assign(document.createElement("a"), { href, download }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60_000);
       viewState.downloadStatus = null;
     } catch (error) {
@@ -193,4 +205,48 @@ function checkpoint(trial, { viewState, refresh }) {
       ? table("Checkpoints", ["Checkpoint", "Step", "Location", "File"], rows)
       : empty("None", "The trial saved nothing, or its checkpoint was deleted to save space."),
   );
+}
+
+/** @param {TrialPage} details */
+const files = ({ files, file_count }) =>
+  card(
+    "Files and outputs",
+    "In the latest checkpoint",
+    table(
+      "Files",
+      ["File", "Size", "Kind"],
+      files.map(({ name, size, is_output }) => [
+        ...[name, h("span.wraps", name), formatBytes(size), is_output ? "output" : "state"],
+      ]),
+    ),
+    footnote(files.length < file_count && `These are the first ${files.length} of ${file_count}.`),
+  );
+
+/**
+ * Show Python that fetches this trial's checkpoint, and reads what it tracked.
+ * @param {Trial} trial
+ * @param {TrialPage} details
+ */
+function loading({ id }, { files }) {
+  const states = files.filter((file) => !file.is_output).map(({ name }) => name);
+  const imports = new Set(["import rungway"]);
+  const lines = states.flatMap((file) => {
+    const [, name, suffix] = file.match(/^(\w+)\.(pt|pkl)$/) ?? [];
+    if (!name) return [];
+    imports.add(suffix === "pt" ? "import torch" : "import pickle");
+    return suffix === "pt"
+      ? `${name}_state = torch.load(folder / "${file}", weights_only=False)`
+      : `${name}_state = pickle.loads((folder / "${file}").read_bytes())`;
+  });
+  if (states.includes("model.pt"))
+    lines.push(
+      "# Build the model as the trial did, and then:",
+      "# model.load_state_dict(model_state)",
+    );
+  if (states.includes("adapter_config.json"))
+    lines.push("# With PEFT: PeftModel.from_pretrained(base, folder)");
+  const fetch = `folder = rungway.Client().download_checkpoint("${id}", "${id}")`;
+  const code = [...imports, "", fetch, ...lines].join("\n");
+  const label = "Code that loads it";
+  return card(label, null, h("pre", { tabindex: 0, role: "region", "aria-label": label }, code));
 }

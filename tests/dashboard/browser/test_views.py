@@ -1,117 +1,22 @@
-"""The dashboard in real Chromium. Any test fails at a script's error or an outside request."""
+"""What each view shows, and how a user gets around."""
 
-import contextlib
 import io
 import json
 import re
 import tarfile
 import time
 
-import pydantic
 import pytest
-from chromium import chromium
 from leagues import LEAGUE, play
-from live import eventually
+from pages import TABS, box, button, drag, listed, names, poll, rows, settled, traces
 from playwright.sync_api import expect
-from rehearsal import TOKEN, Rehearsal
+from rehearsal import TOKEN
 from specs import document
 
 import rungway
-from rungway import wire
 
 UNIT = {"type": "float", "low": 0, "high": 1}
-TABS = (
-    *("leaderboard", "front", "league", "curves", "parameters"),
-    *("compare", "family", "timeline", "spec"),
-)
 POPULATION = {"name": "pbt", "population": 6, "interval": 1, "mutate": ["x"]}
-
-expect.set_options(timeout=90_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(viewport={"width": 1280, "height": 1000}) as context:
-        page, faults = context.new_page(), []
-        page.set_default_timeout(90_000)
-        page.on("pageerror", lambda error: faults.append(error.stack or error.message))
-        page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.on("request", lambda r: "http://127.0.0.1:" in r.url or faults.append(r.url))
-        page.on(
-            "console",
-            lambda m: m.type != "error" or "Failed to load" in m.text or faults.append(m.text),
-        )
-        yield page
-    assert faults == []
-
-
-@pytest.fixture
-def service(tmp_path):
-    with contextlib.closing(Rehearsal(tmp_path)) as made:
-        yield made
-
-
-@pytest.fixture
-def visit(page, service):
-    def visit(path):
-        page.goto(f"{service.url}/#{path}")
-        settled(page)
-
-    page.goto(rungway.Client(service.url, TOKEN).dashboard_link())
-    expect(page.get_by_text("No experiments yet")).to_be_visible()
-    return visit
-
-
-def settled(page):
-    page.evaluate("new Promise(setTimeout)")  # By then it has heard of a new address.
-    expect(page.locator("body")).to_have_attribute("aria-busy", "false")
-    # A chart's revision starts with the address that it was drawn for.
-    poll(
-        page,
-        """[...document.querySelectorAll(".chart")].every(
-            (node) => node.layout?.uirevision.startsWith(`${location.hash} `))""",
-    )
-
-
-def poll(page, expression):
-    """Its first true value. Playwright's own wait needs `eval`, which the page forbids."""
-    for _ in range(600):
-        if value := page.evaluate(expression):
-            return value
-        page.wait_for_timeout(50)
-    pytest.fail(f"never true: {expression}")
-
-
-def box(page, selector):
-    """Found and measured in one go, as a chart that is drawn again replaces its parts."""
-    return poll(page, f"document.querySelector({selector!r})?.getBoundingClientRect().toJSON()")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def rows(page, table):
-    return page.get_by_role("region", name=table, exact=True).locator("tbody tr")
-
-
-def listed(page):
-    return rows(page, "Trials").get_by_role("link")
-
-
-def names(trials):
-    return [f"#{trial['number']}" for trial in trials]
-
-
-def traces(page, chart):
-    found = page.get_by_role("img", name=chart).evaluate("node => node.data")
-    return {trace.get("name", at): trace for at, trace in enumerate(found)}
 
 
 def test_the_links_that_commands_print_sign_in_to_real_training(page, live):
@@ -169,10 +74,11 @@ def test_a_token_signs_in_with_its_rights_until_it_is_revoked(page, service):
     page.get_by_label("Token").fill(f" {token} ")
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", level=1)).to_have_text("experiment running")
-    expect(button(page, "Pause")).to_have_count(0)
+    expect(page.locator(".title").get_by_role("button")).to_have_count(0)
     assert token not in page.evaluate("JSON.stringify(localStorage)")
     service.api.delete("/tokens/wall")
     expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
+    expect(page.get_by_text("Your token was revoked")).to_be_visible()
 
 
 def test_it_follows_a_search_through_an_outage(page, service, visit):
@@ -248,10 +154,7 @@ def test_the_charts_hold_the_searchs_numbers(page, service, visit):
     page.get_by_label("Filter trials").fill("x < 2")
     settled(page)
     axis = box(page, ".xgrid")
-    page.mouse.move(axis["x"] - 10, axis["y"] + axis["height"] / 2)
-    page.mouse.down()
-    page.mouse.move(axis["x"] + 10, axis["y"] + 5, steps=5)
-    page.mouse.up()
+    drag(page, (axis["x"] - 10, axis["y"] + axis["height"] / 2), (axis["x"] + 10, axis["y"] + 5))
     expect(page.get_by_label("Filter trials")).to_have_value(re.compile(r"^x>=0\.[45]\d* x<="))
     expect(page.get_by_text(re.compile(r"1\d of 27 trials"))).to_be_visible()
 
@@ -261,22 +164,66 @@ def test_the_charts_hold_the_searchs_numbers(page, service, visit):
     assert len(bars["reached its stop"]["x"]) + len(bars["completed"]["x"]) == attempts
 
 
-def test_a_zoom_outlasts_live_updates(page, service, visit):
+@pytest.mark.parametrize("tab", ["curves", "timeline"])
+def test_a_zoom_outlasts_live_updates_and_the_filter(page, service, visit, tab):
     id = service.create()
     worker = service.worker(id)
     worker.ask(), worker.train(), worker.train()
-    visit(f"/experiments/{id}/curves")
+    visit(f"/experiments/{id}/{tab}")
     plot, chart = box(page, ".nsewdrag"), page.locator(".chart")
-    page.mouse.move(plot["x"] + 100, plot["y"] + 50)
-    page.mouse.down()
-    page.mouse.move(plot["x"] + 400, plot["y"] + 200, steps=5)
-    page.mouse.up()
-    poll(page, 'document.querySelector(".chart").layout.yaxis.autorange === false')
-    zoomed = chart.evaluate("node => node.layout.yaxis.range")
-    for _ in range(9):
-        worker.train()
-    expect(page.locator(".legendtext", has_text="others")).to_be_visible()
-    assert chart.evaluate("node => node.layout.yaxis.range") == zoomed
+    drag(page, (plot["x"] + 100, plot["y"] + 5), (plot["x"] + 400, plot["y"] + plot["height"] / 2))
+    poll(page, 'document.querySelector(".chart").layout.xaxis.autorange === false')
+    zoomed = chart.evaluate("node => node.layout.xaxis.range")
+    worker.train(wanted=0), service.finish(id)
+    legend = {"curves": "others", "timeline": "completed"}[tab]
+    expect(page.locator(".legendtext", has_text=legend)).to_be_visible()
+    if tab == "curves":
+        page.get_by_label("Filter trials").fill("x > 0")
+        settled(page)
+    assert chart.evaluate("node => node.layout.xaxis.range") == zoomed
+
+
+def test_a_filter_gives_the_right_rows_or_a_message(page, service, visit):
+    choices = {"a": [0, 1, 2], "b": [2, 3], "bn": [True, False], "opt": ["adam", "sgd"]}
+    space = {name: {"type": "choice", "values": values} for name, values in choices.items()}
+    id = service.finished(lambda p, _: p["a"], space=space, sampler="grid", limits={})
+    visit(f"/experiments/{id}")
+    for text, keeps in {
+        "bn != True": lambda p: not p["bn"],
+        "opt != 'adam'": lambda p: p["opt"] == "sgd",
+        "a < 1, b >= 3": lambda p: p["a"] < 1 and p["b"] >= 3,
+        "a = 1 or a = 2": lambda p: p["a"] > 0,
+        "a==0 and bn=false || b>2": lambda p: (p["a"], p["bn"]) == (0, False) or p["b"] > 2,
+    }.items():
+        page.get_by_label("Filter trials").fill(text)
+        expect(listed(page)).to_have_text(
+            names(e for e in service.leaders(id) if keeps(e["params"]))
+        )
+    for text, message in {
+        "opt != adma": "No trial has opt = adma.",
+        "a in [1, 2]": "join terms with spaces or with or.",
+        "a = 1,2": "several values with or.",
+        "a < one": "one is not a number.",
+    }.items():
+        page.get_by_label("Filter trials").fill(text)
+        expect(page.locator(".filter")).to_contain_text(message)
+        expect(listed(page)).to_have_count(0)
+
+
+def test_what_is_left_out_is_said(page, service, visit):
+    paths = [f"/a/very/long/path/that/all/of/these/values/have/in/common/{n}.json" for n in "ab"]
+    space = {"x": UNIT, "path": {"type": "choice", "values": paths}, "tokens": 123456789}
+    metrics = {f"m{n}": n for n in range(8)}
+    id = service.finished(lambda p, _: {"loss": p["x"]} | metrics, space=space)
+    visit(f"/experiments/{id}")
+    shown = rows(page, "Trials").locator("td[title^='/a/very']").all_inner_texts()
+    assert len(shown) == 9 and len(set(shown)) == 2
+    visit(f"/experiments/{id}/compare?trials=0,77")
+    expect(page.locator(".chart")).to_have_count(9)
+    expect(page.get_by_text("There is no trial 77.")).to_be_visible()
+    expect(page.get_by_role("region", name="Side by side")).to_contain_text("123456789")
+    visit(f"/experiments/{id}/compare?trials=77")
+    expect(page.get_by_text("No such trials")).to_be_visible()
 
 
 def records(service, id):
@@ -313,10 +260,13 @@ def test_a_league_shows_who_beats_whom(page, service, visit):
     cell = page.get_by_title(f"{own} against {other}: {match['wins']} won")
     share = 100 * match["wins"] / (match["wins"] + match["losses"])
     assert int(cell.inner_text()) == pytest.approx(share, abs=0.5)
-    best = max(league["snapshots"], key=lambda each: each["rating"])
-    expect(rows(page, "Snapshots").first).to_contain_text(f"{best['rating']:g} ±")
+    mains = [each["rating"] for each in league["snapshots"] if each["role"] == "main"]
+    assert len(mains) < len(league["snapshots"])
+    expect(rows(page, "Snapshots").first).to_contain_text(f"{max(mains):g} ±")
+    expect(rows(page, "Snapshots")).to_have_count(min(len(mains), 20))
     page.get_by_label("Up to step").select_option("4")
     expect(rows(page, "Win rates")).to_have_count(10)
+    expect(page.get_by_title(re.compile(r"at 4 against \S+ at 6:")).first).to_be_attached()
 
 
 def test_the_form_checks_previews_and_starts_a_spec_with_its_code(page, service, visit):
@@ -339,13 +289,13 @@ def test_the_form_checks_previews_and_starts_a_spec_with_its_code(page, service,
     with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
         tar.addfile(tarfile.TarInfo("train.py"))
     attach(archive.getvalue())
-    # Both clicks land before the page moves on, and both answers before the test does.
-    answers = []
-    page.on("requestfinished", lambda r: "?code=" in r.url and answers.append(r))
     button(page, "Start").evaluate("start => { start.click(); start.click(); }")
-    eventually(lambda: page.evaluate("true") and len(answers) == 2)  # A call lets events in.
-    settled(page)
-    page.get_by_role("link", name="Spec", exact=True).click()
+    for _ in range(2):  # An edit of the copy must not come back.
+        page.get_by_role("link", name="Spec", exact=True).click()
+        page.get_by_role("link", name="Start another like it").click()
+        expect(editor).to_have_value(re.compile("share: 1.0"))
+        editor.fill("name: edited")
+        page.go_back()
     page.get_by_role("link", name="Start another like it").click()
     button(page, "Start").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("experiment running")
@@ -405,6 +355,11 @@ def test_a_trials_page_says_why_and_gives_its_checkpoint(page, service, visit):
     visit(f"/trials/{service.leaders(id)[0]['trial_id']}")
     with page.expect_download() as download:
         button(page, "Download the latest").click()
+    assert download.value.suggested_filename == f"{service.leaders(id)[0]['trial_id']}.tar"
+    expect(rows(page, "Files")).to_contain_text(["optimizer", "weights"])
+    expect(page.get_by_role("region", name="Code that loads it")).to_contain_text(
+        f'download_checkpoint("{service.leaders(id)[0]["trial_id"]}"'
+    )
     with tarfile.open(download.value.path()) as saved:
         assert saved.extractfile("weights").read() == b"9"
 
@@ -425,7 +380,7 @@ def test_users_text_stays_text_in_every_view(page, service, visit):
     service.finish(id)
 
     views = [f"/experiments/{id}/{tab}?trials=0,1&metric={markup}" for tab in TABS]
-    for path in ["/", "/cluster", *views, f"/trials/{id}-0"]:
+    for path in ["/", "/cluster", f"/compare?ids={id}", *views, f"/trials/{id}-0"]:
         visit(path)
         expect(page.locator("main")).to_contain_text(name)
         expect(page.locator("main :is(img, b, script, svg a, a[href=x])")).to_have_count(0)
@@ -434,7 +389,7 @@ def test_users_text_stays_text_in_every_view(page, service, visit):
     visit(f"/experiments/{id}/curves?metric={markup}")
     expect(page.locator(".ytitle")).to_have_text(markup)
     visit(f"/experiments/{id}/parameters")
-    expect(page.locator(".annotation", has_text=markup[:15])).to_have_count(1)
+    expect(page.locator(".annotation", has_text=markup[:6])).to_have_count(1)
 
 
 def test_empty_failed_and_missing_things_say_so_and_fit_a_phone(page, service, visit):
@@ -449,23 +404,6 @@ def test_empty_failed_and_missing_things_say_so_and_fit_a_phone(page, service, v
     for path in ("/no", "/experiments/no", f"/experiments/{id}/no", f"/trials/{id}-99"):
         visit(path)
         expect(page.get_by_text("Not found")).to_be_visible()
-
-
-def test_the_cluster_shows_who_holds_its_gpus_and_who_waits(page, service, visit):
-    first, second = service.create(), service.create(name="urgent")
-    holder = {"worker": "w", "rank": 0, "experiment_id": first, "owner": "ada", "cpus": 2}
-    holder |= {"trial_ids": [], "gpus": 2, "devices": ["1", "3"], "is_leaving": True}
-    waiter = {"experiment_id": second, "name": "urgent", "owner": "admin", "priority": 5}
-    waiter |= {"weight": 1, "workers": 0, "wanted": 3, "reason": "waiting for its turn"}
-    node = {"id": "n", "address": "a", "cpus": 8, "gpus": 4, "holders": [holder]}
-    # No GPU is at hand, so this one answer is made up, in the shape that the route declares.
-    cluster = {"nodes": [node], "waiting": [waiter], "reason": None}
-    pydantic.TypeAdapter(wire.Cluster).validate_python(cluster, extra="forbid")
-    page.route("**/api/v1/cluster", lambda route: route.fulfill(json=cluster))
-    visit("/cluster")
-    expect(page.get_by_role("progressbar", name="GPUs")).to_have_attribute("aria-valuenow", "50")
-    expect(rows(page, "Holders of a")).to_contain_text(re.compile("leaving.*ada.*2 on GPU 1, 3"))
-    expect(rows(page, "Waiting")).to_contain_text(re.compile("urgent.*0 of 3.*for its turn"))
 
 
 def test_the_front_is_drawn_with_its_knee_and_spending_is_shown(page, service, visit):

@@ -1,0 +1,1 @@
+"""What a search's results say about its parameters."""

@@ -1,0 +1,49 @@
+"""A real S3 server, with keys that are limited to a prefix. Its network has only loopback."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+
+import s3fs
+from live import eventually
+from postgres import need
+from stack import PATH, own_network
+
+ACTIONS = ("Read", "Write", "List")
+IDENTITIES = {"admin": ["Admin"], "team": [f"{action}:shared/team/*" for action in ACTIONS]}
+ENDPOINT = "http://127.0.0.1:8333"
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    need(shutil.which("weed", path=PATH) and not os.geteuid(), "root, and `make tools`")
+    identities = [
+        {"name": name, "actions": may, "credentials": [{"accessKey": name, "secretKey": name}]}
+        for name, may in IDENTITIES.items()
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    weed = "weed server -dir=. -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
+    weed += " -volume.max=0 -s3 -s3.config=s3.json -s3.port.iceberg=0"
+    with own_network():
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        server = subprocess.Popen(weed.split(), cwd=folder, env={"PATH": PATH}, **quiet)
+        try:
+            admin = s3fs.S3FileSystem(key="admin", secret="admin", endpoint_url=ENDPOINT)
+
+            def is_up():
+                with contextlib.suppress(Exception):
+                    admin.makedirs("shared", exist_ok=True)
+                    return admin.pipe_file("shared/data/number", b"5") or True
+                return False
+
+            eventually(is_up)
+            yield admin
+        finally:
+            server.kill()
+            server.wait()
+
+
+def bucket(name, key="team", secret="team"):
+    return {"RUNGWAY_S3_BUCKET": f"http://{key}:{secret}@127.0.0.1:8333/{name}"}
