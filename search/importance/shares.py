@@ -113,8 +113,8 @@ def _probes(
     base, others = np.tile(np.nan_to_num(units[0], nan=0.5), (2, _PROBES, 1))
     base[:, varied], others[:, varied] = generator.random((2, _PROBES, len(varied)))
     columns = np.arange(cube.dimensions)
-    points: list[Array] = [base, *(np.where(columns == at, others, base) for at in varied)]
-    return [cube.features(cube.snap(each)) for each in points]
+    changed = [np.where(columns == at, others, base) for at in varied]
+    return [cube.features(cube.snap(np.asarray(each, float))) for each in [base, *changed]]
 
 
 def _fit(features: Array, values: Array, cube: UnitCube) -> _Model | None:

@@ -60,19 +60,17 @@ class Downloads:
             try:
                 if stored.key in self._damage:
                     raise self._damage.pop(stored.key)
-                members = self._members(stored, cleanup)
-                chunks = cleanup.enter_context(contextlib.closing(_tar(members)))
+                length, chunks = cleanup.enter_context(tar_of(self._storage, stored))
                 start = bytearray()
                 while len(start) < _READ_AHEAD and (chunk := next(chunks, None)) is not None:
                     start += chunk
             except DamagedCheckpoint as damage:
                 raise Conflict(checksums.explain(id, damage)) from None
-            length = sum(len(each.header) + each.size + len(each.padding) for each in members)
             return ClosingStream(
                 itertools.chain([bytes(start)], self._noting_damage(stored.key, chunks)),
                 cleanup.pop_all(),
                 headers={
-                    "Content-Length": str(length + len(_END)),
+                    "Content-Length": str(length),
                     "Content-Disposition": f'attachment; filename="{id}{"-best" * best}.tar"',
                 },
                 media_type=TAR,
@@ -96,39 +94,52 @@ class Downloads:
             self._damage[key] = DamagedCheckpoint(str(damage))
             raise
 
-    def _members(self, stored: StoredCheckpoint, cleanup: contextlib.ExitStack) -> list[_Member]:
-        storage, key = self._storage, stored.key
-        if not (entries := storage.entries(key)):
-            raise NotFound(f"the checkpoint is missing from {storage.locate(key)}")
-        expected = checksums.read(storage, key)
-        checksums.check_sizes(checksums.sizes_of(entries), expected, stored.size)
 
-        def content(name: str) -> Iterator[bytes]:
-            return checksums.checked(name, storage.chunks(f"{key}/{name}"), expected.get(name))
+@contextlib.contextmanager
+def tar_of(storage: Storage, stored: StoredCheckpoint) -> Iterator[tuple[int, Iterator[bytes]]]:
+    """Yield the length of a checkpoint's tar, and its content."""
+    with contextlib.ExitStack() as cleanup:
+        members = _members(storage, stored, cleanup)
+        length = sum(len(each.header) + each.size + len(each.padding) for each in members)
+        yield length + len(_END), cleanup.enter_context(contextlib.closing(_tar(members)))
 
-        members = {
-            each.name: _Member(each, tuple if stat.S_ISDIR(each.mode) else partial(content, name))
-            for each in entries
-            if (name := each.name).partition("/")[0] not in (frozen_tensors.PARTS, CHECKSUMS)
-        }
-        if any(each.name.startswith(frozen_tensors.PARTS) for each in entries):
-            members |= {each.entry.name: each for each in self._assembled(stored, cleanup)}
-        return list(members.values())
 
-    def _assembled(
-        self, stored: StoredCheckpoint, cleanup: contextlib.ExitStack
-    ) -> Iterator[_Member]:
-        """Put together the files that lack their frozen weights or their shards."""
-        storage, scratch = self._storage, Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        with storage.reading(stored.key, frozen_tensors.SHARDS) as folder:
-            checksums.verify(storage, stored.key, copy=folder)
-            for name in frozen_tensors.split_files(folder):
-                with (scratch / name).open("wb") as whole:
-                    frozen_tensors.assemble(storage, stored.experiment, folder, name, whole)
-            for name, text in frozen_tensors.files_beside(folder).items():
-                (scratch / name).write_text(text)
-        for entry in entries_in(scratch):
-            yield _Member(entry, partial(chunks_of, scratch / entry.name))
+def _members(
+    storage: Storage, stored: StoredCheckpoint, cleanup: contextlib.ExitStack
+) -> list[_Member]:
+    key = stored.key
+    if not (entries := storage.entries(key)):
+        raise NotFound(f"the checkpoint is missing from {storage.locate(key)}")
+    expected = checksums.read(storage, key)
+    checksums.check_sizes(checksums.sizes_of(entries), expected, stored.size)
+
+    def content(name: str) -> Iterator[bytes]:
+        return checksums.checked(name, storage.chunks(f"{key}/{name}"), expected.get(name))
+
+    members = {
+        each.name: _Member(each, tuple if stat.S_ISDIR(each.mode) else partial(content, name))
+        for each in entries
+        if (name := each.name).partition("/")[0] not in (frozen_tensors.PARTS, CHECKSUMS)
+    }
+    if any(each.name.startswith(frozen_tensors.PARTS) for each in entries):
+        members |= {each.entry.name: each for each in _assembled(storage, stored, cleanup)}
+    return list(members.values())
+
+
+def _assembled(
+    storage: Storage, stored: StoredCheckpoint, cleanup: contextlib.ExitStack
+) -> Iterator[_Member]:
+    """Put together the files that lack their frozen weights or their shards."""
+    scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+    with storage.reading(stored.key, frozen_tensors.SHARDS) as folder:
+        checksums.verify(storage, stored.key, copy=folder)
+        for name in frozen_tensors.split_files(folder):
+            with (scratch / name).open("wb") as whole:
+                frozen_tensors.assemble(storage, stored.experiment, folder, name, whole)
+        for name, text in frozen_tensors.files_beside(folder).items():
+            (scratch / name).write_text(text)
+    for entry in entries_in(scratch):
+        yield _Member(entry, partial(chunks_of, scratch / entry.name))
 
 
 def _tar(members: Iterable[_Member]) -> Generator[bytes, None, None]:

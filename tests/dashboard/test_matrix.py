@@ -1,4 +1,4 @@
-"""What the dashboard draws from agrees with the public API, for every scheduler and kind of goal."""
+"""What the dashboard draws from agrees with the public API, for every scheduler and goal."""
 
 import contextlib
 
@@ -29,7 +29,8 @@ def test_ranks_means_feasibility_and_dominance_are_the_leaderboards(service, sch
 
     id = search(service, scheduler, goal)
     board = service.api.get(f"/experiments/{id}/leaderboard", params={"limit": 1000}).json()
-    leaders, trials = board["items"], {each["id"]: each for each in service.trials(id)}
+    records = service.api.get(f"/experiments/{id}/records").json()["items"]
+    leaders, trials = board["items"], {each["id"]: each for each in records}
     assert bool(leaders) == (goal != "unmet")
     summary = read("")
     assert (summary["best"], bool(summary["no_winner"])) == (next(iter(leaders), None), not leaders)

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import tarfile
 
 import pytest
 import torch
@@ -25,7 +24,8 @@ from sharded_trials import (
 
 from rungway.common import archive, frozen_tensors
 from rungway.common.storage import checkpoint_key
-from rungway.service.api.trials import _add_files
+from rungway.service.api.downloads import tar_of
+from rungway.service.store.views import StoredCheckpoint
 from rungway.trainers.checkpoints.saved_state import SavedState
 
 pytestmark = pytest.mark.slow
@@ -33,12 +33,10 @@ pytestmark = pytest.mark.slow
 
 def download(run, target):
     """Pack a run's checkpoint as the service does, and unpack it as the client does."""
-    experiment, file = run.checkpoints.experiment, io.BytesIO()
-    key = checkpoint_key(experiment, run.saved["checkpoint"]["name"])
-    with run.storage.reading(key) as folder, tarfile.open(fileobj=file, mode="w") as packed:
-        _add_files(packed, run.storage, experiment, folder)
-    file.seek(0)
-    archive.extract(file, target)
+    experiment, saved = run.checkpoints.experiment, run.saved["checkpoint"]
+    stored = StoredCheckpoint(experiment, checkpoint_key(experiment, saved["name"]), saved["size"])
+    with tar_of(run.storage, stored) as (_, chunks):
+        archive.extract(io.BytesIO(b"".join(chunks)), target)
     return target
 
 

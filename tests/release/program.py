@@ -122,7 +122,8 @@ def commands():
     assert cli(f"logs {id} 1") == "trained 1\ntrained 2\ntrained 3"
     assert cli(f"lineage {id}-1 --json")["items"][0]["params"] == {"x": 1}
     folder = Path(cli("checkpoint"))
-    assert sorted(os.listdir(folder)) == [".rungway.pkl", "note.txt", "state.pkl"]
+    files = set(os.listdir(folder)) - {".rungway-checksums.json"}  # Later releases add this one.
+    assert files == {".rungway.pkl", "note.txt", "state.pkl"}
     assert pickle.loads((folder / ".rungway.pkl").read_bytes())["objects"] == {"state": "state.pkl"}
     assert Path(cli("checkpoint --best -o ../best"), "note.txt").read_text() == "1 2/3"
     assert Path(cli("checkpoint --step 3 --output ../last"), "note.txt").read_text() == "1 3/3"

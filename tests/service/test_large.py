@@ -145,7 +145,7 @@ def test_a_reader_process_answers_as_a_thread_does(service, monkeypatch):
     )
     assert answers() == in_threads and len(started) == 1
     started[0]._tree.kill()
-    assert service.api.get(f"/experiments/{id}/trials").status_code == 503
+    assert service.api.get(f"/experiments/{id}/{paths[1]}").status_code == 503
     assert answers() == in_threads
 
 

@@ -20,11 +20,17 @@ const LIMITS = {
 };
 
 /**
+ * Make a button that opens a dialog. It ignores the second half of a double click, as it may have
+ * just moved to where another button was.
  * @param {string} text
- * @param {() => void} onclick
+ * @param {() => void} open
  * @param {string} [selector]
  */
-const opener = (text, onclick, selector = "button") => h(selector, { key: text, onclick }, text);
+function opener(text, open, selector = "button") {
+  /** @param {MouseEvent} event */
+  const onclick = ({ detail }) => detail > 1 || open();
+  return h(selector, { key: text, onclick }, text);
+}
 
 /**
  * Change the spec, unless someone has changed the `expected` parts of it meanwhile.

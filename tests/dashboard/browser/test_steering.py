@@ -10,7 +10,7 @@ from rehearsal import TOKEN
 def apply(page, action="Apply", **fields):
     dialog = page.get_by_role("dialog")
     for label, text in fields.items():
-        dialog.get_by_label(re.compile(f"^{label}")).fill(text)
+        dialog.get_by_label(re.compile(f"^{label}")).first.fill(text)
     dialog.get_by_role("button", name=action).click()
 
 
@@ -100,7 +100,7 @@ def test_one_click_widens_a_range_whose_edge_is_best(page, service, visit):
     id = service.finished(lambda p, _: p["x"] ** 0.1, space=space, limits={"trials": 90}, seed=0)
     visit(f"/experiments/{id}/parameters")
     expect(page.get_by_text("lie at the low end of x")).to_be_visible()
-    assert len(traces(page, "loss against x")["trained less"]["x"]) == 80
+    assert sum(len(each["x"]) for each in traces(page, "loss against x").values()) == 90
     page.get_by_role("button", name="Widen to").click()
     expect(page.get_by_text("lie at the low end of x")).to_have_count(0)
     assert service.views.spec(id)["space"]["x"]["low"] == 1e-6

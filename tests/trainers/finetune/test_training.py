@@ -94,7 +94,7 @@ def test_a_pause_changes_nothing_and_a_checkpoint_holds_no_base(tmp_path):
     assert straight.metrics != completed(local(tmp_path, keys, lr_schedule="cosine"))
     files = {path.name: path.read_bytes() for path in paused.checkpoint.iterdir()}
     own = {"adapter_model.safetensors", "adapter_config.json", "optimizer.pt", "progress.pt"}
-    assert files.keys() == own | {".rungway.pkl"}
+    assert files.keys() == own | {".rungway.pkl", ".rungway-checksums.json"}
     for name in own - {"progress.pt"}:
         assert files[name] == (straight.checkpoint / name).read_bytes(), name
     config = json.loads(files["adapter_config.json"])

@@ -1,6 +1,5 @@
 """When a worker packs, and what becomes of members that must leave."""
 
-import contextlib
 import threading
 import time
 from types import SimpleNamespace
@@ -151,13 +150,11 @@ def test_a_pause_loses_no_step_and_another_worker_goes_on(searches, monkeypatch)
 
 def test_training_goes_on_while_checkpoints_wait_and_none_is_named_early(searches, monkeypatch):
     storage, train, has_trained = searches.harness.storage, rounds.train, threading.Event()
-    writing, named = storage.writing, []
+    commit, named, delayed = storage.commit, [], []
 
-    @contextlib.contextmanager
-    def slow(key):
-        assert has_trained.wait(60)
-        with writing(key) as folder:
-            yield folder
+    def slow(key, draft):
+        delayed.append(has_trained.wait(60))
+        commit(key, draft)
 
     def noting(units):
         if units[0].members[0].step == 3:
@@ -169,18 +166,18 @@ def test_training_goes_on_while_checkpoints_wait_and_none_is_named_early(searche
             saved = report["checkpoint"]
             named.append(saved["size"] and storage.exists(f"checkpoints/{id}/{saved['name']}"))
 
-    monkeypatch.setattr(storage, "writing", slow)
+    monkeypatch.setattr(storage, "commit", slow)
     monkeypatch.setattr(rounds, "train", noting)
     id = searches.create(limits={"trials": 4})
     ended = searches.worker(id, checkpoint_seconds=0, on_call=check).work()
-    assert named == [True] * 12
+    assert named == delayed == [True] * 12
     assert_close(searches.numbers(ended), searches.unpacked(limits={"trials": 4}))
 
 
 def test_a_checkpoint_that_cannot_be_written_fails_only_its_trial(searches, monkeypatch):
-    writing = searches.harness.storage.writing
+    draft = searches.harness.storage.draft
     monkeypatch.setattr(
-        searches.harness.storage, "writing", lambda key: 1 / 0 if "trial1-" in key else writing(key)
+        searches.harness.storage, "draft", lambda key: 1 / 0 if "trial1-" in key else draft(key)
     )
     records = searches.records(searches.worker(searches.create(), checkpoint_seconds=0).work())
     assert [r["state"] for r in records] == ["completed", "failed", *["completed"] * 4]
