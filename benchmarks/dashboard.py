@@ -1,6 +1,7 @@
 """How soon the dashboard draws 10,000 trials, beside optuna-dashboard on the same trials.
 
-Usage: python benchmarks/dashboard.py
+Usage: python benchmarks/dashboard.py [alone]
+`alone` leaves out the peer, which takes ten minutes.
 """
 
 import contextlib
@@ -96,16 +97,19 @@ def main() -> None:
     with scratch() as folder, contextlib.closing(Rehearsal(folder)) as service:
         id = service.finished(loss, space=SPACE, max_steps=27, limits={"trials": TRIALS})
         client = rungway.Client(service.url, TOKEN)
-        study.write(client, client.experiment(id), folder / "study.db")
         link = client.dashboard_link(id)
         tab = {name: link.replace("?", f"/{name}?") for name in ("curves", "parameters")}
-        with chromium() as browser, peer_on(folder / "study.db") as peer:
+        with chromium() as browser, contextlib.ExitStack() as cleanup:
             views = {
                 "Rungway's first view": (link, [TABLE, CHART]),
                 "Rungway's curves": (tab["curves"], [TABLE, CHART]),
                 "Rungway's parameters": (tab["parameters"], [TABLE, CHART]),
-                "optuna-dashboard's first view": (peer, [CHART]),
             }
+            peer = None
+            if "alone" not in sys.argv:
+                study.write(client, client.experiment(id), folder / "study.db")
+                peer = cleanup.enter_context(peer_on(folder / "study.db"))
+                views["optuna-dashboard's first view"] = (peer, [CHART])
             rows = []
             for name, (url, selectors) in views.items():
                 count = PEER_RUNS if url == peer else RUNS

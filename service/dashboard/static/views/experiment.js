@@ -79,7 +79,7 @@ export function render({ experiment, tab, view, data }, route) {
       !user()?.read_only && h(".actions", experimentControls(experiment, route)),
     ),
     h(
-      "",
+      ".remarks",
       { key: "notices" },
       route.viewState.problem && notice("error", route.viewState.problem),
       reason &&

@@ -192,8 +192,10 @@ function tree(rows, lanes, ancestry, theme) {
 function schedule(name, periods, spec) {
   const entry = distributionOf(spec, name);
   const values = periods.map(({ params }) => getOwn(params, name));
-  const isNumeric = values.every((value) => value === undefined || typeof value === "number");
   const levels = [...new Set(values.map((value) => formatValue(value)))];
+  // A number that never changes reads better as a label.
+  const isNumeric =
+    levels.length > 1 && values.every((value) => value === undefined || typeof value === "number");
   const heights = isNumeric
     ? values.map((value) => value ?? null)
     : values.map((value) => levels.indexOf(formatValue(value)));

@@ -45,7 +45,7 @@ export function render(jobs, experiment) {
     "Timeline",
     `The latest ${formatCount(shown.length)} jobs, of ${MAX_WORKERS} workers at most. ` +
       `From their first job to their last, workers were ${idle}.`,
-    chart("Jobs by worker over time", 130 + 36 * lanes.length, (theme) =>
+    chart("Jobs by worker over time", 170 + 36 * lanes.length, (theme) =>
       bars(lanes, experiment, theme),
     ),
   );
@@ -116,7 +116,7 @@ function bars(lanes, experiment, theme) {
     hoverinfo: "text",
     marker: {
       color: experiment ? (byOutcome[name] ?? theme.bad) : theme.series[at % theme.series.length],
-      line: { color: theme.card, width: jobs.length > 200 ? 0 : 0.5 },
+      line: { color: theme.card, width: jobs.length > 50 ? 0 : 0.5 },
     },
   }));
   const yaxis = {
