@@ -12,7 +12,7 @@ NPM := PATH="$(CURDIR)/.tools/bin:$$PATH" npm
 # The tests start hundreds of processes, each of which would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo bytecode test test-slow test-all lint lint-python lint-js wheel-check bench gpu tools lock .env
+.PHONY: demo bytecode test test-slow test-all test-minimums lint lint-python lint-js wheel-check bench gpu tools lock .env
 
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
@@ -34,6 +34,9 @@ test-slow: bytecode
 test-all:
 	$(MAKE) test
 	$(MAKE) test-slow
+
+test-minimums: $(VENV)/.installed
+	VENV=$(VENV) bash .ci/minimums
 
 lint: lint-python lint-js
 

@@ -1,6 +1,7 @@
 """200 seeded faults against the compose stack. docs/design/guarantees.md says what is checked.
 
-Usage, as root, after `make tools`: python benchmarks/chaos_run.py [SEED]
+Usage, as root, after `make tools`: python benchmarks/chaos_run.py [SEED] [FAULTS]
+With fewer FAULTS, each kind keeps its share, and strikes at least once.
 """
 
 import contextlib
@@ -33,10 +34,14 @@ FAULTS = {
 }
 
 
-def main(seed: int = 0) -> None:
+def main(seed: int = 0, total: int = 200) -> None:
     began = time.monotonic()
     with contextlib.closing(Chaos(seed, is_heavy=True)) as chaos:
-        faults = [fault for fault, count in FAULTS.items() for _ in range(count)]
+        faults = [
+            fault
+            for fault, count in FAULTS.items()
+            for _ in range(max(round(count * total / 200), 1))
+        ]
         chaos.luck.shuffle(faults)
         for number, fault in enumerate(faults, start=1):
             print(f"{time.monotonic() - began:5.0f} s  {number:3}  {fault}", file=sys.stderr)

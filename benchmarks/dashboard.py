@@ -49,7 +49,8 @@ new MutationObserver(() => {
   }
 }).observe(document, { childList: true, subtree: true });
 """
-TABLE, CHART = "tbody tr", ".progress path, .js-plotly-plot .trace, .js-plotly-plot canvas"
+TABLE, PLOTLY = "tbody tr", ".js-plotly-plot .trace, .js-plotly-plot canvas"
+CHART = f".progress path, {PLOTLY}"
 
 
 def loss(params: dict[str, Any], step: int) -> float:
@@ -102,7 +103,7 @@ def main() -> None:
         with chromium() as browser, contextlib.ExitStack() as cleanup:
             views = {
                 "Rungway's first view": (link, [TABLE, CHART]),
-                "Rungway's curves": (tab["curves"], [TABLE, CHART]),
+                "Rungway's curves": (tab["curves"], [TABLE, CHART, PLOTLY]),
                 "Rungway's parameters": (tab["parameters"], [TABLE, CHART]),
             }
             peer = None
@@ -115,8 +116,9 @@ def main() -> None:
                 count = PEER_RUNS if url == peer else RUNS
                 runs = [seconds_to(browser, url, selectors) for _ in range(count)]
                 cells = dict(zip(selectors, map(spread, zip(*runs, strict=True)), strict=True))
-                rows.append([name, cells.get(TABLE, ""), cells.get(CHART, "")])
-    print_table(f"Seconds to draw {TRIALS:,} trials", ["View", "Its table", "Its chart"], rows)
+                rows.append([name, *(cells.get(each, "") for each in (TABLE, CHART, PLOTLY))])
+    header = ["View", "Its table", "Its chart", "That chart can be zoomed"]
+    print_table(f"Seconds to draw {TRIALS:,} trials", header, rows)
 
 
 if __name__ == "__main__":

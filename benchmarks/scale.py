@@ -12,7 +12,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -34,6 +33,18 @@ from harness import Harness
 RUNS, LEAST_SECONDS, STEP_SECONDS = 3, 3, 0.02
 SMALL = SPEC | {"limits": {"time": "24h", "concurrent": 2}}
 Metrics = Callable[[dict[str, Any], int], dict[str, float]]
+# It has a process of its own, or it would also time this one's parsing of large answers.
+_HEALTH_CHECKER = """
+import http.client, select, sys, time
+connection, slowest = http.client.HTTPConnection(sys.argv[1]), 0
+print(flush=True)
+while not select.select([sys.stdin], [], [], 0.05)[0]:
+    began = time.perf_counter()
+    connection.request("GET", "/healthz")
+    connection.getresponse().read()
+    slowest = max(slowest, 1000 * (time.perf_counter() - began))
+print(slowest)
+"""
 
 
 @contextlib.contextmanager
@@ -106,16 +117,9 @@ class Probe:
 
     def during(self, action: Callable[[], object]) -> tuple[float, float, float]:
         """Return steps a second, the slowest `/healthz` in ms, and the action's seconds."""
-        times, done = [], threading.Event()
-
-        def check_health() -> None:
-            own = HttpConnection(self._url, "token")
-            while not done.wait(0.05):
-                began = time.perf_counter()
-                own.call("GET", "/healthz", at_root=True)
-                times.append(1000 * (time.perf_counter() - began))
-
-        (checker := threading.Thread(target=check_health)).start()
+        command = [sys.executable, "-S", "-c", _HEALTH_CHECKER, self._url.removeprefix("http://")]
+        checker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        checker.stdout.readline()
         steps, began, count = self._steps(), time.monotonic(), 0
         while time.monotonic() - began < LEAST_SECONDS:
             count += 1
@@ -123,9 +127,7 @@ class Probe:
                 break
         seconds = time.monotonic() - began
         rate = (self._steps() - steps) / seconds
-        done.set()
-        checker.join()
-        return rate, max(times, default=0), seconds / count
+        return rate, float(checker.communicate()[0]), seconds / count
 
     def paired(self, action: Callable[[], object]) -> tuple[float, float, float]:
         """As `during`, with the rate as a share of that in the seconds just after."""

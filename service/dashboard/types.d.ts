@@ -366,8 +366,8 @@ export interface ViewState {
   like?: string;
   progress?: string | null;
   isSending?: boolean;
-  cuts?: RungCutoff[];
-  cutsLoading?: Promise<unknown>;
+  slowAnswer?: unknown;
+  slowRequest?: Promise<unknown>;
   idempotencyKey?: string;
   typingTimer?: number;
   downloadStatus?: string | null;
@@ -415,6 +415,7 @@ export interface AxisLayout {
   [option: string]: unknown;
   type?: string;
   title?: { text: string; standoff: number };
+  autorangeoptions?: { clipmin?: number; clipmax?: number };
 }
 
 export interface Layout {

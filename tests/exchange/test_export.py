@@ -1,5 +1,6 @@
 """Each export, read back by the tool that it is for."""
 
+import contextlib
 import csv
 import io
 import json
@@ -13,6 +14,10 @@ import optuna
 import pytest
 from live import eventually
 from postgres import free_port
+from rehearsal import TOKEN, Rehearsal
+
+import rungway
+from rungway.interop.exporting.csv_json import write_csv
 
 HOSTILE = ["=1+1", "@SUM(A1)", " -2+3", "\t=x", "007", "3-4", 'é, "quoted"\nlines', [1, 2], None]
 TRAIN = """
@@ -59,6 +64,15 @@ def test_csv_keeps_text_as_text(served, id, tmp_path):
     assert len(steps) == served.experiment(id)["steps"]
     assert "in the way" in served.cli("export", id, "-o", tmp_path / "out.csv", code=2).stderr
     assert "add --format" in served.cli("export", id, "-o", "out.xls", code=2).stderr
+
+
+def test_csv_for_a_terminal_has_no_escape_codes(tmp_path):
+    with contextlib.closing(Rehearsal(tmp_path)) as service:
+        id = service.finished(space={"x": 1, "word": "\x1b]0;title\x07"}, limits={"trials": 1})
+        client, terminal = rungway.Client(service.url, TOKEN), io.StringIO()
+        terminal.isatty = lambda: True
+        write_csv(client, client.experiment(id), terminal, history=False)
+    assert "]0;title" in terminal.getvalue() and "\x1b" not in terminal.getvalue()
 
 
 def test_json_is_strict_and_whole(served, id):

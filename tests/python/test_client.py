@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import http.server
 import io
 import re
 import socket
@@ -217,6 +218,22 @@ def test_errors_name_their_cause(client):
     assert not nobody.is_ready()
     with pytest.raises(rungway.Unreachable, match="no answer from"):
         nobody.cluster()
+
+
+def test_a_proxys_limit_on_bodies_is_named_and_not_tried_again():
+    posts = []
+
+    class Limiting(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_error(413)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Limiting) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        client = rungway.Client(f"http://127.0.0.1:{server.server_port}", "token")
+        with pytest.raises(rungway.Refused, match="raise its limit on bodies"):
+            client.upload_code(b"code")
+    assert posts == [b"code"]
 
 
 def test_with_no_service_it_opens_the_home_and_lets_go_of_it(tmp_path, monkeypatch):

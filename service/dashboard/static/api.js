@@ -2,7 +2,7 @@
 
 import { required } from "./values.js";
 
-/** @import { Page, Pass, Problem } from "../types.js" */
+/** @import { Page, Pass, Problem, Route } from "../types.js" */
 
 const PASS_KEY = "rungway.pass";
 
@@ -130,4 +130,24 @@ export function getCached(path, version, read = get) {
   cache.set(path, entry);
   if (cache.size > 30) cache.delete(required(cache.keys().next().value));
   return /** @type {Promise<Body>} */ (entry.answer);
+}
+
+/**
+ * Return the last answer of a view's slow request, and ask again for the next redraw.
+ * @template Body
+ * @param {Route} route
+ * @param {() => Promise<Body>} read
+ * @returns {Body | undefined}
+ */
+export function latestOf({ viewState, refresh }, read) {
+  /** @param {Body} answer */
+  const keep = (answer) => {
+    const isFirst = viewState.slowAnswer === undefined;
+    viewState.slowAnswer = answer;
+    if (isFirst) refresh();
+  };
+  viewState.slowRequest ??= read()
+    .then(keep, () => null)
+    .finally(() => (viewState.slowRequest = undefined));
+  return /** @type {Body | undefined} */ (viewState.slowAnswer);
 }

@@ -83,6 +83,8 @@ export const loadPlotly = () =>
     );
   }));
 
+export const isPlotlyLoaded = () => "Plotly" in window;
+
 /** Update every chart on the page, and free those that have left it. */
 export async function drawCharts() {
   if (document.querySelector(".chart") && !(await loadPlotly())) return;

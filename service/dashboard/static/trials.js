@@ -9,6 +9,9 @@ import { asNumber, getOwn, isNumber } from "./values.js";
 /** @import { Column, Distribution, EncodedRow, Experiment } from "../types.js" */
 /** @import { Route, Row, Spec, TrialTable } from "../types.js" */
 
+/** From this size, a view is drawn without waiting for its slow parts. */
+export const MANY_TRIALS = 500;
+
 /**
  * Return a cache key that changes whenever a trial may have changed.
  * @param {Experiment} experiment

@@ -226,6 +226,21 @@ def test_what_is_left_out_is_said(page, service, visit):
     expect(page.get_by_text("No such trials")).to_be_visible()
 
 
+def test_a_large_search_shows_its_curves_without_plotly_and_its_slow_parts_later(
+    page, service, visit
+):
+    id = service.finished(limits={"trials": 500})
+    page.route("**/plotly.js", lambda route: route.abort())
+    page.goto(f"{service.url}/#/experiments/{id}/curves")
+    expect(page.locator(".preview path")).to_have_count(200)
+    expect(rows(page, "Rungs")).to_have_count(2)
+    page.unroute("**/plotly.js")
+    settled(page)
+    expect(page.locator(".preview")).to_be_hidden()
+    visit(f"/experiments/{id}/parameters")
+    expect(rows(page, "Importance")).to_contain_text("100%")
+
+
 def records(service, id):
     return service.api.get(f"/experiments/{id}/records").json()["items"]
 

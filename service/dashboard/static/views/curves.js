@@ -1,11 +1,22 @@
 // Learning curves, with the rungs and their cutoffs.
 
-import { getCached } from "../api.js";
-import { axis, chart, escapeLabel, extent, loadPlotly, scaleFor } from "../charts.js";
+import { getCached, latestOf } from "../api.js";
+import {
+  axis,
+  chart,
+  escapeLabel,
+  extent,
+  isPlotlyLoaded,
+  readTheme,
+  scaleFor,
+} from "../charts.js";
+import { h } from "../dom.js";
 import { filtered } from "../filter.js";
 import { formatCount, formatValue } from "../format.js";
 import { card, empty, footnote, picker, table } from "../parts.js";
+import { preview } from "../svg.js";
 import {
+  MANY_TRIALS,
   hasMeans,
   loadTrialTable,
   sample,
@@ -20,10 +31,7 @@ import { last, required } from "../values.js";
 
 const MAX_TRIALS = 200;
 const MAX_RUNGS = 300;
-const MANY_TRIALS = 2000;
 const RANGES = ["leaders", "all"];
-
-export const hasCharts = true;
 
 /**
  * @param {string} id
@@ -121,19 +129,11 @@ export async function load(experiment, route) {
  * @param {Route} route
  * @returns {Promise<RungCutoff[]>}
  */
-async function loadCuts(experiment, { viewState }) {
+async function loadCuts(experiment, route) {
   /** @returns {Promise<RungCutoff[]>} */
   const read = () =>
     getCached(`/dashboard/experiments/${experiment.id}/cuts`, versionOf(experiment));
-  if (experiment.trials < MANY_TRIALS) return read();
-  viewState.cutsLoading ??= loadPlotly()
-    .then(read)
-    .then(
-      (cuts) => (viewState.cuts = cuts),
-      () => null,
-    )
-    .finally(() => (viewState.cutsLoading = undefined));
-  return viewState.cuts ?? [];
+  return experiment.trials < MANY_TRIALS ? read() : (latestOf(route, read) ?? []);
 }
 
 /**
@@ -190,7 +190,17 @@ export function render(data, experiment, route) {
         picker("Range", RANGES, range, (name) => route.setQuery({ range: name })),
         box,
       ],
-      curves.length ? chart("Learning curves", 460, figure) : empty("No curves to show"),
+      curves.length
+        ? h(
+            ".layers",
+            !isPlotlyLoaded() &&
+              preview(
+                linesOf(experiment.id, curves, highlighted, readTheme()).reverse(),
+                axes.yaxis,
+              ),
+            chart("Learning curves", 460, figure),
+          )
+        : empty("No curves to show"),
       footnote(notes.filter(Boolean).join(" ")),
     ),
     cutoffs.length > 0 &&
@@ -231,7 +241,17 @@ function leadersRange(curves, highlighted, cutoffs, scale) {
 }
 
 /**
- * Draw the first curves in colour, and the rest as one grey trace, which is faster.
+ * Make the first curves' lines in colour, and the others' in grey.
+ * @param {string} id
+ * @param {Curve[]} curves
+ * @param {number} highlighted
+ * @param {Theme} theme
+ */
+const linesOf = (id, curves, highlighted, { series, faint }) =>
+  curves.map((c, at) => (at < highlighted ? line(id, c, series[at], 2.2) : line(id, c, faint, 1)));
+
+/**
+ * Draw the curves and the cuts. The grey curves are one trace, which is faster.
  * @param {Curve[]} curves
  * @param {number} highlighted
  * @param {RungCutoff[]} cutoffs
@@ -242,7 +262,8 @@ function leadersRange(curves, highlighted, cutoffs, scale) {
  * @returns {Figure}
  */
 function curvesFigure(curves, highlighted, cutoffs, axes, metric, { id, spec }, theme) {
-  const rest = curves.slice(highlighted).map((curve) => line(id, curve, theme.faint, 1));
+  const lines = linesOf(id, curves, highlighted, theme);
+  const [leaders, rest] = [lines.slice(0, highlighted), lines.slice(highlighted)];
   /** @param {"x" | "y" | "text" | "customdata"} key */
   const joined = (key) => rest.flatMap((trace) => [...trace[key], null]);
   const grey = {
@@ -255,7 +276,6 @@ function curvesFigure(curves, highlighted, cutoffs, axes, metric, { id, spec }, 
     mode: joined("x").length > 3000 ? "lines" : "lines+markers",
     opacity: 0.7,
   };
-  const leaders = curves.slice(0, highlighted).map((c, at) => line(id, c, theme.series[at], 2.2));
   const marks = {
     name: "cut",
     x: cutoffs.map(({ step }) => step),

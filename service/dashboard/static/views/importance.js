@@ -1,10 +1,11 @@
 // How much each parameter matters, and the ranges that may be too narrow.
 
-import { getCached, user } from "../api.js";
+import { getCached, latestOf, user } from "../api.js";
 import { h } from "../dom.js";
 import { formatValue, pluralize } from "../format.js";
 import { card, empty, footnote, meter, notice, table } from "../parts.js";
 import { widenButton } from "../steering.js";
+import { MANY_TRIALS } from "../trials.js";
 import { getOwn, required } from "../values.js";
 
 /** @import { Experiment, FieldEvent, Importance, Route } from "../../types.js" */
@@ -12,29 +13,29 @@ import { getOwn, required } from "../values.js";
 /**
  * @param {Experiment} experiment
  * @param {Route} route
- * @returns {Promise<Importance>}
+ * @returns {Promise<Importance | undefined>}
  */
-export function load({ id, spec, state, steps }, { query }) {
-  const step = Math.min(parseInt(query.get("step") ?? ""), spec.max_steps);
+export async function load({ id, spec, state, steps, trials }, route) {
+  const step = Math.min(parseInt(route.query.get("step") ?? ""), spec.max_steps);
   // It takes a second, so a running search gets it anew only after a twentieth more steps.
   const done = state === "running" ? Math.floor(20 * Math.log(steps + 1)) : steps;
   const path = `/experiments/${id}/importance${step > 0 ? `?step=${step}` : ""}`;
-  return getCached(path, JSON.stringify([state, done, spec]));
+  /** @returns {Promise<Importance>} */
+  const read = () => getCached(path, JSON.stringify([state, done, spec]));
+  return trials < MANY_TRIALS ? read() : latestOf(route, read);
 }
 
 /** @param {number} share */
 const percent = (share) => `${(share * 100).toFixed(0)}%`;
 
 /**
- * @param {Importance} importance
+ * @param {Importance | undefined} importance
  * @param {Experiment} experiment
  * @param {Route} route
  */
-export function render(
-  { step, trials, shares, ranges, explained, edges, note },
-  experiment,
-  route,
-) {
+export function render(importance, experiment, route) {
+  if (!importance) return card("Importance", null, empty("Estimating…"));
+  const { step, trials, shares, ranges, explained, edges, note } = importance;
   const rows = Object.entries(shares)
     .sort(([, a], [, b]) => b - a)
     .map(([name, share]) => {

@@ -31,7 +31,7 @@ export const hasCharts = true;
 /**
  * @param {Experiment} experiment
  * @param {Route} route
- * @returns {Promise<[TrialTable, Importance]>}
+ * @returns {Promise<[TrialTable, Importance | undefined]>}
  */
 export const load = (experiment, route) =>
   Promise.all([loadTrialTable(experiment), importanceCard.load(experiment, route)]);
@@ -93,19 +93,20 @@ export function render([trialTable, importance], experiment, route) {
       footnote(notes.filter(Boolean).join(" ")),
     ),
     importanceCard.render(importance, experiment, route),
-    shown.length > 0 && scatters(trialTable.params, importance, shown, last(columns), experiment),
+    shown.length > 0 &&
+      scatters(trialTable.params, importance?.shares ?? {}, shown, last(columns), experiment),
   ];
 }
 
 /**
  * Chart the result against each parameter, the most important first.
  * @param {Column[]} params
- * @param {Importance} importance
+ * @param {Importance["shares"]} shares
  * @param {Row[]} rows
  * @param {Column} result
  * @param {Experiment} experiment
  */
-function scatters(params, { shares }, rows, result, { spec }) {
+function scatters(params, shares, rows, result, { spec }) {
   const ordered = params.toSorted(
     (a, b) => (getOwn(shares, b.name) ?? 0) - (getOwn(shares, a.name) ?? 0),
   );

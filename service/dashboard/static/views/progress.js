@@ -5,6 +5,7 @@ import { extent, scaleFor } from "../charts.js";
 import { h } from "../dom.js";
 import { formatValue, timeUnit } from "../format.js";
 import { card, footnote } from "../parts.js";
+import { grid, scale, stretched } from "../svg.js";
 import { hasMeans } from "../trials.js";
 import { last } from "../values.js";
 
@@ -46,26 +47,9 @@ export function render({ records, dots, end }, { id, spec }) {
       role: "img",
       "aria-label": `The best ${spec.metric} over time: ${formatValue(value(last(records)))}`,
     },
-    yScale.ticks.map((tick) => {
-      const height = `${100 - yScale.at(tick)}%`;
-      return [
-        h("svg:line", { x2: "100%", y1: height, y2: height }),
-        h("svg:text", { x: -8, y: height, dy: 4, "text-anchor": "end" }, formatValue(tick, 8)),
-      ];
-    }),
-    xScale.ticks.map((tick) =>
-      h(
-        "svg:text",
-        { x: `${xScale.at(tick)}%`, y: "100%", dy: 22, "text-anchor": "middle" },
-        formatValue(tick),
-      ),
-    ),
+    grid(xScale, yScale),
     near.slice(0, 1000).map(dot),
-    h(
-      "svg:svg",
-      { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
-      h("svg:path", { d: `M${x(bests[0])} ${y(bests[0])}${stairs}H100` }),
-    ),
+    stretched(h("svg:path", { d: `M${x(bests[0])} ${y(bests[0])}${stairs}H100` })),
   );
   const about = `${spec.metric} at any step, by ${unitName}. A dot is a job's end or a new best.`;
   const notes = [
@@ -76,25 +60,4 @@ export function render({ records, dots, end }, { id, spec }) {
   ];
   const note = footnote(notes.filter(Boolean).join(" "));
   return card("Best over time", about, h(".progress", drawing), note);
-}
-
-/**
- * Make a scale with round ticks. Its `at` maps a value to a percentage of the axis.
- * @param {number} low
- * @param {number} high
- * @param {boolean} isLog
- * @returns {{at: (value: number) => number, ticks: number[]}}
- */
-function scale(low, high, isLog) {
-  const [from, to] = isLog ? [Math.log10(low), Math.log10(high)] : [low, high];
-  if (!(to - from > 1e-300 && to - from < Infinity)) return { at: () => 50, ticks: [low] };
-  const power = 10 ** Math.floor(Math.log10((to - from) / 5));
-  const round =
-    [1, 2, 5, 10].map((n) => n * power).find((gap) => (to - from) / gap <= 6) ?? 10 * power;
-  const gap = isLog ? Math.max(round, 1) : round;
-  const marks = [0, 1, 2, 3, 4, 5, 6].map((n) => (Math.ceil(from / gap) + n) * gap);
-  return {
-    at: (value) => (100 * ((isLog ? Math.log10(value) : value) - from)) / (to - from),
-    ticks: marks.filter((mark) => mark <= to).map((mark) => (isLog ? 10 ** mark : mark)),
-  };
 }
