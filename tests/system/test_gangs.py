@@ -160,10 +160,8 @@ def test_a_command_gets_torchruns_variables_and_every_ranks_files(served, resuma
     assert counts["completed"] and counts["stopped"] == 5 - counts["completed"] > 0
     winner = served.leaders(id)[0]
     assert winner["value"] == winner["params"]["x"] and winner["metrics"]["port"] > 0
-    assert sorted(os.listdir(served.get(f"/trials/{winner['trial_id']}")["checkpoint_url"])) == [
-        "0",
-        "1",
-    ]
+    stored = served.get(f"/trials/{winner['trial_id']}")["checkpoint_url"]
+    assert sorted(os.listdir(stored)) == [".rungway-checksums.json", "0", "1"]
 
 
 def test_a_command_fails_if_any_rank_does(served):
