@@ -38,7 +38,8 @@ def test_the_leaderboard_has_the_fit_of_all_matches_and_no_exploiter(harness):
     best = max(each["rating"] for each in snapshots if each["role"] == "main")
     leader = harness.leaders(id, by_best=True)[0]
     assert leader["value"] == best
-    assert harness.views.checkpoint(leader["trial_id"], best=True).endswith(f"step{leader['step']}")
+    stored = harness.views.checkpoint(leader["trial_id"], best=True)
+    assert stored.key.endswith(f"step{leader['step']}")
     exploiters = {each["number"] for each in snapshots if each["role"] == "exploiter"}
     assert not exploiters & {each["number"] for each in harness.leaders(id)}
     assert "this exploiter" in trials[min(exploiters)]["reason"]
@@ -66,7 +67,7 @@ def test_snapshots_in_use_outlast_collection_and_restarts_change_nothing(quick, 
         kept = [each for each in league["snapshots"] if each["is_kept"]]
         assert len(kept) == 7 and len(quick.checkpoints(id)) <= 7 + 5
         for each in kept:
-            key = quick.views.checkpoint(each["trial_id"], step=each["step"])
+            key = quick.views.checkpoint(each["trial_id"], step=each["step"]).key
             assert quick.storage.read(f"{key}/weights") == str(each["step"]).encode()
         return turns, json.dumps(league).replace(id, "")
 
