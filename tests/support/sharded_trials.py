@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from rungway.common import frozen_tensors
+from rungway.common.checksums import CHECKSUMS
 from rungway.common.storage import checkpoint_key
 from rungway.trainers.kinds.function import Unwind
 
@@ -101,7 +102,11 @@ def empty_model_on_four_ranks(folder, begun, pretrained):
     """Go on from one rank, under another layout at each step. Return the runs for comparison."""
     run = take_over(GangRun(folder, language, max_steps=4), begun)
     lay_out(run, layer=2, tensor=2).train(2)
-    files = [path.stat().st_size for path in stored(run).rglob("*") if path.is_file()]
+    files = [
+        path.stat().st_size
+        for path in stored(run).rglob("*")
+        if path.is_file() and path.name != CHECKSUMS
+    ]
     assert run.saved["checkpoint"]["size"] == sum(files)
     shards = [path.stat().st_size for path in stored(run).glob(frozen_tensors.SHARDS)]
     assert len(shards) == 8 and max(shards) < 0.25 * sum(shards)

@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 
 from rungway.common import size_limits
 from rungway.common.http import HttpConnection, Refused, Unreachable
+from rungway.common.processes import OWN_THREAD
 from rungway.common.protocol import Launch
 from rungway.common.retry import Backoff
 from rungway.common.storage import outage_cause
@@ -34,7 +35,9 @@ class OutageRetry:
     def keeping_the_lease(self) -> Iterator[None]:
         """Send heartbeats if the block, which holds up the worker's calls, turns out to be slow."""
         if self._watcher is None:
-            self._watcher = threading.Thread(target=self._watch_for_slowness, daemon=True)
+            self._watcher = threading.Thread(
+                target=self._watch_for_slowness, name=OWN_THREAD, daemon=True
+            )
             self._watcher.start()
         self._slow_since = time.monotonic()
         try:

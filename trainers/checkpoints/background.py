@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from rungway.common.processes import OWN_THREAD
 from rungway.common.protocol import Checkpoint
 
 
@@ -11,7 +12,7 @@ class BackgroundWriter:
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         """`on_error` runs in the writing thread, and must not return."""
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoints")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=OWN_THREAD)
         self._on_error = on_error
         self._latest: tuple[Checkpoint, Future[None]] | None = None
 

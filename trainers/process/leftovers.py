@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Any
 
+from rungway.common.processes import OWN_THREAD
 from rungway.trainers.process.meter import has_children
 
 # Libraries start these once per process, and break if they are gone.
@@ -87,7 +88,8 @@ class Leftovers:
                 return f"a process running ({command[:100]}); wait for it or stop it in `finally`"
         if self._counts_groups and self._has_more_groups():
             return "a process group open; make it only once, or call destroy_process_group(group)"
-        threads = set(threading.enumerate()) - self._threads
+        threads = {each for each in threading.enumerate() if not each.name.startswith(OWN_THREAD)}
+        threads -= self._threads
         frames = sys._current_frames() if threads else {}
         for thread in threads:
             if function := _users_function(frames.get(thread.ident or 0)):

@@ -15,6 +15,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+OWN_THREAD = "rungway-"  # It starts the name of a worker's thread that outlasts a job on purpose.
 TAG_PREFIX = "RUNGWAY_TREE_"
 
 # The guard is orphaned at once, because Ray kills a dying actor's direct children.
