@@ -28,7 +28,8 @@ def use_packages(wanted: Sequence[str]) -> None:
     identity = repr([sorted(lacking), sorted(own.items()), sys.version, sysconfig.get_platform()])
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rungway/packages"
     cache.mkdir(parents=True, exist_ok=True)
-    folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    # By the ending of that name, a thread in these packages counts as a library's.
+    folder = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}-packages"
     with folder.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
