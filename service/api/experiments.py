@@ -14,6 +14,7 @@ from rungway import wire
 from rungway.common import archive, size_limits
 from rungway.common.storage import Storage, code_key
 from rungway.search.simulation.plan import make_plan
+from rungway.service.api.downloads import TAR
 from rungway.service.api.parameters import (
     Authenticated,
     Cursor,
@@ -33,7 +34,6 @@ from rungway.spec.errors import Fault, SpecError
 from rungway.spec.experiment import parse_spec
 
 _Short = Annotated[str, Field(min_length=1, max_length=200)]
-_TAR = "application/x-tar"
 _QUICK_ROWS = 100
 
 
@@ -52,7 +52,7 @@ def code_response(
     code = versions[(version or 0) - 1]["code"]
     if code is None or not storage.exists(code_key(code)):
         raise NotFound("this experiment's code is not in the storage")
-    return Response(storage.read(code_key(code)), media_type=_TAR)
+    return Response(storage.read(code_key(code)), media_type=TAR)
 
 
 def store_code(storage: Storage, uploads: dict[str, float], content: bytes) -> wire.Code:
@@ -154,7 +154,7 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
         """List trials in full. `history` adds their metrics by step, and may shorten a page."""
         return readers.respond(_records, id, limit, cursor, history)
 
-    @router.get("/experiments/{id}/code", response_class=Response, responses={200: binary(_TAR)})
+    @router.get("/experiments/{id}/code", response_class=Response, responses={200: binary(TAR)})
     def download_code(id: str, version: Annotated[int | None, Query(ge=1)] = None) -> Response:
         """Download the archive that the experiment's trials run, or that of an earlier version."""
         return code_response(views, storage, id, version)
@@ -209,7 +209,7 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
     @router.post(
         "/code",
         status_code=201,
-        openapi_extra={"requestBody": binary(_TAR, "application/octet-stream")},
+        openapi_extra={"requestBody": binary(TAR, "application/octet-stream")},
     )
     async def upload_code(request: Request) -> wire.Code:
         """Store a .tar or .tar.gz of a trial's code. A spec names its `id` as `code`."""

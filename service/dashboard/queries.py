@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from rungway import wire
 from rungway.common.goals import Goals
-from rungway.common.storage import checkpoint_key
+from rungway.common.storage import FILE_INDEX, checkpoint_key
 from rungway.search.simulation.cutoffs import cuts_after
 from rungway.service.dashboard import curves, front, timeline, trial_table
 from rungway.service.dashboard.estimate import ProgressEstimate, estimate_progress
@@ -18,7 +18,6 @@ from rungway.service.store.reader import StoreReader
 from rungway.service.store.views import Views
 from rungway.spec.experiment import load_spec
 
-_FILE_INDEX = ".rungway-files.json"
 _MOST_FILES = 200
 
 
@@ -113,8 +112,8 @@ def trial_page(views: Views, id: str) -> TrialPage:
         # A running trial may have replaced it just now, and a damaged index must not hide the page.
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             entries, outputs = storage.entries(key), set()
-            if any(each.name == _FILE_INDEX for each in entries):
-                index = json.loads(storage.read(f"{key}/{_FILE_INDEX}"))["entries"]
+            if any(each.name == FILE_INDEX for each in entries):
+                index = json.loads(storage.read(f"{key}/{FILE_INDEX}"))["entries"]
                 outputs = {stored for place, _, stored, *_ in index if place == "outputs"}
             files = [
                 SavedFile(name=each.name, size=each.size, is_output=each.name in outputs)

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rungway.common.checksums import CHECKSUMS
+from rungway.common.storage import FILE_INDEX
 
-INDEX = ".rungway-files.json"
 _CLASHING = "outputs"
 
 FileLocation = Literal["checkpoint_dir", "outputs", "framework"]
@@ -77,7 +77,7 @@ def store_files(
         if entry.link is None:
             os.utime(target / entry.stored, ns=(entry.modified_ns, entry.modified_ns))
     if entries and not is_plain:
-        (target / INDEX).write_text(json.dumps({"root": str(root), "entries": entries}))
+        (target / FILE_INDEX).write_text(json.dumps({"root": str(root), "entries": entries}))
 
 
 def _copy(source: Path, target: Path, status: os.stat_result) -> bool:
@@ -101,8 +101,8 @@ class StoredFiles:
 
     def __init__(self, folder: Path, reserved: Collection[str] = ()) -> None:
         self._folder, self._root = folder, None
-        if (folder / INDEX).exists():
-            index = json.loads((folder / INDEX).read_bytes())
+        if (folder / FILE_INDEX).exists():
+            index = json.loads((folder / FILE_INDEX).read_bytes())
             self._root = index["root"]
             self._entries = [FileEntry(*entry) for entry in index["entries"]]
             return

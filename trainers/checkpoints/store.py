@@ -20,10 +20,9 @@ from typing import IO, Any, cast
 from rungway.common import checksums, frozen_tensors, sharded_tensors, size_limits
 from rungway.common.checksums import CHECKSUMS, Checksum, DamagedCheckpoint
 from rungway.common.protocol import Checkpoint, Job
-from rungway.common.storage import Storage, checkpoint_key, checkpoint_prefix
+from rungway.common.storage import FILE_INDEX, Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.background import BackgroundWriter
-from rungway.trainers.checkpoints.file_index import INDEX
 from rungway.trainers.checkpoints.files import TrialFiles
 from rungway.trainers.checkpoints.frozen_weights import (
     FrozenWeights,
@@ -159,7 +158,7 @@ class Checkpoints:
                 if splitter and splitter.gaps:
                     move_to_parts(path, splitter.gaps, *where)
             # One that holds nothing of a later format stays readable by older workers and programs.
-            is_new = not {INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
+            is_new = not {FILE_INDEX, frozen_tensors.PARTS}.isdisjoint(os.listdir(folder))
             version = FORMAT if sharded or foreign else 2 if is_new else 1
             manifest: dict[str, Any] = {"format": version, "objects": names, **extras}
             if placements:

@@ -31,6 +31,7 @@ PROFILES = "profiles"
 OWN_BUCKET = "RUNGWAY_S3_BUCKET"
 """The variable that gives one bucket an endpoint and keys of its own."""
 DRAFT_PREFIX = ".rungway-draft-"
+FILE_INDEX = ".rungway-files.json"
 
 
 class StorageUnavailable(OSError):
