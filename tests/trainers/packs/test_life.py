@@ -13,6 +13,7 @@ from specs import spec
 from rungway.service.engine.limit_tracker import LimitTracker
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.packs import packer, rounds, sizing, stacks
+from rungway.trainers.packs.channel import PackChannel
 from rungway.trainers.packs.speed import Speed
 from rungway.trainers.packs.stack import Stack
 
@@ -232,11 +233,19 @@ def test_a_wide_pack_narrows_and_uses_its_time(searches, fused, monkeypatch):
         monkeypatch.setattr(f"rungway.trainers.{module}.time", clock)
     monkeypatch.setattr(packer, "measure_alone", lambda setup: Speed(0.9, 1))
     monkeypatch.setattr(LimitTracker, "_seconds_used", property(lambda _: now[0]))
+    call, calling = PackChannel._call, threading.Lock()
+
+    def at_one_instant(channel):
+        # A jump of the clock within a call would move the deadline by a whole round.
+        with calling:
+            return call(channel)
 
     def taking_its_time(units):
-        now[0] += 0.75 + 0.25 * sum(len(unit.members) for unit in units)
+        with calling:
+            now[0] += 0.75 + 0.25 * sum(len(unit.members) for unit in units)
         return train(units)
 
+    monkeypatch.setattr(PackChannel, "_call", at_one_instant)
     monkeypatch.setattr(rounds, "train", taking_its_time)
     ended = searches.run({"batch_size": 64}, pack=32, limits={"time": 58})
     # Planning with the time of a full round, it stopped after one generation of 26 s.
