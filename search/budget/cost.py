@@ -13,7 +13,10 @@ COST_MARGIN = 1.15
 
 def price_per_second(prices: Prices, rank: Resources, accelerators: Iterable[str | None]) -> float:
     """Return the price of a worker that has one rank for each entry of `accelerators`."""
-    return math.fsum(hourly_price(prices, rank.cpus, rank.gpus, k) for k in accelerators) / 3600
+    hourly = (
+        hourly_price(prices, rank.cpus, rank.gpus_of(n), k) for n, k in enumerate(accelerators)
+    )
+    return math.fsum(hourly) / 3600
 
 
 def affordable_seconds(money: float, per_second: float) -> float:

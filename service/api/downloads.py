@@ -14,7 +14,7 @@ from fastapi.responses import StreamingResponse
 
 from rungway.common import checksums, frozen_tensors, size_limits
 from rungway.common.checksums import CHECKSUMS, DamagedCheckpoint
-from rungway.common.storage import Entry, Storage, chunks_of, entries_in
+from rungway.common.storage import SEGMENTS, Entry, Storage, chunks_of, entries_in
 from rungway.service.api.streams import ClosingStream
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
 from rungway.service.errors import Conflict, NotFound
@@ -119,7 +119,7 @@ def _members(
     members = {
         each.name: _Member(each, tuple if stat.S_ISDIR(each.mode) else partial(content, name))
         for each in entries
-        if (name := each.name).partition("/")[0] not in (frozen_tensors.PARTS, CHECKSUMS)
+        if (name := each.name).partition("/")[0] not in (frozen_tensors.PARTS, SEGMENTS, CHECKSUMS)
     }
     if any(each.name.startswith(frozen_tensors.PARTS) for each in entries):
         members |= {each.entry.name: each for each in _assembled(storage, stored, cleanup)}

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 
-from rungway.common.protocol import Launch
+from rungway.common.protocol import Launch, resources_of_rank
 from rungway.common.settings import Settings
 from rungway.service.cluster.cluster import RayCluster
 from rungway.service.cluster.messages import Adopt, Notice, Placed, Start, Stop, Want
@@ -305,13 +305,15 @@ class Allocator:
     def _tell_autoscaler(self, workloads: list[Workload]) -> None:
         if not self._settings.ray_address:
             return
-        ranks = [
-            (
-                shape_of(each.resources),
-                min(each.demand * each.resources.world_sizes[0], _MOST_RANKS_WANTED),
+        ranks = []
+        for each in workloads:
+            shape = shape_of(each.resources)
+            count = min(each.demand * each.resources.world_sizes[0], _MOST_RANKS_WANTED)
+            leaders = (
+                count // each.resources.world_sizes[0] if each.resources.has_cpu_actors else count
             )
-            for each in workloads
-        ]
+            ranks += [(shape, leaders)]
+            ranks += [(resources_of_rank(shape, 1), count - leaders)] * (leaders < count)
         if (want := Want(kind="want", ranks=ranks)) != self._want:
             self._want = want
             self._cluster.send(want)

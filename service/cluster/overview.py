@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rungway import wire
+from rungway.common.protocol import resources_of_rank
 from rungway.service.cluster.messages import Placed
 from rungway.service.cluster.resources import FreeResources, Size
 from rungway.service.engine.workload import Workload
@@ -12,7 +13,10 @@ from rungway.spec.resources import Resources
 
 
 def size_of(resources: Resources) -> Size:
-    return Size(resources.cpus, resources.gpus, resources.accelerator, tuple(resources.nodes or ()))
+    nodes = tuple(resources.nodes or ())
+    return Size(
+        resources.cpus, resources.gpus, resources.accelerator, nodes, resources.has_cpu_actors
+    )
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class ClusterOverview:
         size, ranks = size_of(workload.resources), workload.resources.world_sizes[0]
         need = f"cpus: {size.cpus:g}, gpus: {size.gpus:g}"
         need = f"{ranks} ranks, each with {need}" if ranks > 1 else need
+        need += " for rank 0 only" * (size.has_cpu_actors and ranks > 1)
         if workload.workers:
             return f"waiting for Ray to place a worker ({need})"
         if self.can_hold(size, ranks):
@@ -89,6 +94,7 @@ class ClusterOverview:
             for worker in placed:
                 placement = self.placements[worker.id]
                 for rank, (node, devices) in enumerate(placement["placements"]):
+                    gpus = resources_of_rank(placement["shape"], rank)["gpus"]
                     holder = wire.Holder(
                         worker=worker.id,
                         rank=rank,
@@ -96,8 +102,8 @@ class ClusterOverview:
                         owner=workload.owner,
                         trial_ids=[trial_id(id, n) for n in workload.trials.get(worker.id, [])],
                         cpus=placement["shape"]["cpus"],
-                        gpus=placement["shape"]["gpus"],
-                        devices=devices.split(",") if placement["shape"]["gpus"] else [],
+                        gpus=gpus,
+                        devices=devices.split(",") if gpus else [],
                         is_leaving=worker.retiring,
                     )
                     if node in nodes:

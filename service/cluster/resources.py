@@ -21,6 +21,11 @@ class Size(NamedTuple):
     """The kind that a node has, or that a rank needs."""
     nodes: RankNodes = ()
     """The only nodes that a worker's ranks may have, which they take in turn."""
+    has_cpu_actors: bool = False
+    """Whether only rank 0 holds the GPUs."""
+
+    def of_rank(self, rank: int) -> "Size":
+        return Size(self.cpus, 0, nodes=self.nodes) if rank and self.has_cpu_actors else self
 
     @property
     def is_fraction(self) -> bool:
@@ -118,13 +123,14 @@ class FreeResources:
         left, room = {id: self._free[id] for id in ids}, 0
         placed: list[tuple[str, tuple[int, ...]]] = []
         while len(placed) < ranks:
-            options = []
+            options, own = [], size.of_rank(len(placed))
             for id, free in list(left.items()):
                 if size.nodes and id != size.nodes[len(placed) % len(size.nodes)]:
                     continue
-                devices = free.choose(size, spreads, [at for node, at in avoided if node == id])
+                devices = free.choose(own, spreads, [at for node, at in avoided if node == id])
                 if devices is None:
-                    del left[id]
+                    if own == size.of_rank(ranks - 1):  # No later rank would fit there either.
+                        del left[id]
                     continue
                 options.append((sum(free.gpus[at] for at in devices), id, devices))
                 if not spreads:
@@ -132,7 +138,7 @@ class FreeResources:
             if not options:
                 return None
             most, id, devices = max(options, key=lambda option: option[0])
-            left[id], room = left[id].less(size, devices) or left[id], room + most
+            left[id], room = left[id].less(own, devices) or left[id], room + most
             placed.append((id, devices))
         return room, Holding(size, tuple(id for id, _ in placed), tuple(own for _, own in placed))
 
@@ -145,8 +151,8 @@ class FreeResources:
         for rank, id in enumerate(nodes):
             if (free := changed.get(id) or self._free.get(id)) is None:
                 return None
-            own = devices[rank] if devices else free.choose(size, spreads)
-            if own is None or (left := free.less(size, own)) is None:
+            own = devices[rank] if devices else free.choose(size.of_rank(rank), spreads)
+            if own is None or (left := free.less(size.of_rank(rank), own)) is None:
                 return None
             changed[id] = left
             taken.append(own)

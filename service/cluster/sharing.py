@@ -69,7 +69,8 @@ def _grant_order(requests: tuple[ResourceRequest, ...], nodes: Mapping[str, Size
         size, ranks = request.size_of(count), request.ranks_of(count)
         if (found := room.find(size, ranks)) and room.take(*found):
             order.append(index)
-            taken[index] += ranks * max(size.cpus / cpus, size.gpus / (gpus or 1))
+            own_gpus = size.gpus + (ranks - 1) * size.of_rank(1).gpus
+            taken[index] += max(ranks * size.cpus / cpus, own_gpus / (gpus or 1))
             if count + 1 < request.demand:
                 share = round(taken[index] / request.weight, 12)
                 heapq.heappush(queue, (urgency, share, index, count + 1))

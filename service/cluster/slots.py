@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from rungway.common.protocol import Launch, WorkerResources
+from rungway.common.protocol import GangPlacement, Launch, WorkerResources, resources_of_rank
 from rungway.service.cluster.actor import CONCURRENCY, SlotActor
 from rungway.service.cluster.adoption import find_survivors
 from rungway.service.cluster.gangs import RankPlacement, assign_ranks
@@ -46,9 +46,8 @@ def _devices_of(start: Start) -> list[Device]:
     """Return each rank's planned GPU. Ray cannot be steered to several GPUs for one rank."""
     if not 0 < start["shape"]["gpus"] <= 1:
         return []
-    return [
-        (node, own[0]) for node, own in zip(start["nodes"], start.get("devices", ()), strict=False)
-    ]
+    pairs = zip(start["nodes"], start.get("devices", ()), strict=False)
+    return [(node, own[0]) for node, own in pairs if own]
 
 
 @dataclass(eq=False)
@@ -57,7 +56,9 @@ class _Slot:
 
     shape: WorkerResources
     actors: list[Any]
-    groups: list[Any] = field(default_factory=list)  # none, one for all ranks, or one for each
+    groups: list[Any] = field(
+        default_factory=list
+    )  # of Ray's placement groups, which hold its ranks
     pinned: list[str] | None = None  # the nodes, if no others would do
     made_for: str | None = None  # the worker
     reserved: list[Device] = field(default_factory=list)  # the GPUs that it is to get
@@ -190,12 +191,14 @@ class Slots:
             slot.groups = self._steering.reserve(bundle(shape), devices, held, name, lifetime)
             slot.reserved = list(devices) if slot.groups else []
         bundles = [(group, 0) for group in slot.groups]
-        if len(nodes) > 1 and not bundles:  # All or nothing, on as few nodes as will hold them.
-            labels: Any = [{NODE_LABEL: node} for node in nodes] if is_pinned else None
-            group = placement_group(
-                [bundle(shape)] * len(nodes), "PACK", name, lifetime, bundle_label_selector=labels
-            )
-            slot.groups, bundles = [group], [(group, at) for at in range(len(nodes))]
+        shapes = [resources_of_rank(shape, rank) for rank in range(len(nodes))]
+        if len(nodes) > 1 and (rest := nodes[len(bundles) :]):
+            # All or nothing, on as few nodes as will hold them.
+            labels: Any = [{NODE_LABEL: node} for node in rest] if is_pinned else None
+            wanted, own = list(map(bundle, shapes[len(bundles) :])), name + "/rest" * bool(bundles)
+            group = placement_group(wanted, "PACK", own, lifetime, bundle_label_selector=labels)
+            slot.groups = [*slot.groups, group]
+            bundles += [(group, at) for at in range(len(rest))]
         self._slots.append(slot)
         for at, node in enumerate(nodes):
             where: Any = NodeAffinitySchedulingStrategy(
@@ -205,8 +208,8 @@ class Slots:
                 name=f"{name}/{at}",
                 lifetime=lifetime,
                 num_cpus=shape["cpus"],
-                num_gpus=shape["gpus"],
-                resources=_kind(shape),
+                num_gpus=shapes[at]["gpus"],
+                resources=_kind(shapes[at]),
                 max_concurrency=CONCURRENCY,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(*bundles[at])
                 if bundles
@@ -230,8 +233,10 @@ class Slots:
         slot.worker, slot.causes, slot.expires_at = launch["worker"], [], None
         placements = [slot.placements[at] for at in range(len(slot.actors))]
         by_rank = {}
-        for at, place in enumerate(assign_ranks(placements, slot.shape["gpus"])):
-            call = slot.actors[at].run.remote(launch | {"place": place} if slot.is_gang else launch)
+        others = resources_of_rank(slot.shape, 1)["gpus"]
+        for at, place in enumerate(assign_ranks(placements, others)):
+            own = _for_rank(launch, slot.shape, place) if slot.is_gang else launch
+            call = slot.actors[at].run.remote(own)
             self._when_done(slot, call, partial(self._exited, slot, place["rank"]))
             by_rank[place["rank"]] = placements[at]
         self._notify(_placed(slot, launch["experiment"], [by_rank[r] for r in sorted(by_rank)]))
@@ -275,13 +280,22 @@ class Slots:
             self._notify(Exited(kind="exited", worker=slot.worker, cause=cause, blame=blame))
 
 
+def _for_rank(launch: Launch, shape: WorkerResources, place: GangPlacement) -> Launch:
+    """Return a rank's own launch, whose spec says what that rank holds."""
+    if (own := resources_of_rank(shape, place["rank"])) is not shape:
+        resources = launch["spec"]["resources"] | {"gpus": own["gpus"]}
+        launch = launch | {"spec": launch["spec"] | {"resources": resources}}
+    return launch | {"place": place}
+
+
 def _placed(slot: _Slot, experiment: str, placements: list[RankPlacement]) -> Placed:
     assert slot.worker
+    with_gpus = placements[:1] if slot.shape.get("has_cpu_actors") else placements
     return Placed(
         kind="placed",
         worker=slot.worker,
         experiment=experiment,
         shape=slot.shape,
         placements=[(each.node, each.devices) for each in placements],
-        devices=[each.numbers for each in placements] if all(p.numbers for p in placements) else [],
+        devices=[each.numbers for each in placements] if all(p.numbers for p in with_gpus) else [],
     )

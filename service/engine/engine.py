@@ -396,7 +396,7 @@ class Engine:
             held = spec.resources
             row.ranks = ranks if ranks in held.world_sizes else held.world_sizes[0]
             row.version, row.max_steps = experiment.row.version, spec.max_steps
-            row.setting, row.gpus = setting, held.gpus * row.ranks
+            row.setting, row.gpus = setting, sum(map(held.gpus_of, range(row.ranks)))
             kinds = accelerators or [held.accelerator] * row.ranks
             row.price = price_per_second(self._prices, held, kinds)
             if spec.limits.cost and not row.price:

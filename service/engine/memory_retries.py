@@ -30,13 +30,13 @@ class MemoryRetries:
         self._workers = workers
         self._retries: dict[int, _Retries] = {}
 
-    def judge(self, attempt: OpenAttempt, worker: WorkerRow, ending: Ending) -> Ending:
+    def judge(self, attempt: OpenAttempt, worker: WorkerRow, gpus: float, ending: Ending) -> Ending:
         """Return an interruption if the trial is to be tried again, and else its failure.
 
-        The failure keeps `out_of_memory` only if the trial itself is too large.
+        `gpus` is what the rank that trains holds. The failure keeps `out_of_memory` only if the
+        trial itself is too large.
         """
         facts, state = ending["out_of_memory"], self._workers.require(worker.id)
-        gpus = worker.gpus / worker.ranks
         has_neighbour = facts.get("has_neighbour", 0 < gpus < 1 and self._may_share(state))
         if facts.get("is_over_share") or not has_neighbour:
             return _explained(ending, _advice(gpus, facts.get("share_bytes")))

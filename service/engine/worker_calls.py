@@ -181,7 +181,9 @@ def _judge_lack_of_memory(
     if not (ending and ending["outcome"] == "failed" and "out_of_memory" in ending):
         return update
     judged = update.copy()
-    judged["ending"] = experiment.memory_retries.judge(attempt, worker, ending)
+    has_cpu_actors = experiment.queue.resources_for(worker.setting).has_cpu_actors
+    gpus = worker.gpus if has_cpu_actors else worker.gpus / worker.ranks
+    judged["ending"] = experiment.memory_retries.judge(attempt, worker, gpus, ending)
     return judged
 
 

@@ -26,6 +26,8 @@ def hash_token(token: str) -> str:
 def shape_of(resources: Resources) -> WorkerResources:
     """Return what each rank of a worker holds, in the protocol's form."""
     shape = WorkerResources(cpus=resources.cpus, gpus=resources.gpus)
+    if resources.has_cpu_actors:
+        shape["has_cpu_actors"] = True
     return shape | {"accelerator": resources.accelerator} if resources.accelerator else shape
 
 

@@ -1,5 +1,6 @@
-"""The agent that the `impala` recipe trains, for use in your code. Needs `rungway[rl]`."""
+"""The agents that the `impala` and `apex` recipes train, for your code. Needs `rungway[rl]`."""
 
-from rungway.trainers.recipes.impala.agent import Agent
+from rungway.trainers.recipes.agents.agent import Agent
+from rungway.trainers.recipes.apex.agent import QAgent
 
-__all__ = ["Agent"]
+__all__ = ["Agent", "QAgent"]

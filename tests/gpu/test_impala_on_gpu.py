@@ -9,9 +9,9 @@ import toys
 from local import Local
 
 from rungway.rl import Agent
-from rungway.trainers.recipes.impala.acting import Actor, blank_unroll
-from rungway.trainers.recipes.impala.environments import GymEnvironments
-from rungway.trainers.recipes.impala.learning import Learner
+from rungway.trainers.recipes.agents.acting import Actor, blank_unroll
+from rungway.trainers.recipes.agents.environments import GymEnvironments
+from rungway.trainers.recipes.impala.learning import VTraceLearner as Learner
 
 pytestmark = pytest.mark.slow
 

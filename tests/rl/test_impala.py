@@ -9,7 +9,7 @@ from local import Local
 
 from rungway.rl import Agent
 from rungway.spec.errors import SpecError
-from rungway.trainers.recipes.impala.acting import Actor, blank_unroll, play_once
+from rungway.trainers.recipes.agents.acting import Actor, blank_unroll, play_once
 from rungway.trainers.recipes.impala.games import Games
 
 SMALL = {"lr": 0.02, "width": 8, "depth": 1, "envs": 8, "unroll": 5, "entropy_weight": 0}

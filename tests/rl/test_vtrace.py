@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rungway.trainers.recipes.impala.actions import head_for
+from rungway.trainers.recipes.agents.actions import head_for
 from rungway.trainers.recipes.impala.vtrace import vtrace
 
 

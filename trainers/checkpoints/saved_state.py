@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from rungway.common import frozen_tensors, size_limits
+from rungway.common.storage import SEGMENTS
 from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.file_index import StoredFiles, relocated
 from rungway.trainers.checkpoints.inheritance import Settings
@@ -91,7 +92,8 @@ class SavedState:
 
     @property
     def files(self) -> StoredFiles | None:
-        return StoredFiles(self._folder, [MANIFEST, frozen_tensors.PARTS, *self.objects.values()])
+        reserved = [MANIFEST, frozen_tensors.PARTS, SEGMENTS, *self.objects.values()]
+        return StoredFiles(self._folder, reserved)
 
     def relocate(self, state: Any, folders: list[str]) -> Any:
         """Rewrite the paths in a state to these folders, if it was saved in others.

@@ -20,7 +20,7 @@ from typing import IO, Any, cast
 from rungway.common import checksums, frozen_tensors, sharded_tensors, size_limits
 from rungway.common.checksums import CHECKSUMS, Checksum, DamagedCheckpoint
 from rungway.common.protocol import Checkpoint, Job
-from rungway.common.storage import FILE_INDEX, Storage, checkpoint_key, checkpoint_prefix
+from rungway.common.storage import FILE_INDEX, SEGMENTS, Storage, checkpoint_key, checkpoint_prefix
 from rungway.trainers.checkpoints import devices
 from rungway.trainers.checkpoints.background import BackgroundWriter
 from rungway.trainers.checkpoints.files import TrialFiles
@@ -29,6 +29,7 @@ from rungway.trainers.checkpoints.frozen_weights import (
     SplittingWriter,
     move_to_parts,
 )
+from rungway.trainers.checkpoints.segments import Segments
 from rungway.trainers.common import randomness
 from rungway.trainers.common.host_memory import available_memory
 
@@ -109,6 +110,7 @@ class Checkpoints:
         files: TrialFiles | None = None,
         weights: FrozenWeights | None = None,
         adds_frozen: bool = True,
+        segments: Segments | None = None,
     ) -> Checkpoint:
         """Save tracked objects. `extras` go into the manifest, unless they are empty.
 
@@ -165,7 +167,7 @@ class Checkpoints:
                 manifest["devices"] = placements
             (folder / MANIFEST).write_bytes(devices.dumps(manifest))
 
-        return self._save(job, step, store_files, write_states, names.values(), is_later)
+        return self._save(job, step, store_files, write_states, names.values(), is_later, segments)
 
     def save_files(self, job: Job, step: int, files: TrialFiles) -> Checkpoint:
         """Save the files of a command."""
@@ -183,15 +185,18 @@ class Checkpoints:
         write_states: Callable[[Path], None],
         state_files: Iterable[str],
         is_later: bool,
+        segments: Segments | None = None,
     ) -> Checkpoint:
         """Copy the trial's files now, and do the rest in the background if it `is_later`."""
         saved, storage = Checkpoint(name=checkpoint_name(job, step), size=0), self._storage
         key = checkpoint_key(self.experiment, saved["name"])
+        known: dict[str, Checksum] = {}
 
         def begin() -> Path:
             with contextlib.ExitStack() as on_error:
                 on_error.callback(storage.discard, draft := storage.draft(key))
                 store_files(draft)
+                known.update(segments.store(storage, key, draft) if segments else {})
                 on_error.pop_all()
             return draft
 
@@ -200,7 +205,7 @@ class Checkpoints:
                 for name in state_files:  # A half-written file would keep a full disk full.
                     on_error.callback((draft / name).unlink, missing_ok=True)
                 write_states(draft)
-                size = checksums.write(draft, left_out=frozen_tensors.split_files(draft))
+                size = checksums.write(draft, frozen_tensors.split_files(draft), known)
                 on_error.pop_all()
             return size
 
@@ -262,7 +267,10 @@ class Checkpoints:
     def copy_whole(self, folder: Path, target: Path) -> None:
         """Copy an open checkpoint, with the frozen weights that it left out."""
         shutil.copytree(
-            folder, target, ignore=lambda *_: [frozen_tensors.PARTS, CHECKSUMS], dirs_exist_ok=True
+            folder,
+            target,
+            ignore=lambda *_: [frozen_tensors.PARTS, SEGMENTS, CHECKSUMS],
+            dirs_exist_ok=True,
         )
         for name in frozen_tensors.split_files(folder):
             with (target / name).open("wb") as file:

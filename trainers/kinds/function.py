@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, TypeVar, Unpack
 
 from rungway.common.checksums import DamagedCheckpoint
-from rungway.common.protocol import Checkpoint, Ending, Job, Outcome, Report
+from rungway.common.protocol import Checkpoint, Ending, Job, Outcome, Report, resources_of_rank
+from rungway.common.storage import checkpoint_key
 from rungway.trainers.checkpoints.data_loaders import PersistentWorkers
 from rungway.trainers.checkpoints.saved_state import SavedState
+from rungway.trainers.checkpoints.segments import Segments
 from rungway.trainers.checkpoints.validations import Validations
 from rungway.trainers.common import device_errors, failures, randomness
 from rungway.trainers.common.errors import LoadError, StartOver, TryAgain
@@ -106,11 +108,12 @@ class RunningTrial(Trial):
         self.seed = job["seed"]
         self.data_seed = job["data_seed"]
         self._max_steps = spec.max_steps
-        self.device = "cuda" if job["resources"]["gpus"] else "cpu"
         self.rank, self.world_size = context.rank_group.rank, context.rank_group.size
+        self.gpus = resources_of_rank(job["resources"], self.rank)["gpus"]
+        self.device = "cuda" if self.gpus else "cpu"
         self.next_job: Job | None = None
         self.profiles, self.worker_failures = context.profiles, job.get("losses", 0)
-        self.experiment, self.gpus = context.checkpoints.experiment, job["resources"]["gpus"]
+        self.experiment, self.segments = context.checkpoints.experiment, Segments()
         self.spec, self.outside_steps = spec, context.outside_steps
         self._files = context.files()
         self.hooks = Hooks(
@@ -588,13 +591,21 @@ class RunningTrial(Trial):
     def _open(self, name: str, cleanup: contextlib.ExitStack) -> SavedState:
         checkpoints = self._context.checkpoints
         folder = open_together(checkpoints, self._job, self._rank_group, cleanup)
+        self.segments.opened(checkpoint_key(self.experiment, name), folder)
         return SavedState(folder, self.rank, checkpoints)
 
     def _save(self, step: int, states: dict[str, Any], extras: dict[str, Any]) -> Checkpoint:
         # Frozen weights are never deleted to meet that limit, so only trial 0 may add any.
         adds_frozen = self.spec.limits.checkpoint_bytes is None or self.number == 0
         return self._context.checkpoints.save_state(
-            self._job, step, states, extras, self._files, self._state.frozen, adds_frozen
+            self._job,
+            step,
+            states,
+            extras,
+            self._files,
+            self._state.frozen,
+            adds_frozen,
+            self.segments,
         )
 
     @property

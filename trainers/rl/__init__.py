@@ -1,1 +1,1 @@
-"""The former path of `recipes.impala`, which users' pickled agents still name."""
+"""The former path of `recipes.agents`, which users' pickled agents still name."""

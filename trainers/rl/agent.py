@@ -1,6 +1,6 @@
 """Keeps the names of the classes in a pickled agent."""
 
-from rungway.trainers.recipes.impala.agent import Agent, ObservationBatch, ObservationEncoder
+from rungway.trainers.recipes.agents.agent import Agent, ObservationBatch, ObservationEncoder
 
 Senses = ObservationEncoder
 Sight = ObservationBatch

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from rungway.common.protocol import Job, Launch
+from rungway.common.protocol import Job, Launch, resources_of_rank
 from rungway.common.storage import open_storage
 from rungway.trainers.channel.job_channel import JobChannel
 from rungway.trainers.channel.outage_retry import OutageRetry
@@ -139,7 +139,8 @@ def _take_jobs(
         outage_retry.wait_for_room()
         if _needs_process_group(context):
             with context.outside_steps():
-                rendezvous.join_process_group(rank_group, job["resources"]["gpus"])
+                least = resources_of_rank(job["resources"], rank_group.size - 1)
+                rendezvous.join_process_group(rank_group, least["gpus"])
         if not pack(job):
             with workspace.for_trial(job["trial"], rank_group.rank), process.restored():
                 runner.run(job)

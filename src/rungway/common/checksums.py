@@ -34,13 +34,20 @@ def checksum_of(chunks: Iterable[bytes]) -> Checksum:
     return total
 
 
-def write(folder: Path, left_out: Collection[str] = ()) -> int:
-    """Record the checksums of a new checkpoint's files, and return the size of them all."""
+def write(
+    folder: Path, left_out: Collection[str] = (), known: Mapping[str, Checksum] | None = None
+) -> int:
+    """Record the checksums of a new checkpoint's files, and return the size of them all.
+
+    The `known` files are not read, and need not be in the folder.
+    """
     files = [e for e in entries_in(folder) if not stat.S_ISDIR(e.mode) and e.name != CHECKSUMS]
-    names = [entry.name for entry in files if entry.name not in left_out]
-    found = {name: checksum_of(chunks_of(folder / name)) for name in names}
+    found = dict(known or {})
+    sizes = {name: each.size for name, each in found.items()} | sizes_of(files)
+    names = [name for name in sizes if name not in left_out and name not in found]
+    found |= {name: checksum_of(chunks_of(folder / name)) for name in names}
     (folder / CHECKSUMS).write_text(json.dumps(found))
-    return sum(entry.size for entry in files)
+    return sum(sizes.values())
 
 
 def add(storage: Storage, key: str, more: Mapping[str, Checksum]) -> None:

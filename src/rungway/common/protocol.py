@@ -14,6 +14,14 @@ class WorkerResources(TypedDict):
     cpus: float
     gpus: float
     accelerator: NotRequired[str]
+    has_cpu_actors: NotRequired[bool]
+    """Whether only rank 0 holds the GPUs."""
+
+
+def resources_of_rank(resources: WorkerResources, rank: int) -> WorkerResources:
+    if rank and resources.get("has_cpu_actors"):
+        return WorkerResources(cpus=resources["cpus"], gpus=0)
+    return resources
 
 
 class GangPlacement(TypedDict):

@@ -48,6 +48,14 @@ IMPALA = RecipeKind(
     preloads=lambda recipe: ["rungway.trainers.recipes.impala.training"],
     inexact_resume="Episodes begin anew then",
 )
+APEX = RecipeKind(
+    name="apex",
+    implied_by=(),
+    trainer="rungway.trainers.recipes.apex.training:ApexTrainer",
+    requires=("torch", "gymnasium"),
+    preloads=lambda recipe: ["rungway.trainers.recipes.apex.training"],
+    inexact_resume="Episodes begin anew then",
+)
 FINETUNE = RecipeKind(
     name="finetune",
     implied_by=(),
@@ -58,7 +66,7 @@ FINETUNE = RecipeKind(
     packer="rungway.trainers.packs.adapters:AdapterPacker",
     takes_layouts=True,
 )
-RECIPE_KINDS = {kind.name: kind for kind in (SUPERVISED, IMPALA, FINETUNE)}
+RECIPE_KINDS = {kind.name: kind for kind in (SUPERVISED, IMPALA, APEX, FINETUNE)}
 
 
 def recipe_kind_of(recipe: Mapping[str, Any]) -> RecipeKind:

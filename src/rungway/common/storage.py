@@ -32,6 +32,10 @@ OWN_BUCKET = "RUNGWAY_S3_BUCKET"
 """The variable that gives one bucket an endpoint and keys of its own."""
 DRAFT_PREFIX = ".rungway-draft-"
 FILE_INDEX = ".rungway-files.json"
+SEGMENTS = ".rungway-segments"
+"""A checkpoint's folder of what only training needs, and that it shares with other checkpoints."""
+PREPARED = "prepared"
+"""The folder of the results of an experiment's preparation steps, beside its checkpoints."""
 
 
 class StorageUnavailable(OSError):
@@ -109,6 +113,10 @@ class Storage(ABC):
 
     @abstractmethod
     def read_range(self, key: str, start: int, stop: int) -> bytes: ...
+
+    @abstractmethod
+    def duplicate(self, source: str, key: str) -> None:
+        """Give a file that never changes a second key, without moving its content through here."""
 
     @abstractmethod
     def exists(self, key: str) -> bool: ...
@@ -271,6 +279,9 @@ class _Folder(Storage):
             file.seek(start)
             return file.read(stop - start)
 
+    def duplicate(self, source: str, key: str) -> None:
+        os.link(self.locate(source), self.locate(key))
+
     def exists(self, key: str) -> bool:
         return os.path.exists(self.locate(key))
 
@@ -376,6 +387,11 @@ class _Remote(Storage):
     def read_range(self, key: str, start: int, stop: int) -> bytes:
         with self._remote_path(key) as path:
             return bytes(self._files.cat_file(path, start=start, end=stop))
+
+    def duplicate(self, source: str, key: str) -> None:
+        with self._remote_path(key) as path:
+            self._make_parent(path)
+            self._files.cp_file(f"{self._root}/{source}", path)
 
     def exists(self, key: str) -> bool:
         # Keys that are limited to a prefix are refused where others are told "not found".

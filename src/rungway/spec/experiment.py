@@ -274,7 +274,8 @@ class Spec(Section):
         if trial.supervised and "precision" in applied:
             changed = trial.supervised.model_dump() | {"precision": applied["precision"]}
             trial = trial.model_copy(update={"recipe": Recipe.model_validate(changed)})
-        held = resources.held(is_timed=bool(self.measures(TIMINGS)))
+        has_cpu_actors = bool(trial.recipe and trial.recipe.has_cpu_actors)
+        held = resources.held(bool(self.measures(TIMINGS)), has_cpu_actors)
         return self.model_copy(update={"trial": trial, "resources": held})
 
     @cached_property

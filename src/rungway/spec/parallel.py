@@ -114,7 +114,8 @@ def parallel_faults(
     if block and trial.recipe_kind and not trial.recipe_kind.takes_layouts:
         yield Fault(
             "parallel",
-            "impala has one learner rank, and the others are actors; only set resources.ranks",
+            f"{trial.recipe_kind.name} has one learner rank, and the others are actors; "
+            "only set resources.ranks",
         )
         return
     if not isinstance(block, ParallelSpec):

@@ -35,7 +35,11 @@ DATA_PARAMETERS = {
 }
 LOSSES = ("cross_entropy", "mse", "l1")
 POLICY_PARAMETERS = {"mlp": ("width", "depth", "activation"), "cnn": ("width",)}
-_ACTING = ("discount", "entropy_weight", "value_weight", "reward_scale", "envs", "unroll")
+_ACTING = ("discount", "reward_scale", "envs", "unroll")
+_REPLAYING = (
+    *("n_steps", "batch_size", "samples_per_insert", "replay_size", "min_replay_size"),
+    *("priority_exponent", "importance_exponent", "target_period", "epsilon", "epsilon_alpha"),
+)
 
 
 def function_or(*built_in: str) -> AfterValidator:
@@ -71,6 +75,11 @@ class RecipeBase(Section):
     @property
     def is_game(self) -> bool:
         """Whether its trials play against opponents, as in a league."""
+        return False
+
+    @property
+    def has_cpu_actors(self) -> bool:
+        """Whether all its ranks but the first do without a GPU."""
         return False
 
     @property
@@ -188,21 +197,52 @@ _EnvironmentName = Annotated[
 ]
 
 
-class ImpalaRecipe(RecipeBase):
-    name: Literal["impala"] = "impala"
+class _AgentRecipe(RecipeBase):
     env: _EnvironmentName | None = Field(None, description="a Gymnasium id, or module:function")
-    game: _EnvironmentName | None = Field(None, description="a PettingZoo id, or module:function")
     policy: Annotated[str, function_or(*POLICY_PARAMETERS)] = "mlp"
     frames: Count = Field(10_000, description="the frames of one step, over all actors")
     episodes: Annotated[Count, Field(le=10_000)] = Field(
         16, description="how many are played to test the agent, after each step"
     )
+    central_inference: bool | None = Field(
+        None, description="rank 0 chooses all actions, and the other ranks only step environments"
+    )
+
+    @property
+    def has_cpu_actors(self) -> bool:
+        return bool(self.central_inference)
+
+    @property
+    def functions(self) -> list[str]:
+        """The user's functions, and ids such as module:Name-v0, whose module may be the user's."""
+        return [name for name in (self.env, self.policy) if name and ":" in name]
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return (*_OPTIMIZING, *_ACTING, *POLICY_PARAMETERS.get(self.policy, ()))
+
+    @property
+    def shaping(self) -> set[str]:
+        return {"optimizer", *POLICY_PARAMETERS.get(self.policy, ())}
+
+    @property
+    def reported_metrics(self) -> list[str]:
+        return ["return", "frames", "frames_per_second", "policy_lag"]
+
+
+class ImpalaRecipe(_AgentRecipe):
+    name: Literal["impala"] = "impala"
+    game: _EnvironmentName | None = Field(None, description="a PettingZoo id, or module:function")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.env is None) == (self.game is None):
             raise ValueError(
                 "needs exactly one of `env`, such as CartPole-v1, and `game`, for two players"
+            )
+        if self.game and self.central_inference:
+            raise ValueError(
+                "the actors of a `game` play its opponents themselves; remove `central_inference`"
             )
         return self
 
@@ -212,21 +252,33 @@ class ImpalaRecipe(RecipeBase):
 
     @property
     def functions(self) -> list[str]:
-        """The user's functions, and ids such as module:Name-v0, whose module may be the user's."""
-        return [name for name in (self.env, self.game, self.policy) if name and ":" in name]
+        return [*super().functions, *([self.game] if self.game and ":" in self.game else [])]
 
     @property
     def parameters(self) -> tuple[str, ...]:
         playing = ("blunders",) if self.game else ()
-        return (*_OPTIMIZING, *_ACTING, *playing, *POLICY_PARAMETERS.get(self.policy, ()))
-
-    @property
-    def shaping(self) -> set[str]:
-        return {"optimizer", *POLICY_PARAMETERS.get(self.policy, ())}
+        return (*super().parameters, "entropy_weight", "value_weight", *playing)
 
     @property
     def reported_metrics(self) -> list[str]:
-        return ["return", "frames", "frames_per_second", "policy_lag", "entropy", "value_loss"]
+        return [*super().reported_metrics, "entropy", "value_loss"]
+
+
+class ApexRecipe(_AgentRecipe):
+    key_hints: ClassVar[dict[str, str]] = {
+        "game": "the impala recipe",
+        **{name: f"`{name}` under `space`" for name in (*_ACTING, *_REPLAYING)},
+    }
+    name: Literal["apex"] = "apex"
+    env: _EnvironmentName = Field(description="a Gymnasium id, or module:function")
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return (*super().parameters, *_REPLAYING)
+
+    @property
+    def reported_metrics(self) -> list[str]:
+        return [*super().reported_metrics, "td_loss", "q_value", "replay_ratio"]
 
 
 _Name = Annotated[str, Field(min_length=1)]
@@ -304,6 +356,7 @@ def _kind_tag(block: object) -> str:
 RecipeBlock = Annotated[
     Annotated[Recipe, Tag("<supervised>")]
     | Annotated[ImpalaRecipe, Tag("<impala>")]
+    | Annotated[ApexRecipe, Tag("<apex>")]
     | Annotated[FinetuneRecipe, Tag("<finetune>")],
     Discriminator(_kind_tag),
     BeforeValidator(_check_name),

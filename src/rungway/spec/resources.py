@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PrivateAttr
 
 from rungway.common import size_limits
 from rungway.spec.fields import Count, Number, Section, Text
@@ -48,6 +48,15 @@ class Resources(Section):
     affinity: Annotated[Text, Field(max_length=1000), AfterValidator(_affinity)] | None = None
     exclusive: bool | None = None
     nodes: Annotated[list[_Name], Field(min_length=1, max_length=size_limits.RANKS)] | None = None
+    _has_cpu_actors: bool = PrivateAttr(False)
+
+    @property
+    def has_cpu_actors(self) -> bool:
+        """Whether only rank 0 holds the GPUs. It follows from the recipe, through `held`."""
+        return self._has_cpu_actors
+
+    def gpus_of(self, rank: int) -> float:
+        return 0 if rank and self.has_cpu_actors else self.gpus
 
     @property
     def world_sizes(self) -> list[int]:
@@ -62,7 +71,7 @@ class Resources(Section):
         own = {key: value for key, value in applied.items() if key in Resources.model_fields}
         return Resources.model_validate(self.model_dump() | own) if own else self
 
-    def held(self, is_timed: bool) -> "Resources":
+    def held(self, is_timed: bool, has_cpu_actors: bool = False) -> "Resources":
         """Return what a rank really holds, given `threads`, `accelerator` and `exclusive`."""
         cpus, gpus, accelerator = max(self.cpus, self.threads or 0), self.gpus, self.accelerator
         if accelerator and accelerator.lower() == "cpu":
@@ -73,6 +82,8 @@ class Resources(Section):
         if exclusive:
             cpus, gpus = math.ceil(cpus), math.ceil(gpus)
         amounts = {"cpus": float(cpus), "gpus": float(gpus)}
-        return self.model_copy(
+        held = self.model_copy(
             update=amounts | {"accelerator": accelerator, "exclusive": exclusive}
         )
+        held._has_cpu_actors = has_cpu_actors and gpus > 0
+        return held

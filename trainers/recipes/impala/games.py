@@ -12,9 +12,9 @@ from pettingzoo.utils import parallel_to_aec
 
 from rungway.spec.errors import suggest
 from rungway.trainers.common.errors import LoadError
-from rungway.trainers.recipes.impala.actions import Array
-from rungway.trainers.recipes.impala.agent import Agent, ObservationBatch, ObservationEncoder
-from rungway.trainers.recipes.impala.environments import Transition, call_with, is_function
+from rungway.trainers.recipes.agents.actions import Array
+from rungway.trainers.recipes.agents.agent import Agent, ObservationBatch, ObservationEncoder
+from rungway.trainers.recipes.agents.environments import Transition, call_with, is_function
 
 
 def _make(name: str, params: Mapping[str, Any]) -> Any:

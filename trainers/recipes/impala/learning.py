@@ -1,85 +1,51 @@
 """One update of an actor-critic from one unroll."""
 
-import math
-from collections import defaultdict
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from rungway.trainers.recipes.impala.acting import ArrayBuffer
-from rungway.trainers.recipes.impala.actions import ILLEGAL
-from rungway.trainers.recipes.impala.agent import Agent
+from rungway.trainers.recipes.agents.acting import ArrayBuffer
+from rungway.trainers.recipes.agents.actions import ILLEGAL
+from rungway.trainers.recipes.agents.agent import Agent
+from rungway.trainers.recipes.agents.learner import AgentParams, Learner
 from rungway.trainers.recipes.impala.vtrace import vtrace
-from rungway.trainers.recipes.supervised.optimization import build_optimizer
 
 _OUT_OF_RANGE_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
-class ImpalaParams:
-    """The trial's parameters that the recipe itself reads."""
-
-    discount: float = 0.99
+class ImpalaParams(AgentParams):
+    at_most_one: ClassVar[tuple[str, ...]] = ("discount", "blunders")
     entropy_weight: float = 0.01
     value_weight: float = 0.5
-    reward_scale: float = 1.0
-    clip_norm: float = 40.0
     blunders: float = 0.0
-    envs: int = 32
-    unroll: int = 16
-
-    @classmethod
-    def of(cls, params: Mapping[str, Any]) -> "ImpalaParams":
-        given = {field.name: params[field.name] for field in fields(cls) if field.name in params}
-        given |= {"clip_norm": 0} if given.get("clip_norm", 0) is None else {}
-        for name, value in given.items():
-            is_fit, wanted = isinstance(value, int | float) and value >= 0, "a number, 0 or above"
-            if name in ("envs", "unroll"):
-                is_fit, wanted = isinstance(value, int) and value > 0, "a whole number above 0"
-            elif name in ("discount", "blunders"):
-                is_fit, wanted = is_fit and value <= 1, "from 0 to 1"
-            if not is_fit:
-                raise ValueError(f"{name} must be {wanted}; got {value!r:.60}")
-        return cls(**given)
 
 
-class Learner:
-    """Updates an agent from unrolls, with V-trace."""
+class VTraceLearner(Learner):
+    """Updates an actor-critic once from each unroll."""
 
     def __init__(self, agent: Agent, params: Mapping[str, Any]) -> None:
-        self._agent, self._settings = agent, ImpalaParams.of(params)
-        self._weights = list(agent.model.parameters())
-        self.optimizer = build_optimizer(self._weights, params)
-        self.version = 0
-        self._is_finite = torch.ones((), dtype=torch.bool, device=agent.device)
-        self._sums: defaultdict[str, torch.Tensor | float] = defaultdict(float)
-        self._updates = 0
+        self._settings = ImpalaParams.of(params)
+        super().__init__(agent, params, self._settings)
+        self._unrolls: deque[ArrayBuffer] = deque()
 
     @property
-    def has_diverged(self) -> bool:
-        return not self._is_finite
+    def updates_due(self) -> int:
+        return len(self._unrolls)
 
-    def learn(self, unroll: ArrayBuffer) -> None:
-        """Make one update, without waiting for the device."""
+    def accept(self, unroll: ArrayBuffer) -> None:
+        self._unrolls.append(unroll)
+
+    def update(self) -> None:
+        self._measure_lag(unroll := self._unrolls.popleft())
         loss, measures = self.loss(unroll)
-        self.optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
-        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._settings.clip_norm or math.inf)
-        # The weights stay finite, as an environment may not survive actions that are not.
-        self._is_finite &= (norm + loss.detach()).isfinite()
-        if loss.is_cuda:
-            is_lost = ~self._is_finite
-            for grad in (weight.grad for weight in self._weights if weight.grad is not None):
-                grad.masked_fill_(is_lost, 0)
-        if loss.is_cuda or not self.has_diverged:
-            self.optimizer.step()
+        self._descend(loss)
         for name, value in measures.items():
-            self._sums[name] += value.detach().double()
-        self._sums["policy_lag"] += self.version - int(unroll["version"][0])
-        self.version, self._updates = self.version + 1, self._updates + 1
+            self._measure(name, value)
 
     def loss(self, unroll: ArrayBuffer) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         agent, settings, is_frame = self._agent, self._settings, unroll["is_frame"]
@@ -120,9 +86,3 @@ class Learner:
                 return [each.float().flatten() for each in there]
             here = vtrace(ratios.numpy(), rewards, discounts, values.numpy())
         return [tensor(each).flatten() for each in here]
-
-    def take_means(self) -> dict[str, float]:
-        """Return the mean metrics of the updates since the last call."""
-        means = {name: float(total) / self._updates for name, total in self._sums.items()}
-        self._sums, self._updates = defaultdict(float), 0
-        return means

@@ -2,42 +2,30 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from rungway.trainers.kinds.function import RunningTrial
-from rungway.trainers.recipes.impala.acting import play_once
-from rungway.trainers.recipes.impala.agent import Agent
-from rungway.trainers.recipes.impala.environments import GymEnvironments, VectorEnvironment
+from rungway.trainers.recipes.agents.agent import Agent
+from rungway.trainers.recipes.agents.environments import VectorEnvironment
+from rungway.trainers.recipes.agents.options import AgentOptions
+from rungway.trainers.recipes.agents.training import AgentSetup
 from rungway.trainers.recipes.impala.games import Games
-from rungway.trainers.recipes.impala.learning import ImpalaParams
-from rungway.trainers.recipes.impala.options import ImpalaOptions
+from rungway.trainers.recipes.impala.learning import ImpalaParams, VTraceLearner
 from rungway.trial import Opponent
 
 
-class EnvironmentSetup:
+class EnvironmentSetup(AgentSetup):
+    settings: ImpalaParams
+
     def __init__(
-        self, recipe: ImpalaOptions, trial: RunningTrial, cleanup: contextlib.ExitStack
+        self, recipe: AgentOptions, trial: RunningTrial, cleanup: contextlib.ExitStack
     ) -> None:
-        self._recipe, self._trial, self._cleanup = recipe, trial, cleanup
-        self._tests = self.open(1 if trial.rank else recipe.episodes, is_test=True)
-        self.agent = self._agent(trial.params)
+        self.settings = ImpalaParams.of(trial.params)
+        super().__init__(recipe, trial, cleanup)
 
-    def open(self, size: int, is_test: bool = False) -> VectorEnvironment:
-        return self._cleanup.enter_context(contextlib.closing(self._make_envs(size, is_test)))
-
-    def _make_envs(self, size: int, is_test: bool) -> VectorEnvironment:
-        return GymEnvironments(self._recipe.env, self._trial.params, size)
-
-    def _agent(self, params: Mapping[str, Any]) -> Agent:
-        spaces = self._tests.observation_space, self._tests.action_space
-        return Agent(*spaces, params, self._recipe.policy, device=self._trial.device)
-
-    def test(self, step: int, seed: int) -> float:
-        """Test the agent, and return the mean return."""
-        return float(play_once(self.agent, self._tests, seed).mean())
+    def learner(self) -> VTraceLearner:
+        return VTraceLearner(self.agent, self._trial.params)
 
 
 class GameSetup(EnvironmentSetup):
@@ -47,14 +35,13 @@ class GameSetup(EnvironmentSetup):
     """
 
     def __init__(
-        self, recipe: ImpalaOptions, trial: RunningTrial, cleanup: contextlib.ExitStack
+        self, recipe: AgentOptions, trial: RunningTrial, cleanup: contextlib.ExitStack
     ) -> None:
         self._opponent_agents: dict[Opponent, Agent] = {}
         super().__init__(recipe, trial, cleanup)
 
     def _make_envs(self, size: int, is_test: bool) -> VectorEnvironment:
-        params = self._trial.params
-        blunders = 0 if is_test else ImpalaParams.of(params).blunders
+        params, blunders = self._trial.params, 0 if is_test else self.settings.blunders
         return Games(self._recipe.game, params, size, self._draw_opponent, not is_test, blunders)
 
     def _draw_opponent(self) -> Agent:

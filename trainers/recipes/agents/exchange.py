@@ -1,7 +1,7 @@
 """Exchanging unrolls and weights between the learner on rank 0 and the actors on the others.
 
 An actor sends an unroll and is answered at once, before the learner trains on it. So both work at
-the same time, and no unroll is more updates behind than there are actors.
+the same time, and no actor is more than one unroll ahead of the learner.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rungway.trainers.recipes.impala.acting import Actor, ArrayBuffer
-from rungway.trainers.recipes.impala.learning import Learner
+from rungway.trainers.recipes.agents.acting import Actor, ArrayBuffer
+from rungway.trainers.recipes.agents.learner import Learner
 
 
 class ActorExchange:

@@ -1,10 +1,10 @@
-"""A typed view of the impala recipe's block."""
+"""A typed view of an agent recipe's block."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class ImpalaOptions:
+class AgentOptions:
     """Exactly one of `env` and `game` is not empty."""
 
     policy: str
@@ -12,3 +12,4 @@ class ImpalaOptions:
     episodes: int
     env: str = ""
     game: str = ""
+    central_inference: bool = False

@@ -12,8 +12,8 @@ from gymnasium.vector.utils import iterate
 
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.kinds.loading import resolve
-from rungway.trainers.recipes.impala.actions import Array
-from rungway.trainers.recipes.impala.agent import ObservationBatch, ObservationEncoder
+from rungway.trainers.recipes.agents.actions import Array
+from rungway.trainers.recipes.agents.agent import ObservationBatch, ObservationEncoder
 
 
 class Transition(NamedTuple):
@@ -23,18 +23,24 @@ class Transition(NamedTuple):
     truncated: Array
 
 
-class VectorEnvironment(Protocol):
+class Steppable(Protocol):
     """A batch of environments.
 
     An episode's last step shows its last observation, and the next step only starts a new episode.
     """
 
     size: int
-    observation_space: gymnasium.Space[Any]
-    action_space: gymnasium.Space[Any]
 
     def reset(self, seed: int) -> ObservationBatch: ...
     def step(self, actions: Array) -> Transition: ...
+
+
+class VectorEnvironment(Steppable, Protocol):
+    """A batch of environments in this process."""
+
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+
     def close(self) -> None: ...
 
 

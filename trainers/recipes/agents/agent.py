@@ -1,7 +1,7 @@
 """A policy, with what turns observations into its inputs and its outputs into actions."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import nn
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.parallel.devices import upload
-from rungway.trainers.recipes.impala.actions import ILLEGAL, Array, head_for
-from rungway.trainers.recipes.impala.policies import POLICIES, Mlp
+from rungway.trainers.recipes.agents.actions import ILLEGAL, Array, Head, head_for
+from rungway.trainers.recipes.agents.policies import POLICIES, Mlp, PolicyBuilder
 
 _MASK = "action_mask"
 PolicySource = str | Callable[..., nn.Module]
@@ -71,6 +71,8 @@ class Agent:
     Give it the `params` and `policy` of its trial, and load the trial's weights into `model`.
     """
 
+    policies: ClassVar[Mapping[str, PolicyBuilder]] = POLICIES
+
     def __init__(
         self,
         observation_space: Space[Any],
@@ -81,11 +83,11 @@ class Agent:
         device: str = "cpu",
         seed: int | None = None,
     ) -> None:
-        self.senses, self.head = ObservationEncoder(observation_space), head_for(action_space)
+        self.senses, self.head = ObservationEncoder(observation_space), self._head_for(action_space)
         self.device, self._luck = torch.device(device), np.random.default_rng(seed)
         space, params = self.senses.space, params or {}
-        if isinstance(policy, str) and policy in POLICIES:
-            model = POLICIES[policy](space, self.head.outputs, params)
+        if isinstance(policy, str) and policy in self.policies:
+            model = self.policies[policy](space, self.head.outputs, params)
         else:
             model = (resolve(policy) if isinstance(policy, str) else policy)(
                 params, space, action_space
@@ -94,7 +96,13 @@ class Agent:
             raise TypeError(f"the policy function returned {model!r:.60}, not an nn.Module")
         self.model: nn.Module = model.to(device).eval()
         self._check_outputs()
-        self._outputs = model.act if isinstance(model, Mlp) else lambda batch: model(batch)[0]
+
+    def _head_for(self, space: Space[Any]) -> Head:
+        return head_for(space)
+
+    def _outputs(self, observations: torch.Tensor) -> torch.Tensor:
+        model = self.model
+        return model.act(observations) if isinstance(model, Mlp) else model(observations)[0]
 
     def _check_outputs(self) -> None:
         with torch.no_grad():

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from torch import nn
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.recipes.models import activation_named
 
-_SMALLEST_IMAGE = 36
+SMALLEST_IMAGE = 36
+PolicyBuilder = Callable[[spaces.Box, int, Mapping[str, Any]], nn.Module]
+"""Takes the observations' space, the number of outputs and the parameters."""
 
 
 def _near_zero(layer: nn.Linear) -> nn.Linear:
@@ -23,13 +25,13 @@ def _near_zero(layer: nn.Linear) -> nn.Linear:
     return layer
 
 
-def _count(params: Mapping[str, Any], name: str, default: int) -> int:
+def count_in(params: Mapping[str, Any], name: str, default: int) -> int:
     if not isinstance(value := params.get(name, default), int) or value < 0:
         raise ValueError(f"{name} must be a whole number; got {value!r:.60}")
     return value
 
 
-def _scale(space: spaces.Box) -> float:
+def scale_of(space: spaces.Box) -> float:
     return 1 / 255 if space.dtype == "uint8" and space.high.max() == 255 else 1
 
 
@@ -41,7 +43,7 @@ class Mlp(nn.Module):
 
     def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
         super().__init__()
-        sizes = [math.prod(space.shape)] + [_count(params, "width", 64)] * _count(
+        sizes = [math.prod(space.shape)] + [count_in(params, "width", 64)] * count_in(
             params, "depth", 2
         )
         activation = activation_named(params.get("activation", "tanh"))
@@ -52,7 +54,7 @@ class Mlp(nn.Module):
 
         self.actor = nn.Sequential(*hidden(), _near_zero(nn.Linear(sizes[-1], outputs)))
         self.critic = nn.Sequential(*hidden(), nn.Linear(sizes[-1], 1))
-        self._scale = _scale(space)
+        self._scale = scale_of(space)
 
     def act(self, observations: torch.Tensor) -> torch.Tensor:
         """Compute only the actions' outputs, since an actor does not need the value."""
@@ -68,22 +70,26 @@ class Mlp(nn.Module):
         return flat if self._scale == 1 else flat * self._scale
 
 
+def dqn_convolutions(channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.Conv2d(channels, 32, 8, 4), nn.ReLU()),
+        *(nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()),
+    )
+
+
 class Cnn(nn.Module):
     """DQN's convolutions (Mnih et al.). The channels are the shorter of the first and last axis."""
 
     def __init__(self, space: spaces.Box, outputs: int, params: Mapping[str, Any]) -> None:
         super().__init__()
-        shape, width = space.shape, _count(params, "width", 512)
-        if len(shape) != 3 or sorted(shape)[1] < _SMALLEST_IMAGE:
+        shape, width = space.shape, count_in(params, "width", 512)
+        if len(shape) != 3 or sorted(shape)[1] < SMALLEST_IMAGE:
             raise LoadError(
-                f"the cnn policy needs images of {_SMALLEST_IMAGE} pixels a side or more, with an "
+                f"the cnn policy needs images of {SMALLEST_IMAGE} pixels a side or more, with an "
                 f"axis of channels; the observations' shape is {shape}"
             )
-        self._channels, self._scale = 1 if shape[0] < shape[2] else 3, _scale(space)
-        convolutions = nn.Sequential(
-            *(nn.Conv2d(shape[self._channels - 1], 32, 8, 4), nn.ReLU()),
-            *(nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()),
-        )
+        self._channels, self._scale = 1 if shape[0] < shape[2] else 3, scale_of(space)
+        convolutions = dqn_convolutions(shape[self._channels - 1])
         features = convolutions(torch.zeros(1, *shape).movedim(self._channels, 1)).numel()
         self.body = nn.Sequential(*convolutions, nn.Linear(features, width), nn.ReLU())
         self.actor, self.critic = _near_zero(nn.Linear(width, outputs)), nn.Linear(width, 1)
@@ -93,4 +99,4 @@ class Cnn(nn.Module):
         return self.actor(features), self.critic(features)
 
 
-POLICIES = {"mlp": Mlp, "cnn": Cnn}
+POLICIES: dict[str, PolicyBuilder] = {"mlp": Mlp, "cnn": Cnn}

@@ -1,0 +1,1 @@
+"""Preparation steps: the inputs that a function of the user computes."""

@@ -1,0 +1,1 @@
+"""What the recipes that train agents share: environments, actors, and their exchanges."""

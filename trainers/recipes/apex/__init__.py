@@ -1,0 +1,1 @@
+"""The apex recipe: Q-learning from a prioritised replay memory."""

@@ -1,0 +1,1 @@
+"""`data: table`: reading, encoding and streaming tables, and predicting from one."""
