@@ -12,7 +12,7 @@ NPM := PATH="$(CURDIR)/.tools/bin:$$PATH" npm
 # The tests start hundreds of processes, each of which would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo bytecode test test-slow test-all test-minimums lint lint-python lint-js wheel-check bench gpu tools lock .env
+.PHONY: demo bytecode engines test test-slow test-all test-minimums lint lint-python lint-js wheel-check bench gpu tools lock .env
 
 demo: $(VENV)/.installed
 	$(BIN)/rungway run examples/digits/spec.yaml
@@ -26,9 +26,17 @@ test: bytecode
 
 # The compose stack runs alone: it and the other tests would starve each other past Ray's deadlines.
 # Three processes suit two cores, as the tests of faults mostly wait.
-test-slow: bytecode
+test-slow: bytecode engines
 	$(PYTEST) -m slow $(COMPOSE_TESTS)
 	$(PYTEST) -m slow --numprocesses 3 $(BY_FILE) --ignore $(COMPOSE_TESTS)
+
+# Modin and Spark, for the tests of preparation steps. Modin needs an older pandas, so they lie apart.
+engines: $(VENV)/engines/.installed
+
+$(VENV)/engines/.installed: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
+		modin==0.37.1 pandas==2.3.3 pytz pyspark==4.3.0 py4j
+	@touch $@
 
 # As prerequisites, the two would run at once under `make -j`.
 test-all:
@@ -85,7 +93,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Setting up $(VENV); the first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --no-compile torch==2.13.0
-	$(PIP) --no-compile --editable '.[torch,rl,s3,lightning,huggingface,finetune,pandas,tensorboard,mlflow,wandb,dev]'
+	$(PIP) --no-compile --editable '.[torch,rl,tables,s3,lightning,huggingface,finetune,pandas,tensorboard,mlflow,wandb,dev]'
 	$(BIN)/python -m compileall -qq -j 0 -x 'site-packages/$(UNUSED)/' $(VENV)/lib || true
 	@touch $@
 

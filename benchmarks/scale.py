@@ -113,6 +113,7 @@ class Probe:
             time.sleep(0.05)
 
     def _steps(self) -> int:
+        self.api.close()  # The service hangs up on a connection that a long action has left idle.
         return self.api.call("GET", f"/experiments/{self.small}")["steps"]
 
     def during(self, action: Callable[[], object]) -> tuple[float, float, float]:

@@ -22,7 +22,15 @@ import sqlalchemy as sa
 from rungway.common.errors import StartupError
 from rungway.common.frozen_tensors import FROZEN, tensor_key
 from rungway.common.settings import Settings, storage_at
-from rungway.common.storage import DRAFT_PREFIX, HOLDS, PROFILES, Storage, checkpoint_key, code_key
+from rungway.common.storage import (
+    DRAFT_PREFIX,
+    HOLDS,
+    PREPARED,
+    PROFILES,
+    Storage,
+    checkpoint_key,
+    code_key,
+)
 from rungway.service.store import tables
 from rungway.service.store.database import Database, connect, migrate, parse_url, reading_engine
 
@@ -90,6 +98,7 @@ def back_up(settings: Settings, target: Path) -> list[str]:
         for id in {key.split("/")[1] for key in keys if key.startswith("checkpoints/")}:
             digests = storage.names(checkpoint_key(id, FROZEN))
             keys |= {tensor_key(id, name) for name in digests if not name.startswith(DRAFT_PREFIX)}
+            keys |= set(_prepared_keys(storage, id))
         missing = [key for key in sorted(keys) if not _fetch(storage, key, draft / "files" / key)]
         manifest = {
             "format": _FORMAT,
@@ -120,7 +129,19 @@ def _write_tables(connection: sa.Connection, folder: Path) -> tuple[dict[str, in
     return counts, keys
 
 
+def _prepared_keys(storage: Storage, experiment: str) -> Iterator[str]:
+    """Yield the results of preparation steps. Made anew, they might not fit the checkpoints."""
+    top = checkpoint_key(experiment, PREPARED)
+    for name in storage.names(top):
+        if name.endswith(".json"):
+            yield f"{top}/{name}"
+            with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):
+                yield f"{top}/{json.loads(storage.read(f'{top}/{name}'))['folder']}"
+
+
 def _is_one_file(key: str) -> bool:
+    if f"/{PREPARED}/" in key:
+        return key.endswith(".json")
     return key.startswith((code_key(""), _TUNED)) or f"/{FROZEN}/" in key
 
 

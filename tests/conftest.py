@@ -19,6 +19,7 @@ _SLOW = (
     *("pauses/test_huggingface.py", "pauses/test_lightning.py", "search/test_samplers.py"),
     *("trainers/test_recipes.py", "trainers/packs/test_numbers.py", "service/test_fuzzing.py"),
     *("trainers/parallel/test_auto.py", "rl/test_impala.py", "rl/test_league.py"),
+    "rl/test_central_inference.py",
     *("python/test_run.py", "python/test_client.py", "exchange/test_export.py"),
     *("pauses/test_files.py", "service/test_standby.py", "service/test_importance.py"),
     *("exchange/test_optuna.py", "exchange/test_tune.py", "exchange/test_sweeps.py"),

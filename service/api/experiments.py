@@ -90,7 +90,7 @@ def routes(engine: Engine, views: Views, readers: Readers, uploads: dict[str, fl
         if faults := [
             Fault(f"inputs.{name}", "must be a URL, or an absolute path on the workers")
             for name, source in spec.inputs.items()
-            if "://" not in source and not os.path.isabs(source)
+            if isinstance(source, str) and "://" not in source and not os.path.isabs(source)
         ]:
             raise SpecError(*faults)
         id = engine.create(spec, idempotency_key, caller.name, commit, paused)

@@ -22,6 +22,7 @@ from pathlib import Path
 from rungway.common.processes import ProcessTree, new_tag, sweep
 from rungway.common.settings import Settings
 from rungway.common.storage import OWN_BUCKET
+from rungway.common.variables import ray_home
 from rungway.service.cluster.messages import Command, Down, Notice
 
 
@@ -38,9 +39,6 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     env["SPT_NOENV"] = "1"  # Else Ray's process titles overwrite the tag that finds leftovers.
     if settings.ray_address:
         return env | {"RAY_ADDRESS": settings.ray_address}
-    home = settings.home / "ray"
-    home.mkdir(parents=True, exist_ok=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     env.pop("RAY_ADDRESS", None)
     user_home = own.get("HOME") or str(Path.home())
     if settings.slurm and settings.slurm.needs_srun:
@@ -49,7 +47,7 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name: listen on loopback only.
         env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return env | {
-        "HOME": str(home),
+        "HOME": ray_home(settings.home / "ray"),
         "RUNGWAY_USER_HOME": user_home,
         "PYTHONUSERBASE": site.getuserbase(),  # Packages of `pip install --user` stay in reach.
         "RAY_AUTH_MODE": "token",

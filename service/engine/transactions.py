@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rungway.common.frozen_tensors import FROZEN
-from rungway.common.storage import checkpoint_prefix
+from rungway.common.storage import PREPARED, checkpoint_prefix
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
 from rungway.service.engine.experiment import ExperimentController
 from rungway.service.engine.pacing import Pacer
@@ -116,7 +116,7 @@ class TransactionManager:
             with self.reading() as reader:
                 named, held = reader.checkpoint_names(id), reader.open_attempts(id)
             growing = tuple(checkpoint_prefix(attempt.trial, attempt.number) for attempt in held)
-            named.add(FROZEN)  # It is deleted only with the experiment.
+            named |= {FROZEN, PREPARED}  # These are deleted only with the experiment.
             return [name for name in names if name not in named and not name.startswith(growing)]
 
         self._collector.sweep(id, unneeded)

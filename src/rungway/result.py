@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from rungway.interop.table import tabulate
 if TYPE_CHECKING:
     import pandas
 
+    from rungway.tables import Predictor
     from rungway.trainers.checkpoints.saved_state import SavedState
 
 
@@ -93,6 +94,18 @@ class Result:
         """Return what the winner saved as `name`: a state dict, or a scikit-learn estimator."""
         with self._saved(best_step, name) as saved:
             return saved.load(name)
+
+    def predictor(
+        self, model: Callable[[dict[str, Any]], Any] | None = None, *, best_step: bool = False
+    ) -> "Predictor":
+        """Return the winner of a search with `data: table`, ready to predict from a raw table.
+
+        `model` is the recipe's model function, if that cannot be imported by its name here.
+        """
+        from rungway.tables import Predictor
+
+        with tempfile.TemporaryDirectory() as scratch:
+            return Predictor(self.checkpoint(scratch, best_step=best_step), model)
 
     def _winner_id(self, best_step: bool) -> str:
         leaders = self._client.leaderboard(self.id, by="best", limit=1) if best_step else []

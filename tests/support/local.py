@@ -21,7 +21,9 @@ def cache(folder, cap=None, experiment="e"):
 class Local:
     """Its own channel. `promotions` are the stop steps that the trial is given in place."""
 
-    def __init__(self, folder, function=None, checkpoint_seconds=60, params=None, **changes):
+    def __init__(
+        self, folder, function=None, checkpoint_seconds=60, params=None, cache_bytes=None, **changes
+    ):
         self.spec = spec(**changes).as_json()
         self.params = {"x": 0.5} if params is None else params
         self.seeds = 11, 22
@@ -37,7 +39,7 @@ class Local:
                 Checkpoints(storage, "e"),
                 self,
                 folder,
-                cache(folder),
+                cache(folder, cache_bytes),
                 checkpoint_seconds,
             ),
             profiles=Profiles(storage),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from s3_server import ENDPOINT, bucket, s3_server
+from sample_tables import customers
 
 TRAIN = """
     def main(trial):
@@ -47,3 +48,37 @@ def test_wrong_keys_and_a_mistyped_bucket_are_errors_of_the_settings(s3, live):
             in live.cli("serve", "--no-ray", code=1, RUNGWAY_STORAGE_URL=url, **variables).stderr
         )
     assert not s3.exists("shraed")
+
+
+def test_a_table_a_prepared_input_and_a_replay_memory_live_in_buckets(s3, live):
+    live.env |= {"AWS_ACCESS_KEY_ID": "admin", "AWS_SECRET_ACCESS_KEY": "admin"}
+    live.env |= {"AWS_ENDPOINT_URL": ENDPOINT, "RUNGWAY_STORAGE_URL": "s3://shared/team"}
+    live.env |= bucket("shared")
+    s3.makedirs("datasets", exist_ok=True)
+    for part in range(2):
+        s3.pipe_file(f"datasets/t/{part}.parquet", customers(100, part).to_parquet())
+    live.serve()
+    recipe = {"model": "mlp", "data": "table", "data_file": "s3://datasets/t", "target": "churned"}
+    common = {"max_steps": 3, "limits": {"trials": 1}, "mode": "max"}
+    table = live.submit(
+        "import pandas\ndef held(params): return pandas.read_parquet('raw/0.parquet')",
+        trial={"recipe": recipe | {"validation_file": "held"}},
+        inputs={"raw": "s3://datasets/t", "held": {"function": "train:held"}},
+        **common | {"metric": "val_accuracy", "space": {"lr": 0.03}},
+    )
+    agent = live.submit(
+        trial={"recipe": {"name": "apex", "env": "CartPole-v1", "frames": 2000, "episodes": 1}},
+        **common | {"metric": "return", "space": {"samples_per_insert": 0.1, "replay_size": 9000}},
+    )
+    assert live.ended(table)["state"] == "finished" and live.leaders(table)[0]["value"] > 0.8
+    assert live.ended(agent)["state"] == "finished"
+    live.cli("extend", agent, "--max-steps", 4, "--wait")
+    (folder,) = s3.glob(f"shared/team/checkpoints/{agent}/*step4")
+    assert [each["outcome"] for each in live.get(f"/trials/{agent}-0")["attempts"]][
+        -1
+    ] == "completed"
+    sizes = json.loads(s3.cat_file(f"{folder}/.rungway-checksums.json"))
+    assert len(s3.ls(f"{folder}/.rungway-segments")) > 10
+    assert all(s3.size(f"{folder}/{name}") == size for name, (size, _) in sizes.items())
+    live.cli("checkpoint", f"{agent}-0", "-o", "best")
+    assert not (live.folder / "best/.rungway-segments").exists()

@@ -57,7 +57,7 @@ class OutageRetry:
             self.wait_for(is_quick, "the storage is slow to write a checkpoint")
 
     @contextlib.contextmanager
-    def _reporting_blocked(self, cause: str) -> Iterator[None]:
+    def reporting_blocked(self, cause: str) -> Iterator[None]:
         """Send heartbeats with the blocked reason while the block runs.
 
         A thread sends them, since one try at unreachable storage can take minutes.
@@ -92,7 +92,7 @@ class OutageRetry:
                     if not (cause := outage_cause(error)):
                         raise
                 if backoff is None:
-                    waiting.enter_context(self._reporting_blocked(cause))
+                    waiting.enter_context(self.reporting_blocked(cause))
                     backoff = Backoff(math.inf, 1, _LONGEST_PAUSE_SECONDS)
                 backoff.wait()
 
@@ -100,7 +100,7 @@ class OutageRetry:
         """Wait until the scratch disk has free space. Returns whether it had to wait."""
         if not self._is_full():
             return False
-        with self._reporting_blocked(f"the disk of {self._scratch} is full"):
+        with self.reporting_blocked(f"the disk of {self._scratch} is full"):
             while self._is_full() and not unless():
                 time.sleep(1)
         return True
@@ -108,7 +108,7 @@ class OutageRetry:
     def wait_for(self, is_there: Callable[[], bool], cause: str) -> None:
         """Wait for a condition, and report `cause` as the blocked reason meanwhile."""
         if not is_there():
-            with self._reporting_blocked(cause):
+            with self.reporting_blocked(cause):
                 while not is_there():
                     time.sleep(0.2)
 

@@ -26,6 +26,7 @@ from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.data.cache_folder import CacheFolder
 from rungway.trainers.gang import rendezvous
+from rungway.trainers.inputs.steps import PreparedInputs
 from rungway.trainers.kinds.base import Context
 from rungway.trainers.kinds.command import CommandRunner
 from rungway.trainers.kinds.factory import load_function
@@ -65,15 +66,17 @@ class CheckSession:
 
     def __init__(self, project: CheckTarget, shared: Path) -> None:
         self.spec = spec = WorkerSpec.of(project.spec)
-        self.checkpoints = Checkpoints(open_storage(str(shared)), "check")
+        self.checkpoints = Checkpoints(storage := open_storage(str(shared)), "check")
         self._project, self._shared, self._started_in = project, shared, os.getcwd()
         self._scratch = Path(tempfile.mkdtemp(dir=shared))
         self._workspace = Workspace(self._scratch, project.code, spec.inputs, shared)
         self._workspace.reset()
         add_packages(spec.packages)
+        self._data = DataCache(CacheFolder(shared / "data"), "check")
+        self._inputs = PreparedInputs(spec, storage, "check", self._workspace, self._data)
+        self._inputs.link_fixed()
         add_to_import_path(project.source or self._workspace.folder)
         self._attempts = 0
-        self._data = DataCache(CacheFolder(shared / "data"), "check")
         self._function: Callable[[RunningTrial], object] | None = None
         if not spec.trial.command:
             # A check trains in one process, whatever the layout.
@@ -90,6 +93,7 @@ class CheckSession:
         )
 
     def train_here(self, job: Job, length: RunLength) -> Recording:
+        self._inputs.link_variants(job["params"])
         recording = Recording()
         if not (self._function or self.spec.trial.resumable):
             (recording := CommandRecording()).follow(job, length)
@@ -126,6 +130,7 @@ class CheckSession:
         return Context(*parts, profiles=profiles, workspace=self._workspace)
 
     def split_recipe(self, job: Job, profiles: Profiles) -> tuple[SplittableRecipe, RunningTrial]:
+        self._inputs.link_variants(job["params"])
         recipe: Any = load_function(self.spec, self._data)
         return recipe, RunningTrial(self._context(Recording(), profiles), job)
 
@@ -134,6 +139,7 @@ class CheckSession:
         from rungway.trainers.check.layouts import RankingTrial
 
         assert self._function
+        self._inputs.link_variants(job["params"])
         self.form_single_rank_gang()
         context = self._context(recording := Recording(), profiles)
         trial = RankingTrial(context, job | {"stop_step": 1})

@@ -79,7 +79,7 @@ class LimitsView:
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """The fields have the names of the spec's keys, except `code_version` and the last five."""
+    """The fields up to `parallel` have the names of the spec's keys, except `code_version`."""
 
     metric: str
     mode: str
@@ -91,6 +91,7 @@ class WorkerSpec:
     limits: LimitsView
     space: Mapping[str, Any]
     inputs: Mapping[str, str]
+    """Those that are paths or URLs."""
     env: Mapping[str, str]
     secrets: Sequence[str]
     code: str | None = None
@@ -103,6 +104,8 @@ class WorkerSpec:
     pack: int | str = "auto"
     parallel: Mapping[str, Any] | str | None = None
 
+    preparation_steps: Mapping[str, Mapping[str, Any]] = field(kw_only=True)
+    """The other inputs."""
     goals: Goals = field(kw_only=True)
     usage_metrics: Sequence[str] = field(kw_only=True)
     """The usage metrics that Rungway adds to every step."""
@@ -117,6 +120,7 @@ class WorkerSpec:
     def of(cls, spec: Mapping[str, Any]) -> Self:
         usage = measured(spec, USAGE_METRICS)
         trial = {"function": spec["trial"].get("objective", ""), **spec["trial"]}
+        steps = {name: each for name, each in spec["inputs"].items() if isinstance(each, dict)}
         return from_json(
             cls,
             spec,
@@ -124,6 +128,8 @@ class WorkerSpec:
             resources=from_json(ResourcesView, spec["resources"]),
             scheduler=from_json(SchedulerView, spec["scheduler"]),
             limits=from_json(LimitsView, spec["limits"]),
+            inputs={name: each for name, each in spec["inputs"].items() if name not in steps},
+            preparation_steps=steps,
             goals=Goals.of(spec),
             usage_metrics=usage,
             inference_metrics=measured(spec, INFERENCE_METRICS),
@@ -135,6 +141,10 @@ class WorkerSpec:
     def planned_steps(self) -> int:
         """`max_steps` as the search began. A step keeps the length that this gave it."""
         return (*self.extended_from, self.max_steps)[0]
+
+    @property
+    def preparation_parameters(self) -> set[str]:
+        return {name for step in self.preparation_steps.values() for name in step["params"]}
 
     def scope(self, experiment: str) -> str:
         """Return the name under which a node keeps what depends on the experiment's code."""

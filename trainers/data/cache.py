@@ -7,7 +7,7 @@ import os
 import pickle
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from rungway.trainers.common import randomness
 from rungway.trainers.data import side_effects
@@ -54,6 +54,12 @@ class DataCache:
         self._remembered: OrderedDict[str, _Entry] = OrderedDict()
         self.base_models: dict[int, Any] = {}
         """What `trial.base_model` keeps, by the order of its calls within a job."""
+        self.variants: tuple[str, ...] = ()
+        """The results of preparation steps that this job has, any of which a loader may read."""
+
+    @property
+    def cap(self) -> float:
+        return self._folder.cap
 
     def fetch(
         self, load: Loader, identity: object, params: Params, seed: int, *, reuse: bool = False
@@ -65,7 +71,9 @@ class DataCache:
         """
         if not getattr(load, "cacheable", True):
             return _run(load, params, seed)
-        loader_key = _digest(_FORMAT, self._experiment, identity, seed, _declared_key(load))
+        loader_key = _digest(
+            _FORMAT, self._experiment, identity, seed, _declared_key(load), *self.variants
+        )
         entry = self._find(loader_key, params, reuse)
         while entry is None:
             first_key = self._names(loader_key, params)[:1]
@@ -105,6 +113,10 @@ class DataCache:
                 made = make()
             is_stored = may_store(made) and self._folder.put(name, made)
             return self._folder.get(name) if is_stored else made
+
+    def on_disk(self, identity: object, size: int, write: Callable[[BinaryIO], None]) -> BinaryIO:
+        """Return a file that is too large to cache in memory. It is written once on the node."""
+        return self._folder.large_file(_digest(_FORMAT, self._experiment, identity), size, write)
 
     def remembers(self, fetched: object) -> bool:
         """Return whether a fetch with `reuse` may return this same object again."""

@@ -7,15 +7,17 @@ import pickle
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from rungway.common.terminal import byte_size
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.data import arrays
 
 _IDLE_SECONDS = 600  # long enough for a worker's successor to find its data
 _LOCKS = "locks"
+_LARGE = ".large"  # Such a file is read piece by piece, and so does not count against the cap.
 
 
 def node_folder(scratch: Path) -> Path:
@@ -81,6 +83,34 @@ class CacheFolder:
             return False
         return True
 
+    def large_file(self, name: str, size: int, write: Callable[[BinaryIO], None]) -> BinaryIO:
+        """Open the file of this name, which `write` fills if it is not there yet."""
+        path, draft = self._folder / f"{name}{_LARGE}", self._folder / f"{name}.draft{_LARGE}"
+        with self.locked(name), contextlib.ExitStack() as on_error:
+            try:
+                file: BinaryIO = on_error.enter_context(open(path, "rb"))
+                fcntl.flock(file, fcntl.LOCK_SH)
+                os.utime(file.fileno())
+            except FileNotFoundError:
+                self._make_room_on_disk(size)
+                file = on_error.enter_context(open(draft, "w+b"))
+                on_error.callback(draft.unlink, missing_ok=True)
+                fcntl.flock(file, fcntl.LOCK_SH)
+                write(file)
+                os.fsync(file.fileno())
+                draft.replace(path)
+            on_error.pop_all()
+        return file
+
+    def _make_room_on_disk(self, size: int) -> None:
+        for path, _ in self._entries():
+            if path.suffix == _LARGE and shutil.disk_usage(self._folder).free < 2 * size:
+                _remove_if_unused(path)
+        if (free := shutil.disk_usage(self._folder).free) < size:
+            raise LoadError(
+                f"the data needs {byte_size(size)} in {self._folder}, and {byte_size(free)} is free"
+            )
+
     def _entries(self) -> list[tuple[Path, os.stat_result]]:
         """List the stored files, the least recently used first."""
         found = []
@@ -92,7 +122,7 @@ class CacheFolder:
     def _make_room(self, size: int) -> bool:
         if size > min(self.cap, shutil.disk_usage(self._folder).free / 2):
             return False
-        entries = self._entries()
+        entries = [entry for entry in self._entries() if entry[0].suffix != _LARGE]
         excess = size + sum(status.st_size for _, status in entries) - self.cap
         for path, status in entries:
             if excess > 0 and _remove_if_unused(path):

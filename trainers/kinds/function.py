@@ -640,7 +640,7 @@ class RunningTrial(Trial):
 
         The first two configurations do not count.
         """
-        space, applied = self.spec.space, self.spec.apply
+        space, applied = self.spec.space, {*self.spec.apply, *self.spec.preparation_parameters}
         varies = any(
             isinstance(entry, dict) for name, entry in space.items() if name not in applied
         )

@@ -50,6 +50,7 @@ class StackMember(PackMember):
         self.learner = SingleProcessLearner(self.setup.model, self.setup.task)
         self.rate: float = self.learner.optimizer.param_groups[0]["lr"]
         self.track(model=self.learner.model, optimizer=self.learner.optimizer)
+        self.setup.training.preprocessing.track(self)
         self.wait_for_data(self._recipe.take_wait(self.setup))
 
     @contextlib.contextmanager

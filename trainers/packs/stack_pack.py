@@ -136,7 +136,8 @@ class StackPack(Pack[StackMember]):
             for member, result in zip(unit.members, unit.results, strict=False):
                 member.wait_for_data(result.data_seconds)
                 try:
-                    member.finish_step(epoch_metrics(result.trained, result.tested))
+                    metrics = epoch_metrics(result.trained, result.tested, member.setup.training)
+                    member.finish_step(metrics)
                 except Exception as error:
                     self._handle_error([member], error)
             self._channel.wait_for_backlog(unit.members[0].member_job)

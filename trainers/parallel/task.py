@@ -17,7 +17,7 @@ from rungway.trainers.parallel.devices import FollowDevice, upload_batch
 
 Pairs = Generator[Batch, None, None]
 Precision = Callable[[torch.device], contextlib.AbstractContextManager[Any]]
-_SAMPLES, _SAMPLE_BYTES = 64, 2**26
+_SAMPLES, _SAMPLE_BYTES, _SAMPLED_BATCHES = 64, 2**26, 1024
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross_entropy": nn.functional.cross_entropy,
     # Left to broadcast, outputs of (n, 1) against targets of (n,) would give a wrong loss.
@@ -245,7 +245,7 @@ class Epoch:
         """Return a few samples on the host, from all over the data, which may be sorted."""
         if self.whole is not None:
             return self.whole
-        indices = torch.cat(list(self.batches))
+        indices = torch.cat(list(self.batches[:: -(-len(self.batches) // _SAMPLED_BATCHES)]))
         size = sum(tensor.nbytes for tensor in tensors_of(self.load(indices[:1])))
         order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(0))
         return self.load(indices[order[: min(max(_SAMPLE_BYTES // size, 2), _SAMPLES)]])

@@ -29,7 +29,8 @@ def trial_environment(
     spec: WorkerSpec, own: Mapping[str, str], storage_url: str = ""
 ) -> dict[str, str]:
     """Return the variables of a spec's trials, given those of this process."""
-    stores = [url for url in spec.inputs.values() if _is_a_store(url)]
+    named = (*spec.inputs.values(), *spec.trial.recipe.values())
+    stores = [url for url in named if isinstance(url, str) and _is_a_store(url)]
     env = base_environment(spec.resources, own, next(iter(stores), storage_url), spec.secrets)
     if spec.trial.recipe:
         env |= _KEEP_FREED_MEMORY

@@ -42,7 +42,8 @@ class Workspace:
         self._code = code
         self._clean: dict[str, _Mark] = {}
         self._made: dict[str, bytes] = {}  # small files that importing the code has written
-        shared = (shared or scratch).resolve()
+        self._prepared: dict[str, Path] = {}
+        self.shared = shared = (shared or scratch).resolve()
         with _locked(shared / "lock"):
             self._inputs = {
                 name: _locate(name, source, shared / "inputs") for name, source in inputs.items()
@@ -75,6 +76,34 @@ class Workspace:
             self.folder.mkdir(exist_ok=True)
         os.chdir(self.folder)
 
+    def link(self, name: str, target: Path, is_fixed: bool) -> None:
+        """Make a preparation step's result an input. One that `is_fixed` serves every trial."""
+        if self._prepared.get(name) != target:
+            self._prepared[name] = target
+            self._link_prepared()
+        if is_fixed:
+            with contextlib.suppress(FileExistsError):
+                (self.shared / SPARE / "work" / name).symlink_to(target)
+
+    @contextlib.contextmanager
+    def without_links(self) -> Iterator[None]:
+        """Hide the steps' results from a step, as its own is not stored under their parameters."""
+        self.reset()
+        for name in self._prepared:
+            _remove(self.folder / name)
+        try:
+            yield
+        finally:
+            self._link_prepared()
+            self.reset()
+
+    def _link_prepared(self) -> None:
+        for name, target in self._prepared.items():
+            _remove(link := self.folder / name)
+            link.symlink_to(target)
+            self._clean = {n: m for n, m in self._clean.items() if not n.startswith(f"{name}/")}
+            self._clean[name] = _mark(link.lstat())
+
     def changes(self) -> list[str]:
         """List what this job has written or created, each folder before its content."""
         found = _scan(self.folder) if self.folder.is_dir() else ()
@@ -101,11 +130,12 @@ class Workspace:
 
     def _fill(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in self._inputs:  # Otherwise code of that name would be written through the link.
+        links = self._inputs | self._prepared
+        for name in links:  # Otherwise code of that name would be written through the link.
             _remove(folder / name)
         if self._code:
             archive.unpack(self._code, folder)
-        for name, source in self._inputs.items():
+        for name, source in links.items():
             _remove(folder / name)
             (folder / name).symlink_to(source)
 
@@ -117,14 +147,17 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
+def _mark(status: os.stat_result) -> _Mark:
+    return status.st_ctime_ns, status.st_size
+
+
 def _scan(folder: str | Path, prefix: str = "") -> Iterator[tuple[str, _Mark]]:
     # A program that still runs may remove what has just been listed.
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if not entry.is_dir(follow_symlinks=False):
                 with contextlib.suppress(FileNotFoundError):
-                    status = entry.stat(follow_symlinks=False)
-                    yield prefix + entry.name, (status.st_ctime_ns, status.st_size)
+                    yield prefix + entry.name, _mark(entry.stat(follow_symlinks=False))
             elif entry.name != "__pycache__":
                 yield prefix + entry.name, ()
                 yield from _scan(entry.path, f"{prefix}{entry.name}/")

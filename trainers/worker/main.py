@@ -11,12 +11,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from rungway.common.protocol import Job, Launch, resources_of_rank
+from rungway.common.protocol import Ending, Job, Launch, resources_of_rank
 from rungway.common.storage import open_storage
 from rungway.trainers.channel.job_channel import JobChannel
 from rungway.trainers.channel.outage_retry import OutageRetry
 from rungway.trainers.channel.retrying_client import RetryingClient
 from rungway.trainers.checkpoints.store import Checkpoints
+from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.profiles import Profiles
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
@@ -24,6 +25,7 @@ from rungway.trainers.data.cache_folder import CacheFolder, node_folder
 from rungway.trainers.gang import rendezvous
 from rungway.trainers.gang.follower import NullChannel
 from rungway.trainers.gang.rank_group import wait_to_be_stopped
+from rungway.trainers.inputs.steps import PreparedInputs
 from rungway.trainers.kinds.base import Context, Runner
 from rungway.trainers.kinds.factory import load_runner
 from rungway.trainers.kinds.loading import describe, resolve
@@ -71,7 +73,8 @@ def work(launch: Launch, scratch: Path) -> None:
     try:
         workspace = _make_workspace(launch, spec, client, outage_retry)
         context = dataclasses.replace(context, workspace=workspace)
-        runner = _load(context, workspace)
+        inputs = PreparedInputs(spec, storage, launch["experiment"], workspace, data, outage_retry)
+        runner = _load(context, workspace, inputs)
     except (Exception, SystemExit) as raised:
         if outage_retry.wait_for_room():
             return
@@ -83,7 +86,7 @@ def work(launch: Launch, scratch: Path) -> None:
         return
     if channel:
         channel.on_step = StepFile(scratch).write
-    _take_jobs(channel, context, runner, workspace, outage_retry, meter, watcher)
+    _take_jobs(channel, context, runner, workspace, inputs, outage_retry, meter, watcher)
 
 
 def _make_workspace(
@@ -99,9 +102,10 @@ def _make_workspace(
     return Workspace(scratch, code, spec.inputs, Path(launch["shared"]))
 
 
-def _load(context: Context, workspace: Workspace) -> Runner:
+def _load(context: Context, workspace: Workspace, inputs: PreparedInputs) -> Runner:
     workspace.reset()
     add_packages(context.spec.packages)
+    inputs.link_fixed()
     add_to_import_path(workspace.folder)
     if _needs_process_group(context):
         rendezvous.require_torch()
@@ -121,6 +125,7 @@ def _take_jobs(
     context: Context,
     runner: Runner,
     workspace: Workspace,
+    inputs: PreparedInputs,
     outage_retry: OutageRetry,
     meter: Meter,
     watcher: RelaunchWatcher,
@@ -141,7 +146,7 @@ def _take_jobs(
             with context.outside_steps():
                 least = resources_of_rank(job["resources"], rank_group.size - 1)
                 rendezvous.join_process_group(rank_group, least["gpus"])
-        if not pack(job):
+        if _has_its_inputs(job, context, inputs) and not pack(job):
             with workspace.for_trial(job["trial"], rank_group.rank), process.restored():
                 runner.run(job)
                 leftovers.finish_trackers()
@@ -161,6 +166,25 @@ def _take_jobs(
                 f"a worker was replaced, as a trial left {leftover}" if is_unexpected else ""
             )
             return
+
+
+def _has_its_inputs(job: Job, context: Context, inputs: PreparedInputs) -> bool:
+    """Link the trial's variants of the prepared inputs. If that fails, end the job as failed."""
+    if not context.spec.preparation_parameters or job.get("is_reached"):
+        return True
+    group, error = context.rank_group, None
+    with context.outside_steps():
+        for is_own_turn in (group.rank == 0, group.rank > 0):  # The others then find it stored.
+            try:
+                if is_own_turn and not error:
+                    inputs.link_variants(job["params"])
+            except LoadError as raised:
+                error = str(raised)
+            error = group.broadcast(next(filter(None, group.gather(error)), None))
+    if error:
+        reason = error.splitlines()[0]
+        context.channel.end(None, Ending(outcome="failed", error=error, reason=reason))
+    return not error
 
 
 def _packing(channel: JobChannel | None, context: Context, runner: Runner) -> Callable[[Job], bool]:

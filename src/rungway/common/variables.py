@@ -1,6 +1,7 @@
 """The environment variables that a trial inherits. A spec must ask for any other by name."""
 
 import re
+from pathlib import Path
 
 # What programs need to find their libraries, devices and networks.
 _NAMES = (
@@ -9,6 +10,7 @@ _NAMES = (
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     *("HF_HOME", "TORCH_HOME", "DO_NOT_TRACK", "MPLBACKEND"),
+    *("JAVA_HOME", "SPARK_HOME", "SPARK_CONF_DIR", "SPARK_LOCAL_IP", "HADOOP_CONF_DIR"),
     # Triton, torch.compile and extensions compile code while a trial runs.
     *("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CPATH", "LIBRARY_PATH"),
     *("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "CUDACXX", "CUDAHOSTCXX", "MAX_JOBS"),
@@ -25,6 +27,7 @@ TRACKER_PREFIXES = ("WANDB_", "MLFLOW_", "COMET_", "NEPTUNE_", "CLEARML_", "AIM_
 _LIBRARY_PREFIXES = (
     *TRACKER_PREFIXES,
     *("HF_", "TRANSFORMERS_", "TOKENIZERS_", "HYDRA_", "UV_", "KERAS_", "TF_", "JAX_", "XLA_"),
+    *("PYSPARK_", "MODIN_"),
     *("TORCH_", "TORCHINDUCTOR_", "TRITON_", "CUBLAS_", "FI_"),
 )
 _CREDENTIAL = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?|AUTH)(_|$)")
@@ -41,3 +44,10 @@ def is_for_a_library(name: str) -> bool:
 def is_inherited(name: str) -> bool:
     is_setting = is_for_a_library(name) and not is_credential(name)
     return is_setting or name in _NAMES or name.startswith(_PREFIXES)
+
+
+def ray_home(folder: Path) -> str:
+    """Make a HOME for Ray's processes, whose file keeps them from calling metadata addresses."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return str(folder)

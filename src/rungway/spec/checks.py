@@ -10,6 +10,7 @@ from rungway.common import size_limits
 from rungway.spec.configurations import rule_faults
 from rungway.spec.errors import Fault
 from rungway.spec.goals import goal_faults
+from rungway.spec.inputs import input_faults
 from rungway.spec.methods import SAMPLERS, PopulationSpec, scheduler_faults
 from rungway.spec.parallel import ParallelSpec, RankRange, parallel_faults, settings_faults
 from rungway.spec.resources import Resources
@@ -28,6 +29,7 @@ def spec_faults(spec: "Spec") -> Iterator[Fault]:
     yield from _external_faults(spec) if spec.trial.external else ()
     yield from trial_faults(spec.trial, spec.parameters)
     yield from scheduler_faults(spec.scheduler, spec.max_steps, spec.trial, spec.parameters)
+    yield from input_faults(spec)
     yield from _budget_faults(spec)
     yield from _finals_faults(spec)
     yield from parallel_faults(spec.parallel, spec.resources.ranks, spec.trial, spec.parameters)

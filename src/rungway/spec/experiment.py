@@ -38,6 +38,7 @@ from rungway.spec.goals import (
     with_first_objective,
 )
 from rungway.spec.gpu_use import gpu_warnings
+from rungway.spec.inputs import Inputs, PreparationStep
 from rungway.spec.methods import (
     BLIND_SAMPLERS,
     STORED,
@@ -88,12 +89,6 @@ def _variable(name: str) -> str:
         raise ValueError("a variable's name holds letters, digits and _, and starts with no digit")
     if name.startswith("RUNGWAY_") or name == "CUDA_VISIBLE_DEVICES":
         raise ValueError(f"{name} is set by Rungway; remove it")
-    return name
-
-
-def _file_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.\- ]{0,99}", name):
-        raise ValueError("an input's name is a plain file name, such as `data`")
     return name
 
 
@@ -212,9 +207,7 @@ class Spec(Section):
     seed: Integer = 0
     env: dict[_Variable, Text] = Field(default_factory=dict)
     secrets: list[_Variable] = Field(default_factory=list)
-    inputs: dict[
-        Annotated[str, AfterValidator(_file_name)], Annotated[str, Field(min_length=1)]
-    ] = Field(default_factory=dict)
+    inputs: Inputs = Field(default_factory=dict)
     outputs: Annotated[
         list[Annotated[Text, Field(max_length=200), AfterValidator(_output_pattern)]],
         Field(max_length=size_limits.OUTPUT_PATTERNS),
@@ -250,6 +243,15 @@ class Spec(Section):
     @cached_property
     def goals(self) -> Goals:
         return Goals.of(self.as_json())
+
+    @property
+    def preparation_steps(self) -> dict[str, PreparationStep]:
+        return {name: each for name, each in self.inputs.items() if not isinstance(each, str)}
+
+    @property
+    def preparation_parameters(self) -> set[str]:
+        """The parameters that the preparation steps declare."""
+        return {name for step in self.preparation_steps.values() for name in step.params}
 
     def measures(self, among: tuple[str, ...]) -> list[str]:
         """Return those of `among` that Rungway must measure at every step."""
@@ -291,6 +293,8 @@ class Spec(Section):
             return "resources.fresh_process gives each job a process of its own"
         if self.outputs:
             return "the trials of a pack share a working folder, and so could not keep `outputs`"
+        if self.preparation_parameters:
+            return "the trials of a pack share a working folder, and so one variant of `inputs`"
         if self.limits.trial_time:
             return "limits.trial_time cannot tell which trial of a pack hangs"
         if self.apply:
@@ -370,7 +374,8 @@ class Spec(Section):
 
     def warnings(self) -> list[str]:
         """Return the warnings about what is valid, but probably a mistake."""
-        searched = {n: each for n, each in self.parameters.items() if n not in self.apply}
+        used = {*self.apply, *self.preparation_parameters}
+        searched = {name: each for name, each in self.parameters.items() if name not in used}
         found = list(unread_parameters(self.trial, searched))
         found += command_warnings(self.trial, self.parameters)
         found += scheduler_warnings(self.scheduler, self.trial)

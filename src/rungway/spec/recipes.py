@@ -32,6 +32,7 @@ DATA_PARAMETERS = {
     "fashion-mnist": (),
     "image-folder": ("image_size",),
     "text": ("context",),
+    "table": (),
 }
 LOSSES = ("cross_entropy", "mse", "l1")
 POLICY_PARAMETERS = {"mlp": ("width", "depth", "activation"), "cnn": ("width",)}
@@ -62,6 +63,8 @@ def function_or(*built_in: str) -> AfterValidator:
 
 
 _Augmentation = Annotated[Literal["flip", "crop"], one_of("flip", "crop")]
+_Column = Annotated[Text, Field(min_length=1)]
+_Columns = Annotated[list[_Column], OneOrMore]
 _Precision = Literal["float32", "tf32", "bfloat16", "float16", "float64"]
 
 
@@ -119,7 +122,7 @@ class Recipe(RecipeBase):
     )
     data_dir: str | None = None
     data_file: str | None = None
-    loss: Annotated[str, function_or(*LOSSES)] = "cross_entropy"
+    loss: Annotated[str, function_or(*LOSSES, "auto")] = "cross_entropy"
     precision: Annotated[_Precision, one_of(*get_args(_Precision))] = "float32"
     augment: Annotated[list[_Augmentation], OneOrMore] | None = None
     # These default to None, which is not dumped, so that stored specs keep their fingerprints.
@@ -134,18 +137,46 @@ class Recipe(RecipeBase):
         None, description="module:function, of the validation set's outputs and targets"
     )
     class_dim: Literal[1, -1] | None = Field(None, description="the logits' dimension of classes")
+    target: _Column | None = Field(None, description="the column of a table to predict")
+    validation_file: str | None = Field(None, description="by default, a fifth of the table's rows")
+    ignore: _Columns | None = Field(None, description="columns that the model does not get")
+    categorical: _Columns | None = Field(None, description="columns whose numbers are categories")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_a_tables_loss_to_its_target(cls, block: object) -> object:
+        if isinstance(block, dict) and block.get("data") == "table" and block.get("loss") is None:
+            return block | {"loss": "auto"}
+        return block
+
+    @model_validator(mode="after")
+    def _check_table(self) -> Self:
+        if self.data != "table":
+            own = ("target", "validation_file", "ignore", "categorical")
+            if keys := [key for key in own if getattr(self, key)] + ["loss: auto"] * (
+                self.loss == "auto"
+            ):
+                raise ValueError(f"`{keys[0]}` goes with `data: table`")
+        elif not (self.data_file and self.target):
+            raise ValueError("`data: table` needs `data_file`, and `target`, the column to predict")
+        elif self.target in (self.ignore or ()):
+            raise ValueError("the target cannot be under `ignore`; the model never gets it anyway")
+        elif self.model in (*IMAGE_MODELS, *LANGUAGE_MODELS) or self.augment:
+            raise ValueError("a table takes `mlp` or a model of your own, and no `augment`")
+        return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.data_dir is not None and self.data not in ("fashion-mnist", "image-folder"):
             raise ValueError(
-                "only fashion-mnist and image-folder read `data_dir`; text has `data_file`, and "
+                "only fashion-mnist and image-folder read `data_dir`; text and table have "
+                "`data_file`, and "
                 "other data comes through `inputs`"
             )
         if self.data == "image-folder" and self.data_dir is None:
             raise ValueError("image-folder needs `data_dir`, with a folder in it for each class")
-        if (self.data == "text") != (self.data_file is not None):
-            raise ValueError("`data: text` and `data_file`, the text's path, go together")
+        if self.data != "table" and (self.data == "text") != (self.data_file is not None):
+            raise ValueError("`data: text` or `data: table` and `data_file`, the path, go together")
         if self.augment and self.data == "text":
             raise ValueError("`augment` is for images, not text")
         if self.collate and ":" not in self.data:
@@ -162,6 +193,7 @@ class Recipe(RecipeBase):
     @property
     def paths(self) -> dict[str, str]:
         named = {"data_dir": self.data_dir, "data_file": self.data_file}
+        named["validation_file"] = self.validation_file
         return {key: path for key, path in named.items() if path is not None}
 
     @property

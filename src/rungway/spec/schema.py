@@ -20,6 +20,7 @@ _ONE_OR_MORE = (
     "apply",
     "adaptive",
     "trackers",
+    *("params", "ignore", "categorical"),
 )
 _BARE_SCHEDULERS = ("asha", "full", "hyperband", "bohb")
 _DESCRIPTIONS = {
@@ -42,7 +43,7 @@ _DESCRIPTIONS = {
     "seed": "fixes the sampler's draws, each trial's seed and the data seed",
     "env": "environment variables for the trial",
     "secrets": "names of variables that are passed on from the workers, and never stored",
-    "inputs": "paths or URLs that appear under these names in the trial's folder",
+    "inputs": "paths, URLs or preparation steps, by their names in the trial's folder",
     "keep_best": "also keep each trial's checkpoint from its best step",
     "try_first": "parameter sets, whole or partial, that run before any sampled one",
     "forbid": "tests of parameters that rule a configuration out",

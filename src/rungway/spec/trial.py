@@ -111,6 +111,10 @@ class TrialSpec(Section):
         return self.recipe is not None and self.recipe.is_game
 
     @property
+    def reads_a_table(self) -> bool:
+        return self.supervised is not None and self.supervised.data == "table"
+
+    @property
     def recipe_kind(self) -> RecipeKind | None:
         return self.recipe.kind if self.recipe else None
 

@@ -31,7 +31,7 @@ def dropped_variables(
 
     `inherited` is what is known of the environment that the workers were started in.
     """
-    if spec.trial.is_built_in:
+    if spec.trial.is_built_in and not spec.preparation_steps:
         return
     sources = _texts(path for name, path in files.items() if name.endswith(_SOURCES))
     read = {"".join(names) for text in sources for names in _READ.findall(text)}
@@ -60,7 +60,7 @@ def unused_parameters(spec: Spec, files: Mapping[str, Path]) -> Iterator[str]:
         for name, entry in spec.space.items()
         if isinstance(entry, Parameter)
         and entry.size != 1
-        and name not in {*given, *conditions, *spec.apply}
+        and name not in {*given, *conditions, *spec.apply, *spec.preparation_parameters}
     ]
     texts = (
         (*command, *_texts(files.values())) if command and unused and not spec.trial.wandb else None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -89,7 +90,7 @@ def prepare(
     left_out |= {path.resolve()} if path else set()
     if functions and spec.code:
         raise SpecError(Fault("code", "cannot be combined with a function object; remove it"))
-    if spec.code or spec.trial.is_built_in:
+    if spec.code or (spec.trial.is_built_in and not spec.preparation_steps):
         return Submission(parse_spec(document), None)
     if folder or spec.trial.command or (path and not functions):
         files = files_in(base, left_out)
@@ -108,7 +109,8 @@ def _to_json_types(value: Any, field: str, functions: dict[str, Callable[..., ob
     """Convert a value to JSON's types. Functions move to `functions`, under their key's name."""
     if field.count(".") > 100 + size_limits.SPEC_DEPTH:
         raise SpecError(Fault("spec", "contains itself, or is nested too deeply"))
-    if field == "trial" and callable(value):
+    is_input = field.startswith("inputs.")
+    if callable(value) and (field == "trial" or (is_input and not field.endswith(".function"))):
         value = {"function": value}
     if isinstance(value, Mapping):
         return {
@@ -122,8 +124,9 @@ def _to_json_types(value: Any, field: str, functions: dict[str, Callable[..., ob
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if field in _FUNCTION_FIELDS and callable(value):
-        functions[role := field.rpartition(".")[2]] = value
+    if callable(value) and (is_input or field in _FUNCTION_FIELDS):
+        role = f"step{len(functions)}" if is_input else field.rpartition(".")[2]
+        functions[role] = value
         return f"sent:{role}"
     if isinstance(value, range) and len(value) <= size_limits.SPEC_VALUES:
         return list(value)
@@ -143,13 +146,16 @@ def _locate_inputs(spec: Spec, document: dict[str, Any], base: Path, is_local: b
             return source
         located = base / os.path.expanduser(source)
         if is_local and not located.exists():
-            raise SpecError(
-                Fault(field, f"{located} does not exist; paths are relative to the spec")
-            )
+            is_function = field.startswith("inputs.") and re.fullmatch(r"[\w.]+:\w+", source)
+            fix = f'for a preparation step, write {{function: "{source}"}}'
+            fix = fix if is_function else "paths are relative to the spec"
+            raise SpecError(Fault(field, f"{located} does not exist; {fix}"))
         found.add(located.resolve())
         return os.path.normpath(located)
 
-    document["inputs"] = {name: locate(f"inputs.{name}", to) for name, to in spec.inputs.items()}
+    for name, source in spec.inputs.items():
+        if isinstance(source, str):
+            document["inputs"][name] = locate(f"inputs.{name}", source)
     recipe = spec.trial.recipe
     paths = recipe.paths if recipe else {}
     if isinstance(recipe, FinetuneRecipe) and (base / recipe.model).is_dir():
@@ -166,6 +172,7 @@ def _named_modules(spec: Spec) -> set[str]:
     references = (
         trial.recipe.functions if trial.recipe else [trial.function or trial.objective or ""]
     )
+    references = [*references, *(step.function for step in spec.preparation_steps.values())]
     return {each.partition(":")[0].partition(".")[0] for each in references if ":" in each}
 
 
@@ -177,6 +184,8 @@ def _pack_with_functions(
 
     with tempfile.TemporaryDirectory() as scratch:
         module = write_module(functions, Path(scratch), salt=archive.pack(files))
-        block = document["trial"].get("recipe", document["trial"])
-        block |= {role: f"{module}:{role}" for role in functions}
+        steps = (each for each in document["inputs"].values() if isinstance(each, dict))
+        sent = {f"sent:{role}": f"{module}:{role}" for role in functions}
+        for block in (document["trial"].get("recipe", document["trial"]), *steps):
+            block |= {k: sent[v] for k, v in block.items() if isinstance(v, str) and v in sent}
         return archive.pack(files | {path.name: path for path in Path(scratch).iterdir()})

@@ -13,7 +13,8 @@ from rungway.trainers.parallel.batches import Batch, map_tensors
 from rungway.trainers.parallel.devices import Pair, upload
 from rungway.trainers.parallel.task import Epoch, Pairs
 from rungway.trainers.recipes.supervised.augmentation import augment, draw_augmentations
-from rungway.trainers.recipes.supervised.sources import DatasetSource, TensorSource, is_pair
+from rungway.trainers.recipes.supervised.preprocessing import Preprocessing
+from rungway.trainers.recipes.supervised.sources import DatasetSource, Source, is_pair
 
 
 class EpochOrder(NamedTuple):
@@ -29,7 +30,7 @@ class Batches:
 
     def __init__(
         self,
-        source: TensorSource | DatasetSource,
+        source: Source,
         size: int,
         dtype: torch.dtype,
         augmentations: Sequence[str] = (),
@@ -42,6 +43,7 @@ class Batches:
         """Whether every rank loads whole batches, since a share might be padded otherwise."""
         self.arrange: Callable[[Batch], Batch] = lambda batch: batch
         """Turns a dict into the pair of what the model takes and the rest."""
+        self.preprocessing = Preprocessing()
         self._waited = 0.0
         self._dtype = dtype
         self._augmentations = augmentations
@@ -63,10 +65,12 @@ class Batches:
     def shuffled(self, seed: int, epoch: int) -> Epoch:
         return self._epoch(self.order(seed, epoch), (seed, epoch))
 
-    def _epoch(self, order: EpochOrder, seed: tuple[int, ...]) -> Epoch:
+    def _epoch(
+        self, order: EpochOrder, seed: tuple[int, ...], batches: Sequence[Tensor] = ()
+    ) -> Epoch:
         load = functools.partial(self._load, order, seed)
         stream = functools.partial(self._stream, order, seed)
-        return Epoch(torch.split(order.indices, self.size), load, seed, stream=stream)
+        return Epoch(batches or torch.split(order.indices, self.size), load, seed, stream=stream)
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._dtype) if tensor.is_floating_point() else tensor

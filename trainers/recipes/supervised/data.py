@@ -1,26 +1,64 @@
 """From a recipe's `data` to a trial's training and validation batches."""
 
 import functools
+import importlib.util
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from rungway.trainers.common.errors import LoadError
+from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.recipes.supervised.batches import Batches
 from rungway.trainers.recipes.supervised.datasets import DECODERS, read_built_in
 from rungway.trainers.recipes.supervised.options import SupervisedOptions
-from rungway.trainers.recipes.supervised.sources import DatasetSource, TensorSource, source_of
+from rungway.trainers.recipes.supervised.sources import Collate, Source, TensorSource, source_of
 from rungway.wire import Params
 
 _KEPT = 4
+_TABLES = "rungway.trainers.recipes.tables.data:TableData"
 
 
-class RecipeData:
+class RecipeData(ABC):
+    own_loader: Callable[[Params], Any] | None = None
+    collate: Collate | None = None
+
+    def __init__(self, spec: WorkerSpec, cache: DataCache, dtype: torch.dtype) -> None:
+        self._cache, self._dtype, self._gpus = cache, dtype, spec.resources.gpus or 1
+
+    @abstractmethod
+    def batches(self, seed: int, params: Params) -> tuple[Batches, Batches]:
+        """Return the training and the validation batches.
+
+        Trials with the same tensors get the same sources, and so share one copy on a device.
+        """
+
+    @abstractmethod
+    def leave_device(self) -> None:
+        """Free the device's copies of the data. A trial that needs one makes it anew."""
+
+
+def data_for(
+    spec: WorkerSpec, recipe: SupervisedOptions, cache: DataCache, dtype: torch.dtype
+) -> RecipeData:
+    if recipe.data != "table":
+        return _Datasets(spec, recipe, cache, dtype)
+    if importlib.util.find_spec("pyarrow") is None:
+        raise LoadError("`data: table` needs pyarrow on the workers: pip install pyarrow")
+    data: RecipeData = resolve(_TABLES)(spec, recipe, cache, dtype)
+    return data
+
+
+class _Datasets(RecipeData):
+    """A built-in data set, or the user's own."""
+
     def __init__(
-        self, recipe: SupervisedOptions, cache: DataCache, dtype: torch.dtype, gpus: float = 1
+        self, spec: WorkerSpec, recipe: SupervisedOptions, cache: DataCache, dtype: torch.dtype
     ) -> None:
+        super().__init__(spec, cache, dtype)
         name = recipe.data
         self._load: Callable[[int, Params], Any]
         self.own_loader = resolve(name) if ":" in name else None
@@ -31,18 +69,11 @@ class RecipeData:
             path = recipe.data_file or recipe.data_dir
             self._load = read_built_in(name, path, cache)
         self.collate = resolve(recipe.collate) if recipe.collate else None
-        self._cache = cache
         self._decoders = DECODERS.get(name)
         self._augmentations = recipe.augment
-        self._dtype = dtype
-        self._gpus = gpus
-        self._kept: list[tuple[Any, list[TensorSource | DatasetSource]]] = []
+        self._kept: list[tuple[Any, list[Source]]] = []
 
     def batches(self, seed: int, params: Params) -> tuple[Batches, Batches]:
-        """Return the training and the validation batches.
-
-        Trials with the same tensors get the same sources, and so share one copy on a device.
-        """
         pair = self._load(seed, params)
         sources = next((own for known, own in self._kept if known is pair), None)
         self.leave_device(keep=pair)
@@ -56,12 +87,11 @@ class RecipeData:
         )
 
     def leave_device(self, keep: object = None) -> None:
-        """Free the device's copies of all data but `keep`. A trial that needs one makes it anew."""
         for pair, sources in self._kept:
             for source in sources if pair is not keep else ():
                 source.leave_device()
 
-    def _sources(self, pair: Any, processes: Any) -> list[TensorSource | DatasetSource]:
+    def _sources(self, pair: Any, processes: Any) -> list[Source]:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError("the recipe's data function must return (training, validation)")
         if not (isinstance(processes, int) and processes >= 0):

@@ -12,6 +12,10 @@ class SupervisedOptions:
     precision: str
     data_dir: str | None = None
     data_file: str | None = None
+    target: str = ""
+    validation_file: str | None = None
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
     collate: str | None = None
     metrics: str | None = None
     class_dim: int | None = None

@@ -3,8 +3,8 @@
 import functools
 import random
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -26,13 +26,31 @@ _on_device: "weakref.WeakSet[TensorSource]" = weakref.WeakSet()
 """The copies of sources that this process holds on its GPU."""
 
 
+class Source(Hashable, Protocol):
+    """Samples by their indices. `seed` is that of the epoch, or empty outside of training."""
+
+    is_lasting: bool
+    device: torch.device
+
+    def __len__(self) -> int: ...
+    @property
+    def class_count(self) -> int: ...
+    def take(self, indices: Tensor, seed: tuple[int, ...] = ()) -> Batch: ...
+    def each(
+        self, parts: Sequence[Tensor], seed: tuple[int, ...], device: torch.device
+    ) -> Pairs: ...
+    def on(self, device: torch.device) -> "Source": ...
+    def leave_device(self) -> None: ...
+    def close(self) -> None: ...
+
+
 def source_of(
     dataset: Any,
     decoders: tuple[Decoder, Decoder] | None,
     processes: int,
     gpus: float = 1,
     collate: Collate | None = None,
-) -> "TensorSource | DatasetSource":
+) -> Source:
     if not hasattr(dataset, "__getitem__") or not len(dataset):
         raise ValueError("the recipe's data must be two map-style data sets, neither empty")
     whole, rows = dataset, None

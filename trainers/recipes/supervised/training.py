@@ -28,13 +28,13 @@ from rungway.trainers.parallel.trainer import ParallelTrainer
 from rungway.trainers.recipes.models import build_model
 from rungway.trainers.recipes.supervised import inference
 from rungway.trainers.recipes.supervised.batches import Batches
-from rungway.trainers.recipes.supervised.data import RecipeData
+from rungway.trainers.recipes.supervised.data import data_for
 from rungway.trainers.recipes.supervised.keywords import KeywordLoss, separator_for
 from rungway.trainers.recipes.supervised.metrics import own_metrics
 from rungway.trainers.recipes.supervised.optimization import (
     build_optimizer,
     optimizer_name,
-    rate_factors,
+    rate_factor,
 )
 from rungway.trainers.recipes.supervised.options import SupervisedOptions
 from rungway.trainers.recipes.supervised.outputs import fitted_to
@@ -64,10 +64,10 @@ class SupervisedTrainer:
         self._parallel = spec.parallel
         self._model_name = model
         self._own_model = resolve(model) if ":" in model else None
-        self._loss = resolve(loss) if ":" in loss else LOSSES[loss]
+        self._loss = resolve(loss) if ":" in loss else LOSSES.get(loss)
         self._dtype = torch.float64 if recipe.precision == "float64" else torch.float32
         self._recipe = recipe
-        self._data = RecipeData(recipe, cache, self._dtype, spec.resources.gpus or 1)
+        self._data = data_for(spec, recipe, cache, self._dtype)
         self.own_metrics = resolve(recipe.metrics) if recipe.metrics else None
         of_data = self._data.own_loader, self._data.collate
         self.project = UserGlobals([self._own_model, self._loss, *of_data, self.own_metrics])
@@ -105,7 +105,7 @@ class SupervisedTrainer:
 
         randomness.seed_everything(trial.seed)
         if self._own_model:
-            model = self._own_model(trial.params)
+            model = self._own_model(training.preprocessing.for_model(trial.params))
         else:
             assert shape
             model = build_model(self._model_name, trial.params, *shape)
@@ -136,8 +136,9 @@ class SupervisedTrainer:
         self, model: nn.Module, first: Batch | None, training: Batches, validation: Batches
     ) -> Loss:
         """Fit the loss and the batches to the user's model. `first` is None for a built-in one."""
+        function = training.preprocessing.loss(self._loss)
         if first is None:
-            return Loss(self._loss)
+            return Loss(function)
         for batches in (training, validation):
             batches.is_loaded_whole |= not is_pair(first)
             if isinstance(first, Mapping):
@@ -145,7 +146,7 @@ class SupervisedTrainer:
         kind = KeywordLoss if isinstance(first, Mapping) else Loss
         # Pairs have always been read with their classes second, so a tie cannot refuse them.
         loss = kind(
-            self._loss, class_dim=self._recipe.class_dim, refuses_ties=training.is_loaded_whole
+            function, class_dim=self._recipe.class_dim, refuses_ties=training.is_loaded_whole
         )
         first = training.arrange(first)
         if kind is KeywordLoss and (withheld := [key for key in first[1] if key != "labels"]):
@@ -187,6 +188,7 @@ class SupervisedTrainer:
         if trial.world_size > 1 or self._parallel is not None:
             self._data.leave_device()
         trainer = trial.trainer_for(model, task)
+        (preprocessing := training.preprocessing).track(trial)
         rate = trainer.optimizer.param_groups[0]["lr"]
         learner = trainer.learner_for(_first(training))
         for step in trial.steps():
@@ -197,13 +199,14 @@ class SupervisedTrainer:
             else:
                 with trainer.running():
                     trained, tested = learner.train(epoch), learner.validate(validation.in_order())
-            metrics = epoch_metrics(trained, tested) | in_use
+            metrics = epoch_metrics(trained, tested, training) | in_use
             if self.own_metrics and math.isfinite(tested.loss):
                 batches, are_dicts = (
                     validation.in_order().on(_HOST),
                     isinstance(task.loss, KeywordLoss),
                 )
-                metrics |= own_metrics(self.own_metrics, trainer, batches, are_dicts)
+                function = preprocessing.in_targets_units(self.own_metrics)
+                metrics |= own_metrics(function, trainer, batches, are_dicts)
             elif self.own_metrics:  # It might fail on such outputs, and hide the divergence.
                 metrics.setdefault(trial.spec.metric, math.nan)
             trial.wait_for_data(self.take_wait(setup))
@@ -232,16 +235,18 @@ def scheduled(
     rate: float,
 ) -> Epoch:
     epoch = training.shuffled(trial.seed, step)
-    factors = rate_factors(trial.params, trial.max_steps, step, len(epoch.batches))
+    params, max_steps, count = trial.params, trial.max_steps, len(epoch.batches)
 
     def set_rate(batch: int) -> None:
-        learner.optimizer.param_groups[0]["lr"] = rate * factors[batch]
+        span = step - 1 + batch / count, step - 1 + (batch + 1) / count
+        learner.optimizer.param_groups[0]["lr"] = rate * rate_factor(params, max_steps, *span)
 
     return dataclasses.replace(epoch, before_update=set_rate)
 
 
-def epoch_metrics(trained: Totals, tested: Totals) -> dict[str, float]:
-    metrics = {"train_loss": trained.loss, "val_loss": tested.loss}
+def epoch_metrics(trained: Totals, tested: Totals, training: Batches) -> dict[str, float]:
+    unit = training.preprocessing.loss_unit
+    metrics = {"train_loss": trained.loss * unit, "val_loss": tested.loss * unit}
     if tested.labels:
         # NaN outputs still have an argmax, and would pass for a poor accuracy.
         is_finite = math.isfinite(tested.loss)
