@@ -1,6 +1,6 @@
 """Reinforcement learning: the recipe beside RLlib's, PBT beside random search, and leagues.
 
-Usage: python benchmarks/agents.py [cartpole] [speed] [pbt] [tictactoe] [rps]
+Usage: python benchmarks/agents.py [cartpole] [apex] [speed] [pbt] [tictactoe] [rps]
 """
 
 import json
@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from game_tree import losses
 import rungway
 from rungway.common.processes import ProcessTree
 from rungway.common.settings import read_settings
-from rungway.rl import Agent
+from rungway.rl import Agent, QAgent
 from rungway.service.cluster.cluster import driver_environment
 from rungway.spec.document import read_document
 
@@ -47,24 +47,30 @@ def finished(client: rungway.Client, spec: dict[str, Any], folder: Path) -> rung
 
 def fresh_return(result: rungway.Result) -> float:
     """Over new episodes, as the best of a search's own tests is biased upwards."""
-    env, total = gymnasium.make(result.experiment["spec"]["trial"]["recipe"]["env"]), 0.0
-    agent = Agent(env.observation_space, env.action_space, result.best.params, seed=0)
+    recipe = result.experiment["spec"]["trial"]["recipe"]
+    env, kind = gymnasium.make(recipe["env"]), QAgent if recipe["name"] == "apex" else Agent
+    agent = kind(env.observation_space, env.action_space, result.best.params, seed=0)
     result.load(model=agent.model)
+    return mean_return(env, agent.act)
+
+
+def mean_return(env: gymnasium.Env, act: Callable[[Any], Any]) -> float:
+    total = 0.0
     for episode in range(EPISODES):
         seen, ends = env.reset(seed=episode)[0], [False]
         while not any(ends):
-            seen, reward, *ends, _ = env.step(agent.act(seen))
+            seen, reward, *ends, _ = env.step(act(seen))
             total += float(reward)
     return total / EPISODES
 
 
-def cartpole() -> None:
+def cartpole(name: str = "cartpole") -> None:
     """The command itself, from a cold start to its exit."""
     rows = []
     for seed in SEEDS:
         with scratch() as folder:
             spec, began = folder / "spec.json", time.time()
-            spec.write_text(json.dumps(example("cartpole") | {"seed": seed}))
+            spec.write_text(json.dumps(example(name) | {"seed": seed}))
             command = [*RUNGWAY, "run", str(spec)]
             subprocess.run(command, env=environment(folder), check=True, capture_output=True)
             seconds = time.time() - began
@@ -83,7 +89,11 @@ def cartpole() -> None:
             [seed, f"{min(solved):.0f}" if solved else "never", f"{seconds:.0f}", f"{tested:.0f}"]
         )
     header = ["Seed", f"Seconds to {SOLVED}", "Seconds in all", "The winner's return"]
-    print_table("CartPole under PBT", header, rows)
+    print_table(f"CartPole under PBT, with examples/{name}", header, rows)
+
+
+def apex() -> None:
+    cartpole("apex")
 
 
 def _rllib_rate(job: dict[str, Any]) -> float:
@@ -207,6 +217,6 @@ def rps() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (cartpole, speed, pbt, tictactoe, rps)}
+    parts = {part.__name__: part for part in (cartpole, apex, speed, pbt, tictactoe, rps)}
     for wanted in sys.argv[1:] or parts:
         parts[wanted]()

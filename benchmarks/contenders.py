@@ -102,10 +102,10 @@ def _time(command: list[str], env: dict[str, str], folder: Path) -> Timing:
 
 
 @contextlib.contextmanager
-def service(folder: Path) -> Iterator[tuple[str, int]]:
+def service(folder: Path, **variables: str) -> Iterator[tuple[str, int]]:
     """A running `rungway serve`: its URL and its process id."""
     command = [*RUNGWAY, "serve", "--port", "0"]
-    tree = ProcessTree(command, environment(folder), stdout=subprocess.PIPE, text=True)
+    tree = ProcessTree(command, environment(folder) | variables, stdout=subprocess.PIPE, text=True)
     try:
         assert tree.root.stdout
         yield tree.root.stdout.readline().split()[-1], tree.root.pid
@@ -114,9 +114,9 @@ def service(folder: Path) -> Iterator[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def served(folder: Path) -> Iterator[tuple[Client, int]]:
+def served(folder: Path, **variables: str) -> Iterator[tuple[Client, int]]:
     """As `service`, with a client."""
-    with service(folder) as (url, pid):
+    with service(folder, **variables) as (url, pid):
         yield Client(url, (folder / "home/token").read_text()), pid
 
 

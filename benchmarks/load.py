@@ -83,6 +83,7 @@ def serve(env: dict[str, str], workers: int, urls: Any, launches: Any, exits: An
     tune_interpreter()
     settings, ray = read_settings(env), PretendRay(workers, launches)
     server = Server(settings, "token", listen("127.0.0.1", 0))
+    server.build_routes()
     server.engine.activate_all()
     gc.freeze()
     Allocator(server.engine, ray, settings, server.url, "").start()

@@ -126,6 +126,7 @@ def _serve_term(
         try:
             server = cleanup.enter_context(Server(settings, token, listener.dup(), database))
             if not embedded:
+                server.build_routes()
                 server.engine.activate_all()
                 server.engine.sweep_all()
         except Unavailable:

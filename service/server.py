@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Self
 
 import uvicorn
+from starlette.routing import NoMatchFound
 from starlette.types import ASGIApp
 
 from rungway.common.errors import StartupError
@@ -91,11 +92,18 @@ class Server:
             self.views = Views(self.database, storage, self.engine.blocked_reason)
             readers = Readers(self.views, self.database.url, lambda: bool(self.engine.workers))
             cleanup.callback(readers.close)
-            app = create_app(self.engine, self.database, self.views, readers, token, self.monitor)
+            self._app = app = create_app(
+                self.engine, self.database, self.views, readers, token, self.monitor
+            )
             if settings.webhook_url:
                 cleanup.callback(Webhook(settings.webhook_url, self.engine, self.views).close)
             cleanup.callback(HttpThread(app, listener).close)
             self._cleanup = cleanup.pop_all()
+
+    def build_routes(self) -> None:
+        """FastAPI would build them at their first use, and stop the event loop for a moment."""
+        with contextlib.suppress(NoMatchFound):
+            self._app.url_path_for("none")
 
     def _release_workers(self) -> None:
         with contextlib.suppress(Unavailable):  # The next start does it.

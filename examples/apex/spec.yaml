@@ -2,7 +2,7 @@
 name: apex
 metric: return
 mode: max
-max_steps: 16
+max_steps: 20
 space:
   lr:                 {type: float, low: 3e-4, high: 3e-3, log: true}
   n_steps:            {type: int, low: 5, high: 16}

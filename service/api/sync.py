@@ -23,6 +23,7 @@ PATH = f"{API}/workers/{{id}}/sync"
 _PATTERN = re.compile(PATH.format(id="([^/]+)"))
 _REQUEST = TypeAdapter(SyncRequest)
 _LONG_POLL_SECONDS = 1.0
+_BRIEF_JOB_SECONDS = 0.005
 
 
 def _json(schema: str) -> dict[str, Any]:
@@ -37,6 +38,11 @@ OPERATION = {
     "requestBody": {"required": True} | _json("SyncRequest"),
     "responses": {"200": {"description": "Stored"} | _json("SyncAnswer"), **problems.RESPONSES},
 }
+
+
+def _ends_a_brief_job(request: SyncRequest) -> bool:
+    endings = (update["ending"] for update in request["updates"] if "ending" in update)
+    return any(ending.get("seconds", 0) < _BRIEF_JOB_SECONDS for ending in endings)
 
 
 class _Waiters:
@@ -105,7 +111,9 @@ class SyncRoute:
     async def _call(self, worker: str, request: SyncRequest) -> SyncAnswer:
         if self._engine.is_slow(worker, request):
             return await asyncio.to_thread(self._engine.sync, worker, request)
-        # A commit to a local file takes less than the trip to another thread and back.
-        if self._database_is_local and (answer := self._engine.sync_unless_busy(worker, request)):
+        # A commit to a local file usually takes less than the trip to another thread and back. But
+        # on a busy disk it would hold up every route, so only brief jobs are spared the trip.
+        is_inline = self._database_is_local and _ends_a_brief_job(request)
+        if is_inline and (answer := self._engine.sync_unless_busy(worker, request)):
             return answer
         return await asyncio.wrap_future(self._queue.submit(worker, request))

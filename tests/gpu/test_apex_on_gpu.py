@@ -10,7 +10,7 @@ from rungway.trainers.recipes.agents.environments import GymEnvironments
 from rungway.trainers.recipes.apex.learning import QLearner
 
 PARAMS = {"lr": 0.02, "width": 8, "depth": 1, "optimizer": "sgd", "batch_size": 16}
-PARAMS |= {"min_replay_size": 1, "samples_per_insert": 2, "target_period": 2, "replay_size": 500}
+PARAMS |= {"min_replay_size": 1, "samples_per_insert": 3, "target_period": 2, "replay_size": 500}
 
 
 @pytest.mark.parametrize(("kind", "policy"), [("discrete", "mlp"), ("image", "cnn")])
@@ -29,7 +29,7 @@ def test_updates_are_the_cpus_and_wait_for_nothing(gpu, kind, policy):
     learner.accept(unroll)
     with gpu.no_waits():
         learner.catch_up()
-    assert learner.version == 3
+    assert learner.version == 4
     tolerance = 5e-3 if policy == "cnn" else 1e-4  # Convolutions may use TF32.
     own, theirs = (each.state() for each in (learner, plain))
     pairs = [(own["target"], theirs["target"]), (there.model.state_dict(), here.model.state_dict())]

@@ -67,7 +67,7 @@ ENVIRONMENT = """
 
 @pytest.mark.parametrize("name", ["apex", "impala"])
 def test_a_gang_of_three_trains_on_a_node_with_one_gpu(live, request, name):
-    live.env["CUDA_VISIBLE_DEVICES"] = "7"
+    live.env["CUDA_VISIBLE_DEVICES"] = "MIG-a"
     live.serve()
     space = {"lr": {"type": "float", "low": 0.02, "high": 0.03}, "discount": 0.5, "width": 8}
     space |= {"envs": 16, "unroll": 5, "min_replay_size": 50, "samples_per_insert": 2}
@@ -88,10 +88,14 @@ def test_a_gang_of_three_trains_on_a_node_with_one_gpu(live, request, name):
     holders = eventually(
         lambda: live.get("/cluster")["nodes"] and live.get("/cluster")["nodes"][0]["holders"]
     )
-    assert [(each["gpus"], each["devices"]) for each in holders] == [(1, ["7"]), (0, []), (0, [])]
+    assert [(each["gpus"], each["devices"]) for each in holders] == [
+        (1, ["MIG-a"]),
+        (0, []),
+        (0, []),
+    ]
     ended = live.ended(id)
     assert ended["state"] == "finished" and not ended["counts"]["failed"], ended
     best = live.leaders(id)[0]
     assert best["step"] == 4 and best["value"] > 3.3 and best["metrics"]["policy_lag"] > 0
     log = live.logs(f"{id}-0")
-    assert "sees '7'" in log and "[rank 2] sees ''" in log
+    assert "sees 'MIG-a'" in log and "[rank 2] sees ''" in log

@@ -49,7 +49,7 @@ class Replay:
         observed = [("observation", space.dtype, space.shape), ("legal", bool, (actions,))]
         played = [("action", np.int32), ("reward", np.float32)]
         flags = [("terminated", bool), ("is_frame", bool)]
-        self.rows: Array = np.zeros(size, np.dtype([*observed, *played, *flags], align=True))
+        self.rows: Array = np.zeros(size, np.dtype([*observed, *played, *flags]))
         self._priorities = np.zeros(size, np.float32)
         self._tree, self._exponent = SumTree(size), exponent
         self._first = self._end = 0  # of the rows that it holds, among all that were ever added
