@@ -15,7 +15,7 @@ RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt \
 COPY . /opt/rungway
 # Those probes also need the HTTP agent of ray[default].
 RUN pip install --no-cache-dir --constraint /opt/rungway/constraints.txt \
-    '/opt/rungway[torch,finetune,rl,s3,uv]' 'ray[default]'
+    '/opt/rungway[torch,finetune,rl,s3,tables,uv]' 'ray[default]'
 
 COPY --from=chrislusf/seaweedfs:4.18 /usr/bin/weed /usr/local/bin/
 

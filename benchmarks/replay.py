@@ -61,8 +61,13 @@ def _dqn(seed: int) -> tuple[float, float]:
     model = DQN(
         "MlpPolicy",
         make_vec_env(lambda: breakout({}), 16, seed),
-        learning_rate=1e-3, batch_size=128, train_freq=1, n_steps=3,
-        buffer_size=100_000, learning_starts=1000, target_update_interval=1600,
+        learning_rate=1e-3,
+        batch_size=128,
+        train_freq=1,
+        n_steps=3,
+        buffer_size=100_000,
+        learning_starts=1000,
+        target_update_interval=1600,
         policy_kwargs={"features_extractor_class": Convolution, "net_arch": [128]},
         seed=seed,
     )

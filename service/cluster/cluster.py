@@ -20,9 +20,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rungway.common.processes import ProcessTree, new_tag, sweep
+from rungway.common.ray_setup import ON_LOOPBACK, RAY_VARIABLES, folder_for_sockets, ray_home
 from rungway.common.settings import Settings
 from rungway.common.storage import OWN_BUCKET
-from rungway.common.variables import ray_home
 from rungway.service.cluster.messages import Command, Down, Notice
 
 
@@ -33,10 +33,7 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     """
     env = {name: value for name, value in own.items() if not name.startswith("RUNGWAY_")}
     env |= {OWN_BUCKET: own[OWN_BUCKET]} if OWN_BUCKET in own else {}
-    env["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Under `uv run`, Ray would upload its working folder, which holds its own growing logs.
-    env["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
-    env["SPT_NOENV"] = "1"  # Else Ray's process titles overwrite the tag that finds leftovers.
+    env |= RAY_VARIABLES
     if settings.ray_address:
         return env | {"RAY_ADDRESS": settings.ray_address}
     env.pop("RAY_ADDRESS", None)
@@ -44,7 +41,7 @@ def driver_environment(settings: Settings, own: Mapping[str, str]) -> dict[str, 
     if settings.slurm and settings.slurm.needs_srun:
         env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     else:
-        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name: listen on loopback only.
+        env |= ON_LOOPBACK
         env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return env | {
         "HOME": ray_home(settings.home / "ray"),
@@ -173,6 +170,4 @@ def _write_commands(
 
 
 def _temporary_folder(tag: str) -> Path:
-    # Ray puts sockets here, and a socket's path has little more than 100 characters.
-    base = tempfile.gettempdir()
-    return Path(base if len(base) <= 16 else "/tmp", f"rungway-{tag}")
+    return Path(folder_for_sockets(), f"rungway-{tag}")

@@ -37,6 +37,24 @@ class TimelineJob(TypedDict):
     outcome: str | None
 
 
+class _BusyClock:
+    """Counts time without the long gaps in which no job ran. Add the jobs as they started."""
+
+    def __init__(self) -> None:
+        self._skipped = self._busy_until = 0.0
+
+    def add(self, start: float, end: float) -> float:
+        """Add a job, and return when it started by this clock."""
+        if start - self._busy_until > _MAX_IDLE_SECONDS:
+            self._skipped += start - self._busy_until
+        self._busy_until = max(self._busy_until, end)
+        return start - self._skipped
+
+    @property
+    def end(self) -> float:
+        return self._busy_until - self._skipped
+
+
 def best_so_far(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
     """Read the scores over time, leaving out long idle periods.
 
@@ -57,16 +75,13 @@ def best_so_far(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
     query = query.where(
         job.experiment == id, report.step > job.known_step, report.score.is_not(None)
     )
-    points, ends = [], []
-    skipped = busy_until = 0.0
+    points, ends, clock = [], [], _BusyClock()
     for start, seconds, first, last, score, trial, step in connection.execute(
         query.order_by(job.started_at)
     ):
-        if start - busy_until > _MAX_IDLE_SECONDS:
-            skipped += start - busy_until
-        busy_until = max(busy_until, start + seconds)
+        start = clock.add(start, start + seconds)
         point = (
-            start - skipped + seconds * (step - first) / max(last - first, 1),
+            start + seconds * (step - first) / max(last - first, 1),
             score,
             trial,
             step,
@@ -78,9 +93,7 @@ def best_so_far(connection: sa.Connection, id: str, steps: int) -> BestSoFar:
     for point in sorted(points):
         if not records or point[1] < records[-1][1]:
             records.append(point)
-    return BestSoFar(
-        records=records, dots=ends[:: len(ends) // _MAX_DOTS + 1], end=busy_until - skipped
-    )
+    return BestSoFar(records=records, dots=ends[:: len(ends) // _MAX_DOTS + 1], end=clock.end)
 
 
 def best_by_spending(connection: sa.Connection, id: str) -> list[tuple[float, float, float]]:
@@ -95,16 +108,15 @@ def best_by_spending(connection: sa.Connection, id: str) -> list[tuple[float, fl
     )
     query = query.select_from(attempts.outerjoin(results, at_end)).where(job.experiment == id)
     points: list[tuple[float, float, float]] = []
-    jobs, skipped, busy_until, cost = [], 0.0, 0.0, 0.0
+    jobs, clock, cost = [], _BusyClock(), 0.0
     for start, end, usage, score, is_new in connection.execute(query.order_by(job.started_at)):
-        skipped += start - busy_until if start - busy_until > _MAX_IDLE_SECONDS else 0
-        busy_until = max(busy_until, end)
-        jobs.append((end - skipped, (usage or {}).get("cost", 0), score if is_new else None))
+        own_end = clock.add(start, end) + (end - start)
+        jobs.append((own_end, (usage or {}).get("cost", 0), score if is_new else None))
     for seconds, spent, score in sorted(jobs, key=lambda each: each[0]):
         cost += spent
         if score is not None and (not points or score < points[-1][2]):
             points.append((seconds, cost, score))
-    return [*points, (busy_until - skipped, cost, points[-1][2])] if points else []
+    return [*points, (clock.end, cost, points[-1][2])] if points else []
 
 
 def latest_jobs(connection: sa.Connection, ids: Sequence[str]) -> list[TimelineJob]:

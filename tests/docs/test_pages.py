@@ -152,8 +152,28 @@ def test_objectives(reader):
     reader.search(applied)
 
 
+def test_tables(reader, monkeypatch):
+    from sample_tables import customers
+
+    plain, predicting, preparing, function = blocks("guides/tables")
+    customers().to_parquet(reader.folder / "sales.parquet")
+    (new := customers(50, 1)).drop(columns="churned").to_csv(reader.folder / "new.csv")
+    result = reader.search(plain, space={"lr": 0.02, "batch_size": 16}, limits={"trials": 1})
+    monkeypatch.chdir(reader.folder)
+    exec(predicting, names := {"result": result})
+    assert (names["classes"] == new.churned).mean() > 0.85 and names["chances"].shape == (50, 2)
+    reader.write("prepare.py", function)
+    assert reader.search(preparing, metric="val_loss").best.value < 0.7
+    assert "resum" in reader.shell("rungway check examples/table/spec.yaml")
+    found = json.loads(reader.shell("rungway run examples/table/spec.yaml --json"))
+    assert found["items"][0]["metrics"]["val_accuracy"] > 0.9
+
+
 def test_agents(reader):
-    spec, policy, winner = blocks("guides/agents")
+    spec, central, policy, winner = blocks("guides/agents")
+    # tests/rl/test_central_inference.py runs such a gang.
+    held = parse_spec(document(**read_document(spec.encode()) | read_document(central.encode())))
+    assert sum(map(held.with_applied({}).resources.gpus_of, range(4))) == 1
     reader.write("nets.py", f"import torch\n{policy}")
     own = {"name": "impala", "env": "CartPole-v1", "frames": 6000, "policy": "nets:build"}
     assert read_document(spec.encode())["trial"]["recipe"].keys() <= own.keys()

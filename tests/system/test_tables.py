@@ -41,19 +41,20 @@ PANDAS = """
             trial.report(loss=value, by=by)
 """
 ON_ENGINES = """
-    import os
+    import contextlib, os
     import psutil
 
     def doubled(frame):
         return frame.assign(twice=2 * frame["age"])
 
     def only_on_loopback():
-        own = [psutil.Process(), *psutil.Process().children(True)]
-        found = {c.laddr.ip for p in own for c in p.net_connections() if c.status == "LISTEN"}
+        found = set()
+        for each in [psutil.Process(), *psutil.Process().children(True)]:
+            with contextlib.suppress(psutil.Error):  # It has just ended.
+                found |= {c.laddr.ip for c in each.net_connections() if c.status == "LISTEN"}
+                if "gcs_server" in each.name():
+                    assert os.path.exists(each.environ()["HOME"] + "/ray_bootstrap_config.yaml")
         assert found and all(ip.endswith("127.0.0.1") or ip == "::1" for ip in found), found
-        for each in own:
-            if "gcs_server" in each.name():
-                assert os.path.exists(each.environ()["HOME"] + "/ray_bootstrap_config.yaml")
 
     def on_modin(params):
         import modin.pandas as pd
@@ -96,14 +97,9 @@ def test_each_variant_is_computed_once_for_all_trials_and_nodes(live):
             env={"LEDGER": str(ledger)},
         )
         ended, trials = live.ended(id), live.trials(id)
-        assert ended["state"] == "finished" and not any(
-            "params" in w for w in ended["warnings"] if "inputs" not in w
-        )
-        assert (
-            sorted(set(ledger.read_text().split()) - {"3"})
-            == sorted(n for n in ledger.read_text().split() if n != "3")
-            == ["1", "2"]
-        )
+        assert ended["state"] == "finished", ended["reason"]
+        assert not any("trial.params" in warning for warning in ended["warnings"])
+        assert sorted(ledger.read_text().replace("3", "").split()) == ["1", "2"]
         good = [each for each in trials if each["params"]["power"] < 3]
         assert [each["value"] for each in good] == [2 ** each["params"]["power"] for each in good]
         assert len(good) == 8 and len({live.metrics(each["id"])[1]["by"] for each in good}) == 2
@@ -136,7 +132,7 @@ def test_a_result_that_is_damaged_or_whose_worker_died_is_made_anew(served, tmp_
     assert served.ended(id)["counts"]["completed"] == 1 and not step.is_running()
     (part,) = served.home.glob(f"**/{id}/prepared/*/part-00000.parquet")
     part.write_bytes(part.read_bytes()[::-1])
-    eventually(lambda: not served.workers())
+    eventually(lambda: not list(served.home.glob(f"scratch/*of-{id}")))  # Its node has no copy.
     served.cli("extend", id, "--trials", 2, "--wait")
     assert [each["value"] for each in served.trials(id)] == [2, 2]
     assert "is damaged" in served.logs(f"{id}-1")

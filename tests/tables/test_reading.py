@@ -89,8 +89,8 @@ def test_a_partitioned_folder_has_its_folders_columns(tmp_path):
 
 
 REFUSED = {
-    "t.csv is not UTF-8": CLEAN.encode("cp1252"),
-    "is not UTF-8; save": CLEAN.encode("utf-16"),
+    "t.csv: it is not UTF-8": CLEAN.encode("cp1252"),
+    "holds NUL characters": "age,churned\n1,no".encode("utf-16-le"),
     "t.csv is empty": "",
     "t.csv has no rows": HEADER,
     "has no column 'churned'; did you mean 'churn'": CLEAN.replace("churned", "churn"),
@@ -100,6 +100,9 @@ REFUSED = {
     "column 2 has values but no name": CLEAN.replace("income", ""),
     "never closed": written(FRAME.assign(plan="a")).replace(",yes\n", ',"yes\n', 1),
     "data row 8: age is 'forty', in a column that seems to hold numbers": with_cell("age", "forty"),
+    "data row 8: income is 'ca": SAME["german"].replace(
+        str(FRAME.income[7]).replace(".", ","), "ca. 7"
+    ),
     r"data row 1: income is '\$": grouped("${:.2f}".format),
     "the comma may mark decimals or thousands": written(FRAME.assign(income="1,234", spend=1)),
     "joined is '../../2024', in a column that seems to hold dates": written(date_format="%d/%m/%Y"),

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from types import SimpleNamespace
 
 import pandas as pd
 import pyarrow as pa
@@ -37,7 +38,7 @@ def test_one_worker_at_a_time_has_a_claim_and_a_dead_ones_lapses(tmp_path, monke
     assert most == [1] * 5
 
     now = [0]
-    monkeypatch.setattr(claims.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(claims, "time", SimpleNamespace(monotonic=lambda: now[0]))
     holder, waiter = (claims.Claim(storage, "claims") for _ in range(2))
     assert holder.take() and not waiter.take()
     storage.write(holder._own, b"renewed")

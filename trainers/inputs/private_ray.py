@@ -12,7 +12,7 @@ import site
 from pathlib import Path
 from typing import Any
 
-from rungway.common.variables import ray_home
+from rungway.common.ray_setup import ON_LOOPBACK, RAY_VARIABLES, ray_home
 
 _OBJECT_STORE_SHARE = 0.1
 
@@ -20,13 +20,11 @@ _OBJECT_STORE_SHARE = 0.1
 def prepare(scratch: Path, cpus: float) -> None:
     """Make `ray.init` start Ray on loopback, and keep it from calling cloud metadata addresses.
 
-    A step that gives an address, or whose `env` has RAY_ADDRESS, gets that cluster instead.
+    A step whose `env` has RAY_ADDRESS gets that cluster instead.
     """
-    if "RAY_ADDRESS" in os.environ:
+    if os.environ.get("RAY_ADDRESS", "local") != "local":
         return
-    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-    # Despite its name, the first makes Ray listen on loopback only. It is read on import.
-    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "SPT_NOENV": "1"}
+    os.environ |= RAY_VARIABLES | ON_LOOPBACK
     os.environ.setdefault("MODIN_CPUS", str(math.ceil(cpus)))
     if "RAY_AUTH_TOKEN" not in os.environ:
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -35,7 +33,7 @@ def prepare(scratch: Path, cpus: float) -> None:
 
     @functools.wraps(init)
     def private_init(address: str | None = None, **options: Any) -> Any:
-        if address not in (None, "local"):
+        if (address := address or os.environ.get("RAY_ADDRESS", "local")) != "local":
             raise ValueError(
                 f"to use the Ray cluster {address}, set RAY_ADDRESS in the spec's `env`"
             )

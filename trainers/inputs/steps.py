@@ -21,6 +21,7 @@ from typing import Any, Protocol, TypeVar
 from rungway.common import checksums
 from rungway.common.checksums import DamagedCheckpoint
 from rungway.common.processes import ProcessTree, describe_exit
+from rungway.common.ray_setup import folder_for_sockets
 from rungway.common.storage import PREPARED, Storage, checkpoint_key
 from rungway.trainers.common.errors import LoadError
 from rungway.trainers.common.spec import WorkerSpec
@@ -149,8 +150,9 @@ class PreparedInputs:
         spec = self._spec
         undeclared = sorted(spec.space.keys() - spec.preparation_steps[name]["params"])
         order |= {"undeclared": undeclared, "cpus": spec.resources.cpus}
-        # Ray's sockets lie in this folder, and their paths must be short.
-        temporary = tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True)
+        temporary = tempfile.TemporaryDirectory(
+            prefix="rungway-", dir=folder_for_sockets(), ignore_cleanup_errors=True
+        )
         with temporary as scratch, self._workspace.without_links():
             (exchange := Path(scratch, "order.json")).write_text(json.dumps(order))
             command = [sys.executable, "-P", "-u", "-m", "rungway.trainers.inputs.process"]

@@ -1,7 +1,6 @@
 """The environment variables that a trial inherits. A spec must ask for any other by name."""
 
 import re
-from pathlib import Path
 
 # What programs need to find their libraries, devices and networks.
 _NAMES = (
@@ -44,10 +43,3 @@ def is_for_a_library(name: str) -> bool:
 def is_inherited(name: str) -> bool:
     is_setting = is_for_a_library(name) and not is_credential(name)
     return is_setting or name in _NAMES or name.startswith(_PREFIXES)
-
-
-def ray_home(folder: Path) -> str:
-    """Make a HOME for Ray's processes, whose file keeps them from calling metadata addresses."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return str(folder)

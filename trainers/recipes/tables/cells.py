@@ -92,7 +92,8 @@ class _Survey:
         self.forms = set(_FORMS)  # those that all its text fits
         self.texts = 0
         self._resembling = dict.fromkeys(_RESEMBLING, 0)
-        self._examples: dict[str, str] = {}
+        self._examples: dict[str, tuple[int, str]] = {}  # each with how far down it is
+        self._rows = 0
 
     def add(self, chunk: Chunk) -> None:
         self.is_dictionary |= pa.types.is_dictionary(chunk.columns[self.name].type)
@@ -110,6 +111,7 @@ class _Survey:
         lower = _comparable(cells)
         if self.forms or not self._is_plainly_text:
             self._add_text(chunk, cells, lower)
+        self._rows += len(cells)
 
     @property
     def _is_plainly_text(self) -> bool:
@@ -119,7 +121,8 @@ class _Survey:
         def note(example: str, is_one: Any) -> None:
             if example not in self._examples and (at := pc.index(is_one, True).as_py()) >= 0:
                 value = cells[at].as_py()[:40]
-                self._examples[example] = f"{chunk.place(at)}: {self.name} is {value!r}"
+                text = f"{chunk.place(at)}: {self.name} is {value!r}"
+                self._examples[example] = self._rows + at, text
 
         count = len(lower) - lower.null_count
         self.texts += count
@@ -165,14 +168,16 @@ class _Survey:
                 return "number", "plain"
             if not is_category:
                 raise TableError(
-                    f"{self._examples['separator']}, where the comma may mark decimals or "
+                    f"{self._examples['separator'][1]}, where the comma may mark decimals or "
                     "thousands; write decimals with a point, and thousands with no separator"
                 )
         if self.forms & {"time", "boolean"}:
             return "time" if "time" in self.forms else "boolean", "plain"
         for what, count in self._resembling.items():
             if count >= self.texts / 2 and not (is_category or "code" in self.forms):
-                example = self._examples["not time" if what == "dates" else "not plain"]
+                # The form that fitted longest is most likely the one that was meant.
+                meant = ["time"] if what == "dates" else _NUMBERS
+                _, example = max(self._examples[f"not {form}"] for form in meant)
                 raise TableError(
                     f"{example}, in a column that seems to hold {what}. {_FIXES[what]}, or list "
                     "the column under the recipe's `categorical` or `ignore`"

@@ -1,6 +1,6 @@
 """How a table's columns become a model's inputs. A checkpoint stores this as `table.pt`.
 
-An encoded row is compact: it holds each category as the place of its one-hot input.
+An encoded row is compact: it holds each category as the place of its one-hot input, or as -1.
 """
 
 import dataclasses
@@ -91,7 +91,7 @@ class Encoding:
                 dense += [np.where(is_missing, 0, scaled), is_missing][: 1 + each.has_missing]
             else:
                 own = each.places(columns[each.name])
-                places.append(np.where(own < 0, self.input_size, first + own))
+                places.append(np.where(own < 0, -1, first + own))
                 first += len(each.values) + each.has_missing
         return np.stack([*dense, *places], 1, dtype=np.float32)
 
@@ -99,9 +99,10 @@ class Encoding:
         """Turn compact rows into inputs. A rare or unknown category sets none of its inputs."""
         if compact.shape[1] == self._dense:
             return compact
-        inputs = compact.new_zeros(len(compact), self.input_size + 1)
+        inputs = compact.new_zeros(len(compact), self.input_size)
         inputs[:, : self._dense] = compact[:, : self._dense]
-        return inputs.scatter_(1, compact[:, self._dense :].long(), 1)[:, :-1]
+        places = compact[:, self._dense :].long()
+        return inputs.scatter_add_(1, places.clamp(min=0), (places >= 0).to(inputs.dtype))
 
     def encode_targets(self, cells: Any) -> NDArray[Any]:
         return self.target.places(cells) if self.target.values else self.target.scaled(cells)

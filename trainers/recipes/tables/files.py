@@ -1,5 +1,6 @@
 """Reading a table in chunks, from Parquet or CSV: a file, a folder of parts, or a URL."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -128,13 +129,13 @@ class TableFiles:
                         )
                         chunk.columns.setdefault(key, pa.repeat(value, count))
                     yield chunk
-            except (OSError, pa.ArrowException) as error:
+            except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
                 raise self._unreadable(file, error) from None
 
     @staticmethod
     def _unreadable(file: str, error: Exception) -> TableError:
         cause = "it does not exist" if isinstance(error, FileNotFoundError) else str(error)
-        if "UTF8" in cause:
+        if "UTF8" in cause or isinstance(error, UnicodeDecodeError):
             cause = "it is not UTF-8; save it as UTF-8"
         elif "Parquet" in cause and _suffix(file) not in _PARQUET:
             cause = "a table must be Parquet, or a text file that ends in .csv or .tsv"
@@ -152,7 +153,8 @@ class TableFiles:
 
     def _csv(self, path: str, file: str, known: Collection[str]) -> Iterator[Chunk]:
         with self._files.open_input_stream(path) as source:
-            head = source.read(size_limits.MIB).decode("utf-8-sig", "replace")
+            # This decoder waits for the rest of a character that is cut off.
+            head = codecs.getincrementaldecoder("utf-8-sig")().decode(source.read(size_limits.MIB))
         if not head.strip() and self._parts[path]:  # Spark writes a file for an empty partition.
             return
         delimiter, header, lines = _header(file, head, known)
@@ -210,8 +212,8 @@ def _in_counting_order(name: str) -> list[tuple[int, str]]:
 
 def _header(file: str, head: str, known: Collection[str]) -> tuple[str, list[str], int]:
     """Return the delimiter, the header, and the number of lines up to its end."""
-    if "\0" in head or "\ufffd" in head[:-1]:
-        raise TableError(f"{file} is not UTF-8; save it as UTF-8")
+    if "\0" in head:
+        raise TableError(f"{file} holds NUL characters, as UTF-16 does; save it as UTF-8")
     wanted, found = set(map(folded, known)), []
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)

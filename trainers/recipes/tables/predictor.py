@@ -12,6 +12,7 @@ from torch import nn
 
 from rungway.trainers.checkpoints.saved_state import SavedState
 from rungway.trainers.common import randomness
+from rungway.trainers.common.errors import LoadError
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.parallel.task import logits_of
 from rungway.trainers.recipes.models import build_model
@@ -44,7 +45,7 @@ class Predictor:
         sizes = {"input_size": encoding.input_size, "output_size": encoding.output_size}
         with randomness.seeded(0):  # The caller's generators stay as they are.
             if model or ":" in state["model"]:
-                built = (model or resolve(state["model"]))(state["params"] | sizes)
+                built = (model or _imported(state["model"]))(state["params"] | sizes)
             else:
                 shape = [encoding.input_size]
                 built = build_model(state["model"], state["params"], shape, encoding.output_size)
@@ -56,7 +57,7 @@ class Predictor:
         """The classes, in the order of `probabilities`. None if the target is a number."""
 
     def predict(self, table: Any) -> NDArray[Any]:
-        """Return each row's class or number. `table` is a path, a URL, a frame or an Arrow table."""
+        """Return each row's class or number. `table` is a path, a URL, or a table in memory."""
         outputs = self._outputs(table)
         if self.classes is None:
             return self._encoding.unscaled(outputs[:, 0].double()).numpy()
@@ -106,6 +107,13 @@ class Predictor:
                 )
             types[each.name] = own._replace(is_category=each.values is not None)
         return types
+
+
+def _imported(reference: str) -> Callable[[Params], nn.Module]:
+    try:
+        return resolve(reference)
+    except LoadError:
+        raise LookupError(f"{reference} cannot be imported here; pass it as `model`") from None
 
 
 def _labels(target: Column) -> NDArray[Any] | None:

@@ -5,11 +5,12 @@ order that follows from the trial's seed and the epoch alone. A sample's index i
 that order, so a rank's share of a batch is a run of rows that it can read by itself.
 """
 
+import contextlib
 import functools
 import itertools
 import os
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, overload
 
 import numpy as np
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rungway.common import size_limits
+from rungway.common.processes import OWN_THREAD
 from rungway.trainers.parallel.devices import Pair, read_ahead
 from rungway.trainers.parallel.task import Epoch, Pairs
 from rungway.trainers.recipes.supervised.batches import Batches, EpochOrder
@@ -28,7 +30,7 @@ Rows = NDArray[np.float32]
 
 _BUCKET_BYTES = 16 * size_limits.MIB
 _BLOCK_BYTES, _FEWEST_BLOCKS = 256 * size_limits.KIB, 64
-_READ_BYTES = size_limits.MIB
+_READ_BYTES = 4 * size_limits.MIB
 
 
 class RowFile:
@@ -54,13 +56,6 @@ class RowFile:
             if os.preadv(self._file.fileno(), [into.data], self._offset(row)) != into.nbytes:
                 raise OSError("the table's file in the data cache was cut short")
         return rows
-
-    def expect(self, runs: Sequence[tuple[int, int]]) -> None:
-        """Have the system fetch these runs from the disk, while training goes on."""
-        if sys.platform == "linux":
-            for row, length in runs:
-                span = self._offset(row), length * self.row_bytes
-                os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_WILLNEED)
 
 
 class ShufflingWriter:
@@ -132,33 +127,38 @@ class StreamSource:
         lengths = np.diff(starts, append=len(rows))
         return list(zip(rows[starts].tolist(), lengths.tolist(), strict=True))
 
-    def _read(self, runs: Sequence[tuple[int, int]]) -> Pair:
-        rows = torch.from_numpy(self._rows.read(runs))
-        return self._encoding.expand(rows[:, :-1]), self._encoding.typed_targets(rows[:, -1])
-
     def take(self, indices: Tensor, seed: tuple[int, ...] = ()) -> Pair:
-        inputs, targets = self._read(self._runs(indices, seed))
+        rows, encoding = (
+            torch.from_numpy(self._rows.read(self._runs(indices, seed))),
+            self._encoding,
+        )
+        inputs, targets = encoding.expand(rows[:, :-1]), encoding.typed_targets(rows[:, -1])
         return inputs.contiguous(), targets.contiguous()
 
     def each(self, parts: Sequence[Tensor], seed: tuple[int, ...], device: torch.device) -> Pairs:
-        pairs = self._pairs(parts, seed)
-        yield from (
-            read_ahead(lambda _: next(pairs), parts, device) if device.type == "cuda" else pairs
-        )
+        with contextlib.closing(self._pairs(parts, seed)) as pairs:
+            is_uploaded = device.type == "cuda"
+            yield from read_ahead(lambda _: next(pairs), parts, device) if is_uploaded else pairs
 
-    def _pairs(self, parts: Iterable[Tensor], seed: tuple[int, ...]) -> Iterator[Pair]:
-        """Read many parts at once, and ask the disk for the next ones before yielding any."""
+    def _pairs(self, parts: Iterable[Tensor], seed: tuple[int, ...]) -> Pairs:
+        """Yield the parts of one read, while a thread makes the next."""
+        rest, rows = iter(parts), _READ_BYTES // (4 * self._encoding.input_size)
 
-        def groups() -> Iterator[tuple[list[int], list[tuple[int, int]]]]:
-            rest, rows = iter(parts), _READ_BYTES // (4 * self._encoding.input_size)
-            for first in rest:
-                group = [first, *itertools.islice(rest, rows // max(len(first), 1))]
-                self._rows.expect(runs := self._runs(torch.cat(group), seed))
-                yield [part.shape[0] for part in group], runs
+        def read() -> list[Pair]:
+            if (first := next(rest, None)) is None:
+                return []
+            group = [first, *itertools.islice(rest, rows // max(len(first), 1))]
+            sizes = [part.shape[0] for part in group]
+            inputs, targets = (
+                torch.split(each, sizes) for each in self.take(torch.cat(group), seed)
+            )
+            return list(zip(inputs, targets, strict=True))
 
-        for (sizes, runs), _ in itertools.pairwise(itertools.chain(groups(), [([], [])])):
-            inputs, targets = (torch.split(each.contiguous(), sizes) for each in self._read(runs))
-            yield from zip(inputs, targets, strict=True)
+        with ThreadPoolExecutor(1, OWN_THREAD) as reader:
+            coming = reader.submit(read)
+            while pairs := coming.result():
+                coming = reader.submit(read)
+                yield from pairs
 
     def on(self, device: torch.device) -> "StreamSource":
         return self
