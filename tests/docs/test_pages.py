@@ -164,7 +164,7 @@ def test_tables(reader, monkeypatch):
     assert (names["classes"] == new.churned).mean() > 0.85 and names["chances"].shape == (50, 2)
     reader.write("prepare.py", function)
     assert reader.search(preparing, metric="val_loss").best.value < 0.7
-    assert "resum" in reader.shell("rungway check examples/table/spec.yaml")
+    assert "The trial runs, and gives" in reader.shell("rungway check examples/table/spec.yaml")
     found = json.loads(reader.shell("rungway run examples/table/spec.yaml --json"))
     assert found["items"][0]["metrics"]["val_accuracy"] > 0.9
 
