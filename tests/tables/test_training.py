@@ -99,6 +99,12 @@ def test_a_resume_goes_on_in_the_same_order_and_refuses_another_table(tmp_path, 
     assert "is not the one that this trial's checkpoint was trained on" in paused.error
 
 
+def test_nodes_with_little_and_with_much_memory_read_the_same_order(tmp_path, path):
+    small = on_table(tmp_path / "small", path)
+    small.runner._context.data._folder.cap = STREAMED
+    assert small.train(2) == on_table(tmp_path / "large", path).train(2)
+
+
 def test_packed_trials_carry_the_encoding_and_report_in_the_targets_units(searches, path):
     recipe = {"model": "mlp", "data": "table", "data_file": str(path), "target": "spend"}
     ended = searches.run({"batch_size": 64}, trial={"recipe": recipe}, pack=4, limits={"trials": 4})

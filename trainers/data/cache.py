@@ -58,8 +58,9 @@ class DataCache:
         """The results of preparation steps that this job has, any of which a loader may read."""
 
     @property
-    def cap(self) -> float:
-        return self._folder.cap
+    def given_cap(self) -> float | None:
+        """The cap that the service has set for all nodes, if it has set one."""
+        return self._folder.given_cap
 
     def fetch(
         self, load: Loader, identity: object, params: Params, seed: int, *, reuse: bool = False

@@ -32,6 +32,7 @@ class CacheFolder:
         """Use `folder`, up to `cap` bytes. The default cap is a quarter of the node's memory."""
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.cap = memory / 4 if cap is None else cap
+        self.given_cap = cap
         self._folder = folder
         self._locks: int | None = None
 

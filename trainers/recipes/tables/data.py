@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rungway.common import size_limits
 from rungway.trainers.checkpoints.tracking import Handle
 from rungway.trainers.common.spec import WorkerSpec
 from rungway.trainers.data.cache import DataCache
@@ -33,6 +34,7 @@ from rungway.trainers.recipes.tables.streaming import (
 from rungway.wire import Params
 
 _KEPT = 4
+_LARGEST_CACHED = 512 * size_limits.MIB
 _CHANGED = "the table has changed while it was read; start a new search"
 
 
@@ -116,7 +118,9 @@ class TableData(RecipeData):
         encoding, width = fitted.encoding, fitted.encoding.compact_size + 1
         _describe(encoding)
         size = 4 * width * sum(encoding.rows)
-        if size <= self._cache.cap:
+        # A streamed table has another order, so a node's own memory must not decide this: a gang's
+        # first stage would then read other rows than its last.
+        if size <= (_LARGEST_CACHED if self._cache.given_cap is None else self._cache.given_cap):
             arrays = self._cache.share(("rows", identity), lambda: _in_memory(table(), fitted))
             return fitted, [self._source(rows, encoding) for rows in arrays]
 
