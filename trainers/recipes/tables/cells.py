@@ -1,6 +1,7 @@
 """Finding out what each column holds, and turning its cells into numbers or plain text."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -213,7 +214,7 @@ def values_of(chunk: Chunk, name: str, type: ColumnType) -> Any:
     if cells.null_count == len(cells):
         return pa.nulls(len(cells), pa.string() if type.is_category else pa.float64())
     if type.kind == "text":
-        return pc.utf8_normalize(_text(cells), "NFC")
+        return _composed(_text(cells))
     is_text = _kind_of(cells.type) == "text"
     if type.kind == "boolean":
         return _comparable(cells)
@@ -227,6 +228,13 @@ def values_of(chunk: Chunk, name: str, type: ColumnType) -> Any:
         raise TableError(f"{chunk.file}, column {name!r}: {error}") from None
     numbers = pc.if_else(pc.is_finite(numbers), numbers, pa.scalar(None, pa.float64()))
     return numbers.cast(pa.string()) if type.is_category else numbers
+
+
+def _composed(texts: Any) -> Any:
+    """Normalise to NFC. Arrow's own function leaves text decomposed in some of its versions."""
+    coded = texts.dictionary_encode()
+    values = [unicodedata.normalize("NFC", value) for value in coded.dictionary.to_pylist()]
+    return pa.array(values, pa.string()).take(coded.indices)
 
 
 def _digits(cells: Any, form: str) -> Any:
