@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 from contenders import scratch
@@ -256,17 +256,19 @@ def history(scale: float) -> None:
     with scratch() as folder:
         id = finished(folder, spec, lambda job, step: {name: random.random() for name in names})
         with deployment(4, STEP_SECONDS, home=folder) as (url, pid, _):
-            probe, api = Probe(url), HttpConnection(url, "token")
+            probe, api, sizes = Probe(url), HttpConnection(url, "token"), []
+
+            def count(body: IO[bytes]) -> None:
+                """Saving the answer would keep the service's own disk busy."""
+                sizes.append(sum(map(len, iter(lambda: body.read(2**20), b""))))
 
             def read() -> None:
-                with (folder / "answer").open("wb") as file:
-                    api.download(f"/experiments/{id}/records?history=true", file)
+                api.stream(f"/experiments/{id}/records?history=true", count)
 
             found = [probe.paired(read) for _ in range(RUNS)]
             peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-        size = (folder / "answer").stat().st_size
     print_runs(
-        f"A history of {steps:,} steps is {size / 1e6:.0f} MB, and the service peaks at "
+        f"A history of {steps:,} steps is {sizes[0] / 1e6:.0f} MB, and the service peaks at "
         f"{int(peak) * 1024 / 1e6:.0f} MB",
         {"it is read": found},
     )
