@@ -56,9 +56,7 @@ class _Slot:
 
     shape: WorkerResources
     actors: list[Any]
-    groups: list[Any] = field(
-        default_factory=list
-    )  # of Ray's placement groups, which hold its ranks
+    groups: list[Any] = field(default_factory=list)  # the placement groups of its ranks
     pinned: list[str] | None = None  # the nodes, if no others would do
     made_for: str | None = None  # the worker
     reserved: list[Device] = field(default_factory=list)  # the GPUs that it is to get

@@ -37,12 +37,13 @@ class AgentSetup(ABC):
     """A trial's agent and environments, and what a recipe does with them in its own way."""
 
     agent_class: ClassVar[type[Agent]] = Agent
-    settings: AgentParams
+    settings_class: ClassVar[type[AgentParams]]
 
     def __init__(
         self, recipe: AgentOptions, trial: RunningTrial, cleanup: contextlib.ExitStack
     ) -> None:
         self._recipe, self._trial, self._cleanup = recipe, trial, cleanup
+        self.settings = self.settings_class.of(trial.params)
         self._tests = self.open(1 if trial.rank else recipe.episodes, is_test=True)
         self.agent = self._agent(trial.params)
 

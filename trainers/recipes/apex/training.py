@@ -10,7 +10,6 @@ from rungway.trainers.kinds.function import RunningTrial
 from rungway.trainers.recipes.agents.acting import Actor, ArrayBuffer, blank_unroll
 from rungway.trainers.recipes.agents.actions import ILLEGAL, Array
 from rungway.trainers.recipes.agents.environments import Steppable
-from rungway.trainers.recipes.agents.options import AgentOptions
 from rungway.trainers.recipes.agents.training import AgentSetup, AgentTrainer
 from rungway.trainers.recipes.apex.agent import QAgent
 from rungway.trainers.recipes.apex.learning import ApexParams, QLearner
@@ -30,13 +29,8 @@ def epsilon_greedy(rates: Array, values: Array, rng: np.random.Generator) -> Arr
 
 class _Setup(AgentSetup):
     agent_class = QAgent
+    settings_class = ApexParams
     settings: ApexParams
-
-    def __init__(
-        self, recipe: AgentOptions, trial: RunningTrial, cleanup: contextlib.ExitStack
-    ) -> None:
-        self.settings = ApexParams.of(trial.params)
-        super().__init__(recipe, trial, cleanup)
 
     def learner(self) -> QLearner:
         trial = self._trial

@@ -16,13 +16,8 @@ from rungway.trial import Opponent
 
 
 class EnvironmentSetup(AgentSetup):
+    settings_class = ImpalaParams
     settings: ImpalaParams
-
-    def __init__(
-        self, recipe: AgentOptions, trial: RunningTrial, cleanup: contextlib.ExitStack
-    ) -> None:
-        self.settings = ImpalaParams.of(trial.params)
-        super().__init__(recipe, trial, cleanup)
 
     def learner(self) -> VTraceLearner:
         return VTraceLearner(self.agent, self._trial.params)

@@ -61,8 +61,7 @@ class TablePreprocessing(Preprocessing):
             )
 
     def for_model(self, params: Params) -> Params:
-        encoding = self._encoding
-        return params | {"input_size": encoding.input_size, "output_size": encoding.output_size}
+        return params | self._encoding.sizes
 
     def loss(self, given: OfOutputs | None) -> OfOutputs:
         return LOSSES.get(self._loss) or self.in_targets_units(super().loss(given))

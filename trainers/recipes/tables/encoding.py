@@ -79,6 +79,11 @@ class Encoding:
         return len(self.target.values or [0])
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """What a user's model function gets besides the trial's parameters."""
+        return {"input_size": self.input_size, "output_size": self.output_size}
+
+    @property
     def compact_size(self) -> int:
         return self._dense + sum(each.values is not None for each in self.features)
 

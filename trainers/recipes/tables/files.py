@@ -46,6 +46,11 @@ class Chunk(NamedTuple):
     def place(self, index: int) -> str:
         return f"{self.file}, data row {self.first_row + index}"
 
+    def require(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self.columns:
+                raise _lacking_column(self.file, name, self.columns)
+
 
 def folded(name: str) -> str:
     """Return a column's name without what people vary: its case and its spaces."""
@@ -61,7 +66,7 @@ def _spellings(file: str, found: Sequence[str], known: Collection[str]) -> list[
     return names
 
 
-def lacking_column(file: str, name: str, names: Collection[str]) -> TableError:
+def _lacking_column(file: str, name: str, names: Collection[str]) -> TableError:
     return TableError(f"{file} has no column {name!r}; {suggest(name, names)}")
 
 
@@ -227,7 +232,7 @@ def _header(file: str, head: str, known: Collection[str]) -> tuple[str, list[str
         raise TableError(f"{file} is empty")
     named, _, lines, delimiter, cells = max(found)
     if not named:
-        raise lacking_column(f"the header of {file}", next(iter(known)), cells)
+        raise _lacking_column(f"the header of {file}", next(iter(known)), cells)
     return delimiter, cells, -lines
 
 

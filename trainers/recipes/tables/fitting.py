@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rungway.trainers.recipes.tables.cells import ColumnType, refuse_totals, survey, values_of
 from rungway.trainers.recipes.tables.encoding import Column, Encoding
-from rungway.trainers.recipes.tables.files import Chunk, TableError, TableFiles, lacking_column
+from rungway.trainers.recipes.tables.files import Chunk, TableError, TableFiles
 
 MOST_VALUES = 100
 """The most values of a category that get an input each."""
@@ -116,9 +116,7 @@ class SplitTable:
     def _chunks(self, names: Collection[str]) -> Iterator[tuple[int, Chunk]]:
         for number, table in enumerate(self._tables):
             for chunk in table.chunks(list(dict.fromkeys([self._settings.target, *names]))):
-                for name in names:
-                    if name not in chunk.columns:
-                        raise lacking_column(chunk.file, name, chunk.columns)
+                chunk.require(names)
                 yield number, chunk
 
     def _types(self) -> dict[str, ColumnType | None]:
@@ -126,9 +124,7 @@ class SplitTable:
         named = [settings.target, *settings.ignore, *settings.categorical]
         if (first := next(self._tables[0].chunks(named), None)) is None:
             raise TableError(f"{self._name} has no rows")
-        for name in named:
-            if name not in first.columns:
-                raise lacking_column(first.file, name, first.columns)
+        first.require(named)
         # In this order, the model is the same however the file's columns are arranged.
         names = sorted(first.columns.keys() - set(settings.ignore), key=str.casefold)
         last = [first]

@@ -23,7 +23,6 @@ from rungway.trainers.recipes.tables.files import (
     TableError,
     TableFiles,
     chunks_in_memory,
-    lacking_column,
 )
 from rungway.wire import Params
 
@@ -42,10 +41,9 @@ class Predictor:
             raise LookupError("this checkpoint was not trained with `data: table`")
         state, weights = saved.load("table"), saved.load("model")
         self._encoding = encoding = Encoding.from_state(state["encoding"])
-        sizes = {"input_size": encoding.input_size, "output_size": encoding.output_size}
         with randomness.seeded(0):  # The caller's generators stay as they are.
             if model or ":" in state["model"]:
-                built = (model or _imported(state["model"]))(state["params"] | sizes)
+                built = (model or _imported(state["model"]))(state["params"] | encoding.sizes)
             else:
                 shape = [encoding.input_size]
                 built = build_model(state["model"], state["params"], shape, encoding.output_size)
@@ -88,9 +86,7 @@ class Predictor:
         is_path = isinstance(table, str | os.PathLike)
         files = TableFiles(os.fspath(table)) if is_path else None
         for chunk in files.chunks(names) if files else chunks_in_memory(table, names):
-            for name in names:
-                if name not in chunk.columns:
-                    raise lacking_column(chunk.file, name, chunk.columns)
+            chunk.require(names)
             yield chunk
 
     def _types(self, table: Any) -> dict[str, ColumnType]:
