@@ -1,10 +1,12 @@
 """A real S3 server, with keys that are limited to a prefix. Its network has only loopback."""
 
+import asyncio
 import contextlib
 import json
 import os
 import shutil
 import subprocess
+import threading
 
 import s3fs
 from live import eventually
@@ -17,6 +19,24 @@ ENDPOINT = "http://127.0.0.1:8333"
 
 
 @contextlib.contextmanager
+def _client():
+    """fsspec's own IO thread stays for good in the network where it began, so this has another."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    admin = s3fs.S3FileSystem(
+        key="admin", secret="admin", endpoint_url=ENDPOINT, loop=loop, skip_instance_cache=True
+    )
+    try:
+        yield admin
+    finally:
+        asyncio.run_coroutine_threadsafe(admin.s3.close(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.run_until_complete(loop.shutdown_default_executor())
+
+
+@contextlib.contextmanager
 def s3_server(folder):
     need(shutil.which("weed", path=PATH) and not os.geteuid(), "root, and `make tools`")
     identities = [
@@ -26,11 +46,10 @@ def s3_server(folder):
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     weed = "weed server -dir=. -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
     weed += " -volume.max=0 -s3 -s3.config=s3.json -s3.port.iceberg=0"
-    with own_network():
+    with own_network(), _client() as admin:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         server = subprocess.Popen(weed.split(), cwd=folder, env={"PATH": PATH}, **quiet)
         try:
-            admin = s3fs.S3FileSystem(key="admin", secret="admin", endpoint_url=ENDPOINT)
 
             def is_up():
                 with contextlib.suppress(Exception):

@@ -82,3 +82,9 @@ def test_a_table_a_prepared_input_and_a_replay_memory_live_in_buckets(s3, live):
     assert all(s3.size(f"{folder}/{name}") == size for name, (size, _) in sizes.items())
     live.cli("checkpoint", f"{agent}-0", "-o", "best")
     assert not (live.folder / "best/.rungway-segments").exists()
+
+
+def test_each_server_that_one_process_starts_is_reached_in_its_own_network(s3, tmp_path):
+    with s3_server(tmp_path) as second:
+        second.pipe_file("shared/second", b"2")
+        assert second.exists("shared/second") and not s3.exists("shared/second")
