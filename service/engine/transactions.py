@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+
 from rungway.common.frozen_tensors import FROZEN
 from rungway.common.storage import PREPARED, checkpoint_prefix
 from rungway.service.engine.checkpoint_collector import CheckpointCollector
@@ -65,8 +68,14 @@ class TransactionManager:
     @contextmanager
     def reading(self) -> Iterator[StoreReader]:
         """Read what has been committed, without the lock."""
-        with self._database.snapshot() as connection:
-            yield StoreReader(connection)
+        try:
+            with self._database.snapshot() as connection:
+                yield StoreReader(connection)
+        except OperationalError as error:
+            cause = str(error.orig).splitlines()[0]
+            raise Unavailable(f"the database is not available: {cause}") from None
+        except PoolTimeout:
+            raise Unavailable("the database is too busy; try again") from None
 
     @contextmanager
     def changing(self, id: str) -> Iterator[ExperimentController]:

@@ -5,6 +5,7 @@ import pytest
 from harness import LEASE, Harness
 from live import eventually
 
+from rungway.common.storage import checkpoint_key
 from rungway.service.errors import DatabaseInUse, Unavailable
 from rungway.service.store.database import Database
 
@@ -61,3 +62,24 @@ def test_a_silent_service_loses_its_lock(database_url):
         eventually(lambda: not other.execute(locks).fetchall())
     Database(database_url).close()
     silent.close()
+
+
+def test_a_sweep_that_meets_an_outage_is_made_after_it(
+    harness, database_url, monkeypatch, tmp_path
+):
+    id = harness.create()
+    harness.finish(id)
+    server, name = database_url.rsplit("/", 1)
+    rounds, names = [], harness.storage.names
+    with psycopg.connect(f"{server}/postgres", autocommit=True) as admin:
+        harness.restart()
+        admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        harness.database._readers.dispose()
+        stray = tmp_path / "files" / checkpoint_key(id, "never-reported")
+        stray.mkdir()
+        monkeypatch.setattr(harness.storage, "names", lambda key: rounds.append(key) or names(key))
+        harness.engine.transactions.sweep(id)
+        eventually(lambda: len(rounds) > 1, 30)
+        assert stray.exists()
+        admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+    eventually(lambda: not stray.exists())
