@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -70,6 +71,28 @@ def test_a_numbers_losses_and_metrics_are_in_its_own_units(tmp_path, path, recip
     wanted = {"val_loss": (errors**power).mean(), "error": errors.mean(), "mean": HELD.spend.mean()}
     assert {name: last[name] for name in wanted} == pytest.approx(wanted, rel=1e-3)
     assert errors.mean() < HELD.spend.std() / 4
+
+
+def test_cells_that_would_be_read_otherwise_than_in_training_are_refused(tmp_path):
+    def saved(frame, name):
+        frame.to_csv(tmp_path / name, sep=";", index=False)
+        return tmp_path / name
+
+    frame = FRAME.assign(postcode=["01234", "56789"] * 150, rent=["1.250", "980,5", "700"] * 100)
+    frame = frame.drop(columns="income")
+    local = on_table(tmp_path, saved(frame, "t.csv"))
+    local.train(1)
+    predictor = Predictor(local.checkpoint)
+    wanted = predictor.probabilities(tmp_path / "t.csv")
+    read = pd.read_csv(tmp_path / "t.csv", sep=";")
+    with pytest.raises(ValueError, match="row 1: 'postcode' was text in training, and 1234 is"):
+        predictor.predict(read)
+    assert predictor.probabilities(read[1::2]) == pytest.approx(wanted[1::2], abs=1e-6)
+    with pytest.raises(ValueError, match=r"rent is '1\.250', where the point may mark decimals"):
+        predictor.predict(saved(frame[:1], "one.csv"))
+    for rent in ("1250", "1250.0", "1.250,0"):
+        one = saved(frame[:1].assign(rent=rent), "one.csv")
+        assert predictor.probabilities(one) == pytest.approx(wanted[:1], abs=1e-5)
 
 
 def test_a_validation_file_takes_the_place_of_the_split(tmp_path, path):

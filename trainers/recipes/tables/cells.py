@@ -79,6 +79,11 @@ def _kind_of(type: Any) -> Kind | None:
     return "text" if is_text else None
 
 
+def is_typed(cells: Any) -> bool:
+    """Return whether the cells are numbers, times or booleans, and not their text."""
+    return _kind_of(_decoded(cells).type) not in ("text", None)
+
+
 def _decoded(cells: Any) -> Any:
     return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
 
@@ -86,8 +91,8 @@ def _decoded(cells: Any) -> Any:
 class _Survey:
     """What has been seen of one column."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, had_decimal_comma: bool) -> None:
+        self.name, self._had_decimal_comma = name, had_decimal_comma
         self.kinds: dict[Kind, str] = {}  # of the typed cells, each with a file that has it
         self.is_dictionary = False
         self.forms = set(_FORMS)  # those that all its text fits
@@ -165,6 +170,11 @@ class _Survey:
                 return "number", forms[0]
             if len(marks) == 1:
                 return "number", next(f for f in forms if (f == "comma") == ("," in marks))
+            if "plain" in forms and self._had_decimal_comma:
+                raise TableError(
+                    f"{self._examples['separator'][1]}, where the point may mark decimals or, as "
+                    "in training, thousands; write thousands with no separator, or one more decimal"
+                )
             if "plain" in forms:
                 return "number", "plain"
             if not is_category:
@@ -187,10 +197,13 @@ class _Survey:
 
 
 def survey(
-    chunks: Iterable[Chunk], names: Collection[str], categorical: Collection[str] = ()
+    chunks: Iterable[Chunk],
+    names: Collection[str],
+    categorical: Collection[str] = (),
+    had_decimal_comma: Collection[str] = (),
 ) -> dict[str, ColumnType | None]:
     """Find the types of these columns from all their cells."""
-    surveys = [_Survey(name) for name in names]
+    surveys = [_Survey(name, name in had_decimal_comma) for name in names]
     for chunk in chunks:
         for each in surveys:
             each.add(chunk)

@@ -30,6 +30,8 @@ class Column:
     scale: float = 1.0
     has_missing: bool = False
     """Whether it has an input that says that the cell is missing."""
+    had_decimal_comma: bool = dataclasses.field(default=False, compare=False)
+    """Whether a point marked thousands in the training table."""
 
     def scaled(self, numbers: Any) -> NDArray[np.float64]:
         scaled: NDArray[np.float64] = (numbers.to_numpy(False) - self.mean) / self.scale

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,7 +165,11 @@ class SplitTable:
         warnings: list[str] = []
         label = self._target(types[target], was_category, labels, as_fitted, warnings)
         types[target] = types[target]._replace(is_category=label.values is not None)
-        if not (features := tuple(filter(None, found.values()))):
+        features = tuple(
+            replace(each, had_decimal_comma=types[each.name].form == "comma")
+            for each in filter(None, found.values())
+        )
+        if not features:
             raise TableError(f"{self._name} has no column to learn from, besides the target")
         used = {target, *(each.name for each in features)}
         if unused := [name for name in surveyed if name not in used]:

@@ -16,7 +16,7 @@ from rungway.trainers.common.errors import LoadError
 from rungway.trainers.kinds.loading import resolve
 from rungway.trainers.parallel.task import logits_of
 from rungway.trainers.recipes.models import build_model
-from rungway.trainers.recipes.tables.cells import ColumnType, survey, values_of
+from rungway.trainers.recipes.tables.cells import ColumnType, is_typed, survey, values_of
 from rungway.trainers.recipes.tables.encoding import Column, Encoding
 from rungway.trainers.recipes.tables.files import (
     Chunk,
@@ -75,6 +75,9 @@ class Predictor:
         outputs = [torch.empty(0, encoding.output_size, dtype=self._dtype)]
         for chunk in self._chunks(table):
             columns = {name: values_of(chunk, name, type) for name, type in types.items()}
+            for each in encoding.features:
+                if each.kind == "text" and is_typed(chunk.columns[each.name]):
+                    _require_known(chunk, each, columns[each.name])
             for rows in torch.split(torch.from_numpy(encoding.compact(columns)), _BATCH):
                 logits = logits_of(self.model(encoding.expand(rows).to(self._dtype)))
                 assert logits is not None
@@ -92,7 +95,11 @@ class Predictor:
     def _types(self, table: Any) -> dict[str, ColumnType]:
         """Read each column as it was read in training. Only how numbers are written may differ."""
         features = self._encoding.features
-        found = survey(self._chunks(table), [each.name for each in features if each.kind != "text"])
+        found = survey(
+            self._chunks(table),
+            [each.name for each in features if each.kind != "text"],
+            had_decimal_comma=[each.name for each in features if each.had_decimal_comma],
+        )
         types = {}
         for each in features:
             own = found.get(each.name) or ColumnType(each.kind)
@@ -103,6 +110,17 @@ class Predictor:
                 )
             types[each.name] = own._replace(is_category=each.values is not None)
         return types
+
+
+def _require_known(chunk: Chunk, column: Column, texts: Any) -> None:
+    """Raise if a cell may have been changed by its reader, as pandas turns 01234 into 1234."""
+    is_unknown = (column.places(texts) < 0) & texts.is_valid().to_numpy(False)
+    if is_unknown.any():
+        at = int(is_unknown.argmax())
+        raise TableError(
+            f"{chunk.place(at)}: {column.name!r} was text in training, and {texts[at].as_py()} is "
+            "not text; read that column as text, as with pandas' `dtype=str`"
+        )
 
 
 def _imported(reference: str) -> Callable[[Params], nn.Module]:
