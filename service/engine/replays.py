@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from rungway.search.events import StoredEvent
+from rungway.service.engine.freeing import free_gradually
 from rungway.service.engine.pacing import Pacer
 from rungway.service.engine.search_runner import SearchRunner
 from rungway.service.errors import Replaying, Unavailable
@@ -63,7 +64,7 @@ class Replays:
         `committed` counts the events from before this transaction. None means to replay here.
         """
         if committed is None or committed <= LONG_HISTORY:
-            return SearchRunner(spec, list(reader.events(id)))
+            return free_gradually(SearchRunner(spec, list(reader.events(id))), self._pacer)
         history = _History(spec.as_json(), committed, list(reader.events(id, committed)))
         started = self._started.setdefault(id, [])
         for at, (known, replay) in enumerate(started):
@@ -97,7 +98,7 @@ class Replays:
             with self._database.snapshot() as connection:
                 stored = itertools.islice(StoreReader(connection).events(id), history.committed)
                 events = [*self._paced(stored), *history.added]
-            replay.set_result(SearchRunner(spec, events, self._paced))
+            replay.set_result(free_gradually(SearchRunner(spec, events, self._paced), self._pacer))
         except BaseException as error:
             replay.set_exception(error)
         self._on_ready()

@@ -6,6 +6,7 @@ import json
 import tarfile
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -18,7 +19,7 @@ from rungway.common import checksums
 from rungway.common.http import Refused
 from rungway.service.api import downloads, readers
 from rungway.service.engine import experiment as controller
-from rungway.service.engine import replays
+from rungway.service.engine import freeing, replays
 from rungway.service.engine.search_runner import SearchRunner
 from rungway.service.errors import Invalid, NotFound, Replaying
 from rungway.service.store import histories, writer
@@ -60,6 +61,19 @@ def test_a_search_that_is_replayed_in_the_background_ends_the_same(harness, monk
     monkeypatch.setattr(replays, "LONG_HISTORY", 5)
     monkeypatch.setattr(controller, "_STOPS_AT_ONCE", 3)
     assert steered() == plainly and max(step for _, step, _, _ in plainly) == 27
+
+
+def test_a_large_search_that_is_replaced_is_freed_in_another_thread(harness, monkeypatch):
+    monkeypatch.setattr(freeing, "MANY", 5)
+    id = harness.create(limits={"trials": 20})
+    worker, freed_in = harness.worker(id), []
+    for _ in range(15):
+        worker.train() if worker.job else worker.ask()
+    search = harness.engine.transactions.cache[id].search
+    weakref.finalize(search, lambda: freed_in.append(threading.current_thread()))
+    del search
+    harness.engine.amend(id, {"limits": {"trials": 30}})
+    assert eventually(lambda: freed_in) != [threading.current_thread()]
 
 
 def test_others_go_on_during_a_replay_and_its_own_workers_keep_their_jobs(harness, monkeypatch):
