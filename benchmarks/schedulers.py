@@ -166,37 +166,45 @@ def toy() -> None:
     )
 
 
+def _proposal_times(spec: Params, sampler: str, starts: list[int], count: int) -> list[str]:
+    """Tell a sampler a random search's events, and time `count` proposals from each start on."""
+    conditions, spec = Conditions(4), spec | {"limits": {"trials": max(starts) + count + 72}}
+    blind = simulated_spec(spec | {"sampler": "random"}, conditions)
+    proposer = make_proposer(simulated_spec(spec | {"sampler": sampler}, conditions))
+    timings: dict[int, list[float]] = {start: [] for start in starts}
+    for event in Simulation(blind, noisy_curve, conditions).run().events:
+        for start, own in timings.items():
+            if isinstance(event, Opened) and start - 4 <= event.trial < start + count:
+                began = time.perf_counter()
+                proposer.task()()
+                if event.trial >= start:  # The first few catch up, and import.
+                    own.append(1000 * (time.perf_counter() - began))
+        proposer.observe(event)
+    return [f"{figure(own, 1)} (at most {max(own):.0f})" for own in timings.values()]
+
+
 def cost() -> None:
-    """Each sampler is told a random search's events, and timed at 1,000 and 10,000 trials."""
-    conditions = Conditions(4)
     spec = {"metric": "loss", "max_steps": 27, "space": dict.fromkeys("xabcdefg", UNIT)}
-    spec["limits"] = {"trials": 10_200}
-    events = (
-        Simulation(
-            simulated_spec(spec | {"sampler": "random"}, conditions), noisy_curve, conditions
-        )
-        .run()
-        .events
-    )
-
-    def milliseconds(sampler: str) -> list[str]:
-        proposer = make_proposer(simulated_spec(spec | {"sampler": sampler}, conditions))
-        count = 20 if sampler == "gp" else 128
-        timings: dict[int, list[float]] = {1000: [], 10_000: []}
-        for event in events:
-            for start, own in timings.items():
-                if isinstance(event, Opened) and start - 4 <= event.trial < start + count:
-                    began = time.perf_counter()
-                    proposer.task()()
-                    if event.trial >= start:  # The first few catch up, and import.
-                        own.append(1000 * (time.perf_counter() - began))
-            proposer.observe(event)
-        return [f"{figure(own, 1)} (at most {max(own):.0f})" for own in timings.values()]
-
     print_table(
         "Milliseconds for a proposal, with 8 parameters",
         ["Sampler", "At 1,000 trials", "At 10,000"],
-        ([name, *milliseconds(name)] for name in ("auto", "kde", "tpe", "gp", "cmaes", "qmc")),
+        (
+            [name, *_proposal_times(spec, name, [1000, 10_000], 20 if name == "gp" else 128)]
+            for name in ("auto", "kde", "tpe", "gp", "cmaes", "qmc")
+        ),
+    )
+
+    def row(parameters: int, values: int) -> list[object]:
+        choice = {"type": "choice", "values": list(range(values))}
+        space = {"x": UNIT} | {f"p{n}": choice if n % 2 else UNIT for n in range(1, parameters)}
+        wide = spec | {"space": space}
+        short = _proposal_times(wide | {"scheduler": "full", "max_steps": 1}, "auto", [80], 20)
+        return [parameters, values, *short, *_proposal_times(wide, "auto", [1000], 128)]
+
+    print_table(
+        "The same for `auto`, where half of the parameters are choices",
+        ["Parameters", "Values of a choice", "At 80 full trials", "At 1,000 under ASHA"],
+        itertools.starmap(row, [(8, 4), (32, 4), (32, 1000), (256, 4)]),
     )
 
 

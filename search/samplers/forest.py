@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rungway.search.events import Event, Opened, Recalled
+from rungway.search.events import Event, Opened, Recalled, Suggested
 from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.unit_cube import Array, UnitCube
 from rungway.search.schedulers.rung_correlation import RungCorrelations
@@ -41,10 +41,10 @@ _LOCAL_DISTANCE_WEIGHT = 1.5
 class _Candidates:
     """The candidates that one fit scored; lower is better. The global ones come first."""
 
-    def __init__(self, cube: UnitCube, units: Array, scores: Array, tried: Array) -> None:
+    def __init__(self, units: Array, features: Array, scores: Array, tried: Array) -> None:
         self.units = units
-        self._cube = cube
-        self._features = cube.features(cube.snap(units))
+        self._features = features
+        self._norms = (features**2).sum(1)[:, None]
         self._scores = scores
         self._distances = np.full(len(units), np.inf)
         self.avoid(tried)
@@ -52,9 +52,8 @@ class _Candidates:
         self._max_distance = max(float(np.quantile(self._distances[:_GLOBAL], 0.9)), 1e-9)
 
     def avoid(self, tried: Array) -> None:
-        """Update each candidate's distance to the nearest tried configuration."""
-        candidates, others = self._features, self._cube.features(tried)
-        squares = (candidates**2).sum(1)[:, None] + (others**2).sum(1) - 2 * candidates @ others.T
+        """Update each candidate's distance to the nearest of these tried features."""
+        squares = self._norms + (tried**2).sum(1) - self._features @ (2 * tried).T
         self._distances = np.minimum(self._distances, np.sqrt(np.maximum(squares.min(1), 0)))
 
     def best_first(self, generator: np.random.Generator, trust: float) -> Array:
@@ -83,6 +82,7 @@ class ForestSampler(ModelBasedSampler):
         self._batch_start = 0
         self._candidates: _Candidates | None = None
         self._newly_opened: list[Params] = []
+        self._numbers: dict[int, Array] = {}  # Most trials of one fit are also in the next.
 
     def observe(self, event: Event) -> None:
         if isinstance(event, Recalled):
@@ -96,6 +96,8 @@ class ForestSampler(ModelBasedSampler):
             if event.trial + 1 >= self._batch_start + length:
                 for held in self._batch:
                     super().observe(held)
+                    if isinstance(held, Opened | Suggested):
+                        self._numbers.pop(held.trial, None)
                 self._batch, self._batch_start = [], event.trial + 1
                 self._candidates, self._newly_opened = None, []
 
@@ -110,30 +112,33 @@ class ForestSampler(ModelBasedSampler):
         if self._candidates is None:
             self._candidates = self._fit(derive_seed(seed, "fit", self._batch_start))
         for params in self._newly_opened:  # Singly, so that rounding is the same after a restart.
-            self._candidates.avoid(self._cube.encode([params]))
+            self._candidates.avoid(self._cube.features(self._cube.encode([params])))
         self._newly_opened = []
         ordered = self._candidates.best_first(generator, self._correlations.trust)
         yield from map(self._cube.decode, ordered)
 
     def _units(self, trials: list[int]) -> Array:
-        return self._cube.encode([self._history.records[trial].params for trial in trials])
+        return self._cube.scale([self._numbers[trial] for trial in trials])
 
     def _fit(self, seed: int) -> _Candidates:
         generator = np.random.default_rng(seed)
         history, cube = self._history, self._cube
         best, latest = history.best(_BEST), history.window(0, _LATEST)
+        self._numbers = {
+            n: self._numbers[n] if n in self._numbers else cube.numbers(history.records[n].params)
+            for n in sorted({*latest, *best})
+        }
         rest = sorted(set(latest) - set(best) - history.unreported)
         seen = best + generator.choice(rest, min(len(rest), _OTHERS), replace=False).tolist()
         uniform = generator.random((_GLOBAL, cube.dimensions))
         units = np.r_[uniform, _local_candidates(self._units(best[:_LEADERS]), generator)]
         # On a log scale, the best tenth is as spread out as all the rest.
         targets = np.log([history.quantile(trial) for trial in seen])
-        scores = _lower_confidence_bounds(
-            cube.features(self._units(seen)), targets, cube.features(cube.snap(units)), seed
-        )
+        features = cube.features(cube.snap(units))
+        scores = _lower_confidence_bounds(cube.features(self._units(seen)), targets, features, seed)
         if self.setup.space.rules:
             scores[[not self.setup.space.allows(cube.decode(unit)) for unit in units]] = np.inf
-        return _Candidates(cube, units, scores, self._units(sorted({*latest, *best})))
+        return _Candidates(units, features, scores, cube.features(self._units(list(self._numbers))))
 
 
 def _local_candidates(leaders: Array, generator: np.random.Generator) -> Array:

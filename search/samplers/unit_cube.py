@@ -12,6 +12,7 @@ from rungway.spec.space import ChoiceParameter, IntParameter, Parameter, depende
 from rungway.wire import Params
 
 Array = NDArray[np.float64]
+_Scalar = str | int | float
 
 _MAX_CATEGORIES = 16  # A longer choice stays one column, in the order of its values.
 _ONE_HOT_SCALE = 0.35  # Two categories are then as far apart as half of a range.
@@ -28,6 +29,8 @@ class _Axis:
             self._low, self._high = 0.0, (parameter.size or 1) - 1.0
         else:
             self._low, self._high = parameter.low, parameter.high
+        values = parameter.values if isinstance(parameter, ChoiceParameter) else ()
+        self._indices = {(type(v), v): i for i, v in enumerate(values) if isinstance(v, _Scalar)}
         margin = 0.5 * (parameter.size is not None)
         self._start = self._warp(np.float64(self._low - margin))
         self._length = self._warp(np.float64(self._high + margin)) - self._start
@@ -59,6 +62,8 @@ class _Axis:
         """Convert a value to its number, or to NaN if a change of the space left it without one."""
         parameter = self._parameter
         if isinstance(parameter, ChoiceParameter):
+            if isinstance(value, _Scalar) and (type(value), value) in self._indices:
+                return self._indices[type(value), value]
             index = parameter.index_of(value)
             return math.nan if index is None else index
         if isinstance(value, bool) or not isinstance(value, int | float):
@@ -89,10 +94,20 @@ class UnitCube:
         """For each column of `features`, the column that it comes from."""
 
     def encode(self, configurations: Sequence[Params]) -> Array:
-        units = np.empty((len(configurations), self.dimensions))
-        for column, (name, axis) in enumerate(self._axes.items()):
-            numbers = [axis.number(c[name]) if name in c else math.nan for c in configurations]
-            units[:, column] = axis.units(np.array(numbers, dtype=float))
+        return self.scale([self.numbers(params) for params in configurations])
+
+    def numbers(self, params: Params) -> Array:
+        """Return a configuration's values or indices, which `scale` turns into coordinates."""
+        row = [
+            axis.number(params[n]) if n in params else math.nan for n, axis in self._axes.items()
+        ]
+        return np.array(row, dtype=float)
+
+    def scale(self, rows: Sequence[Array]) -> Array:
+        """Convert rows of `numbers` to coordinates."""
+        units = np.array(rows, dtype=float).reshape(len(rows), self.dimensions)
+        for column, axis in enumerate(self._axes.values()):
+            units[:, column] = axis.units(units[:, column])
         return units
 
     def decode(self, unit: Sequence[float] | Array) -> Params:
@@ -121,11 +136,13 @@ class UnitCube:
 
     def features(self, units: Array) -> Array:
         """Return columns for distances: one-hot categories, and 0.5 for an inactive number."""
-        columns = [np.empty((len(units), 0))]
-        for column, count in zip(units.T, self.categories, strict=True):
-            if 0 < count <= _MAX_CATEGORIES:
-                is_chosen = np.floor(column * count)[:, None] == np.arange(count)
-                columns.append(_ONE_HOT_SCALE * is_chosen)
-            else:
-                columns.append(np.nan_to_num(column, nan=0.5)[:, None])
-        return np.hstack(columns)
+        features = np.zeros((len(units), len(self.feature_parameters)))
+        is_one_hot = (self.categories > 0) & (self.categories <= _MAX_CATEGORIES)
+        firsts = np.searchsorted(self.feature_parameters, np.arange(self.dimensions))
+        features[:, firsts[~is_one_hot]] = np.nan_to_num(units[:, ~is_one_hot], nan=0.5)
+        counts = self.categories[is_one_hot]
+        chosen = np.floor(units[:, is_one_hot] * counts)
+        rows, columns = np.nonzero((chosen >= 0) & (chosen < counts))
+        ones = firsts[is_one_hot][columns] + chosen[rows, columns].astype(int)
+        features[rows, ones] = _ONE_HOT_SCALE
+        return features

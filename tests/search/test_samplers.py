@@ -8,14 +8,16 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 from simulation import Simulation
 from specs import spec
 
 from rungway.plugins import check_sampler
-from rungway.search.events import Opened, Promoted, Recalled, Result
+from rungway.search.events import Opened, Promoted, Recalled, Result, Suggested
 from rungway.search.factory import make_ordering, make_proposer
 from rungway.search.samplers.history import History
+from rungway.search.samplers.unit_cube import UnitCube
 from rungway.spec.methods import SAMPLERS
 
 UNIT = {"type": "float", "low": 0, "high": 1}
@@ -203,3 +205,40 @@ def test_results_from_a_changed_space_are_tolerated(sampler):
     old = {"x": {"type": "choice", "values": ["a", 7, None]}, "gone": UNIT}
     proposed = proposal(sampler, search("random", old, 30).events)
     assert proposed.params.keys() == {"x", "y"} and 0 <= proposed.params["x"] <= 1
+
+
+def test_a_choice_is_one_hot_unless_it_is_long_and_tells_true_from_one():
+    space = {
+        "a": {"type": "choice", "values": [1, True, [8]]},
+        "b": UNIT | {"when": {"a": 1}},
+        "c": {"type": "choice", "values": list(range(20))},
+        "d": {"type": "choice", "values": ["x", None]},
+    }
+    cube = UnitCube(spec(space=space).configurations)
+    configurations = [
+        {"a": 1.0, "b": 0.25, "c": 19, "d": None},
+        {"a": True, "c": 0, "d": "x"},
+        {"a": [8], "c": "gone", "d": "gone"},
+    ]
+    expected = [
+        [0.35, 0, 0, 0.25, 0.975, 0, 0.35],
+        [0, 0.35, 0, 0.5, 0.025, 0.35, 0],
+        [0, 0, 0.35, 0.5, 0.5, 0, 0],
+    ]
+    np.testing.assert_allclose(cube.features(cube.encode(configurations)), expected)
+
+
+def test_the_forest_forgets_the_parameters_that_an_objective_has_replaced():
+    events = search("random", SQUARE, 60, lambda p, _: distance(p)).events
+    opened = [event for event in events if isinstance(event, Opened)]
+    late = [Suggested(e.trial, {name: 1 - e.params[name] for name in SQUARE}) for e in opened[:30]]
+    middle = events.index(opened[40])
+    for seed in range(3):
+        made = spec(sampler="forest", space=SQUARE, max_steps=1, seed=seed)
+        running, restarted = make_proposer(made), make_proposer(made)
+        for event in events[:middle] + late + events[middle:]:
+            if isinstance(event, Opened):
+                running.task()()
+            running.observe(event)
+            restarted.observe(event)
+        assert running.task()() == restarted.task()()
