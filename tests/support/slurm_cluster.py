@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from live import eventually
-from stack import PATH, own_network
+from stack import PATH, ROOT, own_network
 
 NODES = {"node1": "10.77.0.11", "node2": "10.77.0.12"}
 _CONFIGURATION = """
@@ -63,16 +65,27 @@ class Slurm:
             self.login = self._start("login", "slurmctld -D")
             self.nodes = {name: self._start(name, "slurmd -D") for name in NODES}
             eventually(lambda: self.run("sinfo", "-hNo%t", check=False).split() == ["idle"] * 2)
+            self._mount_points = set(folder.glob("tmp-*/*"))
             self._cleanup = cleanup.pop_all()
+
+    def _own_tmp(self, host):
+        """Return the commands that replace /tmp, but for a checkout or a Python that lies there."""
+        own, mounts = self.folder / f"tmp-{host}", []
+        own.mkdir()
+        for path in (Path(each).resolve() for each in (ROOT, sys.prefix, sys.base_prefix)):
+            if path.is_relative_to("/tmp"):
+                target = own / path.relative_to("/tmp")
+                target.mkdir(parents=True, exist_ok=True)
+                mounts.append(shlex.join(["mount", "--bind", str(path), str(target)]))
+        return "; ".join([*mounts, f"mount --rbind {own} /tmp"])
 
     def _start(self, host, program):
         """Its processes have ids of their own too, so they all end with it."""
         setup = f"hostname {host}; mount --bind {self.folder}/hosts /etc/hosts"
         unshare = ["unshare", "--uts", "--pid", "--kill-child", "--mount-proc"]
         if address := NODES.get(host):
-            (self.folder / f"tmp-{host}").mkdir()
             unshare.append("--net")
-            setup += f"; mount --bind {self.folder}/tmp-{host} /tmp; echo; read cable"
+            setup += f"; {self._own_tmp(host)}; echo; read cable"
             setup += (
                 f"; ip link set lo up; ip link set eth0 up; ip address add {address}/24 dev eth0"
             )
@@ -107,6 +120,9 @@ class Slurm:
 
     def state(self, job):
         return self.run("squeue", "-ho%T", "-tall", f"-j{job}").strip()
+
+    def temporary_files(self):
+        return sorted(set(self.folder.glob("tmp-*/rungway*")) - self._mount_points)
 
     def close(self):
         for log in [*self.folder.glob("*/slurm-*.out"), *self.folder.glob("*/.rungway/*/*.log")]:

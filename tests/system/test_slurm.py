@@ -78,7 +78,7 @@ def assert_nothing_is_left(slurm):
     def left():
         processes = (p for n in slurm.nodes.values() for p in psutil.Process(n.pid).children(True))
         running = [p for p in processes if p.name() not in ("sh", "slurmd")]
-        return running + list(slurm.folder.glob("tmp-*/rungway*"))
+        return running + slurm.temporary_files()
 
     with contextlib.suppress(AssertionError):
         eventually(lambda: not left(), 40)
