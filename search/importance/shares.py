@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rungway.search.blas import single_threaded
 from rungway.search.samplers.gaussian_process import GaussianProcess, fit_kernel
 from rungway.search.samplers.unit_cube import Array, UnitCube
 from rungway.spec.configurations import Space
@@ -37,6 +38,7 @@ class _Model(NamedTuple):
     explained: float
 
 
+@single_threaded()
 def estimate_shares(space: Space, configurations: Sequence[Params], scores: Array) -> Shares:
     """Estimate the shares. `scores` has a row for each configuration, and a column for each step.
 

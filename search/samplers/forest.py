@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from rungway.search.blas import single_threaded
 from rungway.search.events import Event, Opened, Recalled, Suggested
 from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.unit_cube import Array, UnitCube
@@ -109,13 +110,16 @@ class ForestSampler(ModelBasedSampler):
             return
         if generator.random() < _RANDOM_SHARE:
             return
+        yield from map(self._cube.decode, self._best_first(generator))
+
+    @single_threaded()
+    def _best_first(self, generator: np.random.Generator) -> Array:
         if self._candidates is None:
-            self._candidates = self._fit(derive_seed(seed, "fit", self._batch_start))
+            self._candidates = self._fit(derive_seed(self.setup.seed, "fit", self._batch_start))
         for params in self._newly_opened:  # Singly, so that rounding is the same after a restart.
             self._candidates.avoid(self._cube.features(self._cube.encode([params])))
         self._newly_opened = []
-        ordered = self._candidates.best_first(generator, self._correlations.trust)
-        yield from map(self._cube.decode, ordered)
+        return self._candidates.best_first(generator, self._correlations.trust)
 
     def _units(self, trials: list[int]) -> Array:
         return self._cube.scale([self._numbers[trial] for trial in trials])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rungway.search.blas import single_threaded
 from rungway.search.samplers.history import RECALLED_STEP
 from rungway.search.samplers.model_based import ModelBasedSampler
 from rungway.search.samplers.unit_cube import Array, UnitCube
@@ -90,6 +91,7 @@ class GpSampler(ModelBasedSampler):
         running = self._units(heapq.nlargest(_RUNNING, self._history.unreported))
         return GaussianProcess(kernel, points, targets, cube.features(running))
 
+    @single_threaded()
     def _best_first(self, generator: np.random.Generator) -> Array:
         """Return candidates in order of expected improvement, after refining the best of them."""
         cube, trials = self._cube, self._seen_trials(generator)

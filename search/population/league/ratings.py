@@ -4,22 +4,20 @@ A draw is half a win. The prior is that of Coulom's Whole-History Rating: a snap
 strong as the one that it was trained from. So a snapshot that has played no games has a rating too.
 """
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
+from rungway.search.blas import single_threaded
 from rungway.search.population.league.match_history import SnapshotRecord
 from rungway.search.search import TrialStep
 
 _ELO = 400 / math.log(10)  # rating points per unit of log odds
 _INITIAL_STD, _DRIFT_STD = 400 / _ELO, 200 / _ELO
 _Vector = NDArray[np.float64]
-_thread_pools = functools.cache(ThreadpoolController)
 
 
 class Rating(NamedTuple):
@@ -83,7 +81,7 @@ def fit(snapshots: Mapping[TrialStep, SnapshotRecord]) -> dict[TrialStep, Rating
     """
     if not snapshots:
         return {}
-    with _thread_pools().limit(limits=1):  # The other cores are the trials'.
+    with single_threaded():
         return _fit(snapshots)
 
 
