@@ -181,18 +181,19 @@ class Allocator:
 
     def _request(self, workload: Workload, ranks: int) -> ResourceRequest:
         """Describe the workers that a workload holds, and how many it could use."""
+        # A worker that is gone is still listed if its experiment was being replayed just now.
+        alive = self._placements
         if not workload.needs.are_interchangeable:
-            held = tuple((worker, self._nodes_of(worker)) for worker in workload.needs.in_use)
-            sizes = tuple(
-                Size(**self._placements[worker]["shape"]) for worker in workload.needs.in_use
-            )
+            in_use = [worker for worker in workload.needs.in_use if worker in alive]
+            held = tuple((worker, self._nodes_of(worker)) for worker in in_use)
+            sizes = tuple(Size(**alive[worker]["shape"]) for worker in in_use)
             demand = len(held) + (workload.needs.missing_setting is not None)
             return self._sized_request(workload, 0, ranks)._replace(
                 demand=demand, held=held, sizes=sizes
             )
         staying = [w.id for w in workload.workers if not w.retiring and w.ranks == ranks]
         leaving = sum(w.id not in staying and w.id in workload.trials for w in workload.workers)
-        held = tuple((worker, self._nodes_of(worker)) for worker in staying)
+        held = tuple((worker, self._nodes_of(worker)) for worker in staying if worker in alive)
         return self._sized_request(workload, workload.demand - leaving, ranks)._replace(held=held)
 
     def _rebalance(self, workloads: list[Workload], seconds: float) -> None:

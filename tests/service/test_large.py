@@ -3,11 +3,14 @@
 import contextlib
 import io
 import json
+import queue
 import tarfile
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import pytest
@@ -17,7 +20,9 @@ from rehearsal import TOKEN, Rehearsal
 from rungway.client import Client
 from rungway.common import checksums
 from rungway.common.http import Refused
+from rungway.common.settings import read_settings
 from rungway.service.api import downloads, readers
+from rungway.service.cluster.allocator import Allocator
 from rungway.service.engine import experiment as controller
 from rungway.service.engine import freeing, replays
 from rungway.service.engine.search_runner import SearchRunner
@@ -106,6 +111,24 @@ def test_others_go_on_during_a_replay_and_its_own_workers_keep_their_jobs(harnes
     records = harness.views.records(large, 100)["items"]
     assert len(records) == 21
     assert {each["outcome"] for r in records for each in r["attempts"]} == {"reached", "completed"}
+
+
+def test_a_lost_worker_that_a_replay_kept_holds_up_no_other_search(harness, tmp_path):
+    replayed, other = harness.create(), harness.create()
+    lost = harness.worker(replayed)
+    lost.ask()
+    sent = []
+    ray = SimpleNamespace(notices=queue.SimpleQueue(), send=sent.append, scratch=None)
+    ray.notices.put({"kind": "nodes", "nodes": [{"id": "n", "address": "", "cpus": 4, "gpus": 0}]})
+    ray.notices.put({"kind": "adopted", "workers": []})
+    settings = read_settings({"RUNGWAY_HOME": str(tmp_path)})
+    allocator = Allocator(harness.engine, ray, settings, "http://127.0.0.1", "")
+
+    with mock.patch.object(harness.engine, "remove_worker", side_effect=Replaying(replayed)):
+        allocator._step(0)
+    assert other in {each["launch"]["experiment"] for each in sent if each["kind"] == "start"}
+    allocator._step(0)
+    assert lost.id not in harness.engine.worker_ids()
 
 
 def test_a_deletion_goes_in_small_steps_and_outlasts_a_restart(harness, monkeypatch):
