@@ -2,6 +2,7 @@
 
 import pytest
 from harness import FakeWorker
+from live import eventually
 from specs import curve, document
 
 from rungway import Client, Refused
@@ -85,6 +86,8 @@ def test_freeing_keeps_the_winner_the_running_and_all_code_in_use(server, client
     running.ask()
     for _ in range(2):
         running.train()
+    # The checkpoints that later ones replaced go in the background, and nine stay.
+    eventually(lambda: client.storage(id)["experiments"][0]["checkpoint_bytes"] == 900)
     assert client.storage()["unused_code"] == {}  # Its experiment may be on the way.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(overview, "_UPLOAD_SECONDS", 0)
