@@ -78,3 +78,18 @@ def test_many_checkpoints_are_synced_whole_or_file_by_file(tmp_path, monkeypatch
     monkeypatch.setattr(os, "fsync", lambda descriptor: files.add(os.fstat(descriptor).st_ino))
     opened.sync()
     assert (len(disks), len(files)) == ((1, 0) if is_quick else (0, 17))
+
+
+def test_a_folder_that_goes_while_the_size_is_summed_counts_as_empty(tmp_path, monkeypatch):
+    storage, scandir = open_storage(str(tmp_path)), os.scandir
+    for name in ("kept", "deleted"):
+        (tmp_path / "e" / name).mkdir(parents=True)
+        (tmp_path / "e" / name / "model.pt").write_bytes(bytes(100))
+
+    def too_late(path):
+        if os.path.basename(path) == "deleted":
+            os.rename(path, tmp_path / "elsewhere")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", too_late)
+    assert [storage.size(key) for key in ("e", "e/kept/model.pt", "none")] == [100, 100, 0]

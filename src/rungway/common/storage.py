@@ -290,7 +290,9 @@ class _Folder(Storage):
 
     def size(self, key: str) -> int:
         total, top = 0, Path(self.locate(key))
-        for path in (top, *top.rglob("*")):
+        # Unlike `rglob`, `walk` skips a folder that is gone by the time it gets there.
+        below = [Path(folder, name) for folder, _, names in os.walk(top) for name in names]
+        for path in (top, *below):
             with contextlib.suppress(FileNotFoundError):  # A running search deletes as it goes.
                 total += 0 if path.is_dir() else path.lstat().st_size
         return total
