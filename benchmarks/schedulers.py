@@ -14,7 +14,7 @@ from typing import Any
 from figures import differences, figure, print_table
 
 import rungway
-from rungway.search.events import Opened
+from rungway.search.events import Event, Opened
 from rungway.search.factory import make_proposer
 from rungway.search.simulation.simulator import (
     Conditions,
@@ -166,13 +166,17 @@ def toy() -> None:
     )
 
 
-def _proposal_times(spec: Params, sampler: str, starts: list[int], count: int) -> list[str]:
-    """Tell a sampler a random search's events, and time `count` proposals from each start on."""
-    conditions, spec = Conditions(4), spec | {"limits": {"trials": max(starts) + count + 72}}
+def _random_events(spec: Params) -> list[Event]:
+    conditions = Conditions(4)
     blind = simulated_spec(spec | {"sampler": "random"}, conditions)
-    proposer = make_proposer(simulated_spec(spec | {"sampler": sampler}, conditions))
+    return Simulation(blind, noisy_curve, conditions).run().events
+
+
+def _proposal_times(spec: Params, events: list[Event], starts: list[int], count: int) -> list[str]:
+    """Tell the spec's sampler these events, and time `count` proposals from each start on."""
+    proposer = make_proposer(simulated_spec(spec, Conditions(4)))
     timings: dict[int, list[float]] = {start: [] for start in starts}
-    for event in Simulation(blind, noisy_curve, conditions).run().events:
+    for event in events:
         for start, own in timings.items():
             if isinstance(event, Opened) and start - 4 <= event.trial < start + count:
                 began = time.perf_counter()
@@ -185,21 +189,30 @@ def _proposal_times(spec: Params, sampler: str, starts: list[int], count: int) -
 
 def cost() -> None:
     spec = {"metric": "loss", "max_steps": 27, "space": dict.fromkeys("xabcdefg", UNIT)}
+    spec["limits"] = {"trials": 10_200}
+    events = _random_events(spec)
+
+    def milliseconds(sampler: str) -> list[str]:
+        count = 20 if sampler == "gp" else 128
+        return _proposal_times(spec | {"sampler": sampler}, events, [1000, 10_000], count)
+
     print_table(
         "Milliseconds for a proposal, with 8 parameters",
         ["Sampler", "At 1,000 trials", "At 10,000"],
-        (
-            [name, *_proposal_times(spec, name, [1000, 10_000], 20 if name == "gp" else 128)]
-            for name in ("auto", "kde", "tpe", "gp", "cmaes", "qmc")
-        ),
+        ([name, *milliseconds(name)] for name in ("auto", "kde", "tpe", "gp", "cmaes", "qmc")),
     )
 
     def row(parameters: int, values: int) -> list[object]:
         choice = {"type": "choice", "values": list(range(values))}
         space = {"x": UNIT} | {f"p{n}": choice if n % 2 else UNIT for n in range(1, parameters)}
-        wide = spec | {"space": space}
-        short = _proposal_times(wide | {"scheduler": "full", "max_steps": 1}, "auto", [80], 20)
-        return [parameters, values, *short, *_proposal_times(wide, "auto", [1000], 128)]
+        wide = spec | {"space": space, "sampler": "auto", "limits": {"trials": 1200}}
+        short = wide | {"scheduler": "full", "max_steps": 1, "limits": {"trials": 172}}
+        return [
+            parameters,
+            values,
+            *_proposal_times(short, _random_events(short), [80], 20),
+            *_proposal_times(wide, _random_events(wide), [1000], 128),
+        ]
 
     print_table(
         "The same for `auto`, where half of the parameters are choices",

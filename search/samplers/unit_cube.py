@@ -89,8 +89,10 @@ class UnitCube:
             ]
         )
         """For each column, how many unordered values it has; 0 for a number."""
-        widths = [count if 0 < count <= _MAX_CATEGORIES else 1 for count in self.categories]
-        self.feature_parameters = np.repeat(np.arange(self.dimensions), np.array(widths, int))
+        self._is_one_hot = (self.categories > 0) & (self.categories <= _MAX_CATEGORIES)
+        widths = np.where(self._is_one_hot, self.categories, 1).astype(int)
+        self._first_features = np.cumsum(widths) - widths
+        self.feature_parameters = np.repeat(np.arange(self.dimensions), widths)
         """For each column of `features`, the column that it comes from."""
 
     def encode(self, configurations: Sequence[Params]) -> Array:
@@ -137,8 +139,7 @@ class UnitCube:
     def features(self, units: Array) -> Array:
         """Return columns for distances: one-hot categories, and 0.5 for an inactive number."""
         features = np.zeros((len(units), len(self.feature_parameters)))
-        is_one_hot = (self.categories > 0) & (self.categories <= _MAX_CATEGORIES)
-        firsts = np.searchsorted(self.feature_parameters, np.arange(self.dimensions))
+        is_one_hot, firsts = self._is_one_hot, self._first_features
         features[:, firsts[~is_one_hot]] = np.nan_to_num(units[:, ~is_one_hot], nan=0.5)
         counts = self.categories[is_one_hot]
         chosen = np.floor(units[:, is_one_hot] * counts)
