@@ -38,17 +38,23 @@ def _client():
 
 @contextlib.contextmanager
 def s3_server(folder):
-    need(shutil.which("weed", path=PATH) and not os.geteuid(), "root, and `make tools`")
+    weed = shutil.which("weed", path=PATH)
+    need(weed and shutil.which("bwrap") and not os.geteuid(), "root, bubblewrap and `make tools`")
     identities = [
         {"name": name, "actions": may, "credentials": [{"accessKey": name, "secretKey": name}]}
         for name, may in IDENTITIES.items()
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    weed = "weed server -dir=. -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
-    weed += " -volume.max=0 -s3 -s3.config=s3.json -s3.port.iceberg=0"
+    options = "-dir=. -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64"
+    options += " -volume.max=0 -s3 -s3.config=s3.json -s3.port.iceberg=0"
+    # A server's parts talk through sockets with fixed names in /tmp, so each needs its own /tmp.
+    command = [
+        *("bwrap", "--die-with-parent", "--dev-bind", "/", "/", "--bind", folder, "/tmp"),
+        *("--ro-bind", weed, "/tmp/weed", "--chdir", "/tmp", "./weed", "server", *options.split()),
+    ]
     with own_network(), _client() as admin:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        server = subprocess.Popen(weed.split(), cwd=folder, env={"PATH": PATH}, **quiet)
+        server = subprocess.Popen(command, env={"PATH": PATH}, **quiet)
         try:
 
             def is_up():

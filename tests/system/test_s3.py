@@ -88,3 +88,4 @@ def test_each_server_that_one_process_starts_is_reached_in_its_own_network(s3, t
     with s3_server(tmp_path) as second:
         second.pipe_file("shared/second", b"2")
         assert second.exists("shared/second") and not s3.exists("shared/second")
+        assert list(tmp_path.glob("*.sock"))
